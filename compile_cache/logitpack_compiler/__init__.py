@@ -1,0 +1,1 @@
+"""Compiles PyTorch modules ahead of time: module -> HLO -> binary -> store."""

@@ -1,0 +1,52 @@
+"""What the compiler takes and what it gives."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass(frozen=True)
+class Port:
+    """A named device tensor, with the shape that it has on one rank."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A module with static shapes, written for one of `replicas` ranks.
+
+    `module` lives on the meta device. Its `forward` takes `inputs` positionally and returns a
+    tuple that matches `outputs`. An output with the name of an input replaces it in place.
+    """
+
+    name: str
+    module: torch.nn.Module
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    weights: Mapping[str, Port] = field(default_factory=dict)  # by parameter name in `module`
+    replicas: int = 1
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled graph and its bindings.
+
+    `inputs[n]` is parameter n of the binary, and `outputs[n]` its result n. Weights are among the
+    inputs, and an input that the graph never reads is left out. Graphs that differ only in the
+    names of their tensors have the same `code`.
+    """
+
+    name: str
+    code: bytes = field(repr=False)  # an HloModuleProto, or what a compiler made of one
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    has_collectives: bool

@@ -1,0 +1,1 @@
+"""Runs packs. Only this layer knows devices."""

@@ -1,0 +1,38 @@
+"""The few verbs behind which a device that runs compiled graphs is kept."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from logitpack_compiler.graph import Graph, Port
+
+
+class Device(Protocol):
+    """A table of named tensors, one copy per rank, and the graphs that read and write them.
+
+    A name holds what was last written to it, by the host or by a graph; its shape may differ from
+    one write to the next. Calls come from one thread at a time and return when the work is done.
+    """
+
+    @property
+    def compilations(self) -> int:
+        """How many binaries had to be compiled, rather than found in the cache."""
+
+    def prepare(self, graphs: Sequence[Graph]) -> None:
+        """Make `graphs` runnable, compiling those that the cache lacks."""
+
+    def write(self, name: str, shards: Iterable[Tensor]) -> None:
+        """Copy one contiguous CPU tensor to each rank, in rank order."""
+
+    def zero(self, port: Port) -> None:
+        """Set a tensor to zeros on every rank, allocating it if need be."""
+
+    def run(self, graph: str) -> None:
+        """Run a prepared graph on all ranks together."""
+
+    def read(self, name: str, rank: int) -> Tensor:
+        """Copy one rank's tensor to the host."""
+
+    def close(self) -> None:
+        """Free everything. Closing twice does no harm."""

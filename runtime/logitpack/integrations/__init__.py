@@ -1,0 +1,1 @@
+"""Thin adapters between the public API and other tools."""

@@ -1,0 +1,1 @@
+"""The shared layers of every family, written for one tensor-parallel rank."""

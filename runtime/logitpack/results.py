@@ -1,0 +1,55 @@
+"""What calls return. Per-token fields are NumPy arrays, and log-probabilities are in nats."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TokenScores:
+    """Entry i of each per-token field describes the distribution that predicts `token_ids[i]`."""
+
+    context_ids: NDArray[np.int32]  # what the model saw before `token_ids`
+    token_ids: NDArray[np.int32]
+    token_logprobs: NDArray[np.float32]
+    truncated: bool = False  # the context lost its start
+    top_ids: NDArray[np.int32] | None = None  # [tokens, k], best first
+    top_logprobs: NDArray[np.float32] | None = None  # [tokens, k]
+    token_entropies: NDArray[np.float32] | None = None
+
+    @property
+    def logprob(self) -> float:
+        """The sum of `token_logprobs`, in float64."""
+        return float(self.token_logprobs.sum(dtype=np.float64))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Score(TokenScores):
+    """The log-probability of a continuation or a document."""
+
+    is_greedy: bool  # every token was the model's first choice
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Generation(TokenScores):
+    """Generated tokens, with the model's own log-probabilities, before any sampling option."""
+
+    text: str | None  # without the ending EOS or stop string; None without a tokenizer
+    finish_reason: Literal["stop", "length"]
+    logits: NDArray[np.float32] | None = None  # [tokens, vocabulary]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Running totals since the model was loaded."""
+
+    forwards: int = 0  # packs and decode steps
+    tokens_requested: int = 0  # what one forward per request would have been fed
+    tokens_computed: int = 0
+    tokens_padded: int = 0
+    compilations: int = 0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))

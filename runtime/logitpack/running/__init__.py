@@ -1,0 +1,1 @@
+"""Drives a back end through a call: ids in, results out."""

@@ -1,0 +1,1 @@
+"""Decides which tokens run together. Deals in integers only."""

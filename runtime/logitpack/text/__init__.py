@@ -1,0 +1,1 @@
+"""Text in, token ids out, and back. Only this layer knows strings."""
