@@ -1,0 +1,50 @@
+"""The `logitpack` command. Results go to standard output, and all else to standard error."""
+
+import logging
+import os
+import pkgutil
+import sys
+import warnings
+from importlib import import_module
+
+import typer
+
+from logitpack.cli import commands
+from logitpack.errors import Error
+
+INTERRUPTED = 130
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="A language model's logits at every position, from packed, precompiled graphs.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for module in pkgutil.iter_modules(commands.__path__):
+        app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
+    return app
+
+
+def main() -> None:
+    _show_notes_plainly()
+    try:
+        build_app()(prog_name="logitpack")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except (Error, OSError) as error:
+        sys.exit(f"logitpack: {error}")
+    except MemoryError:
+        sys.exit("logitpack: the host ran out of memory; try a smaller --max-length or --dtype")
+
+
+def _show_notes_plainly() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    warnings.formatwarning = lambda message, *_, **__: f"logitpack: warning: {message}\n"
+    logger = logging.getLogger("logitpack")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("logitpack: %(message)s"))
+    logger.handlers = [handler]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
