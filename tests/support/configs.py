@@ -1,0 +1,104 @@
+"""One tiny config per family, and per variant that computes differently."""
+
+VOCAB = 301  # odd, so that ranks get padding
+LIMIT = 96
+
+_ROTARY = {
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": LIMIT,
+}
+_GPT = {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": LIMIT}
+_GEMMA = _ROTARY | {"head_dim": 16, "sliding_window": 5, "query_pre_attn_scalar": 12}
+_WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+_T5 = {
+    "d_model": 48,
+    "d_kv": 8,
+    "d_ff": 70,
+    "num_layers": 2,
+    "num_decoder_layers": 3,
+    "num_heads": 3,
+    "relative_attention_num_buckets": 8,
+    "relative_attention_max_distance": 20,
+    "decoder_start_token_id": 7,
+    "n_positions": LIMIT,
+}
+
+FAMILIES = {
+    "bloom": {"hidden_size": 48, "n_layer": 2, "n_head": 3},
+    "codegen": _GPT | {"n_embd": 64, "n_head": 8, "rotary_dim": 4},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": _GPT,
+    "gpt_neo": {
+        "hidden_size": 48,
+        "num_layers": 2,
+        "num_heads": 3,
+        "attention_types": [[["global", "local"], 1]],
+        "window_size": 5,
+        "max_position_embeddings": LIMIT,
+    },
+    "gpt_neox": {
+        "hidden_size": 48,
+        "intermediate_size": 70,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "max_position_embeddings": LIMIT,
+    },
+    "gptj": _GPT | {"rotary_dim": 8},
+    "llama": _ROTARY,
+    "mistral": _ROTARY | {"sliding_window": 5},
+    "olmo2": _ROTARY | {"num_key_value_heads": 1},
+    "opt": {
+        "hidden_size": 48,
+        "ffn_dim": 70,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "max_position_embeddings": LIMIT,
+    },
+    "phi3": _ROTARY | {"sliding_window": 5, "partial_rotary_factor": 0.5},
+    "qwen2": _ROTARY | _WINDOWED,
+    "qwen3": _ROTARY | _WINDOWED | {"head_dim": 16},
+    "t5": _T5,
+}
+
+
+def _scaled(**scaling):
+    return {"rope_scaling": scaling}
+
+
+_STRETCH = {"factor": 4.0, "original_max_position_embeddings": 24}
+
+# name: (family, overrides)
+VARIANTS = {
+    "llama-tied-biased": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 12},
+    ),
+    "llama-linear": ("llama", _scaled(rope_type="linear", factor=3.0)),
+    "llama-llama3": (
+        "llama",
+        _scaled(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_STRETCH),
+    ),
+    "llama-yarn": ("llama", _scaled(rope_type="yarn", **_STRETCH)),
+    "llama-yarn-mscale": (
+        "llama",
+        _scaled(rope_type="yarn", mscale=1.5, mscale_all_dim=0.5, beta_fast=8, **_STRETCH),
+    ),
+    "gemma3-scaled": (
+        "gemma3_text",
+        _scaled(rope_type="linear", factor=8.0) | {"final_logit_softcapping": 4.0},
+    ),
+    "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
+    "gpt_neox-serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 20}),
+    "phi3-longrope": (
+        "phi3",
+        _scaled(type="longrope", short_factor=[1.0, 1.7], long_factor=[3.0, 9.0])
+        | {"original_max_position_embeddings": LIMIT, "max_position_embeddings": 4 * LIMIT},
+    ),
+    "t5-v1.1": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+}
