@@ -1,0 +1,86 @@
+"""What a model computes, in terms that are the same for every family."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotates the first `dims` of each head, pairing entry i with entry i + dims / 2."""
+
+    dims: int
+    theta: float
+    magnitude: float = 1.0
+    # Slows the rotation: one factor, or one per pair.
+    factor: float | tuple[float, ...] = 1.0
+    # Pairs that turn more often than `turns[1]` in `trained_length` positions keep their speed,
+    # and those below `turns[0]` get the whole factor. `blend` says what happens between.
+    blend: Literal["llama3", "yarn", "yarn_unrounded"] | None = None
+    turns: tuple[float, float] = (0.0, 0.0)
+    trained_length: int = 0
+
+
+@dataclass(frozen=True)
+class RelativeBias:
+    """T5's learned bias, by bucket of distance."""
+
+    buckets: int
+    max_distance: int
+    bidirectional: bool
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What may differ between the layers of one model."""
+
+    scale: float  # of attention scores
+    rotary: Rotary | None = None
+    window: int | None = None  # positions seen, a token's own included
+    cap: float | None = None  # attention scores are squashed into (-cap, cap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """A stack of layers, with its embedding and head."""
+
+    vocab: int
+    width: int
+    inner: int  # the width inside the feed-forward network
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: tuple[Layer, ...]
+    max_positions: int
+    stretches: bool = False  # the model is defined beyond `max_positions` too
+
+    norm: Literal["rms", "layer"]
+    norm_eps: float
+    # Norms sit on each branch's input, on its output, on both, or on the sum with the residual.
+    norm_at: Literal["input", "output", "both", "sum"] = "input"
+    qk_norm: Literal["per_head", "all_heads"] | None = None
+    final_norm: bool = True
+    # Attention and the feed-forward network read the same residual, through one norm or two.
+    parallel: Literal["one_norm", "two_norms"] | None = None
+
+    activation: Activation
+    gated: bool = False
+    biases: tuple[Literal["qkv", "output", "feed_forward", "head"], ...] = ()
+
+    embedding_scale: float = 1.0
+    embedding_norm: bool = False
+    embedding_width: int | None = None  # if not `width`, it is projected in and out
+    learned_positions: bool = False
+    alibi: bool = False
+    relative_bias: RelativeBias | None = None
+
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    encoder: "Architecture | None" = None
+
+    @property
+    def output_width(self) -> int:
+        """The width of the last hidden state, which the head reads."""
+        return self.embedding_width or self.width

@@ -1,0 +1,73 @@
+"""The projections around attention. Who sees whom is left to a `View`."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from logitpack.layers.architecture import Architecture, Layer
+from logitpack.layers.basic import Linear, Norm
+from logitpack.layers.sharding import Sharding
+
+
+class View(Protocol):
+    """What the tokens of one forward can see.
+
+    Queries are [tokens, heads, head_dim], and results [tokens, heads * head_dim].
+    """
+
+    def wanted(self, index: int, x: Tensor) -> Tensor:
+        """The rows of `x` whose outputs are needed from layer `index`."""
+
+    def attend(self, index: int, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Rotate, keep the keys and values, and attend. `query` holds the wanted rows alone."""
+
+    def recall(self, index: int, layer: Layer, query: Tensor) -> Tensor:
+        """Attend to the encoder's output."""
+
+
+def join(key: Tensor, value: Tensor) -> Tensor:
+    """Cache rows: [tokens, 2 * kv_heads * head_dim], the keys and then the values."""
+    return torch.cat([key.flatten(1), value.flatten(1)], 1)
+
+
+class _Projections(nn.Module):
+    def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
+        super().__init__()
+        self.index, self.layer = index, architecture.layers[index]
+        self.head_dim = architecture.head_dim
+        width, bias = architecture.width, "qkv" in architecture.biases
+        self.query = Linear(sharding, width, "query", bias)
+        self.key = Linear(sharding, width, "key", bias)
+        self.value = Linear(sharding, width, "key", bias)
+        self.output = Linear(sharding, "query", width, "output" in architecture.biases)
+
+    def _heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        if norm is not None:  # its size says whether it covers one head or all
+            x = norm(x.unflatten(1, (-1, norm.weight.shape[0]))).flatten(1).to(x.dtype)
+        return x.unflatten(1, (-1, self.head_dim))
+
+
+class SelfAttention(_Projections):
+    def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
+        super().__init__(architecture, sharding, index)
+        self.query_norm = self.key_norm = None
+        if architecture.qk_norm:
+            per_head = architecture.qk_norm == "per_head"
+            self.query_norm = Norm(architecture, sharding, self.head_dim if per_head else "query")
+            self.key_norm = Norm(architecture, sharding, self.head_dim if per_head else "key")
+
+    def forward(self, x: Tensor, view: View) -> Tensor:
+        query = self._heads(self.query(view.wanted(self.index, x)), self.query_norm)
+        key, value = self._heads(self.key(x), self.key_norm), self._heads(self.value(x))
+        outputs: Tensor = self.output(view.attend(self.index, self.layer, query, key, value))
+        return outputs
+
+
+class CrossAttention(_Projections):
+    def remember(self, encoded: Tensor) -> Tensor:
+        return join(self.key(encoded), self.value(encoded))
+
+    def forward(self, x: Tensor, view: View) -> Tensor:
+        outputs: Tensor = self.output(view.recall(self.index, self.layer, self._heads(self.query(x))))
+        return outputs

@@ -1,0 +1,81 @@
+"""Projections, norms and the feed-forward network."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from logitpack.layers.architecture import Activation, Architecture
+from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+
+
+def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
+    return scores if cap is None else torch.tanh(scores / cap) * cap
+
+
+def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """A product that is not rounded to its operands' type. It compiles to one mixed `dot`."""
+    return left.to(right.dtype).float() @ right.float()
+
+
+class Linear(nn.Module):
+    def __init__(self, sharding: Sharding, inputs: Axis, outputs: Axis, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = sharding.declare(Weight((inputs, outputs), sharding.dtype, is_matrix=True))
+        self.bias = sharding.declare(Weight((outputs,), sharding.dtype)) if bias else None
+        self.partial_sums = sharding.ranks if isinstance(inputs, str) else 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = all_reduce(x.to(self.weight.dtype) @ self.weight, self.partial_sums)
+        return y if self.bias is None else y + self.bias
+
+
+class Norm(nn.Module):
+    """Gives float32, whatever it takes."""
+
+    def __init__(self, architecture: Architecture, sharding: Sharding, axis: Axis) -> None:
+        super().__init__()
+        self.eps = architecture.norm_eps
+        self.weight = sharding.declare(Weight((axis,), torch.float32))
+        centred = architecture.norm == "layer"
+        self.bias = sharding.declare(Weight((axis,), torch.float32)) if centred else None
+        self.ranks = sharding.ranks if isinstance(axis, str) else 1
+        self.entries = sharding.whole_size(axis) * (sharding.kv_copies if axis == "key" else 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()
+        if self.bias is not None:
+            return functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+        if self.ranks == 1:
+            return functional.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        squares = all_reduce((x * x).sum(-1, keepdim=True), self.ranks)
+        return x * torch.rsqrt(squares / self.entries + self.eps) * self.weight
+
+
+def optional_norm(wanted: bool, architecture: Architecture, sharding: Sharding) -> nn.Module:
+    return Norm(architecture, sharding, architecture.width) if wanted else nn.Identity()
+
+
+class FeedForward(nn.Module):
+    def __init__(self, architecture: Architecture, sharding: Sharding) -> None:
+        super().__init__()
+        width, bias = architecture.width, "feed_forward" in architecture.biases
+        self.activation = architecture.activation
+        self.gate = Linear(sharding, width, "inner", bias) if architecture.gated else None
+        self.up = Linear(sharding, width, "inner", bias)
+        self.down = Linear(sharding, "inner", width, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        activate = ACTIVATIONS[self.activation]
+        inner = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
+        outputs: Tensor = self.down(inner)
+        return outputs

@@ -1,0 +1,52 @@
+"""One transformer layer. The residual stream is float32 whatever the weights' type."""
+
+from torch import Tensor, nn
+
+from logitpack.layers.architecture import Architecture
+from logitpack.layers.attention import CrossAttention, SelfAttention, View
+from logitpack.layers.basic import FeedForward, optional_norm
+from logitpack.layers.sharding import Sharding
+
+
+class Residual(nn.Module):
+    """The norms around one branch."""
+
+    def __init__(self, architecture: Architecture, sharding: Sharding, normed: bool = True) -> None:
+        super().__init__()
+        at = architecture.norm_at if normed else None
+        self.dtype = sharding.dtype
+        self.input = optional_norm(at in ("input", "both"), architecture, sharding)
+        self.output = optional_norm(at in ("output", "both"), architecture, sharding)
+        self.sum = optional_norm(at == "sum", architecture, sharding)
+
+    def enter(self, hidden: Tensor) -> Tensor:
+        normed: Tensor = self.input(hidden)
+        return normed.to(self.dtype)
+
+    def leave(self, hidden: Tensor, branch: Tensor) -> Tensor:
+        total: Tensor = self.sum(hidden + self.output(branch).float())
+        return total
+
+
+class Block(nn.Module):
+    def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
+        super().__init__()
+        self.index, self.parallel = index, architecture.parallel
+        self.attention = SelfAttention(architecture, sharding, index)
+        self.attention_norms = Residual(architecture, sharding)
+        self.cross = CrossAttention(architecture, sharding, index) if architecture.encoder else None
+        self.cross_norms = Residual(architecture, sharding, self.cross is not None)
+        self.feed_forward = FeedForward(architecture, sharding)
+        self.feed_forward_norms = Residual(architecture, sharding, self.parallel != "one_norm")
+
+    def forward(self, hidden: Tensor, view: View) -> Tensor:
+        normed = self.attention_norms.enter(hidden)
+        before = view.wanted(self.index, hidden)
+        hidden = self.attention_norms.leave(before, self.attention(normed, view))
+        if self.cross is not None:
+            hidden = self.cross_norms.leave(hidden, self.cross(self.cross_norms.enter(hidden), view))
+        if self.parallel == "one_norm":
+            normed = view.wanted(self.index, normed)
+        else:
+            normed = self.feed_forward_norms.enter(before if self.parallel else hidden)
+        return self.feed_forward_norms.leave(hidden, self.feed_forward(normed))

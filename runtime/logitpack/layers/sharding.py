@@ -1,0 +1,99 @@
+"""How weights are split over tensor-parallel ranks. Each weight names its axes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import ceil
+
+import torch
+from torch import Tensor, nn
+
+from logitpack.layers.architecture import Architecture
+
+Axis = str | int  # the name of an axis that is split, or the size of one that is not
+
+
+@dataclass(frozen=True)
+class Weight:
+    axes: tuple[Axis, ...]
+    dtype: torch.dtype
+    is_matrix: bool = False  # multiplies its input, and is laid out [in, out]
+    compute: Callable[[], Tensor] | None = None  # for tables that no checkpoint holds
+
+
+class Sharding:
+    """The shapes on one of `ranks` ranks, and each rank's share of a whole weight."""
+
+    def __init__(self, architecture: Architecture, ranks: int, dtype: torch.dtype) -> None:
+        self.ranks, self.dtype = ranks, dtype
+        self.kv_copies, heads, kv_heads = _split_heads(architecture, ranks)
+        head_dim = architecture.head_dim
+        # axis: (whole size, [ranks, size on a rank] indices into the whole, negative for zeros)
+        self._axes = {
+            "heads": (architecture.heads, heads),
+            "query": (architecture.heads * head_dim, _spread(heads, head_dim)),
+            "key": (architecture.kv_heads * head_dim, _spread(kv_heads, head_dim)),
+            "inner": (architecture.inner, _deal(torch.arange(architecture.inner), ranks)),
+            "vocab": (architecture.vocab, _deal(torch.arange(architecture.vocab), ranks)),
+            "ranks": (ranks, _deal(torch.arange(ranks), ranks)),
+        }
+        self._weights: dict[Tensor, Weight] = {}
+
+    def size(self, axis: Axis) -> int:
+        return axis if isinstance(axis, int) else self._axes[axis][1].shape[1]
+
+    def whole_size(self, axis: Axis) -> int:
+        return axis if isinstance(axis, int) else self._axes[axis][0]
+
+    def declare(self, weight: Weight) -> nn.Parameter:
+        """A parameter on the meta device, with its shape on one rank."""
+        shape = [self.size(axis) for axis in weight.axes]
+        parameter = nn.Parameter(torch.empty(shape, dtype=weight.dtype, device="meta"), False)
+        self._weights[parameter] = weight
+        return parameter
+
+    def weights_of(self, module: nn.Module) -> dict[str, Weight]:
+        return {name: self._weights[parameter] for name, parameter in module.named_parameters()}
+
+    def shards(self, weight: Weight, whole: Tensor) -> Iterator[Tensor]:
+        """Each rank's share, one at a time. A share may be a view of `whole`."""
+        for rank in range(self.ranks):
+            shard = whole
+            for dim, axis in enumerate(weight.axes):
+                if isinstance(axis, str) and self.ranks > 1:
+                    indices = self._axes[axis][1][rank]
+                    shard = shard.index_select(dim, indices.clamp(min=0))
+                    shard.index_fill_(dim, (indices < 0).nonzero()[:, 0], 0)
+            yield shard.to(weight.dtype)
+
+
+def all_reduce(partial: Tensor, ranks: int) -> Tensor:
+    """The sum over ranks."""
+    if ranks == 1:
+        return partial
+    collectives = torch.ops._c10d_functional
+    total: Tensor = collectives.wait_tensor(collectives.all_reduce(partial, "sum", "ranks"))
+    return total
+
+
+def _split_heads(architecture: Architecture, ranks: int) -> tuple[int, Tensor, Tensor]:
+    """Deal out key/value heads with their query heads, copying them where that evens the load."""
+    kv_heads, group = architecture.kv_heads, architecture.heads // architecture.kv_heads
+
+    def heads_on_a_rank(copies: int) -> int:
+        return ceil(kv_heads * copies / ranks) * (ceil(group / copies) + 1)
+
+    copies = min(range(1, group + 1), key=heads_on_a_rank)
+    groups = torch.arange(architecture.heads).view(kv_heads, group)
+    queries = torch.cat([_deal(members, copies) for members in groups])  # [copy, its heads]
+    keys = torch.arange(kv_heads).repeat_interleave(copies)
+    return copies, _deal(queries, ranks), _deal(keys, ranks)
+
+
+def _deal(items: Tensor, hands: int) -> Tensor:
+    """Cut along the first axis into equal hands, padded with -1: [hands, entries in a hand]."""
+    padding = items.new_full((-len(items) % hands, *items.shape[1:]), -1)
+    return torch.cat([items, padding]).view(hands, -1)
+
+
+def _spread(heads: Tensor, head_dim: int) -> Tensor:
+    return (heads[..., None] * head_dim + torch.arange(head_dim)).flatten(1)

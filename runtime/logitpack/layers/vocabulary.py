@@ -1,0 +1,105 @@
+"""The two ends of a model. Each rank holds a consecutive share of the vocabulary."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from logitpack.layers.architecture import Architecture
+from logitpack.layers.basic import Linear, optional_norm, soft_cap, wide_matmul
+from logitpack.layers.masking import HIDDEN
+from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
+
+
+def _declare_first_id(sharding: Sharding) -> nn.Parameter | None:
+    """A graph cannot ask which rank it runs on, so each is given where its share starts."""
+    if sharding.ranks == 1:
+        return None
+    first_ids = torch.arange(sharding.ranks) * sharding.size("vocab")
+    return sharding.declare(Weight(("ranks",), torch.int32, compute=first_ids.clone))
+
+
+class Table(nn.Module):
+    def __init__(self, sharding: Sharding, rows: Axis, width: int) -> None:
+        super().__init__()
+        self.ranks = sharding.ranks
+        self.weight = sharding.declare(Weight((rows, width), sharding.dtype))
+        self.first_id = _declare_first_id(sharding) if rows == "vocab" else None
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.first_id is None:
+            return self.weight.index_select(0, ids).float()
+        local = ids - self.first_id
+        held = local.clamp(0, self.weight.shape[0] - 1)  # the chip faults on an index out of range
+        rows = torch.where((local == held)[:, None], self.weight.index_select(0, held), 0.0)
+        return all_reduce(rows, self.ranks).float()
+
+
+class Embedding(nn.Module):
+    def __init__(self, architecture: Architecture, sharding: Sharding) -> None:
+        super().__init__()
+        width, narrow = architecture.width, architecture.embedding_width
+        self.scale = architecture.embedding_scale
+        self.tokens = Table(sharding, "vocab", narrow or width)
+        self.projection = Linear(sharding, narrow, width) if narrow else nn.Identity()
+        learned = architecture.learned_positions
+        self.positions = Table(sharding, architecture.max_positions, width) if learned else None
+        self.norm = optional_norm(architecture.embedding_norm, architecture, sharding)
+
+    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+        hidden: Tensor = self.projection(self.tokens(ids)).float()
+        hidden = hidden if self.scale == 1 else hidden * self.scale
+        hidden = hidden if self.positions is None else hidden + self.positions(positions)
+        normed: Tensor = self.norm(hidden)
+        return normed
+
+
+class Head(nn.Module):
+    def __init__(self, architecture: Architecture, sharding: Sharding) -> None:
+        super().__init__()
+        self.vocab = architecture.vocab
+        self.scale, self.cap = architecture.logit_scale, architecture.logit_cap
+        axes = (architecture.output_width, "vocab")
+        self.weight = sharding.declare(Weight(axes, sharding.dtype, is_matrix=True))
+        biased = "head" in architecture.biases
+        self.bias = sharding.declare(Weight(("vocab",), torch.float32)) if biased else None
+        self.first_id = _declare_first_id(sharding)
+
+    def forward(self, hidden: Tensor, columns: slice | None = None) -> Tensor:
+        """Float32 logits for this rank's share of the vocabulary, or for some `columns` of it."""
+        weight = self.weight if columns is None else self.weight[:, columns]
+        hidden = hidden if self.scale == 1 else hidden * self.scale
+        if weight.is_cuda:  # widening first would give up the tensor cores
+            logits = (hidden.to(weight.dtype) @ weight).float()
+        else:
+            logits = wide_matmul(hidden, weight)
+        if self.bias is not None:
+            logits = logits + (self.bias if columns is None else self.bias[columns])
+        logits = soft_cap(logits, self.cap)
+        if self.first_id is None:
+            return logits
+        ids = torch.arange(weight.shape[1], dtype=torch.int32, device=weight.device) + self.first_id
+        return torch.where(ids < self.vocab, logits, HIDDEN)
+
+
+class Summary(NamedTuple):
+    """What the host needs of a share of the logits. Ids count from the start of the share."""
+
+    moments: Tensor  # [rows, 3]: the peak p, the sum of exp(l - p), that of exp(l - p) * (l - p)
+    top_logits: Tensor  # [rows, k], best first
+    top_ids: Tensor
+
+
+def summarise(logits: Tensor, top_k: int) -> Summary:
+    """`top_k` is at least 1, and ties for first place go to the lowest id."""
+    peak, best = logits.max(-1, keepdim=True)
+    below = logits - peak
+    weights = torch.exp(below)
+    sums = [weights.sum(-1, keepdim=True), (weights * below).sum(-1, keepdim=True)]
+    moments, best = torch.cat([peak, *sums], 1), best.to(torch.int32)
+    runners_up = min(top_k, logits.shape[1]) - 1
+    if runners_up == 0:
+        return Summary(moments, peak, best)
+    ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    rest, rest_ids = torch.where(ids == best, HIDDEN, logits).topk(runners_up)
+    return Summary(moments, torch.cat([peak, rest], 1), torch.cat([best, rest_ids.int()], 1))
