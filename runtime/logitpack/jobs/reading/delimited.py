@@ -1,0 +1,135 @@
+"""CSV and TSV. Every cell is text, exactly as written: nothing is trimmed or converted."""
+
+import csv
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO
+
+from logitpack.errors import InputError
+from logitpack.jobs.reading.streams import fault_in, numbered_lines
+from logitpack.jobs.rows import MAX_ROW_SIZE, TOO_LARGE, Columns, Row
+
+DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 30  # lines
+_QUOTE_REMEDY = "quote the cell and double the quotes in it, or pass --no-quotes if none is quoted"
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    names: list[str]
+    delimiter: str
+
+
+def find_header(head: str, columns: Columns, delimiters: str) -> Header | None:
+    """The first line that names the columns, split by one of `delimiters`."""
+    return next((each for each in _candidates(head, delimiters) if columns.fit(each.names)), None)
+
+
+def require_header(head: str, columns: Columns, delimiters: str) -> Header:
+    header = find_header(head, columns, delimiters)
+    if header is None:
+        likeliest = max(islice(_candidates(head, delimiters), 12), key=lambda each: len(each.names))
+        raise InputError(f"line {likeliest.line}: {columns.lacking(likeliest.names)}")
+    for name in filter(str.strip, header.names):
+        if header.names.count(name) > 1:
+            raise InputError(f"line {header.line}: two columns are called {name!r}; rename one")
+    padded = [name.startswith(" ") for name in header.names[1:]]
+    if padded and all(padded) and len(delimiters) > 1:
+        raise InputError(
+            f"line {header.line}: the header has a space after each separator, so a space that "
+            "starts a cell may or may not be text; save the file without them, or pass "
+            f"--delimiter {header.delimiter!r} to score every space"
+        )
+    return header
+
+
+def _candidates(head: str, delimiters: str) -> Iterator[Header]:
+    lines = islice(io.StringIO(head, newline=None), _HEADER_WITHIN)
+    for number, line in enumerate(lines, start=1):
+        for delimiter in delimiters:
+            yield Header(number, next(csv.reader([line], delimiter=delimiter)), delimiter)
+
+
+def read_table(head: str, text: IO[str], header: Header, *, quotes: bool) -> Iterator[Row]:
+    # A file with no bare \n at all has had every line end converted, those inside cells too.
+    converted = re.search(r"(?<!\r)\n", head) is None
+    line_end = "\r\n" if "\r\n" in head else "\r"
+    for number, source, cells in _records(text, header, quotes):
+        place = f"line {number}"
+        if cells is not None and _is_blank(cells, source, header):
+            continue
+        if fault := fault_in(source) or _misfit(cells, header):
+            yield Row(place, {}, fault)
+            continue
+        assert cells is not None
+        if converted and any(line_end in cell for cell in cells):
+            warnings.warn(f"line breaks in cells are {line_end!r}; reading '\\n'", stacklevel=1)
+            cells = [cell.replace(line_end, "\n") for cell in cells]
+        yield Row(place, _name_cells(cells, header))
+
+
+def _records(
+    text: IO[str], header: Header, quotes: bool
+) -> Iterator[tuple[int, str, list[str] | None]]:
+    """Each record's first line number, its text, and its cells unless its quotes are wrong."""
+    start, size = header.line + 1, 0
+    held: list[str] = []
+
+    def feed() -> Iterator[str]:
+        nonlocal size
+        for _, line in islice(numbered_lines(text), header.line, None):
+            held.append(line)
+            size += len(line)
+            if size > MAX_ROW_SIZE:  # fatal, as there is no telling where the next row starts
+                raise InputError(f"line {start}: {TOO_LARGE}, or a quote is never closed")
+            yield line
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    reader = csv.reader(feed(), delimiter=header.delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            if len(held) > 1:
+                raise InputError(f"line {start}: a quote is left open; {_QUOTE_REMEDY}") from None
+            cells = None
+        yield start, "".join(held), cells
+        start, size = start + len(held), 0
+        held.clear()
+
+
+def _is_blank(cells: list[str], source: str, header: Header) -> bool:
+    """With one column, "" is an empty text. With more, a row of empty cells is no row."""
+    if len(cells) == 1 and source.isspace():
+        return True
+    return not any(cells) and not len(cells) == len(header.names) == 1
+
+
+def _misfit(cells: list[str] | None, header: Header) -> str | None:
+    if cells is None:
+        return f"a quote is out of place; {_QUOTE_REMEDY}"
+    if len(cells) != len(header.names):
+        return (
+            f"the header has {len(header.names)} cells and this row {len(cells)}; "
+            f"a cell that holds {header.delimiter!r} or a line break must be in quotes"
+        )
+    if len(cells) > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header.names:
+        return "the row repeats the header, as when files are joined; remove it"
+    return None
+
+
+def _name_cells(cells: list[str], header: Header) -> dict[str, str]:
+    """A column without a name, such as pandas' index, is kept where it has a value."""
+    return {
+        name if name.strip() else f"column_{number}": cell
+        for number, (name, cell) in enumerate(zip(header.names, cells, strict=True), start=1)
+        if cell or name.strip()
+    }

@@ -1,0 +1,162 @@
+"""An input file or pipe: tells its format and hands it to the right reader."""
+
+import gzip
+import io
+import logging
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Self
+
+from logitpack.errors import InputError
+from logitpack.jobs.reading import delimited, plain
+from logitpack.jobs.reading.json_rows import read_json
+from logitpack.jobs.reading.parquet import read_parquet
+from logitpack.jobs.reading.streams import decode, unpack
+from logitpack.jobs.rows import Columns, Request, Row
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
+_SUFFIXES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "txt": "text", "md": "text"}
+
+logger = logging.getLogger("logitpack")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user says of a file. The rest is worked out from its name and its start."""
+
+    format: str | None = None
+    lines: bool = False
+    encoding: str | None = None
+    delimiter: str | None = None
+    quotes: bool = True
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise InputError(f"--format takes {', '.join(FORMATS)}, not {self.format!r}")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise InputError(f"--delimiter takes one character, not {self.delimiter!r}")
+
+
+class Source:
+    """The requests in a file, or on standard input if the path is `-`."""
+
+    def __init__(self, path: Path, columns: Columns, dialect: Dialect) -> None:
+        self.path = None if str(path) == "-" else path
+        self.name = str(self.path or "standard input")
+        self.columns = columns
+        self.dialect = dialect
+        self.parquet: Path | None = None  # where the rows are, once they prove to be Parquet
+        self._copies = ExitStack()
+        self._notes: set[str] = set()
+        if self.path is not None and not self.path.exists():
+            raise InputError(f"{self.name}: there is no such file")
+        if self.path is not None and self.path.is_dir():
+            raise InputError(f"{self.name} is a folder; name one file in it")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._copies.close()
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.path is not None and self.path.is_file()
+
+    def requests(self) -> Iterator[Request]:
+        """Every row from the start. A fault that leaves the later rows in doubt is raised."""
+        place = None
+        try:
+            with ExitStack() as stack:
+                stream = stack.enter_context(self.path.open("rb")) if self.path else _stdin()
+                for row in self._read(stream):
+                    place = row.place
+                    yield self.columns.request(row)
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from error
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            where = f" after {place}" if place else ""
+            raise InputError(
+                f"{self.name}: the gzip data is cut short or damaged{where}"
+            ) from error
+        except UnicodeError as error:
+            raise InputError(f"{self.name}: {error}; pass another --encoding") from error
+
+    def _read(self, stream: io.BufferedIOBase) -> Iterator[Row]:
+        first_bytes, content = unpack(stream)
+        if first_bytes.startswith(b"PAR1\x15") or self._stated_format() == "parquet":
+            self.parquet = self.parquet or self._seekable(first_bytes, content)
+            return read_parquet(self.parquet)
+        head, text = decode(first_bytes, content, self.dialect.encoding)
+        format = self._choose_format(head)
+        if self.dialect.lines and format != "text":
+            raise InputError(f"--lines is for plain text; add --format text to read {format} so")
+        if format in ("csv", "tsv"):
+            return self._read_table(head, text, format)
+        text.reconfigure(newline=None)
+        if format == "text":
+            read = plain.read_lines if self.dialect.lines else plain.read_document
+            return read(text, self.columns.text or "text")
+        return read_json(head, text)
+
+    def _read_table(self, head: str, text: IO[str], format: str) -> Iterator[Row]:
+        if not head.strip():
+            return iter(())
+        header = delimited.require_header(head, self.columns, self._delimiters(format))
+        if header.line > 1:
+            self._note(f"taking line {header.line} as the header, and skipping what is above it")
+        return delimited.read_table(head, text, header, quotes=self.dialect.quotes)
+
+    def _delimiters(self, format: str) -> str:
+        """The likeliest first, which settles it for a table of one column."""
+        return self.dialect.delimiter or ("\t" if format == "tsv" else "") + delimited.DELIMITERS
+
+    def _stated_format(self) -> str | None:
+        suffix = Path(self.name.lower().removesuffix(".gz")).suffix.removeprefix(".")
+        return self.dialect.format or (suffix if suffix in FORMATS else _SUFFIXES.get(suffix))
+
+    def _choose_format(self, head: str) -> str:
+        stated = self._stated_format()
+        if self.dialect.format or self.dialect.lines or stated not in (None, "text"):
+            return stated or "text"
+        header = delimited.find_header(head, self.columns, self._delimiters("csv"))
+        if stated == "text":
+            # Excel gives tab-separated tables this suffix.
+            if header and header.line == 1 and header.delimiter == "\t":
+                self._note("reading it as a table; pass --format text if it is a document")
+                return "tsv"
+            return "text"
+        if re.match(r'\s*(\[\s*)?(\{\s*"|\]?\s*$)', head):
+            return "json"
+        if self.dialect.delimiter or self.columns.context or self.columns.continuation:
+            return "csv"
+        format = "csv" if header else "text"
+        self._note(f"reading it as {format}; pass --format if it is something else")
+        return format
+
+    def _seekable(self, first_bytes: bytes, content: IO[bytes]) -> Path:
+        """Parquet is read from its end, so what is piped or gzipped is first copied to disk."""
+        if self.path is not None and self.is_repeatable:
+            with self.path.open("rb") as file:
+                if file.read(4) == first_bytes[:4]:
+                    return self.path
+        copy = Path(self._copies.enter_context(tempfile.TemporaryDirectory())) / "input.parquet"
+        with copy.open("wb") as target:
+            shutil.copyfileobj(content, target)
+        return copy
+
+    def _note(self, note: str) -> None:
+        if note not in self._notes:  # a file is read twice
+            self._notes.add(note)
+            logger.info("%s: %s", self.name, note)
+
+
+def _stdin() -> io.BufferedIOBase:
+    return sys.stdin.buffer  # type: ignore[return-value]
