@@ -1,0 +1,7 @@
+"""NeuronCores, driven through libnrt."""
+
+from logitpack.backends.neuron.cores import replica_environments
+from logitpack.backends.neuron.device import NeuronDevice
+from logitpack.backends.neuron.runtime import visible_cores
+
+__all__ = ["NeuronDevice", "replica_environments", "visible_cores"]
