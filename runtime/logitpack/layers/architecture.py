@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+Bias = Literal["qkv", "output", "feed_forward", "head"]
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Architecture:
 
     activation: Activation
     gated: bool = False
-    biases: tuple[Literal["qkv", "output", "feed_forward", "head"], ...] = ()
+    biases: tuple[Bias, ...] = ()
 
     embedding_scale: float = 1.0
     embedding_norm: bool = False

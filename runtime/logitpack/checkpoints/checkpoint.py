@@ -1,0 +1,154 @@
+"""A checkpoint's tensors, checked against a model and turned into its weights."""
+
+import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.lora import Adapter, split_adapter
+from logitpack.errors import InputError
+from logitpack.families import Family, Source
+from logitpack.layers.transformer import Transformer
+
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+# Constants that transformers used to save, an unused T5 table, and the value head of TRL.
+_NOT_WEIGHTS = re.compile(
+    r".*\.(attn|attention)\.(bias|masked_bias|causal_mask|embed_positions)"
+    r"|.*rotary_emb\w*\.\w*inv_freq|.*EncDecAttention\.relative_attention_bias\.weight|v_head\..*"
+)
+
+
+class Checkpoint:
+    """Never changes: `updated` gives another. Names are transformers', without the base prefix."""
+
+    def __init__(self, family: Family, model: Transformer, tensors: Mapping[str, Stored]) -> None:
+        self._family, self._weights = family, model.weights
+        self._sources: dict[str, tuple[str, Source]] = {}  # by our weight's name
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._outputs_first: set[str] = set()  # the matrices that are stored [out, in]
+        for ours, weight in model.weights.items():
+            if weight.compute is None:
+                module, _, kind = ours.rpartition(".")
+                source = family.source(module)
+                theirs = f"{source.module}.{kind}"
+                shape = [model.sharding.whole_size(axis) for axis in weight.axes]
+                if source.outputs is not None:
+                    shape[weight.is_matrix] = source.stored_outputs
+                if weight.is_matrix and not source.inputs_first:
+                    self._outputs_first.add(theirs)
+                    shape.reverse()
+                self._sources[ours], self._shapes[theirs] = (theirs, source), tuple(shape)
+
+        self._ties: dict[str, str] = {}
+        self._adapter = Adapter()
+        self._tensors = self._renamed(tensors)
+        head, embedding = (self._sources[f"{m}.weight"][0] for m in ("head", "embedding.tokens"))
+        # A head that is stored and differs is used, whatever the config says, as transformers does.
+        if family.tied and not _differ(self._tensors.get(head), self._tensors.get(embedding)):
+            self._ties = {head: embedding}
+            if head in self._tensors:
+                self._tensors.setdefault(embedding, self._tensors.pop(head))
+        if missing := sorted(self._shapes.keys() - self._tensors.keys() - self._ties.keys()):
+            raise InputError(
+                f"the checkpoint lacks {_some(missing)}; it must be a whole language model, "
+                "saved with the config.json beside it"
+            )
+
+    def weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """Whole weights, one at a time. They may share memory with the checkpoint."""
+        for name in names:
+            weight = self._weights[name]
+            if weight.compute is not None:
+                yield name, weight.compute()
+                continue
+            theirs, source = self._sources[name]
+            tensor = self._read(theirs)
+            if source.outputs is not None:
+                outputs_last = weight.is_matrix and source.inputs_first
+                tensor = tensor.index_select(int(outputs_last), source.outputs)
+            tensor = tensor.T if theirs in self._outputs_first else tensor
+            yield name, tensor.float() + source.offset if source.offset else tensor
+
+    def updated(
+        self, tensors: Mapping[str, Stored], lora_config: Mapping[str, Any] | None
+    ) -> tuple[Self, list[str]]:
+        """The checkpoint with these tensors or this adapter, and which of our weights differ."""
+        unwrapped = {name.removeprefix("base_model.model."): each for name, each in tensors.items()}
+        base, adapter = split_adapter(unwrapped, lora_config or self._adapter.config)
+        other = copy.copy(self)
+        replaced = self._renamed(base, self._ties)
+        other._tensors = self._tensors | replaced
+        changed = {*replaced, *(head for head, tied in self._ties.items() if tied in replaced)}
+        if adapter is not None:
+            other._adapter = self._checked(adapter)
+            changed |= self._adapter.names | other._adapter.names
+        for name in changed:  # now, while a fault still leaves the model as it was
+            if not other._read(name).isfinite().all():
+                raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
+        return other, [ours for ours, (theirs, _) in self._sources.items() if theirs in changed]
+
+    def _read(self, name: str) -> Tensor:
+        stored = self._adapter.replacements.get(name) or self._tensors[self._ties.get(name, name)]
+        tensor = stored.read()
+        if tensor.dtype not in _DTYPES:
+            raise InputError(
+                f"{name} is {tensor.dtype}, and quantised weights are not supported; "
+                "use float32, bfloat16 or float16"
+            )
+        change = self._adapter.changes.get(name)
+        return tensor + change.delta(name not in self._outputs_first) if change else tensor
+
+    def _rename(self, name: str) -> str:
+        module, _, kind = name.removeprefix("_orig_mod.").rpartition(".")  # from torch.compile
+        module = module.removeprefix(f"{self._family.prefix}.")
+        return f"{self._family.synonyms.get(module, module)}.{kind}"
+
+    def _renamed(
+        self, tensors: Mapping[str, Stored], ties: Mapping[str, str] | None = None
+    ) -> dict[str, Stored]:
+        known = {name: self._rename(name) for name in tensors if not _NOT_WEIGHTS.fullmatch(name)}
+        if surplus := sorted(name for name in known if known[name] not in self._shapes):
+            raise InputError(
+                f"the model has no place for {_some(surplus)}; the weights must be those of the "
+                "language model that config.json describes, under transformers' names"
+            )
+        renamed: dict[str, Stored] = {}
+        for given, name in known.items():
+            self._check_shape(name, tensors[given].shape, given)
+            name = (ties or {}).get(name, name)
+            if _differ(renamed.get(name), tensors[given]):
+                raise InputError(f"{given} is tied to {name} but differs from it; give one value")
+            renamed[name] = tensors[given]
+        return renamed
+
+    def _checked(self, adapter: Adapter) -> Adapter:
+        changes = {self._rename(name): change for name, change in adapter.changes.items()}
+        for name, change in changes.items():
+            if name not in self._shapes:
+                raise InputError(f"the adapter changes {name}, which this model lacks; check its base")
+            shape = (len(change.up), change.down.shape[1])
+            self._check_shape(name, shape if name in self._outputs_first else shape[::-1], f"LoRA for {name}")
+        return replace(adapter, changes=changes, replacements=self._renamed(adapter.replacements))
+
+    def _check_shape(self, name: str, shape: tuple[int, ...], label: str) -> None:
+        if shape != self._shapes[name]:
+            raise InputError(
+                f"{label} has shape {list(shape)}, but the config gives {list(self._shapes[name])}; "
+                "use weights and a config of the same model"
+            )
+
+
+def _differ(first: Stored | None, second: Stored | None) -> bool:
+    if first is None or second is None or first is second:
+        return False
+    left, right = first.read(), second.read()
+    return not torch.equal(left, right.to(left.dtype))
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,36 @@
+"""One file per family, named for its `model_type`, maps a checkpoint onto the shared layers."""
+
+import pkgutil
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from logitpack.errors import InputError
+from logitpack.families._config import Config
+from logitpack.families._family import Family, Source
+
+__all__ = ["MODEL_TYPES", "Family", "Source", "describe"]
+
+MODEL_TYPES = [each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_"]
+
+
+def describe(settings: Mapping[str, Any]) -> Family:
+    """Read the contents of a config.json, or refuse it by naming the cause."""
+    config = Config(settings)
+    config.refuse_other_kinds()
+    model_type = settings.get("model_type")
+    if model_type not in MODEL_TYPES:
+        remote = ", and code from a checkpoint is never run" if settings.get("auto_map") else ""
+        raise InputError(
+            f"model_type {model_type!r} is not supported{remote}; "
+            f"use one of {', '.join(MODEL_TYPES)}"
+        )
+    family: Family = import_module(f"{__name__}.{model_type}").describe(config)
+    config.refuse_unread()
+    architecture = family.architecture
+    if architecture.heads % architecture.kv_heads:
+        raise InputError(
+            f"config.json has {architecture.heads} attention heads, which do not divide into its "
+            f"{architecture.kv_heads} key/value heads; correct num_key_value_heads"
+        )
+    return family

@@ -1,0 +1,140 @@
+"""Reads config.json with types checked, and notices the settings that nobody read."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeVar
+
+from logitpack.errors import InputError
+from logitpack.layers.architecture import Activation
+
+T = TypeVar("T")
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+_OTHER_KINDS = {
+    "quantised": ["quantization_config", "quantization", "compression_config"],
+    "mixture-of-experts": ["num_local_experts", "num_experts", "n_routed_experts"],
+    "image or audio": ["vision_config", "audio_config"],
+}
+
+# Settings that change a model's answers somewhere, each with its harmless value. Configs also
+# carry notes from training, so a key that is not here and that no family reads is left alone.
+_MEANINGFUL: dict[str, Any] = {
+    "add_cross_attention": False,
+    "alibi": False,
+    "apply_residual_connection_post_layernorm": False,
+    "attention_bias": False,
+    "attention_chunk_size": None,
+    "attention_multiplier": None,
+    "attn_logit_softcapping": None,
+    "auto_map": {},
+    "clip_qkv": None,
+    "embedding_multiplier": 1,
+    "final_logit_softcapping": None,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "layer_norm_elementwise_affine": True,
+    "lm_head_bias": False,
+    "logit_scale": 1,
+    "logits_scaling": 1,
+    "mlp_bias": False,
+    "no_rope_layers": None,
+    "partial_rotary_factor": 1,
+    "pruned_heads": {},
+    "residual_multiplier": 1,
+    "rope_interleaved": False,
+    "rope_parameters": {},
+    "rope_scaling": {},
+    "sliding_window": None,
+    "use_bidirectional_attention": False,
+    "use_qk_norm": False,
+}
+
+
+class Config:
+    """Where a default is given, it is that of transformers' class for the family."""
+
+    def __init__(self, settings: Mapping[str, Any], within: str = "") -> None:
+        self._settings, self._within = settings, within
+        self.read: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return self._settings.get(key, default)
+
+    def size(self, *synonyms: str, default: int | None = None) -> int:
+        """A positive integer. Null counts as absent."""
+        for key in synonyms:
+            if (size := self.optional_size(key)) is not None:
+                return size
+        return self._missing(synonyms[-1]) if default is None else default
+
+    def optional_size(self, key: str, default: int | None = None) -> int | None:
+        size = self.get(key, default)
+        if size is None or (type(size) is int and size > 0):
+            return size
+        self.refuse(key, "it must be a positive integer")
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if (number := self.optional_number(key)) is not None:
+            return number
+        return self._missing(key) if default is None else default
+
+    def optional_number(self, key: str, default: float | None = None) -> float | None:
+        number = self.get(key, default)
+        if number is None:
+            return None
+        if type(number) not in (int, float) or not 0 <= number < math.inf:
+            self.refuse(key, "it must be a number, 0 or more")
+        return float(number)
+
+    def flag(self, key: str, default: bool) -> bool:
+        flag = self.get(key, default)
+        if flag not in (True, False, None):
+            self.refuse(key, "it must be true or false")
+        return bool(flag)
+
+    def choice(self, key: str, meanings: Mapping[str, T], default: str) -> T:
+        name = self.get(key) or default
+        if not isinstance(name, str) or name not in meanings:
+            self.refuse(key, f"logitpack computes only {', '.join(meanings)}")
+        return meanings[name]
+
+    def activation(self, key: str, default: str) -> Activation:
+        return self.choice(key, _ACTIVATIONS, default)
+
+    def head_dim(self, width: int, heads: int) -> int:
+        if width % heads:
+            raise InputError(f"config.json's width of {width} does not divide into {heads} heads")
+        return width // heads
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        setting = f"{self._within}{key} = {self._settings.get(key)!r:.200}"
+        raise InputError(f"config.json sets {setting}, but {reason}")
+
+    def refuse_other_kinds(self) -> None:
+        for kind, keys in _OTHER_KINDS.items():
+            for key in filter(self._settings.get, keys):
+                raise InputError(
+                    f"{kind} checkpoints are not supported (config.json has {key}); "
+                    "use a dense text model with float32, bfloat16 or float16 weights"
+                )
+
+    def refuse_unread(self) -> None:
+        for key, harmless in _MEANINGFUL.items():
+            if key not in self.read and self._settings.get(key) not in (None, harmless):
+                if key == "auto_map":
+                    self.refuse(key, "remote code is never run; if it is not needed, remove that")
+                self.refuse(key, "logitpack does not compute that for this family")
+
+    def _missing(self, key: str) -> NoReturn:
+        raise InputError(f"config.json lacks {self._within}{key}; add it")

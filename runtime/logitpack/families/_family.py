@@ -1,0 +1,71 @@
+"""What a family's file returns: an architecture, and where its checkpoints keep each weight."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from logitpack.layers.architecture import Architecture
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A module in a checkpoint, when its name is not all that differs from ours."""
+
+    module: str
+    outputs: Tensor | None = None  # which of its outputs (or table rows) are ours, in our order
+    stored_outputs: int = 0  # how many it has
+    inputs_first: bool = False  # its matrix is [in, out], where torch's usual one is [out, in]
+    offset: float = 0.0  # added to its values
+
+
+Sources = Mapping[str, Source | str]  # by our module's name
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Family:
+    architecture: Architecture
+    prefix: str  # of the base model's names, which a checkpoint may leave off
+    sources: Sources
+    tied: bool  # the head is the embedding
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # other names for the same module
+    decoder_start: int | None = None
+
+    def source(self, module: str) -> Source:
+        return _as_source(self.sources[module])
+
+
+def each_block(
+    count: int, pattern: str, sources: Sources, stack: Literal["encoder", "decoder"] = "decoder"
+) -> Sources:
+    """Repeat the sources of one block. `pattern` has {} for the block's number."""
+    repeated = {}
+    for index in range(count):
+        for ours, theirs in sources.items():
+            fields = vars(_as_source(theirs))
+            module = f"{pattern.format(index)}.{fields['module']}"
+            repeated[f"{stack}.blocks.{index}.{ours}"] = Source(**fields | {"module": module})
+    return repeated
+
+
+def fused(module: str, outputs: Mapping[str, Tensor], inputs_first: bool = False) -> Sources:
+    """Several of our projections that a checkpoint keeps as one."""
+    total = sum(each.numel() for each in outputs.values())
+    return {
+        ours: Source(module, each.flatten(), total, inputs_first) for ours, each in outputs.items()
+    }
+
+
+def fused_by_head(module: str, heads: int, head_dim: int) -> Sources:
+    """Each head's query, key and value lie together."""
+    outputs = torch.arange(heads * 3 * head_dim).view(heads, 3, head_dim)
+    return fused(module, dict(zip(QUERY_KEY_VALUE, outputs.unbind(1), strict=True)))
+
+
+QUERY_KEY_VALUE = ("attention.query", "attention.key", "attention.value")
+
+
+def _as_source(source: Source | str) -> Source:
+    return Source(source) if isinstance(source, str) else source
