@@ -38,6 +38,10 @@ class Request:
     targets: tuple[Content, ...] = ()
 
     @property
+    def complaint(self) -> str:
+        return f"{self.place}: {self.fault}"
+
+    @property
     def size(self) -> int:
         """About how many characters it holds, with the context counted once per target."""
         return len(repr(self.fields)) + len(self.context) * max(len(self.targets) - 1, 0)

@@ -1,0 +1,116 @@
+"""`logitpack generate`: continue one prompt."""
+
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import logitpack
+from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.progress import summarise
+from logitpack.errors import InputError
+
+if TYPE_CHECKING:
+    from logitpack.results import Generation
+
+app = typer.Typer()
+
+
+def _sampling(metavar: str, description: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=description, rich_help_panel="Sampling")
+
+
+@app.command()
+@load_flags()
+def generate(
+    *,
+    name: ModelArgument,
+    prompt: Annotated[
+        str, typer.Argument(metavar="PROMPT", help="Taken as it is; - for standard input.")
+    ],
+    load_options: LoadOptions,
+    max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The most to generate.")] = 64,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End at this text. Repeatable.")
+    ] = None,
+    eos_token_id: Annotated[
+        list[int] | None, typer.Option(metavar="ID", help="End at this token. Repeatable.")
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put the prompt in the chat template, as the user's.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON Lines with per-token log-probabilities.")
+    ] = False,
+    top_logprobs: Annotated[
+        int | None, typer.Option(metavar="K", help="Print JSON with the K likeliest tokens.")
+    ] = None,
+    entropy: Annotated[bool, typer.Option("--entropy", help="Print JSON with entropies.")] = False,
+    temperature: Annotated[float | None, _sampling("T", "Sample if above 0, else greedy.")] = None,
+    top_k: Annotated[int | None, _sampling("K", "Sample from the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, _sampling("P", "Sample from the likeliest mass P.")] = None,
+    repetition_penalty: Annotated[float | None, _sampling("X", "Above 1, curbs repeats.")] = None,
+    n: Annotated[int | None, _sampling("N", "Draw N samples.", "--n", "-n")] = None,
+    seed: Annotated[int | None, _sampling("N", "Make the samples repeatable.")] = None,
+) -> None:
+    """Continue a prompt, and print the new text."""
+    from logitpack.jobs.writing.jsonl import encode_rows
+
+    flags = {
+        "stop": stop or None,
+        "eos_token_ids": eos_token_id or None,
+        "top_logprobs": top_logprobs,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+        "n": n,
+        "seed": seed,
+    }
+    options: dict[str, Any] = {key: flag for key, flag in flags.items() if flag is not None}
+    text = _read_prompt(prompt)
+    with logitpack.load(name, **load_options) as model:
+        started = time.monotonic()
+        request = _as_chat(text, model.tokenizer) if chat else text
+        try:
+            results = model.generate(
+                [request], max_new_tokens=max_new_tokens, entropy=entropy, **options
+            )
+        except InputError as error:
+            raise InputError(error.reason) from error  # there is only one request to blame
+        if as_json or top_logprobs or entropy:
+            rows = [_describe(result, model.tokenizer) for result in results]
+            sys.stdout.buffer.write(encode_rows(rows))
+        else:
+            print(*(result.text for result in results), sep="\n---\n")
+        sys.stdout.flush()
+        summarise(model, len(results), time.monotonic() - started)
+
+
+def _read_prompt(prompt: str) -> str:
+    try:
+        return (sys.stdin.buffer.read() if prompt == "-" else prompt.encode()).decode("utf-8-sig")
+    except UnicodeError:
+        raise InputError("the prompt is not UTF-8 text; convert it, say with iconv") from None
+
+
+def _as_chat(text: str, tokenizer: Any) -> list[int]:
+    if not getattr(tokenizer, "chat_template", None):
+        raise InputError("--chat needs a chat template, and this model has none; leave it out")
+    messages = [{"role": "user", "content": text}]
+    return list(
+        tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    )
+
+
+def _describe(result: "Generation", tokenizer: Any) -> dict[str, Any]:
+    from logitpack.jobs.reports import token_fields
+
+    return {
+        "text": result.text,
+        "finish_reason": result.finish_reason,
+        "logprob": result.logprob,
+        "truncated": result.truncated,
+        "context_ids": result.context_ids.tolist(),
+    } | token_fields(result, tokenizer)

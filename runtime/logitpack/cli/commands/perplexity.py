@@ -1,0 +1,71 @@
+"""`logitpack perplexity`: the totals of a corpus, each with its definition."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import logitpack
+from logitpack.cli.file_options import BosPerWindow, SkipInvalid, file_flags
+from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.progress import run_with_progress, summarising
+from logitpack.errors import InputError
+
+if TYPE_CHECKING:
+    from logitpack.jobs.reading.source import Source
+
+app = typer.Typer()
+
+
+@app.command()
+@load_flags()
+@file_flags
+def perplexity(
+    *,
+    name: ModelArgument,
+    source: "Source",
+    load_options: LoadOptions,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="OUT", help="Write a page with each token shaded by its surprisal."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace OUT if it exists.")
+    ] = False,
+    skip_invalid: SkipInvalid = False,
+    bos_per_window: BosPerWindow = False,
+) -> None:
+    """Measure the token, word and byte perplexity of all the text in a file."""
+    from logitpack.jobs.job import Job
+    from logitpack.jobs.scoring import Scoring
+    from logitpack.jobs.totals import Totals, labelled, not_a_corpus
+    from logitpack.jobs.writing.output import check_target
+    from logitpack.jobs.writing.page import Page
+
+    if html is not None:
+        check_target(html, source.path, may_exist=overwrite, remedy="--overwrite replaces it")
+    scoring = Scoring(bos_per_window=bos_per_window, skip_invalid=skip_invalid)
+    job = Job(source, scoring, not_a_corpus)
+    with logitpack.load(name, **load_options) as model, summarising(job, model):
+        totals, page = Totals(), Page(model.tokenizer)
+        for batch in run_with_progress(job, model):
+            for scored in batch:
+                totals.add(scored)
+                if html is not None:
+                    page.add(scored)
+        if not totals.tokens:
+            fault = f"; {job.counts.first_fault}" if job.counts.skipped else ""
+            raise InputError(f"{source.name} has no text to score{fault}")
+
+        figures = totals.figures(window=model.max_length, stride=model.max_length - bos_per_window)
+        lines = labelled(figures)
+        if as_json:
+            print(json.dumps(figures))
+        else:
+            width = max(len(value) for _, value, _ in lines)
+            for label, value, definition in lines:
+                print(f"{label:<16}  {value:>{width}}  {definition}")
+        if html is not None:
+            page.save(html, f"{Path(source.name).name}, scored by {name}", lines)

@@ -1,0 +1,169 @@
+"""Scoring a Ray Dataset on several machines, with one model per actor."""
+
+import hashlib
+import math
+import os
+import reprlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+import logitpack
+from logitpack.errors import Error, InputError, import_extra
+from logitpack.jobs.reading.parquet import to_fields
+from logitpack.jobs.reports import Report
+from logitpack.jobs.rows import Columns, Request, Row
+from logitpack.jobs.scoring import BATCH_ROWS, Scoring
+
+__all__ = ["score_dataset"]
+
+_ORDER = "__logitpack_order"  # a column that lives from the sort to the scoring
+_ORDER_PREFIX = 256  # characters
+_BLOCKS_PER_WORKER = 4  # so that workers finish at about the same time
+_SETTINGS = ("LOGITPACK_CACHE_DIR", "LOGITPACK_NO_COMPILE")
+
+
+def score_dataset(
+    dataset: Any,
+    model: str | os.PathLike[str],
+    *,
+    workers: int | None = None,
+    resources: dict[str, float] | None = None,
+    context_column: str | None = None,
+    continuation_column: str | None = None,
+    choices_column: str | Sequence[str] = (),
+    text_column: str | None = None,
+    output_key: str = "score",
+    tokens: bool = False,
+    top_logprobs: int = 0,
+    entropy: bool = False,
+    bos_per_window: bool = False,
+    skip_invalid: bool = False,
+    batch_rows: int = BATCH_ROWS,
+    **load_options: Any,
+) -> Any:
+    """The rows of `dataset`, each with its score, grouped by context and not in their old order.
+
+    Rows and options are those of `logitpack score`, and `load_options` go to `logitpack.load`.
+    `resources` is what each actor reserves, by Ray's names. By default it is the NeuronCores or
+    the GPU that the model needs. `workers` defaults to as many as the cluster can hold.
+    """
+    ray = import_extra("ray", "ray", "Scoring on Ray")
+    ray_data = import_extra("ray.data", "ray", "Scoring on Ray")
+    if not isinstance(dataset, ray_data.Dataset):
+        raise InputError(f"expected a ray.data.Dataset, not {type(dataset).__name__}")
+    for name, value in (("workers", workers), ("batch_rows", batch_rows)):
+        if value is not None and (not isinstance(value, int) or value < 1):
+            raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
+    choices = (choices_column,) if isinstance(choices_column, str) else tuple(choices_column)
+    columns = Columns(context_column, continuation_column, choices, text_column)
+    scoring = Scoring(top_logprobs, entropy, bos_per_window, skip_invalid, batch_rows)
+    report = Report(output_key, tokens or entropy or top_logprobs > 0)
+    if not (names := dataset.columns()):
+        return dataset
+    columns.find(tuple(names))
+    if output_key in names:
+        raise InputError(f"the dataset already has {output_key!r}; choose another output_key")
+
+    model = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
+    cluster = ray.cluster_resources()
+    needs, load_options = _needs(model, load_options, cluster)
+    needs |= resources or {}
+    workers = workers or _workers_that_fit(needs, cluster)
+
+    keyed = dataset.map_batches(
+        _with_order, fn_args=(columns, scoring), batch_format="pyarrow", batch_size=batch_rows
+    ).materialize()
+    rows = keyed.count()
+    blocks = max(math.ceil(rows / batch_rows), min(workers * _BLOCKS_PER_WORKER, rows), 1)
+    # A sort never parts equal keys, and an actor takes a whole block at a time.
+    grouped = keyed.repartition(blocks).sort(_ORDER)
+    return grouped.map_batches(
+        _Scorer,
+        fn_constructor_args=(model, load_options, columns, scoring, report),
+        batch_format="pyarrow",
+        batch_size=None,
+        compute=ray_data.ActorPoolStrategy(size=workers),
+        num_cpus=needs.pop("CPU"),
+        num_gpus=needs.pop("GPU", 0),
+        resources=needs,
+        runtime_env={"env_vars": {n: os.environ[n] for n in _SETTINGS if n in os.environ}},
+    )
+
+
+def _needs(
+    model: str, options: dict[str, Any], cluster: dict[str, float]
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """What one actor reserves, and `load`'s keywords with what that rests on made definite."""
+    from logitpack.loading import plan
+
+    if options.get("dp_degree", 1) not in (1, "auto"):
+        raise InputError("on Ray each actor is one replica; use workers= in place of dp_degree=")
+    options = options | {"dp_degree": 1}
+    if options.get("backend", "auto") == "auto":
+        options["backend"] = "neuron" if cluster.get("neuron_cores") else "torch"
+    needs: dict[str, float] = {"CPU": 1}
+    if options["backend"] == "neuron":
+        options["tp_degree"] = needs["neuron_cores"] = plan(model, **options).layout.tp_degree
+    elif options["backend"] == "torch-neuronx":
+        needs["neuron_cores"] = 1
+    elif options["backend"] == "torch":
+        if options.get("device") is None:
+            options["device"] = "cuda" if cluster.get("GPU") else "cpu"
+        if str(options["device"]).startswith("cuda"):
+            needs["GPU"] = 1
+    return needs, options
+
+
+def _workers_that_fit(needs: dict[str, float], cluster: dict[str, float]) -> int:
+    for name, amount in needs.items():
+        if amount > cluster.get(name, 0):
+            raise Error(
+                f"each actor needs {amount:g} of {name}, and the cluster has "
+                f"{cluster.get(name, 0):g}; add nodes, or pass workers= to wait for them"
+            )
+    # One CPU is left for sorting and for whatever reads the result.
+    spare = cluster | {"CPU": cluster.get("CPU", 0) - 1}
+    return max(min(int(spare[name] // amount) for name, amount in needs.items() if amount), 1)
+
+
+def _requests(block: pa.Table, columns: Columns) -> Iterator[Request]:
+    """A Dataset's rows have no numbers, so each is named by an excerpt."""
+    for fields in to_fields(block):
+        yield columns.request(Row(f"the row {reprlib.repr(fields)}", fields))
+
+
+def _with_order(block: pa.Table, columns: Columns, scoring: Scoring) -> pa.Table:
+    """The start of a context brings like ones near; its digest parts those with one long head."""
+    keys = []
+    for request in _requests(block, columns):
+        scoring.check(request)
+        text = str(request.context or request.targets)
+        keys.append(text[:_ORDER_PREFIX] + hashlib.sha256(text.encode()).hexdigest()[:16])
+    return block.append_column(_ORDER, pa.array(keys, pa.string()))
+
+
+class _Scorer:
+    def __init__(
+        self,
+        model: str,
+        options: dict[str, Any],
+        columns: Columns,
+        scoring: Scoring,
+        report: Report,
+    ) -> None:
+        self._model = logitpack.load(model, **options)
+        self._columns = columns
+        self._scoring = scoring
+        self._report = report
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        block = block.drop_columns(_ORDER)
+        scores = [
+            self._report.describe(scored, self._model.tokenizer)
+            for batch in self._scoring.batches(_requests(block, self._columns))
+            for scored in self._scoring.score(self._model, batch)
+        ]
+        column = pa.array(scores, self._report.arrow_type(self._scoring))
+        return block.append_column(self._report.key, column)

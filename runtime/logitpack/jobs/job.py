@@ -1,0 +1,109 @@
+"""One pass of a model over a file."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from logitpack.errors import InputError
+from logitpack.jobs.reading.source import Source
+from logitpack.jobs.rows import Request
+from logitpack.jobs.scoring import Advance, RowError, Scored, Scoring
+
+if TYPE_CHECKING:
+    from logitpack.model import Model
+
+
+@dataclass(frozen=True)
+class Position:
+    """A number of rows from the start of the input, and a digest of them."""
+
+    rows: int = 0
+    digest: str = hashlib.sha256().hexdigest()
+
+
+@dataclass
+class Counts:
+    """What this run has done."""
+
+    rows: int = 0
+    requests: int = 0  # one for each text, continuation or choice
+    skipped: int = 0
+    truncated: int = 0
+    first_fault: str | None = None
+
+    def add(self, scored: Scored) -> None:
+        self.rows += 1
+        self.requests += len(scored.scores)
+        self.truncated += sum(score.truncated for score in scored.scores)
+        if scored.request.fault is not None:
+            self.skipped += 1
+            self.first_fault = self.first_fault or scored.request.complaint
+
+
+class Job:
+    """Reads a file through when it is made, so that a bad row is found before a model loads.
+
+    `objection` gives the reason, if any, why a readable row rules out the whole job.
+    """
+
+    def __init__(
+        self, source: Source, scoring: Scoring, objection: Callable[[Request], str | None]
+    ) -> None:
+        self.source = source
+        self.scoring = scoring
+        self.counts = Counts()
+        self.end: Position | None = None  # not known for a pipe
+        self._objection = objection
+        if source.is_repeatable:
+            for _ in self._read():
+                pass
+            self.end = self.position
+        self._requests = self._read()
+        self._rows, self._digest = 0, hashlib.sha256()
+
+    @property
+    def position(self) -> Position:
+        """How far the input has been read."""
+        return Position(self._rows, self._digest.hexdigest())
+
+    def skip_to(self, done: Position) -> bool:
+        """Pass over the rows that an earlier run scored, and say whether they are the same."""
+        for _ in islice(self._requests, done.rows):
+            pass
+        return self.position == done
+
+    def has_more(self) -> bool:
+        """Uses up a row, so it is only for a job that should be at its end."""
+        return next(self._requests, None) is not None
+
+    def run(self, model: Model, advance: Advance) -> Iterator[list[Scored]]:
+        for batch in self.scoring.batches(self._requests):
+            try:
+                results = self.scoring.score(model, batch, advance)
+            except RowError as error:
+                raise self._with_remedy(error) from None
+            for scored in results:
+                self.counts.add(scored)
+            yield results
+        if self.end not in (None, self.position):
+            raise InputError(f"{self.source.name} changed while it was being scored; start again")
+
+    def _read(self) -> Iterator[Request]:
+        self._rows, self._digest = 0, hashlib.sha256()
+        for request in self.source.requests():
+            if objection := self._objection(request):
+                raise InputError(f"{self.source.name}: {request.place}: {objection}")
+            try:
+                self.scoring.check(request)
+            except RowError as error:
+                raise self._with_remedy(error) from None
+            self._rows += 1
+            self._digest.update(repr((request.fields, request.fault)).encode())
+            yield request
+
+    def _with_remedy(self, error: RowError) -> RowError:
+        return RowError(f"{self.source.name}: {error} (--skip-invalid goes on past such rows)")

@@ -1,0 +1,119 @@
+"""One self-contained HTML page, with each token shaded by its surprisal."""
+
+import html
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from logitpack.jobs.scoring import Scored
+from logitpack.jobs.writing.record import replacing
+
+MAX_TOKENS = 100_000  # browsers grow slow beyond this many elements
+_DARKEST = 16  # bits
+_LOOK_BACK = 4  # tokens, enough to hold a whole character
+_LONGEST_RUN = 32  # tokens in one span, for text that really holds U+FFFD
+
+_PAGE = Template("""\
+<!DOCTYPE html>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>$title</title>
+<style>
+body { max-width: 54rem; margin: 2rem auto; padding: 0 1rem; font: 16px/1.5 system-ui, sans-serif;
+  color: #1b1b1b; background: #fff; overflow-wrap: break-word }
+h1 { font-size: 1.3rem }
+h2 { margin: 1.5rem 0 .2rem; font-size: .8rem; font-weight: normal; color: #595959 }
+table { border-collapse: collapse; font-size: .9rem }
+th, td { padding: .1rem 1.2rem .1rem 0; text-align: left; vertical-align: top }
+td:nth-child(2) { text-align: right; font-variant-numeric: tabular-nums }
+td:nth-child(3), .context { color: #595959 }
+.legend span { display: inline-block; min-width: 2.6em; text-align: center }
+.text { margin: 0; white-space: pre-wrap; unicode-bidi: plaintext; line-height: 1.7 }
+.text span[title]:hover { outline: 1px solid }
+.break::before { content: "\\21b5"; color: #595959 }
+span { print-color-adjust: exact }
+$shades
+</style>
+<h1>$title</h1>
+<table>
+$figures
+</table>
+<p class="legend">Surprisal in bits: $legend<br>
+Darker text was less expected. Point at a token for its value.</p>
+$rows
+""")
+
+
+class Page:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._rows: list[str] = []
+        self._tokens = 0
+
+    def add(self, scored: Scored) -> None:
+        if self._tokens >= MAX_TOKENS or not scored.scores:
+            return
+        request, [score] = scored.request, scored.scores
+        ids = score.token_ids[: MAX_TOKENS - self._tokens].tolist()
+        self._tokens += len(ids)
+        bits = (score.token_logprobs / -math.log(2)).tolist()
+        context = [] if request.kind == "text" else score.context_ids.tolist()
+        spans = [
+            _span(text, bits[start:end])
+            for text, start, end in self._pieces(context[-_LOOK_BACK:], ids)
+        ]
+        before = f'<span class="context">{_escape(self._decode(context))}</span>' if context else ""
+        self._rows.append(f'<h2>{request.place}</h2>\n<p class="text">{before}{"".join(spans)}</p>')
+
+    def save(self, path: Path, title: str, figures: list[tuple[str, str, str]]) -> None:
+        cut = f"<p>The page stops at {MAX_TOKENS:,} tokens. The totals cover the whole file.</p>"
+        page = _PAGE.substitute(
+            title=_escape(title),
+            shades="\n".join(
+                f".s{bits} {{ background: rgba(255, 106, 0, {0.85 * bits / _DARKEST:.2f}) }}"
+                for bits in range(_DARKEST + 1)
+            ),
+            figures="\n".join(
+                f"<tr><th>{label}</th><td>{value}</td><td>{definition}</td></tr>"
+                for label, value, definition in figures
+            ),
+            legend="".join(
+                f'<span class="s{bits}">{bits}{"+" * (bits == _DARKEST)}</span>'
+                for bits in range(0, _DARKEST + 1, 2)
+            ),
+            rows="\n".join([*self._rows, cut] if self._tokens >= MAX_TOKENS else self._rows),
+        )
+        with replacing(path) as file:
+            file.write(page.encode(errors="replace"))
+
+    def _pieces(self, before: list[int], ids: list[int]) -> Iterator[tuple[str, int, int]]:
+        """The text of each token, with its range. Tokens that share a character come as one.
+
+        A token is decoded after the piece before it, since some tokenizers drop a first space.
+        """
+        start = 0
+        for end in range(1, len(ids) + 1):
+            text = self._decode(before + ids[start:end])
+            unfinished = text.endswith("\ufffd") and end - start < _LONGEST_RUN
+            if not unfinished or end == len(ids):
+                yield text[len(self._decode(before)) :], start, end
+                before, start = ids[start:end], end
+
+    def _decode(self, ids: list[int]) -> str:
+        if self._tokenizer is None:
+            return "".join(f"{id} " for id in ids)
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def _span(text: str, bits: list[float]) -> str:
+    total = abs(sum(bits))
+    classes = f"s{min(round(total), _DARKEST)}" + " break" * text.startswith("\n")
+    title = f"{total:.2f} bits" + f" in {len(bits)} tokens" * (len(bits) > 1)
+    return f'<span class="{classes}" title="{title}">{_escape(text)}</span>'
+
+
+def _escape(text: str) -> str:
+    return html.escape(text, quote=False).replace("\r", "&#13;")  # a parser drops a bare \r
