@@ -13,6 +13,8 @@ from logitpack.errors import Error
 from logitpack_compiler.graph import Port, Program
 
 _ALIAS_SUFFIX = ".must_alias_input"
+_LARGE_TENSOR = 4 << 30
+_LARGE_TENSORS_SINCE = (2, 30)  # before this libnrt, what they do is undefined
 
 
 class _Launch(NamedTuple):
@@ -98,6 +100,11 @@ class Core:
     def _tensor(self, name: str, nbytes: int) -> Handle:
         tensor = self._tensors.setdefault((name, nbytes), Handle())
         if not tensor:
+            if nbytes >= _LARGE_TENSOR and self._library.version() < _LARGE_TENSORS_SINCE:
+                raise Error(
+                    f"{name} takes 4 GiB or more, which this libnrt cannot address; upgrade "
+                    "aws-neuronx-runtime-lib, raise tp_degree or lower max_length"
+                )
             held = sum(size for (_, size), handle in self._tensors.items() if handle)
             doing = f"allocating {nbytes:,} bytes for {name}, beside {held:,} of this model's,"
             where = (ON_DEVICE, self._rank)

@@ -1,0 +1,116 @@
+"""The `Device` that runs NEFFs on NeuronCores."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from logitpack.backends.neuron.cores import variables
+from logitpack.backends.neuron.runtime import shared_runtime
+from logitpack.backends.neuron.statuses import REPORT
+from logitpack.errors import Error
+from logitpack_compiler.builder import Builder
+from logitpack_compiler.errors import CompileError
+from logitpack_compiler.graph import Graph, Port, Program
+
+# How many sets of tensors a binary keeps its DMA rings for. With too few, each run rebuilds them.
+_RING_CACHE = "NEURON_RT_IO_RING_CACHE_SIZE"
+
+
+class NeuronDevice:
+    """A name has one buffer per size on each core, bound once to every graph that uses it."""
+
+    def __init__(self, ranks: int, cache_dir: str | os.PathLike[str] | None, identity: str) -> None:
+        with _compiling():
+            self._builder = Builder("inf2", cache_dir, identity)
+        self._runtime = shared_runtime(ranks)  # now, so that a fault shows before a long compile
+        self._cores = self._runtime.admit(self)
+        self._loaded: set[bytes] = set()  # the digests of binaries
+        self._programs: dict[str, Program] = {}
+        self._held: dict[str, Port] = {}  # what was last written to each name
+        self.description = "1 NeuronCore" if ranks == 1 else f"{ranks} NeuronCores"
+
+    @property
+    def compilations(self) -> int:
+        return self._builder.compilations
+
+    def prepare(self, graphs: Sequence[Graph]) -> None:
+        with _compiling():
+            programs = self._builder.build([g for g in graphs if g.name not in self._programs])
+        by_binary = defaultdict(list)
+        for program in programs:
+            by_binary[hashlib.sha256(program.code).digest()].append(program)
+        for digest, sharers in by_binary.items():
+            with self._turn():
+                if digest not in self._loaded:
+                    self._load(digest, sharers)
+                for program in sharers:
+                    for core in self._cores:
+                        core.bind(digest, program)
+                    self._programs[program.name] = program
+
+    def write(self, name: str, shards: Iterable[Tensor]) -> None:
+        with self._turn():
+            self._held.pop(name, None)  # so that a write that fails half-way is never run on
+            for core, shard in zip(self._cores, shards, strict=True):
+                core.write(name, shard.cpu().contiguous())
+            self._held[name] = Port(name, tuple(shard.shape), shard.dtype)
+
+    def zero(self, port: Port) -> None:
+        with self._turn():
+            for core in self._cores:
+                core.zero(port)
+            self._held[port.name] = port
+
+    def run(self, graph: str) -> None:
+        with self._turn():
+            program = self._programs[graph]
+            # libnrt checks sizes alone, and would run on whatever a new buffer happens to hold.
+            for port in program.inputs:
+                if (held := self._held.get(port.name)) != port:
+                    raise Error(f"{graph} reads {port}, but the device holds {held}; {REPORT}")
+            self._runtime.threads.run(
+                lambda rank: self._cores[rank].run(graph), collective=program.has_collectives
+            )
+            self._held.update((port.name, port) for port in program.outputs)
+
+    def read(self, name: str, rank: int) -> Tensor:
+        with self._turn():
+            port = self._held[name]
+            tensor = torch.empty(port.shape, dtype=port.dtype, device="cpu")
+            self._cores[rank].read(name, tensor)
+            return tensor
+
+    def close(self) -> None:
+        if self._cores:
+            self._runtime.release(self._cores)
+            self._cores, self._programs = [], {}
+
+    def _load(self, digest: bytes, sharers: Sequence[Program]) -> None:
+        program = sharers[0]
+        is_ours_to_set = len(sharers) > 1 and _RING_CACHE not in os.environ
+        with variables({_RING_CACHE: str(len(sharers))} if is_ours_to_set else {}):
+            self._runtime.threads.run(
+                lambda rank: self._cores[rank].load(digest, program),
+                collective=program.has_collectives,
+            )
+        self._loaded.add(digest)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._runtime.turn():
+            if not self._cores:
+                raise Error("the model is closed")
+            yield
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    try:
+        yield
+    except CompileError as error:
+        raise Error(str(error)) from error
