@@ -1,0 +1,173 @@
+import gzip
+import json
+import random
+import re
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from logitpack import InputError
+from logitpack.jobs.reading.source import Dialect, Source
+from logitpack.jobs.rows import MAX_ROW_SIZE, Columns
+from tests.jobs.support import PAIRS, as_csv, as_jsonl, save
+
+CSV, JSONL = as_csv(PAIRS), as_jsonl(PAIRS)
+TSV = as_csv(PAIRS, delimiter="\t")
+HEADER = "context,continuation\n"
+
+
+def as_parquet(rows):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(rows), sink, row_group_size=2)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, columns=None, **dialect):
+        path = save(tmp_path / name, content)
+        with Source(path, columns or Columns(), Dialect(**dialect)) as source:
+            return list(source.requests())
+
+    return read
+
+
+FORMS = {
+    "clean.jsonl": JSONL,
+    "marked.jsonl": JSONL.encode("utf-8-sig"),
+    "windows.jsonl": JSONL.replace("\n", "\r\n").encode("utf-16"),
+    "spaced.jsonl": "\n" + JSONL.replace("\n", "\n \n").rstrip(),
+    "lines.json": JSONL,
+    "array.json": json.dumps(PAIRS),
+    "indented.json": json.dumps(PAIRS, indent=2),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in PAIRS),
+    "clean.csv": CSV,
+    "excel.csv": as_csv(PAIRS, lineterminator="\r\n").encode("utf-8-sig"),
+    "semicolons.csv": as_csv(PAIRS, delimiter=";"),
+    "hinted.csv": "sep=;\n" + as_csv(PAIRS, delimiter=";"),
+    "titled.csv": "Export of 3 March,,\n\n" + CSV + ",,\n\n",
+    "unmarked.csv": CSV.encode("utf-16-be"),
+    "clean.tsv": TSV,
+    "excel.txt": TSV.encode("utf-16"),
+    "clean.parquet": as_parquet(PAIRS),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.CSV.GZ": gzip.compress(CSV.encode()),
+    "packed.parquet.gz": gzip.compress(as_parquet(PAIRS)),
+    "nameless-json": JSONL,
+    "nameless-table": CSV,
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_rows(read, name):
+    requests = read(name, FORMS[name])
+    assert [request.fields for request in requests] == PAIRS
+    assert [(request.context, *request.targets) for request in requests] == [
+        (row["context"], row["continuation"]) for row in PAIRS
+    ]
+
+
+def test_random_cells_survive_each_writer(read):
+    generator = random.Random(0)
+    alphabet = [*"ab ,;\t\"'\\\n|é東\u2028", "007", "NA", "{", "]"]
+
+    def cell():
+        return "".join(generator.choices(alphabet, k=generator.randint(1, 300)))
+
+    rows = [{"context": cell(), "continuation": cell()} for _ in range(500)]
+    frame = pd.DataFrame(rows)
+    for name, content in {
+        "a.csv": frame.to_csv(index=False),
+        "b.csv": frame.to_csv(index=False, sep=";", lineterminator="\r\n"),
+        "c.json": frame.to_json(orient="records", indent=1),
+        "d.jsonl": frame.to_json(orient="records", lines=True, force_ascii=False),
+    }.items():
+        assert [request.fields for request in read(name, content)] == rows
+
+
+def test_line_breaks_converted_inside_cells_are_converted_back(read):
+    with pytest.warns(UserWarning, match="line breaks in cells"):
+        requests = read("rows.csv", CSV.replace("\n", "\r\n"))
+    assert [request.fields for request in requests] == PAIRS
+
+
+def test_header_case_and_padding_do_not_matter(read):
+    [request] = read("rows.csv", "CONTEXT ,Continuation\na, b\n")
+    assert (request.context, request.targets) == ("a", (" b",))
+
+
+def test_plain_text_is_one_document_or_one_a_line(read):
+    text = " one \r\n\r\ntwo\r\n"
+    assert [request.targets for request in read("a.txt", text)] == [(" one \n\ntwo\n",)]
+    lines = read("a.txt", text, lines=True)
+    assert [(each.place, *each.targets) for each in lines] == [
+        ("line 1", " one "),
+        ("line 3", "two"),
+    ]
+
+
+@pytest.mark.parametrize("cell", ['"["" a"", "" b""]"', "\"[' a', ' b']\""])
+def test_choices_in_a_cell(read, cell):
+    [request] = read("rows.csv", f"context,choices\nq,{cell}\n")
+    assert (request.kind, request.targets) == ("choices", (" a", " b"))
+
+
+def test_choices_in_columns_of_their_own(read):
+    columns = Columns(context="question", choices=("A", "B"))
+    [request] = read("rows.csv", "question,A,B\nq, a, b\n", columns)
+    assert (request.context, request.targets) == ("q", (" a", " b"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b",}\n', "line 3: not valid JSON"),
+        ("a.jsonl", '{"text": 7}\n', "line 1: 'text' must hold text"),
+        ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the key 'text' is given twice"),
+        ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: 'text' holds half a character"),
+        ("a.jsonl", '{"prompt": "a"}\n', "line 1: expected the columns .* found 'prompt'"),
+        ("a.jsonl", '{"context": "a", "text": "b"}\n', "line 1: the row has a context and 'text'"),
+        ("a.jsonl", '{"context": "a", "choices": []}\n', "line 1: 'choices' must hold a list"),
+        ("a.csv", HEADER + '"a\nb",c\nd,e,f\n', "line 4: the header has 2 cells and this row 3"),
+        ("a.csv", HEADER + "a,\n", "line 2: 'continuation' is empty"),
+        ("a.csv", HEADER + "a,b\n" + HEADER, "line 3: the row repeats the header"),
+        ("a.csv", HEADER + '"a" b,c\n', "line 2: a quote is out of place"),
+        ("a.csv", (HEADER + "a,b\na,café\n").encode("cp1252"), "line 3: .*--encoding"),
+        ("a.csv", "context,choices\nq,['a' 'b']\n", "line 2: 'choices' must hold a list"),
+    ],
+)
+def test_a_bad_row_is_named_and_spares_the_others(read, name, content, complaint):
+    *sound, bad = read(name, content)
+    assert re.match(complaint, bad.complaint)
+    assert all(request.fault is None for request in sound)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "prompt,answer\na,b\n", "line 1: expected .* found 'prompt', 'answer'"),
+        ("a.csv", "text,text\na,b\n", "line 1: two columns are called 'text'"),
+        ("a.csv", "context, continuation\na, b\n", "line 1: .*space after each separator"),
+        ("a.csv", HEADER + 'a,b\n"a,b\nc,d\n', "line 3: a quote is left open"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*the end of the file"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cut short"),
+        ("a.parquet", as_parquet(PAIRS)[:-9], "damaged or cut short"),
+        ("a.xlsx", b"PK\x03\x04...", "save it as CSV"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",
+)
+def test_a_file_in_doubt_is_refused(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+def test_rows_over_the_limit_are_refused(read):
+    long = json.dumps({"text": "a" * (2 * MAX_ROW_SIZE + 9)})
+    large, next_one = read("a.jsonl", long + '\n{"text": "b"}\n')
+    assert large.complaint == "line 1: the row is over the limit of 10,000,000 characters"
+    assert (next_one.place, next_one.targets) == ("line 2", ("b",))
+    for name, content in {"a.json": f"[{long}]", "a.txt": long, "a.csv": f"text\n{long}"}.items():
+        with pytest.raises(InputError, match="over the limit"):
+            read(name, content)
