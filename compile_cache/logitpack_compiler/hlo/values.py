@@ -1,0 +1,184 @@
+"""HLO instructions as values, and the ways to make them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from logitpack_compiler.errors import CompileError
+from logitpack_compiler.hlo.schema import ELEMENT_TYPES
+
+Shape = tuple[int, ...]
+Number = bool | int | float
+
+# Each of these is emitted by transformers-neuronx, which shipped on Inferentia2, or by AWS's nkipy.
+OPCODES = frozenset(
+    {"parameter", "constant", "iota", "broadcast", "reshape", "transpose", "slice", "concatenate"}
+    | {"convert", "copy", "tuple", "get-tuple-element", "compare", "select", "and", "or", "not"}
+    | {"add", "subtract", "multiply", "divide", "remainder", "maximum", "minimum", "abs"}
+    | {"exponential", "log", "sqrt", "rsqrt", "logistic", "tanh", "sine", "cosine"}
+    | {"dot", "reduce", "gather", "scatter", "sort", "all-reduce"}
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    opcode: str
+    shape: Shape
+    dtype: torch.dtype
+    operands: tuple["Value", ...] = ()
+    fields: dict[str, Any] = field(default_factory=dict)  # of the instruction's message
+    calls: "Function | None" = None
+
+    def __post_init__(self) -> None:
+        if self.opcode not in OPCODES:
+            raise CompileError(f"the HLO operator {self.opcode} is not known to work on the chip")
+        if self.dtype not in ELEMENT_TYPES:
+            raise CompileError(f"the chip has no {self.dtype}")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __add__(self, other: "Value | Number") -> "Value":
+        return binary("add", self, other)
+
+    def __sub__(self, other: "Value | Number") -> "Value":
+        return binary("subtract", self, other)
+
+    def __mul__(self, other: "Value | Number") -> "Value":
+        return binary("multiply", self, other)
+
+    def __truediv__(self, other: "Value | Number") -> "Value":
+        return binary("divide", self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    parameters: tuple[Value, ...]
+    root: Value
+
+
+def parameter(shape: Sequence[int], dtype: torch.dtype) -> Value:
+    return Value("parameter", tuple(shape), dtype)
+
+
+def constant(numbers: Number | torch.Tensor, dtype: torch.dtype) -> Value:
+    wide = torch.as_tensor(numbers, dtype=torch.float64, device="cpu")
+    exact = wide.to(dtype)
+    if dtype == torch.int32 and not torch.equal(exact.double(), wide.trunc()):
+        raise CompileError(f"{numbers} does not fit the chip's 32-bit integers")
+    flat = exact.reshape(-1)
+    literal: dict[str, Any]
+    if dtype in (torch.float16, torch.bfloat16):
+        literal = {"f16s" if dtype == torch.float16 else "bf16s": bytes(flat.view(torch.uint8))}
+    else:
+        literal = {{torch.bool: "preds", torch.int32: "s32s"}.get(dtype, "f32s"): flat.tolist()}
+    return Value("constant", tuple(exact.shape), dtype, fields={"literal": literal})
+
+
+def iota(shape: Shape, axis: int) -> Value:
+    return Value("iota", shape, torch.int32, fields={"dimensions": [axis]})
+
+
+def convert(x: Value | Number, dtype: torch.dtype) -> Value:
+    if not isinstance(x, Value):
+        return constant(x, dtype)
+    if x.dtype == dtype:
+        return x
+    return compare("NE", x, 0) if dtype == torch.bool else Value("convert", x.shape, dtype, (x,))
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    x = x.operands[0] if x.opcode == "reshape" else x
+    return x if x.shape == tuple(shape) else Value("reshape", tuple(shape), x.dtype, (x,))
+
+
+def transpose(x: Value, order: Sequence[int]) -> Value:
+    if x.opcode == "transpose":
+        x, order = x.operands[0], [x.fields["dimensions"][axis] for axis in order]
+    if list(order) == sorted(order):
+        return x
+    shape = tuple(x.shape[axis] for axis in order)
+    return Value("transpose", shape, x.dtype, (x,), {"dimensions": list(order)})
+
+
+def broadcast(x: Value, shape: Sequence[int]) -> Value:
+    """By NumPy's rule. HLO only adds axes, so those that stretch are dropped first."""
+    if x.shape == tuple(shape):
+        return x
+    axes = enumerate(x.shape, start=len(shape) - x.rank)
+    kept = [axis for axis, size in axes if size == shape[axis]]
+    x = reshape(x, [shape[axis] for axis in kept])
+    return Value("broadcast", tuple(shape), x.dtype, (x,), {"dimensions": kept})
+
+
+def cut(x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
+    shape = resized(x.shape, axis, len(range(start, stop, step)))
+    if shape == x.shape:
+        return x
+    ranges = [{"start": 0, "limit": size, "stride": 1} for size in x.shape]
+    ranges[axis] = {"start": start, "limit": max(start, stop), "stride": step}
+    return Value("slice", shape, x.dtype, (x,), {"slice_dimensions": ranges})
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    parts = [part for part in parts if math.prod(part.shape)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    return Value("concatenate", shape, parts[0].dtype, tuple(parts), {"dimensions": [axis]})
+
+
+def unary(opcode: str, x: Value) -> Value:
+    return Value(opcode, x.shape, x.dtype, (x,))
+
+
+def binary(opcode: str, left: Value, right: Value | Number) -> Value:
+    operands = _aligned(left, convert(right, left.dtype))
+    return Value(opcode, operands[0].shape, left.dtype, operands)
+
+
+def compare(direction: str, left: Value, right: Value | Number) -> Value:
+    operands = _aligned(left, convert(right, left.dtype))
+    fields = {"comparison_direction": direction}
+    return Value("compare", operands[0].shape, torch.bool, operands, fields)
+
+
+def select(condition: Value, chosen: Value, otherwise: Value | Number) -> Value:
+    operands = _aligned(condition, chosen, convert(otherwise, chosen.dtype))
+    return Value("select", operands[0].shape, chosen.dtype, operands)
+
+
+def reducer(opcode: str, dtype: torch.dtype) -> Function:
+    left, right = parameter((), dtype), parameter((), dtype)
+    return Function((left, right), binary(opcode, left, right))
+
+
+def reduce(opcode: str, x: Value, axes: Sequence[int]) -> Value:
+    """The reduced axes stay, with size 1."""
+    operands = (x, constant(_neutral(opcode, x.dtype), x.dtype))
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    fields = {"dimensions": sorted(axes)}
+    reduced = Value("reduce", shape, x.dtype, operands, fields, reducer(opcode, x.dtype))
+    return reshape(reduced, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _aligned(*operands: Value) -> tuple[Value, ...]:
+    shapes = {each.shape for each in operands if each.shape} or {()}
+    shape = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
+    return tuple(broadcast(each, shape) for each in operands)
+
+
+def _neutral(opcode: str, dtype: torch.dtype) -> Number:
+    if opcode == "maximum":
+        return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+    if opcode == "minimum":
+        return math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
+    return opcode == "and"

@@ -1,0 +1,120 @@
+"""From a PyTorch module to HLO, through an undecomposed `torch.export`."""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from logitpack_compiler.errors import CompileError
+from logitpack_compiler.graph import Graph, Port, Program
+from logitpack_compiler.hlo import values as hlo
+from logitpack_compiler.hlo.schema import ELEMENT_TYPES
+from logitpack_compiler.hlo.values import Value
+from logitpack_compiler.hlo.writer import walk, write_module
+from logitpack_compiler.lowering.interpreter import Interpreter
+from logitpack_compiler.lowering.rules import on_chip
+
+_EXPORTING = threading.Lock()  # export changes PyTorch's global state while it runs
+
+
+def lower(graph: Graph) -> Program:
+    """The program's `code` is a serialised `HloModuleProto`."""
+    try:
+        return _lower(graph)
+    except CompileError as error:
+        raise CompileError(f"cannot lower {graph.name}: {error}") from error.__cause__
+
+
+def _lower(graph: Graph) -> Program:
+    _check_ports(graph)
+    exported = _export(graph)
+    sources = _sources(graph, exported)
+    declared = (*graph.inputs, *graph.weights.values())
+    parameters = {port: hlo.parameter(port.shape, port.dtype) for port in declared}
+    placeholders = {
+        node: parameters[source] if isinstance(source, Port) else source
+        for node, source in sources.items()
+    }
+    interpreter = Interpreter(placeholders, graph.replicas)
+    results = interpreter.run(exported.graph)
+    _check_results(results, graph.outputs)
+    for node in interpreter.overwritten & sources.keys():
+        if sources[node] not in graph.outputs:
+            raise CompileError(f"{node.name} is changed in place, but no output has its name")
+
+    live = list(walk(results))
+    ports = {value: port for port, value in parameters.items()}
+    read = [value for value in live if value.opcode == "parameter"]
+    for node, value in placeholders.items():
+        if value not in ports and value in read:
+            raise CompileError(f"{node.name} is read, but is not among the graph's weights")
+    # Weights go in the order of their use, which unlike their names is the same in every layer.
+    used = dict.fromkeys(ports[value] for value in read)
+    inputs = list(dict.fromkeys([*(port for port in graph.inputs if port in used), *used]))
+    aliases = {n: inputs.index(port) for n, port in enumerate(graph.outputs) if port in used}
+    code = write_module([parameters[port] for port in inputs], results, aliases)
+    has_collectives = any(value.opcode == "all-reduce" for value in live)
+    return Program(graph.name, code, tuple(inputs), graph.outputs, has_collectives)
+
+
+def _export(graph: Graph) -> ExportedProgram:
+    # The caller's modes would change which operators are recorded.
+    with _EXPORTING, torch.inference_mode(False), torch.no_grad():
+        examples = [
+            torch.empty(port.shape, dtype=port.dtype, device="meta") for port in graph.inputs
+        ]
+        try:
+            return torch.export.export(graph.module, tuple(examples), strict=False)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise CompileError(f"torch.export failed: {type(error).__name__}: {reason}") from error
+
+
+def _sources(graph: Graph, exported: ExportedProgram) -> dict[fx.Node, Port | Value]:
+    """What stands behind each of the exported program's placeholders."""
+    # By identity, since a shared parameter has several names and `weights` need only give one.
+    tensors = dict(graph.module.named_parameters(remove_duplicate=False))
+    weights = {tensors[name]: port for name, port in graph.weights.items() if name in tensors}
+    inputs = iter(graph.inputs)
+    sources: dict[fx.Node, Port | Value] = {}
+    nodes = exported.graph.find_nodes(op="placeholder")
+    for node, spec in zip(nodes, exported.graph_signature.input_specs, strict=True):
+        example, target = node.meta["val"], spec.target or ""
+        known = exported.constants.get(target)
+        if spec.kind == InputKind.USER_INPUT:
+            sources[node] = next(inputs)
+        elif target in tensors and (port := weights.get(tensors[target])):
+            if (port.shape, port.dtype) != (tuple(example.shape), example.dtype):
+                raise CompileError(f"{target} is {_describe(example)}, not {_describe(port)}")
+            sources[node] = port
+        elif isinstance(known, torch.Tensor) and not known.is_meta:
+            sources[node] = hlo.constant(known, on_chip(known.dtype))
+        else:  # an error only if it is read
+            sources[node] = hlo.parameter(example.shape, on_chip(example.dtype))
+    return sources
+
+
+def _check_ports(graph: Graph) -> None:
+    by_name: dict[str, Port] = {}
+    for port in (*graph.inputs, *graph.weights.values(), *graph.outputs):
+        if port.dtype not in ELEMENT_TYPES:
+            raise CompileError(f"{port.name} is {port.dtype}, which the chip does not have")
+        if (other := by_name.setdefault(port.name, port)) != port:
+            raise CompileError(f"{port.name} is both {_describe(other)} and {_describe(port)}")
+    if not graph.outputs or len(set(graph.outputs)) < len(graph.outputs):
+        raise CompileError("a graph needs outputs, each with a name of its own")
+
+
+def _check_results(results: Sequence[Value], outputs: Sequence[Port]) -> None:
+    if len(results) != len(outputs):
+        raise CompileError(f"the module gives {len(results)} results for {len(outputs)} outputs")
+    for result, port in zip(results, outputs, strict=True):
+        if (result.shape, result.dtype) != (port.shape, port.dtype):
+            raise CompileError(f"{port.name} is {_describe(result)}, not {_describe(port)}")
+
+
+def _describe(tensor: Port | Value | torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"

@@ -1,0 +1,110 @@
+"""The folder of compiled binaries and manifests.
+
+Every file is written whole and then renamed, and carries a format version and a checksum. So a
+reader needs no lock and no right to write, and anything damaged is simply a miss.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+
+FORMAT = 1
+BINARY, MANIFEST, PARTIAL = ".bin", ".manifest", ".partial"
+
+_log = logging.getLogger("logitpack.compiler")
+
+
+def key_of(**fields: Any) -> str:
+    """A digest of labelled fields, each of them bytes or something that JSON can hold."""
+    return _sha256(json.dumps(fields, sort_keys=True, default=_sha256).encode())
+
+
+def read_entry(path: Path) -> bytes | None:
+    """The payload, or None if the file is missing, damaged or of another format."""
+    try:
+        header, _, payload = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return payload if header == _header(path, payload) else None
+
+
+class Store:
+    def __init__(self, cache_dir: str | os.PathLike[str] | None = None) -> None:
+        chosen = cache_dir or os.environ.get("LOGITPACK_CACHE_DIR")
+        self.root = Path(chosen or platformdirs.user_cache_dir("logitpack")).expanduser().absolute()
+        self.binaries, self.manifests, self.failures, self._locks = (
+            self.root / f"v{FORMAT}" / name
+            for name in ("binaries", "manifests", "failures", "locks")
+        )
+        self._has_warned = False
+
+    def binary_path(self, key: str) -> Path:
+        return self.binaries / f"{key}{BINARY}"
+
+    def get(self, key: str) -> bytes | None:
+        code = read_entry(self.binary_path(key))
+        if code is not None:
+            self.mark_used(self.binary_path(key))
+        return code
+
+    def put(self, key: str, code: bytes) -> None:
+        self.write_entry(self.binary_path(key), code)
+
+    def write_entry(self, path: Path, payload: bytes) -> None:
+        """A store that cannot be written costs time later, but is no reason to fail now."""
+        partial = path.with_name(f"{path.stem}.{uuid.uuid4().hex}{PARTIAL}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.writelines([_header(path, payload), b"\n", payload])
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            if not self._has_warned:
+                _log.warning(
+                    "compiled graphs will not be kept in %s: %s", self.root, error.strerror
+                )
+            self._has_warned = True
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    def mark_used(self, path: Path) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(path)
+
+    @contextlib.contextmanager
+    def locked(self, key: str, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Keep other processes from doing the same work. A holder's death frees the lock.
+
+        Where no lock can be had, work may be done twice, but no entry can come out wrong.
+        """
+        lock = filelock.FileLock(self._locks / f"{key}.lock")
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError, NotImplementedError):
+                self._locks.mkdir(parents=True, exist_ok=True)
+                while not lock.is_locked:
+                    try:
+                        held.enter_context(lock.acquire(timeout=0.5))
+                    except filelock.Timeout:
+                        while_waiting()
+            yield
+
+
+def _header(path: Path, payload: bytes) -> bytes:
+    """It holds the key too, so that one entry cannot pass for another."""
+    return json.dumps({"format": FORMAT, "key": path.stem, "sha256": _sha256(payload)}).encode()
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

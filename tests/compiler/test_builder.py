@@ -1,0 +1,183 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from logitpack_compiler import builder as builder_module
+from logitpack_compiler.builder import Builder
+from logitpack_compiler.errors import CompileError
+from logitpack_compiler.lowering import lower
+from logitpack_compiler.manifest import Manifest
+from logitpack_compiler.store import Store
+from tests.compiler.graphs import layer
+from tests.standins.neuronx_cc import HEADER_BYTES, VERSION
+
+pytestmark = pytest.mark.usefixtures("compiler_calls")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+def compilations(cache, graphs=None, target="inf2", identity="model"):
+    """Builds in a new builder, and checks that each program is that of its graph."""
+    builder, graphs = Builder(target, cache, identity), graphs or [layer()]
+    for graph, program in zip(graphs, builder.build(graphs), strict=True):
+        expected = lower(graph)
+        assert program.code[HEADER_BYTES * (target == "inf2") :] == expected.code
+        assert (program.inputs, program.outputs) == (expected.inputs, expected.outputs)
+    return builder.compilations
+
+
+def forbid_exports(monkeypatch):
+    monkeypatch.setattr(builder_module, "lower", lambda graph: pytest.fail("exported"))
+
+
+@pytest.mark.parametrize("target", ["inf2", "xla"])
+def test_equal_graphs_share_a_binary_and_a_warm_start_exports_nothing(cache, target, monkeypatch):
+    graphs = [layer("first"), layer("second"), layer("longer", rows=8)]
+    assert compilations(cache, graphs[:2], target) == 1
+    assert compilations(cache, graphs[2:], target) == 1
+    assert compilations(cache, graphs, target, identity="same graphs") == 0
+    forbid_exports(monkeypatch)
+    monkeypatch.setenv("LOGITPACK_NO_COMPILE", "1")
+    assert compilations(cache, graphs, target) == 0
+
+
+def test_whatever_changes_the_binary_misses(cache, monkeypatch):
+    assert compilations(cache) == 1
+    assert compilations(cache, target="xla") == 1
+    assert compilations(cache, [layer(dtype=torch.bfloat16)]) == 1
+    assert compilations(cache, [layer(rows=3)]) == 1
+    assert compilations(cache, [layer(scale=2)], identity="other") == 1
+    for variable, value in [("NEURON_CC_FLAGS", "-O2"), ("STANDIN_CC_VERSION", "2.28.0")]:
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, value)
+            assert [compilations(cache), compilations(cache)] == [1, 0]
+    assert compilations(cache) == 0
+    monkeypatch.setattr(builder_module, "_lowering_digest", lambda: "a new release")
+    assert compilations(cache, [layer(scale=3)]) == 1
+
+
+def test_the_manifest_lists_binaries_bindings_and_weight_layouts(cache):
+    compilations(cache)
+    [path] = Store(cache).manifests.iterdir()
+    manifest = Manifest.read(path)
+    assert (manifest.target, manifest.compiler_version) == ("inf2", VERSION)
+    record = manifest.graphs["layer"]
+    assert Store(cache).get(record["binary"])
+    weight = {"name": "layer.up", "shape": [4, 4], "dtype": "float32", "is_weight": True}
+    assert record["inputs"][1] == weight
+    assert record["outputs"] == record["inputs"][:1]
+
+
+@pytest.mark.parametrize(("folder", "recompiles"), [("binaries", 1), ("manifests", 0)])
+def test_damage_is_a_miss_and_is_repaired(cache, folder, recompiles):
+    compilations(cache)
+    [path] = getattr(Store(cache), folder).iterdir()
+    whole = path.read_bytes()
+    newer = whole.replace(b'"format": 1', b'"format": 2', 1)
+    for damaged in (whole[: len(whole) // 2], b"", whole[:-1] + b"?", newer):
+        path.write_bytes(damaged)
+        assert compilations(cache) == recompiles
+        assert path.read_bytes() == whole
+
+
+def test_one_entry_cannot_pass_for_another(cache):
+    graphs = [layer("short"), layer("long", rows=8)]
+    compilations(cache, graphs)
+    shutil.copyfile(*Store(cache).binaries.iterdir())
+    assert compilations(cache, graphs) == 1
+
+
+def test_the_switch_makes_a_compile_an_error(cache, monkeypatch, compiler_calls):
+    monkeypatch.setenv("LOGITPACK_NO_COMPILE", "1")
+    for target in ("inf2", "xla"):
+        with pytest.raises(CompileError, match=r"no usable binary of layer.*LOGITPACK_NO_COMPILE"):
+            compilations(cache, target=target)
+    assert compiler_calls() == []
+
+
+def test_a_copied_read_only_cache_needs_no_compiler(cache, tmp_path, monkeypatch):
+    compilations(cache)
+    copy = shutil.copytree(cache, tmp_path / "copy")
+    shutil.rmtree(cache)
+    monkeypatch.setenv("PATH", "")
+    forbid_exports(monkeypatch)
+
+    def refuse(*arguments, **keywords):  # file modes would not stop a test that runs as root
+        raise PermissionError(30, "Read-only file system")
+
+    with monkeypatch.context() as patch:
+        for function in ("mkdir", "utime", "replace", "open"):
+            patch.setattr(os, function, refuse)
+        builder = Builder("inf2", copy, "model")
+        [program] = builder.build([layer()])
+    assert program.code[HEADER_BYTES:] == lower(layer()).code
+    assert (builder.compilations, builder.compiler_version) == (0, VERSION)
+
+    with pytest.raises(CompileError, match=r"binary of other, and neuronx-cc is not on PATH"):
+        builder.build([layer("other")])
+    monkeypatch.setenv("NEURON_CC_FLAGS", "-O3")
+    with pytest.raises(CompileError, match=r"it lists a build by neuronx-cc 2\.27.*--optlevel=1"):
+        compilations(copy)
+
+
+def test_a_cache_that_cannot_be_written_warns_once_and_still_builds(cache, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(
+        "logitpack_compiler.store._log.warning", lambda *note: warnings.append(note)
+    )
+    cache.write_text("a file, where a folder should be")
+    assert compilations(cache, [layer("short"), layer("long", rows=8)], "xla") == 2
+    assert len(warnings) == 1
+
+
+def test_the_cache_folder_is_the_argument_else_the_variable_else_the_users(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOGITPACK_CACHE_DIR", "/from/variable")
+    assert (Store("/given").root, Store().root) == (Path("/given"), Path("/from/variable"))
+    monkeypatch.delenv("LOGITPACK_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert Store().root.name == "logitpack"
+
+
+# Children are forked, so that PyTorch is imported once for all of them.
+_PROCESSES = """
+import os, signal, sys
+from logitpack_compiler.builder import Builder
+from logitpack_compiler.lowering import lower
+from tests.compiler.graphs import layer
+
+cache, expected = sys.argv[1:]
+assert lower(layer()).code.hex() == expected
+
+def build(graphs, dies=False):
+    if child := os.fork():
+        return child
+    if dies:
+        os.fsync = lambda file: (os.ftruncate(file, 500), os.kill(os.getpid(), signal.SIGKILL))
+    programs = Builder("inf2", cache, "model").build(graphs)
+    os._exit(programs[0].code[1024:].hex() != expected)
+
+def status(child):
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+print(status(build([layer()], dies=True)))
+print(*map(status, [build([layer(), layer(f"own{n}", rows=3 + n)]) for n in range(4)]))
+"""
+
+
+def test_a_kill_in_mid_write_and_four_racing_processes(cache, compiler_calls, monkeypatch):
+    command = [sys.executable, "-c", _PROCESSES, cache, lower(layer()).code.hex()]
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert run.stdout.split() == [str(-signal.SIGKILL), "0", "0", "0", "0"], run.stderr
+    assert len(compiler_calls()) == 1 + 1 + 4  # the one that died, the shared graph, one each
+    forbid_exports(monkeypatch)
+    assert compilations(cache, [layer(), *(layer(f"own{n}", rows=3 + n) for n in range(4))]) == 0

@@ -1,0 +1,132 @@
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from logitpack_compiler import neuronx_cc
+from logitpack_compiler.builder import Builder
+from logitpack_compiler.errors import CompileError
+from logitpack_compiler.lowering import lower
+from tests.compiler.graphs import layer
+
+pytestmark = pytest.mark.usefixtures("compiler_calls")
+GIB = 2**30
+
+
+@pytest.fixture
+def build(tmp_path):
+    def run(count=1):
+        builder = Builder("inf2", tmp_path / "cache", "model")
+        builder.build([layer(f"layer{n}", rows=2 + n) for n in range(count)])
+        return builder.compilations
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags"),
+    [
+        ("", "--model-type=transformer --auto-cast=none --optlevel=1"),
+        ("-O2 --model-type generic", "--auto-cast=none -O2 --model-type generic"),
+        (
+            "--cache_dir=/x --auto-cast-type=bf16 --optlevel=3 --retry_failed_compilation",
+            "--model-type=transformer --auto-cast=none --auto-cast-type=bf16 --optlevel=3",
+        ),
+    ],
+)
+def test_neuron_cc_flags_replace_or_join_ours(build, compiler_calls, monkeypatch, variable, flags):
+    monkeypatch.setenv("NEURON_CC_FLAGS", variable)
+    build()
+    [call] = compiler_calls()
+    assert call["arguments"][4:] == ["--target=inf2", *flags.split()]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "complaint"),
+    [
+        ("NEURON_CC_FLAGS", "--output x.neff", "remove --output"),
+        ("NEURON_CC_FLAGS", "'open", "shell words"),
+        ("NEURON_CC_FLAGS", "--no-such-flag", "unrecognized arguments: --no-such-flag"),
+        ("LOGITPACK_COMPILE_JOBS", "0", "1 or more"),
+        ("STANDIN_CC_FAULT", "broken", r"gives no version \(ModuleNotFoundError.*pip install"),
+    ],
+)
+def test_a_bad_setting_is_named(build, monkeypatch, variable, value, complaint):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(CompileError, match=complaint):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        ("fail", r"status 70: \[NCC_ITEN404\]"),
+        ("too_large", "fewer layers"),
+        ("killed", "host memory"),
+        ("no_output", "no usable NEFF"),
+        ("cut_output", "no usable NEFF"),
+    ],
+)
+def test_a_failure_keeps_its_evidence_and_is_never_stored(build, monkeypatch, fault, complaint):
+    monkeypatch.setenv("STANDIN_CC_FAULT", fault)
+    with pytest.raises(CompileError, match=f"cannot compile layer0: .*{complaint}") as failure:
+        build()
+    folder = Path(re.search(r"are in (.+)$", str(failure.value))[1])
+    assert (folder / "graph.hlo.pb").read_bytes() == lower(layer()).code
+    assert "compiling" in (folder / "log-neuron-cc.txt").read_text()
+    monkeypatch.delenv("STANDIN_CC_FAULT")
+    assert subprocess.run(["sh", "command.sh"], cwd=folder).returncode == 0
+    assert build() == 1
+
+
+def test_no_compile_begins_after_one_has_failed(build, compiler_calls, monkeypatch):
+    monkeypatch.setenv("LOGITPACK_COMPILE_JOBS", "1")
+    monkeypatch.setenv("STANDIN_CC_FAULT", "fail")
+    with pytest.raises(CompileError):
+        build(3)
+    assert len(compiler_calls()) == 1
+
+
+def test_compiles_run_together_where_memory_allows(build, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    for free, jobs in [(0, 1), (15 * GIB, 1), (700 * GIB, 4), (45 * GIB, 3)]:
+        monkeypatch.setattr(neuronx_cc, "free_memory", lambda free=free: free)
+        assert neuronx_cc.parallel_jobs() == jobs
+    monkeypatch.setenv("STANDIN_CC_MEET", "3")
+    assert build(3) == 3
+
+
+def test_free_memory_respects_a_containers_limit(tmp_path):
+    assert neuronx_cc.free_memory(tmp_path) == 0
+    for file, text, free in [
+        ("proc/meminfo", "MemTotal: 900 kB\nMemAvailable:   100 kB\n", 102400),
+        ("sys/fs/cgroup/memory.max", "max\n", 102400),
+        ("sys/fs/cgroup/memory.max", "5000\n", 5000),
+    ]:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text(text)
+        assert neuronx_cc.free_memory(tmp_path) == free
+
+
+def test_ctrl_c_stops_the_compiler_and_stores_nothing(build, compiler_calls, monkeypatch):
+    def interrupt_once_it_runs():
+        deadline = time.monotonic() + 30
+        while not compiler_calls() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setenv("STANDIN_CC_FAULT", "hang")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt_once_it_runs).start()
+    with pytest.raises(KeyboardInterrupt):
+        build()
+    signal.signal(signal.SIGINT, before)
+    with pytest.raises(ProcessLookupError):
+        os.kill(compiler_calls()[0]["pid"], 0)
+    monkeypatch.delenv("STANDIN_CC_FAULT")
+    assert build() == 1
