@@ -2,6 +2,6 @@
 
 from logitpack.backends.neuron.cores import replica_environments
 from logitpack.backends.neuron.device import NeuronDevice
-from logitpack.backends.neuron.runtime import visible_cores
+from logitpack.backends.neuron.runtime import held_degree, visible_cores
 
-__all__ = ["NeuronDevice", "replica_environments", "visible_cores"]
+__all__ = ["NeuronDevice", "held_degree", "replica_environments", "visible_cores"]

@@ -104,10 +104,15 @@ def record_claim(backend: str, ranks: int) -> None:
     _claim = (backend, ranks, os.getpid())
 
 
+def held_degree() -> int | None:
+    """The only `tp_degree` that this process can still use, once it has claimed cores."""
+    return None if _claim is None else _claim[1]
+
+
 def visible_cores() -> int:
     """How many NeuronCores this process can use: those it holds, if any. Claims none."""
-    if _claim is not None:
-        return _claim[1]
+    if held := held_degree():
+        return held
     try:
         library = Library()
         total = library.total_cores()
