@@ -42,8 +42,9 @@ class Builder:
         cache_dir: str | os.PathLike[str] | None,
         identity: str,
         label: str = "",
+        must_store: bool = False,
     ) -> None:
-        self.store = Store(cache_dir)
+        self.store = Store(cache_dir, strict=must_store)
         self.compilations = 0
         self._compiler = compiler = NeuronxCc() if target == "inf2" else None
         flags, version = (compiler.flags, compiler.version) if compiler else ([], None)
@@ -99,6 +100,7 @@ class Builder:
     ) -> None:
         if compiling_is_forbidden():
             raise self._refusal(next(iter(unbuilt.values())).name, "LOGITPACK_NO_COMPILE is set")
+        self.store.check_writable()
         jobs = min(len(unbuilt), parallel_jobs()) if self._compiler else 1
         if self._compiler:
             note = "compiling %d graphs with neuronx-cc, %d at a time; each can take minutes"

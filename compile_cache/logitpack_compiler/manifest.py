@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
-from logitpack_compiler.store import FORMAT, MANIFEST, Store, key_of, read_entry
+from logitpack_compiler.store import MANIFEST, Store, key_of, read_entry
 
 
 class Binding(TypedDict):
@@ -38,10 +38,7 @@ class Manifest:
     @classmethod
     def read(cls, path: Path) -> "Manifest | None":
         payload = read_entry(path)
-        if payload is None:
-            return None
-        fields: dict[str, Any] = json.loads(payload)
-        return cls(**fields) if fields.pop("format") == FORMAT else None
+        return None if payload is None else cls(**json.loads(payload))
 
     def path(self, store: Store) -> Path:
         tools = key_of(flags=self.flags, compiler_version=self.compiler_version)
@@ -58,9 +55,11 @@ class Manifest:
         path = self.path(store)
         with store.locked(path.stem):
             stored = self.read(path) or self
-            merged = {"graphs": stored.graphs | self.graphs, "label": self.label or stored.label}
-            fields = {"format": FORMAT} | asdict(self) | merged
-            store.write_entry(path, json.dumps(fields).encode())
+            graphs, label = stored.graphs | self.graphs, self.label or stored.label
+            replace(self, graphs=graphs, label=label).overwrite(store)
+
+    def overwrite(self, store: Store) -> None:
+        store.write_entry(self.path(store), json.dumps(asdict(self)).encode())
 
     def _model_key(self) -> str:
         return key_of(identity=self.identity, target=self.target, lowering=self.lowering)[:32]

@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import os
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,8 @@ from typing import Any
 
 import filelock
 import platformdirs
+
+from logitpack_compiler.errors import CompileError
 
 FORMAT = 1
 BINARY, MANIFEST, PARTIAL = ".bin", ".manifest", ".partial"
@@ -38,14 +41,18 @@ def read_entry(path: Path) -> bytes | None:
 
 
 class Store:
-    def __init__(self, cache_dir: str | os.PathLike[str] | None = None) -> None:
+    """If it cannot be written, that is an error where it is `strict`, and otherwise a warning."""
+
+    def __init__(
+        self, cache_dir: str | os.PathLike[str] | None = None, strict: bool = False
+    ) -> None:
         chosen = cache_dir or os.environ.get("LOGITPACK_CACHE_DIR")
         self.root = Path(chosen or platformdirs.user_cache_dir("logitpack")).expanduser().absolute()
         self.binaries, self.manifests, self.failures, self._locks = (
             self.root / f"v{FORMAT}" / name
             for name in ("binaries", "manifests", "failures", "locks")
         )
-        self._has_warned = False
+        self._strict, self._has_warned = strict, False
 
     def binary_path(self, key: str) -> Path:
         return self.binaries / f"{key}{BINARY}"
@@ -60,7 +67,6 @@ class Store:
         self.write_entry(self.binary_path(key), code)
 
     def write_entry(self, path: Path, payload: bytes) -> None:
-        """A store that cannot be written costs time later, but is no reason to fail now."""
         partial = path.with_name(f"{path.stem}.{uuid.uuid4().hex}{PARTIAL}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,14 +76,18 @@ class Store:
                 os.fsync(file.fileno())
             partial.replace(path)
         except OSError as error:
-            if not self._has_warned:
-                _log.warning(
-                    "compiled graphs will not be kept in %s: %s", self.root, error.strerror
-                )
-            self._has_warned = True
+            self._cannot_write(error)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+    def check_writable(self) -> None:
+        """Say so before minutes of compiling, rather than after."""
+        try:
+            self.binaries.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.binaries).close()
+        except OSError as error:
+            self._cannot_write(error)
 
     def mark_used(self, path: Path) -> None:
         with contextlib.suppress(OSError):
@@ -99,6 +109,14 @@ class Store:
                     except filelock.Timeout:
                         while_waiting()
             yield
+
+    def _cannot_write(self, error: OSError) -> None:
+        fault = f"compiled graphs cannot be kept in {self.root} ({error.strerror})"
+        if self._strict:
+            raise CompileError(f"{fault}; choose another cache folder") from error
+        if not self._has_warned:
+            _log.warning("%s, so they will be compiled again next time", fault)
+        self._has_warned = True
 
 
 def _header(path: Path, payload: bytes) -> bytes:

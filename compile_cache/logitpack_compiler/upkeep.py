@@ -1,0 +1,106 @@
+"""Looks through a store, and clears it out. Only files that a store itself names are touched."""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from logitpack_compiler.manifest import Manifest
+from logitpack_compiler.store import BINARY, MANIFEST, PARTIAL, Store, read_entry
+
+_ABANDONED_AFTER_SECONDS = 3600  # a younger partial file may still have its writer
+
+
+def binaries(store: Store) -> list[Path]:
+    return _ours(store.binaries, BINARY)
+
+
+def manifests(store: Store) -> dict[Path, Manifest]:
+    """Those that can be read."""
+    paths = _ours(store.manifests, MANIFEST)
+    return {path: manifest for path in paths if (manifest := Manifest.read(path))}
+
+
+def binaries_of(manifest: Manifest, store: Store) -> set[Path]:
+    return {store.binary_path(record["binary"]) for record in manifest.graphs.values()}
+
+
+def faults(store: Store) -> dict[Path, str]:
+    """Each file that is damaged, and each manifest that lists a binary which is not sound."""
+    readable = manifests(store)
+    sound = {path for path in binaries(store) if read_entry(path) is not None}
+    found = dict.fromkeys(sorted({*_entries(store)} - {*sound, *readable}), "damaged or unreadable")
+    for path, manifest in readable.items():
+        if lost := _graphs_without(sound, manifest, store):
+            found[path] = f"no sound binary for {', '.join(lost)}"
+    return found
+
+
+def prune(store: Store, unused_for_seconds: float | None = None) -> tuple[int, int]:
+    """Remove what can never be used, and what has lain unused. Gives the count and the bytes."""
+    doomed = _ours(store.failures, "")
+    for folder in (store.binaries, store.manifests):
+        partials = _ours(folder, rf"\.[0-9a-f]{{32}}{PARTIAL}")
+        doomed += [path for path in partials if _age(path) >= _ABANDONED_AFTER_SECONDS]
+    for path in _entries(store):
+        is_stale = unused_for_seconds is not None and _age(path) >= unused_for_seconds
+        if is_stale or _is_damaged(path):
+            doomed.append(path)
+    freed = sum(map(_remove, doomed))
+
+    for path in manifests(store):
+        with store.locked(path.stem):
+            manifest = Manifest.read(path)
+            if manifest and (lost := _graphs_without({*binaries(store)}, manifest, store)):
+                manifest.graphs = {k: v for k, v in manifest.graphs.items() if k not in lost}
+                if manifest.graphs:
+                    manifest.overwrite(store)
+                else:
+                    doomed.append(path)
+                    freed += _remove(path)
+    return len(doomed), freed
+
+
+def size_of(path: Path) -> int:
+    """0 for what another process has just removed."""
+    with contextlib.suppress(FileNotFoundError):
+        return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
+    return 0
+
+
+def _ours(folder: Path, suffix: str) -> list[Path]:
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return sorted(path for path in paths if re.fullmatch(f"[0-9a-f]{{64}}{suffix}", path.name))
+
+
+def _entries(store: Store) -> Iterator[Path]:
+    yield from binaries(store)
+    yield from _ours(store.manifests, MANIFEST)
+
+
+def _graphs_without(present: set[Path], manifest: Manifest, store: Store) -> list[str]:
+    paths = {name: store.binary_path(each["binary"]) for name, each in manifest.graphs.items()}
+    return [name for name, path in paths.items() if path not in present]
+
+
+def _is_damaged(path: Path) -> bool:
+    """Another user's private entry is unreadable, not damaged."""
+    return os.access(path, os.R_OK) and read_entry(path) is None
+
+
+def _age(path: Path) -> float:
+    with contextlib.suppress(FileNotFoundError):
+        return max(0, time.time() - path.stat().st_mtime)
+    return 0
+
+
+def _remove(path: Path) -> int:
+    size = size_of(path)
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+    return size

@@ -1,0 +1,92 @@
+"""`logitpack compile`: build a model's graphs from its config, with no device and no weights."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.tables import print_table, readable_size
+from logitpack.errors import Error
+from logitpack_compiler.errors import CompileError
+
+if TYPE_CHECKING:
+    from logitpack_compiler.graph import Graph, Program
+
+app = typer.Typer()
+_log = logging.getLogger(__name__)
+
+
+class Target(StrEnum):
+    inf2 = "inf2"
+    xla = "xla"
+
+
+@app.command("compile")
+@load_flags(without=("backend", "dp_degree", "tokenizer", "adapter", "add_bos", "device"))
+def compile_model(
+    model: ModelArgument,
+    load_options: LoadOptions,
+    target: Annotated[Target, typer.Option(help="Inferentia2, or XLA on this CPU.")],
+    generate: Annotated[bool, typer.Option("--generate", help="Also graphs that decode.")] = False,
+    emit_hlo: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write each graph's HLO here, and do not run neuronx-cc."),
+    ] = None,
+) -> None:
+    """Compile a model's graphs ahead of time. Needs only its config.json."""
+    from logitpack.loading import plan
+    from logitpack_compiler.builder import Builder
+    from logitpack_compiler.lowering import lower
+
+    blueprint = plan(model, backend="neuron" if target is Target.inf2 else "xla", **load_options)
+    layout, graphs = blueprint.layout, blueprint.graphs(generate)
+    dtype = str(layout.dtype).removeprefix("torch.")
+    label = f"{model} ({dtype}, tp_degree {layout.tp_degree}, max_length {layout.max_length})"
+    typer.echo(f"{label} for {target}\n")
+    _print_plan(graphs, blueprint.memory_per_core(generate))
+
+    try:
+        if emit_hlo and target is Target.inf2:
+            _emit(map(lower, graphs), emit_hlo)
+            return
+        cache_dir = load_options.get("cache_dir")
+        builder = Builder(target.value, cache_dir, blueprint.identity, label, must_store=True)
+        programs = builder.build(graphs)
+    except CompileError as error:
+        raise Error(str(error)) from error
+    if emit_hlo:
+        _emit(programs, emit_hlo)
+    binaries = len({program.code for program in programs})
+    typer.echo(
+        f"{len(programs)} graphs in {binaries} binaries: {builder.compilations} compiled, "
+        f"{binaries - builder.compilations} already in {builder.store.root}"
+    )
+
+
+def _print_plan(graphs: Sequence["Graph"], memory: dict[str, int]) -> None:
+    rows = [
+        (each.name, readable_size(sum(port.nbytes for port in each.outputs))) for each in graphs
+    ]
+    print_table(["Graph"], ["Outputs"], rows)
+    typer.echo()
+    uses = [*memory.items(), ("total", sum(memory.values()))]
+    print_table(["Memory per core"], [""], [(use, readable_size(size)) for use, size in uses])
+    typer.echo()
+
+
+def _emit(programs: Iterable["Program"], folder: Path) -> None:
+    from logitpack_compiler.costs import count
+
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for program in programs:
+        path, cost = folder / f"{program.name}.hlo.pb", count(program.code)
+        path.write_bytes(program.code)
+        _log.info("wrote %s", path)
+        moved = (cost.bytes_read, cost.bytes_written, cost.bytes_all_reduced)
+        rows.append((path.name, f"{cost.flops / 1e9:,.1f}", *map(readable_size, moved)))
+    print_table(["HLO, per core"], ["GFLOP", "Read", "Written", "All-reduced"], rows)

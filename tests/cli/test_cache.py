@@ -1,0 +1,91 @@
+import os
+import time
+
+import pytest
+from typer.testing import CliRunner
+
+from logitpack import Error
+from logitpack.cli import build_app
+from logitpack_compiler.builder import Builder
+from logitpack_compiler.store import Store
+from tests.compiler.graphs import layer
+
+
+def build(store, names=("short", "long")):
+    builder = Builder("xla", store.root, "model", label="my model")
+    builder.build([layer(name, rows=len(name)) for name in names])
+    return builder.compilations
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path / "cache")
+    build(store)
+    return store
+
+
+def cache(store, *arguments):
+    return CliRunner().invoke(build_app(), ["cache", *arguments, "--cache-dir", str(store.root)])
+
+
+def age(path, days):
+    os.utime(path, (time.time() - days * 86400,) * 2)
+
+
+def test_list_names_each_model(store):
+    _, row, total = cache(store, "list").stdout.splitlines()
+    assert row.split()[:5] == ["my", "model", "xla", "-", "2"]
+    assert total.startswith(f"{store.root}: 2 binaries")
+
+
+@pytest.mark.parametrize("command", ["list", "verify", "prune"])
+def test_a_cache_that_does_not_exist_is_empty_and_stays_so(tmp_path, command):
+    store = Store(tmp_path / "none")
+    assert " 0 " in cache(store, command).stdout
+    assert not store.root.exists()
+    store.root.touch()
+    assert "is not a folder" in str(cache(store, command).exception)
+
+
+def test_verify_finds_damage_and_prune_removes_only_that(store):
+    assert "2 binaries and 1 manifests, all sound" in cache(store, "verify").stdout
+    damaged = next(store.binaries.iterdir())
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    result = cache(store, "verify")
+    assert isinstance(result.exception, Error)
+    assert f"{damaged}: damaged" in result.stdout
+    assert "no sound binary for" in result.stdout
+
+    assert "removed 1 entries" in cache(store, "prune").stdout
+    assert "1 binaries and 1 manifests, all sound" in cache(store, "verify").stdout
+    assert build(store) == 1
+
+
+def test_prune_removes_leftovers_but_not_a_file_being_written(store):
+    old, young = (store.binaries / f"{'0' * 64}.{digit * 32}.partial" for digit in "01")
+    failure = store.failures / ("0" * 64)
+    failure.mkdir(parents=True)
+    for path in (old, young, failure / "output.log"):
+        path.touch()
+    age(old, 1)
+    cache(store, "prune")
+    assert [path.exists() for path in (old, young, failure)] == [False, True, False]
+    assert build(store) == 0
+
+
+def test_prune_by_age_spares_what_was_used_since(store):
+    for path in [*store.binaries.iterdir(), *store.manifests.iterdir()]:
+        age(path, 40)
+    assert build(store, ["short"]) == 0
+    cache(store, "prune", "--older-than", "30")
+    assert (build(store, ["short"]), build(store, ["long"])) == (0, 1)
+
+
+def test_prune_all_leaves_other_peoples_files(store):
+    theirs = [store.root / "notes.txt", store.binaries / "model.bin", store.manifests / "a.partial"]
+    for path in theirs:
+        path.touch()
+        age(path, 9)
+    assert "removed 3 entries" in cache(store, "prune", "--all").stdout
+    assert all(path.exists() for path in theirs)
+    assert build(store) == 2
