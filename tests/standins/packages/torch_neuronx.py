@@ -15,11 +15,11 @@ from importlib.util import find_spec
 from unittest import mock
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 __version__ = "2.9.0+standin"
 USES_TORCH_XLA = find_spec("torch_xla") is not None
 CORE = "privateuseone:0"
-traces = 0
 bytes_sent = 0  # to the core, by moving a tensor or by passing a CPU tensor to a trace
 
 _is_dry_run = False
@@ -27,13 +27,11 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.bool
 
 
 def trace(func, example_inputs, *, compiler_args, cpu_backend=False, compiler_workdir=None):
-    global traces
     assert cpu_backend, "tracing would claim cores"
     assert any(flag.startswith("--target") for flag in compiler_args), "cpu_backend needs a target"
     assert all(x.device.type == "cpu" and x.dtype in _DTYPES for x in example_inputs)
     if status := os.environ.get("STANDIN_TRACE_FAILS"):
         raise RuntimeError(f"neuronx-cc failed with {status}")
-    traces += 1
     record = _record_hlo if USES_TORCH_XLA else _record_script
     recording, results = record(func, example_inputs)
     described = pickle.dumps((recording, _signature(example_inputs), _signature(results)))
@@ -62,7 +60,7 @@ def _signature(tensors):
 def _record_script(func, inputs):
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(torch.jit.trace(func, inputs, check_trace=False), file)
+        torch.jit.save(torch.jit.trace(make_fx(func)(*inputs), inputs, check_trace=False), file)
     return file.getvalue(), func(*inputs)
 
 
