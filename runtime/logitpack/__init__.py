@@ -6,11 +6,20 @@ from typing import TYPE_CHECKING, Any
 from logitpack.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from logitpack.loading import load
+    from logitpack.loading import from_transformers, load
     from logitpack.model import Model
     from logitpack.results import Generation, Score, Stats
 
-__all__ = ["Error", "Generation", "InputError", "Model", "Score", "Stats", "load"]
+__all__ = [
+    "Error",
+    "Generation",
+    "InputError",
+    "Model",
+    "Score",
+    "Stats",
+    "from_transformers",
+    "load",
+]
 
 # Imported on first use: torch takes seconds, which `logitpack --help` should not pay.
 _HOMES = {
@@ -18,6 +27,7 @@ _HOMES = {
     "Model": "model",
     "Score": "results",
     "Stats": "results",
+    "from_transformers": "loading",
     "load": "loading",
 }
 

@@ -16,6 +16,10 @@ class Device(Protocol):
     """
 
     @property
+    def description(self) -> str:
+        """What it is, in a few words."""
+
+    @property
     def compilations(self) -> int:
         """How many binaries had to be compiled, rather than found in the cache."""
 

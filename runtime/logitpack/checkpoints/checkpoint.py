@@ -59,6 +59,20 @@ class Checkpoint:
                 "saved with the config.json beside it"
             )
 
+    @classmethod
+    def whole(
+        cls,
+        family: Family,
+        model: Transformer,
+        tensors: Mapping[str, Stored],
+        lora_config: Mapping[str, Any] | None,
+    ) -> Self:
+        """From a state dict that may hold an adapter beside its base model."""
+        base, adapter = split_adapter(tensors, lora_config)
+        checkpoint = cls(family, model, base)
+        checkpoint._adapter = checkpoint._checked(adapter or Adapter())
+        return checkpoint
+
     def weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Whole weights, one at a time. They may share memory with the checkpoint."""
         for name in names:
@@ -78,8 +92,7 @@ class Checkpoint:
         self, tensors: Mapping[str, Stored], lora_config: Mapping[str, Any] | None
     ) -> tuple[Self, list[str]]:
         """The checkpoint with these tensors or this adapter, and which of our weights differ."""
-        unwrapped = {name.removeprefix("base_model.model."): each for name, each in tensors.items()}
-        base, adapter = split_adapter(unwrapped, lora_config or self._adapter.config)
+        base, adapter = split_adapter(tensors, lora_config or self._adapter.config)
         other = copy.copy(self)
         replaced = self._renamed(base, self._ties)
         other._tensors = self._tensors | replaced
@@ -130,9 +143,13 @@ class Checkpoint:
         changes = {self._rename(name): change for name, change in adapter.changes.items()}
         for name, change in changes.items():
             if name not in self._shapes:
-                raise InputError(f"the adapter changes {name}, which this model lacks; check its base")
+                raise InputError(
+                    f"the adapter changes {name}, which this model lacks; check its base"
+                )
             shape = (len(change.up), change.down.shape[1])
-            self._check_shape(name, shape if name in self._outputs_first else shape[::-1], f"LoRA for {name}")
+            self._check_shape(
+                name, shape if name in self._outputs_first else shape[::-1], f"LoRA for {name}"
+            )
         return replace(adapter, changes=changes, replacements=self._renamed(adapter.replacements))
 
     def _check_shape(self, name: str, shape: tuple[int, ...], label: str) -> None:

@@ -70,7 +70,9 @@ def _open_safetensors(path: Path) -> dict[str, Stored]:
     try:
         with safe_open(path, "pt") as file:
             names = file.keys()
-            return {n: Stored(tuple(file.get_slice(n).get_shape()), partial(read, n)) for n in names}
+            return {
+                n: Stored(tuple(file.get_slice(n).get_shape()), partial(read, n)) for n in names
+            }
     except SafetensorError as error:
         raise InputError(f"{path} is damaged ({error}); copy or download it again") from None
 

@@ -11,7 +11,9 @@ from logitpack.errors import Error, InputError
 class Location:
     """`marker` is a file that must be there. It pins the revision, so that all files match."""
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None, marker: str) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], revision: str | None, marker: str | None
+    ) -> None:
         if not isinstance(name, str | os.PathLike):
             raise InputError(
                 f"expected a hub id or a folder, not {type(name).__name__}; "
@@ -21,13 +23,17 @@ class Location:
         path = Path(self.name).expanduser()
         self.folder = path.resolve() if path.is_dir() else None
         if path.is_file():
-            raise InputError(f"{self.name} is a file; give the folder that holds {marker}")
+            raise InputError(f"{self.name} is a file; give the folder that holds it")
         if self.folder is None and (isinstance(name, os.PathLike) or self.name[:1] in "./~"):
             raise InputError(f"the folder {self.name!r} does not exist; check the path")
+        if marker is None:
+            return
         found = self.find(marker)
         if found is None:
             is_adapter = self.find("adapter_config.json") is not None
-            remedy = "load its base model, with this as adapter=" if is_adapter else "check the name"
+            remedy = (
+                "load its base model, with this as adapter=" if is_adapter else "check the name"
+            )
             raise InputError(f"{self.name} has no {marker}; {remedy}")
         self.revision = found.parent.name if self.folder is None else None
 
@@ -52,7 +58,9 @@ class Location:
 
         pinned = len(self.revision or "") == 40
         try:
-            if pinned and (known := try_to_load_from_cache(self.name, filename, revision=self.revision)):
+            if pinned and (
+                known := try_to_load_from_cache(self.name, filename, revision=self.revision)
+            ):
                 return Path(known) if isinstance(known, str) else None  # else known to be absent
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except errors.LocalEntryNotFoundError as error:

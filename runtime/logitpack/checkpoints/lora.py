@@ -56,7 +56,8 @@ def split_adapter(
     """Separate the base model's tensors, under their own names, from the adapter's."""
     factors: dict[str, dict[str, Tensor]] = {}
     others = {}
-    for name, stored in tensors.items():
+    for given, stored in tensors.items():
+        name = given.removeprefix("base_model.model.")
         if not (match := _FACTOR.fullmatch(name)):
             others[name] = stored
         elif match[3] in factors.setdefault(match[1], {}):
@@ -75,7 +76,9 @@ def split_adapter(
             replacements[plain] = Stored.of(stored.read().clone())
         else:
             base[plain] = stored
-    changes = {f"{module}.weight": _change(module, pair, config) for module, pair in factors.items()}
+    changes = {
+        f"{module}.weight": _change(module, pair, config) for module, pair in factors.items()
+    }
     return base, Adapter(config, changes, replacements)
 
 

@@ -58,7 +58,10 @@ def read_rotary(
         rotary = _yarn(own, rotary, own.number("factor", limit / trained), trained)
     elif kind == "longrope":
         # Past the trained length all angles switch, so a prefix's logits depend on what follows.
-        rotary, limit = _longrope(own, rotary, own.number("factor", limit / trained), trained), trained
+        rotary, limit = (
+            _longrope(own, rotary, own.number("factor", limit / trained), trained),
+            trained,
+        )
     if kind != "default":
         for unread in sorted(settings.keys() - own.read - {"type", "finetuned"}):
             if settings[unread] is not None:
@@ -71,11 +74,19 @@ def _yarn(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotary:
         return 0.1 * weight * math.log(max(factor, 1)) + 1
 
     above, below = own.optional_number("mscale"), own.optional_number("mscale_all_dim")
-    magnitude = own.number("attention_factor", gain(above) / gain(below) if above and below else gain(1))
+    magnitude = own.number(
+        "attention_factor", gain(above) / gain(below) if above and below else gain(1)
+    )
     turns = own.optional_number("beta_slow") or 1.0, own.optional_number("beta_fast") or 32.0
     rounded = own.flag("truncate", True)
     return Rotary(
-        rotary.dims, rotary.theta, magnitude, factor, "yarn" if rounded else "yarn_unrounded", turns, trained
+        rotary.dims,
+        rotary.theta,
+        magnitude,
+        factor,
+        "yarn" if rounded else "yarn_unrounded",
+        turns,
+        trained,
     )
 
 
@@ -86,5 +97,7 @@ def _longrope(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotar
         own.refuse("short_factor", f"it must list {rotary.dims // 2} numbers")
     magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
     return replace(
-        rotary, magnitude=own.number("attention_factor", magnitude), factor=tuple(map(float, factors))
+        rotary,
+        magnitude=own.number("attention_factor", magnitude),
+        factor=tuple(map(float, factors)),
     )

@@ -23,7 +23,9 @@ def describe(config: Config) -> Family:
     windows = {"global": None, "local": config.size("window_size", default=256)}
     try:
         runs = config.get("attention_types") or [[["global", "local"], 12]]
-        layers = [Layer(1.0, window=windows[kind]) for kinds, times in runs for kind in kinds * times]
+        layers = [
+            Layer(1.0, window=windows[kind]) for kinds, times in runs for kind in kinds * times
+        ]
     except (KeyError, TypeError, ValueError):
         layers = []
     if len(layers) != depth:

@@ -5,7 +5,11 @@ from logitpack.families._family import Family, each_block, fused_by_head
 from logitpack.families._rotary import read_rotary
 from logitpack.layers.architecture import Architecture, Bias, Layer
 
-ENDS = {"embedding.tokens": "embed_in", "decoder.final.norm": "final_layer_norm", "head": "embed_out"}
+ENDS = {
+    "embedding.tokens": "embed_in",
+    "decoder.final.norm": "final_layer_norm",
+    "head": "embed_out",
+}
 BLOCK = {
     "attention_norms.input": "input_layernorm",
     "attention.output": "attention.dense",

@@ -43,7 +43,9 @@ def architecture(
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = config.size("head_dim", default=head_dim or width // heads)
     theta = config.number("rope_theta", 1e4)
-    rotary, limit, stretches = read_rotary(config, head_dim, theta, share=share, settings=rotary_settings)
+    rotary, limit, stretches = read_rotary(
+        config, head_dim, theta, share=share, settings=rotary_settings
+    )
     return Architecture(
         vocab=config.size("vocab_size"),
         width=width,
@@ -83,7 +85,11 @@ def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:
     if kinds is None:
         return default
     known = ("full_attention", "sliding_attention")
-    if not isinstance(kinds, list) or len(kinds) != len(default) or any(k not in known for k in kinds):
+    if (
+        not isinstance(kinds, list)
+        or len(kinds) != len(default)
+        or any(k not in known for k in kinds)
+    ):
         config.refuse("layer_types", f"each layer must be {' or '.join(known)}")
     return [kind == "sliding_attention" for kind in kinds]
 

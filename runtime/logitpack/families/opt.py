@@ -31,7 +31,10 @@ BLOCK = {
 def describe(config: Config) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     depth, head_dim = config.size("num_hidden_layers"), config.head_dim(width, heads)
-    limit, narrow = config.size("max_position_embeddings"), config.size("word_embed_proj_dim", default=width)
+    limit, narrow = (
+        config.size("max_position_embeddings"),
+        config.size("word_embed_proj_dim", default=width),
+    )
     norm_first = config.flag("do_layer_norm_before", True)
     architecture = Architecture(
         vocab=config.size("vocab_size"),
@@ -56,6 +59,10 @@ def describe(config: Config) -> Family:
     return Family(
         architecture=architecture,
         prefix="model",
-        sources={**ENDS, "embedding.positions": positions, **each_block(depth, "decoder.layers.{}", BLOCK)},
+        sources={
+            **ENDS,
+            "embedding.positions": positions,
+            **each_block(depth, "decoder.layers.{}", BLOCK),
+        },
         tied=config.flag("tie_word_embeddings", True),
     )

@@ -17,4 +17,8 @@ def architecture(config: Config, head_dim: int | None = None) -> Architecture:
     window = config.optional_size("sliding_window", 4096)
     first_sliding = config.number("max_window_layers", 28)
     sliding = llama.sliding_layers(config, [i >= first_sliding for i in range(len(base.layers))])
-    return llama.with_window(base, window, sliding) if config.flag("use_sliding_window", False) else base
+    return (
+        llama.with_window(base, window, sliding)
+        if config.flag("use_sliding_window", False)
+        else base
+    )

@@ -20,7 +20,10 @@ def describe(config: Config) -> Family:
     config.get("is_encoder_decoder")
     kind = str(config.get("feed_forward_proj", "relu"))
     activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    heads, buckets = config.size("num_heads"), config.size("relative_attention_num_buckets", default=32)
+    heads, buckets = (
+        config.size("num_heads"),
+        config.size("relative_attention_num_buckets", default=32),
+    )
     farthest = config.size("relative_attention_max_distance", default=128)
     encoder = Architecture(
         vocab=config.size("vocab_size"),

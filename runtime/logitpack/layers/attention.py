@@ -69,5 +69,7 @@ class CrossAttention(_Projections):
         return join(self.key(encoded), self.value(encoded))
 
     def forward(self, x: Tensor, view: View) -> Tensor:
-        outputs: Tensor = self.output(view.recall(self.index, self.layer, self._heads(self.query(x))))
+        outputs: Tensor = self.output(
+            view.recall(self.index, self.layer, self._heads(self.query(x)))
+        )
         return outputs

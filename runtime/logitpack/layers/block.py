@@ -44,7 +44,9 @@ class Block(nn.Module):
         before = view.wanted(self.index, hidden)
         hidden = self.attention_norms.leave(before, self.attention(normed, view))
         if self.cross is not None:
-            hidden = self.cross_norms.leave(hidden, self.cross(self.cross_norms.enter(hidden), view))
+            hidden = self.cross_norms.leave(
+                hidden, self.cross(self.cross_norms.enter(hidden), view)
+            )
         if self.parallel == "one_norm":
             normed = view.wanted(self.index, normed)
         else:

@@ -15,7 +15,9 @@ class Positions(nn.Module):
 
     def __init__(self, architecture: Architecture, sharding: Sharding, max_length: int) -> None:
         super().__init__()
-        self.rotaries = list(dict.fromkeys(each.rotary for each in architecture.layers if each.rotary))
+        self.rotaries = list(
+            dict.fromkeys(each.rotary for each in architecture.layers if each.rotary)
+        )
         self.angles = nn.ParameterList(
             sharding.declare(
                 Weight(
@@ -32,7 +34,9 @@ class Positions(nn.Module):
             self.slopes = sharding.declare(Weight(("heads",), torch.float32, compute=slopes))
         if relative := architecture.relative_bias:
             bounds = partial(_bucket_bounds, relative, max_length)
-            self.bounds = sharding.declare(Weight((2, relative.buckets), torch.int32, compute=bounds))
+            self.bounds = sharding.declare(
+                Weight((2, relative.buckets), torch.int32, compute=bounds)
+            )
             self.weight = sharding.declare(Weight((relative.buckets, "heads"), torch.float32))
 
     def angles_at(self, positions: Tensor) -> dict[Rotary, Tensor]:

@@ -1,0 +1,62 @@
+"""All that a config and `load`'s options decide, before any weight is read or device touched."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from logitpack import layers
+from logitpack.backends import compiled
+from logitpack.backends.backend import Layout
+from logitpack.backends.compiled.graphs import Graphs
+from logitpack.layers.architecture import Architecture
+from logitpack.layers.transformer import Transformer
+from logitpack_compiler.graph import Graph
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    backend: str
+    architecture: Architecture
+    layout: Layout
+
+    def model(self) -> Transformer:
+        """A new one, on the meta device."""
+        layout = self.layout
+        return Transformer(self.architecture, layout.tp_degree, layout.dtype, layout.max_length)
+
+    def graphs(self, generate: bool = False) -> list[Graph]:
+        return Graphs(self.model(), self.layout).all(generate)
+
+    @property
+    def identity(self) -> str:
+        """Equal for equal graphs, so that a warm start need not export them to find out."""
+        source = hashlib.sha256()
+        for package in (layers, compiled):
+            for path in sorted(Path(package.__path__[0]).glob("*.py")):
+                if path.name != "backend.py":  # which runs graphs, and defines none
+                    source.update(path.read_bytes())
+        return f"{self.architecture} {self.layout} {source.hexdigest()}"
+
+    def memory_per_core(self, generate: bool = False) -> dict[str, int]:
+        """Bytes, by use. Working memory is an estimate: the compiler decides it."""
+        model, layout = self.model(), self.layout
+        row = cache_row_bytes(model)
+        shapes = [*layout.buckets, *[(layout.encoder_tokens, 0)] * bool(model.encoder)]
+        scores = max(tokens * (tokens + rows) for tokens, rows in shapes) * model.sharding.size(
+            "heads"
+        )
+        logits = Graphs(model, layout).pack_rows * model.sharding.size("vocab")
+        widths = {bucket.tokens for bucket in layout.buckets}
+        uses = {
+            "weights": sum(weight.nbytes for weight in model.parameters()),
+            "path cache": row * (layout.max_length + 1 + sum(widths)),
+            "encoder output": row * layout.encoder_tokens * bool(model.encoder),
+            "decode cache": row * (layout.pool_rows + 1) * generate,
+            "working memory": 2 * 4 * (scores + logits),  # two float32 copies of each
+        }
+        return {use: size for use, size in uses.items() if size}
+
+
+def cache_row_bytes(model: Transformer) -> int:
+    """The keys and values of one token, over all layers, on one rank."""
+    return len(model.decoder.layers) * model.cache_width * model.sharding.dtype.itemsize

@@ -1,0 +1,80 @@
+"""Attention in blocks of queries, each over only the keys that some query in it sees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from logitpack.layers.architecture import Layer
+from logitpack.layers.attention import join
+from logitpack.layers.masking import HIDDEN, Sight, attend
+from logitpack.layers.positions import Positions, rotate
+from logitpack.scheduling.plan import Ids
+
+_BLOCK = {"cpu": 128, "cuda": 1024}
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """In depth-first order, the queries that see a key are always consecutive."""
+
+    queries: Ids  # [2, queries]: slot (ascending) and position
+    keys: Ids  # [4, keys]: row in the store, first and end slots that see it, and position
+    positions: Positions | None  # for biases; None where positions play no part
+
+
+class BlockedAttention:
+    """Finds each block's keys once, for all the layers of a forward."""
+
+    def __init__(self, visibility: Visibility, device: torch.device) -> None:
+        self._visibility, self._device = visibility, device
+        self._blocks: dict[int | None, list[tuple[slice, Tensor, Sight]]] = {}  # by window
+
+    def __call__(self, query: Tensor, angles: Tensor | None, store: Tensor, layer: Layer) -> Tensor:
+        query = query if angles is None else rotate(query, angles)
+        if layer.window not in self._blocks:
+            self._blocks[layer.window] = self._cut(layer.window)
+        outputs = query.new_empty(len(query), query.shape[1] * query.shape[2])
+        for queries, rows, sight in self._blocks[layer.window]:
+            outputs[queries] = _attend(query[queries], store.index_select(0, rows), sight, layer)
+        return outputs
+
+    @staticmethod
+    def store(
+        key: Tensor, value: Tensor, angles: Tensor | None, store: Tensor, rows: Tensor
+    ) -> None:
+        store.index_copy_(
+            0, rows.long(), join(key if angles is None else rotate(key, angles), value)
+        )
+
+    def _cut(self, window: int | None) -> list[tuple[slice, Tensor, Sight]]:
+        queries, keys = self._visibility.queries, self._visibility.keys
+        size, blocks = _BLOCK[self._device.type], []
+        for block in (slice(start, start + size) for start in range(0, queries.shape[1], size)):
+            slots, positions = queries[:, block]
+            seen = (keys[1] <= slots[-1]) & (keys[2] > slots[0])
+            if window is not None:
+                seen &= keys[3] > positions.min() - window
+            rows, first, end, key_positions = self._tensor(keys[:, seen])
+            slot, position = self._tensor(queries[:, block, None])
+            visible, distances = (first <= slot) & (slot < end), position - key_positions
+            visible = visible if window is None else visible & (distances < window)
+            tables = self._visibility.positions
+            blocks.append((block, rows, Sight(visible, None, tables and tables.bias(distances))))
+        return blocks
+
+    def _tensor(self, array: Ids) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
+
+
+def _attend(query: Tensor, rows: Tensor, sight: Sight, layer: Layer) -> Tensor:
+    if layer.cap is not None or (sight.bias is not None and query.dtype != torch.float32):
+        return attend(query, [(rows, sight)], layer)  # the fused kernel cannot, or would round
+    key, value = rows.view(1, len(rows), 2, -1, query.shape[2]).permute(2, 0, 3, 1, 4)
+    mask = sight.visible if sight.bias is None else sight.bias.where(sight.visible, HIDDEN)[None]
+    mixed = functional.scaled_dot_product_attention(
+        query.transpose(0, 1)[None], key, value, mask, scale=layer.scale, enable_gqa=True
+    )
+    return mixed[0].transpose(0, 1).flatten(1)

@@ -1,0 +1,44 @@
+"""The operations of the `torch` back end for which a processor may have faster kernels."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from logitpack.backends.eager.attention import BlockedAttention, Visibility
+from logitpack.layers.architecture import Layer
+from logitpack.layers.transformer import Transformer
+from logitpack.layers.vocabulary import Summary, summarise
+
+
+class Attention(Protocol):
+    """`angles` rotate the tensor that they come with, and `store` is [rows, keys then values]."""
+
+    def __call__(
+        self, query: Tensor, angles: Tensor | None, store: Tensor, layer: Layer
+    ) -> Tensor: ...
+
+    def store(
+        self, key: Tensor, value: Tensor, angles: Tensor | None, store: Tensor, rows: Tensor
+    ) -> None: ...
+
+
+class Operations:
+    """Plain PyTorch, for any device and type."""
+
+    def __init__(self, model: Transformer, device: torch.device) -> None:
+        self.model, self.device = model, device
+        self.name = "PyTorch's kernels"
+        # Rows and columns of logits at a time: a tile stays in a CPU's cache.
+        self.tile = (256, 4096) if device.type == "cpu" else (1024, 65536)
+
+    def install(self, name: str, weight: Tensor) -> None:
+        module, _, attribute = name.rpartition(".")
+        parameter = nn.Parameter(weight.to(self.device, copy=True), requires_grad=False)
+        setattr(self.model.get_submodule(module), attribute, parameter)
+
+    def attention(self, visibility: Visibility) -> Attention:
+        return BlockedAttention(visibility, self.device)
+
+    def summarise(self, logits: Tensor, top_k: int) -> Summary:
+        return summarise(logits, top_k)

@@ -1,0 +1,193 @@
+"""A loaded model."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, TypeVar, overload
+
+import numpy as np
+from torch import Tensor
+
+from logitpack.arguments import flag
+from logitpack.calls import generating, rows, scoring
+from logitpack.calls.calls import Calls, Details
+from logitpack.checkpoints.lora import checked_config
+from logitpack.checkpoints.memory import snapshot
+from logitpack.checkpoints.origin import Origin
+from logitpack.results import Generation, Score, Stats
+from logitpack.text.inputs import Input
+
+T = TypeVar("T")
+PerPrompt = T | Sequence[T]
+Batch = Tensor | np.ndarray
+
+
+class Model:
+    """Made by `load` or `from_transformers`. Calls from several threads take turns.
+
+    An input is text or token ids. Ids are used as given; text gets a BOS if the tokenizer adds one.
+    Results come in the order asked, and `on_result(index, result)` hears of each as it finishes.
+    """
+
+    def __init__(self, calls: Calls, origin: Origin, info: Mapping[str, Any]) -> None:
+        self._calls, self._origin, self._info = calls, origin, info
+        self.tokenizer: Any = calls.inputs.codec and calls.inputs.codec.tokenizer
+        self.backend: str = info["backend"]
+        self.max_length = calls.max_length
+        self.vocab_size = calls.architecture.vocab
+        self.is_encoder_decoder = calls.decoder_start is not None
+
+    @property
+    def stats(self) -> Stats:
+        return self._calls.session.stats
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The contents of config.json."""
+        return copy.deepcopy(self._origin.config)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What was loaded and how it runs, fit for JSON."""
+        return copy.deepcopy(dict(self._info))
+
+    @overload
+    def logits(self, inputs: Batch, **options: Any) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def logits(self, inputs: Iterable[Input], **options: Any) -> list[Tensor]: ...
+    def logits(  # type: ignore[misc]
+        self,
+        inputs: Batch | Iterable[Input],
+        *,
+        attention_mask: Batch | None = None,
+        positions: Literal["all", "last"] = "all",
+        decoder_input_ids: Batch | Iterable[Sequence[int]] | None = None,
+    ) -> Tensor | list[Tensor]:
+        """Float32 logits on the CPU. Row i predicts token i + 1.
+
+        A tensor [batch, length] gives [batch, length, vocabulary], with zeros where `attention_mask`
+        marks padding. A list gives a list of [length, vocabulary]. "last" drops the length axis.
+        """
+        asked = rows.Positions(inputs, attention_mask, positions, decoder_input_ids)
+        return rows.logits(self._calls, asked)
+
+    @overload
+    def hidden_states(self, inputs: Batch, **options: Any) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def hidden_states(self, inputs: Iterable[Input], **options: Any) -> list[Tensor]: ...
+    def hidden_states(  # type: ignore[misc]
+        self,
+        inputs: Batch | Iterable[Input],
+        *,
+        attention_mask: Batch | None = None,
+        positions: Literal["all", "last"] = "all",
+        layers: Sequence[int] | None = None,
+        decoder_input_ids: Batch | Iterable[Sequence[int]] | None = None,
+    ) -> Tensor | list[Tensor]:
+        """The last layer after the final norm, in the forms of `logits`.
+
+        `layers` adds an axis before length. As in transformers, 0 is the embedding and -1 the last.
+        """
+        asked = rows.Positions(inputs, attention_mask, positions, decoder_input_ids)
+        return rows.hidden_states(self._calls, asked, layers)
+
+    def score(
+        self,
+        pairs: Iterable[tuple[Input, Input]],
+        *,
+        top_logprobs: int | None = None,
+        entropy: bool = False,
+        on_result: Callable[[int, Score], object] | None = None,
+    ) -> list[Score]:
+        """The log-probability of each continuation after its context.
+
+        A pair of more than `max_length + 1` tokens loses the start of its context.
+        """
+        details = Details.checked(top_logprobs, entropy, self.vocab_size)
+        return scoring.score(self._calls, pairs, details, on_result)
+
+    def score_documents(
+        self,
+        texts: Iterable[Input],
+        *,
+        top_logprobs: int | None = None,
+        entropy: bool = False,
+        bos_per_window: bool = False,
+        on_result: Callable[[int, Score], object] | None = None,
+    ) -> list[Score]:
+        """Score every token of texts of any length once, in lm-eval's windows."""
+        details = Details.checked(top_logprobs, entropy, self.vocab_size)
+        each = flag("bos_per_window", bos_per_window)
+        return scoring.score_documents(self._calls, texts, details, each, on_result)
+
+    def generate(
+        self,
+        prompts: Iterable[Input],
+        *,
+        max_new_tokens: PerPrompt[int] = 64,
+        stop: PerPrompt[str | Sequence[str] | None] = None,
+        temperature: PerPrompt[float] = 0.0,
+        top_k: PerPrompt[int | None] = None,
+        top_p: PerPrompt[float] = 1.0,
+        repetition_penalty: PerPrompt[float] = 1.0,
+        seed: PerPrompt[int | None] = None,
+        eos_token_ids: PerPrompt[int | Sequence[int] | None] = None,
+        n: int = 1,
+        top_logprobs: int | None = None,
+        entropy: bool = False,
+        return_logits: bool = False,
+        on_result: Callable[[int, Generation], object] | None = None,
+    ) -> list[Generation]:
+        """Continue each prompt `n` times: greedily, unless `temperature` is above 0.
+
+        The options before `n` take one value, or a list with one per prompt; for `stop` and
+        `eos_token_ids` that is a list of lists. A prompt keeps its last `max_length -
+        max_new_tokens` tokens.
+        """
+        options = {
+            "max_new_tokens": max_new_tokens,
+            "stop": stop,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "repetition_penalty": repetition_penalty,
+            "seed": seed,
+            "eos_token_ids": eos_token_ids,
+        }
+        details = Details.checked(top_logprobs, entropy, self.vocab_size)
+        return generating.generate(
+            self._calls, prompts, options, n, details, return_logits, on_result
+        )
+
+    def update_weights(self, state_dict: Mapping[str, Tensor], *, lora_config: Any = None) -> None:
+        """Swap in some or all weights, under transformers' names, without compiling.
+
+        LoRA weights replace the last adapter. They need `lora_config`, a `peft.LoraConfig` or a
+        dict, unless that adapter's applies. A dict that is refused changes nothing.
+        """
+        config = None if lora_config is None else checked_config(lora_config)
+        self._calls.session.update(snapshot(state_dict), config)
+        self._origin = self._origin.changed()
+
+    def warm_up(self, *, generate: bool = False) -> None:
+        """Do now what the first call would wait for, such as compiling the graphs for decoding."""
+        self.logits([[0]], decoder_input_ids=[[0]] if self.is_encoder_decoder else None)
+        with self._calls.session.turn() as engine:
+            engine.prepare(flag("generate", generate))
+
+    def fingerprint(self) -> str:
+        """A digest of the config, weights, adapter and tokenizer. It reads a local model whole."""
+        return self._origin.fingerprint(self.tokenizer)
+
+    def close(self) -> None:
+        """Free the device. Closing twice does no harm."""
+        self._calls.session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        shown = ("name", "backend", "dtype", "tp_degree", "dp_degree", "max_length")
+        return f"Model({', '.join(f'{key}={self._info[key]!r}' for key in shown)})"

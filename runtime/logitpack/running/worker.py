@@ -1,0 +1,38 @@
+"""The one thread that talks to an accelerator, so that the host can work meanwhile."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Worker:
+    """Jobs run in order, and Ctrl-C never leaves one half done. `inline` ones run in the caller."""
+
+    def __init__(self, inline: bool) -> None:
+        self._thread = None if inline else ThreadPoolExecutor(1, "logitpack-device")
+
+    def run(self, job: Callable[[], T]) -> T:
+        return self._thread.submit(job).result() if self._thread else job()
+
+    def run_ahead(self, jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
+        """The next job runs while the caller deals with this one's result."""
+        if self._thread is None:
+            yield from (job() for job in jobs)
+            return
+        running: list[Future[T]] = []
+        try:
+            for job in jobs:
+                running.append(self._thread.submit(job))
+                if len(running) > 1:
+                    yield running.pop(0).result()
+            while running:
+                yield running.pop(0).result()
+        finally:
+            for future in running:
+                future.cancel()
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown()

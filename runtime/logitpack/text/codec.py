@@ -1,0 +1,94 @@
+"""Text to ids and back, with the rules for special tokens and for the join inside a pair."""
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from logitpack.errors import InputError
+
+_LOOK_BACK = 8  # tokens that show a decoder that a text does not start here
+_lock = threading.Lock()  # a call may reset a fast tokenizer's truncation, which is not thread-safe
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, add_bos: bool | None, for_encoder: bool) -> None:
+        self.tokenizer, self._for_encoder = tokenizer, for_encoder
+        (plain,), full = self.plain(["a"]), tokenizer("a")["input_ids"]
+        start = next((i for i in range(len(full)) if full[i : i + len(plain)] == plain), 0)
+        self.opening: list[int] = full[:start]
+        self._closing: list[int] = full[start + len(plain) :] if for_encoder else []
+        if add_bos is False:
+            self.opening = []
+        elif add_bos and not self.opening:
+            if tokenizer.bos_token_id is None:
+                raise InputError("add_bos is set, but this tokenizer has no BOS; leave it out")
+            self.opening = [tokenizer.bos_token_id]
+
+    def plain(self, texts: Sequence[str]) -> list[list[int]]:
+        """With nothing added. Equal texts are encoded once."""
+        distinct = list(dict.fromkeys(texts))
+        if not distinct:
+            return []
+        with _lock:
+            encoded = self.tokenizer(
+                distinct, add_special_tokens=False, return_attention_mask=False, verbose=False
+            )
+        ids = dict(zip(distinct, encoded["input_ids"], strict=True))
+        return [ids[text] for text in texts]
+
+    def framed(self, ids: list[int]) -> list[int]:
+        """With the special tokens that open and close a context, unless it has them already."""
+        opening = [] if ids[: len(self.opening)] == self.opening else self.opening
+        closing = [] if ids[len(ids) - len(self._closing) :] == self._closing else self._closing
+        return opening + ids + closing
+
+    def pairs(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
+        """Unframed. White space belongs to the word after it, so it moves to the continuation."""
+        contexts = [context.rstrip() for context, _ in pairs]
+        wholes = [context + continuation for context, continuation in pairs]
+        rests = [whole[len(context) :] for context, whole in zip(contexts, wholes, strict=True)]
+        if self._for_encoder:
+            return list(zip(self.plain(contexts), self.plain(rests), strict=True))
+        return list(map(self._split, self.plain(contexts), self.plain(wholes), rests))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return text
+
+    def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """What `ids` add to a text. Alone, they might lose a leading space."""
+        before = [] if self._for_encoder else list(before[-_LOOK_BACK:])
+        start, whole = self.decode(before), self.decode([*before, *ids])
+        return whole[len(start) :] if whole.startswith(start) else self.decode(ids)
+
+    def _split(
+        self, context: list[int], whole: list[int], rest: str
+    ) -> tuple[list[int], list[int]]:
+        if whole[: len(context)] == context:
+            return context, whole[len(context) :]
+        # A token spans the join. Encode the rest apart: alone, or after a line break for the
+        # tokenizers that start every text with a space.
+        alone, line_break, after_break = self.plain([rest, "\n", f"\n{rest}"])
+        text = self.decode(whole)
+        for ids in (alone, after_break[len(line_break) :]):
+            if self.decode(context + ids) == text:
+                return context, ids
+        cut = len(os.path.commonprefix([context, whole]))  # else score the spanning token whole
+        return whole[:cut], whole[cut:]
+
+
+class StopStrings:
+    """Tells whether the newest token completes one of some strings."""
+
+    def __init__(self, codec: Codec, strings: Sequence[str]) -> None:
+        self._codec, self._strings = codec, strings
+        self._reach = max(len(string.encode()) for string in strings) + 1  # a token is 1+ bytes
+
+    def __call__(self, ids: Sequence[int], generated: int) -> bool:
+        recent = min(generated, self._reach)
+        text = self._codec.decode_after(ids[-recent - _LOOK_BACK : -recent], ids[-recent:])
+        return any(string in text for string in self._strings)
+
+    def cut(self, text: str) -> str:
+        return text[: min((text.find(s) for s in self._strings if s in text), default=len(text))]
