@@ -1,0 +1,103 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from jax.extend.mlir import hlo_to_stablehlo
+from typer.testing import CliRunner
+
+import logitpack
+from logitpack.cli import build_app
+from logitpack.loading import plan
+from logitpack_compiler import builder
+from tests.standins import neuronx_cc
+from tests.support.models import reference_logits, tiny_checkpoint
+
+SMALL = {"max_length": 16, "buckets": [16]}
+SMALL_FLAGS = ["--max-length", "16", "--buckets", "16"]
+
+
+@pytest.fixture
+def checkpoint():
+    return tiny_checkpoint("llama", num_hidden_layers=1)
+
+
+@pytest.fixture
+def config_only(checkpoint, tmp_path):
+    (tmp_path / "model").mkdir()
+    shutil.copy(checkpoint / "config.json", tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def compile_model(config_only, tmp_path):
+    def run(*flags, cache=tmp_path / "cache"):
+        arguments = ["compile", config_only, "--cache-dir", cache, *SMALL_FLAGS, *flags]
+        return CliRunner().invoke(build_app(), list(map(str, arguments)), catch_exceptions=False)
+
+    return run
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    program = neuronx_cc.install(tmp_path / "bin")
+    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+    return program
+
+
+def test_a_config_compiles_for_inf2_once_and_then_needs_no_compiler(compile_model, compiler):
+    flags = ["--target", "inf2", "--tp-degree", "2"]
+    first = compile_model(*flags).stdout
+    assert "(bfloat16, tp_degree 2, max_length 16) for inf2" in first
+    assert first.index("Memory per core") < first.index(" compiled, 0 already")
+    compiler.unlink()
+    assert ": 0 compiled" in compile_model(*flags).stdout
+    for change in (["--dtype", "float32"], ["--tp-degree", "4"], ["--max-length", "32"]):
+        with pytest.raises(logitpack.Error, match="neuronx-cc is not on PATH"):
+            compile_model(*flags, *change)
+
+
+def test_a_config_value_that_changes_the_graph_misses(compile_model, config_only, monkeypatch):
+    compile_model("--target", "xla")
+    monkeypatch.setenv("LOGITPACK_NO_COMPILE", "1")
+    config = json.loads((config_only / "config.json").read_text())
+    (config_only / "config.json").write_text(json.dumps(config | {"initializer_range": 0.5}))
+    assert ": 0 compiled" in compile_model("--target", "xla").stdout
+    (config_only / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    with pytest.raises(logitpack.Error, match="LOGITPACK_NO_COMPILE"):
+        compile_model("--target", "xla")
+
+
+def test_any_weights_of_that_shape_start_warm(compile_model, checkpoint, tmp_path, monkeypatch):
+    compile_model("--target", "xla")
+    monkeypatch.setattr(builder, "lower", lambda graph: pytest.fail(f"exported {graph.name}"))
+    for folder in (checkpoint, tiny_checkpoint("llama", num_hidden_layers=1, seed=1)):
+        with logitpack.load(folder, backend="xla", cache_dir=tmp_path / "cache", **SMALL) as model:
+            sequences = [list(range(3 + length, 3 + 2 * length)) for length in range(1, 17)]
+            logits = model.logits(sequences)
+            model.score([([5, 6], [7])], top_logprobs=3, entropy=True)
+            assert model.stats.compilations == 0
+        expected = reference_logits(folder, sequences[-1])
+        torch.testing.assert_close(logits[-1], expected, atol=1e-4, rtol=0)
+
+
+def test_emit_hlo_needs_no_compiler(compile_model, config_only, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    result = compile_model("--target", "inf2", "--generate", "--emit-hlo", tmp_path / "hlo")
+    graphs = plan(config_only, backend="neuron", **SMALL).graphs(generate=True)
+    files = list((tmp_path / "hlo").iterdir())
+    assert {file.name for file in files} == {f"{graph.name}.hlo.pb" for graph in graphs}
+    assert "GFLOP" in result.stdout
+    for file in files:
+        neuronx_cc.check_module(file.read_bytes())
+        assert hlo_to_stablehlo(file.read_bytes())
+
+
+def test_hopeless_work_is_refused_before_compiling(compile_model, compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("STANDIN_CC_CALLS", str(tmp_path / "calls"))
+    with pytest.raises(logitpack.Error, match=r"1, 2, 4"):
+        compile_model("--target", "inf2", "--tp-degree", "3")
+    with pytest.raises(logitpack.Error, match="choose another cache folder"):
+        compile_model("--target", "inf2", cache=compiler / "under-a-file")
+    assert not (tmp_path / "calls").exists()
