@@ -16,6 +16,16 @@ from unittest import mock
 
 from logitpack import cli
 
+_SLOW_IMPORTS = [
+    "logitpack.loading",
+    "logitpack.jobs.writing.output",
+    "pandas",
+    "torch._dynamo",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.gpt2.configuration_gpt2",
+    "unittest.mock",
+]
+
 # Text that a careless reader would trim, convert or split.
 PAIRS = [
     {"id": "007", "context": "the cat sat on", "continuation": " the mat"},
@@ -91,7 +101,7 @@ def run_apart(*arguments, kill_at=None, room=None):
     folder, and can write no file beyond `room` bytes.
     """
     context = multiprocessing.get_context("forkserver")  # so that torch is imported only once
-    context.set_forkserver_preload(["logitpack.loading", "tests.support.models", "pyarrow.parquet"])
+    context.set_forkserver_preload(_SLOW_IMPORTS)
     errors = context.SimpleQueue()
     process = context.Process(target=_run_doomed, args=(arguments, kill_at, room, errors))
     process.start()

@@ -105,5 +105,5 @@ class Scoring:
         pairs = [(request.context, target) for request in requests for target in request.targets]
         with warnings.catch_warnings():
             # Each row says whether it was truncated, and a job counts them once, not per batch.
-            warnings.filterwarnings("ignore", message=".*(truncated|lost the start)")
+            warnings.filterwarnings("ignore", message=".*lost the start")
             return model.score(pairs, **options)

@@ -39,7 +39,7 @@ class Totals:
             else:
                 self.words = self.bytes = None
 
-    def figures(self, window: int, stride: int) -> dict[str, float | None]:
+    def figures(self, window: int) -> dict[str, float | None]:
         return {
             "token_perplexity": perplexity(self.logprob, self.tokens),
             "word_perplexity": perplexity(self.logprob, self.words),
@@ -53,7 +53,7 @@ class Totals:
             "num_words": self.words,
             "num_bytes": self.bytes,
             "window": window,
-            "stride": stride,
+            "stride": window,  # windows do not overlap
         }
 
 

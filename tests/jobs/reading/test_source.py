@@ -131,6 +131,7 @@ def test_choices_in_columns_of_their_own(read):
         ("a.jsonl", '{"context": "a", "text": "b"}\n', "line 1: the row has a context and 'text'"),
         ("a.jsonl", '{"context": "a", "choices": []}\n', "line 1: 'choices' must hold a list"),
         ("a.csv", HEADER + '"a\nb",c\nd,e,f\n', "line 4: the header has 2 cells and this row 3"),
+        ("a.csv", HEADER + "a,b\n```\n", "line 3: '```' is one cell"),
         ("a.csv", HEADER + "a,\n", "line 2: 'continuation' is empty"),
         ("a.csv", HEADER + "a,b\n" + HEADER, "line 3: the row repeats the header"),
         ("a.csv", HEADER + '"a" b,c\n', "line 2: a quote is out of place"),

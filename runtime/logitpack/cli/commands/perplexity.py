@@ -59,7 +59,7 @@ def perplexity(
             fault = f"; {job.counts.first_fault}" if job.counts.skipped else ""
             raise InputError(f"{source.name} has no text to score{fault}")
 
-        figures = totals.figures(window=model.max_length, stride=model.max_length - bos_per_window)
+        figures = totals.figures(window=model.max_length)
         lines = labelled(figures)
         if as_json:
             print(json.dumps(figures))

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import reprlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -116,6 +117,11 @@ def _is_blank(cells: list[str], source: str, header: Header) -> bool:
 def _misfit(cells: list[str] | None, header: Header) -> str | None:
     if cells is None:
         return f"a quote is out of place; {_QUOTE_REMEDY}"
+    if len(cells) == 1 < len(header.names):
+        return (
+            f"{reprlib.repr(cells[0])} is one cell, and the header has {len(header.names)}; "
+            "remove the line, or if it belongs to a cell above, put that cell in quotes"
+        )
     if len(cells) != len(header.names):
         return (
             f"the header has {len(header.names)} cells and this row {len(cells)}; "

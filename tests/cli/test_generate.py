@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from tests.jobs.support import run
+from tests.support.models import (
+    reference_logprobs,
+    reference_model,
+    tiny_checkpoint,
+    tiny_tokenizer,
+)
+
+TOKENIZER = tiny_tokenizer()
+
+
+def generate(prompt, *flags, **options):
+    return run(
+        "generate", tiny_checkpoint("llama"), prompt, "--max-new-tokens", 6, *flags, **options
+    )
+
+
+def greedy(prompt):
+    ids = torch.tensor([TOKENIZER.encode(prompt)])
+    model = reference_model(tiny_checkpoint("llama"))
+    return model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :].tolist()
+
+
+def test_only_the_new_text_is_printed():
+    outcome = generate("the cat ")
+    assert outcome.out == TOKENIZER.decode(greedy("the cat ")) + "\n"
+    assert "1 request," in outcome.notes
+
+
+def test_json_holds_the_models_own_logprobs():
+    [found] = generate("-", "--json", stdin=b"the cat\n").rows
+    assert found["context_ids"] == TOKENIZER.encode("the cat\n")
+    assert (found["token_ids"], found["finish_reason"]) == (greedy("the cat\n"), "length")
+    expected = reference_logprobs(
+        tiny_checkpoint("llama"), found["context_ids"], found["token_ids"]
+    )
+    assert found["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_seed_repeats_samples_that_differ_from_each_other():
+    flags = ("--json", "--temperature", 1, "--top-k", 50, "--top-p", 0.9, "-n", 3, "--seed", 0)
+    samples = generate("the cat", *flags).rows
+    assert samples == generate("the cat", *flags).rows
+    assert len({tuple(sample["token_ids"]) for sample in samples}) == 3
+
+
+def test_it_ends_at_a_stop_string_or_token():
+    ids = greedy("the cat ")
+    text = TOKENIZER.decode(ids)
+    stop = next(each for each in text[1:] if each.isascii())
+    assert generate("the cat ", "--stop", "never", "--stop", stop).out == text.split(stop)[0] + "\n"
+    [found] = generate("the cat ", "--json", "--eos-token-id", ids[0]).rows
+    assert (found["token_ids"], found["finish_reason"]) == (ids[:1], "stop")
+
+
+def test_chat_uses_the_template():
+    [found] = generate("hello", "--chat", "--json").rows
+    assert TOKENIZER.decode(found["context_ids"]) == "user: hello\nassistant:"
+
+
+def test_impossible_requests_get_one_line():
+    assert "max_new_tokens" in generate("the cat", "--max-new-tokens", 500).error
+    assert "not UTF-8" in generate("-", stdin=b"caf\xe9").error

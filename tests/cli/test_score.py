@@ -1,0 +1,161 @@
+import gzip
+import math
+
+import pytest
+
+from tests.jobs.support import PAIRS, as_csv, as_jsonl, many_rows, run, save
+from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
+
+encode = tiny_tokenizer().encode
+
+
+@pytest.fixture
+def score(tmp_path):
+    def score(content, *flags, name="in.jsonl", model=None):
+        return run(
+            "score", model or tiny_checkpoint("llama"), save(tmp_path / name, content), *flags
+        )
+
+    return score
+
+
+def reference(context, continuation):
+    context_ids = encode(context) or [BOS]
+    return reference_logprobs(tiny_checkpoint("llama"), context_ids, encode(continuation))
+
+
+def test_each_row_gains_the_reference_score(score):
+    for row, given in zip(score(PAIRS).rows, PAIRS, strict=True):
+        expected = reference(given["context"], given["continuation"])
+        assert row == given | {
+            "score": {
+                "logprob": pytest.approx(expected.sum(), abs=1e-3),
+                "num_tokens": len(expected),
+                "num_bytes": len(given["continuation"].encode()),
+                "perplexity": pytest.approx(math.exp(-expected.mean()), rel=1e-3),
+                "is_greedy": False,
+                "truncated": False,
+            }
+        }
+
+
+def test_a_table_and_a_pipe_give_the_same_output(score):
+    expected = score(PAIRS).rows
+    assert score(as_csv(PAIRS, delimiter=";").encode("utf-16"), name="in.csv").rows == expected
+    for piped in (gzip.compress(as_jsonl(PAIRS).encode()), as_csv(PAIRS).encode()):
+        assert run("score", tiny_checkpoint("llama"), "-", stdin=piped).rows == expected
+
+
+def test_kinds_of_row_mix_and_keep_their_order(score):
+    choices = [" on", " the mat and the dog ran in the rain", " x"]
+    rows = [{"text": "the cat"}, {"context": "sat", "choices": choices}, {"text": ""}]
+    text, question, empty = (row["score"] for row in score(rows).rows)
+    assert text["logprob"] == pytest.approx(reference("", "the cat").sum(), abs=1e-3)
+    assert (empty["logprob"], empty["num_tokens"], empty["perplexity"]) == (0, 0, None)
+
+    expected = [reference("sat", choice).sum() for choice in choices]
+    per_byte = [logprob / len(choice) for logprob, choice in zip(expected, choices, strict=True)]
+    assert [each["logprob"] for each in question["choices"]] == pytest.approx(expected, abs=1e-3)
+    assert question["best"] == expected.index(max(expected))
+    assert question["best_per_byte"] == per_byte.index(max(per_byte)) != question["best"]
+    assert question["logprob"] == question["choices"][question["best"]]["logprob"]
+
+
+def test_per_token_arrays(score):
+    flags = ("--top-logprobs", 3, "--entropy", "--output-key", "llama")
+    found = score(PAIRS[:1], *flags).rows[0]["llama"]
+    assert (found["token_ids"], found["tokens"]) == (encode(" the mat"), ["Ġthe", "Ġmat"])
+    expected = reference("the cat sat on", " the mat")
+    assert found["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert [len(each) for each in found["top_ids"] + found["top_logprobs"]] == [3] * 4
+    assert len(found["token_entropies"]) == 2
+
+
+def test_ids_need_no_tokenizer(score):
+    model = tiny_checkpoint("llama", tokenizer=None)
+    found = score([{"context": [5, 6], "continuation": [0]}], "--tokens", model=model).rows[0]
+    expected = reference_logprobs(model, [5, 6], [0])
+    assert found["score"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert found["score"]["num_bytes"] is None
+
+
+def test_the_summary_counts_shared_tokens_once(score):
+    rows = [{"context": [5, 6, 7], "continuation": [each, 9]} for each in (10, 11)]
+    notes = score(rows).notes
+    assert "2 requests, 8 tokens asked, 5 computed" in notes
+    assert "tokens/s" in notes
+    assert "torch back end" in notes
+
+
+def test_truncation_is_reported_once_for_the_job(score, recwarn):
+    rows = [{"context": "x" * 200, "continuation": " cat"}] * 3
+    outcome = score(rows, "--batch-rows", 1)
+    assert all(row["score"]["truncated"] for row in outcome.rows)
+    assert outcome.notes.count("3 requests lost the start") == 1
+    assert not [each for each in recwarn if each.category is UserWarning]
+
+
+def test_a_bad_row_is_found_before_the_model_loads(score, tmp_path):
+    outcome = score(as_jsonl(PAIRS) + "{oops\n", model=tmp_path)
+    assert "in.jsonl: line 6: not valid JSON" in outcome.error
+    assert outcome.out == ""
+
+
+def test_bad_rows_are_reported_in_their_places(score):
+    rows = many_rows(40)
+    expected = [row["score"]["logprob"] for row in score(rows).rows]
+    bad = {
+        0: {"context": "a", "continuation": " x" * 200},
+        7: {"context": "a", "choices": [[5], [999]]},
+        8: {"text": [-1]},
+        20: {"context": "a", "continuation": ""},
+        39: {"context": [999], "continuation": "a"},
+    }
+    rows = [bad.get(index, row) for index, row in enumerate(rows)]
+    outcome = score(rows, "--skip-invalid")
+    assert "skipped 5 rows; line 1: " in outcome.notes
+    for index, row in enumerate(outcome.rows):
+        found = row.pop("score")
+        assert row == rows[index]
+        if index in bad:
+            assert found["error"].startswith(f"line {index + 1}: ")
+        else:
+            assert found["logprob"] == pytest.approx(expected[index], abs=1e-4)
+
+
+def test_a_clash_of_keys_is_refused_even_when_skipping(score):
+    error = score([{"text": "a", "score": 5}], "--skip-invalid").error
+    assert "line 1: the row already has 'score'" in error
+
+
+def test_the_table_shows_text_as_it_is(score):
+    rows = [{"context": "[bold]a\n", "choices": [" b\x1b[2J", " the"]}]
+    header, _, first, second = score(rows, "--table").out.splitlines()
+    assert header.split() == [
+        "context",
+        "scored",
+        "text",
+        "logprob",
+        "tokens",
+        "perplexity",
+        "notes",
+    ]
+    assert first.split()[:2] == ["[bold]a\\n", "b\\x1b[2J"]
+    assert second.split()[-1] == "best"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-o", "out.csv"], "outputs are .jsonl"),
+        (["-o", "no/such/out.jsonl"], "does not exist"),
+        (["--resume"], "name it with -o"),
+        (["--table", "--tokens"], "leave out"),
+        (["--text-column", "body"], "expected the columns 'body'"),
+        (["-o", "/dev/full"], "No space left on device"),
+    ],
+)
+def test_mistaken_flags_get_one_line(score, flags, message):
+    error = score(PAIRS, *flags).error
+    assert message in error
+    assert "\n" not in error
