@@ -1,0 +1,120 @@
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import pytest
+
+import logitpack
+from logitpack.integrations import ray as integration
+from logitpack.integrations.ray import score_dataset
+from tests.jobs.support import many_rows
+from tests.support.models import tiny_checkpoint
+
+HEAD = "the dog ran in the rain and " * 10  # longer than the part of a context that is sorted on
+ROWS = [row | {"context": HEAD + row["context"]} for row in many_rows(120)]
+SHUFFLED = ROWS[::3] + ROWS[1::3] + ROWS[2::3]
+
+
+@pytest.fixture(scope="module")
+def ray(tmp_path_factory):
+    """A cluster that talks to nothing but loopback."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, means loopback only
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # Ray writes files there
+        import ray
+        import ray.data
+
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        # Even with the dashboard and statistics off, this process asks clouds' metadata services.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+        patch.setattr("ray._private.accelerators.get_all_accelerator_resource_names", set)
+        ray.init(
+            address="local",
+            num_cpus=3,
+            num_gpus=0,
+            include_dashboard=False,
+            object_store_memory=200 << 20,
+            log_to_driver=False,
+        )
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        yield ray
+        ray.shutdown()
+
+
+def test_two_workers_give_the_same_scores_though_one_is_killed(ray, tmp_path, monkeypatch):
+    class Doomed(integration._Scorer):
+        """Notes the blocks that it scores. The first to finish its second block dies with it."""
+
+        blocks = 0
+
+        def __call__(self, block):
+            scored = super().__call__(block)
+            self.blocks += 1
+            if self.blocks == 2:
+                with suppress(FileExistsError):
+                    (tmp_path / "killed").touch(exist_ok=False)
+                    os.kill(os.getpid(), signal.SIGKILL)
+            with (tmp_path / f"{os.getpid()}.blocks").open("a") as log:
+                print(json.dumps(block["context"].to_pylist()), file=log)
+            time.sleep(0.3)  # leaves some blocks for a worker that was slower to start
+            return scored
+
+    monkeypatch.setattr(integration, "_Scorer", Doomed)
+    checkpoint = tiny_checkpoint("llama")
+    bad = {"id": len(ROWS), "context": "a", "continuation": ""}
+    dataset = ray.data.from_items([*SHUFFLED, bad], override_num_blocks=3)
+    scored = score_dataset(dataset, checkpoint, workers=2, tokens=True, skip_invalid=True)
+    *rows, skipped = sorted(scored.take_all(), key=lambda row: row["id"])
+
+    with logitpack.load(checkpoint) as model:
+        expected = model.score([(row["context"], row["continuation"]) for row in ROWS])
+    for row, given, score in zip(rows, ROWS, expected, strict=True):
+        assert row.pop("score")["token_logprobs"] == pytest.approx(score.token_logprobs, abs=1e-4)
+        assert row == given
+    assert "'continuation' is empty" in skipped["score"]["error"]
+
+    logs = list(tmp_path.glob("*.blocks"))
+    assert (tmp_path / "killed").exists()
+    assert len(logs) >= 2
+    blocks = {frozenset(json.loads(line)) for log in logs for line in log.read_text().splitlines()}
+    assert len(blocks) >= 4
+    assert sum(map(len, blocks)) == len({row["context"] for row in [*ROWS, bad]})
+
+
+def test_a_dataset_that_does_not_fit_is_refused_before_any_actor_starts(ray):
+    dataset = ray.data.from_items([{"text": "a", "score": 1}])
+    with pytest.raises(logitpack.InputError, match="already has 'score'"):
+        score_dataset(dataset, "unused")
+    with pytest.raises(logitpack.InputError, match="expected the columns 'body'"):
+        score_dataset(dataset, "unused", text_column="body")
+    with pytest.raises(logitpack.Error, match="needs 1 of GPU, and the cluster has 0"):
+        score_dataset(dataset, "unused", output_key="other", device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("cluster", "options", "needs", "workers"),
+    [
+        ({"CPU": 8}, {}, {}, 7),
+        ({"CPU": 8, "GPU": 2}, {}, {"GPU": 1}, 2),
+        ({"CPU": 192, "neuron_cores": 24}, {}, {"neuron_cores": 1}, 24),
+        ({"CPU": 192, "neuron_cores": 24}, {"tp_degree": 2}, {"neuron_cores": 2}, 12),
+        ({"CPU": 4, "neuron_cores": 2}, {"backend": "torch"}, {}, 3),
+    ],
+)
+def test_actors_reserve_what_the_model_runs_on(cluster, options, needs, workers):
+    reserved, definite = integration._needs(str(tiny_checkpoint("llama")), options, cluster)
+    assert reserved == {"CPU": 1} | needs
+    assert (definite["backend"] == "neuron") == ("neuron_cores" in needs)
+    assert definite["dp_degree"] == 1
+    assert integration._workers_that_fit(reserved, cluster) == workers
+
+
+def test_without_ray_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(logitpack.Error, match=r"logitpack\[ray\]"):
+        score_dataset(None, "unused")
