@@ -14,8 +14,8 @@ from pathlib import Path
 LIMIT_SECONDS = 900
 SLOW_IMPORTS = (
     "pytest",
-    "torch._dynamo",
-    "torch._export.non_strict_utils",
+    "torch.export._trace",
+    "logitpack.loading",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",

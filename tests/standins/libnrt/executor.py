@@ -58,7 +58,11 @@ class Program:
             indexings = [indexing for op in operations for indexing in _indexings(op)]
             self.highest_indices = [highest for _, highest in indexings]
             _return_also(main, end, [indices for indices, _ in indexings])
-            self.executable = _compile(str(module), self.ranks or 1)
+            self.text = str(module)
+
+    @functools.cached_property
+    def executable(self):
+        return _compile(self.text, self.ranks or 1)
 
     def slots(self):
         suffix = os.environ.get("STANDIN_ALIAS_SUFFIX", "")
@@ -170,7 +174,7 @@ def _compile(text, ranks):
     options = xla_client.CompileOptions()
     options.num_replicas = ranks
     options.device_assignment = xla_client.DeviceAssignment.create(np.arange(ranks)[:, None])
-    options.executable_build_options.debug_options.xla_backend_optimization_level = 1
+    options.executable_build_options.debug_options.xla_backend_optimization_level = 0
     return client.compile_and_load(text, xla_client.DeviceList(tuple(client.devices())), options)
 
 

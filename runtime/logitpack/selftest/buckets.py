@@ -1,0 +1,82 @@
+"""Each bucket of a model against the CPU. A compiler can get one shape wrong and the rest right."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from logitpack.backends.backend import Layout
+from logitpack.backends.blueprint import Blueprint
+from logitpack.loading import load
+from logitpack.model import Model
+from logitpack.scheduling.plan import Bucket, Plan
+from logitpack.selftest.outcome import Outcome, attempt, failed
+from logitpack.selftest.reference import Reference
+
+SMALL_LAYOUT = {"max_length": 512, "buckets": [(128, 256), 256]}
+_NEW_TOKENS = 8
+
+
+def save_small_model(folder: Path) -> None:
+    config = transformers.AutoConfig.for_model(
+        "llama",
+        vocab_size=1024,
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.06,  # large enough that a wrong mask or position shows
+    )
+    transformers.logging.disable_progress_bar()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def check(name: str, options: dict[str, Any], blueprint: Blueprint) -> Iterator[Outcome]:
+    try:
+        model = load(name, **options | {"dp_degree": 1})
+    except Exception as error:
+        yield failed("load", error)
+        return
+    with model, closing(Reference(name, options, blueprint)) as reference:
+        yield Outcome("load", "ok", str(model.info["device"]))
+        random = np.random.default_rng(0)
+        ids = random.integers(model.vocab_size, size=model.max_length + 1).tolist()
+        for bucket in blueprint.layout.buckets:
+            label = f"bucket {bucket.tokens}:{bucket.cache_rows}"
+            if span := positions_in(bucket, blueprint.layout):
+                yield attempt(label, partial(_check_span, model, ids, span, reference))
+            else:
+                yield Outcome(label, "skipped", "a lone sequence always runs in other buckets")
+        yield attempt("generation", partial(_check_generation, model, ids, reference))
+
+
+def positions_in(bucket: Bucket, layout: Layout) -> range | None:
+    """The end of a lone sequence that runs in `bucket`: if it can, after a pack that is cached."""
+    found, step = None, layout.buckets[0].tokens
+    for length in [*range(step, layout.max_length, step), layout.max_length]:
+        *earlier, last = Plan([np.zeros(length, np.int32)], [0], layout.buckets)
+        if last.bucket == bucket:
+            found = range(length - last.filled, length)
+            if earlier and last.filled == bucket.tokens:
+                break
+    return found
+
+
+def _check_span(model: Model, ids: list[int], span: range, reference: Reference) -> str:
+    source = ids[: span.stop if model.is_encoder_decoder else 1]
+    pair = (source, ids[1 : span.stop + 1])
+    return reference.compare(pair, model.score([pair])[0].token_logprobs[span.start :])
+
+
+def _check_generation(model: Model, ids: list[int], reference: Reference) -> str:
+    count = max(1, min(_NEW_TOKENS, model.max_length // 2))
+    [out] = model.generate([ids[:count]], max_new_tokens=count, eos_token_ids=[])
+    return reference.compare((ids[:count], out.token_ids.tolist()), out.token_logprobs)

@@ -1,0 +1,70 @@
+"""The CPU's answers, and how near to them a device must come."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from logitpack.backends.blueprint import Blueprint
+from logitpack.errors import Error
+from logitpack.loading import load
+from logitpack.model import Model
+from logitpack.selftest.outcome import Skip
+from logitpack_compiler.neuronx_cc import free_memory
+
+# In nats. In float32, CPUs differ from each other by 3e-3 on checkpoints with large logits.
+_FLOAT32_WORST = 1e-2
+# Rounding to 16 bits costs some models more than this. They may have a multiple of the CPU's loss.
+_HALF_MEAN = 0.05
+_TIMES_THE_CPU = 2
+
+Pair = tuple[list[int], list[int]]
+Logprobs = NDArray[np.floating]
+
+
+class Reference:
+    """The same checkpoint on the torch back end, loaded when first needed."""
+
+    def __init__(self, name: str, options: dict[str, Any], blueprint: Blueprint) -> None:
+        self._name, self._layout = name, blueprint.layout
+        self._options = {key: options[key] for key in ("revision", "adapter") if key in options}
+        weights = sum(weight.numel() for weight in blueprint.model().parameters())
+        self._entries = weights * self._layout.tp_degree
+        self._models: dict[torch.dtype, Model] = {}
+
+    def compare(self, pair: Pair, logprobs: Logprobs) -> str:
+        """`logprobs` are those of the last tokens of `pair`."""
+        expected = self._score(pair, torch.float32)[-len(logprobs) :]
+        differences = np.abs(logprobs - expected)
+        mean, worst = differences.mean(), differences.max()
+        found = f"{len(logprobs)} tokens differ from the CPU's by {mean:.1e} (mean), {worst:.1e} (worst)"
+        if self._layout.dtype == torch.float32:
+            measure, difference, limit = "worst", worst, _FLOAT32_WORST
+        else:
+            measure, difference, limit = "mean", mean, _HALF_MEAN
+            if mean > limit:
+                rounded = self._score(pair, self._layout.dtype)[-len(logprobs) :]
+                limit = max(limit, _TIMES_THE_CPU * float(np.abs(rounded - expected).mean()))
+        if not difference <= limit:
+            raise Error(f"{found}; the {measure} may be {limit:.1e}")
+        return found
+
+    def close(self) -> None:
+        for model in self._models.values():
+            model.close()
+
+    def _score(self, pair: Pair, dtype: torch.dtype) -> Logprobs:
+        if dtype not in self._models:
+            needed = self._entries * dtype.itemsize
+            if 0 < free_memory() < 1.2 * needed:
+                raise Skip(f"it ran, but a comparison needs {needed / 2**30:.0f} GiB on the host")
+            self._models[dtype] = load(
+                self._name,
+                backend="torch",
+                device="cpu",
+                dtype=dtype,
+                max_length=self._layout.max_length,
+                **self._options,
+            )
+        return self._models[dtype].score([pair])[0].token_logprobs
