@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack
 
 import torch
@@ -102,9 +102,8 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
     checkpoint = Checkpoint.whole(
         draft.family, draft.blueprint.model(), snapshot(source.state_dict()), lora
     )
-    generation = {
-        "eos_token_id": getattr(getattr(source, "generation_config", None), "eos_token_id", None)
-    }
+    defaults = getattr(source, "generation_config", None)
+    generation = {} if defaults is None else json.loads(defaults.to_json_string())
     about = {"name": source.config.name_or_path or type(model).__name__, "revision": None}
     return draft.build(origin, checkpoint, load_tokenizer(tokenizer, None), generation, about)
 
@@ -187,12 +186,13 @@ class _Draft:
             "model_limit": architecture.max_positions,
             "buckets": [list(bucket) for bucket in layout.buckets],
             "add_bos": bool(codec and codec.opening),
+            "eos_token_ids": eos_ids,
         }
         _log.info("running on the %(backend)s back end (%(device)s) in %(dtype)s", info)
         start = self.family.decoder_start
         return Model(
             Calls(session, inputs, architecture, layout.max_length, start, frozenset(eos_ids)),
-            origin,
+            replace(origin, generation_config=dict(generation)),
             info,
         )
 

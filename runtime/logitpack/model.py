@@ -46,6 +46,11 @@ class Model:
         return copy.deepcopy(self._origin.config)
 
     @property
+    def generation_config(self) -> dict[str, Any]:
+        """The contents of generation_config.json, of which `generate` applies only the EOS ids."""
+        return copy.deepcopy(self._origin.generation_config)
+
+    @property
     def info(self) -> dict[str, Any]:
         """What was loaded and how it runs, fit for JSON."""
         return copy.deepcopy(dict(self._info))

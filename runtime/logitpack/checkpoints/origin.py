@@ -3,7 +3,7 @@
 import hashlib
 import json
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ _PROBE = "A probe: 12 345, naïve  text\n\t中文 🙂"  # shows how a tokenizer
 class Origin:
     config: dict[str, Any]
     marks: tuple[str | Path, ...] = ()  # what identifies the weights: words, or files to be read
+    generation_config: dict[str, Any] = field(default_factory=dict)
 
     def opened(self, location: Location, *names: str) -> tuple["Origin", dict[str, Stored]]:
         paths = find_weight_files(location, *names)
