@@ -1,0 +1,244 @@
+"""logitpack as a back end of lm-evaluation-harness. Importing this adds `--model logitpack`.
+
+Published numbers depend on how the harness's `hf` back end turns text into tokens, so this follows
+it, quirks included, and hands the model ids.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from itertools import chain
+from typing import Any, Self
+
+import jinja2
+from lm_eval import models, utils  # noqa: F401  Built-in names load only into an empty registry.
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CacheHook, TemplateLM
+from lm_eval.api.registry import model_registry
+
+from logitpack.arguments import each_request, flag
+from logitpack.errors import InputError
+from logitpack.integrations.lm_eval.arguments import hf_max_length, open_model
+from logitpack.integrations.lm_eval.generation import Plan, Recipe
+from logitpack.integrations.lm_eval.reporting import Report, check_owner, naming, progress
+from logitpack.integrations.lm_eval.tokens import HfTokens, Ids
+from logitpack.results import Generation, Score
+
+__all__ = ["LogitpackLM"]
+
+Arguments = dict[str, Any]
+Pair = tuple[Ids, Ids] | tuple[str, str]
+
+
+class LogitpackLM(TemplateLM):  # type: ignore[misc]
+    """Takes the arguments of `hf` and of `logitpack.load`. docs/lm-eval.md lists them."""
+
+    def __init__(
+        self,
+        pretrained: Any = None,
+        *,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        truncation: bool | None = False,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: Arguments | None = None,
+        **arguments: Any,
+    ) -> None:
+        super().__init__()
+        if enable_thinking and think_end_token is None:
+            raise InputError("enable_thinking needs think_end_token, to find the answer; add it")
+        if isinstance(think_end_token, str) and think_end_token.isdecimal():
+            think_end_token = int(think_end_token)
+        self._truncation, self._think_end = bool(truncation), think_end_token
+        self._thinks = enable_thinking
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._template_args = (chat_template_args or {}) | thinking
+        add_bos = arguments.pop("add_bos", None) if add_bos_token is None else add_bos_token
+        self._add_bos = None if add_bos is None else flag("add_bos_token", add_bos)
+
+        self.model = open_model(pretrained, self._add_bos, arguments)
+        self.tokenizer = self.model.tokenizer
+        self.backend = "seq2seq" if self.model.is_encoder_decoder else "causal"
+        self._hf_length: int = arguments.get("max_length") or hf_max_length(self.model)
+        self.max_length = min(self.model.max_length, self._hf_length)
+        self._tokens = HfTokens(self.model, self._add_bos, prefix_token_id)
+        self._report = Report(self.max_length, self._hf_length)
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: Arguments, additional_config: Arguments | None = None
+    ) -> Self:
+        """The harness always sends a device and a batch size. Those in `--model_args` win."""
+        return cls(**(additional_config or {}) | arg_dict)
+
+    @classmethod
+    def create_from_arg_string(
+        cls, arg_string: str, additional_config: Arguments | None = None
+    ) -> Self:
+        return cls.create_from_arg_obj(
+            utils.simple_parse_args_string(arg_string), additional_config
+        )
+
+    @property
+    def eot_token_id(self) -> Any:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._tokens.prefix_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return str(self.tokenizer.name_or_path).replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> Ids:
+        return self._tokens.encode(string, add_special_tokens)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError("this tokenizer has no chat template; leave out --apply_chat_template")
+        options = self._template_args | {
+            "tokenize": False,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
+        }
+        try:
+            return str(self.tokenizer.apply_chat_template(chat_history, **options))
+        except jinja2.TemplateError:
+            others = [message for message in chat_history if message["role"] != "system"]
+            warnings.warn("the chat template failed, so system messages are left out", stacklevel=1)
+            return str(self.tokenizer.apply_chat_template(others, **options))
+
+    def get_model_info(self) -> dict[str, Any]:
+        info = self.model.info | {
+            "version": version("logitpack"),
+            "hf_max_length": self._hf_length,
+            "requests": dict(self._report.counts),
+        }
+        return {
+            "model_dtype": info["dtype"],
+            "model_sha": info["revision"] or "",
+            "logitpack": info,
+        }
+
+    def set_cache_hook(self, cache_hook: CacheHook) -> None:
+        super().set_cache_hook(cache_hook)
+        if getattr(cache_hook, "dbdict", None) is not None:
+            settings = [self.max_length, self.prefix_token_id, self._add_bos, self._think_end]
+            check_owner(cache_hook.dbdict, self.model, settings)
+
+    def loglikelihood(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        if self._thinks:
+            raise InputError("enable_thinking suits only tasks that generate; leave it out")
+        items, lost = [], 0
+        for request in requests:
+            context, continuation = request.args
+            if context:
+                ids, targets = self._encode_pair(context, continuation)
+                if ids and targets and self.backend == "causal":
+                    lost += ids + targets != self.tok_encode(context + continuation)
+            else:
+                ids, targets = [self.prefix_token_id], self.tok_encode(continuation, False)
+                targets = targets[targets[:1] == ids :]
+            items.append((request.args, ids, targets))
+        self._report.note(len(requests), lost_text=lost)
+        with naming(requests):
+            return self._loglikelihood_tokens(items, disable_tqdm)
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, Ids, Ids]], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        def answer(index: int, score: Score) -> None:
+            answers[index] = score.logprob, score.is_greedy
+            if (key := requests[index][0]) is not None:
+                self.cache_hook.add_partial("loglikelihood", key, answers[index])
+            bar.update()
+
+        def fit(request: tuple[Any, Ids, Ids]) -> Pair:
+            key, context, targets = request
+            if key is not None and not (context and targets):
+                return key[0], key[1]
+            if len(targets) > self.max_length:
+                raise InputError(
+                    f"the continuation has {len(targets)} tokens, but max_length is "
+                    f"{self.max_length}; raise that in --model_args"
+                )
+            room = self.max_length + (1 - len(targets) if self.backend == "causal" else 0)
+            return context[-room:], targets
+
+        pairs = each_request(fit, requests)
+        rescued = sum(isinstance(context, str) for context, _ in pairs)
+        cut = sum(
+            isinstance(kept, list) and len(kept) < len(context)
+            for (kept, _), (_, context, _) in zip(pairs, requests, strict=True)
+        )
+        self._report.note(len(pairs), rescued=rescued, truncated=cut, capped=cut)
+        answers = [(0.0, False)] * len(pairs)
+        with progress("loglikelihood", len(pairs), disable_tqdm) as bar:
+            self.model.score(pairs, on_result=answer)
+        return answers
+
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        def answer(window: int, score: Score) -> None:
+            index = owners[window]
+            found[index].append(score.logprob)
+            if len(found[index]) == sizes[index]:
+                total = math.fsum(found[index])
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[index].args, total)
+            bar.update()
+
+        documents = [self._tokens.windows(each.args[0], self.max_length) for each in requests]
+        sizes = list(map(len, documents))
+        self._report.note(len(requests), capped=sum(size > 1 for size in sizes))
+        owners = [index for index, size in enumerate(sizes) for _ in range(size)]
+        found: list[list[float]] = [[] for _ in requests]
+        with (
+            naming([requests[index] for index in owners]),
+            progress("loglikelihood_rolling", len(owners), disable_tqdm) as bar,
+        ):
+            self.model.score(chain.from_iterable(documents), on_result=answer)
+        return list(map(math.fsum, found))
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        def plan(request: Instance) -> Plan:
+            context, gen_kwargs = request.args
+            prompt = self._tokens.prompt(context, self._truncation)
+            recipe = Recipe.of(gen_kwargs, defaults, self._tokens.eos)
+            return recipe.plan(prompt, self.max_length, self.model.is_encoder_decoder)
+
+        def answer(index: int, out: Generation) -> None:
+            texts[index] = self._tokens.answer(
+                out.token_ids.tolist(), plans[index].until, self._think_end
+            )
+            self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
+            bar.update()
+
+        if not requests:
+            return []
+        defaults = self.model.generation_config or self.model.config
+        texts = [""] * len(requests)
+        with naming(requests):
+            plans = each_request(plan, requests)
+            cut = sum(each.truncated for each in plans)
+            self._report.note(len(plans), truncated=cut, capped=cut)
+            options = {name: [each.options[name] for each in plans] for name in plans[0].options}
+            with progress("generate_until", len(plans), disable_tqdm) as bar:
+                outs = self.model.generate(
+                    [each.prompt for each in plans], on_result=answer, **options
+                )
+        ends = zip(plans, outs, strict=True)
+        early = sum(each.shortened and out.finish_reason == "length" for each, out in ends)
+        self._report.note(len(plans), shortened=early)
+        return texts
+
+
+if "logitpack" not in model_registry:  # harnesses that read entry points have it already
+    model_registry.register("logitpack", target=LogitpackLM)

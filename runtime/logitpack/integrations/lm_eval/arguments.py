@@ -1,0 +1,127 @@
+"""Loads the model that `--model_args` describes, in `hf`'s words or in ours."""
+
+import os
+from typing import Any
+
+import torch
+import transformers
+from lm_eval.models.utils import resolve_max_length
+
+import logitpack
+from logitpack.errors import InputError
+from logitpack.loading import Options
+
+_OURS = {*Options.__annotations__, "revision", "tokenizer", "subfolder", "use_fast_tokenizer"}
+_RENAMED = {"peft": "adapter", "torch_dtype": "dtype"}
+# These change how `hf` works, but not what it answers. A checkpoint's own code is never run.
+_IGNORED = {
+    "attn_implementation",
+    "batch_size",
+    "logits_cache",
+    "low_cpu_mem_usage",
+    "max_batch_size",
+    "trust_remote_code",
+}
+# Refused unless switched off.
+_REMEDIES = {
+    "delta": "add the delta to the base weights, and save them",
+    "mixed_precision_dtype": "use dtype=",
+    "parallelize": "use tp_degree= or dp_degree=",
+    "softmax_dtype": "softmax is always in float32",
+    "tp_plan": "use tp_degree=",
+} | dict.fromkeys(
+    ("autogptq", "gguf_file", "gptqmodel", "load_in_4bit", "load_in_8bit"),
+    "use a checkpoint that is not quantised",
+)
+_KINDS = ("default", "causal", "seq2seq")  # what `backend` means to `hf`
+
+
+def open_model(pretrained: Any, add_bos: bool | None, arguments: dict[str, Any]) -> logitpack.Model:
+    """`pretrained` is a name, a transformers model or one of ours."""
+    options = _translated(arguments)
+    kind = options.pop("backend") if options.get("backend") in _KINDS else "default"
+    if isinstance(pretrained, logitpack.Model):
+        if options or add_bos is not None:
+            name = min(options, default="add_bos_token")
+            raise InputError(f"{name} cannot apply to a model that is loaded already; leave it out")
+        model = pretrained
+    else:
+        model = _load(pretrained, add_bos, options)
+    actual = "seq2seq" if model.is_encoder_decoder else "causal"
+    if kind not in ("default", actual):
+        raise InputError(f"backend={kind}, but this model is {actual}; leave that out")
+    if model.tokenizer is None:
+        raise InputError("lm-eval needs a tokenizer, and this model has none; add tokenizer=NAME")
+    return model
+
+
+def hf_max_length(model: logitpack.Model) -> int:
+    """The length that `hf` uses where none is given."""
+    return int(
+        resolve_max_length(transformers.AutoConfig.for_model(**model.config), model.tokenizer)
+    )
+
+
+def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
+    options = {}
+    for given, value in arguments.items():
+        name = _RENAMED.get(given, given)
+        if name in ("dtype", "softmax_dtype") and isinstance(value, str):
+            value = getattr(torch, value, value)  # as in `hf`, "float" and "half" are names too
+        if value is None or name in _IGNORED or (name, value) == ("softmax_dtype", torch.float32):
+            continue
+        if name in options:
+            raise InputError(f"{name} was given twice, under two names; keep one")
+        if name in _OURS:
+            options[name] = value
+        elif name not in _REMEDIES:
+            raise InputError(f"logitpack has no model argument {name}; see docs/lm-eval.md")
+        elif value:
+            raise InputError(f"logitpack does not support {name}={value}; {_REMEDIES[name]}")
+    # The command line sends cuda:0 when no device was chosen. It is ours too, given a GPU.
+    if options.get("device") == "cuda:0" or (
+        options.get("device") == "cpu" and options.get("backend") == "xla"
+    ):
+        del options["device"]
+    if isinstance(options.get("buckets"), int):
+        options["buckets"] = [options["buckets"]]
+    return options
+
+
+def _load(pretrained: Any, add_bos: bool | None, options: dict[str, Any]) -> logitpack.Model:
+    if pretrained is None:
+        raise InputError("no model was named; add --model_args pretrained=NAME")
+    in_memory = isinstance(pretrained, torch.nn.Module)
+    revision = options.pop("revision", None)
+    if subfolder := options.pop("subfolder", None):
+        if in_memory or not os.path.isdir(pretrained):
+            raise InputError("subfolder works only in a local folder; download the model first")
+        pretrained = os.path.join(pretrained, str(subfolder))
+
+    tokenizer, fast = options.pop("tokenizer", None), options.pop("use_fast_tokenizer", True)
+    # Without special settings, the tokenizer that `load` finds is the one that `hf` does.
+    if (add_bos is not None or not fast or in_memory) and not callable(tokenizer):
+        name = tokenizer or (pretrained.name_or_path if in_memory else pretrained)
+        tokenizer = _tokenizer(name, None if tokenizer else revision, fast, add_bos)
+    if add_bos is False:
+        options["add_bos"] = False
+    if in_memory:
+        return logitpack.from_transformers(pretrained, tokenizer, **options)
+    return logitpack.load(pretrained, revision=revision, tokenizer=tokenizer, **options)
+
+
+def _tokenizer(name: Any, revision: Any, fast: bool, add_bos: bool | None) -> Any:
+    settings = {} if add_bos is None else {"add_bos_token": add_bos}
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            name,
+            revision=str(revision or "main"),
+            use_fast=fast,
+            trust_remote_code=False,
+            **settings,
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"the tokenizer of {name!r} failed to load ({' '.join(str(error).split()):.300}); "
+            "check the name, or give another as tokenizer="
+        ) from error

@@ -1,0 +1,69 @@
+"""What a run tells its user: progress, the request at fault, and what bears on its numbers."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from tqdm import tqdm
+
+from logitpack.errors import Error
+from logitpack.model import Model
+
+# Each follows "3 of 10 requests".
+_WARNINGS = {
+    "truncated": "lost the start of their context, to fit max_length={ours}",
+    "capped": "may differ from hf's, which has max_length={theirs} where this run has {ours}; "
+    "set max_length in --model_args",
+    "shortened": "stopped generating at max_length={ours}, where hf would have gone on",
+    "lost_text": "have a token that spans the join of context and continuation, so that some of "
+    "their text is lost, as in hf; put a space at the join",
+    "rescued": "would stop hf, which finds no tokens in one of their halves; they were split as "
+    "logitpack's `score` splits text",
+}
+_OWNER = "logitpack model, version 1"  # the harness's own keys are digests
+
+
+class Report:
+    def __init__(self, max_length: int, hf_max_length: int) -> None:
+        self.counts = dict.fromkeys(_WARNINGS, 0)
+        self._lengths = {"ours": max_length, "theirs": hf_max_length}
+
+    def note(self, total: int, **counts: int) -> None:
+        if self._lengths["ours"] == self._lengths["theirs"]:  # then `hf` cuts as we do
+            counts.pop("capped", None)
+        for name, count in counts.items():
+            self.counts[name] += count
+            if count:
+                text = _WARNINGS[name].format(**self._lengths)
+                warnings.warn(f"{count} of {total} requests {text}", stacklevel=3)
+
+
+@contextmanager
+def naming(requests: Sequence[Instance]) -> Iterator[None]:
+    """Make errors name the task and the document, which the user can look up."""
+    try:
+        yield
+    except Error as error:
+        if error.request is None or not getattr(requests[error.request], "task_name", None):
+            raise
+        request = requests[error.request]
+        where = f"task {request.task_name}, document {request.doc_id}"
+        raise type(error)(f"{where}: {error.reason}") from None
+
+
+def progress(method: str, total: int, disable: bool) -> Any:
+    return tqdm(total=total, desc=f"Running {method} requests", disable=disable)
+
+
+def check_owner(cache: Any, model: Model, settings: Sequence[Any]) -> None:
+    """The harness's result cache does not record the model, and would answer for any."""
+    owner = [model.fingerprint(), model.info["dtype"], *settings]
+    if cache.setdefault(_OWNER, owner) != owner:
+        warnings.warn(
+            f"{os.path.basename(cache.filename)} holds answers from another model or other "
+            "--model_args, and they will be used as they are; give --use_cache a new path",
+            stacklevel=2,
+        )
