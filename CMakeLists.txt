@@ -9,3 +9,20 @@ add_compile_options(-Wall -Wextra)
 python_add_library(_scheduler MODULE USE_SABI 3.11 WITH_SOABI
   kernels/scheduler/module.c kernels/scheduler/plan.c kernels/scheduler/sort.c)
 install(TARGETS _scheduler DESTINATION logitpack/scheduling)
+
+# The CPU kernels are optional: without them, the torch back end uses PyTorch's.
+find_package(OpenMP COMPONENTS C)
+if(OpenMP_C_FOUND AND CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME STREQUAL "Linux"
+    AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set(flags_avx2 -mavx2 -mfma)
+  set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw)
+  foreach(isa avx2 avx512)
+    python_add_library(_kernels_${isa} MODULE USE_SABI 3.11 WITH_SOABI
+      kernels/cpu/module.c kernels/cpu/attention.c kernels/cpu/linear.c kernels/cpu/rows.c)
+    target_compile_options(_kernels_${isa} PRIVATE -O3 -ffp-contract=fast ${flags_${isa}})
+    target_compile_definitions(_kernels_${isa} PRIVATE MODULE_INIT=PyInit__kernels_${isa})
+    # GCC's OpenMP library is the one that PyTorch loads, so both use the same threads.
+    target_link_libraries(_kernels_${isa} PRIVATE OpenMP::OpenMP_C m)
+    install(TARGETS _kernels_${isa} DESTINATION logitpack/backends/eager)
+  endforeach()
+endif()

@@ -10,7 +10,7 @@ from logitpack.backends.blueprint import Blueprint
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.device import Device
 from logitpack.backends.eager.backend import EagerBackend
-from logitpack.backends.eager.operations import Operations
+from logitpack.backends.eager.native import best_operations
 from logitpack.errors import Error, InputError
 
 BACKENDS = ("torch", "xla", "neuron", "torch-neuronx")
@@ -34,7 +34,7 @@ def start(blueprint: Blueprint, device: torch.device | None, cache_dir: CacheDir
     model, layout = blueprint.model(), blueprint.layout
     if device is None:
         return CompiledBackend(model, layout, _compiled_device(blueprint, cache_dir))
-    return EagerBackend(Operations(model, device), layout)
+    return EagerBackend(best_operations(model, device), layout)
 
 
 def _torch_device(asked: str | torch.device | None) -> torch.device:

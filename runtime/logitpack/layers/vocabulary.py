@@ -96,10 +96,15 @@ def summarise(logits: Tensor, top_k: int) -> Summary:
     below = logits - peak
     weights = torch.exp(below)
     sums = [weights.sum(-1, keepdim=True), (weights * below).sum(-1, keepdim=True)]
-    moments, best = torch.cat([peak, *sums], 1), best.to(torch.int32)
+    first = Summary(torch.cat([peak, *sums], 1), peak, best.to(torch.int32))
+    return with_runners_up(first, logits, top_k)
+
+
+def with_runners_up(first: Summary, logits: Tensor, top_k: int) -> Summary:
+    moments, peak, best = first
     runners_up = min(top_k, logits.shape[1]) - 1
     if runners_up == 0:
-        return Summary(moments, peak, best)
+        return first
     ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
     rest, rest_ids = torch.where(ids == best, HIDDEN, logits).topk(runners_up)
     return Summary(moments, torch.cat([peak, rest], 1), torch.cat([best, rest_ids.int()], 1))

@@ -55,7 +55,7 @@ def _step(
 
     def run() -> tuple[Reduction, Floats | None]:
         forwards.step(step)
-        if not keep_logits and all(stream.prompt.sampling.is_argmax for stream in live):
+        if not keep_logits and all(stream.takes_argmax for stream in live):
             return forwards.backend.reduce(_NONE, _NONE, top_k), None
         logits = forwards.backend.logits()
         return reduce_logits(logits, _NONE, _NONE, top_k), logits.numpy()

@@ -46,8 +46,7 @@ class Runner:
 
     def __init__(self, backend: Backend, layout: Layout) -> None:
         self._backend, self._forwards = backend, Forwards(backend, layout)
-        self._run = self._forwards.worker.run
-        self._clear = partial(self._run, backend.clear)
+        self._clear = partial(self._forwards.worker.run, backend.clear)
 
     @property
     def description(self) -> str:
@@ -58,10 +57,12 @@ class Runner:
         return replace(self._forwards.stats, compilations=self._backend.compilations)
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._run(partial(self._backend.load, weights))
+        self._forwards.worker.wait()
+        self._backend.load(weights)
 
     def prepare(self, generate: bool) -> None:
-        self._run(partial(self._backend.prepare, generate))
+        self._forwards.worker.wait()  # and work here, where Ctrl-C can stop a long compile
+        self._backend.prepare(generate)
 
     def read(self, reader: Reader, requests: Sequence[Request]) -> Results[Values]:
         return isolated(partial(read, self._forwards, reader), requests, self._clear)

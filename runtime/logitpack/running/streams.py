@@ -18,6 +18,7 @@ class Prompt:
     source: Ids | None  # what the encoder is fed
     budget: int
     eos_ids: frozenset[int]
+    least: int = 0  # tokens drawn before an EOS may be
     stops: Callable[[Sequence[int], int], bool] | None  # given all ids, and how many are new
     sampling: Sampling
     seed: tuple[int, ...]
@@ -39,7 +40,14 @@ class Stream:
         self._predictions: list[tuple[np.ndarray, ...]] = []
         self._logits: list[Floats] = []
 
+    @property
+    def takes_argmax(self) -> bool:
+        return self.prompt.sampling.is_argmax and len(self._predictions) >= self.prompt.least
+
     def choose(self, logits: Floats) -> int:
+        if len(self._predictions) < self.prompt.least:
+            logits = logits.copy()
+            logits[[eos for eos in self.prompt.eos_ids if 0 <= eos < len(logits)]] = -np.inf
         return self.prompt.sampling.choose(logits, self.ids, self._random)
 
     def add(

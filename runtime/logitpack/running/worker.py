@@ -33,6 +33,10 @@ class Worker:
             for future in running:
                 future.cancel()
 
+    def wait(self) -> None:
+        """For a job that an interrupted call left running."""
+        self.run(lambda: None)
+
     def close(self) -> None:
         if self._thread:
             self._thread.shutdown()

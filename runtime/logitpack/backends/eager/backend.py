@@ -134,7 +134,7 @@ class EagerBackend:
     def close(self) -> None:
         self._taps, self._memory = {}, []
         self._cache = self._pool = self._allocate(0)
-        self._model.to("meta")
+        del self._operations, self._model
 
     def _run(
         self,

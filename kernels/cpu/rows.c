@@ -1,0 +1,69 @@
+/* The kernels that treat each row on its own. */
+#include <math.h>
+
+#include "vector.h"
+
+enum { WORTH_THREADS = 1 << 15 }; /* floats; below this, waking a thread costs more than it saves */
+
+void norm(const Norm *job, int threads) {
+    int64_t width = job->width;
+#pragma omp parallel for num_threads(threads) if (job->rows * width > WORTH_THREADS)
+    for (int64_t row = 0; row < job->rows; row++) {
+        const float *x = job->x + row * width;
+        Floats sum = {0}, squares = {0};
+        if (job->bias)
+            for (int64_t i = 0; i < width; i += LANES) sum += load_some(x + i, width - i, 0);
+        float mean = sum_lanes(sum) / width;
+        for (int64_t i = 0; i < width; i += LANES) {
+            Floats centred = load_some(x + i, width - i, mean) - mean;
+            squares += centred * centred;
+        }
+        float scale = 1 / sqrtf(sum_lanes(squares) / width + job->eps);
+        float *restrict y = job->y + row * width;
+        for (int64_t i = 0; i < width; i++)
+            y[i] = (x[i] - mean) * scale * job->weight[i] + (job->bias ? job->bias[i] : 0);
+    }
+}
+
+void store_rows(const Heads *key, const float *value, const int32_t *rows, float *store,
+                int threads) {
+    int64_t width = key->heads * key->head_dim;
+#pragma omp parallel for num_threads(threads) if (key->tokens * width > WORTH_THREADS)
+    for (int64_t token = 0; token < key->tokens; token++) {
+        float *row = store + rows[token] * 2 * width;
+        for (int64_t head = 0; head < key->heads; head++)
+            rotate(key, token, head, row + head * key->head_dim);
+        memcpy(row + width, value + token * width, width * sizeof(float));
+    }
+}
+
+void summarise(const float *logits, int64_t rows, int64_t columns, float *moments, int32_t *best,
+               int threads) {
+#pragma omp parallel for num_threads(threads) if (rows * columns > WORTH_THREADS)
+    for (int64_t row = 0; row < rows; row++) {
+        const float *x = logits + row * columns;
+        Floats peaks = all(-INFINITY), sum = {0}, weighted = {0};
+        Ints places = {0};
+        for (int64_t i = 0; i < columns; i += LANES) {
+            Floats next = load_some(x + i, columns - i, -INFINITY);
+            Ints higher = next > peaks;
+            peaks = choose(higher, next, peaks);
+            places = (higher & (int32_t)i) | (~higher & places);
+        }
+        float peak = peaks[0];
+        best[row] = places[0];
+        for (int lane = 1; lane < LANES; lane++)
+            if (peaks[lane] > peak || (peaks[lane] == peak && places[lane] + lane < best[row]))
+                peak = peaks[lane], best[row] = places[lane] + lane;
+
+        for (int64_t i = 0; i < columns; i += LANES) {
+            Floats below = load_some(x + i, columns - i, HIDDEN) - peak;
+            Floats weight = exponential(below);
+            sum += weight;
+            weighted += weight * below;
+        }
+        moments[3 * row] = peak;
+        moments[3 * row + 1] = sum_lanes(sum);
+        moments[3 * row + 2] = sum_lanes(weighted);
+    }
+}
