@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack
@@ -17,7 +18,7 @@ from logitpack.calls.session import Session
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.lora import checked_config
-from logitpack.checkpoints.memory import snapshot
+from logitpack.checkpoints.memory import lora_config_of, snapshot
 from logitpack.checkpoints.origin import Origin
 from logitpack.errors import InputError
 from logitpack.families import Family, describe
@@ -79,6 +80,8 @@ def load(
     location = Location(name, revision, "config.json")
     origin = Origin(location.read_json("config.json"))
     draft = _Draft.of(origin.config, options)  # refuses what it can before any large download
+    if adapter is None and location.folder and location.find("adapter_config.json"):
+        warnings.warn(f"the adapter in {name} is left out; adapter= applies it", stacklevel=2)
     origin, tensors = origin.opened(location, "model.safetensors", "pytorch_model.bin")
     checkpoint = Checkpoint(draft.family, draft.blueprint.model(), tensors)
     generation = location.read_json("generation_config.json")
@@ -95,10 +98,7 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
     source: Any = model
     origin = Origin(json.loads(source.config.to_json_string(use_diff=False))).changed()
     draft = _Draft.of(origin.config, options)
-    adapters = list(getattr(source, "peft_config", {}).values())
-    if len(adapters) > 1:
-        raise InputError("this model has several adapters; delete all but one, or merge them")
-    lora = checked_config(adapters[0]) if adapters else None
+    lora = lora_config_of(model)
     checkpoint = Checkpoint.whole(
         draft.family, draft.blueprint.model(), snapshot(source.state_dict()), lora
     )

@@ -88,12 +88,24 @@ VARIANTS = {
         "llama",
         _scaled(rope_type="yarn", mscale=1.5, mscale_all_dim=0.5, beta_fast=8, **_STRETCH),
     ),
+    "llama-yarn-unrounded": (
+        "llama",
+        _scaled(rope_type="yarn", truncate=False, attention_factor=1.3, beta_fast=2, **_STRETCH),
+    ),
+    "llama-dynamic": ("llama", _scaled(rope_type="dynamic", factor=3.0)),
+    "mistral-alternating": (
+        "mistral",
+        {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8},
+    ),
+    "qwen3-biased": ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
+    "olmo2-biased": ("olmo2", {"attention_bias": True, "num_key_value_heads": 3}),
     "gemma3-scaled": (
         "gemma3_text",
         _scaled(rope_type="linear", factor=8.0) | {"final_logit_softcapping": 4.0},
     ),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
     "gpt_neox-serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "gpt_neox-20b": ("gpt_neox", {"hidden_act": "gelu_fast", "rotary_pct": 0.5}),
     "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 20}),
     "phi3-longrope": (
         "phi3",

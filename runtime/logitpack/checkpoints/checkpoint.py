@@ -3,7 +3,6 @@
 import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -19,7 +18,8 @@ _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Constants that transformers used to save, an unused T5 table, and the value head of TRL.
 _NOT_WEIGHTS = re.compile(
     r".*\.(attn|attention)\.(bias|masked_bias|causal_mask|embed_positions)"
-    r"|.*rotary_emb\w*\.\w*inv_freq|.*EncDecAttention\.relative_attention_bias\.weight|v_head\..*"
+    r"|.*rotary_emb\w*\.\w*inv_freq|.*EncDecAttention\.relative_attention_bias\.weight"
+    r"|.*decoder\.version|v_head\..*"
 )
 
 
@@ -48,7 +48,8 @@ class Checkpoint:
         self._adapter = Adapter()
         self._tensors = self._renamed(tensors)
         head, embedding = (self._sources[f"{m}.weight"][0] for m in ("head", "embedding.tokens"))
-        # A head that is stored and differs is used, whatever the config says, as transformers does.
+        self._embedding = embedding
+        # A stored head that differs is used, whatever the config says, as in transformers 5.
         if family.tied and not _differ(self._tensors.get(head), self._tensors.get(embedding)):
             self._ties = {head: embedding}
             if head in self._tensors:
@@ -69,8 +70,9 @@ class Checkpoint:
     ) -> Self:
         """From a state dict that may hold an adapter beside its base model."""
         base, adapter = split_adapter(tensors, lora_config)
-        checkpoint = cls(family, model, base)
-        checkpoint._adapter = checkpoint._checked(adapter or Adapter())
+        adapter = adapter or Adapter()
+        checkpoint = cls(family, model, {**adapter.replacements, **base})  # trained biases are both
+        checkpoint._adapter = checkpoint._checked(adapter)
         return checkpoint
 
     def weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
@@ -92,12 +94,17 @@ class Checkpoint:
         self, tensors: Mapping[str, Stored], lora_config: Mapping[str, Any] | None
     ) -> tuple[Self, list[str]]:
         """The checkpoint with these tensors or this adapter, and which of our weights differ."""
-        base, adapter = split_adapter(tensors, lora_config or self._adapter.config)
+        config = self._adapter.config if lora_config is None else lora_config
+        base, adapter = split_adapter(tensors, config)
+        if adapter is None and lora_config is not None:
+            raise InputError("the adapter has no lora_A or lora_B weights; check how it was saved")
         other = copy.copy(self)
         replaced = self._renamed(base, self._ties)
         other._tensors = self._tensors | replaced
         changed = {*replaced, *(head for head, tied in self._ties.items() if tied in replaced)}
-        if adapter is not None:
+        if adapter is None:  # these values are final: they may have the adapter merged in already
+            other._adapter = self._adapter.without(changed)
+        else:
             other._adapter = self._checked(adapter)
             changed |= self._adapter.names | other._adapter.names
         for name in changed:  # now, while a fault still leaves the model as it was
@@ -117,7 +124,7 @@ class Checkpoint:
         return tensor + change.delta(name not in self._outputs_first) if change else tensor
 
     def _rename(self, name: str) -> str:
-        module, _, kind = name.removeprefix("_orig_mod.").rpartition(".")  # from torch.compile
+        module, _, kind = name.rpartition(".")
         module = module.removeprefix(f"{self._family.prefix}.")
         return f"{self._family.synonyms.get(module, module)}.{kind}"
 
@@ -150,13 +157,19 @@ class Checkpoint:
             self._check_shape(
                 name, shape if name in self._outputs_first else shape[::-1], f"LoRA for {name}"
             )
-        return replace(adapter, changes=changes, replacements=self._renamed(adapter.replacements))
+        adapter = Adapter(adapter.config, changes, self._renamed(adapter.replacements))
+        if self._family.architecture.encoder and self._embedding in adapter.names:
+            raise InputError(
+                "the adapter changes the embedding, which PEFT does apart for the encoder and the "
+                "decoder; merge it with PEFT's merge_and_unload, and load the result"
+            )
+        return adapter
 
     def _check_shape(self, name: str, shape: tuple[int, ...], label: str) -> None:
         if shape != self._shapes[name]:
             raise InputError(
-                f"{label} has shape {list(shape)}, but the config gives {list(self._shapes[name])}; "
-                "use weights and a config of the same model"
+                f"{label} has shape {list(shape)}, but the config gives "
+                f"{list(self._shapes[name])}; use weights and a config of the same model"
             )
 
 

@@ -1,5 +1,6 @@
 """The tensors in weight files, each read only when it is asked for."""
 
+import hashlib
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from logitpack.checkpoints.location import Location
@@ -25,80 +26,95 @@ class Stored:
         return cls(tuple(tensor.shape), lambda: tensor)
 
 
-def find_weight_files(location: Location, *names: str) -> list[Path]:
+class WeightFile:
+    """It is read again for later adapters, so it must stay as it was when the model was loaded."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._stamp = self._current_stamp()
+
+    def tensors(self) -> dict[str, Stored]:
+        try:
+            return self._safetensors() if self.path.suffix == ".safetensors" else self._pickled()
+        except InputError:
+            raise
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{self.path} is damaged or holds more than tensors, and pickled code is never "
+                "run; save the weights as safetensors"
+            ) from None
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise InputError(
+                f"{self.path} is damaged or unreadable ({error!r:.100}); copy or download it again"
+            ) from error
+
+    def digest(self) -> str:
+        self._check_unchanged()
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def _safetensors(self) -> dict[str, Stored]:
+        def read(name: str) -> Tensor:
+            self._check_unchanged()
+            # Mapped anew for each tensor, so that its pages are let go with it.
+            with safe_open(self.path, "pt") as file:
+                tensor: Tensor = file.get_tensor(name)
+            return tensor
+
+        with safe_open(self.path, "pt") as file:
+            names = file.keys()
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        return {name: Stored(shape, partial(read, name)) for name, shape in shapes.items()}
+
+    def _pickled(self) -> dict[str, Stored]:
+        contents = torch.load(
+            self.path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path)
+        )
+        if not isinstance(contents, dict) or not all(
+            isinstance(name, str) and torch.is_tensor(each) for name, each in contents.items()
+        ):
+            raise InputError(f"{self.path} is not a state dict; save it with save_pretrained")
+
+        def read(name: str) -> Tensor:
+            self._check_unchanged()
+            tensor: Tensor = contents[name].detach()
+            return tensor
+
+        return {name: Stored(tuple(contents[name].shape), partial(read, name)) for name in contents}
+
+    def _current_stamp(self) -> tuple[int, int] | None:
+        status = self.path.stat() if self.path.exists() else None
+        return (status.st_size, status.st_mtime_ns) if status else None
+
+    def _check_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise Error(f"{self.path} has changed since the model was loaded; load the model again")
+
+
+def find_weight_files(location: Location, *names: str) -> list[WeightFile]:
     """The first of `names` that exists, whole or in shards."""
     for name in names:
         if path := location.find(name):
-            return [path]
-        if shards := location.read_json(f"{name}.index.json").get("weight_map"):
-            return [_shard(location, shard) for shard in sorted(set(shards.values()))]
+            return [WeightFile(path)]
+        if index := location.read_json(f"{name}.index.json"):
+            shards = index.get("weight_map")
+            if not isinstance(shards, dict):
+                raise InputError(f"{name}.index.json has no weight_map; save the checkpoint again")
+            return [_shard(location, shard) for shard in sorted(set(map(str, shards.values())))]
     raise InputError(f"{location.name} has no {' or '.join(names)}; save it with save_pretrained")
 
 
-def open_weight_files(paths: list[Path]) -> dict[str, Stored]:
+def all_tensors(files: list[WeightFile]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
-    for path in paths:
-        opened = _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
-        for name in opened.keys() & tensors.keys():
-            raise InputError(f"{name} is in more than one shard; save the checkpoint again")
-        tensors |= opened
+    for own in (file.tensors() for file in files):
+        if repeated := own.keys() & tensors.keys():
+            raise InputError(f"{min(repeated)} is in two shards; save the checkpoint again")
+        tensors |= own
     return tensors
 
 
-def stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
-
-
-def _shard(location: Location, name: str) -> Path:
+def _shard(location: Location, name: str) -> WeightFile:
     path = location.find(name) if Path(name).name == name else None
     if path is None:
         raise InputError(f"{location.name} lacks the shard {name}; copy or download it again")
-    return path
-
-
-def _open_safetensors(path: Path) -> dict[str, Stored]:
-    opened_as = stamp(path)
-
-    def read(name: str) -> Tensor:
-        _check_unchanged(path, opened_as)
-        # Mapped anew for each tensor, so that its pages are let go with it.
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
-
-    try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            return {
-                n: Stored(tuple(file.get_slice(n).get_shape()), partial(read, n)) for n in names
-            }
-    except SafetensorError as error:
-        raise InputError(f"{path} is damaged ({error}); copy or download it again") from None
-
-
-def _open_pickle(path: Path) -> dict[str, Stored]:
-    opened_as = stamp(path)
-    try:
-        contents = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"{path} is damaged or holds more than tensors, and pickled code is never run; "
-            "save the weights as safetensors"
-        ) from None
-    except (EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
-        raise InputError(f"{path} is damaged ({error!r:.80}); copy or download it again") from None
-    if not isinstance(contents, dict) or not all(map(torch.is_tensor, contents.values())):
-        raise InputError(f"{path} is not a state dict; save the model with save_pretrained")
-
-    def read(name: str) -> Tensor:
-        _check_unchanged(path, opened_as)
-        tensor: Tensor = contents[name].detach()
-        return tensor
-
-    return {name: Stored(tuple(each.shape), partial(read, name)) for name, each in contents.items()}
-
-
-def _check_unchanged(path: Path, opened_as: tuple[int, int]) -> None:
-    if not path.exists() or stamp(path) != opened_as:
-        raise Error(f"{path} has changed since the model was loaded; load the model again")
+    return WeightFile(path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ class Location:
             )
         self.name, self.revision = os.fspath(name), None if revision is None else str(revision)
         path = Path(self.name).expanduser()
-        self.folder = path.resolve() if path.is_dir() else None
+        self.folder = path.resolve() if self.name and path.is_dir() else None
         if path.is_file():
             raise InputError(f"{self.name} is a file; give the folder that holds it")
         if self.folder is None and (isinstance(name, os.PathLike) or self.name[:1] in "./~"):
@@ -47,6 +48,8 @@ class Location:
         path = self.find(filename)
         try:
             contents = json.loads(path.read_bytes()) if path else {}
+        except OSError as error:
+            raise InputError(f"{path} cannot be read ({error.strerror}); check it") from None
         except ValueError as error:
             raise InputError(f"{path} is not valid JSON ({error}); mend or replace it") from None
         if not isinstance(contents, dict):
@@ -54,9 +57,9 @@ class Location:
         return contents
 
     def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
-        pinned = len(self.revision or "") == 40
+        pinned = re.fullmatch("[0-9a-f]{40}", self.revision or "")
         try:
             if pinned and (
                 known := try_to_load_from_cache(self.name, filename, revision=self.revision)
@@ -64,11 +67,11 @@ class Location:
                 return Path(known) if isinstance(known, str) else None  # else known to be absent
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except errors.LocalEntryNotFoundError as error:
-            if pinned and _is_offline():  # as in transformers, the cache then is the repository
+            if pinned and constants.HF_HUB_OFFLINE:  # the cache then is the repository
                 return None
             raise Error(
                 f"{self.name} is not a folder, and its {filename} could not be fetched from the "
-                "hub; check the name and the network, or set HF_HUB_OFFLINE=1 to use the cache alone"
+                "hub; check the name and network, or set HF_HUB_OFFLINE=1 to use the cache alone"
             ) from error
         except errors.EntryNotFoundError:
             return None
@@ -79,9 +82,8 @@ class Location:
                 f"{self.name!r} is neither a folder nor a hub repository that you can read "
                 f"({str(error).strip().splitlines()[0]}); check the name, or log in if it is gated"
             ) from error
-
-
-def _is_offline() -> bool:
-    from huggingface_hub import constants
-
-    return bool(constants.HF_HUB_OFFLINE)
+        except OSError as error:
+            raise Error(
+                f"{filename} of {self.name} could not be downloaded ({error}); "
+                "check the disk and the network"
+            ) from error

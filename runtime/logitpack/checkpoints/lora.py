@@ -1,7 +1,8 @@
 """PEFT's LoRA adapters, which are merged into the weights as those are read."""
 
+import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,18 +11,16 @@ from torch import Tensor
 from logitpack.checkpoints.files import Stored
 from logitpack.errors import InputError
 
-_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.(?!weight$)[^.]+)?(?:\.weight)?")
-_SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
-_VARIANTS = (
-    "alora_invocation_tokens",
-    "arrow_config",
-    "layer_replication",
-    "lora_bias",
-    "target_parameters",
-    "trainable_token_indices",
-    "use_bdlora",
-    "use_dora",
-    "use_qalora",
+# In memory, though not in files, names also have the adapter's own name.
+_OWNER = r"(?:\.(?!weight$|bias$)(?P<owner>[^.]+))?"
+_FACTOR = re.compile(rf"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB]){_OWNER}(?:\.weight)?")
+_TRAINED_COPY = re.compile(rf"\.modules_to_save{_OWNER}")
+_FROZEN = re.compile(r"\.(base_layer|original_module)\b")
+
+# Settings that switch on a variant, which PEFT names use_x or x_config as a rule.
+_VARIANT = re.compile(
+    r"use_(?!rslora$).*|(?!eva_|megatron_|runtime_).*_config|alora_invocation_tokens"
+    r"|layer_replication|lora_bias|target_parameters|trainable_token_indices"
 )
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # others alter the base model
 
@@ -49,78 +48,97 @@ class Adapter:
     def names(self) -> set[str]:
         return {*self.changes, *self.replacements}
 
+    def without(self, names: Container[str]) -> "Adapter":
+        changes = {name: each for name, each in self.changes.items() if name not in names}
+        replacements = {name: each for name, each in self.replacements.items() if name not in names}
+        return Adapter(self.config, changes, replacements)
+
 
 def split_adapter(
     tensors: Mapping[str, Stored], config: Mapping[str, Any] | None
 ) -> tuple[dict[str, Stored], Adapter | None]:
     """Separate the base model's tensors, under their own names, from the adapter's."""
-    factors: dict[str, dict[str, Tensor]] = {}
-    others = {}
-    for given, stored in tensors.items():
-        name = given.removeprefix("base_model.model.")
-        if not (match := _FACTOR.fullmatch(name)):
-            others[name] = stored
-        elif match[3] in factors.setdefault(match[1], {}):
-            raise InputError(f"{match[1]} has several adapters; pass the tensors of one")
-        else:
-            factors[match[1]][match[3]] = stored.read().clone()
-    if not factors:
+    others = {_unwrapped(name): stored for name, stored in tensors.items()}
+    matches = [match for name in others if (match := _FACTOR.fullmatch(name))]
+    if not matches:
         return others, None
     if config is None:
         raise InputError("these are LoRA weights, whose scale is unknown; pass lora_config= too")
+    if len({match["owner"] for match in matches}) > 1:
+        raise InputError("these are the weights of several adapters; pass those of one")
 
+    # An adapter's tensors are copied, so that training may overwrite its file.
+    factors: dict[str, dict[str, Tensor]] = {}
+    for match in matches:
+        factors.setdefault(match["module"], {})[match["side"]] = others.pop(match[0]).read().clone()
     base, replacements = {}, {}
     for name, stored in others.items():
-        plain = re.sub(r"\.(base_layer|original_module)\b", "", _SAVED_COPY.sub("", name))
-        if ".original_module." not in name and _is_trained_whole(plain, config):
+        plain = _FROZEN.sub("", _TRAINED_COPY.sub("", name))
+        if _is_trained_whole(name, config):
             replacements[plain] = Stored.of(stored.read().clone())
         else:
             base[plain] = stored
-    changes = {
-        f"{module}.weight": _change(module, pair, config) for module, pair in factors.items()
-    }
+    changes = {f"{name}.weight": _change(name, pair, config) for name, pair in factors.items()}
     return base, Adapter(config, changes, replacements)
 
 
 def checked_config(config: Any) -> dict[str, Any]:
     """`config` is a `peft.LoraConfig` or the contents of adapter_config.json."""
     config = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(config, Mapping) or not {"r", "lora_alpha"} <= config.keys():
-        kind = config.get("peft_type") if isinstance(config, Mapping) else type(config).__name__
-        raise InputError(f"only LoRA adapters, with r and lora_alpha, are supported, not {kind}")
-    unusual = [key for key in _VARIANTS if config.get(key)]
-    if config.get("peft_type", "LORA") != "LORA":
-        unusual.append("peft_type")
+    if not isinstance(config, Mapping):
+        raise InputError(f"expected a LoraConfig or a dict, not {type(config).__name__}")
+    unusual = [key for key in config if config[key] and _VARIANT.fullmatch(str(key))]
     if config.get("init_lora_weights") not in _PLAIN_STARTS:
         unusual.append("init_lora_weights")
-    for key in unusual:
+    if config.get("peft_type", "LORA") != "LORA":
+        unusual.append("peft_type")
+    if unusual:
         raise InputError(
-            f"the adapter sets {key} = {config[key]!r}, and only plain LoRA is supported; "
-            "merge it with PEFT's merge_and_unload, and load the result"
+            f"the adapter sets {unusual[-1]} = {config[unusual[-1]]!r}, and only plain LoRA is "
+            "supported; merge it with PEFT's merge_and_unload, and load the result"
         )
-    return dict(config)
+    return copy.deepcopy(dict(config))
+
+
+def _unwrapped(name: str) -> str:
+    """Without what torch.compile and PEFT put before a name."""
+    return name.replace("_orig_mod.", "").removeprefix("base_model.model.")
 
 
 def _is_trained_whole(name: str, config: Mapping[str, Any]) -> bool:
-    if name.endswith(".bias") and config.get("bias", "none") != "none":
+    if ".original_module." in name:
+        return False
+    trains_biases = config.get("bias", "none") != "none"
+    if _TRAINED_COPY.search(name) or (trains_biases and name.endswith(".bias")):
         return True
-    return any(f"{module}." in name for module in config.get("modules_to_save") or ())
+    modules = list(config.get("modules_to_save") or ())
+    if modules and config.get("ensure_weight_tying"):  # the head then follows a trained embedding
+        modules += ["lm_head", "embed_out"]
+    return any(f"{module}." in name for module in modules)  # early PEFT matched any ending
 
 
 def _change(module: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]) -> Change:
-    def setting(key: str, patterns: str) -> float:
-        for pattern, value in (config.get(patterns) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return float(value)
-        return float(config[key])
-
     if len(pair) < 2:
         raise InputError(f"{module} needs both lora_A and lora_B; pass the whole adapter")
-    down, up, rank = pair["A"], pair["B"], setting("r", "rank_pattern")
-    if down.ndim != 2 or up.ndim != 2 or not len(down) == up.shape[1] == rank:
+    down, up, rank = pair["A"], pair["B"], _setting(module, config, "r", "rank_pattern")
+    if down.ndim != 2 or up.ndim != 2 or not 0 < len(down) == up.shape[1] == rank:
         raise InputError(
             f"{module} has LoRA factors of {list(down.shape)} and {list(up.shape)}, but the "
             f"adapter's config gives rank {rank:g}; pass the config that it was trained with"
         )
-    alpha = setting("lora_alpha", "alpha_pattern")
+    alpha = _setting(module, config, "lora_alpha", "alpha_pattern")
     return Change(down, up, alpha / (rank**0.5 if config.get("use_rslora") else rank))
+
+
+def _setting(module: str, config: Mapping[str, Any], key: str, exceptions: str) -> float:
+    """The first exception whose pattern ends the module's name, else the general setting."""
+    try:
+        for pattern, value in (config.get(exceptions) or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return float(value)
+        return float(config[key])
+    except (AttributeError, KeyError, TypeError, ValueError, re.error):
+        raise InputError(
+            f"the adapter's config must give a number as {key}, and any {exceptions} must map "
+            "regular expressions to numbers; pass the config that it was trained with"
+        ) from None

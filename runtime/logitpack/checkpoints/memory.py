@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.lora import checked_config
 from logitpack.errors import InputError
 
 
@@ -14,14 +16,41 @@ def snapshot(state_dict: Any) -> dict[str, Stored]:
     """Copy to the host, so that further training changes nothing here. Tied tensors stay one."""
     if not isinstance(state_dict, Mapping):
         raise InputError(f"expected a dict of tensors by name, not {type(state_dict).__name__}")
+    # All are held at once: a lazy mapping, such as NumPy's, could give two the same address.
+    originals = {name: _as_tensor(name, value) for name, value in state_dict.items()}
     copies: dict[tuple[Any, ...], Stored] = {}
     tensors = {}
-    for name, value in state_dict.items():
-        tensor = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor) or tensor.is_meta:
-            raise InputError(f"{name!r} must be a name with a tensor that holds data")
+    for name, tensor in originals.items():
         place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if place not in copies:
-            copies[place] = Stored.of(tensor.detach().to("cpu", copy=True))
+            copies[place] = Stored.of(tensor.to("cpu", copy=True))
         tensors[name] = copies[place]
     return tensors
+
+
+def lora_config_of(model: torch.nn.Module) -> dict[str, Any] | None:
+    """That of the one adapter which a PEFT model applies on top of its weights, if any."""
+    configs = list(getattr(model, "peft_config", {}).values())
+    if len(configs) > 1:
+        raise InputError("this model has several adapters; delete all but one, or merge them")
+    for state, meaning in (("merged", "merged in"), ("disable_adapters", "disabled")):
+        if configs and any(getattr(module, state, None) is True for module in model.modules()):
+            raise InputError(
+                f"this model's adapter is {meaning}, which its weights do not show; "
+                "undo that, or remove the adapter with PEFT's unload"
+            )
+    return checked_config(configs[0]) if configs else None
+
+
+def _as_tensor(name: Any, value: Any) -> Tensor:
+    if isinstance(value, np.ndarray) and value.dtype in (np.float16, np.float32, np.float64):
+        value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+    # A subclass may be sharded or quantised, with its values elsewhere.
+    plain = type(value) in (Tensor, torch.nn.Parameter)
+    if not isinstance(name, str) or not plain or value.is_meta or value.layout != torch.strided:
+        raise InputError(
+            f"{name!r} must be a name with a plain tensor that holds all its data; "
+            "gather or dequantise the weights first"
+        )
+    tensor: Tensor = value.detach()
+    return tensor

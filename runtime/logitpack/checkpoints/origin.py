@@ -4,10 +4,9 @@ import hashlib
 import json
 import uuid
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from logitpack.checkpoints.files import Stored, find_weight_files, open_weight_files
+from logitpack.checkpoints.files import Stored, WeightFile, all_tensors, find_weight_files
 from logitpack.checkpoints.location import Location
 
 _PROBE = "A probe: 12 345, naïve  text\n\t中文 🙂"  # shows how a tokenizer normalises and splits
@@ -16,16 +15,16 @@ _PROBE = "A probe: 12 345, naïve  text\n\t中文 🙂"  # shows how a tokenizer
 @dataclass(frozen=True)
 class Origin:
     config: dict[str, Any]
-    marks: tuple[str | Path, ...] = ()  # what identifies the weights: words, or files to be read
+    marks: tuple[str | WeightFile, ...] = ()  # what identifies the weights
     generation_config: dict[str, Any] = field(default_factory=dict)
 
     def opened(self, location: Location, *names: str) -> tuple["Origin", dict[str, Stored]]:
-        paths = find_weight_files(location, *names)
-        return self.marked(
-            *([location.revision] if location.revision else paths)
-        ), open_weight_files(paths)
+        """With the first of the weight files `names`, and that file's tensors."""
+        files = find_weight_files(location, *names)
+        origin = self.marked(location.revision) if location.revision else self.marked(*files)
+        return origin, all_tensors(files)
 
-    def marked(self, *marks: str | Path) -> "Origin":
+    def marked(self, *marks: str | WeightFile) -> "Origin":
         return replace(self, marks=(*self.marks, *marks))
 
     def changed(self) -> "Origin":
@@ -33,15 +32,15 @@ class Origin:
         return replace(self, marks=(uuid.uuid4().hex,))
 
     def fingerprint(self, tokenizer: Any) -> str:
-        vocabulary = tokenizer and (tokenizer.get_vocab(), tokenizer(_PROBE)["input_ids"])
-        facts = [
-            self.config,
-            vocabulary,
-            [_digest(m) if isinstance(m, Path) else m for m in self.marks],
-        ]
+        weights = [mark if isinstance(mark, str) else mark.digest() for mark in self.marks]
+        rules = None if tokenizer is None else _rules(tokenizer)
+        facts = [self.config, self.generation_config, weights, rules]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _rules(tokenizer: Any) -> list[Any]:
+    """What decides a text's ids. Only a tokenizer with a Rust core can list its merges."""
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    whole = json.loads(core.to_str()) if core else {"vocabulary": tokenizer.get_vocab()}
+    lasting = {key: whole[key] for key in whole.keys() - {"padding", "truncation"}}
+    return [lasting, tokenizer(_PROBE)["input_ids"], tokenizer.bos_token_id, tokenizer.eos_token_id]

@@ -49,15 +49,22 @@ _MEANINGFUL: dict[str, Any] = {
     "mlp_bias": False,
     "no_rope_layers": None,
     "partial_rotary_factor": 1,
+    "per_layer_config": {},
     "pruned_heads": {},
     "residual_multiplier": 1,
     "rope_interleaved": False,
     "rope_parameters": {},
     "rope_scaling": {},
+    "scale_attn_weights": True,
     "sliding_window": None,
+    "transformers_weights": "model.safetensors",
     "use_bidirectional_attention": False,
     "use_qk_norm": False,
 }
+
+
+def is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
 
 
 class Config:
@@ -66,6 +73,10 @@ class Config:
     def __init__(self, settings: Mapping[str, Any], within: str = "") -> None:
         self._settings, self._within = settings, within
         self.read: set[str] = set()
+
+    def assume(self, **defaults: Any) -> None:
+        """A family's own defaults, for the settings that shared code reads."""
+        self._settings = {**defaults, **self._settings}
 
     def get(self, key: str, default: Any = None) -> Any:
         self.read.add(key)
@@ -79,29 +90,34 @@ class Config:
         return self._missing(synonyms[-1]) if default is None else default
 
     def optional_size(self, key: str, default: int | None = None) -> int | None:
-        size = self.get(key, default)
-        if size is None or (type(size) is int and size > 0):
-            return size
-        self.refuse(key, "it must be a positive integer")
+        size: int | None = self.get(key, default)
+        if size is not None and not (type(size) is int and size > 0):
+            self.refuse(key, "it must be a positive integer")
+        return size
 
     def number(self, key: str, default: float | None = None) -> float:
-        if (number := self.optional_number(key)) is not None:
-            return number
-        return self._missing(key) if default is None else default
+        """A positive number. Null counts as absent."""
+        if (number := self.get(key)) is None:
+            return self._missing(key) if default is None else default
+        if not is_positive(number):
+            self.refuse(key, "it must be a positive number")
+        return float(number)
 
     def optional_number(self, key: str, default: float | None = None) -> float | None:
-        number = self.get(key, default)
-        if number is None:
-            return None
-        if type(number) not in (int, float) or not 0 <= number < math.inf:
-            self.refuse(key, "it must be a number, 0 or more")
-        return float(number)
+        """Null and 0 give None."""
+        return self.number(key, default) if self.get(key, default) else None
 
     def flag(self, key: str, default: bool) -> bool:
         flag = self.get(key, default)
         if flag not in (True, False, None):
             self.refuse(key, "it must be true or false")
         return bool(flag)
+
+    def section(self, key: str) -> dict[str, Any]:
+        section = self.get(key) or {}
+        if not isinstance(section, dict):
+            self.refuse(key, "it must be an object")
+        return dict(section)
 
     def choice(self, key: str, meanings: Mapping[str, T], default: str) -> T:
         name = self.get(key) or default
@@ -113,8 +129,13 @@ class Config:
         return self.choice(key, _ACTIVATIONS, default)
 
     def head_dim(self, width: int, heads: int) -> int:
+        """For the families whose heads always share out the width."""
         if width % heads:
-            raise InputError(f"config.json's width of {width} does not divide into {heads} heads")
+            raise InputError(
+                f"config.json's width of {width} does not divide into {heads} heads; correct one"
+            )
+        if self.size("head_dim", default=width // heads) != width // heads:
+            self.refuse("head_dim", f"this family's heads have {width // heads} entries")
         return width // heads
 
     def refuse(self, key: str, reason: str) -> NoReturn:

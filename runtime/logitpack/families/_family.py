@@ -1,13 +1,15 @@
 """What a family's file returns: an architecture, and where its checkpoints keep each weight."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from logitpack.layers.architecture import Architecture
+
+QUERY_KEY_VALUE = ("attention.query", "attention.key", "attention.value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +46,9 @@ def each_block(
     repeated = {}
     for index in range(count):
         for ours, theirs in sources.items():
-            fields = vars(_as_source(theirs))
-            module = f"{pattern.format(index)}.{fields['module']}"
-            repeated[f"{stack}.blocks.{index}.{ours}"] = Source(**fields | {"module": module})
+            source = _as_source(theirs)
+            module = f"{pattern.format(index)}.{source.module}"
+            repeated[f"{stack}.blocks.{index}.{ours}"] = replace(source, module=module)
     return repeated
 
 
@@ -62,9 +64,6 @@ def fused_by_head(module: str, heads: int, head_dim: int) -> Sources:
     """Each head's query, key and value lie together."""
     outputs = torch.arange(heads * 3 * head_dim).view(heads, 3, head_dim)
     return fused(module, dict(zip(QUERY_KEY_VALUE, outputs.unbind(1), strict=True)))
-
-
-QUERY_KEY_VALUE = ("attention.query", "attention.key", "attention.value")
 
 
 def _as_source(source: Source | str) -> Source:

@@ -3,21 +3,35 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from logitpack.errors import InputError
-from logitpack.families._config import Config
+from logitpack.families._config import Config, is_positive
 from logitpack.layers.architecture import Rotary
 
 _TRAINED = "original_max_position_embeddings"
+_KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "dynamic", "longrope")}
+
+
+class Rotation(NamedTuple):
+    rotary: Rotary
+    limit: int  # the positions that it covers
+    stretches: bool  # it is defined beyond them
+
+
+def both_forms(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    """transformers 4 keeps the scaling in `rope_scaling`; 5 keeps all in `rope_parameters`."""
+    return config.section("rope_scaling"), config.section("rope_parameters")
 
 
 def rotary_settings(config: Config) -> dict[str, Any]:
-    """transformers 5 keeps all in `rope_parameters`; 4 keeps the scaling in `rope_scaling`."""
-    for key in ("rope_scaling", "rope_parameters"):
-        if not isinstance(config.get(key) or {}, dict):
-            config.refuse(key, "it must be an object")
-    return dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    scaling, parameters = both_forms(config)
+    if not scaling:
+        return parameters
+    for key in sorted(parameters.keys() & {"rope_theta", "partial_rotary_factor"}):
+        if parameters[key] != scaling.get(key, config.get(key)):  # transformers would drop it
+            config.refuse("rope_scaling", f"that hides the {key} in rope_parameters; merge the two")
+    return scaling
 
 
 def read_rotary(
@@ -27,11 +41,10 @@ def read_rotary(
     *,
     share: float | None = None,
     settings: Mapping[str, Any] | None = None,
-) -> tuple[Rotary, int, bool]:
-    """The rotary, the positions that it covers, and whether it is defined beyond them.
+) -> Rotation:
+    """`theta` and `share`, the part of a head that rotates, apply if `settings` lack them.
 
-    `theta` and `share`, the part of a head that rotates, apply if the rotary's own settings lack
-    them. Without `share`, the family rotates whole heads.
+    Without `share`, the family rotates whole heads.
     """
     settings = rotary_settings(config) if settings is None else settings
     own = Config(settings, within="the rotary setting ")
@@ -46,27 +59,31 @@ def read_rotary(
     limit = config.size("max_position_embeddings")
     trained = config.size(_TRAINED, default=own.size(_TRAINED, default=limit))
 
-    key = "rope_type" if "rope_type" in settings else "type"
-    kinds = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "longrope")}
-    kind = own.choice(key, kinds, "default")
+    kind = own.choice("rope_type" if "rope_type" in settings else "type", _KINDS, "default")
     if kind == "linear":
         rotary = replace(rotary, factor=own.number("factor"))
     elif kind == "llama3":
-        turns = own.number("low_freq_factor"), own.number("high_freq_factor")
-        rotary = Rotary(dims, rotary.theta, 1.0, own.number("factor"), "llama3", turns, trained)
+        rotary = _llama3(own, rotary, trained)
     elif kind == "yarn":
         rotary = _yarn(own, rotary, own.number("factor", limit / trained), trained)
+    # Past a length, the next two change every angle, so a prefix's logits depend on what follows.
+    elif kind == "dynamic":
+        own.number("factor")
     elif kind == "longrope":
-        # Past the trained length all angles switch, so a prefix's logits depend on what follows.
-        rotary, limit = (
-            _longrope(own, rotary, own.number("factor", limit / trained), trained),
-            trained,
-        )
-    if kind != "default":
-        for unread in sorted(settings.keys() - own.read - {"type", "finetuned"}):
-            if settings[unread] is not None:
-                own.refuse(unread, f"logitpack does not compute that for {kind} scaling")
-    return rotary, limit, kind in ("linear", "yarn")
+        rotary = _longrope(own, rotary, own.number("factor", limit / trained), trained)
+        limit = min(limit, trained)
+    for key in sorted(settings.keys() - own.read - {"type", "finetuned"}):
+        if settings[key] is not None and (key, settings[key]) != ("factor", 1):
+            own.refuse(key, f"logitpack does not compute that for the rope type {kind!r}")
+    return Rotation(rotary, limit, stretches=kind in ("linear", "yarn"))
+
+
+def _llama3(own: Config, rotary: Rotary, trained: int) -> Rotary:
+    turns = own.number("low_freq_factor"), own.number("high_freq_factor")
+    if turns[0] >= turns[1]:
+        own.refuse("high_freq_factor", "it must be above low_freq_factor")
+    factor = own.number("factor")
+    return replace(rotary, factor=factor, blend="llama3", turns=turns, trained_length=trained)
 
 
 def _yarn(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotary:
@@ -78,23 +95,21 @@ def _yarn(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotary:
         "attention_factor", gain(above) / gain(below) if above and below else gain(1)
     )
     turns = own.optional_number("beta_slow") or 1.0, own.optional_number("beta_fast") or 32.0
-    rounded = own.flag("truncate", True)
-    return Rotary(
-        rotary.dims,
-        rotary.theta,
-        magnitude,
-        factor,
-        "yarn" if rounded else "yarn_unrounded",
-        turns,
-        trained,
+    return replace(
+        rotary,
+        magnitude=magnitude,
+        factor=factor,
+        blend="yarn" if own.flag("truncate", True) else "yarn_unrounded",
+        turns=turns,
+        trained_length=trained,
     )
 
 
 def _longrope(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotary:
-    own.get("long_factor")
-    factors = own.get("short_factor")
-    if not isinstance(factors, list) or len(factors) != rotary.dims // 2:
-        own.refuse("short_factor", f"it must list {rotary.dims // 2} numbers")
+    own.get("long_factor")  # for sequences beyond `trained`
+    factors, pairs = own.get("short_factor"), rotary.dims // 2
+    if not isinstance(factors, list) or list(map(is_positive, factors)) != [True] * pairs:
+        own.refuse("short_factor", f"it must list {pairs} positive numbers")
     magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
     return replace(
         rotary,

@@ -20,10 +20,8 @@ BLOCK = {
 
 
 def describe(config: Config) -> Family:
-    width, heads = (
-        config.size("n_embed", "hidden_size"),
-        config.size("num_attention_heads", "n_head"),
-    )
+    width = config.size("n_embed", "hidden_size")
+    heads = config.size("num_attention_heads", "n_head")
     depth, head_dim = config.size("num_hidden_layers", "n_layer"), config.head_dim(width, heads)
     if config.flag("slow_but_exact", False) and config.size("pretraining_tp", default=1) > 1:
         config.refuse("slow_but_exact", "transformers then drops two biases; set it to false")

@@ -32,7 +32,8 @@ def describe(config: Config) -> Family:
 def architecture(
     config: Config, logit_cap: float | None, rotary_settings: Mapping[str, Any] | None = None
 ) -> Architecture:
-    base = llama.architecture(config, head_dim=256, kv_heads=4, rotary_settings=rotary_settings)
+    config.assume(head_dim=256, num_key_value_heads=4)
+    base = llama.architecture(config, rotary_settings=rotary_settings)
     scale = config.number("query_pre_attn_scalar", 256) ** -0.5
     return replace(
         base,

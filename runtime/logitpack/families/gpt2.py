@@ -15,10 +15,8 @@ ENDS = {
 
 
 def describe(config: Config) -> Family:
-    width, heads = (
-        config.size("hidden_size", "n_embd"),
-        config.size("num_attention_heads", "n_head"),
-    )
+    width = config.size("hidden_size", "n_embd")
+    heads = config.size("num_attention_heads", "n_head")
     depth, head_dim = config.size("num_hidden_layers", "n_layer"), config.head_dim(width, heads)
     scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)

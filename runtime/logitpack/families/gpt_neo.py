@@ -20,16 +20,6 @@ BLOCK = {
 def describe(config: Config) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads", "num_heads")
     depth = config.size("num_hidden_layers", "num_layers")
-    windows = {"global": None, "local": config.size("window_size", default=256)}
-    try:
-        runs = config.get("attention_types") or [[["global", "local"], 12]]
-        layers = [
-            Layer(1.0, window=windows[kind]) for kinds, times in runs for kind in kinds * times
-        ]
-    except (KeyError, TypeError, ValueError):
-        layers = []
-    if len(layers) != depth:
-        config.refuse("attention_types", f"it must make each of {depth} layers global or local")
     architecture = Architecture(
         vocab=config.size("vocab_size"),
         width=width,
@@ -37,7 +27,7 @@ def describe(config: Config) -> Family:
         heads=heads,
         kv_heads=heads,
         head_dim=config.head_dim(width, heads),
-        layers=tuple(layers),
+        layers=_layers(config, depth),
         max_positions=config.size("max_position_embeddings"),
         norm="layer",
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
@@ -51,3 +41,19 @@ def describe(config: Config) -> Family:
         sources={**gpt2.ENDS, **each_block(depth, "h.{}", BLOCK)},
         tied=config.flag("tie_word_embeddings", True),
     )
+
+
+def _layers(config: Config, depth: int) -> tuple[Layer, ...]:
+    """`attention_layers` is `attention_types` spelled out, and it decides if they differ."""
+    windows = {"global": None, "local": config.size("window_size", default=256)}
+    runs = config.get("attention_types") or [[["global", "local"], 12]]
+    listed = config.get("attention_layers")
+    try:
+        kinds = listed or [kind for pattern, times in runs for kind in pattern * times]
+        layers = tuple(Layer(1.0, window=windows[kind]) for kind in kinds)
+    except (KeyError, TypeError, ValueError):
+        layers = ()
+    if len(layers) != depth:
+        key = "attention_layers" if listed else "attention_types"
+        config.refuse(key, f"it must make each of {depth} layers global or local")
+    return layers

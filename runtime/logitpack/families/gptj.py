@@ -28,10 +28,8 @@ def describe(config: Config) -> Family:
 
 
 def architecture(config: Config) -> Architecture:
-    width, heads = (
-        config.size("hidden_size", "n_embd"),
-        config.size("num_attention_heads", "n_head"),
-    )
+    width = config.size("hidden_size", "n_embd")
+    heads = config.size("num_attention_heads", "n_head")
     head_dim, dims = config.head_dim(width, heads), config.optional_size("rotary_dim", 64) or width
     if dims % 2 or dims > head_dim:
         config.refuse("rotary_dim", f"it must be even and at most the head size, {head_dim}")

@@ -9,6 +9,7 @@ from logitpack.families._family import Family, Sources, each_block
 from logitpack.families._rotary import read_rotary
 from logitpack.layers.architecture import Architecture, Bias, Layer
 
+LAYER_TYPES = ("full_attention", "sliding_attention")
 BLOCK = {
     "attention_norms.input": "input_layernorm",
     "attention.query": "self_attn.q_proj",
@@ -25,23 +26,17 @@ BLOCK = {
 
 
 def describe(config: Config) -> Family:
+    config.assume(max_position_embeddings=2048)  # early conversions of Llama 1 lack it
     feed_forward: tuple[Bias, ...] = ("feed_forward",) if config.flag("mlp_bias", False) else ()
     biases = attention_biases(config) + feed_forward
     return family(config, replace(architecture(config), biases=biases))
 
 
 def architecture(
-    config: Config,
-    *,
-    eps: float = 1e-6,
-    head_dim: int | None = None,
-    kv_heads: int | None = None,
-    share: float | None = None,
-    rotary_settings: Mapping[str, Any] | None = None,
+    config: Config, share: float | None = None, rotary_settings: Mapping[str, Any] | None = None
 ) -> Architecture:
-    """The keywords are a family's defaults."""
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_dim = config.size("head_dim", default=head_dim or width // heads)
+    head_dim = config.size("head_dim", default=width // heads)
     theta = config.number("rope_theta", 1e4)
     rotary, limit, stretches = read_rotary(
         config, head_dim, theta, share=share, settings=rotary_settings
@@ -51,13 +46,13 @@ def architecture(
         width=width,
         inner=config.size("intermediate_size"),
         heads=heads,
-        kv_heads=config.optional_size("num_key_value_heads", kv_heads) or heads,
+        kv_heads=config.size("num_key_value_heads", default=heads),
         head_dim=head_dim,
         layers=(Layer(head_dim**-0.5, rotary),) * config.size("num_hidden_layers"),
         max_positions=limit,
         stretches=stretches,
         norm="rms",
-        norm_eps=config.number("rms_norm_eps", eps),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
         activation=config.activation("hidden_act", "silu"),
         gated=True,
     )
@@ -84,13 +79,8 @@ def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:
     kinds = config.get("layer_types")
     if kinds is None:
         return default
-    known = ("full_attention", "sliding_attention")
-    if (
-        not isinstance(kinds, list)
-        or len(kinds) != len(default)
-        or any(k not in known for k in kinds)
-    ):
-        config.refuse("layer_types", f"each layer must be {' or '.join(known)}")
+    if not isinstance(kinds, list) or [k in LAYER_TYPES for k in kinds] != [True] * len(default):
+        config.refuse("layer_types", f"each layer must be {' or '.join(LAYER_TYPES)}")
     return [kind == "sliding_attention" for kind in kinds]
 
 

@@ -6,7 +6,8 @@ from logitpack.families._family import Family
 
 
 def describe(config: Config) -> Family:
-    base = llama.architecture(config, kv_heads=8)
+    config.assume(num_key_value_heads=8)
+    base = llama.architecture(config)
     sliding = llama.sliding_layers(config, [True] * len(base.layers))
     window = config.optional_size("sliding_window", 4096)
     return llama.family(config, llama.with_window(base, window, sliding))

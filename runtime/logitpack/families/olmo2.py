@@ -13,6 +13,7 @@ BLOCK = llama.BLOCK | {
 
 
 def describe(config: Config) -> Family:
-    base, biases = llama.architecture(config, eps=1e-5), llama.attention_biases(config)
+    config.assume(rms_norm_eps=1e-5)
+    base, biases = llama.architecture(config), llama.attention_biases(config)
     architecture = replace(base, norm_at="output", qk_norm="all_heads", biases=biases)
     return llama.family(config, architecture, BLOCK)

@@ -31,10 +31,8 @@ BLOCK = {
 def describe(config: Config) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     depth, head_dim = config.size("num_hidden_layers"), config.head_dim(width, heads)
-    limit, narrow = (
-        config.size("max_position_embeddings"),
-        config.size("word_embed_proj_dim", default=width),
-    )
+    limit = config.size("max_position_embeddings")
+    narrow = config.size("word_embed_proj_dim", default=width)
     norm_first = config.flag("do_layer_norm_before", True)
     architecture = Architecture(
         vocab=config.size("vocab_size"),

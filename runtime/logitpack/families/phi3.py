@@ -10,11 +10,12 @@ from logitpack.families._rotary import rotary_settings
 
 def describe(config: Config) -> Family:
     config.get("auto_map")  # published checkpoints name code that transformers has since taken in
+    config.assume(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
     settings = rotary_settings(config)
     if settings.get("rope_type", settings.get("type")) in ("su", "yarn"):  # its earlier names
         settings["rope_type"] = "longrope"
     share = config.number("partial_rotary_factor", 1.0)
-    base = llama.architecture(config, eps=1e-5, share=share, rotary_settings=settings)
+    base = llama.architecture(config, share, settings)
     window = config.optional_size("sliding_window")
 
     sizes = [heads * base.head_dim for heads in (base.heads, base.kv_heads, base.kv_heads)]

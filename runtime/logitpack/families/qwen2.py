@@ -9,16 +9,16 @@ from logitpack.layers.architecture import Architecture
 
 
 def describe(config: Config) -> Family:
+    config.get("attention_bias")  # some tools add it, but the biases are always there
     return llama.family(config, replace(architecture(config), biases=("qkv",)))
 
 
-def architecture(config: Config, head_dim: int | None = None) -> Architecture:
-    base = llama.architecture(config, kv_heads=32, head_dim=head_dim)
-    window = config.optional_size("sliding_window", 4096)
-    first_sliding = config.number("max_window_layers", 28)
+def architecture(config: Config) -> Architecture:
+    config.assume(num_key_value_heads=32)
+    base = llama.architecture(config)
+    first_sliding = config.optional_number("max_window_layers", 28) or 0
     sliding = llama.sliding_layers(config, [i >= first_sliding for i in range(len(base.layers))])
-    return (
-        llama.with_window(base, window, sliding)
-        if config.flag("use_sliding_window", False)
-        else base
-    )
+    if not config.flag("use_sliding_window", False):
+        config.get("sliding_window")  # published configs give a size that is switched off
+        return base
+    return llama.with_window(base, config.optional_size("sliding_window", 4096), sliding)

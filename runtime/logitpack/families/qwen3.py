@@ -8,5 +8,6 @@ from logitpack.families._family import Family
 
 
 def describe(config: Config) -> Family:
-    base, biases = qwen2.architecture(config, head_dim=128), llama.attention_biases(config)
+    config.assume(head_dim=128)
+    base, biases = qwen2.architecture(config), llama.attention_biases(config)
     return llama.family(config, replace(base, qk_norm="per_head", biases=biases))

@@ -17,22 +17,22 @@ ENDS = {
 
 
 def describe(config: Config) -> Family:
-    config.get("is_encoder_decoder")
+    config.get("is_encoder_decoder")  # it always is
     kind = str(config.get("feed_forward_proj", "relu"))
     activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    heads, buckets = (
-        config.size("num_heads"),
-        config.size("relative_attention_num_buckets", default=32),
-    )
+    heads = config.size("num_attention_heads", "num_heads")
+    buckets = config.size("relative_attention_num_buckets", default=32)
     farthest = config.size("relative_attention_max_distance", default=128)
+    if buckets < 4 or farthest <= buckets // 2:
+        config.refuse("relative_attention_num_buckets", f"it must be from 4 to {2 * farthest - 1}")
     encoder = Architecture(
         vocab=config.size("vocab_size"),
-        width=config.size("d_model"),
+        width=config.size("hidden_size", "d_model"),
         inner=config.size("d_ff"),
         heads=heads,
         kv_heads=heads,
-        head_dim=config.size("d_kv"),
-        layers=(Layer(1.0),) * config.size("num_layers"),
+        head_dim=config.size("head_dim", "d_kv"),
+        layers=(Layer(1.0),) * config.size("num_hidden_layers", "num_layers"),
         max_positions=config.size("n_positions", default=512),
         stretches=True,
         norm="rms",
@@ -41,6 +41,7 @@ def describe(config: Config) -> Family:
         gated=config.flag("is_gated_act", kind.startswith("gated-")),
         relative_bias=RelativeBias(buckets, farthest, bidirectional=True),
     )
+    # transformers 5 always writes a tie, and says separately whether to scale.
     tied = config.get("tie_word_embeddings") is not False
     decoder = replace(
         encoder,
