@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 import logitpack
 from logitpack.cli import build_app
 from logitpack.loading import plan
-from logitpack_compiler import builder
+from logitpack_compiler import builder, costs
+from logitpack_compiler.lowering import lower
 from tests.standins import neuronx_cc
 from tests.support.models import reference_logits, tiny_checkpoint
 
@@ -92,6 +93,25 @@ def test_emit_hlo_needs_no_compiler(compile_model, config_only, tmp_path, monkey
     for file in files:
         neuronx_cc.check_module(file.read_bytes())
         assert hlo_to_stablehlo(file.read_bytes())
+
+
+def test_llama_70b_lowers_from_its_config_and_its_layers_share_a_binary(config_only):
+    width, inner, tokens = 8192, 28672, 1024
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": 80}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    config = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192}
+    (config_only / "config.json").write_text(json.dumps(config | sizes | heads))
+
+    blueprint = plan(config_only, backend="neuron", tp_degree=24, layers_per_graph=1)
+    layers = [each for each in blueprint.graphs() if each.name.startswith("context.1024x1024")]
+    first, last = lower(layers[0]), lower(layers[79])
+    assert first.code == last.code
+    neuronx_cc.check_module(first.code)
+    # A rank holds 3 query heads of 128 entries, 1 key head, and 1,195 of the inner columns.
+    weights, attention = width * (2 * 4 * 128 + 3 * 1195), 2 * 3 * 128 * (tokens + 1024)
+    cost = costs.count(first.code)
+    assert cost.flops == 2 * tokens * (weights + attention)
+    assert cost.bytes_all_reduced == 2 * tokens * width * 2
 
 
 def test_hopeless_work_is_refused_before_compiling(compile_model, compiler, tmp_path, monkeypatch):

@@ -139,6 +139,12 @@ def test_what_cannot_be_lowered_faithfully_is_refused(function, complaint):
         lower(graph_of(function, X, IDS))
 
 
+def test_a_refusal_names_the_module_at_fault():
+    module = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Sequential(torch.nn.Softplus()))
+    with pytest.raises(CompileError, match=r"aten\.softplus\.default in 1\.0: "):
+        lower(replace(graph_of(torch.exp, X), module=module))
+
+
 def test_ports_that_do_not_fit_the_module_are_refused():
     graph, other = layer(), Port("other", (9,), torch.float32)
     faults = {

@@ -118,7 +118,8 @@ def test_ctrl_c_stops_the_compiler_and_stores_nothing(build, compiler_calls, mon
         deadline = time.monotonic() + 30
         while not compiler_calls() and time.monotonic() < deadline:
             time.sleep(0.01)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if compiler_calls():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     monkeypatch.setenv("STANDIN_CC_FAULT", "hang")
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

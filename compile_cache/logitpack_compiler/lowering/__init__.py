@@ -1,7 +1,8 @@
 """From a PyTorch module to HLO, through an undecomposed `torch.export`."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import fx
@@ -62,7 +63,7 @@ def _lower(graph: Graph) -> Program:
 
 def _export(graph: Graph) -> ExportedProgram:
     # The caller's modes would change which operators are recorded.
-    with _EXPORTING, torch.inference_mode(False), torch.no_grad():
+    with _EXPORTING, torch.inference_mode(False), torch.no_grad(), _without_stack_traces():
         examples = [
             torch.empty(port.shape, dtype=port.dtype, device="meta") for port in graph.inputs
         ]
@@ -71,6 +72,17 @@ def _export(graph: Graph) -> ExportedProgram:
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise CompileError(f"torch.export failed: {type(error).__name__}: {reason}") from error
+
+
+@contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """Recording them takes a third of an export's time. PyTorch 2.9 ignores the switch."""
+    before = getattr(fx.config, "do_not_emit_stack_traces", False)
+    fx.config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        fx.config.do_not_emit_stack_traces = before
 
 
 def _sources(graph: Graph, exported: ExportedProgram) -> dict[fx.Node, Port | Value]:

@@ -2,7 +2,6 @@
 
 import inspect
 import operator
-import re
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -34,7 +33,7 @@ class Interpreter:
             try:
                 self._values[node] = self._lower(node)
             except CompileError as error:
-                raise CompileError(f"{node.target}{_source_of(node)}: {error}") from None
+                raise CompileError(f"{node.target}{_module_of(node)}: {error}") from None
         return list(self._read(graph.output_node().args[0]))
 
     def _lower(self, node: fx.Node) -> Any:
@@ -86,6 +85,6 @@ def _fitted(value: Value, example: Tensor) -> Value:
     return hlo.convert(value, on_chip(example.dtype))
 
 
-def _source_of(node: fx.Node) -> str:
-    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    return " at {}:{}".format(*frames[-1]) if frames else ""
+def _module_of(node: fx.Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return f" in {paths[-1]}" if paths else ""
