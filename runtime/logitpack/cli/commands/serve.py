@@ -1,0 +1,45 @@
+"""`logitpack serve`: a model over HTTP."""
+
+from typing import Annotated, Any
+
+import typer
+
+import logitpack
+from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.errors import InputError, import_extra
+from logitpack.serving.limits import Limits
+
+app = typer.Typer()
+
+
+def _limit(description: str) -> Any:
+    return typer.Option(metavar="N", min=1, help=description, rich_help_panel="Limits")
+
+
+@app.command()
+@load_flags()
+def serve(
+    *,
+    name: ModelArgument,
+    load_options: LoadOptions,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="LOGITPACK_API_KEY", help="Require this bearer key."),
+    ] = None,
+    max_body_mib: Annotated[int, _limit("The size of a request.")] = Limits.body_mib,
+    max_prompts: Annotated[int, _limit("Prompts in a request.")] = Limits.prompts,
+    max_queue: Annotated[int, _limit("Prompts of all unanswered requests.")] = Limits.queue,
+) -> None:
+    """Serve a model to OpenAI, lm-eval and Manifest clients."""
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise InputError("the key is empty or has white space at an end; give another --api-key")
+    for module in ("fastapi", "prometheus_client", "uvicorn"):
+        import_extra(module, "serve", "logitpack serve")
+    from logitpack.serving import server
+
+    limits = Limits(max_body_mib, max_prompts, max_queue)
+    server.serve(lambda: logitpack.load(name, **load_options), host, port, limits, api_key)

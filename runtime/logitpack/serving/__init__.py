@@ -1,0 +1,1 @@
+"""The HTTP server behind `logitpack serve`. It needs the `serve` extra."""

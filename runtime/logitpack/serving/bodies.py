@@ -1,0 +1,111 @@
+"""Reads and checks the JSON bodies of requests."""
+
+import asyncio
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from logitpack.serving.limits import UPLOAD_SECONDS, Refusal
+
+
+def _as_list(given: Any) -> Any:
+    is_one = not isinstance(given, list) or (given and isinstance(given[0], int))
+    return [given] if is_one else given
+
+
+def _checked_prompt(prompt: Any) -> Any:
+    if isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
+        return prompt
+    raise ValueError("each prompt must be a string or a list of token ids")
+
+
+Prompts = Annotated[
+    list[Annotated[Any, BeforeValidator(_checked_prompt)]],
+    Field(min_length=1, fail_fast=True),
+    BeforeValidator(_as_list),
+]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=64, fail_fast=True),
+    BeforeValidator(_as_list),
+]
+
+
+class Body(BaseModel):
+    """An unknown field is refused: ignoring it could give an answer to another question."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("the body must be a JSON object")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class SamplingBody(Body):
+    prompt: Prompts
+    max_tokens: int = Field(16, ge=0)
+    n: int = Field(1, ge=1)
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1)  # clients keep all tokens with either 0 or -1
+    repetition_penalty: float = Field(1.0, gt=0)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Stops = Field(default_factory=list)
+
+    def options(self, sample: int) -> dict[str, Any]:
+        """`generate`'s keywords for one of the `n` samples."""
+        stride = 0x9E3779B97F4A7C15  # so that nearby seeds have no samples in common
+        return {
+            "max_new_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": max(self.top_k, 0),
+            "repetition_penalty": self.repetition_penalty,
+            "seed": None if self.seed is None else (self.seed + sample * stride) % 2**64,
+            "stop": self.stop_strings,
+        }
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [string for string in self.stop if string]
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read(request: Request, form: type[B], most_mib: int) -> B:
+    """The body is JSON whatever its content type says."""
+    too_large = Refusal(
+        413, f"the body is over {most_mib} MiB; send fewer prompts at once, or raise --max-body-mib"
+    )
+    if int(request.headers.get("content-length", 0)) > most_mib << 20:
+        raise too_large
+    content, chunks = bytearray(), request.stream()
+    try:
+        while chunk := await asyncio.wait_for(anext(chunks), UPLOAD_SECONDS):
+            content += chunk
+            if len(content) > most_mib << 20:
+                raise too_large
+    except TimeoutError:
+        raise Refusal(408, f"the body stalled for {UPLOAD_SECONDS} s; send it again") from None
+    return _parse(content, form)
+
+
+def _parse(content: bytearray, form: type[B]) -> B:
+    try:
+        return form.model_validate(from_json(content))
+    except ValidationError as faults:
+        fault = faults.errors(include_input=False)[0]
+        place = ".".join(map(str, fault["loc"]))[:80]
+        reason = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            reason = "this server has no such option; leave it out"
+        message = f"{place}: {reason}" if place else reason
+        raise Refusal(400, message, place.partition(".")[0] or None) from None
+    except ValueError as error:
+        raise Refusal(400, f"the body is not JSON in UTF-8: {error}") from None

@@ -1,0 +1,23 @@
+import pytest
+
+import logitpack
+from tests.serving.support import serve_command
+from tests.support.models import tiny_checkpoint
+
+
+@pytest.fixture(scope="package")
+def folder():
+    return tiny_checkpoint("llama", "bos")
+
+
+@pytest.fixture(scope="package")
+def model(folder):
+    with logitpack.load(folder, buckets=[64]) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="package")
+def server(folder):
+    """A client of the real command, running in a process of its own."""
+    with serve_command(folder, "--buckets", 64, "--dp-degree", 1) as (client, _):
+        yield client

@@ -1,0 +1,141 @@
+import json
+import random
+
+import pytest
+
+from logitpack.serving import bodies, completing
+from tests.serving.support import SCORING, answer, serve_held, serve_thread
+from tests.support.configs import LIMIT, VOCAB
+
+MALFORMED = [
+    (b"", "not JSON"),
+    (b'{"prompt": "a"', "not JSON"),
+    (b'{"prompt": "\xff"}', "not JSON"),
+    (rb'{"prompt": "\ud83d"}', "not JSON"),
+    (b"[" * 10_000, "not JSON"),
+    (b'["a"]', "JSON object"),
+    (b'{"prompt": "a", "temperature": NaN}', "temperature"),
+    ({}, "prompt: Field required"),
+    ({"prompt": []}, "prompt"),
+    ({"prompt": 5}, "a string or a list of token ids"),
+    ({"prompt": [1, "a"]}, "a string or a list of token ids"),
+    ({"prompt": [[1.0]]}, "a string or a list of token ids"),
+    ({"prompt": [[True]]}, "a string or a list of token ids"),
+    ({"prompt": [[4], [VOCAB]]}, f"prompt 1: it has token id {VOCAB}"),
+    ({"prompt": [-1]}, "token id -1"),
+    ({"prompt": [2**80]}, "prompt 0"),
+    ({"prompt": "a", "max_tokens": "4"}, "max_tokens"),
+    ({"prompt": [4], "max_tokens": LIMIT}, "max_length"),
+    ({"prompt": "a", "top_p": 0}, "top_p"),
+    ({"prompt": "a", "n": 0}, "n: "),
+    ({"prompt": "a", "stop": [3]}, "stop"),
+    ({"prompt": "a", "min_p": 0.1}, "min_p: this server has no such option"),
+]
+
+
+@pytest.mark.parametrize(("body", "said"), MALFORMED, ids=range(len(MALFORMED)))
+def test_a_malformed_request_gets_400_in_its_protocol_s_form(server, body, said):
+    status, reply = server.ask("/v1/completions", body)
+    assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
+    assert said in reply["error"]["message"]
+    status, reply = server.ask("/completions", body)
+    assert status == 400
+    assert said in reply["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral", "lacking"),
+    [
+        ("presence_penalty", 0, 0.5),
+        ("frequency_penalty", 0.0, 1),
+        ("logit_bias", {}, {"5": 1}),
+        ("suffix", None, "end"),
+        ("best_of", 1, 2),
+        ("num_beams", 1, 4),
+        ("logprobs", 20, 21),
+    ],
+)
+def test_options_that_we_lack_are_refused_by_name(server, name, neutral, lacking):
+    assert server.choices(prompt="a", max_tokens=1, **{name: neutral})
+    status, reply = server.ask("/v1/completions", {"prompt": "a", name: lacking})
+    assert (status, reply["error"]["param"]) == (400, name)
+
+
+def test_no_mix_of_values_is_the_server_s_fault(server):
+    rng = random.Random(0)
+    values = [
+        None,
+        True,
+        0,
+        1,
+        2,
+        -1,
+        0.5,
+        1e-320,
+        1e308,
+        10**30,
+        "",
+        "a",
+        [],
+        [[]],
+        [3],
+        ["a"],
+        {},
+    ]
+    paths = ["/v1/completions"] * 6 + ["/completions", "/score_sequence", "/embed", "/tokenize"]
+    names, statuses = list(completing.CompletionBody.model_fields.keys() - {"stream"}), set()
+    for _ in range(400):
+        body = {"prompt": "the", "max_tokens": 2} | rng.choice([{}, SCORING])
+        path = rng.choice(paths)
+        if path != "/v1/completions":
+            body = {"prompt": rng.choice(values)}
+        body |= {name: rng.choice(values) for name in rng.sample(sorted(names), rng.randint(0, 2))}
+        status, reply = server.ask(path, body)
+        assert status in (200, 400, 413), (path, body, reply)
+        statuses.add(status)
+    assert {200, 400} <= statuses
+
+
+def test_unknown_routes_and_ids(server):
+    assert server.ask("/v1/chat/completions", {})[0] == 404
+    assert server.ask("/embed", method="GET") == (405, {"message": "this server has no GET /embed"})
+    assert server.ask("/detokenize", {"tokens": [-1]})[0] == 400
+
+
+def test_a_body_that_is_declared_too_large_is_refused_unread(server):
+    connection = server.connect()
+    connection.request("POST", "/v1/completions", b"", {"Content-Length": str((32 << 20) + 1)})
+    status, reply = answer(connection)
+    assert status == 413
+    assert "--max-body-mib" in reply["error"]["message"]
+
+
+def test_limits_answer_while_the_model_is_busy(model, monkeypatch):
+    with serve_held(model, body_mib=1, prompts=4, queue=6) as (client, held):
+        full = json.dumps({"prompt": [[5]] * 4}).ljust(1 << 20).encode()
+        waiting = client.send("/embed", full)
+        client.await_queue(5)
+        assert client.ask("/embed", full + b" ")[0] == 413
+        assert client.ask("/embed", iter([full, b" "]))[0] == 413  # in chunks, without a length
+        assert client.ask("/embed", {"prompt": [[5]] * 5})[0] == 413
+        assert client.ask("/v1/completions", {"prompt": [5], "n": 5})[0] == 413
+        monkeypatch.setattr(completing, "MAX_REPLY_LOGPROBS", 5)
+        assert client.ask("/v1/completions", SCORING | {"prompt": [5, 6]})[0] == 413
+
+        response = client.send("/v1/completions", {"prompt": [5], "n": 2}).getresponse()
+        assert (response.status, response.headers["Retry-After"]) == (429, "1")
+        assert json.load(response)["error"]["type"] == "rate_limit_error"
+        assert client.ask("/health", method="GET") == (200, {"status": "ok"})
+
+        held.release()
+        assert answer(waiting)[0] == 200
+        client.await_queue(0)
+        assert len(client.choices(prompt=[5], n=4)) == 4
+
+
+def test_a_stalled_upload_times_out(model, monkeypatch):
+    monkeypatch.setattr(bodies, "UPLOAD_SECONDS", 0.05)
+    with serve_thread(model) as client:
+        connection = client.connect()
+        connection.request("POST", "/embed", b"{", {"Content-Length": "100"})
+        assert answer(connection)[0] == 408
