@@ -12,6 +12,7 @@ from logitpack.selftest.buckets import positions_in
 from tests.standins.instance import on_standins
 from tests.support.models import tiny_checkpoint
 
+ALWAYS = ["plan", "tiny graph", "all-reduce", "load", "decoding 8", "decoding 32"]
 SMALL = ["--dtype=float32", "--tp-degree=2", "--max-length=48", "--buckets=8:16,16"]
 
 
@@ -32,7 +33,7 @@ def verdicts(rows):
 @pytest.mark.skipif(visible_cores() > 0, reason="this host has NeuronCores")
 def test_without_neuron_it_runs_on_xla_and_says_what_is_missing():
     status, rows = selftest("--buckets=128")
-    checks = ["plan", "tiny graph", "all-reduce", "load", "bucket 128:512", "generation"]
+    checks = [*ALWAYS, "bucket 128:512"]
     assert verdicts(rows) == dict.fromkeys(checks, "ok")
     assert "xla back end" in rows["plan"]
     assert "Missing for Neuron:" in rows
@@ -42,7 +43,10 @@ def test_without_neuron_it_runs_on_xla_and_says_what_is_missing():
 
 @on_standins()
 def test_on_neuron_it_names_the_one_bucket_that_is_wrong():
+    graphs_run = set()
+
     def run(device, graph, run=NeuronDevice.run):
+        graphs_run.add(graph.partition("x")[0])
         run(device, graph)
         if graph == "context.8x16":
             device.write("hidden", [device.read("hidden", 0).roll(1, 0)] * 2)
@@ -51,9 +55,10 @@ def test_on_neuron_it_names_the_one_bucket_that_is_wrong():
         status, rows = selftest(tiny_checkpoint("llama"), *SMALL)
     assert (rows["libnrt"], rows["NeuronCores"]) == ("2.34.10.0", "2 of 2 visible, on inf2")
     assert "Missing for Neuron:" not in rows
-    checks = ["plan", "tiny graph", "all-reduce", "load", "bucket 16:48", "generation"]
+    checks = [*ALWAYS, "bucket 16:48"]
     assert verdicts(rows) == dict.fromkeys(checks, "ok") | {"bucket 8:16": "FAILED"}
     assert status == 1
+    assert graphs_run >= {"decode.8", "decode.32"}
 
 
 @on_standins()

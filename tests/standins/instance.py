@@ -8,12 +8,14 @@ libnrt starts once in a process, so each use needs a process of its own:
     call(function, *arguments, cores=2)   # the same for any module-level function
     subprocess.run(command, env=environment(cores=2))
 
-Other keywords are environment variables. The stand-in libnrt reads these, the last two at each call:
+Other keywords are environment variables. The stand-in libnrt reads these afresh at each call:
 
     STANDIN_ALIAS_SUFFIX   added to the names of aliased inputs
     STANDIN_MINOR_VERSION  the version that it reports
     STANDIN_MEMORY         the bytes that a core holds
     STANDIN_FAULT          FUNCTION:CORE:STATUS, such as nrt_execute:1:1201
+
+neuronx_cc.py lists the compiler's. STANDIN_TRACE_FAILS makes torch_neuronx.trace fail.
 """
 
 import atexit

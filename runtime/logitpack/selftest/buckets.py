@@ -19,7 +19,7 @@ from logitpack.selftest.outcome import Outcome, attempt, failed
 from logitpack.selftest.reference import Reference
 
 SMALL_LAYOUT = {"max_length": 512, "buckets": [(128, 256), 256]}
-_NEW_TOKENS = 8
+_NEW_TOKENS = 4
 
 
 def save_small_model(folder: Path) -> None:
@@ -55,7 +55,9 @@ def check(name: str, options: dict[str, Any], blueprint: Blueprint) -> Iterator[
                 yield attempt(label, partial(_check_span, model, ids, span, reference))
             else:
                 yield Outcome(label, "skipped", "a lone sequence always runs in other buckets")
-        yield attempt("generation", partial(_check_generation, model, ids, reference))
+        for step in blueprint.layout.steps:
+            test = partial(_check_generation, model, step.tokens, reference)
+            yield attempt(f"decoding {step.tokens}", test)
 
 
 def positions_in(bucket: Bucket, layout: Layout) -> range | None:
@@ -73,10 +75,12 @@ def positions_in(bucket: Bucket, layout: Layout) -> range | None:
 def _check_span(model: Model, ids: list[int], span: range, reference: Reference) -> str:
     source = ids[: span.stop if model.is_encoder_decoder else 1]
     pair = (source, ids[1 : span.stop + 1])
-    return reference.compare(pair, model.score([pair])[0].token_logprobs[span.start :])
+    return reference.compare([pair], model.score([pair])[0].token_logprobs[span.start :])
 
 
-def _check_generation(model: Model, ids: list[int], reference: Reference) -> str:
+def _check_generation(model: Model, sequences: int, reference: Reference) -> str:
     count = max(1, min(_NEW_TOKENS, model.max_length // 2))
-    [out] = model.generate([ids[:count]], max_new_tokens=count, eos_token_ids=[])
-    return reference.compare((ids[:count], out.token_ids.tolist()), out.token_logprobs)
+    prompts = np.random.default_rng(0).integers(model.vocab_size, size=(sequences, count)).tolist()
+    outs = model.generate(prompts, max_new_tokens=count, eos_token_ids=[])
+    pairs = [(out.context_ids.tolist(), out.token_ids.tolist()) for out in outs]
+    return reference.compare(pairs, np.concatenate([out.token_logprobs for out in outs]))

@@ -33,18 +33,19 @@ class Reference:
         self._entries = weights * self._layout.tp_degree
         self._models: dict[torch.dtype, Model] = {}
 
-    def compare(self, pair: Pair, logprobs: Logprobs) -> str:
-        """`logprobs` are those of the last tokens of `pair`."""
-        expected = self._score(pair, torch.float32)[-len(logprobs) :]
+    def compare(self, pairs: list[Pair], logprobs: Logprobs) -> str:
+        """`logprobs` are the last of those of the pairs' continuations, laid end to end."""
+        tail = slice(-len(logprobs), None)
+        expected = self._score(pairs, torch.float32)[tail]
         differences = np.abs(logprobs - expected)
         mean, worst = differences.mean(), differences.max()
-        found = f"{len(logprobs)} tokens differ from the CPU's by {mean:.1e} (mean), {worst:.1e} (worst)"
+        found = f"{len(logprobs)} tokens, off the CPU by {mean:.1e} (mean) and {worst:.1e} (worst)"
         if self._layout.dtype == torch.float32:
             measure, difference, limit = "worst", worst, _FLOAT32_WORST
         else:
             measure, difference, limit = "mean", mean, _HALF_MEAN
             if mean > limit:
-                rounded = self._score(pair, self._layout.dtype)[-len(logprobs) :]
+                rounded = self._score(pairs, self._layout.dtype)[tail]
                 limit = max(limit, _TIMES_THE_CPU * float(np.abs(rounded - expected).mean()))
         if not difference <= limit:
             raise Error(f"{found}; the {measure} may be {limit:.1e}")
@@ -54,7 +55,7 @@ class Reference:
         for model in self._models.values():
             model.close()
 
-    def _score(self, pair: Pair, dtype: torch.dtype) -> Logprobs:
+    def _score(self, pairs: list[Pair], dtype: torch.dtype) -> Logprobs:
         if dtype not in self._models:
             needed = self._entries * dtype.itemsize
             if 0 < free_memory() < 1.2 * needed:
@@ -67,4 +68,4 @@ class Reference:
                 max_length=self._layout.max_length,
                 **self._options,
             )
-        return self._models[dtype].score([pair])[0].token_logprobs
+        return np.concatenate([score.token_logprobs for score in self._models[dtype].score(pairs)])

@@ -1,4 +1,4 @@
-"""Tests for a real Inferentia2. Each claims its cores in a process of its own: run them serially."""
+"""Tests for a real Inferentia2. Each claims cores in its own process, so run them serially."""
 
 import multiprocessing
 import subprocess

@@ -1,4 +1,4 @@
-"""Faults on the device: each is an error with a remedy, comes at once, and leaves no wrong result."""
+"""A fault on the device is a prompt error with a remedy, and leaves no wrong result."""
 
 import os
 import pickle

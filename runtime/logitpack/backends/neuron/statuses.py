@@ -103,10 +103,8 @@ class NeuronError(Error):
 
 def failure(function: str, status: int, doing: str) -> NeuronError:
     name, advice, fatal = STATUSES.get(status, _UNKNOWN)
-    if function in _LIKELY_CAUSE and status in _GENERAL:
-        advice = _LIKELY_CAUSE[function]
-    elif function == "nrt_init" and status == RESOURCE:
-        advice = _LIKELY_CAUSE[function]
+    if status in _GENERAL or (function, status) == ("nrt_init", RESOURCE):
+        advice = _LIKELY_CAUSE.get(function, advice)
     error = NeuronError(f"{doing}: {function} returned NRT_{name} ({status}): {advice}")
     error.status, error.fatal = status, fatal
     return error
