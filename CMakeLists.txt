@@ -19,7 +19,7 @@ if(OpenMP_C_FOUND AND CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME S
   foreach(isa avx2 avx512)
     python_add_library(_kernels_${isa} MODULE USE_SABI 3.11 WITH_SOABI
       kernels/cpu/module.c kernels/cpu/attention.c kernels/cpu/linear.c kernels/cpu/rows.c)
-    target_compile_options(_kernels_${isa} PRIVATE -O3 -ffp-contract=fast ${flags_${isa}})
+    target_compile_options(_kernels_${isa} PRIVATE -ffp-contract=fast ${flags_${isa}})
     target_compile_definitions(_kernels_${isa} PRIVATE MODULE_INIT=PyInit__kernels_${isa})
     # GCC's OpenMP library is the one that PyTorch loads, so both use the same threads.
     target_link_libraries(_kernels_${isa} PRIVATE OpenMP::OpenMP_C m)

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/*/*.[ch])
+
+.PHONY: demo test lint sanitize
+
+demo: .venv/.installed
+	$(BIN)/logitpack score HuggingFaceTB/SmolLM2-135M examples/demo.jsonl --table
+
+test: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+sanitize: .venv/.installed-dev
+	.ci/sanitize
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "pip>=25.1"
+
+.venv/.installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(INSTALL) --editable ".[xla,eval,serve,ray]" --group dev
+	touch .venv/.installed $@

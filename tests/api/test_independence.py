@@ -1,0 +1,111 @@
+"""Nothing that one request, call or thread does may change another's result."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import logitpack
+from tests.support.models import reference_logprobs, tiny_model
+from tests.support.requests import assert_match_reference, branching_pairs, random_ids
+
+POISON = 0  # the scheduler's own padding id, which random requests never hold
+
+
+@pytest.fixture(scope="module", params=["kernels", "pytorch", "xla"])
+def load(request):
+    def load(source):
+        with pytest.MonkeyPatch.context() as patch:
+            if request.param == "pytorch":
+                patch.setenv("LOGITPACK_KERNELS", "off")
+            backend = {"backend": "xla"} if request.param == "xla" else {"device": "cpu"}
+            return logitpack.from_transformers(source, buckets=[16], **backend)
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def poisoned(load):
+    source = tiny_model("llama")
+    source.model.embed_tokens.weight.data[POISON] = torch.nan
+    return load(source), source
+
+
+@pytest.mark.parametrize(
+    "context", [[POISON], [150, POISON, *random_ids(40)], [*random_ids(9), POISON]]
+)
+def test_a_nan_names_its_request_and_harms_no_other(poisoned, context):
+    model, source = poisoned
+    pairs, heard = branching_pairs(), []
+    with pytest.raises(logitpack.Error, match=r"request 4: .*NaN"):
+        model.score(
+            [*pairs[:4], (context, [5]), *pairs[4:]], on_result=lambda _, s: heard.append(s)
+        )
+    assert_match_reference(source, heard + model.score(pairs))
+
+
+def test_a_nan_is_named_in_every_kind_of_call(poisoned):
+    model, source = poisoned
+    inputs = [random_ids(150)[:20], [7], [7, POISON, 8], [9]]
+    for call in (model.logits, model.hidden_states):
+        with pytest.raises(logitpack.Error, match="request 2"):
+            call(inputs)
+    with pytest.raises(logitpack.Error, match="request 2"):
+        model.score_documents([random_ids(200), *inputs[1:]])
+    with pytest.raises(logitpack.Error, match="request 2"):
+        model.generate(inputs, n=2, max_new_tokens=2)
+    assert_match_reference(source, model.generate(inputs[:2], max_new_tokens=2))
+
+
+def test_attention_scores_near_minus_200_000_stay_apart(load):
+    source = tiny_model("gpt2")
+    for block in source.transformer.h:  # every score becomes -200,000, give or take a little
+        query, key, _ = block.attn.c_attn.bias.data.view(3, 3, 16)
+        weights = block.attn.c_attn.weight.data.view(48, 3, 3, 16)
+        weights[:, :2], query[:], key[:] = 0, 0, 0
+        query[:, 0], key[:, 0] = 800, -1000
+    assert_match_reference(source, load(source).score(branching_pairs()))
+
+
+@pytest.mark.parametrize("call", ["score", "generate"])
+def test_ctrl_c_in_mid_call_leaves_the_model_right(model, checkpoint, call):
+    pairs = branching_pairs(30)
+    inputs = pairs if call == "score" else [context for context, _ in pairs]
+    options = {} if call == "score" else {"max_new_tokens": 3}
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            getattr(model, call)(
+                inputs, on_result=lambda *_: os.kill(os.getpid(), signal.SIGINT), **options
+            )
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert_match_reference(checkpoint, getattr(model, call)(inputs[:8], **options))
+
+
+def test_a_callback_cannot_reenter_the_model(eager):
+    with pytest.raises(logitpack.Error, match="middle of a call"):
+        eager.score([([5], [6])], on_result=lambda *_: eager.logits([[5]]))
+    assert eager.score([([5], [6])])[0].logprob < 0
+
+
+def test_threads_take_turns(model, checkpoint):
+    with ThreadPoolExecutor(3) as threads:
+        results = list(threads.map(model.score, [branching_pairs(4, seed) for seed in range(6)]))
+    assert_match_reference(checkpoint, [score for scores in results for score in scores])
+
+
+def test_global_settings_of_torch_change_nothing(checkpoint):
+    pair = random_ids(9), random_ids(5, 1)
+    expected = reference_logprobs(checkpoint, *pair).sum()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast("cpu"):
+            for backend in ("torch", "xla"):
+                model = logitpack.load(checkpoint, backend=backend, dtype="float32", buckets=[16])
+                assert model.score([pair])[0].logprob == pytest.approx(expected, abs=1e-4)
+                assert model.logits([pair[0]])[0].dtype == torch.float32
+    finally:
+        torch.set_default_dtype(torch.float32)
