@@ -1,0 +1,145 @@
+"""The commands that measure one part."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from benchmarks import reports
+from benchmarks.commands import options
+from benchmarks.reports import shown
+from logitpack.cli.options import LoadOptions, load_flags
+from logitpack.cli.tables import print_table, readable_size
+
+_NOT_FOR_A_LAYOUT = (*options.UNSHARED, "backend", "device", "dp_degree", "cache_dir")
+
+
+@load_flags(without=_NOT_FOR_A_LAYOUT)
+def estimate(
+    shapes: options.Shapes = None,
+    *,
+    load_options: LoadOptions,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="By default, Llama-3-8B's shapes at degree 2."),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="Distinct ones, at least.")] = 100_000,
+    json: options.Json = None,
+) -> None:
+    """Count the work in the inf2 graphs, without a chip: useful share, and a roofline bound."""
+    from benchmarks.parts.estimate import Estimator, blueprint_of, requests_of
+    from benchmarks.workloads.generated import SHAPES
+
+    names = options.among("shape", shapes or SHAPES, SHAPES)
+    blueprint = blueprint_of(model, **load_options)
+    estimator, layout = Estimator(blueprint), blueprint.layout
+    found = [estimator(name, requests_of(name, tokens)) for name in names]
+    about = {
+        "model": model or "Llama-3-8B shapes",
+        "dtype": str(layout.dtype).removeprefix("torch."),
+        "tp_degree": layout.tp_degree,
+        "buckets": ",".join(f"{size}:{rows}" for size, rows in layout.buckets),
+    }
+    reports.publish("estimate", about | {"workloads": list(map(asdict, found))}, json)
+    heading = "ESTIMATE, not measured: {model}, {dtype}, tp_degree {tp_degree}, buckets {buckets}\n"
+    typer.echo(heading.format(**about))
+    rows = [
+        [
+            each.workload,
+            *(f"{n:,}" for n in (each.tokens_asked, each.tokens_distinct, each.forwards)),
+            f"{each.tokens_padded / (each.tokens_padded + each.tokens_distinct):.1%}",
+            f"{each.useful_share:.1%}",
+            f"{each.roofline_seconds:.2f}",
+            f"{each.tokens_asked / each.roofline_seconds:,.0f}",
+        ]
+        for each in found
+    ]
+    counts = ["tokens asked", "distinct", "forwards", "padding"]
+    print_table(["workload"], [*counts, "useful share", "least seconds", "most tokens/s"], rows)
+    typer.echo("\nThe bound has matrix products and memory traffic at the published peak rates. It")
+    typer.echo("leaves out vector work, all-reduces and launches, so a chip will be slower.")
+
+
+def scheduler(
+    shapes: options.Shapes = None,
+    tokens: Annotated[str, typer.Option(metavar="N,...")] = "10_000_000,100_000_000",
+    repeats: options.Repeats = 3,
+    json: options.Json = None,
+) -> None:
+    """Time planning and measure its memory, by default on like_hellaswag."""
+    from benchmarks.parts.scheduler import measure
+    from benchmarks.workloads.generated import SHAPES
+
+    names = options.among("shape", shapes or ["like_hellaswag"], SHAPES)
+    sizes = options.numbers("--tokens", tokens)
+    found = [measure(name, size, repeats) for name in names for size in sizes]
+    reports.publish("scheduler", {"plans": list(map(asdict, found))}, json)
+    rows = [
+        [
+            each.workload,
+            *(f"{n:,}" for n in (each.tokens, each.distinct)),
+            f"{each.seconds.median:.2f}",
+            shown(each.seconds.spread, ".0%"),
+            f"{each.seconds.median / each.tokens * 1e9:.0f}",
+            readable_size(each.added_bytes),
+            f"{each.added_bytes / each.tokens:.1f}",
+            f"{each.handing_out_seconds:.2f}",
+        ]
+        for each in found
+    ]
+    times, memory = ["seconds", "spread", "ns/token"], ["added memory", "bytes/token"]
+    print_table(["workload"], ["tokens", "distinct", *times, *memory, "s to hand out packs"], rows)
+
+
+@load_flags(without=_NOT_FOR_A_LAYOUT)
+def host(
+    workloads: options.Workloads = None,
+    *,
+    load_options: LoadOptions,
+    model: options.Model = options.MODEL,
+    limit: options.Limit = None,
+    include_path: options.IncludePath = None,
+    repeats: options.Repeats = 9,
+    json: options.Json = None,
+) -> None:
+    """Time text to scores around a chip that takes no time, by default on like_hellaswag."""
+    from benchmarks.parts.host import idle_model, measure
+    from benchmarks.workloads.sources import find
+
+    names = workloads or ["like_hellaswag"]
+    chosen = [each for name in names for each in find(name, limit, include_path)]
+    with idle_model(model, **load_options) as idle:
+        found = [measure(idle, workload, repeats) for workload in chosen]
+        reports.publish("host", {"model": idle.info, "workloads": list(map(asdict, found))}, json)
+    rows = [
+        [
+            each.workload,
+            *(f"{n:,}" for n in (each.tokens_asked, each.forwards)),
+            f"{each.seconds.median:.3f}",
+            shown(each.seconds.spread, ".0%"),
+            f"{each.tokens_per_second:,.0f}",
+        ]
+        for each in found
+    ]
+    print_table(["workload"], ["tokens asked", "forwards", "seconds", "spread", "tokens/s"], rows)
+
+
+@load_flags(without=options.UNSHARED)
+def startup(
+    *,
+    load_options: LoadOptions,
+    model: options.Model = options.MODEL,
+    repeats: options.Repeats = 3,
+    json: options.Json = None,
+) -> None:
+    """Time a new process to `logitpack --help`, and to a first score beside hf."""
+    from benchmarks.parts.startup import measure
+
+    report = reports.publish("startup", measure(model, load_options, repeats), json)
+    rows = [
+        [name, f"{seconds['median']:.2f}", shown(seconds["spread"], ".0%")]
+        for name, seconds in report["seconds"].items()
+    ]
+    print_table(["from a new process to"], ["seconds", "spread"], rows)
+    for name, reason in report["absent"].items():
+        typer.echo(f"{name} is absent: {reason}")

@@ -1,0 +1,1 @@
+"""logitpack and its peers. Each answers lm-eval's requests, in a process of its own."""

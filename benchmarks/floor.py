@@ -1,0 +1,66 @@
+"""The arithmetic that no implementation can avoid, and how fast a machine can do arithmetic."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from logitpack.layers.architecture import Architecture
+from logitpack.layers.transformer import Transformer
+from logitpack.scheduling.batches import Request
+from logitpack.scheduling.plan import Bucket, Plan
+
+# One NeuronCore of Inferentia2, from AWS's data sheet.
+INF2_FLOPS = {"bfloat16": 95e12, "float16": 95e12, "float32": 23.75e12}
+INF2_BYTES_PER_SECOND = 410 * 2**30
+
+_SQUARE = 2048
+
+
+class Tree(NamedTuple):
+    """The prefix tree of some requests."""
+
+    positions: np.ndarray  # of each distinct token
+    wanted_rows: int
+
+    @classmethod
+    def of(cls, requests: Sequence[Request]) -> "Tree":
+        sequences, firsts = [r.ids for r in requests], [r.first_wanted for r in requests]
+        packs = list(Plan(sequences, firsts, [Bucket(2**16, max(map(len, sequences)))]))
+        positions = np.concatenate([pack.cache_ids[: pack.filled] for pack in packs])
+        return cls(positions, sum(len(pack.wanted) for pack in packs))
+
+
+def necessary_flops(architecture: Architecture, tree: Tree) -> int:
+    """Layers for each distinct token, attention to the keys it sees, the head for wanted rows."""
+    model = Transformer(architecture, 1, torch.float32, 1)
+    matrices = sum(
+        weight.numel()
+        for name, weight in model.decoder.blocks.named_parameters("decoder.blocks")
+        if model.weights[name].is_matrix
+    )
+    keys = sum(
+        layers * int((tree.positions + 1).clip(1, window).sum(dtype=np.int64))
+        for window, layers in Counter(layer.window for layer in architecture.layers).items()
+    )
+    attention = 2 * architecture.heads * architecture.head_dim * keys  # scores, then values
+    head = model.head.weight.numel() * tree.wanted_rows
+    return 2 * (matrices * len(tree.positions) + attention + head)
+
+
+def product_rate(dtype: torch.dtype, device: torch.device) -> float:
+    """The FLOPS of a large square product, just now: the median of five, after one to warm up."""
+    left, right, out = torch.randn(3, _SQUARE, _SQUARE, device=device).to(dtype)
+    products = 1 if device.type == "cpu" else 200  # enough to hide the cost of a launch
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        for _ in range(products):
+            torch.mm(left, right, out=out)
+        out[0, 0].item()  # waits for a GPU
+        seconds.append(time.perf_counter() - start)
+    return products * 2 * _SQUARE**3 / statistics.median(seconds[1:])

@@ -1,0 +1,40 @@
+"""A device that computes nothing and takes no time, under the real compiled back end."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from logitpack_compiler.graph import Graph, Port
+
+
+class IdleDevice:
+    """Counts the graphs that it is asked to run. Every result is all ones."""
+
+    description = "nothing"
+    compilations = 0
+
+    def __init__(self) -> None:
+        self.graphs: dict[str, Graph] = {}
+        self.runs: Counter[str] = Counter()
+        self._ports: dict[str, Port] = {}
+
+    def prepare(self, graphs: Sequence[Graph]) -> None:
+        self.graphs |= {graph.name: graph for graph in graphs}
+
+    def write(self, name: str, shards: Iterable[Tensor]) -> None:
+        pass
+
+    def zero(self, port: Port) -> None:
+        pass
+
+    def run(self, graph: str) -> None:
+        self.runs[graph] += 1
+        self._ports |= {port.name: port for port in self.graphs[graph].outputs}
+
+    def read(self, name: str, rank: int) -> Tensor:
+        return torch.ones(self._ports[name].shape, dtype=self._ports[name].dtype)
+
+    def close(self) -> None:
+        pass

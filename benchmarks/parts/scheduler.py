@@ -1,0 +1,66 @@
+"""The scheduler alone: its time and memory as the number of tokens grows."""
+
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from benchmarks import machine
+from benchmarks.processes import fresh_process
+from benchmarks.timing import Seconds, timed
+from benchmarks.workloads import generated
+from logitpack.scheduling.plan import Bucket, Ids, Plan
+
+_BLOCK_TOKENS = 1_000_000
+_BUCKETS = [Bucket(1024, 8192)]
+
+
+@dataclass(frozen=True)
+class Planning:
+    workload: str
+    sequences: int
+    tokens: int
+    distinct: int
+    seconds: Seconds
+    handing_out_seconds: float  # to go through all packs, which a call does while the device works
+    added_bytes: int  # to the peak, beyond the input
+
+
+def measure(shape: str, tokens: int, repeats: int) -> Planning:
+    with fresh_process() as process:
+        return process.submit(_measure, shape, tokens, repeats).result()
+
+
+def sequences_of(shape: str, tokens: int) -> tuple[list[Ids], list[int]]:
+    """Sequences in random order, and their first wanted positions.
+
+    One block is generated, and copied under other ids, so that copies share nothing.
+    """
+    block, size = [], 0
+    for request in generated.as_ids(shape):
+        block.append(request)
+        if (size := size + len(request.ids)) >= min(tokens, _BLOCK_TOKENS):
+            break
+    sequences, firsts, total = [], [], 0
+    while total < tokens:
+        copy, place = divmod(len(sequences), len(block))
+        sequences.append(block[place].ids + np.int32(copy * len(generated.WORDS)))
+        firsts.append(block[place].first_wanted)
+        total += len(sequences[-1])
+    order = np.random.default_rng(0).permutation(len(sequences)).tolist()
+    return [sequences[index] for index in order], [firsts[index] for index in order]
+
+
+def _measure(shape: str, tokens: int, repeats: int) -> Planning:
+    sequences, firsts = sequences_of(shape, tokens)
+    make_plan = partial(Plan, sequences, firsts, _BUCKETS)
+    machine.reset_peak_memory()
+    before = machine.peak_memory()
+    seconds, plan = timed(make_plan)
+    added, distinct = machine.peak_memory() - before, plan.distinct
+    handing_out, _ = timed(partial(deque, plan, 0))
+    del plan
+    runs = [seconds, *(timed(make_plan)[0] for _ in range(repeats - 1))]
+    total = sum(map(len, sequences))
+    return Planning(shape, len(sequences), total, distinct, Seconds.of(runs), handing_out, added)

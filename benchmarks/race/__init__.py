@@ -1,0 +1,1 @@
+"""Tunes the contenders, runs them in turns, checks their answers and reports."""

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.contenders.peers import steps
+from benchmarks.floor import Tree, necessary_flops
+from logitpack.families import describe
+from logitpack.scheduling.batches import Request
+from tests.support.models import tiny_model
+
+
+def test_the_tree_counts_each_prefix_once():
+    random = np.random.default_rng(0)
+    sequences = [random.integers(3, size=random.integers(1, 9), dtype=np.int32) for _ in range(60)]
+    requests = [Request(ids, random.integers(len(ids))) for ids in sequences]
+    prefixes = {tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))}
+    wanted = {
+        tuple(each.ids[: end + 1])
+        for each in requests
+        for end in range(each.first_wanted, len(each.ids))
+    }
+    tree = Tree.of(requests)
+    assert sorted(tree.positions) == sorted(len(prefix) - 1 for prefix in prefixes)
+    assert tree.wanted_rows == len(wanted)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])
+def test_the_floor_is_what_transformers_multiplies_when_nothing_is_masked(family):
+    """One token at a time, it attends only to visible keys, within a sliding window too."""
+    model, ids, first_wanted = tiny_model(family), np.arange(20, dtype=np.int32), 15
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        list(steps(model, torch.from_numpy(ids)[None]))
+    angles = (n for name, n in counter.get_flop_counts().items() if name.endswith("rotary_emb"))
+    unwanted = first_wanted * 2 * model.lm_head.weight.numel()
+    counted = counter.get_total_flops() - sum(sum(each.values()) for each in angles) - unwanted
+    architecture = describe(model.config.to_dict()).architecture
+    assert necessary_flops(architecture, Tree.of([Request(ids, first_wanted)])) == counted

@@ -1,0 +1,96 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.floor import Tree, necessary_flops
+from benchmarks.parts import first_score, startup
+from benchmarks.parts.estimate import Estimator, blueprint_of, requests_of
+from benchmarks.parts.scheduler import sequences_of
+from benchmarks.workloads.generated import SHAPES
+from logitpack import Error
+from logitpack.scheduling.batches import Request
+from logitpack_compiler import costs
+from tests.support.models import tiny_checkpoint
+
+
+def test_a_full_pack_wastes_only_its_masked_attention():
+    blueprint = blueprint_of(tiny_checkpoint("llama"), tp_degree=1, max_length=16, buckets=[16])
+    ids, shape = np.arange(16, dtype=np.int32), blueprint.architecture
+    estimate = Estimator(blueprint)("one", [Request(ids, 0, ids)])
+    masked = 16 * (16 + 16) - sum(range(1, 17))
+    waste = len(shape.layers) * 4 * shape.heads * shape.head_dim * masked
+    assert estimate.executed_flops == estimate.necessary_flops + waste
+    assert (estimate.forwards, estimate.tokens_padded) == (1, 0)
+
+
+def test_the_default_buckets_are_nine_tenths_useful_on_llama_3_8b(monkeypatch):
+    """Lowering all 32 layers is slow, so one is lowered and counted 32 times."""
+    whole = blueprint_of(None)
+    shallow = replace(whole.architecture, layers=whole.architecture.layers[:1])
+    estimator = Estimator(replace(whole, architecture=shallow))
+    count = costs.count
+
+    def count_all_layers(code):
+        cost = count(code)
+        return replace(cost, flops=cost.flops * 32) if cost.bytes_all_reduced else cost
+
+    monkeypatch.setattr(costs, "count", count_all_layers)
+    for name in SHAPES:
+        requests = requests_of(name, 100_000)
+        estimate = estimator(name, requests)
+        assert estimate.tokens_distinct >= 100_000
+        necessary = necessary_flops(whole.architecture, Tree.of(requests))
+        assert 0.9 <= necessary / estimate.executed_flops < 1
+    rows = [Request(ids, 204, ids[:1]) for ids in np.arange(410, dtype=np.int32).reshape(2, 205)]
+    assert estimator("two rows", rows).forwards == 1
+
+
+def test_the_estimate_says_that_it_is_one(bench):
+    model = "--model", tiny_checkpoint("llama"), "--tp-degree", 2, "--buckets", 64
+    report, text = bench("estimate", "like_winogrande", "--tokens", 500, *model)
+    (found,) = report["workloads"]
+    assert found["tokens_distinct"] + found["tokens_padded"] == 64 * found["forwards"]
+    assert text.startswith("ESTIMATE, not measured")
+
+
+def test_copies_of_the_schedulers_block_share_nothing(monkeypatch):
+    monkeypatch.setattr("benchmarks.parts.scheduler._BLOCK_TOKENS", 2000)
+    trees = [
+        Tree.of(list(map(Request, *sequences_of("like_hellaswag", size))))
+        for size in (2000, 20_000)
+    ]
+    assert len(trees[1].positions) / len(trees[0].positions) == pytest.approx(10, rel=0.05)
+
+
+def test_the_scheduler_plans_the_tokens_asked(bench):
+    report, _ = bench("scheduler", "--tokens", "10_000,100_000", "--repeats", 2)
+    assert [plan["tokens"] for plan in report["plans"]] == pytest.approx([1e4, 1e5], rel=0.02)
+
+
+def test_host_work_runs_the_whole_call(bench, rows_file):
+    rows = [{"context": "the cat", "choices": [" sat on", " ran"]}, {"text": "the dog ran"}]
+    model = tiny_checkpoint("llama")
+    report, _ = bench("host", rows_file("rows.jsonl", rows), "--model", model, "--repeats", 1)
+    counts = [(each["tokens_asked"], each["forwards"]) for each in report["workloads"]]
+    assert counts == [(3 + 2, 1), (3, 1)]
+
+
+def test_start_up_is_timed_beside_hf_only_if_they_agree(bench, monkeypatch):
+    """New interpreters take too long here, so the script's own functions answer in this one."""
+
+    def in_this_process(name, model, options):
+        answer = getattr(first_score, f"with_{name}")(model, options)
+        return 1.0, answer | {"logprob": answer["logprob"] + error * (name == "hf")}
+
+    monkeypatch.setattr(startup, "_first_score", in_this_process)
+    model, error = str(tiny_checkpoint("llama")), 0
+    report, _ = bench("startup", "--model", model, "--repeats", 1)
+    assert list(report["seconds"]) == [
+        "logitpack --help",
+        "first score, logitpack",
+        "first score, hf",
+    ]
+    error = 0.1
+    with pytest.raises(Error, match="no times"):
+        startup.measure(model, {}, 1)
