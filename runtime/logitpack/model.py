@@ -129,6 +129,7 @@ class Model:
         prompts: Iterable[Input],
         *,
         max_new_tokens: PerPrompt[int] = 64,
+        min_new_tokens: PerPrompt[int] = 0,
         stop: PerPrompt[str | Sequence[str] | None] = None,
         temperature: PerPrompt[float] = 0.0,
         top_k: PerPrompt[int | None] = None,
@@ -146,10 +147,11 @@ class Model:
 
         The options before `n` take one value, or a list with one per prompt; for `stop` and
         `eos_token_ids` that is a list of lists. A prompt keeps its last `max_length -
-        max_new_tokens` tokens.
+        max_new_tokens` tokens. No EOS is drawn among the first `min_new_tokens`.
         """
         options = {
             "max_new_tokens": max_new_tokens,
+            "min_new_tokens": min_new_tokens,
             "stop": stop,
             "temperature": temperature,
             "top_k": top_k,

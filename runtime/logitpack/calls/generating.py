@@ -84,6 +84,7 @@ def _prompt(
     context: Ids,
     *,
     max_new_tokens: Any,
+    min_new_tokens: Any,
     stop: Any,
     temperature: Any,
     top_k: Any,
@@ -122,6 +123,7 @@ def _prompt(
         source=source,
         budget=budget,
         eos_ids=eos_ids,
+        least=integer("min_new_tokens", min_new_tokens, 0),
         stops=_stops(calls, stop),
         sampling=sampling,
         # The prompt, not its place in the call, tells streams apart: the batch changes nothing.
