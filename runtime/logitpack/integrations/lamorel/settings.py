@@ -1,0 +1,51 @@
+"""Reads `lamorel_args`, which may be an OmegaConf node, a dict or a namespace."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from logitpack.arguments import flag, integer, one_of
+from logitpack.backends.choice import choose
+from logitpack.errors import InputError
+from logitpack.integrations._adapting import load_keywords, refuse
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_path: str
+    is_encoder_decoder: bool
+    pre_encode_inputs: bool
+    minibatch_size: int
+    seed: int
+    load_options: dict[str, Any]
+
+    @classmethod
+    def read(cls, config: Any, load_options: Mapping[str, Any]) -> "Settings":
+        def setting(name: str, default: Any = None) -> Any:
+            return _find(config, f"llm_args.{name}", default)
+
+        if setting("model_path") is None:
+            raise InputError("the config has no llm_args.model_path; pass its lamorel_args part")
+        refuse({"load_in_4bit": setting("load_in_4bit")}, 'pass dtype="bfloat16" instead')
+        refuse({"pretrained: false": not setting("pretrained", True)}, "save a random model first")
+        several = _find(config, "distributed_setup_args.n_rl_processes", 1) != 1
+        refuse({"n_rl_processes above 1": several}, "batch all the environments in one process")
+
+        options = load_keywords(load_options)
+        backend, _ = choose(options.get("backend", "auto"), options.get("device"))
+        if backend == "torch" and not setting("parallelism.use_gpu", True):
+            options.setdefault("device", "cpu")
+        return cls(
+            setting("model_path"),
+            one_of("model_type", setting("model_type"), ["causal", "seq2seq"]) == "seq2seq",
+            flag("pre_encode_inputs", setting("pre_encode_inputs", False)),
+            integer("minibatch_size", setting("minibatch_size", 64), 1),
+            integer("seed", setting("seed", 42), 0),
+            options,
+        )
+
+
+def _find(node: Any, path: str, default: Any) -> Any:
+    for key in path.split("."):
+        node = node.get(key) if isinstance(node, Mapping) else getattr(node, key, None)
+    return default if node is None else node

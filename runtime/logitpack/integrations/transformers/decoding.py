@@ -1,0 +1,164 @@
+"""Greedy search and sampling on logitpack's decoder, in place of transformers' loop.
+
+transformers has by now turned the options into logits processors and stopping criteria.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import generation
+
+from logitpack.model import Model
+
+# Tokens drawn at a time when something watches each one. Each draw reads the prompt again.
+_WATCHED_DRAW = 16
+_UNWATCHED = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
+
+# The processors that logitpack's decoder has, in its order: (their attribute, our option).
+_NATIVE = {
+    generation.RepetitionPenaltyLogitsProcessor: ("penalty", "repetition_penalty"),
+    generation.MinLengthLogitsProcessor: ("min_length", "min_length"),
+    generation.MinNewTokensLengthLogitsProcessor: ("min_new_tokens", "min_new_tokens"),
+    generation.TemperatureLogitsWarper: ("temperature", "temperature"),
+    generation.TopKLogitsWarper: ("top_k", "top_k"),
+    generation.TopPLogitsWarper: ("top_p", "top_p"),
+}
+
+
+@dataclass(frozen=True)
+class Search:
+    model: Model
+    ids: Tensor  # [batch, length] fed to the decoder
+    prompts: list[list[int]]  # without padding; what the encoder reads, if there is one
+    processors: Any
+    criteria: Any
+    config: Any
+    streamer: Any
+
+    def obstacle(self) -> str | None:
+        """What logitpack's decoder cannot do, if anything."""
+        later = iter(_NATIVE)
+        for processor in self.processors:
+            if type(processor) not in later or not self._is_plain(processor):
+                return type(processor).__name__
+        if self.model.is_encoder_decoder:
+            start = self.model.config.get("decoder_start_token_id") or 0
+            if self.ids.shape[1] > 1 or (self.ids != start).any():
+                return "a prompt for the decoder"
+        if self._has_own_criteria and self._wants("scores"):
+            return "stopping criteria together with output_scores"
+        return None
+
+    def run(self) -> Any:
+        sequences, done = self.ids, torch.zeros(len(self.ids), dtype=torch.bool)
+        logits: dict[tuple[int, int], Tensor] = {}  # by (column, row)
+        keeps_logits = self._wants("logits") or self._wants("scores")
+        pad = self.config.pad_token_id
+        pad = next(iter(self._eos_ids), 0) if pad is None else pad
+        while not done.all():
+            live = (~done).nonzero()[:, 0].tolist()
+            outs = self.model.generate(
+                [self.prompts[row] + sequences[row, self._start :].tolist() for row in live],
+                return_logits=keeps_logits,
+                **self._options(sequences.shape[1]),
+            )
+            for step in range(max(len(out.token_ids) for out in outs)):
+                tokens = torch.full((len(done),), pad)
+                for row, out in zip(live, outs, strict=True):
+                    if not done[row]:
+                        tokens[row] = int(out.token_ids[step])
+                        if out.logits is not None:
+                            logits[sequences.shape[1], row] = torch.from_numpy(out.logits[step])
+                sequences = torch.cat([sequences, tokens[:, None].to(sequences.device)], 1)
+                if self.streamer is not None:
+                    self.streamer.put(tokens)
+                done |= self.criteria(sequences, None).cpu()
+                done |= torch.isin(tokens, torch.tensor(self._eos_ids, dtype=torch.long))
+                done |= sequences.shape[1] >= self.config.max_length
+                if done.all():
+                    break
+        if self.streamer is not None:
+            self.streamer.end()
+        if not self.config.return_dict_in_generate:
+            return sequences
+        return self._output(sequences, self._steps(sequences, logits) if keeps_logits else ())
+
+    @property
+    def _start(self) -> int:
+        return self.ids.shape[1]
+
+    @property
+    def _eos_ids(self) -> list[int]:
+        given = self.config.eos_token_id
+        ids = [] if given is None else torch.as_tensor(given).flatten().tolist()
+        return [each for each in ids if 0 <= each < self.model.vocab_size]
+
+    @property
+    def _has_own_criteria(self) -> bool:
+        return any(type(criterion) not in _UNWATCHED for criterion in self.criteria)
+
+    def _wants(self, field: str) -> bool:
+        return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{field}"))
+
+    def _is_plain(self, processor: Any) -> bool:
+        """False if a caller built it with settings that no GenerationConfig gives."""
+        settings = vars(processor)
+        ignored = settings.get("prompt_ignore_length")  # a tensor is the padding, which we skip too
+        return bool(
+            settings.get("min_tokens_to_keep", 1) == 1
+            and settings.get("filter_value", -torch.inf) == -torch.inf
+            and settings.get("prompt_length_to_skip", self._start) == self._start
+            and torch.as_tensor(settings.get("eos_token_id", self._eos_ids)).flatten().tolist()
+            == self._eos_ids
+            and (isinstance(ignored, Tensor) or not ignored)
+        )
+
+    def _options(self, length: int) -> dict[str, Any]:
+        """For `Model.generate`, once the sequences are `length` long."""
+        options = {}
+        for processor in self.processors:
+            attribute, option = _NATIVE[type(processor)]
+            options[option] = getattr(processor, attribute)
+        least = max(options.pop("min_length", 0), options.pop("min_new_tokens", 0) + self._start)
+        budget = self.config.max_length - length
+        is_watched = self.streamer is not None or self._has_own_criteria
+        if is_watched and not self.model.is_encoder_decoder:  # which cannot resume
+            budget = min(budget, _WATCHED_DRAW)
+        return options | {
+            "temperature": options.get("temperature", 1.0) if self.config.do_sample else 0.0,
+            "max_new_tokens": budget,
+            "min_new_tokens": max(least - length, 0),
+            "eos_token_ids": self._eos_ids,
+        }
+
+    def _steps(self, sequences: Tensor, logits: dict[tuple[int, int], Tensor]) -> list[Tensor]:
+        """[batch, vocabulary] for each step. As in transformers, finished rows read padding."""
+        columns, rows = range(self._start, sequences.shape[1]), range(len(sequences))
+        lacked = [
+            (column, row) for column in columns for row in rows if (column, row) not in logits
+        ]
+        if self.model.is_encoder_decoder:
+            fed = [self.prompts[row] for _, row in lacked]
+            decoded = [sequences[row, :column].tolist() for column, row in lacked]
+        else:
+            fed = [
+                self.prompts[row] + sequences[row, self._start : at].tolist() for at, row in lacked
+            ]
+            decoded = None
+        found = self.model.logits(fed, positions="last", decoder_input_ids=decoded)
+        logits = logits | dict(zip(lacked, found, strict=True))
+        steps = (torch.stack([logits[column, row] for row in rows]) for column in columns)
+        return [step.to(sequences.device) for step in steps]
+
+    def _output(self, sequences: Tensor, steps: Any) -> Any:
+        fields: dict[str, Any] = {"logits": tuple(steps)} if self._wants("logits") else {}
+        if self._wants("scores"):
+            fields["scores"] = tuple(
+                self.processors(sequences[:, :column], logits.clone())
+                for column, logits in enumerate(steps, self._start)
+            )
+        if self.model.is_encoder_decoder:
+            return generation.GenerateEncoderDecoderOutput(sequences=sequences, **fields)
+        return generation.GenerateDecoderOnlyOutput(sequences=sequences, **fields)

@@ -1,0 +1,209 @@
+"""A logitpack model in the shape of a transformers one."""
+
+import warnings
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
+
+from logitpack.arguments import integer
+from logitpack.errors import InputError
+from logitpack.integrations._adapting import (
+    NO_GRADIENTS,
+    lacking,
+    load_keywords,
+    refuse,
+    transformers_config,
+    unpadded,
+)
+from logitpack.integrations.transformers import forward
+from logitpack.integrations.transformers.decoding import Search
+from logitpack.loading import Name, load
+from logitpack.model import Model
+
+# Options of `generate` that need attention weights, embeddings or transformers' cache.
+_LACKING = (
+    "assistant_early_exit",
+    "assistant_model",
+    "cache",
+    "dola_layers",
+    "encoder_outputs",
+    "guidance_scale",
+    "inputs_embeds",
+    "output_attentions",
+    "output_hidden_states",
+    "past_key_values",
+    "penalty_alpha",
+    "position_ids",
+    "prefill_chunk_size",
+    "prompt_lookup_num_tokens",
+    "token_type_ids",
+)
+
+
+class LogitpackModel(PreTrainedModel, GenerationMixin):
+    """Wraps `runtime`, a loaded model. Outputs are float32, on the device of the inputs."""
+
+    def __init__(self, runtime: Model, generation_config: GenerationConfig | None = None) -> None:
+        if not isinstance(runtime, Model):
+            raise InputError(f"expected what logitpack.load returns, not {type(runtime).__name__}")
+        config = transformers_config(runtime.config)
+        config._attn_implementation, config.name_or_path = "eager", runtime.info["name"]
+        super().__init__(config)
+        self.runtime = runtime
+        self.generation_config = generation_config or _generation_config(runtime, config)
+        self.eval()
+
+    @classmethod
+    def from_pretrained(cls, name: Name, **options: Any) -> Self:  # type: ignore[override]
+        """Takes the options of `logitpack.load`, and `torch_dtype` for `dtype`."""
+        if (dtype := options.pop("torch_dtype", None)) is not None:
+            options.setdefault("dtype", dtype)
+        for harmless in ("low_cpu_mem_usage", "return_dict", "trust_remote_code"):
+            options.pop(harmless, None)
+        device_map = options.pop("device_map", None)
+        refuse({"device_map": device_map not in (None, "auto")}, "pass device= or backend=")
+        return cls(load(name, **load_keywords(options)))
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        logits_to_keep: int = 0,
+        use_cache: bool | None = None,  # no cache is returned either way
+        **others: Any,
+    ) -> Any:
+        position_ids = others.pop("position_ids", None)
+        refuse(others)
+        if not isinstance(input_ids, Tensor):
+            raise InputError('input_ids must be a tensor; tokenize with return_tensors="pt"')
+        forward.check_positions(position_ids, input_ids, attention_mask)
+        forward.check_decoder_mask(decoder_attention_mask)
+        kept = integer("logits_to_keep", logits_to_keep, 0)
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        asked = input_ids, attention_mask, labels, bool(output_hidden_states)
+        if kept == 1 and labels is None and not output_hidden_states:
+            output = forward.last(self.runtime, input_ids, attention_mask, decoder_input_ids)
+        elif self.runtime.is_encoder_decoder:
+            output = forward.encoder_decoder(self.runtime, *asked, decoder_input_ids)
+        else:
+            refuse({"decoder_input_ids for a model without an encoder": decoder_input_ids})
+            output = forward.causal(self.runtime, *asked)
+        output.logits = output.logits[:, -kept:]
+        return output.to_tuple() if return_dict is False else output
+
+    def generate(  # type: ignore[override]
+        self, inputs: Any = None, generation_config: Any = None, *others: Any, **options: Any
+    ) -> Any:
+        """transformers' own, with its options and outputs."""
+        given = vars(generation_config or GenerationConfig())
+        settings = vars(self.generation_config) | {k: v for k, v in given.items() if v is not None}
+        refuse({name: options.get(name, settings.get(name)) for name in _LACKING})
+        return super().generate(inputs, generation_config, *others, **options)
+
+    def get_encoder(self, modality: str | None = None) -> torch.nn.Module:
+        return _PassIdsOn()
+
+    def prepare_inputs_for_generation(  # type: ignore[override]
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """A step of transformers' loops. No cache lasts between calls, so all is fed again."""
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "logits_to_keep": 1}
+        if self.runtime.is_encoder_decoder:
+            return inputs | {"input_ids": _source_ids(kwargs), "decoder_input_ids": input_ids}
+        if attention_mask is None:
+            return inputs
+        mask, order = attention_mask.sort(stable=True)  # padding on the right moves to the left
+        return inputs | {"input_ids": input_ids.gather(1, order), "attention_mask": mask}
+
+    def _sample(  # type: ignore[override]
+        self,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **kwargs: Any,
+    ) -> Any:
+        source = _source_ids(kwargs) if self.runtime.is_encoder_decoder else input_ids
+        prompts = unpadded(source, kwargs.get("attention_mask"))
+        self._check_room(prompts, generation_config.max_length - input_ids.shape[1])
+        rules = logits_processor, stopping_criteria, generation_config
+        search = Search(self.runtime, input_ids, prompts, *rules, kwargs.get("streamer"))
+        if (obstacle := search.obstacle()) is None:
+            return search.run()
+        _warn_of_slowness(obstacle)
+        return super()._sample(input_ids, *rules, **kwargs)
+
+    def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
+        _warn_of_slowness("beam search")
+        return super()._beam_search(*args, **kwargs)
+
+    def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
+        """The cache is on the device, out of transformers' reach."""
+
+    def _check_room(self, prompts: list[list[int]], budget: int) -> None:
+        """`Model.generate` would drop the start of a prompt, which transformers never does."""
+        if not all(prompts):
+            raise InputError("it has no tokens; give it at least one", prompts.index([]))
+        longest, limit = max(map(len, prompts), default=0), self.runtime.max_length
+        if (max(longest, budget) if self.runtime.is_encoder_decoder else longest + budget) > limit:
+            raise InputError(
+                f"a prompt of {longest} tokens and {budget} new ones exceed max_length={limit}; "
+                "lower max_new_tokens, or load the model with a larger max_length"
+            )
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            raise InputError(NO_GRADIENTS)
+        return super().train(False)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise lacking("resize_token_embeddings", "pad with a token that the model already has")
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise lacking("save_pretrained", "keep the checkpoint that this model was loaded from")
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise lacking("load_state_dict", "use model.runtime.update_weights")
+
+
+class _PassIdsOn(torch.nn.Module):
+    """In the place of the encoder, whose output stays on the device, for `generate`."""
+
+    def forward(self, input_ids: Tensor, **ignored: Any) -> BaseModelOutput:
+        return BaseModelOutput(input_ids)  # type: ignore[arg-type]
+
+
+def _source_ids(model_kwargs: dict[str, Any]) -> Any:
+    return model_kwargs["encoder_outputs"][0]
+
+
+def _generation_config(runtime: Model, config: Any) -> Any:
+    if contents := runtime.generation_config:
+        return GenerationConfig.from_dict(contents)
+    return GenerationConfig.from_model_config(config)
+
+
+def _warn_of_slowness(cause: str) -> None:
+    warnings.warn(
+        f"logitpack's decoder lacks {cause}, so transformers' loop runs instead and reads the "
+        "whole sequence again for each token; the result is the same, but slow if it is long",
+        stacklevel=2,
+    )

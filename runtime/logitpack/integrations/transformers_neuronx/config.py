@@ -1,0 +1,110 @@
+"""`NeuronConfig`, and the classes of its options."""
+
+import enum
+from typing import Any
+
+from logitpack.arguments import flag, integer, one_of
+from logitpack.integrations._adapting import lacking, refuse
+
+# These choose how that library lays out its graphs. No result depends on them.
+_TUNING = frozenset(
+    {
+        "all_reduce_dtype",
+        "attention_layout",
+        "attn_output_transposed",
+        "bf16_rms_norm",
+        "cache_layout",
+        "collectives_layout",
+        "compilation_worker_count",
+        "duplicate_q_weight_sos",
+        "fuse_mlp",
+        "fuse_qkv",
+        "fused_rmsnorm_mlp",
+        "fused_rmsnorm_qkv",
+        "group_query_attention",
+        "mlp_in_weight_tiling_permute_order",
+        "mlp_out_weight_tiling_permute_order",
+        "mlp_out_weight_transpose",
+        "on_device_embedding",
+        "qkv_tiling",
+        "sequence_parallel_norm",
+        "sequence_parallel_norm_threshold",
+        "shard_over_sequence",
+        "weight_tiling",
+    }
+)
+
+
+class Layout(enum.StrEnum):
+    HSB = "HSB"
+    BSH = "BSH"
+    SBH = "SBH"
+
+
+class GQA(enum.StrEnum):
+    SHARD_OVER_HEADS = "shard-over-heads"
+    SHARD_OVER_BATCH = "shard-over-batch"
+    REPLICATED_HEADS = "replicated-heads"
+    ALL_GATHER_HEADS = "all-gather-heads"
+
+
+class ContinuousBatchingConfig:
+    """With this, `start_ids` names each row's sequence, and padding is on the right."""
+
+    def __init__(
+        self,
+        *,
+        batch_size_for_shared_caches: int | None = None,
+        max_num_seqs: int | None = None,
+        max_model_len: int | None = None,
+        **others: Any,
+    ) -> None:
+        refuse(others)
+        count = max_num_seqs or batch_size_for_shared_caches
+        self.max_num_seqs = integer("batch_size_for_shared_caches", count, 1)
+        self.batch_size_for_shared_caches, self.max_model_len = self.max_num_seqs, max_model_len
+
+
+class NeuronConfig:
+    def __init__(
+        self,
+        *,
+        output_all_logits: bool = False,
+        padding_side: str = "left",
+        cast_logits_dtype: str = "float32",
+        continuous_batching: ContinuousBatchingConfig | None = None,
+        **others: Any,
+    ) -> None:
+        refuse({f"NeuronConfig({k}=)": value for k, value in others.items() if k not in _TUNING})
+        vars(self).update(others)
+        self.output_all_logits = flag("output_all_logits", output_all_logits)
+        side = one_of("padding_side", padding_side, ["left", "right"])
+        self.padding_side = "right" if continuous_batching else side
+        dtypes = ["float32", "float16", "bfloat16"]
+        self.cast_logits_dtype = one_of("cast_logits_dtype", cast_logits_dtype, dtypes)
+        self.continuous_batching = continuous_batching
+
+    @property
+    def use_2d_cache_ids(self) -> bool:
+        return self.padding_side == "right"
+
+
+class _Lacking:
+    """Scripts often import these without using them."""
+
+    remedy = "leave it out"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise lacking(type(self).__name__, self.remedy)
+
+
+class GenerationConfig(_Lacking):
+    remedy = "in place of on_device_generation, pass the options to sample or generate"
+
+
+class QuantizationConfig(_Lacking):
+    remedy = 'use amp="bf16", with a higher tp_degree if the model does not fit'
+
+
+class SparseAttnConfig(_Lacking):
+    pass

@@ -1,0 +1,177 @@
+"""The families' classes. They differ only in the arguments and the habits of `sample`."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from logitpack.arguments import integer
+from logitpack.integrations._adapting import padded, refuse
+from logitpack.integrations.transformers import LogitpackModel
+from logitpack.integrations.transformers_neuronx.model import NeuronModelBase, read_config
+from logitpack.integrations.transformers_neuronx.options import sizes
+from logitpack.loading import Name
+
+
+class _Sampling(NeuronModelBase):
+    _stops_at_eos = False  # otherwise an EOS is never drawn, and every row is full
+
+    def sample(
+        self,
+        input_ids: Tensor,
+        sequence_length: int,
+        start_ids: Any = None,
+        top_k: int | None = 50,
+        streamer: Any = None,
+        **options: Any,
+    ) -> Any:
+        """`input_ids` with tokens drawn after them, up to `sequence_length` in all."""
+        options |= {"start_ids": start_ids, "top_k": top_k, "streamer": streamer}
+        return self._sample(input_ids, sequence_length, **options)
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        sequence_length: int,
+        cache_ids: Any = None,
+        start_ids: Any = None,
+        top_k: int | None = 50,
+        top_p: float | None = 1.0,
+        eos_token_override: int | list[int] | None = None,
+        temperature: float = 1.0,
+        streamer: Any = None,
+        stopping_criteria_list: Any = None,
+        no_repeat_ngram_size: int | None = None,
+        output_scores: bool = False,
+        **others: Any,
+    ) -> Any:
+        refuse(others)
+        rows = self._history.read(input_ids, cache_ids, start_ids)
+        budget = integer("sequence_length", sequence_length, 1) - max(len(r.cached) for r in rows)
+        if budget < 1:
+            return (input_ids, []) if output_scores else input_ids
+        eos = self.config.eos_token_id if eos_token_override is None else eos_token_override
+        ids, mask = padded([row.tokens for row in rows], "left")
+        # A blank config, as that library does not read the checkpoint's.
+        output = LogitpackModel(self.runtime, transformers.GenerationConfig()).generate(
+            ids,
+            attention_mask=mask,
+            max_new_tokens=budget,
+            min_new_tokens=None if self._stops_at_eos else budget,
+            do_sample=True,
+            top_k=top_k or 0,
+            top_p=1.0 if top_p is None else top_p,
+            temperature=float(temperature),
+            no_repeat_ngram_size=no_repeat_ngram_size or 0,
+            eos_token_id=eos,
+            pad_token_id=eos[0] if isinstance(eos, list | tuple) else eos,
+            streamer=None if streamer is None else _Streamer(streamer, input_ids),
+            stopping_criteria=list(stopping_criteria_list or []),
+            return_dict_in_generate=True,
+            output_logits=output_scores,
+        )
+        drawn = output.sequences[:, ids.shape[1] :]
+        tails = zip(rows, drawn.tolist(), strict=True)
+        self._history.keep([row._replace(cached=row.cached + tail) for row, tail in tails])
+        sequences = torch.cat([input_ids, drawn], 1)
+        if not output_scores:
+            return sequences
+        if not self._stops_at_eos and eos is not None:
+            for logits in output.logits:
+                logits[:, eos] = -torch.inf
+        return sequences, list(output.logits)
+
+
+class BloomForSampling(_Sampling):
+    pass
+
+
+class GPT2ForSampling(_Sampling):
+    pass
+
+
+class GPTJForSampling(_Sampling):
+    pass
+
+
+class GPTNeoXForSampling(_Sampling):
+    pass
+
+
+class OPTForSampling(_Sampling):
+    pass
+
+
+class LlamaForSampling(_Sampling):
+    _stops_at_eos = True
+    sample = _Sampling._sample  # type: ignore[assignment]
+
+
+class MistralForSampling(_Sampling):
+    _stops_at_eos = True
+
+    def sample(  # type: ignore[override]
+        self, input_ids: Tensor, sequence_length: int, *others: Any, **options: Any
+    ) -> Any:
+        """As Llama's, but with no `cache_ids` before `start_ids`."""
+        return self._sample(input_ids, sequence_length, *(others and (None, *others)), **options)
+
+
+class GPT2ForSamplingWithContextBroadcasting(_Sampling):
+    def sample(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        sequence_length: int,
+        cache_ids: Any = None,
+        start_ids: Any = None,
+        top_k: int | None = 50,
+        streamer: Any = None,
+        output_scores: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Each prompt is continued as many times as fill `batch_size`."""
+        times = max(max(sizes("batch_size", self.config.batch_size)) // max(len(input_ids), 1), 1)
+
+        def repeated(rows: Any) -> Any:
+            return None if rows is None else torch.as_tensor(rows).repeat_interleave(times, 0)
+
+        if getattr(cache_ids, "ndim", 0) == 2:
+            cache_ids = repeated(cache_ids)
+        inputs = repeated(input_ids), sequence_length, cache_ids, repeated(start_ids), top_k
+        return self._sample(*inputs, streamer=streamer, output_scores=output_scores, **options)
+
+
+class NeuronAutoModelForCausalLM:
+    @staticmethod
+    def from_pretrained(pretrained_model_name_or_path: Name, **options: Any) -> _Sampling:
+        """A family that only logitpack has behaves as Llama does."""
+        name = pretrained_model_name_or_path
+        family = read_config(name, options.get("revision")).model_type
+        return _CLASSES.get(family, LlamaForSampling).from_pretrained(name, **options)
+
+
+_CLASSES: dict[str, type[_Sampling]] = {
+    "bloom": BloomForSampling,
+    "gpt2": GPT2ForSamplingWithContextBroadcasting,
+    "gpt_neox": GPTNeoXForSampling,
+    "gptj": GPTJForSampling,
+    "mistral": MistralForSampling,
+    "opt": OPTForSampling,
+}
+
+
+class _Streamer:
+    """That library's streamers hear no prompt, and get each step as [batch, 1]."""
+
+    def __init__(self, streamer: Any, prompts: Tensor) -> None:
+        self._streamer, self._sequences = streamer, prompts
+
+    def put(self, tokens: Tensor) -> None:
+        if tokens.ndim == 1:  # the prompt has two axes
+            self._sequences = torch.cat([self._sequences, tokens[:, None]], 1)
+            whole = getattr(self._streamer, "response_with_prefix", False)
+            self._streamer.put(self._sequences if whole else tokens[:, None])
+
+    def end(self) -> None:
+        self._streamer.end()

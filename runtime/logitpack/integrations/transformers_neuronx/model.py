@@ -1,0 +1,129 @@
+"""What every family's class has: loading, saving and the call."""
+
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from logitpack.backends.blueprint import Blueprint
+from logitpack.checkpoints.location import Location
+from logitpack.errors import Error, InputError
+from logitpack.families import describe
+from logitpack.integrations._adapting import lacking, padded, refuse, transformers_config
+from logitpack.integrations.transformers_neuronx import artifacts
+from logitpack.integrations.transformers_neuronx.config import NeuronConfig
+from logitpack.integrations.transformers_neuronx.history import History, Row
+from logitpack.integrations.transformers_neuronx.options import placed, translated
+from logitpack.loading import Name, load, plan
+from logitpack.model import Model
+
+
+def read_config(name: Name, revision: str | None) -> Any:
+    contents = Location(name, revision, "config.json").read_json("config.json")
+    if describe(contents).architecture.encoder is not None:
+        raise lacking("models with an encoder in these classes", "use logitpack.load")
+    return transformers_config(contents)
+
+
+class NeuronModelBase(torch.nn.Module):
+    def __init__(
+        self, name: Name, *, neuron_config: NeuronConfig | None = None, **options: Any
+    ) -> None:
+        super().__init__()
+        self.neuron_config = neuron_config or NeuronConfig()
+        if not isinstance(self.neuron_config, NeuronConfig):
+            raise InputError(f"neuron_config must be the NeuronConfig of {__package__}")
+        self.config = read_config(name, options.get("revision"))
+        self._name, self._options = name, translated(self.config, **options)
+        self._history = History(self.neuron_config)
+        self._runtime: Model | None = None
+        self.config.batch_size = options.get("batch_size", 1)
+        self.config.amp = options.get("amp", "f32")
+        self.config.tp_degree = options.get("tp_degree", "auto")
+        self.config.n_positions = self._options["max_length"]
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_path: Name, **options: Any) -> Self:
+        """Reads config.json alone. Takes that library's keywords and those of `logitpack.load`."""
+        return cls(pretrained_model_path, **options)
+
+    @property
+    def runtime(self) -> Model:
+        """The logitpack model underneath, for `score` and the rest."""
+        if self._runtime is None:
+            raise Error("this model is not loaded yet; call to_neuron() first")
+        return self._runtime
+
+    def to_neuron(self) -> None:
+        """Compile what the cache lacks, and load the weights."""
+        if self._runtime is None:
+            self._options = placed(self._options)
+            self._runtime = load(self._name, **self._options)
+            self.config.tp_degree = self._options["tp_degree"] = self._runtime.info["tp_degree"]
+
+    def cpu_compile(self) -> None:
+        """Compile for Inferentia2 on a host that has none, ready for `save`."""
+        if self._options.get("backend", "auto") == "auto":
+            self._options["backend"] = "neuron"
+        artifacts.build(self._blueprint(), self._options.get("cache_dir"))
+
+    def save(self, directory: Name, sharded_weights: bool = False) -> None:
+        """Write the compiled graphs, those that decode included. Weights are not written."""
+        refuse({"sharded_weights": sharded_weights})
+        artifacts.save(self._blueprint(), self._options.get("cache_dir"), directory)
+
+    def load(self, directory: Name) -> None:
+        """Have `to_neuron` take its graphs from a folder that `save` wrote."""
+        if self._runtime is not None:
+            raise Error("load has no effect after to_neuron(); call it before")
+        artifacts.check(self._blueprint(), directory)
+        self._options["cache_dir"] = directory
+
+    def forward(
+        self, input_ids: Tensor, cache_ids: Any = None, start_ids: Any = None, **others: Any
+    ) -> Tensor:
+        """[batch, vocabulary] for each row's last token.
+
+        With `output_all_logits`, several tokens give [batch, length, vocabulary], zero at padding.
+        """
+        refuse(others)
+        rows = self._history.read(input_ids, cache_ids, start_ids)
+        ids, mask = padded([row.tokens for row in rows], "left", width=1)
+        length = len(input_ids[0])
+        if self.neuron_config.output_all_logits and length > 1:
+            logits = _as_fed(self.runtime.logits(ids, attention_mask=mask), rows, length)
+        else:
+            logits = self.runtime.logits(ids, attention_mask=mask, positions="last")
+        self._history.keep(rows)
+        return logits.to(dtype=getattr(torch, self.neuron_config.cast_logits_dtype))
+
+    def reset(self) -> None:
+        self._history.clear()
+
+    def reorder_cache(self, reorder_ids: Any) -> None:
+        self._history.reorder(reorder_ids)
+
+    def setup_reorder_cache(self) -> None:
+        """`reorder_cache` needs nothing set up."""
+
+    def enable_window_context_decoder(self, *args: Any, **kwargs: Any) -> None:
+        """A prompt of any length already runs in packs."""
+
+    def enable_speculative_decoder(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise lacking("enable_speculative_decoder")
+
+    def _blueprint(self) -> Blueprint:
+        options = placed(self._options)
+        return plan(self._name, **{k: value for k, value in options.items() if k != "tokenizer"})
+
+
+def _as_fed(logits: Tensor, rows: list[Row], length: int) -> Tensor:
+    """From whole sequences padded on the left, to the columns of the call's `input_ids`."""
+    width = logits.shape[1]
+    if all(row.fed == width == length for row in rows):
+        return logits
+    arranged = logits.new_zeros(len(rows), length, logits.shape[2])
+    for index, row in enumerate(rows):
+        count = min(row.fed, width)
+        arranged[index, row.fed - count : row.fed] = logits[index, width - count :]
+    return arranged
