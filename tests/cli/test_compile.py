@@ -102,7 +102,8 @@ def test_llama_70b_lowers_from_its_config_and_its_layers_share_a_binary(config_o
     config = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192}
     (config_only / "config.json").write_text(json.dumps(config | sizes | heads))
 
-    blueprint = plan(config_only, backend="neuron", tp_degree=24, layers_per_graph=1)
+    options = {"tp_degree": 24, "layers_per_graph": 1, "buckets": [(tokens, 1024)]}
+    blueprint = plan(config_only, backend="neuron", **options)
     layers = [each for each in blueprint.graphs() if each.name.startswith("context.1024x1024")]
     first, last = lower(layers[0]), lower(layers[79])
     assert first.code == last.code

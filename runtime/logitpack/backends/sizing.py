@@ -84,7 +84,9 @@ def _default_buckets(backend: str, on_cpu: bool, max_length: int) -> Buckets:
         return [1024 if on_cpu else 4096]
     if backend == "torch-neuronx":
         return [512]
-    return [(256, 1024), (1024, 1024), (1024, max_length)]
+    # Every slot attends to its whole pack and to all cache rows read, masked or not, so narrow
+    # packs waste less; but below 512, the head's rows are mostly padding.
+    return [(512, 1024), (512, 2048), (512, max_length)]
 
 
 def _buckets(asked: Any, max_length: int) -> tuple[Bucket, ...]:
