@@ -62,6 +62,9 @@ class Client:
     def await_queue(self, prompts):
         until(lambda: self.metric("queued_prompts") == prompts)
 
+    def await_tasks(self, count):
+        until(lambda: self.metric("waiting_tasks") == count)
+
 
 def answer(connection):
     """(status, body), which must be strict JSON."""

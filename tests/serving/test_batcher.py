@@ -57,8 +57,7 @@ def test_requests_that_wait_together_share_a_pack(model):
         before = model.stats
         bodies = [SCORING | {"prompt": [*stem, last]} for last in range(32)]
         connections = [client.send("/v1/completions", body) for body in bodies]
-        client.await_queue(33)
-        client.ask("/tokenize", {"prompt": "a"})  # by now the others have been encoded too
+        client.await_tasks(32)
         held.release()
         assert {answer(each)[0] for each in connections} == {200}
         assert held.calls == [("score", 32)]
@@ -74,7 +73,7 @@ def test_a_prompt_that_gives_nan_fails_only_its_own_request():
         serve_held(model) as (client, held),
     ):
         connections = [client.send("/v1/completions", body) for body in bodies]
-        client.await_queue(7)
+        client.await_tasks(6)
         held.release()
         first, (status, reply), last = map(answer, connections)
         assert status == 500
@@ -92,7 +91,7 @@ def test_a_failure_that_names_no_prompt_is_traced_to_its_request(model, monkeypa
     monkeypatch.setattr(model, "score", score)
     with serve_held(model) as (client, held):
         connections = [client.send("/score_sequence", {"prompt": [i, 4]}) for i in (8, 9, 10)]
-        client.await_queue(4)
+        client.await_tasks(3)
         held.release()
         assert [answer(each)[0] for each in connections] == [200, 500, 200]
 
@@ -100,7 +99,7 @@ def test_a_failure_that_names_no_prompt_is_traced_to_its_request(model, monkeypa
 def test_a_client_that_leaves_the_queue_costs_nothing(model):
     with serve_held(model) as (client, held):
         connection = client.send("/v1/completions", SCORING | {"prompt": prompts(50)})
-        client.await_queue(51)
+        client.await_tasks(50)
         connection.close()
         client.await_queue(1)
         held.release()
@@ -126,7 +125,7 @@ def test_a_client_that_leaves_a_call_ends_it_and_others_go_on(model, monkeypatch
         monkeypatch.setattr(model, method, call)
         leaver = client.send("/v1/completions", options | {"prompt": prompts(1000)})
         stayer = client.send("/v1/completions", stayer_body)
-        client.await_queue(1002)
+        client.await_tasks(1001)
         before = model.stats.tokens_computed
         held.release()
         _, reply = answer(stayer)

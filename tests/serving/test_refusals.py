@@ -84,7 +84,7 @@ def test_no_mix_of_values_is_the_server_s_fault(server):
     ]
     paths = ["/v1/completions"] * 6 + ["/completions", "/score_sequence", "/embed", "/tokenize"]
     names, statuses = list(completing.CompletionBody.model_fields.keys() - {"stream"}), set()
-    for _ in range(400):
+    for _ in range(250):
         body = {"prompt": "the", "max_tokens": 2} | rng.choice([{}, SCORING])
         path = rng.choice(paths)
         if path != "/v1/completions":

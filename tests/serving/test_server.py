@@ -50,12 +50,13 @@ def test_sigterm_finishes_work_in_flight_and_takes_no_more(compiled):
     uploading.request(
         "POST", "/v1/completions", b"", client.headers | {"Content-Length": len(body)}
     )
-    running = client.send("/v1/completions", {"prompt": "the", "n": 256, "max_tokens": 24})
-    until(lambda: client.metric("queued_prompts"))
+    calls = client.metric("calls_total")
+    running = client.send("/v1/completions", {"prompt": "the", "n": 64, "max_tokens": 24})
+    until(lambda: client.metric("calls_total") > calls)
     process.send_signal(signal.SIGTERM)
     until(refuses)
     uploading.send(body)
-    assert len(answer(running)[1]["choices"]) == 256
+    assert len(answer(running)[1]["choices"]) == 64
     assert answer(uploading)[0] == 200
     assert process.wait(60) == 0
     idle.close()

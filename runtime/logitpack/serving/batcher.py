@@ -70,6 +70,10 @@ class Batcher:
         self._arrival = asyncio.Event()
         self.calls = 0
 
+    @property
+    def waiting(self) -> int:
+        return sum(not ticket.future.done() for ticket in self._waiting)
+
     def submit(self, task: Task[Result]) -> asyncio.Future[Result]:
         """Cancelling the future withdraws the task."""
         future = asyncio.get_running_loop().create_future()

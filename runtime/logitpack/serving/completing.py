@@ -177,7 +177,7 @@ class Completion:
     ) -> Iterator[tuple[str, float, dict[str, float]]]:
         name = self._service.text.name
         top_ids, top_logprobs = (
-            [[]] * count if each is None else each[:, : self._top].tolist()
+            (np.empty((count, 0)) if each is None else each[:, : self._top]).tolist()
             for each in (scores.top_ids, scores.top_logprobs)
         )
         tokens, logprobs = scores.token_ids[:count].tolist(), scores.token_logprobs.tolist()

@@ -44,6 +44,9 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         service, stats = self._service, self._service.model.stats
         yield GaugeMetricFamily("logitpack_queued_prompts", "Unanswered prompts.", service.queued)
+        yield GaugeMetricFamily(
+            "logitpack_waiting_tasks", "Pieces of work not yet in a call.", service.batcher.waiting
+        )
         yield CounterMetricFamily("logitpack_calls", "Calls on the model.", service.batcher.calls)
         for name, meaning in _STATS.items():
             yield CounterMetricFamily(f"logitpack_{name}", meaning, getattr(stats, name))

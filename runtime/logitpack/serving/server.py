@@ -22,7 +22,7 @@ def serve(
 ) -> None:
     """Return after SIGTERM, once every request in flight has its answer."""
     with _bind(host, port) as listener, load() as model:  # a busy port shows before a long compile
-        model.warm_up(generate=True)
+        _warm_up(model)
         config = uvicorn.Config(
             create_app(model, limits, api_key),
             log_level="warning",
@@ -39,6 +39,13 @@ def serve(
             _log.warning("anyone who can reach this port can use the model; see --api-key")
         _log.info("listening at http://%s:%d", f"[{address}]" if ":" in address else address, port)
         server.run([listener])
+
+
+def _warm_up(model: Model) -> None:
+    """Compile every graph, and pay for the first use of each kind of call."""
+    model.warm_up(generate=True)
+    model.score([([0], [0])], top_logprobs=1)
+    model.generate([[0]], max_new_tokens=1)
 
 
 def _bind(host: str, port: int) -> socket.socket:

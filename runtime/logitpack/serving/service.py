@@ -78,7 +78,7 @@ class Order:
 
     async def finish(self) -> None:
         """Wait for all results, the first failure, or the client's leaving."""
-        results = asyncio.gather(*self._owners)
+        results: asyncio.Future[Any] = asyncio.gather(*self._owners)
         departure = asyncio.ensure_future(self._request.receive())  # all that can follow a body
         try:
             await asyncio.wait([results, departure], return_when=asyncio.FIRST_COMPLETED)
