@@ -54,9 +54,10 @@ def blueprint_of(model: str | None, **options: Any) -> Blueprint:
     """Without a model, Llama-3-8B's shapes on two cores."""
     if model is not None:
         return plan(model, backend="neuron", **options)
+    options.setdefault("tp_degree", 2)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_3_8B))
-        return plan(folder, backend="neuron", **{"tp_degree": 2} | options)
+        return plan(folder, backend="neuron", **options)
 
 
 def requests_of(shape: str, distinct: int) -> list[Request]:

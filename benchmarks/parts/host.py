@@ -32,8 +32,9 @@ def idle_model(name: str, **options: Any) -> logitpack.Model:
     def start(blueprint: Blueprint, *_: object) -> Backend:
         return CompiledBackend(blueprint.model(), blueprint.layout, IdleDevice())
 
+    options.setdefault("tp_degree", 2)
     with mock.patch.object(choice, "start", start):
-        return logitpack.load(name, backend="neuron", dp_degree=1, **{"tp_degree": 2} | options)
+        return logitpack.load(name, backend="neuron", dp_degree=1, **options)
 
 
 def measure(model: logitpack.Model, workload: Workload, repeats: int) -> HostWork:

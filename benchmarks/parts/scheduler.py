@@ -42,7 +42,8 @@ def sequences_of(shape: str, tokens: int) -> tuple[list[Ids], list[int]]:
         block.append(request)
         if (size := size + len(request.ids)) >= min(tokens, _BLOCK_TOKENS):
             break
-    sequences, firsts, total = [], [], 0
+    sequences: list[Ids] = []
+    firsts, total = [], 0
     while total < tokens:
         copy, place = divmod(len(sequences), len(block))
         sequences.append(block[place].ids + np.int32(copy * len(generated.WORDS)))

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ def measure(model: str, options: dict[str, Any], repeats: int) -> dict[str, Any]
     device = choose(options.get("backend", "auto"), options.get("device"))[1]
     _, ours = _first_score("logitpack", model, options)
     like_ours = {"dtype": ours["dtype"], "device": str(device or "cpu")}
-    trials = {
+    trials: dict[str, Callable[[], float]] = {
         _HELP: lambda: timed(lambda: _python("-m", "logitpack", "--help"))[0],
         _OURS: lambda: _first_score("logitpack", model, options)[0],
     }

@@ -31,7 +31,7 @@ def test_only_the_new_text_is_printed():
 
 
 def test_json_holds_the_models_own_logprobs():
-    [found] = generate("-", "--json", stdin=b"the cat\n").rows
+    [found] = generate("-", "--json", stdin="the cat\r\n".encode("utf-16")).rows
     assert found["context_ids"] == TOKENIZER.encode("the cat\n")
     assert (found["token_ids"], found["finish_reason"]) == (greedy("the cat\n"), "length")
     expected = reference_logprobs(
@@ -63,4 +63,4 @@ def test_chat_uses_the_template():
 
 def test_impossible_requests_get_one_line():
     assert "max_new_tokens" in generate("the cat", "--max-new-tokens", 500).error
-    assert "not UTF-8" in generate("-", stdin=b"caf\xe9").error
+    assert "must be UTF-8" in generate("-", stdin=b"caf\xe9").error

@@ -82,7 +82,7 @@ def test_ids_need_no_tokenizer(score):
 def test_the_summary_counts_shared_tokens_once(score):
     rows = [{"context": [5, 6, 7], "continuation": [each, 9]} for each in (10, 11)]
     notes = score(rows).notes
-    assert "2 requests, 8 tokens asked, 5 computed" in notes
+    assert "2 requests, 8 tokens asked, 5 computed;" in notes
     assert "tokens/s" in notes
     assert "torch back end" in notes
 

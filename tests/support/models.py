@@ -55,7 +55,7 @@ def tiny_model(family, seed=0, **overrides):
     special = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": 0}
     settings = copy.deepcopy(special | FAMILIES[family] | overrides)
     config = transformers.AutoConfig.for_model(family, **settings)
-    model = _auto_class(config).from_config(config, attn_implementation="eager").eval()
+    model = auto_class(config).from_config(config, attn_implementation="eager").eval()
     if family == "t5" and overrides.get("tie_word_embeddings") is False:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     generator = torch.Generator().manual_seed(seed)
@@ -86,7 +86,7 @@ def _saved(family, tokenizer, overrides):
     return folder
 
 
-def _auto_class(config):
+def auto_class(config):
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM
@@ -95,7 +95,7 @@ def _auto_class(config):
 @functools.lru_cache(maxsize=4)
 def reference_model(name, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(name)
-    loader = _auto_class(config)
+    loader = auto_class(config)
     return loader.from_pretrained(name, dtype=dtype, attn_implementation="eager").eval()
 
 

@@ -24,6 +24,7 @@ def run_with_progress(job: Job, model: Model) -> Iterator[list[Scored]]:
     from rich.console import Console
 
     console = Console(stderr=True)
+    on_terminal = console.is_terminal
     bar = progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -34,7 +35,6 @@ def run_with_progress(job: Job, model: Model) -> Iterator[list[Scored]]:
         transient=True,
         redirect_stdout=False,
         speed_estimate_period=600,
-        disable=not console.is_terminal,
     )
     total = None if job.end is None else job.end.rows
     task = bar.add_task("", total=total, completed=job.position.rows)
@@ -44,15 +44,15 @@ def run_with_progress(job: Job, model: Model) -> Iterator[list[Scored]]:
     def advance(rows: float) -> None:
         nonlocal done, shown
         done += rows
-        if time.monotonic() - shown >= (0.1 if console.is_terminal else _LOG_EVERY):
+        if time.monotonic() - shown >= (0.1 if on_terminal else _LOG_EVERY):
             shown = time.monotonic()
             bar.update(task, completed=done)
-            if not console.is_terminal:
+            if not on_terminal:
                 logger.info(f"{done:,.0f}{'' if total is None else f' of {total:,}'} rows")
 
     batches = job.run(model, advance)
     while True:
-        with bar if console.is_terminal else nullcontext():
+        with bar if on_terminal else nullcontext():
             batch = next(batches, None)
         if batch is None:
             return
@@ -79,13 +79,11 @@ def summarising(job: Job, model: Model) -> Iterator[None]:
 
 
 def summarise(model: Model, requests: int, seconds: float) -> None:
-    stats, info = model.stats, model.info
+    stats = model.stats
     logger.info(
         f"{_counted(requests, 'request')}, {stats.tokens_requested:,} tokens asked, "
-        f"{stats.tokens_computed:,} computed, in {seconds:.1f} s: "
-        f"{stats.tokens_requested / seconds:,.0f} tokens/s asked, "
-        f"{stats.tokens_computed / seconds:,.0f} computed, "
-        f"on the {model.backend} back end ({info['device']}, {info['dtype']})"
+        f"{stats.tokens_computed:,} computed; {seconds:.1f} s, "
+        f"{stats.tokens_computed / seconds:,.0f} computed tokens/s on the {model.backend} back end"
     )
 
 

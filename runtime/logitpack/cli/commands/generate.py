@@ -55,6 +55,7 @@ def generate(
     seed: Annotated[int | None, _sampling("N", "Make the samples repeatable.")] = None,
 ) -> None:
     """Continue a prompt, and print the new text."""
+    from logitpack.jobs.reading.source import read_standard_input
     from logitpack.jobs.writing.jsonl import encode_rows
 
     flags = {
@@ -69,7 +70,7 @@ def generate(
         "seed": seed,
     }
     options: dict[str, Any] = {key: flag for key, flag in flags.items() if flag is not None}
-    text = _read_prompt(prompt)
+    text = read_standard_input() if prompt == "-" else prompt
     with logitpack.load(name, **load_options) as model:
         started = time.monotonic()
         request = _as_chat(text, model.tokenizer) if chat else text
@@ -86,13 +87,6 @@ def generate(
             print(*(result.text for result in results), sep="\n---\n")
         sys.stdout.flush()
         summarise(model, len(results), time.monotonic() - started)
-
-
-def _read_prompt(prompt: str) -> str:
-    try:
-        return (sys.stdin.buffer.read() if prompt == "-" else prompt.encode()).decode("utf-8-sig")
-    except UnicodeError:
-        raise InputError("the prompt is not UTF-8 text; convert it, say with iconv") from None
 
 
 def _as_chat(text: str, tokenizer: Any) -> list[int]:

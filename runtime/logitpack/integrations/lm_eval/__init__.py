@@ -134,21 +134,23 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
+        def encode(request: Instance) -> tuple[Any, Ids, Ids]:
+            nonlocal lost
+            context, continuation = request.args
+            if not context:
+                start, targets = [self.prefix_token_id], self.tok_encode(continuation, False)
+                return request.args, start, targets[1:] if targets[:1] == start else targets
+            ids, targets = self._encode_pair(context, continuation)
+            if ids and targets and self.backend == "causal":
+                lost += ids + targets != self.tok_encode(context + continuation)
+            return request.args, ids, targets
+
         if self._thinks:
             raise InputError("enable_thinking suits only tasks that generate; leave it out")
-        items, lost = [], 0
-        for request in requests:
-            context, continuation = request.args
-            if context:
-                ids, targets = self._encode_pair(context, continuation)
-                if ids and targets and self.backend == "causal":
-                    lost += ids + targets != self.tok_encode(context + continuation)
-            else:
-                ids, targets = [self.prefix_token_id], self.tok_encode(continuation, False)
-                targets = targets[targets[:1] == ids :]
-            items.append((request.args, ids, targets))
-        self._report.note(len(requests), lost_text=lost)
+        lost = 0
         with naming(requests):
+            items = each_request(encode, requests)
+            self._report.note(len(items), lost_text=lost)
             return self._loglikelihood_tokens(items, disable_tqdm)
 
     def _loglikelihood_tokens(
@@ -195,7 +197,11 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
                 self.cache_hook.add_partial("loglikelihood_rolling", requests[index].args, total)
             bar.update()
 
-        documents = [self._tokens.windows(each.args[0], self.max_length) for each in requests]
+        with naming(requests):
+            texts = (request.args[0] for request in requests)
+            documents = each_request(
+                lambda text: self._tokens.windows(text, self.max_length), texts
+            )
         sizes = list(map(len, documents))
         self._report.note(len(requests), capped=sum(size > 1 for size in sizes))
         owners = [index for index, size in enumerate(sizes) for _ in range(size)]

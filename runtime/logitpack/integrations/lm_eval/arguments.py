@@ -20,6 +20,7 @@ _IGNORED = {
     "logits_cache",
     "low_cpu_mem_usage",
     "max_batch_size",
+    "offload_folder",
     "trust_remote_code",
 }
 # Refused unless switched off.
@@ -33,6 +34,7 @@ _REMEDIES = {
     ("autogptq", "gguf_file", "gptqmodel", "load_in_4bit", "load_in_8bit"),
     "use a checkpoint that is not quantised",
 )
+_DTYPES = {"float": "float32", "half": "float16", torch.float32: "float32"}
 _KINDS = ("default", "causal", "seq2seq")  # what `backend` means to `hf`
 
 
@@ -66,9 +68,9 @@ def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
     options = {}
     for given, value in arguments.items():
         name = _RENAMED.get(given, given)
-        if name in ("dtype", "softmax_dtype") and isinstance(value, str):
-            value = getattr(torch, value, value)  # as in `hf`, "float" and "half" are names too
-        if value is None or name in _IGNORED or (name, value) == ("softmax_dtype", torch.float32):
+        if name in ("dtype", "softmax_dtype"):
+            value = _DTYPES.get(value, value)
+        if value is None or name in _IGNORED or (name, value) == ("softmax_dtype", "float32"):
             continue
         if name in options:
             raise InputError(f"{name} was given twice, under two names; keep one")

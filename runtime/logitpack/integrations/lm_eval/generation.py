@@ -69,8 +69,9 @@ class Recipe:
         task = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
         if unknown := task.keys() - _KNOWN:
             raise InputError(f"logitpack has no generation option {min(unknown)}; leave it out")
-        # `hf` always sets these two, so a checkpoint's own never count.
-        settings = _DEFAULTS | dict(checkpoint) | {"temperature": 0.0, "max_length": None} | task
+        own = {name: value for name, value in checkpoint.items() if value is not None}
+        # `hf` always sets a temperature and a length, so the checkpoint's never count.
+        settings = _DEFAULTS | own | {"temperature": 0.0, "max_length": None} | task
         if settings["do_sample"] and not settings["temperature"]:
             raise InputError("do_sample needs a temperature above 0; add one to --gen_kwargs")
         refused = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if settings["do_sample"] else {})
@@ -121,6 +122,6 @@ class Recipe:
             "eos_token_ids": [eos] if isinstance(eos, int) else eos,
             "temperature": settings["temperature"],
             "top_k": settings["top_k"] if settings["do_sample"] else None,
-            "top_p": (settings["top_p"] if settings["do_sample"] else None) or 1.0,
-            "repetition_penalty": settings["repetition_penalty"] or 1.0,
+            "top_p": settings["top_p"] if settings["do_sample"] else 1.0,
+            "repetition_penalty": settings["repetition_penalty"],
         }

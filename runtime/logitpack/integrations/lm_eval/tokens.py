@@ -7,6 +7,7 @@ from lm_eval import utils
 from lm_eval.models.utils import has_bos_prefix, postprocess_generated_text
 
 from logitpack.arguments import integer
+from logitpack.errors import InputError
 from logitpack.model import Model
 
 Ids = list[int]
@@ -23,12 +24,12 @@ class HfTokens:
         eos_id = tokenizer.eos_token_id
         self.eos: str | None = None if eos_id is None else tokenizer.decode(eos_id)
         # A question's choices come one after another, and share their context.
-        self._encode = functools.lru_cache(maxsize=4)(tokenizer.encode)
+        self._encode = functools.lru_cache(maxsize=4)(self._tokenize)
 
     def encode(self, text: str, add_special_tokens: bool | None = None) -> Ids:
         if add_special_tokens is None:
             add_special_tokens = self._add_special and not has_bos_prefix(text, self._prefix)
-        return list(self._encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self._encode(text, add_special_tokens))
 
     def windows(self, text: str, length: int) -> list[tuple[Ids, Ids]]:
         """Where the tokenizer adds a BOS, the first has it twice, and scores the second."""
@@ -38,8 +39,7 @@ class HfTokens:
     def prompt(self, text: str, truncation: bool) -> Ids:
         has_bos = has_bos_prefix(text, self._tokenizer.bos_token)
         special = not self._causal or (self._add_special and not has_bos)
-        ids = self._encode(text, add_special_tokens=special, truncation=truncation, verbose=False)
-        return list(ids) or [self.prefix_id]
+        return self._tokenize(text, special, truncation) or [self.prefix_id]
 
     def answer(self, ids: Ids, until: list[str], think_end: Any) -> str:
         """`think_end` is the text or the id after which the answer starts, or None."""
@@ -49,3 +49,13 @@ class HfTokens:
         start = max((i + 1 for i, token in enumerate(ids) if token == think_end), default=0)
         text = self._tokenizer.decode(ids[start:], skip_special_tokens=True).lstrip()
         return str(postprocess_generated_text(text, until, None))
+
+    def _tokenize(self, text: str, special: bool, truncation: bool = False) -> Ids:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError(
+                "the text has half of a surrogate pair; mend the task's data"
+            ) from None
+        options = {"add_special_tokens": special, "truncation": truncation, "verbose": False}
+        return list(self._tokenizer.encode(text, **options))

@@ -18,8 +18,8 @@ from logitpack.errors import InputError
 from logitpack.jobs.reading import delimited, plain
 from logitpack.jobs.reading.json_rows import read_json
 from logitpack.jobs.reading.parquet import read_parquet
-from logitpack.jobs.reading.streams import decode, unpack
-from logitpack.jobs.rows import Columns, Request, Row
+from logitpack.jobs.reading.streams import decode, fault_in, unpack
+from logitpack.jobs.rows import MAX_ROW_SIZE, Columns, Request, Row
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
 _SUFFIXES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "txt": "text", "md": "text"}
@@ -156,6 +156,18 @@ class Source:
         if note not in self._notes:  # a file is read twice
             self._notes.add(note)
             logger.info("%s: %s", self.name, note)
+
+
+def read_standard_input() -> str:
+    """All of it, decoded as a text file is."""
+    _, stream = decode(*unpack(_stdin()), encoding=None)
+    stream.reconfigure(newline=None)
+    text = stream.read(MAX_ROW_SIZE + 1)
+    if fault_in(text):
+        raise InputError(
+            f"standard input must be UTF-8 text of at most {MAX_ROW_SIZE:,} characters"
+        )
+    return text
 
 
 def _stdin() -> io.BufferedIOBase:

@@ -14,7 +14,7 @@ HEAD_SIZE = 1 << 16  # how much of a file is looked at to tell its form
 # Bytes that do not decode become this lone surrogate, which no valid text holds. So the fault is
 # found in the row that has it, and not in whichever row was being read when the buffer filled.
 _UNDECODABLE = "\udcff"
-codecs.register_error("logitpack.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("logitpack.mark", lambda error: (_UNDECODABLE, error.end))
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # starts with UTF-16's mark, so it comes first

@@ -12,35 +12,34 @@ from logitpack.jobs.rows import Content
 from logitpack.jobs.scoring import Scored
 
 _FIGURES = ("logprob", "tokens", "perplexity")
-_FIXED_WIDTH = 44  # of the figures, the notes and the gaps between columns
-_PIPED_WIDTH = 120
+_EXCERPT = 40  # characters
+_PIPED_WIDTH = 132
 
 
 def print_table(batches: Iterable[list[Scored]]) -> None:
     console = Console()
     if not console.is_terminal:
         console = Console(width=_PIPED_WIDTH)
-    width = max((console.width - _FIXED_WIDTH) // 2, 12)
     for batch in batches:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        table.add_column("context", max_width=width)
-        table.add_column("scored text", max_width=width)
+        table.add_column("context", overflow="fold")
+        table.add_column("scored text", overflow="fold")
         for name in _FIGURES:
             table.add_column(name, justify="right", no_wrap=True)
         table.add_column("notes", no_wrap=True)
         for scored in batch:
-            for cells in _lines(scored, width):
+            for cells in _lines(scored):
                 table.add_row(*map(Text, cells))  # as Text, so that [brackets] are not markup
         console.print(table)
 
 
-def _lines(scored: Scored, width: int) -> Iterator[tuple[str, ...]]:
+def _lines(scored: Scored) -> Iterator[tuple[str, ...]]:
     request = scored.request
     if request.fault is not None:
         yield request.place, request.fault, "", "", "", "skipped"
         return
     context = _printable(request.context)
-    context = context if len(context) <= width else "..." + context[3 - width :]
+    context = context if len(context) <= _EXCERPT else "..." + context[3 - _EXCERPT :]
     best = best_choice([score.logprob for score in scored.scores])
     for index, (score, target) in enumerate(zip(scored.scores, request.targets, strict=True)):
         text = _printable(target)
@@ -52,14 +51,10 @@ def _lines(scored: Scored, width: int) -> Iterator[tuple[str, ...]]:
         }
         yield (
             "" if index else context,
-            text if len(text) <= width else text[: width - 3] + "...",
+            text if len(text) <= _EXCERPT else text[: _EXCERPT - 3] + "...",
             f"{score.logprob:.3f}",
             str(len(score.token_ids)),
-            ""
-            if per_token is None
-            else f"{per_token:.1f}"
-            if per_token < 1e7
-            else f"{per_token:.2e}",
+            "" if per_token is None else format(per_token, ",.1f" if per_token < 1e6 else ".1e"),
             " ".join(note for note, holds in notes.items() if holds),
         )
 

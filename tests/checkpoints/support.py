@@ -1,0 +1,47 @@
+"""What the tests of checkpoints share."""
+
+import shutil
+
+import peft
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.families.checks import assert_close
+from tests.support.models import reference_logits, tiny_checkpoint, tiny_model
+
+IDS = [5, 9, 200, 0, 17, 300, 41, 8]
+DECODER_IDS = [7, 30, 31, 0]
+
+
+def logits_of(model):
+    fed = [DECODER_IDS] if model.is_encoder_decoder else None
+    return model.logits([IDS], decoder_input_ids=fed)[0]
+
+
+def assert_same_model(model, reference):
+    fed = DECODER_IDS if model.is_encoder_decoder else None
+    assert_close(logits_of(model), reference_logits(reference, IDS, fed))
+
+
+def copied(family, folder, **overrides):
+    return shutil.copytree(tiny_checkpoint(family, **overrides), folder, dirs_exist_ok=True)
+
+
+def rewrite(path, change):
+    """Pass the tensors of a safetensors file through `change`."""
+    tensors = change(load_file(path))
+    save_file({name: each.clone() for name, each in tensors.items()}, path)
+
+
+def trained(family, seed=1, overrides=None, **settings):
+    """The tiny model under a PEFT adapter, with all that the adapter trains moved at random."""
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    config = peft.LoraConfig(fan_in_fan_out=family == "gpt2", **settings)
+    model = peft.get_peft_model(tiny_model(family, **(overrides or {})), config).eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.requires_grad:
+                noise = torch.randn(weight.shape, generator=generator) * 0.1
+                weight.copy_(noise if "lora_" in name else weight + noise)
+    return model

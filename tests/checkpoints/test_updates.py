@@ -1,0 +1,152 @@
+"""`update_weights`."""
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+import logitpack
+from tests.checkpoints.support import IDS, assert_same_model, copied, logits_of, trained
+from tests.families.checks import assert_close
+from tests.support.configs import FAMILIES
+from tests.support.models import reference_logprobs, tiny_checkpoint, tiny_model
+
+BIAS, FUSED = "transformer.h.0.mlp.c_fc.bias", "transformer.h.1.attn.c_attn.weight"
+EMBEDDING, HEAD = "transformer.wte.weight", "lm_head.weight"
+LORA = "base_model.model.transformer.h.0.attn.c_attn.lora"
+
+
+@pytest.fixture(scope="module", params=[("torch", 1), ("xla", 2)], ids=["torch", "xla"])
+def loaded(request):
+    backend, degree = request.param
+    options = {"backend": backend, "tp_degree": degree, "buckets": [16], "max_length": 32}
+    with logitpack.load(tiny_checkpoint("gpt2", None), **options) as model:
+        model.warm_up(generate=True)
+        yield model
+
+
+@pytest.fixture
+def model(loaded, monkeypatch):
+    monkeypatch.setenv("LOGITPACK_NO_COMPILE", "1")
+    compilations = loaded.stats.compilations
+    loaded.update_weights(tiny_model("gpt2").state_dict())
+    yield loaded
+    assert loaded.stats.compilations == compilations
+
+
+def adapt(model, reference, with_config=True):
+    config = reference.peft_config["default"] if with_config else None
+    model.update_weights(peft.get_peft_model_state_dict(reference), lora_config=config)
+
+
+def test_all_weights_for_scoring_and_decoding(model):
+    model.generate([IDS], max_new_tokens=4)
+    other = tiny_model("gpt2", seed=1)
+    model.update_weights(other.state_dict())
+    assert_same_model(model, other)
+    (out,) = model.generate([IDS], max_new_tokens=4)
+    assert_close(out.token_logprobs, reference_logprobs(other, IDS, out.token_ids))
+
+
+def test_some_weights_at_a_time_and_tied_ones_by_either_name(model):
+    reference = tiny_model("gpt2")
+    for seed, name in enumerate([BIAS, FUSED, EMBEDDING, HEAD], 1):
+        change = {name: tiny_model("gpt2", seed=seed).state_dict()[name]}
+        reference.load_state_dict(change, strict=False)
+        model.update_weights(change)
+        change[name].zero_()  # which must not reach the model
+        assert_same_model(model, reference)
+
+
+def test_an_adapter_replaces_the_last_and_never_accumulates(model):
+    first, second = trained("gpt2"), trained("gpt2", seed=2)
+    narrow = trained("gpt2", seed=3, r=2, target_modules=["c_fc"])
+    for reference, with_config in (first, True), (first, False), (second, False), (narrow, True):
+        adapt(model, reference, with_config)
+        assert_same_model(model, reference)
+
+
+def test_an_adapter_applies_to_the_newest_base(model):
+    adapt(model, trained("gpt2"))
+    model.update_weights(tiny_model("gpt2", seed=5).state_dict())
+    reference = trained("gpt2", overrides={"seed": 5})
+    adapt(model, reference)
+    assert_same_model(model, reference)
+
+
+def test_a_peft_models_whole_state_dict(model):
+    reference = trained("gpt2", overrides={"seed": 5}, modules_to_save=["ln_f"])
+    model.update_weights(reference.state_dict(), lora_config=reference.peft_config["default"])
+    assert_same_model(model, reference)
+
+
+def test_merged_weights_do_not_get_the_adapter_again(model):
+    reference = trained("gpt2", modules_to_save=["ln_f"])
+    adapt(model, reference)
+    merged = trained("gpt2", modules_to_save=["ln_f"]).merge_and_unload().state_dict()
+    model.update_weights({FUSED: merged[FUSED]})  # the other weights keep their part of it
+    assert_same_model(model, reference)
+    model.update_weights(merged)
+    assert_same_model(model, reference)
+
+
+def test_a_bad_dict_changes_nothing(model):
+    reference = trained("gpt2")
+    adapt(model, reference)
+    before, fingerprint = logits_of(model), model.fingerprint()
+    good = tiny_model("gpt2", seed=1).state_dict()
+    factors = {f"{LORA}_A.a.weight": torch.ones(4, 48), f"{LORA}_B.b.weight": torch.ones(144, 4)}
+    for bad, message in [
+        ({"transformer.h.9.ln_1.weight": torch.ones(48)}, "no place for transformer.h.9"),
+        ({BIAS: torch.ones(3)}, r"has shape \[3\]"),
+        ({BIAS: good[BIAS] * torch.inf}, "c_fc.bias holds a NaN or an infinity"),
+        ({BIAS: good[BIAS].long()}, "quantised"),
+        ({BIAS: good[BIAS].tolist()}, "plain tensor"),
+        ({BIAS: good[BIAS].to_sparse()}, "plain tensor"),
+        ({HEAD: good[HEAD] + 1}, "is tied to wte.weight but differs"),
+        ({f"{LORA}_A.weight": torch.ones(4, 48)}, "needs both"),
+        (factors, "several adapters"),
+    ]:
+        with pytest.raises(logitpack.InputError, match=message):
+            model.update_weights(good | bad)
+    with pytest.raises(logitpack.InputError, match="has no lora_A"):
+        model.update_weights(good, lora_config=reference.peft_config["default"])
+    with pytest.raises(logitpack.InputError, match="expected a dict"):
+        model.update_weights(reference)
+    assert torch.equal(logits_of(model), before)
+    assert model.fingerprint() == fingerprint
+
+
+def plain(family):
+    return logitpack.load(tiny_checkpoint(family, None), backend="torch")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_familys_state_dict(family):
+    model, other = plain(family), tiny_model(family, seed=1)
+    model.update_weights(other.state_dict())
+    assert_same_model(model, other)
+
+
+def test_arrays_that_are_read_one_at_a_time(tmp_path):
+    model, other = plain("llama"), tiny_model("llama", seed=1)
+    np.savez(tmp_path / "arrays.npz", **other.state_dict())
+    with np.load(tmp_path / "arrays.npz") as arrays:
+        model.update_weights(arrays)
+    assert_same_model(model, other)
+
+
+def test_a_first_adapter_needs_its_config():
+    with pytest.raises(logitpack.InputError, match="pass lora_config="):
+        adapt(plain("gpt2"), trained("gpt2"), with_config=False)
+
+
+def test_an_adapter_is_not_merged_into_files_that_have_changed(tmp_path):
+    model = logitpack.load(copied("gpt2", tmp_path, tokenizer=None), backend="torch")
+    other = tiny_model("gpt2", seed=1)
+    other.save_pretrained(tmp_path)
+    with pytest.raises(logitpack.Error, match="has changed since the model was loaded"):
+        adapt(model, trained("gpt2"))
+    assert_same_model(model, tiny_model("gpt2"))
+    model.update_weights(other.state_dict())  # which needs no file
+    assert_same_model(model, other)

@@ -1,0 +1,125 @@
+"""The settings of published checkpoints, in the forms and with the oddities that they have there.
+
+Token ids, dropout rates and the like are left out.
+"""
+
+
+def _llama(model_type, vocab, width, inner, depth, heads, kv_heads, limit, eps, theta, **others):
+    return {
+        "model_type": model_type,
+        "vocab_size": vocab,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": depth,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": limit,
+        "rms_norm_eps": eps,
+        "rope_theta": theta,
+        "rope_scaling": None,
+        **others,
+    }
+
+
+def _gpt(model_type, vocab, width, depth, heads, **others):
+    sizes = {"vocab_size": vocab, "n_embd": width, "n_layer": depth, "n_head": heads}
+    usual = {"n_inner": None, "n_positions": 2048, "rotary_dim": 64, "scale_attn_weights": True}
+    return {"model_type": model_type, "tie_word_embeddings": False} | sizes | usual | others
+
+
+def _phi(*sizes, **others):
+    code = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+    usual = {"attention_bias": False, "auto_map": code, "original_max_position_embeddings": 4096}
+    return _llama("phi3", *sizes) | usual | others
+
+
+def _longrope(pairs):
+    """The factors are made up: only their number is that of the checkpoints."""
+    factors = [1 + index / 10 for index in range(pairs)]
+    return {"type": "longrope", "short_factor": [1, *factors[1:]], "long_factor": factors[::-1]}
+
+
+_LLAMA_3_2 = _llama("llama", 128256, 2048, 8192, 16, 32, 8, 131072, 1e-5, 500000.0) | {
+    "head_dim": 64,
+    "attention_bias": False,
+    "mlp_bias": False,
+    "pretraining_tp": 1,
+    "tie_word_embeddings": True,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+_QWEN_2_5 = _llama("qwen2", 151936, 896, 4864, 24, 14, 2, 32768, 1e-6, 1e6) | {
+    "max_window_layers": 24,
+    "sliding_window": 32768,
+    "use_sliding_window": False,
+    "use_mrope": False,
+    "tie_word_embeddings": True,
+}
+_GEMMA = {
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "cache_implementation": "hybrid",
+}
+_OPT = {"model_type": "opt", "vocab_size": 50272, "max_position_embeddings": 2048, "prefix": "</s>"}
+_T5 = {"model_type": "t5", "vocab_size": 32128, "d_kv": 64, "decoder_start_token_id": 0}
+
+PUBLISHED = {
+    "Llama-3.2-1B": _LLAMA_3_2,
+    "Mistral-7B-v0.1": _llama(
+        "mistral", 32000, 4096, 14336, 32, 32, 8, 32768, 1e-5, 1e4, sliding_window=4096
+    ),
+    "Mistral-7B-v0.3": _llama(
+        "mistral", 32768, 4096, 14336, 32, 32, 8, 32768, 1e-5, 1e6, sliding_window=None
+    ),
+    "Qwen2.5-0.5B": _QWEN_2_5,
+    "Qwen2.5-0.5B with YaRN": _QWEN_2_5
+    | {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}},
+    "Qwen3-0.6B-Base": _llama("qwen3", 151936, 1024, 3072, 28, 16, 8, 32768, 1e-6, 1000000)
+    | {"head_dim": 128, "max_window_layers": 28, "sliding_window": None}
+    | {"use_sliding_window": False, "tie_word_embeddings": True},
+    "Phi-3-mini-4k": _phi(32064, 3072, 8192, 32, 32, 32, 4096, 1e-5, 1e4, sliding_window=2047),
+    "Phi-3.5-mini": _phi(32064, 3072, 8192, 32, 32, 32, 131072, 1e-5, 1e4)
+    | {"rope_scaling": _longrope(48), "sliding_window": 262144},
+    "Phi-4-mini": _phi(200064, 3072, 8192, 32, 24, 8, 131072, 1e-5, 1e4)
+    | {"rope_scaling": _longrope(48), "partial_rotary_factor": 0.75, "sliding_window": 262144}
+    | {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False, "mlp_bias": False}
+    | {"tie_word_embeddings": True},
+    "phi-4": _phi(100352, 5120, 17920, 40, 40, 10, 16384, 1e-5, 250000)
+    | {"auto_map": {}, "original_max_position_embeddings": 16384, "sliding_window": None},
+    "gemma-2-9b": _llama("gemma2", 256000, 3584, 14336, 42, 16, 8, 8192, 1e-6, 1e4, **_GEMMA)
+    | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+    | {"hidden_act": "gelu_pytorch_tanh", "sliding_window": 4096, "sliding_window_size": 4096},
+    "gemma-3-1b": _llama("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 32768, 1e-6, 1e6, **_GEMMA)
+    | {"attn_logit_softcapping": None, "final_logit_softcapping": None}
+    | {"rope_local_base_freq": 10000, "sliding_window": 512, "sliding_window_pattern": 6},
+    "OLMo-2-7B": _llama("olmo2", 100352, 4096, 11008, 32, 32, 32, 4096, 1e-6, 500000),
+    "pythia-70m": {"model_type": "gpt_neox", "vocab_size": 50304, "hidden_size": 512}
+    | {"intermediate_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 8}
+    | {"max_position_embeddings": 2048, "rotary_emb_base": 10000, "rotary_pct": 0.25},
+    "opt-1.3b": _OPT
+    | {"hidden_size": 2048, "ffn_dim": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
+    | {"do_layer_norm_before": True, "word_embed_proj_dim": 2048},
+    "opt-350m": _OPT
+    | {"hidden_size": 1024, "ffn_dim": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+    | {"do_layer_norm_before": False, "word_embed_proj_dim": 512},
+    "gpt-j-6b": _gpt("gptj", 50400, 4096, 28, 16, rotary=True),
+    "codegen-2B": _gpt("codegen", 51200, 2560, 32, 32, n_ctx=2048),
+    "gpt-neo-125m": {"model_type": "gpt_neo", "vocab_size": 50257, "hidden_size": 768}
+    | {"intermediate_size": None, "num_layers": 12, "num_heads": 12, "window_size": 256}
+    | {"attention_types": [[["global", "local"], 6]], "attention_layers": ["global", "local"] * 6}
+    | {"max_position_embeddings": 2048},
+    "bloom-1b7": {"model_type": "bloom", "vocab_size": 250880, "n_embed": 2048, "n_inner": None}
+    | {"n_layer": 24, "num_attention_heads": 16, "pretraining_tp": 2, "seq_length": 4096}
+    | {"offset_alibi": 100, "skip_bias_add": True, "skip_bias_add_qkv": False},
+    "t5-small": _T5
+    | {"d_model": 512, "d_ff": 2048, "num_layers": 6, "num_heads": 8, "n_positions": 512},
+    "T0_3B": _T5
+    | {"d_model": 2048, "d_ff": 5120, "num_layers": 24, "num_decoder_layers": 24, "num_heads": 32}
+    | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "output_past": True},
+}

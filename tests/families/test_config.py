@@ -1,0 +1,197 @@
+"""A setting is computed as transformers computes it, or refused by name."""
+
+import copy
+import json
+import re
+from importlib import import_module
+
+import pytest
+import transformers
+
+import logitpack
+from logitpack.families import describe
+from logitpack.families._config import _MEANINGFUL, Config
+from tests.families.checks import assert_close
+from tests.support.configs import FAMILIES, VOCAB
+from tests.support.models import reference_logits, tiny_model
+
+# What concerns only training, other heads, the tokenizer, or how transformers runs.
+HARMLESS = re.compile(
+    r".*(dropout|pdrop|_token_id|dtype).*|initializer_.*|init_std|layerdrop|summary_.*|output_.*"
+    r"|_name_or_path|architectures|transformers_version|model_type|id2label|label2id|problem_type"
+    r"|use_cache|return_dict|chunk_size_feed_forward|pretraining_tp|reorder_and_upcast_attn|n_ctx"
+    r"|is_decoder|_sliding_window_pattern"  # `layer_types` spells the last out
+    # transformers 4 also writes these.
+    r"|torchscript|use_bfloat16|tf_legacy_loss|finetuning_task|prefix|task_specific_params"
+    r"|tokenizer_class|tie_encoder_decoder|cross_attention_hidden_size"
+)
+
+
+def settings(family, **overrides):
+    return {"model_type": family, "vocab_size": VOCAB} | FAMILIES[family] | overrides
+
+
+def spelled_out(given):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(given))
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def unread(given):
+    config = Config(given)
+    import_module(f"logitpack.families.{given['model_type']}").describe(config)
+    for_generation = transformers.GenerationConfig().to_dict()
+    return {key for key in given.keys() - config.read if key not in for_generation}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_default_setting_is_read_or_known_to_be_harmless(family):
+    given = spelled_out({"model_type": family, "decoder_start_token_id": 0})
+    describe(given)
+    assert not {key for key in unread(given) - _MEANINGFUL.keys() if not HARMLESS.fullmatch(key)}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_absent_setting_has_transformers_default(family):
+    whole = settings(family)
+    for given in [whole, *({k: v for k, v in whole.items() if k != key} for key in whole)]:
+        try:
+            ours, theirs = describe(given), describe(spelled_out(given))
+        except logitpack.InputError:
+            assert given is not whole
+            continue
+        assert (ours.architecture, ours.tied) == (theirs.architecture, theirs.tied), given
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_flipped_flag_is_computed_or_refused(family):
+    defaults = spelled_out(settings(family))
+    flags = {key for key, value in defaults.items() if isinstance(value, bool)}
+    derived = {"is_encoder_decoder", "scale_decoder_outputs"} if family == "t5" else set()
+    ids, fed = list(range(3, 15)), [7, 20, 21] if family == "t5" else None
+    for key in sorted(flags - derived - transformers.GenerationConfig().to_dict().keys()):
+        if HARMLESS.fullmatch(key):
+            continue
+        try:
+            describe(defaults | {key: not defaults[key]})
+        except logitpack.InputError as error:
+            assert key in str(error)  # noqa: PT017
+            continue
+        reference = tiny_model(family, **{key: not defaults[key]})
+        with logitpack.from_transformers(reference, backend="torch") as model:
+            (logits,) = model.logits([ids], decoder_input_ids=fed and [fed])
+        assert_close(logits, reference_logits(reference, ids, fed))
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "as_in_4", "as_in_5"),
+    [
+        (
+            "qwen2",
+            {"rope_theta": 500, "rope_scaling": YARN},
+            {"rope_parameters": YARN | {"rope_theta": 500}},
+        ),
+        (
+            "gpt_neox",
+            {"rotary_emb_base": 500, "rotary_pct": 0.5},
+            {"rope_parameters": {"rope_theta": 500, "partial_rotary_factor": 0.5}},
+        ),
+        (
+            "gemma3_text",
+            {"rope_theta": 500, "rope_local_base_freq": 50, "rope_scaling": LINEAR},
+            {
+                "rope_parameters": {
+                    "full_attention": LINEAR | {"rope_theta": 500},
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 50},
+                }
+            },
+        ),
+        (
+            "t5",
+            {"tie_word_embeddings": False},
+            {"tie_word_embeddings": True, "scale_decoder_outputs": False},
+        ),
+        (
+            "gpt_neo",
+            {"attention_types": [[["local"], 2]]},
+            {"attention_layers": ["local", "local"]},
+        ),
+    ],
+)
+def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
+    plain, old, new = (describe(settings(family, **each)) for each in ({}, as_in_4, as_in_5))
+    assert old.architecture == new.architecture != plain.architecture
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised.*quantization_con"),
+        ("llama", {"model_type": "mixtral", "num_local_experts": 8}, "mixture-of-experts"),
+        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 128}, "mixture-of-experts"),
+        ("gemma3_text", {"model_type": "gemma3", "vision_config": {"a": 1}}, "image"),
+        ("codegen", {"auto_map": {"AutoModel": "own.Model"}}, "remote code is never run"),
+        ("llama", {"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "never run"),
+        ("llama", {"model_type": "falcon"}, "'falcon' is not supported; use one of bloom, "),
+        ("llama", {"model_type": "_config"}, "'_config' is not supported"),
+        ("llama", {"model_type": None}, "None is not supported"),
+        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "rope_type = 'proportional'"),
+        ("llama", {"rope_scaling": {"factor": 8.0}}, "factor = 8.0"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "lacks the rotary setting factor"),
+        ("llama", {"rope_scaling": LINEAR | {"factor": 0}}, "factor = 0"),
+        ("llama", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("llama", {"rope_scaling": "linear"}, "rope_scaling"),
+        ("llama", {"rope_scaling": YARN, "rope_parameters": {"rope_theta": 5}}, "hides the rope_"),
+        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [1]}}, "mrope_section"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1, "2"]}}, "short_factor"),
+        ("gemma3_text", {"rope_parameters": LINEAR}, "split into full_attention"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"sliding_window": 4}, "sliding_window"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act = 'relu2'"),
+        ("llama", {"hidden_size": "48"}, "hidden_size = '48'"),
+        ("llama", {"hidden_size": None}, "lacks hidden_size"),
+        ("llama", {"num_key_value_heads": 4}, "num_key_value_heads"),
+        ("llama", {"mlp_bias": "false"}, "mlp_bias"),
+        ("gemma2", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("gpt2", {"n_head": 5}, "does not divide into 5 heads"),
+        ("gpt_neox", {"head_dim": 32}, "head_dim"),
+        ("gpt_neo", {"attention_types": [[["global"], 3]]}, "attention_types"),
+        ("gptj", {"rotary_dim": 18}, "rotary_dim"),
+        ("codegen", {"n_head": 2}, "n_head"),
+        ("bloom", {"slow_but_exact": True, "pretraining_tp": 2}, "slow_but_exact"),
+        ("t5", {"decoder_start_token_id": None}, "decoder_start_token_id"),
+        ("t5", {"relative_attention_max_distance": 4}, "relative_attention_num_buckets"),
+    ],
+)
+def test_refusal_names_the_cause(family, overrides, message):
+    with pytest.raises(logitpack.InputError, match=message):
+        describe(settings(family, **overrides))
+
+
+@pytest.mark.parametrize(
+    ("family", "notes"),
+    [
+        ("llama", {"is_llama_config": True, "rope_interleaved": False, "unsloth_version": "1"}),
+        ("llama", {"rope_scaling": {"rope_type": "default", "factor": 1.0}}),
+        ("qwen2", {"attention_bias": True}),
+        ("phi3", {"auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}}),
+    ],
+)
+def test_settings_that_change_nothing_are_accepted(family, notes):
+    plain = describe(settings(family))
+    assert describe(settings(family, **notes)).architecture == plain.architecture
+
+
+def test_a_refusal_comes_before_the_weights_are_looked_for(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(settings("llama", clip_qkv=8)))
+    with pytest.raises(logitpack.InputError, match="clip_qkv = 8"):
+        logitpack.load(tmp_path)

@@ -1,0 +1,81 @@
+"""Full-size configs are read as transformers reads them. No weights are needed for that."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+
+from logitpack.checkpoints.checkpoint import Checkpoint
+from logitpack.checkpoints.files import Stored
+from logitpack.families import describe
+from logitpack.layers.transformer import Transformer
+from tests.families.published import PUBLISHED
+from tests.support.models import auto_class
+
+LENGTH = 4096
+
+
+def their_config(name):
+    return transformers.AutoConfig.for_model(**copy.deepcopy(PUBLISHED[name]))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_read_as_transformers_reads_it(name):
+    family, config = describe(PUBLISHED[name]), their_config(name)
+    spelled_out = describe(json.loads(config.to_json_string(use_diff=False)))
+    assert spelled_out.architecture == family.architecture
+
+    with torch.device("meta"):
+        theirs = auto_class(config).from_config(config)
+    ours = Transformer(family.architecture, 1, torch.float32, LENGTH)
+    tensors = {key: Stored.of(weight) for key, weight in theirs.named_parameters()}
+    Checkpoint(family, ours, tensors)  # refuses a missing, surplus or misshapen weight
+    if hasattr(theirs.base_model, "rotary_emb") and "gemma-3" not in name:  # which has two
+        rotary = type(theirs.base_model.rotary_emb)(config)
+        cos, sin = rotary(torch.zeros(1), torch.arange(LENGTH)[None])
+        expected = torch.cat([cos[0].chunk(2, 1)[0], sin[0].chunk(2, 1)[0]], 1)
+        found = ours.weights["decoder.positions.angles.0"].compute()
+        # An angle near 4,096 is a multiple of 2 ** -12 in float32.
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+
+
+def windows(name):
+    return [layer.window for layer in describe(PUBLISHED[name]).architecture.layers]
+
+
+def test_windows():
+    assert windows("Mistral-7B-v0.1") == [4096] * 32
+    assert windows("Mistral-7B-v0.3") == [None] * 32
+    assert windows("Qwen2.5-0.5B") == [None] * 24
+    assert windows("Phi-3-mini-4k") == [2047] * 32
+    assert windows("gemma-2-9b") == [4096, None] * 21
+    assert windows("gemma-3-1b") == ([512] * 5 + [None]) * 4 + [512] * 2
+    assert windows("gpt-neo-125m") == [None, 256] * 6
+
+
+def test_gemma_3_has_a_rotary_for_each_kind_of_layer():
+    layers = describe(PUBLISHED["gemma-3-1b"]).architecture.layers
+    assert {(layer.window, layer.rotary.theta) for layer in layers} == {(512, 1e4), (None, 1e6)}
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "stretches"),
+    [
+        ("Llama-3.2-1B", 131072, False),
+        ("Qwen2.5-0.5B with YaRN", 32768, True),
+        ("Phi-3.5-mini", 4096, False),
+        ("phi-4", 16384, False),
+        ("bloom-1b7", 4096, True),
+        ("T0_3B", 512, True),
+    ],
+)
+def test_limits(name, limit, stretches):
+    architecture = describe(PUBLISHED[name]).architecture
+    assert (architecture.max_positions, architecture.stretches) == (limit, stretches)
+
+
+def test_only_the_original_t5_scales_its_logits():
+    assert describe(PUBLISHED["t5-small"]).architecture.logit_scale == 512**-0.5
+    assert describe(PUBLISHED["T0_3B"]).architecture.logit_scale == 1

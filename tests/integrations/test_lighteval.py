@@ -1,0 +1,158 @@
+"""Real lighteval, which .ci/lighteval installs."""
+
+import json
+import math
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+pytest.importorskip("lighteval")
+
+from lighteval.main_custom import app
+from lighteval.models.custom.custom_model import CustomModelConfig
+from lighteval.models.model_input import GenerationParameters
+from lighteval.models.transformers.transformers_model import (
+    TransformersModel,
+    TransformersModelConfig,
+)
+from lighteval.tasks.registry import Registry
+from lighteval.tasks.requests import Doc
+from typer.testing import CliRunner
+
+import logitpack
+from logitpack.integrations import lighteval as model_file
+from tests.integrations.tasks.pets import QUESTIONS
+from tests.support.configs import LIMIT
+from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
+
+TASKS = Path(__file__).parent / "tasks" / "lighteval_tasks.py"
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch, tmp_path):
+    """lighteval's own tasks download files as they are imported."""
+    for loader in ("_load_from_files", "_load_from_subdirs"):
+        monkeypatch.setattr(Registry, loader, staticmethod(lambda *_: {}))
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+def create(folder, options="", **config):
+    name = f"{folder}{options}"
+    return model_file.LogitpackModel(
+        CustomModelConfig(model_name=name, model_definition_file_path="", **config)
+    )
+
+
+def docs(**fields):
+    shared = {"task_name": "pets|0", "generation_size": 10, "stop_sequences": ["a"]} | fields
+    return [
+        Doc(query=row["question"], choices=row["choices"], gold_index=0, id=str(index), **shared)
+        for index, row in enumerate(QUESTIONS)
+    ]
+
+
+@pytest.mark.parametrize(("tokenizer", "chat"), [("plain", False), ("bos", False), ("bos", True)])
+def test_answers_equal_those_of_its_transformers_back_end(tokenizer, chat):
+    folder = tiny_checkpoint("llama", tokenizer)
+    ours = create(folder, "" if chat else ",override_chat_template=false", system_prompt="hi")
+    config = TransformersModelConfig(
+        model_name=str(folder),
+        dtype="float32",
+        batch_size=1,
+        override_chat_template=chat,
+        system_prompt="hi",
+    )
+    theirs = TransformersModel(config)
+    theirs._cache = None
+
+    for own, other in zip(ours.loglikelihood(docs()), theirs.loglikelihood(docs()), strict=True):
+        assert own.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+        assert own.argmax_logits_eq_gold == other.argmax_logits_eq_gold
+        assert own.input_tokens == other.input_tokens.tolist()
+        assert own.output_tokens == [row[row >= 0].tolist() for row in other.output_tokens]
+    for own, other in zip(ours.greedy_until(docs()), theirs.greedy_until(docs()), strict=True):
+        assert (own.text, own.input_tokens) == (other.text, other.input_tokens)
+
+
+@pytest.mark.parametrize("by_import", [False, True])
+def test_the_custom_command_runs_every_kind_of_task(by_import, tmp_path, monkeypatch):
+    data, path = tmp_path / "pets", Path(model_file.__file__)
+    data.mkdir()
+    (data / "test.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
+    monkeypatch.setenv("PETS", str(data))
+    if by_import:
+        path = tmp_path / "model.py"
+        path.write_text("from logitpack.integrations.lighteval import LogitpackModel\n")
+    folder, encode = tiny_checkpoint("llama"), tiny_tokenizer().encode
+    arguments = [
+        *(f"{folder},buckets=[8,32],override_chat_template=False", path),
+        *("pets_choice,pets_pmi,pets_generation,pets_rolling", "--custom-tasks", TASKS),
+        *("--output-dir", tmp_path / "out", "--save-details"),
+    ]
+    CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+    def details(task):
+        [file] = (tmp_path / "out").rglob(f"details_{task}*.parquet")
+        rows = pyarrow.parquet.read_table(file).to_pylist()
+        assert len(rows) == len(QUESTIONS)
+        return [(row["doc"], row["model_response"]) for row in rows]
+
+    def logprob(context, choice):
+        rest = context[len(context.rstrip()) :] + choice
+        return reference_logprobs(folder, encode(context.rstrip()), encode(rest)).sum()
+
+    for task, others in (("pets_choice", []), ("pets_pmi", ["then"])):
+        for doc, response in details(task):
+            expected = [logprob(a, b) for a in [doc["query"], *others] for b in doc["choices"]]
+            assert response["logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert any(response["text"][0] for _, response in details("pets_generation"))
+
+    [file] = (tmp_path / "out").rglob("results_*.json")
+    found = json.loads(file.read_text())["results"]["pets_rolling|0"]["bits_per_byte"]
+    texts = [row["question"] for row in QUESTIONS]
+    nats = -sum(reference_logprobs(folder, [BOS], encode(text)).sum() for text in texts)
+    assert found == pytest.approx(nats / math.log(2) / len("".join(texts).encode()), rel=1e-5)
+
+
+def test_an_encoder_sees_its_end_token():
+    folder = tiny_checkpoint("t5")
+    model = create(folder, ",override_chat_template=False")
+    [response] = model.loglikelihood(docs()[:1])
+    assert response.input_tokens == model.tokenizer.encode(QUESTIONS[0]["question"])
+    expected = [
+        reference_logprobs(folder, response.input_tokens, ids).sum()
+        for ids in response.output_tokens
+    ]
+    assert response.logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def test_samples_differ_and_a_seed_repeats_them():
+    model = create(tiny_checkpoint("llama"), ",temperature=1,seed=3")
+    first, second = (model.greedy_until(docs(num_samples=3)[:1])[0].text for _ in range(2))
+    assert first == second
+    assert len(set(first)) == 3
+
+
+@pytest.mark.parametrize("size", [None, -1, 32768])
+def test_a_large_or_open_budget_ends_at_max_length(size):
+    model = create(tiny_checkpoint("llama"), ",max_length=32")
+    [response] = model.greedy_until(docs(generation_size=size)[:1])
+    assert response.input_tokens == model.tokenizer.encode(response.input)
+    assert len(response.input_tokens + response.output_tokens[0]) == 32
+
+
+def test_mistakes_are_named():
+    folder = tiny_checkpoint("llama")
+    with pytest.raises(logitpack.InputError, match="no option tp;"):
+        create(folder, ",tp=2")
+    with pytest.raises(logitpack.InputError, match="no option min_p;"):
+        create(folder, generation_parameters=GenerationParameters(min_p=0.1))
+    model, asked = create(folder), docs()
+    with pytest.raises(logitpack.InputError, match="temperature="):
+        model.greedy_until(docs(num_samples=2))
+    asked[2].choices = ["cat", "." * (LIMIT + 1)]
+    with pytest.raises(logitpack.InputError, match=r"task pets\|0, document 2: the continuation"):
+        model.loglikelihood(asked)

@@ -1,0 +1,102 @@
+"""What people paste into `--model_args`."""
+
+import inspect
+
+import peft
+import pytest
+import torch
+from lm_eval.models.huggingface import HFLM
+
+import logitpack
+from logitpack.integrations.lm_eval import LogitpackLM
+from tests.integrations.lm_eval_support import REFERENCE, ask, both, compare
+from tests.support.models import reference_model, tiny_checkpoint, tiny_model
+
+PAIRS = [("the cat sat on", " the mat"), ("", "hello")]
+FROM_THE_COMMAND = {"batch_size": 1, "max_batch_size": None, "device": "cuda:0"}
+
+
+def create(arguments, family="llama"):
+    text = f"pretrained={tiny_checkpoint(family)},{arguments}"
+    return LogitpackLM.create_from_arg_string(text, FROM_THE_COMMAND)
+
+
+def test_all_of_hfs_own_defaults_are_accepted():
+    parameters = inspect.signature(HFLM).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    lm = LogitpackLM(tiny_checkpoint("llama"), **defaults | {"device": "cpu"})
+    compare((lm, both(tiny_checkpoint("llama"))[1]), "loglikelihood", PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("device=cpu,batch_size=8,backend=causal,trust_remote_code=True", {"backend": "torch"}),
+        ("tp_degree=1,low_cpu_mem_usage=True,add_bos_token=False", {"add_bos": False}),
+        ("dtype=half,softmax_dtype=float,parallelize=False", {"dtype": "float16"}),
+        ("torch_dtype=bfloat16,max_length=20", {"dtype": "bfloat16", "max_length": 20}),
+    ],
+)
+def test_arguments_reach_the_model(arguments, expected):
+    assert create(arguments).model.info.items() >= expected.items()
+
+
+def test_degrees_and_numeric_revisions_reach_load(monkeypatch):
+    load, calls = logitpack.load, []
+    monkeypatch.setattr(logitpack, "load", lambda name, **given: calls.append(given) or load(name))
+    create("backend=neuron,tp_degree=8,dp_degree=3,revision=143000,cache_dir=graphs")
+    expected = {"tp_degree": 8, "dp_degree": 3, "revision": 143000, "cache_dir": "graphs"}
+    assert calls == [expected | {"backend": "neuron", "tokenizer": None}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("delta=other", "delta"),
+        ("parallelize=True", "parallelize=True; use tp_degree"),
+        ("load_in_8bit=True", "load_in_8bit"),
+        ("softmax_dtype=bfloat16", "softmax_dtype"),
+        ("max_lenght=20", "max_lenght"),
+        ("backend=seq2seq", "this model is causal"),
+        ("peft=a,adapter=b", "twice"),
+        ("enable_thinking=True", "think_end_token"),
+        ("prefix_token_id=301", "prefix_token_id"),
+        ("add_bos_token=yes", "add_bos_token"),
+        ("dtype=nn", "dtype"),
+        ("device=mps", "device"),
+        ("tokenizer=/absent/folder,add_bos_token=True", "/absent/folder"),
+    ],
+)
+def test_other_arguments_are_refused_by_name(arguments, named):
+    with pytest.raises(logitpack.InputError, match=named):
+        create(arguments)
+
+
+def test_a_model_and_a_tokenizer_are_needed():
+    with pytest.raises(logitpack.InputError, match="pretrained="):
+        LogitpackLM()
+    with pytest.raises(logitpack.InputError, match="tokenizer="):
+        LogitpackLM(tiny_checkpoint("llama", None))
+
+
+def test_subfolder_tokenizer_and_peft_mean_what_they_do_to_hf(tmp_path):
+    folder = tiny_checkpoint("llama")
+    inside = LogitpackLM(str(folder.parent), subfolder=folder.name)
+    compare((inside, both(folder)[1]), "loglikelihood", PAIRS)
+
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(tiny_model("llama"), lora).save_pretrained(tmp_path)
+    pair = both(folder, peft=str(tmp_path), tokenizer=str(tiny_checkpoint("llama", "bos")))
+    assert compare(pair, "loglikelihood", PAIRS) != ask(inside, "loglikelihood", PAIRS)
+
+
+def test_a_model_in_memory_is_used_as_it_is():
+    folder = tiny_checkpoint("llama", "bos")
+    theirs, loaded = HFLM(str(folder), **REFERENCE), logitpack.load(folder)
+    for model in (reference_model(folder), loaded):
+        pair = LogitpackLM(model, **FROM_THE_COMMAND), theirs
+        compare(pair, "loglikelihood", PAIRS)
+        compare(pair, "generate_until", [("the cat", {"max_gen_toks": 5})])
+    with pytest.raises(logitpack.InputError, match="dtype cannot apply"):
+        LogitpackLM(loaded, dtype="bfloat16")
