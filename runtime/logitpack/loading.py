@@ -63,7 +63,7 @@ def load(
     layers_per_graph: int | None = None,
     adapter: Name | None = None,
 ) -> Model:
-    """Load a hub id or a folder, compiling whatever the cache lacks. docs/api.md has the options."""
+    """Load a hub id or a folder, compiling what the cache lacks. docs/api.md has the options."""
     options = Options(
         backend=backend,
         dtype=dtype,

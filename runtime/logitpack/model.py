@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 from torch import Tensor
@@ -17,7 +17,7 @@ from logitpack.results import Generation, Score, Stats
 from logitpack.text.inputs import Input
 
 T = TypeVar("T")
-PerPrompt = T | Sequence[T]
+PerPrompt: TypeAlias = T | Sequence[T]
 Batch = Tensor | np.ndarray
 
 
@@ -56,7 +56,7 @@ class Model:
         return copy.deepcopy(dict(self._info))
 
     @overload
-    def logits(self, inputs: Batch, **options: Any) -> Tensor: ...  # type: ignore[overload-overlap]
+    def logits(self, inputs: Batch, **options: Any) -> Tensor: ...
     @overload
     def logits(self, inputs: Iterable[Input], **options: Any) -> list[Tensor]: ...
     def logits(  # type: ignore[misc]
@@ -69,14 +69,14 @@ class Model:
     ) -> Tensor | list[Tensor]:
         """Float32 logits on the CPU. Row i predicts token i + 1.
 
-        A tensor [batch, length] gives [batch, length, vocabulary], with zeros where `attention_mask`
-        marks padding. A list gives a list of [length, vocabulary]. "last" drops the length axis.
+        A tensor [batch, length] gives [batch, length, vocabulary], with zeros at padded positions.
+        A list gives a list of [length, vocabulary]. `positions="last"` drops the length axis.
         """
         asked = rows.Positions(inputs, attention_mask, positions, decoder_input_ids)
         return rows.logits(self._calls, asked)
 
     @overload
-    def hidden_states(self, inputs: Batch, **options: Any) -> Tensor: ...  # type: ignore[overload-overlap]
+    def hidden_states(self, inputs: Batch, **options: Any) -> Tensor: ...
     @overload
     def hidden_states(self, inputs: Iterable[Input], **options: Any) -> list[Tensor]: ...
     def hidden_states(  # type: ignore[misc]

@@ -97,15 +97,16 @@ def test_threads_take_turns(model, checkpoint):
     assert_match_reference(checkpoint, [score for scores in results for score in scores])
 
 
-def test_global_settings_of_torch_change_nothing(checkpoint):
+@pytest.mark.parametrize(("backend", "kernels"), [("torch", ""), ("torch", "off"), ("xla", "")])
+def test_global_settings_of_torch_change_nothing(checkpoint, backend, kernels, monkeypatch):
+    monkeypatch.setenv("LOGITPACK_KERNELS", kernels)
     pair = random_ids(9), random_ids(5, 1)
     expected = reference_logprobs(checkpoint, *pair).sum()
     torch.set_default_dtype(torch.bfloat16)
     try:
         with torch.autocast("cpu"):
-            for backend in ("torch", "xla"):
-                model = logitpack.load(checkpoint, backend=backend, dtype="float32", buckets=[16])
-                assert model.score([pair])[0].logprob == pytest.approx(expected, abs=1e-4)
-                assert model.logits([pair[0]])[0].dtype == torch.float32
+            model = logitpack.load(checkpoint, backend=backend, dtype="float32", buckets=[16])
+            assert model.score([pair])[0].logprob == pytest.approx(expected, abs=1e-4)
+            assert model.logits([pair[0]])[0].dtype == torch.float32
     finally:
         torch.set_default_dtype(torch.float32)

@@ -53,7 +53,8 @@ def test_equal_ranges_of_layers_share_a_binary(tmp_path):
 
 def test_neuron_takes_the_least_degree_that_fits(tmp_path):
     (tmp_path / "config.json").write_text(
-        '{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256,'
+        '{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,'
+        ' "vocab_size": 128256,'
         '"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,'
         '"max_position_embeddings": 131072}'
     )

@@ -15,7 +15,7 @@ PAIRS = [
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "tolerance"),
-    # pythia-70m's logits are so large that transformers differs from itself by 3e-3 across machines.
+    # pythia-70m's logits are so large that transformers differs by 3e-3 between machines.
     [("EleutherAI/pythia-70m", 1e-2), ("google/flan-t5-small", 1e-3)],
 )
 def test_matches_transformers(name, tolerance):

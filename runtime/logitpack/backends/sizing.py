@@ -127,7 +127,8 @@ def _fitted(blueprint: Blueprint, any_degree: bool) -> Blueprint:
     remedy = (
         f"the neuron back end fits it at tp_degree {degrees}" if usable else "no tp_degree fits it"
     )
-    raise InputError(f"{cause}; {remedy}. A smaller max_length or dtype=bfloat16 needs less")
+    halving = " or dtype=bfloat16" * (blueprint.layout.dtype == torch.float32)
+    raise InputError(f"{cause}; {remedy}. A smaller max_length{halving} needs less")
 
 
 def _fits(blueprint: Blueprint) -> bool:

@@ -1,6 +1,7 @@
 """`logits` and `hidden_states`: a row of numbers for each position."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def hidden_states(calls: Calls, asked: Positions, layers: Any) -> Rows:
         raise InputError(
             "layers must list at least one layer"
             if not widths
-            else "this model's last hidden state is narrower than the others; ask for it in its own call"
+            else "this model's last hidden state is narrower than the others; ask for it alone"
         )
     reader = ReadHidden(tuple(None if layer == depth else layer for layer in numbers))
     rows = _read(calls, asked, reader, (len(numbers), *widths))
@@ -101,8 +102,9 @@ def _read(calls: Calls, asked: Positions, reader: Reader, shape: tuple[int, ...]
                 batch[index].narrow(0, 0 if last else fed.offsets[index], len(found)).copy_(found)
     if batch is not None:
         return batch[:, 0] if last else batch
+    zeros = partial(torch.zeros, dtype=torch.float32, device="cpu")
     return [
-        rows[index] if index in rows else torch.zeros(shape if last else (len(ids), *shape))
+        rows[index] if index in rows else zeros(shape if last else (len(ids), *shape))
         for index, ids in enumerate(fed.ids)
     ]
 

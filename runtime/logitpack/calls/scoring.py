@@ -49,7 +49,7 @@ def score_documents(
     check_callback(on_result)
     documents = calls.inputs.documents(listed("texts", texts))
     starts = each_request(lambda _: calls.inputs.start(), documents)
-    requests, owners, parts = [], [], []
+    requests, owners, parts = list[Request](), list[int](), list[range]()
     for index, tokens in enumerate(documents):
         own = [
             _request(calls, *each)
@@ -84,7 +84,7 @@ def score_documents(
 
 
 def windows(start: Ids, tokens: Ids, length: int, start_each: bool) -> Iterator[tuple[Ids, Ids]]:
-    """(context, targets) as in lm-eval: each token is a target once, and the last window is full."""
+    """(context, targets) as in lm-eval: each token is a target once; the last window is full."""
     stream = np.concatenate([start, tokens])
     for first in range(0, len(tokens), length):
         stop = min(first + length, len(tokens))

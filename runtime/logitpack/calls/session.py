@@ -16,7 +16,7 @@ from logitpack.running.runner import Engine
 class Session:
     def __init__(self, engine: Engine, checkpoint: Checkpoint, weight_names: Iterable[str]) -> None:
         self._engine = engine
-        # With the weights that the engine lacks. Should Ctrl-C stop their copy, the next turn ends it.
+        # With the names that the engine lacks. If Ctrl-C stops their copy, the next turn ends it.
         self._weights: tuple[Checkpoint, list[str]] | None = checkpoint, list(weight_names)
         self._lock, self._holder = threading.RLock(), False
         self.description, self.tokens_requested = engine.description, 0

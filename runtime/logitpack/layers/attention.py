@@ -45,7 +45,7 @@ class _Projections(nn.Module):
     def _heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         if norm is not None:  # its size says whether it covers one head or all
             x = norm(x.unflatten(1, (-1, norm.weight.shape[0]))).flatten(1).to(x.dtype)
-        return x.unflatten(1, (-1, self.head_dim))
+        return torch.unflatten(x, 1, (-1, self.head_dim))
 
 
 class SelfAttention(_Projections):

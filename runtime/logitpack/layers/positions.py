@@ -98,7 +98,7 @@ def _share_kept(rotary: Rotary, speeds: Tensor) -> Tensor:
 def _alibi_slopes(heads: int) -> Tensor:
     """A geometric series for a power of two of the heads; the rest fall between its terms."""
     whole = 1 << (heads.bit_length() - 1)
-    steps = torch.cat([torch.arange(1, whole + 1), torch.arange(heads - whole) + 0.5])
+    steps = torch.cat([torch.arange(1, whole + 1), torch.arange(heads - whole).double() + 0.5])
     return torch.exp2(-8 / whole * steps.double()).float()
 
 

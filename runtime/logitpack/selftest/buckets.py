@@ -40,8 +40,9 @@ def save_small_model(folder: Path) -> None:
 
 
 def check(name: str, options: dict[str, Any], blueprint: Blueprint) -> Iterator[Outcome]:
+    options = {**options, "dp_degree": 1}
     try:
-        model = load(name, **options | {"dp_degree": 1})
+        model = load(name, **options)
     except Exception as error:
         yield failed("load", error)
         return

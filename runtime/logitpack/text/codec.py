@@ -1,8 +1,9 @@
 """Text to ids and back, with the rules for special tokens and for the join inside a pair."""
 
-import os
+import operator
 import threading
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from logitpack.errors import InputError
@@ -74,7 +75,8 @@ class Codec:
         for ids in (alone, after_break[len(line_break) :]):
             if self.decode(context + ids) == text:
                 return context, ids
-        cut = len(os.path.commonprefix([context, whole]))  # else score the spanning token whole
+        # Else score the spanning token whole.
+        cut = sum(takewhile(bool, map(operator.eq, context, whole)))
         return whole[:cut], whole[cut:]
 
 

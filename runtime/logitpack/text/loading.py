@@ -42,8 +42,9 @@ def _load(location: Location) -> Any:
             location.folder or location.name, revision=location.revision, trust_remote_code=False
         )
     except Exception as error:  # the tokenizers library raises nothing finer
+        cause = " ".join(str(error).split())
         raise InputError(
-            f"the tokenizer of {location.name} failed to load ({' '.join(str(error).split()):.300}); "
+            f"the tokenizer of {location.name} failed to load ({cause:.300}); "
             "mend its files, or pass another as tokenizer="
         ) from error
     if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:

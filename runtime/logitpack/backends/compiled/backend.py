@@ -103,7 +103,7 @@ class CompiledBackend:
         )
 
     def logits(self) -> Tensor:
-        logits = torch.empty(len(self._wanted), self._model.architecture.vocab)
+        logits = self._room_for_logits(len(self._wanted))
         for rows in self._select(self._wanted):
             self._read_logits(logits[rows])
         return logits
@@ -159,6 +159,9 @@ class CompiledBackend:
             self._run(self._graphs.select(self._tokens, self._head_rows))
             yield chunk
 
+    def _room_for_logits(self, rows: int) -> Tensor:
+        return torch.from_numpy(np.empty((rows, self._model.architecture.vocab), np.float32))
+
     def _read_logits(self, into: Tensor) -> Tensor:
         self._run(self._graphs.logits(self._head_rows))
         for rank, columns in enumerate(into.split(self._model.sharding.size("vocab"), 1)):
@@ -166,9 +169,9 @@ class CompiledBackend:
         return into
 
     def _reduce_on_host(self, rows: Ids, targets: Ids, top_k: int) -> Reduction:
-        parts, vocab = [], self._model.architecture.vocab
+        parts = []
         for chunk in self._select(self._wanted):
-            logits = self._read_logits(torch.empty(chunk.stop - chunk.start, vocab))
+            logits = self._read_logits(self._room_for_logits(chunk.stop - chunk.start))
             own = slice(*rows.searchsorted([chunk.start, chunk.stop]))
             parts.append(reduce_logits(logits, rows[own] - chunk.start, targets[own], top_k))
         return Reduction.join(parts)

@@ -62,7 +62,8 @@ class BlockedAttention:
             visible, distances = (first <= slot) & (slot < end), position - key_positions
             visible = visible if window is None else visible & (distances < window)
             tables = self._visibility.positions
-            blocks.append((block, rows, Sight(visible, None, tables and tables.bias(distances))))
+            bias = None if tables is None else tables.bias(distances)
+            blocks.append((block, rows, Sight(visible, None, bias)))
         return blocks
 
     def _tensor(self, array: Ids) -> Tensor:

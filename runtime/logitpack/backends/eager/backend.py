@@ -1,6 +1,7 @@
 """Runs packs through the model's modules on a CPU or GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -14,6 +15,15 @@ from logitpack.layers.transformer import Stack
 from logitpack.scheduling.batches import Sources
 from logitpack.scheduling.plan import Ids, Pack
 from logitpack.scheduling.pool import Step
+
+
+@contextmanager
+def _inference() -> Iterator[None]:
+    """A caller's autocast would change the precision that was asked for."""
+    with torch.inference_mode(), ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 class EagerBackend:
@@ -42,7 +52,7 @@ class EagerBackend:
         if generate and not self._pool.numel():
             self._pool = self._allocate(self._layout.pool_rows)
 
-    @torch.inference_mode()
+    @_inference()
     def encode(self, sources: Sources) -> int:
         stack = self._model.encoder
         assert stack is not None
@@ -56,7 +66,7 @@ class EagerBackend:
         self._memory = [cross.remember(self._taps[None]) for cross in crosses if cross]
         return len(ids)
 
-    @torch.inference_mode()
+    @_inference()
     def forward(self, pack: Pack, taps: tuple[int, ...] = ()) -> int:
         filled, fresh = slice(pack.filled), self._layout.max_length
         positions, ends, starts = (
@@ -87,12 +97,12 @@ class EagerBackend:
         ]
         return pack.filled
 
-    @torch.inference_mode()
+    @_inference()
     def keep(self, pool_rows: Ids) -> None:
         fresh = self._cache.narrow(1, self._layout.max_length, len(pool_rows))
         self._pool.index_copy_(1, self._tensor(pool_rows).long(), fresh)
 
-    @torch.inference_mode()
+    @_inference()
     def step(self, step: Step) -> int:
         stack, (ids, positions, _) = self._model.decoder, step.vectors
         rows = np.flatnonzero(step.spans[1]).astype(np.int32)
@@ -113,12 +123,12 @@ class EagerBackend:
     def hidden(self, tap: int | None) -> Tensor:
         return self._taps[tap].cpu()
 
-    @torch.inference_mode()
+    @_inference()
     def logits(self) -> Tensor:
         logits: Tensor = self._model.head(self._taps[None])
         return logits.cpu()
 
-    @torch.inference_mode()
+    @_inference()
     def reduce(self, rows: Ids, targets: Ids, top_k: int) -> Reduction:
         parts, start = [], 0
         hidden, height = self._taps[None], self._operations.tile[0]

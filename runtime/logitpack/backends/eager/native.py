@@ -51,7 +51,7 @@ class _NativeAttention:
         self._queries, self._keys = map(np.ascontiguousarray, (visibility.queries, visibility.keys))
         reach = int(self._keys[3].max())  # each query is among the keys
         distances = torch.arange(-reach, reach + 1, dtype=torch.int32)[None]
-        bias = visibility.positions and visibility.positions.bias(distances)
+        bias = None if visibility.positions is None else visibility.positions.bias(distances)
         self._bias = None if bias is None else array(bias[:, 0])
 
     def __call__(self, query: Tensor, angles: Tensor | None, store: Tensor, layer: Layer) -> Tensor:

@@ -134,6 +134,8 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
+        lost = 0
+
         def encode(request: Instance) -> tuple[Any, Ids, Ids]:
             nonlocal lost
             context, continuation = request.args
@@ -147,7 +149,6 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
 
         if self._thinks:
             raise InputError("enable_thinking suits only tasks that generate; leave it out")
-        lost = 0
         with naming(requests):
             items = each_request(encode, requests)
             self._report.note(len(items), lost_text=lost)
@@ -235,7 +236,9 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
             plans = each_request(plan, requests)
             cut = sum(each.truncated for each in plans)
             self._report.note(len(plans), truncated=cut, capped=cut)
-            options = {name: [each.options[name] for each in plans] for name in plans[0].options}
+            options: Arguments = {
+                name: [each.options[name] for each in plans] for name in plans[0].options
+            }
             with progress("generate_until", len(plans), disable_tqdm) as bar:
                 outs = self.model.generate(
                     [each.prompt for each in plans], on_result=answer, **options

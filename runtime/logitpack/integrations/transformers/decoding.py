@@ -8,22 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import generation
+from transformers.generation import logits_process, stopping_criteria, utils
 
 from logitpack.model import Model
 
 # Tokens drawn at a time when something watches each one. Each draw reads the prompt again.
 _WATCHED_DRAW = 16
-_UNWATCHED = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
+_UNWATCHED = (stopping_criteria.MaxLengthCriteria, stopping_criteria.EosTokenCriteria)
 
 # The processors that logitpack's decoder has, in its order: (their attribute, our option).
 _NATIVE = {
-    generation.RepetitionPenaltyLogitsProcessor: ("penalty", "repetition_penalty"),
-    generation.MinLengthLogitsProcessor: ("min_length", "min_length"),
-    generation.MinNewTokensLengthLogitsProcessor: ("min_new_tokens", "min_new_tokens"),
-    generation.TemperatureLogitsWarper: ("temperature", "temperature"),
-    generation.TopKLogitsWarper: ("top_k", "top_k"),
-    generation.TopPLogitsWarper: ("top_p", "top_p"),
+    logits_process.RepetitionPenaltyLogitsProcessor: ("penalty", "repetition_penalty"),
+    logits_process.MinLengthLogitsProcessor: ("min_length", "min_length"),
+    logits_process.MinNewTokensLengthLogitsProcessor: ("min_new_tokens", "min_new_tokens"),
+    logits_process.TemperatureLogitsWarper: ("temperature", "temperature"),
+    logits_process.TopKLogitsWarper: ("top_k", "top_k"),
+    logits_process.TopPLogitsWarper: ("top_p", "top_p"),
 }
 
 
@@ -152,7 +152,7 @@ class Search:
         steps = (torch.stack([logits[column, row] for row in rows]) for column in columns)
         return [step.to(sequences.device) for step in steps]
 
-    def _output(self, sequences: Tensor, steps: Any) -> Any:
+    def _output(self, sequences: Any, steps: Any) -> Any:
         fields: dict[str, Any] = {"logits": tuple(steps)} if self._wants("logits") else {}
         if self._wants("scores"):
             fields["scores"] = tuple(
@@ -160,5 +160,5 @@ class Search:
                 for column, logits in enumerate(steps, self._start)
             )
         if self.model.is_encoder_decoder:
-            return generation.GenerateEncoderDecoderOutput(sequences=sequences, **fields)
-        return generation.GenerateDecoderOnlyOutput(sequences=sequences, **fields)
+            return utils.GenerateEncoderDecoderOutput(sequences=sequences, **fields)
+        return utils.GenerateDecoderOnlyOutput(sequences=sequences, **fields)

@@ -54,7 +54,7 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.runtime = runtime
         self.generation_config = generation_config or _generation_config(runtime, config)
-        self.eval()
+        self.train(False)
 
     @classmethod
     def from_pretrained(cls, name: Name, **options: Any) -> Self:  # type: ignore[override]
@@ -109,7 +109,7 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         output.logits = output.logits[:, -kept:]
         return output.to_tuple() if return_dict is False else output
 
-    def generate(  # type: ignore[override]
+    def generate(
         self, inputs: Any = None, generation_config: Any = None, *others: Any, **options: Any
     ) -> Any:
         """transformers' own, with its options and outputs."""
@@ -121,7 +121,7 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
     def get_encoder(self, modality: str | None = None) -> torch.nn.Module:
         return _PassIdsOn()
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         """A step of transformers' loops. No cache lasts between calls, so all is fed again."""
@@ -149,13 +149,13 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         if (obstacle := search.obstacle()) is None:
             return search.run()
         _warn_of_slowness(obstacle)
-        return super()._sample(input_ids, *rules, **kwargs)
+        return super()._sample(input_ids, *rules, **kwargs)  # type: ignore[misc]
 
     def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
         _warn_of_slowness("beam search")
-        return super()._beam_search(*args, **kwargs)
+        return super()._beam_search(*args, **kwargs)  # type: ignore[misc]
 
-    def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
+    def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> Any:
         """The cache is on the device, out of transformers' reach."""
 
     def _check_room(self, prompts: list[list[int]], budget: int) -> None:
@@ -172,7 +172,8 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
     def train(self, mode: bool = True) -> Self:
         if mode:
             raise InputError(NO_GRADIENTS)
-        return super().train(False)
+        super().train(False)
+        return self
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise lacking("resize_token_embeddings", "pad with a token that the model already has")
@@ -188,7 +189,7 @@ class _PassIdsOn(torch.nn.Module):
     """In the place of the encoder, whose output stays on the device, for `generate`."""
 
     def forward(self, input_ids: Tensor, **ignored: Any) -> BaseModelOutput:
-        return BaseModelOutput(input_ids)  # type: ignore[arg-type]
+        return BaseModelOutput(input_ids)
 
 
 def _source_ids(model_kwargs: dict[str, Any]) -> Any:

@@ -111,9 +111,7 @@ class LlamaForSampling(_Sampling):
 class MistralForSampling(_Sampling):
     _stops_at_eos = True
 
-    def sample(  # type: ignore[override]
-        self, input_ids: Tensor, sequence_length: int, *others: Any, **options: Any
-    ) -> Any:
+    def sample(self, input_ids: Tensor, sequence_length: int, *others: Any, **options: Any) -> Any:
         """As Llama's, but with no `cache_ids` before `start_ids`."""
         return self._sample(input_ids, sequence_length, *(others and (None, *others)), **options)
 
