@@ -23,7 +23,7 @@ from logitpack.checkpoints.origin import Origin
 from logitpack.errors import InputError
 from logitpack.families import Family, describe
 from logitpack.model import Model
-from logitpack.running.runner import Engine, Runner
+from logitpack.running.replicas import placement
 from logitpack.text.codec import Codec
 from logitpack.text.inputs import Inputs
 from logitpack.text.loading import load_tokenizer
@@ -130,12 +130,15 @@ class _Draft:
             flag("add_bos", options["add_bos"])
         if options.get("dp_degree", "auto") != "auto":
             integer("dp_degree", options["dp_degree"], 1)
+        tp_degree = options.get("tp_degree", "auto")
+        if backend == "neuron" and tp_degree == "auto":
+            tp_degree = placement.held_degree() or "auto"  # later models share the first's cores
         blueprint = sizing.size(
             family.architecture,
             backend,
             on_cpu=backend == "xla" or (device is not None and device.type == "cpu"),
             dtype=options.get("dtype", "auto"),
-            tp_degree=options.get("tp_degree", "auto"),
+            tp_degree=tp_degree,
             max_length=options.get("max_length"),
             buckets=options.get("buckets"),
             layers_per_graph=options.get("layers_per_graph"),
@@ -165,7 +168,8 @@ class _Draft:
         )
         inputs = Inputs(architecture.vocab, codec, starts[0] if starts else None)
 
-        engine, replicas = self._start()
+        degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
+        engine, replicas = placement.start(self.blueprint, self.device, degree, cache_dir)
         session = Session(engine, checkpoint, self.blueprint.model().weights)
         try:
             engine.prepare(generate=False)
@@ -195,13 +199,6 @@ class _Draft:
             replace(origin, generation_config=dict(generation)),
             info,
         )
-
-    def _start(self) -> tuple[Engine, int]:
-        """The engine, and how many copies of the model it holds."""
-        if self.options.get("dp_degree", "auto") not in ("auto", 1):
-            raise InputError("dp_degree must be 1")
-        backend = choice.start(self.blueprint, self.device, self.options.get("cache_dir"))
-        return Runner(backend, self.blueprint.layout), 1
 
 
 def _with_adapter(name: Name, origin: Origin, checkpoint: Checkpoint) -> tuple[Origin, Checkpoint]:

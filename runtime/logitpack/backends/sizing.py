@@ -9,7 +9,6 @@ import torch
 from logitpack.arguments import integer, one_of
 from logitpack.backends.backend import Layout
 from logitpack.backends.blueprint import Blueprint, cache_row_bytes
-from logitpack.backends.neuron import held_degree
 from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.transformer import Transformer
@@ -50,8 +49,6 @@ def size(
     else:
         pool = least_pool + min(8 * length, 8192)
         steps = [Bucket(8, min(pool, 2048))] * (backend != "torch-neuronx") + [Bucket(32, pool)]
-    if backend == "neuron" and tp_degree == "auto":
-        tp_degree = held_degree() or "auto"  # models in one process share their cores
     layout = Layout(
         dtype=chosen,
         tp_degree=1 if tp_degree == "auto" else integer("tp_degree", tp_degree, 1),

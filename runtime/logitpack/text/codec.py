@@ -1,8 +1,10 @@
 """Text to ids and back, with the rules for special tokens and for the join inside a pair."""
 
 import operator
+import pickle
 import threading
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -13,6 +15,8 @@ _lock = threading.Lock()  # a call may reset a fast tokenizer's truncation, whic
 
 
 class Codec:
+    _pickled = b""
+
     def __init__(self, tokenizer: Any, add_bos: bool | None, for_encoder: bool) -> None:
         self.tokenizer, self._for_encoder = tokenizer, for_encoder
         (plain,), full = self.plain(["a"]), tokenizer("a")["input_ids"]
@@ -25,6 +29,11 @@ class Codec:
             if tokenizer.bos_token_id is None:
                 raise InputError("add_bos is set, but this tokenizer has no BOS; leave it out")
             self.opening = [tokenizer.bos_token_id]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Replicas are sent it with each call, and a tokenizer is slow to rebuild."""
+        self._pickled = self._pickled or pickle.dumps(vars(self))
+        return _rebuilt, (self._pickled,)
 
     def plain(self, texts: Sequence[str]) -> list[list[int]]:
         """With nothing added. Equal texts are encoded once."""
@@ -78,6 +87,13 @@ class Codec:
         # Else score the spanning token whole.
         cut = sum(takewhile(bool, map(operator.eq, context, whole)))
         return whole[:cut], whole[cut:]
+
+
+@lru_cache(maxsize=4)
+def _rebuilt(pickled: bytes) -> Codec:
+    codec = Codec.__new__(Codec)
+    vars(codec).update(pickle.loads(pickled))
+    return codec
 
 
 class StopStrings:

@@ -105,7 +105,7 @@ class Core:
                     f"{name} takes 4 GiB or more, which this libnrt cannot address; upgrade "
                     "aws-neuronx-runtime-lib, raise tp_degree or lower max_length"
                 )
-            held = sum([size for (_, size), handle in self._tensors.items() if handle])
+            held = sum(size * bool(handle) for (_, size), handle in self._tensors.items())
             doing = f"allocating {nbytes:,} bytes for {name}, beside {held:,} of this model's,"
             where = (ON_DEVICE, self._rank)
             self._call(doing, "nrt_tensor_allocate", *where, nbytes, name.encode(), byref(tensor))

@@ -1,0 +1,95 @@
+"""How many copies of a model run, and where."""
+
+import threading
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from logitpack.backends import choice, neuron
+from logitpack.backends.blueprint import Blueprint
+from logitpack.backends.sizing import Degree
+from logitpack.errors import Error
+from logitpack.running.replicas.engine import Replicas
+from logitpack.running.replicas.process import Process
+from logitpack.running.runner import Engine, Runner
+
+
+@dataclass(frozen=True)
+class _Holders:
+    """Processes that hold NeuronCores. Later models join them, as those cores are taken."""
+
+    backend: str
+    tp_degree: int
+    processes: list[weakref.ref[Process]]
+
+    def running(self) -> list[Process]:
+        found = (reference() for reference in self.processes)
+        return [process for process in found if process and process.is_running]
+
+
+_starting = threading.Lock()
+_holders = _Holders("", 0, [])
+
+
+def held_degree() -> int | None:
+    """The `tp_degree` of the NeuronCores that this process or its replicas hold."""
+    return _holders.tp_degree if _holders.running() else neuron.held_degree()
+
+
+def start(
+    blueprint: Blueprint, device: torch.device | None, asked: Degree, cache_dir: choice.CacheDir
+) -> tuple[Engine, int]:
+    """The engine, and its number of copies."""
+    on_neuron = "neuron" in blueprint.backend
+    with _starting:
+        joined = _holders.running() if on_neuron else []
+        count = _automatic_count(blueprint, joined) if asked == "auto" else int(asked)
+        if count == 1 and not joined:
+            return Runner(choice.start(blueprint, device, cache_dir), blueprint.layout), 1
+        devices = _devices(device, count)
+        if on_neuron:
+            processes = _on_neuron_cores(blueprint, count, joined)
+        else:
+            threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1))}
+            processes = [Process(threads) for _ in range(count)]
+        return Replicas(processes, devices, blueprint, cache_dir), count
+
+
+def _automatic_count(blueprint: Blueprint, joined: list[Process]) -> int:
+    if blueprint.backend != "neuron":
+        return 1
+    return len(joined) or max(neuron.visible_cores() // blueprint.layout.tp_degree, 1)
+
+
+def _devices(first: torch.device | None, count: int) -> list[torch.device | None]:
+    if first is None or first.type != "cuda":
+        return [first] * count
+    indices = range(first.index or 0, torch.cuda.device_count())
+    if len(indices) < count:
+        raise Error(
+            f"dp_degree={count} needs as many GPUs, and PyTorch sees {len(indices)} from {first} "
+            "on; lower it"
+        )
+    return [torch.device("cuda", index) for index in indices[:count]]
+
+
+def _on_neuron_cores(blueprint: Blueprint, count: int, joined: list[Process]) -> list[Process]:
+    global _holders
+    backend, degree = blueprint.backend, blueprint.layout.tp_degree
+    if neuron.held_degree():
+        raise Error(
+            "this process holds NeuronCores for an earlier model, so dp_degree must be 1; "
+            "load this model first, or in another process"
+        )
+    if not joined:
+        processes = list(map(Process, neuron.replica_environments(count, degree)))
+        _holders = _Holders(backend, degree, list(map(weakref.ref, processes)))
+        return processes
+    if (backend, degree) != (_holders.backend, _holders.tp_degree) or count > len(joined):
+        raise Error(
+            f"an open model holds NeuronCores with backend={_holders.backend!r}, "
+            f"tp_degree={_holders.tp_degree} and dp_degree={len(joined)}; share them by using "
+            "those settings, or close it first"
+        )
+    return joined[:count]
