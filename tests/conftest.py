@@ -1,10 +1,21 @@
+import gc
 import os
 
 import pytest
 
+pytest.register_assert_rewrite("tests.integrations.lm_eval_support")
+
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+# For tiny models, optimising XLA's machine code takes longer than running it.
+os.environ.setdefault("XLA_FLAGS", "--xla_llvm_disable_expensive_passes=true")
+
+
+def pytest_collection_finish():
+    """Or the collector spends a fifth of the run walking what the tests imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

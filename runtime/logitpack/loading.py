@@ -18,7 +18,7 @@ from logitpack.calls.session import Session
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.lora import checked_config
-from logitpack.checkpoints.memory import lora_config_of, snapshot
+from logitpack.checkpoints.memory import config_of, lora_config_of, snapshot
 from logitpack.checkpoints.origin import Origin
 from logitpack.errors import InputError
 from logitpack.families import Family, describe
@@ -96,7 +96,7 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"from_transformers() got an unexpected keyword argument {min(unknown)!r}")
     source: Any = model
-    origin = Origin(json.loads(source.config.to_json_string(use_diff=False))).changed()
+    origin = Origin(config_of(model)).changed()
     draft = _Draft.of(origin.config, options)
     lora = lora_config_of(model)
     checkpoint = Checkpoint.whole(

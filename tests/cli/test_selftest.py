@@ -86,4 +86,4 @@ def test_half_precision_passes_and_a_small_host_skips_the_comparison(monkeypatch
 def test_each_default_bucket_is_filled_and_reads_the_cache():
     layout = plan(tiny_checkpoint("llama", max_position_embeddings=8192), backend="neuron").layout
     spans = [positions_in(bucket, layout) for bucket in layout.buckets]
-    assert spans == [range(1024, 1280), range(1024, 2048), range(2048, 3072)]
+    assert spans == [range(512, 1024), range(1536, 2048), range(2560, 3072)]

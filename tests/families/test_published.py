@@ -31,12 +31,15 @@ def test_read_as_transformers_reads_it(name):
         theirs = auto_class(config).from_config(config)
     ours = Transformer(family.architecture, 1, torch.float32, LENGTH)
     tensors = {key: Stored.of(weight) for key, weight in theirs.named_parameters()}
+    if name == "T0_3B":  # transformers 5 ties a T5's head until it loads one
+        tensors["lm_head.weight"] = Stored.of(theirs.lm_head.weight)
     Checkpoint(family, ours, tensors)  # refuses a missing, surplus or misshapen weight
     if hasattr(theirs.base_model, "rotary_emb") and "gemma-3" not in name:  # which has two
         rotary = type(theirs.base_model.rotary_emb)(config)
-        cos, sin = rotary(torch.zeros(1), torch.arange(LENGTH)[None])
+        length = min(LENGTH, family.architecture.max_positions)
+        cos, sin = rotary(torch.zeros(1), torch.arange(length)[None])
         expected = torch.cat([cos[0].chunk(2, 1)[0], sin[0].chunk(2, 1)[0]], 1)
-        found = ours.weights["decoder.positions.angles.0"].compute()
+        found = ours.weights["decoder.positions.angles.0"].compute()[:length]
         # An angle near 4,096 is a multiple of 2 ** -12 in float32.
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
 

@@ -13,11 +13,6 @@ from tests.support.models import tiny_checkpoint
 REFERENCE = {"dtype": "float32", "logits_cache": False, "device": "cpu", "batch_size": 1}
 
 
-def generating_checkpoint(family, tokenizer):
-    """transformers cannot generate from a T5 whose decoder is the deeper half."""
-    return tiny_checkpoint(family, tokenizer, **{"num_decoder_layers": 2} if family == "t5" else {})
-
-
 def both(folder, **arguments):
     return LogitpackLM(str(folder), **arguments), HFLM(str(folder), **arguments | REFERENCE)
 

@@ -13,9 +13,9 @@ from lm_eval.tasks import TaskManager
 
 import logitpack
 from logitpack.integrations.lm_eval import LogitpackLM
-from tests.integrations.lm_eval_support import assert_same, generating_checkpoint
+from tests.integrations.lm_eval_support import assert_same
 from tests.jobs.support import run
-from tests.support.models import tiny_checkpoint
+from tests.support.models import generating_checkpoint, tiny_checkpoint
 
 FOLDER = Path(__file__).parent / "tasks"
 TASKS = ["pets_choice", "pets_generation", "pets_rolling"]
@@ -68,7 +68,8 @@ def test_compiled_graphs_on_two_ranks_give_what_hf_gives():
 @pytest.mark.hub
 def test_a_real_model_gives_what_hf_gives():
     name = "pretrained=distilbert/distilgpt2,max_length=64"
-    theirs = answers("hf", name + AS_REFERENCE, limit=2, device="cpu")
+    # In float32, hf's log-softmax is 2e-5 too high at each token, which adds up in a document.
+    theirs = answers("hf", f"{name},dtype=float64,logits_cache=False", limit=2, device="cpu")
     assert_same(answers("logitpack", name, limit=2, device="cpu"), theirs, tolerance=1e-3)
 
 

@@ -13,10 +13,14 @@ from tests.integrations.lm_eval_support import (
     compare,
     counts,
     edited_llama,
-    generating_checkpoint,
 )
 from tests.support.configs import LIMIT
-from tests.support.models import reference_logits, tiny_checkpoint, tiny_tokenizer
+from tests.support.models import (
+    generating_checkpoint,
+    reference_logits,
+    tiny_checkpoint,
+    tiny_tokenizer,
+)
 
 PROMPTS = ["the cat sat ", "<s>the dog ran", "hello world\n"]
 BRIEF = {"max_gen_toks": 8}

@@ -10,7 +10,7 @@ import transformers
 
 import logitpack
 from logitpack.integrations.transformers import LogitpackModel
-from tests.support.models import reference_model, tiny_checkpoint
+from tests.support.models import generating_checkpoint, reference_model, tiny_checkpoint
 
 # A test that does not expect the warning thereby proves that logitpack's decoder ran.
 pytestmark = pytest.mark.filterwarnings("error:logitpack's decoder lacks")
@@ -23,8 +23,7 @@ close = functools.partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
 
 @functools.cache
 def pair(family):
-    # The cache of transformers fails on a decoder that is deeper than its encoder.
-    folder = tiny_checkpoint(family, **{"num_decoder_layers": 2} if family == "t5" else {})
+    folder = generating_checkpoint(family)
     return LogitpackModel.from_pretrained(folder), reference_model(folder)
 
 

@@ -75,6 +75,12 @@ def tiny_checkpoint(family, tokenizer="plain", **overrides):
     return _saved(family, tokenizer, json.dumps(overrides, sort_keys=True))
 
 
+def generating_checkpoint(family, tokenizer="plain"):
+    """transformers' cache fails on a T5 with a deeper decoder, and a tied T5 repeats one token."""
+    t5 = {"num_decoder_layers": 2, "tie_word_embeddings": False}
+    return tiny_checkpoint(family, tokenizer, **t5 if family == "t5" else {})
+
+
 @functools.cache
 def _saved(family, tokenizer, overrides):
     folder = Path(tempfile.mkdtemp(prefix=f"tiny-{family}-"))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,10 @@ class Location:
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except errors.LocalEntryNotFoundError as error:
             if pinned and constants.HF_HUB_OFFLINE:  # the cache then is the repository
+                return None
+            # A mirror may answer 404 without the hub's header that says what is missing.
+            response = getattr(error.__cause__, "response", None)
+            if pinned and getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND:
                 return None
             raise Error(
                 f"{self.name} is not a folder, and its {filename} could not be fetched from the "

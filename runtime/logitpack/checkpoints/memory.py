@@ -1,5 +1,6 @@
 """Tensors that the caller holds in memory."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,13 @@ def snapshot(state_dict: Any) -> dict[str, Stored]:
             copies[place] = Stored.of(tensor.to("cpu", copy=True))
         tensors[name] = copies[place]
     return tensors
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
+    if config.get("model_type") == "mistral":
+        config.pop("layer_types", None)  # only the class that a saved config selects heeds them
+    return config
 
 
 def lora_config_of(model: torch.nn.Module) -> dict[str, Any] | None:

@@ -79,6 +79,13 @@ def test_another_setting_is_refused(flags, named):
     assert Path("out.jsonl").read_bytes() == before
 
 
+def test_a_job_may_move_to_another_processor(monkeypatch):
+    run_apart(*command("out.jsonl"), kill_at=6)
+    monkeypatch.setenv("LOGITPACK_KERNELS", "off")
+    assert not run(*command("out.jsonl", "--resume")).error
+    assert len(Path("out.jsonl").read_text().splitlines()) == len(ROWS)
+
+
 def test_other_weights_are_refused():
     result_of("out.jsonl")
     other = tiny_checkpoint("gpt2", seed=1)

@@ -20,6 +20,8 @@ class HfTokens:
         starts = (prefix_id, tokenizer.bos_token_id, tokenizer.eos_token_id)
         start = next((each for each in starts if each is not None), None)
         self.prefix_id = integer("prefix_token_id", start, 0, model.vocab_size - 1)
+        # `hf` decodes a decoder's start token with its answer. Usually it is special, and dropped.
+        self._answer_start = [] if self._causal else [model.config["decoder_start_token_id"]]
         self._prefix: str = tokenizer.decode(self.prefix_id)
         eos_id = tokenizer.eos_token_id
         self.eos: str | None = None if eos_id is None else tokenizer.decode(eos_id)
@@ -43,6 +45,7 @@ class HfTokens:
 
     def answer(self, ids: Ids, until: list[str], think_end: Any) -> str:
         """`think_end` is the text or the id after which the answer starts, or None."""
+        ids = self._answer_start + ids
         if not isinstance(think_end, int):
             text = self._tokenizer.decode(ids, skip_special_tokens=True)
             return str(postprocess_generated_text(text, until, think_end))

@@ -172,8 +172,9 @@ def _checksum(file: IO[bytes], size: int) -> int:
 
 
 def _settings(job: Job, report: Report, model: Model) -> dict[str, Any]:
-    """The fingerprint stands for the model's name, so a checkpoint may move."""
-    info = {key: value for key, value in model.info.items() if key not in ("name", "adapter")}
+    """The fingerprint stands for the model's name, so a checkpoint may move. So may a job."""
+    free = ("name", "adapter", "device")
+    info = {key: value for key, value in model.info.items() if key not in free}
     scoring = asdict(job.scoring)
     del scoring["skip_invalid"]  # it is the way past a row that stopped the earlier run
     return (

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from logitpack.backends.blueprint import Blueprint
 from logitpack.backends.choice import CacheDir
-from logitpack.errors import Error
 from logitpack.results import Stats
 from logitpack.running.isolation import Results
 from logitpack.running.readers import Reader, Values

@@ -68,7 +68,9 @@ class Process:
         if self._models.pop(model, None) is None or os.getpid() != self._parent:
             return
         if any(alive() for alive in list(self._models.values())):
-            self.submit(pickle.dumps(Command(model, "close")), lambda _: None, threading.Event()).result()
+            self.submit(
+                pickle.dumps(Command(model, "close")), lambda _: None, threading.Event()
+            ).result()
         else:
             self._end()
             self._thread.shutdown()
