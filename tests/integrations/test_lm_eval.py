@@ -51,6 +51,7 @@ def answers(model, arguments=None, tasks=TASKS, **options):
         ("t5", "plain", False),
     ],
 )
+@pytest.mark.usefixtures("hf_keeps_t5s_head")
 def test_every_kind_of_task_gives_what_hf_gives(family, tokenizer, chat):
     name = f"pretrained={generating_checkpoint(family, tokenizer)}"
     options = {"apply_chat_template": chat, "device": "cuda:0", "batch_size": "1"}

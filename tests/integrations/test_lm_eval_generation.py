@@ -36,6 +36,7 @@ def greedy_ids(lm, prompt=PROMPTS[0]):
 
 
 @pytest.mark.parametrize(("family", "tokenizer"), [("llama", "bos"), ("t5", "plain")])
+@pytest.mark.usefixtures("hf_keeps_t5s_head")
 def test_each_request_has_its_own_options(family, tokenizer):
     pair = both(generating_checkpoint(family, tokenizer))
     [text] = ask(pair[0], "generate_until", [(PROMPTS[0], BRIEF)])

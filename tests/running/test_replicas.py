@@ -20,6 +20,10 @@ SMALL = {"buckets": [16], "max_length": 64, "dtype": "float32"}
 PAIRS = branching_pairs(24)
 
 
+def shallow(seed=0):
+    return tiny_checkpoint("llama", seed=seed, num_hidden_layers=1)
+
+
 def replica_pids(parent="self"):
     tasks = Path(f"/proc/{parent}/task").glob("*/children")
     children = [int(pid) for task in tasks for pid in task.read_text().split()]
@@ -45,7 +49,7 @@ def assert_same(many, one):
 
 @pytest.mark.parametrize("tp_degree", [1, 2])
 def test_two_copies_equal_one_on_xla(tp_degree):
-    folder, options = tiny_checkpoint("llama"), {"backend": "xla", "tp_degree": tp_degree, **SMALL}
+    folder, options = shallow(), {"backend": "xla", "tp_degree": tp_degree, **SMALL}
     with logitpack.load(folder, dp_degree=2, **options) as two:
         one = logitpack.load(folder, **options)
         assert (one.info["dp_degree"], two.info["dp_degree"]) == (1, 2)
@@ -58,7 +62,7 @@ def test_two_copies_equal_one_on_xla(tp_degree):
 
 @on_standins(cores=4)
 def test_replicas_fill_the_neuron_cores_and_later_models_join_them():
-    folder, other = tiny_checkpoint("llama"), tiny_checkpoint("llama", seed=1)
+    folder, other = shallow(), shallow(seed=1)
     with logitpack.load(folder, tp_degree=2, **SMALL) as first:
         assert first.info["device"] == "2 x 2 NeuronCores"
         assert_same(first, logitpack.load(folder, backend="torch", device="cpu", **SMALL))
@@ -76,7 +80,7 @@ def test_replicas_fill_the_neuron_cores_and_later_models_join_them():
 
 @on_standins(cores=2)
 def test_a_core_each_and_then_a_process_that_holds_cores_itself():
-    folder = tiny_checkpoint("llama")
+    folder = shallow()
     with logitpack.load(folder, **SMALL) as two:
         assert two.info["device"] == "2 x 1 NeuronCore"
         scores = two.score(PAIRS)

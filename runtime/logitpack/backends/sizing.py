@@ -48,7 +48,9 @@ def size(
         steps = [Bucket(64 if on_cpu else 256, least_pool + min(2 * GIB // row, 65536))]
     else:
         pool = least_pool + min(8 * length, 8192)
-        steps = [Bucket(8, min(pool, 2048))] * (backend != "torch-neuronx") + [Bucket(32, pool)]
+        # A step is bound by reading weights and cache, so a small one pays only if it reads less.
+        has_small = pool > 2048 and backend != "torch-neuronx"
+        steps = [Bucket(8, 2048)] * has_small + [Bucket(32, pool)]
     layout = Layout(
         dtype=chosen,
         tp_degree=1 if tp_degree == "auto" else integer("tp_degree", tp_degree, 1),

@@ -11,6 +11,10 @@ from importlib.metadata import version
 from itertools import chain
 from typing import Any, Self
 
+from logitpack.errors import InputError, import_extra
+
+import_extra("lm_eval", "eval", "the lm-eval back end")  # or the imports below would fail first
+
 import jinja2
 from lm_eval import models, utils  # noqa: F401  Built-in names load only into an empty registry.
 from lm_eval.api.instance import Instance
@@ -18,7 +22,6 @@ from lm_eval.api.model import CacheHook, TemplateLM
 from lm_eval.api.registry import model_registry
 
 from logitpack.arguments import each_request, flag
-from logitpack.errors import InputError
 from logitpack.integrations.lm_eval.arguments import hf_max_length, open_model
 from logitpack.integrations.lm_eval.generation import Plan, Recipe
 from logitpack.integrations.lm_eval.reporting import Report, check_owner, naming, progress
