@@ -38,7 +38,7 @@ def test_read_as_transformers_reads_it(name):
         rotary = type(theirs.base_model.rotary_emb)(config)
         length = min(LENGTH, family.architecture.max_positions)
         cos, sin = rotary(torch.zeros(1), torch.arange(length)[None])
-        pairs = len(rotary.inv_freq)  # most families then repeat them
+        pairs = cos.shape[2] // (1 if config.model_type in ("gptj", "codegen") else 2)
         expected = torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], 1)
         found = ours.weights["decoder.positions.angles.0"].compute()[:length]
         # An angle near 4,096 is a multiple of 2 ** -12 in float32.
