@@ -38,8 +38,9 @@ def test_read_as_transformers_reads_it(name):
         rotary = type(theirs.base_model.rotary_emb)(config)
         length = min(LENGTH, family.architecture.max_positions)
         cos, sin = rotary(torch.zeros(1), torch.arange(length)[None])
-        pairs = cos.shape[2] // (1 if config.model_type in ("gptj", "codegen") else 2)
-        expected = torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], 1)
+        halves = cos[0].chunk(2, 1)[0], sin[0].chunk(2, 1)[0]
+        is_swapped = config.model_type in ("gptj", "codegen")  # sines first, and each only once
+        expected = torch.cat((sin[0], cos[0]) if is_swapped else halves, 1)
         found = ours.weights["decoder.positions.angles.0"].compute()[:length]
         # An angle near 4,096 is a multiple of 2 ** -12 in float32.
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
