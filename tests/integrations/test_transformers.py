@@ -113,6 +113,8 @@ def test_what_the_model_cannot_do_is_named(tmp_path):
         model.load_state_dict({})
     with pytest.raises(logitpack.InputError, match="save_pretrained"):
         model.save_pretrained(tmp_path)
+    with pytest.raises(logitpack.InputError, match="get_encoder"):
+        pair("t5")[0].get_encoder()
     with pytest.raises(logitpack.InputError, match="load_in_8bit"):
         LogitpackModel.from_pretrained(tiny_checkpoint("gpt2"), load_in_8bit=True)
 

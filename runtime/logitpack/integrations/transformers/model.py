@@ -1,6 +1,7 @@
 """A logitpack model in the shape of a transformers one."""
 
 import warnings
+from contextvars import ContextVar
 from typing import Any, NoReturn, Self
 
 import torch
@@ -41,6 +42,7 @@ _LACKING = (
     "prompt_lookup_num_tokens",
     "token_type_ids",
 )
+_generating = ContextVar("generating", default=False)
 
 
 class LogitpackModel(PreTrainedModel, GenerationMixin):
@@ -116,9 +118,15 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         given = vars(generation_config or GenerationConfig())
         settings = vars(self.generation_config) | {k: v for k, v in given.items() if v is not None}
         refuse({name: options.get(name, settings.get(name)) for name in _LACKING})
-        return super().generate(inputs, generation_config, *others, **options)
+        before = _generating.set(True)
+        try:
+            return super().generate(inputs, generation_config, *others, **options)
+        finally:
+            _generating.reset(before)
 
     def get_encoder(self, modality: str | None = None) -> torch.nn.Module:
+        if not _generating.get():  # anyone else would take the ids for the encoder's states
+            raise lacking("get_encoder", "use transformers for the encoder's states")
         return _PassIdsOn()
 
     def prepare_inputs_for_generation(
