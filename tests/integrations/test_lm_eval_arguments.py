@@ -62,6 +62,7 @@ def test_degrees_and_numeric_revisions_reach_load(monkeypatch):
         ("enable_thinking=True", "think_end_token"),
         ("prefix_token_id=301", "prefix_token_id"),
         ("add_bos_token=yes", "add_bos_token"),
+        ("chat_template_args=mood", "chat_template_args"),
         ("dtype=nn", "dtype"),
         ("device=mps", "device"),
         ("tokenizer=/absent/folder,add_bos_token=True", "/absent/folder"),

@@ -51,6 +51,7 @@ def test_each_request_has_its_own_options(family, tokenizer):
         BRIEF | {"temperature": 0.7, "top_k": 1},
         BRIEF | {"max_length": 12},
         BRIEF | {"eos_token_id": greedy_ids(pair[0])[2]},
+        BRIEF | {"eos_token_id": greedy_ids(pair[0])[2], "min_new_tokens": 4},
         {"max_new_tokens": 3},
     )
     untouched = copy.deepcopy(requests)
@@ -126,6 +127,8 @@ def test_sampling_keeps_the_best_fifty_tokens_as_transformers_does():
         ({"max_gen_toks": LIMIT}, f"max_gen_toks={LIMIT} leaves no room"),
         ({}, "max_gen_toks=256 leaves no room"),
         ({"max_gen_toks": 0}, "none to generate"),
+        ({"max_gen_toks": "2k"}, "max_gen_toks must be a number"),
+        (BRIEF | {"temperature": "hot"}, "temperature must be a number"),
         (BRIEF | {"num_beams": 4}, "the task asks for num_beams=4.*--gen_kwargs num_beams=1"),
         (BRIEF | {"frequency_penalty": 1}, "no generation option frequency_penalty"),
         (BRIEF | {"do_sample": True}, "needs a temperature"),

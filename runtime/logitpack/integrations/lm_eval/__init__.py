@@ -52,6 +52,8 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
         super().__init__()
         if enable_thinking and think_end_token is None:
             raise InputError("enable_thinking needs think_end_token, to find the answer; add it")
+        if not isinstance(chat_template_args or {}, dict):
+            raise InputError("chat_template_args must be a dict; write --model_args as JSON")
         if isinstance(think_end_token, str) and think_end_token.isdecimal():
             think_end_token = int(think_end_token)
         self._truncation, self._think_end = bool(truncation), think_end_token

@@ -21,7 +21,6 @@ _UNSUPPORTED = {
     "forced_eos_token_id": None,
     "guidance_scale": 1,
     "min_length": 0,
-    "min_new_tokens": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "num_return_sequences": 1,
@@ -37,7 +36,22 @@ _UNSUPPORTED_IN_SAMPLING = {
     "top_h": None,
     "typical_p": 1,
 }
-_DEFAULTS = {"top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0, "eos_token_id": None}
+_DEFAULTS = {
+    "top_k": 50,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+    "eos_token_id": None,
+    "min_new_tokens": 0,
+}
+# The harness converts these, with errors that name nothing.
+_NUMBERS = (
+    "max_completion_tokens",
+    "max_gen_toks",
+    "max_length",
+    "max_new_tokens",
+    "max_tokens",
+    "temperature",
+)
 _KNOWN = {
     *_UNSUPPORTED,
     *_UNSUPPORTED_IN_SAMPLING,
@@ -45,6 +59,13 @@ _KNOWN = {
     *("do_sample", "max_gen_toks", "max_length", "temperature", "until"),
     *("early_stopping", "length_penalty"),  # only beams heed these
 }
+
+
+def _check_number(name: str, value: Any) -> None:
+    try:
+        float(value) if name == "temperature" else int(value or 0)
+    except (OverflowError, TypeError, ValueError):
+        raise InputError(f"{name} must be a number, not {value!r:.60}") from None
 
 
 @dataclass(frozen=True)
@@ -66,6 +87,8 @@ class Recipe:
     def of(
         cls, gen_kwargs: Mapping[str, Any], checkpoint: Mapping[str, Any], eos: str | None
     ) -> "Recipe":
+        for name in _NUMBERS:
+            _check_number(name, gen_kwargs.get(name, 0))
         task = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
         if unknown := task.keys() - _KNOWN:
             raise InputError(f"logitpack has no generation option {min(unknown)}; leave it out")
@@ -120,6 +143,7 @@ class Recipe:
         return {
             "stop": [stop for stop in self.until if stop],
             "eos_token_ids": [eos] if isinstance(eos, int) else eos,
+            "min_new_tokens": settings["min_new_tokens"] or 0,
             "temperature": settings["temperature"],
             "top_k": settings["top_k"] if settings["do_sample"] else None,
             "top_p": settings["top_p"] if settings["do_sample"] else 1.0,
