@@ -144,6 +144,14 @@ def test_a_large_or_open_budget_ends_at_max_length(size):
     assert len(response.input_tokens + response.output_tokens[0]) == 32
 
 
+def test_one_stop_string_is_not_read_letter_by_letter():
+    folder, asked = tiny_checkpoint("llama"), docs(stop_sequences=[])[:1]
+    [whole] = create(folder).greedy_until(asked)
+    stop = f"{whole.text[0]} and more"
+    [found] = create(folder, f",stop_tokens={stop!r}").greedy_until(asked)
+    assert found.text == whole.text != [""]
+
+
 def test_mistakes_are_named():
     folder = tiny_checkpoint("llama")
     with pytest.raises(logitpack.InputError, match="no option tp;"):

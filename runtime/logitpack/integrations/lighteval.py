@@ -141,8 +141,9 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         ids = self.tok_encode(prompt)
         room = max(self.max_length - (0 if self.model.is_encoder_decoder else len(ids)), 1)
         size = self._options.get("max_new_tokens", doc.generation_size)
+        given = self._options.get("stop_tokens") or []
         stops = [
-            *self._options.get("stop_tokens", []),
+            *(given if isinstance(given, list | tuple) else [given]),
             *([] if self._chat else doc.stop_sequences or []),
         ]
         shared = {
