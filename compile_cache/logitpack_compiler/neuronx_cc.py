@@ -123,7 +123,20 @@ def _run(command: list[str], folder: Path, while_waiting: Callable[[], None]) ->
                     return process.wait(0.5)
                 while_waiting()
         finally:
-            process.kill()
+            if process.poll() is None:
+                _kill(process.pid)
+
+
+def _kill(pid: int) -> None:
+    """With its descendants: the compiler does its heavy work in other programs."""
+    children: list[str] = []
+    with contextlib.suppress(OSError):
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            children += listing.read_text().split()
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+    for child in children:
+        _kill(int(child))
 
 
 def _explain(status: int, output: str) -> str:

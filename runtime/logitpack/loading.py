@@ -169,7 +169,8 @@ class _Draft:
         inputs = Inputs(architecture.vocab, codec, starts[0] if starts else None)
 
         degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
-        engine, replicas = placement.start(self.blueprint, self.device, degree, cache_dir)
+        named = replace(self.blueprint, name=str(about["name"]))
+        engine, replicas = placement.start(named, self.device, degree, cache_dir)
         session = Session(engine, checkpoint, self.blueprint.model().weights)
         try:
             engine.prepare(generate=False)

@@ -4,6 +4,8 @@ import pytest
 
 import logitpack
 from logitpack.loading import plan
+from logitpack_compiler import upkeep
+from logitpack_compiler.store import Store
 from tests.support.configs import LIMIT
 from tests.support.models import tiny_checkpoint
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids
@@ -40,12 +42,24 @@ def test_layers_per_graph(family):
         assert_match_reference(checkpoint, model.generate([random_ids(20)], max_new_tokens=3))
 
 
+@pytest.mark.parametrize("backend", ["torch", "xla"])
+def test_a_window_counts_positions_and_not_slots(backend):
+    checkpoint = tiny_checkpoint("mistral", num_hidden_layers=1, sliding_window=4)
+    ids = [9, 9, *random_ids(10, least=10)]
+    changed, first_branch = [8, *ids[1:]], [9, 9, *[5] * 7]
+    with logitpack.load(checkpoint, backend=backend, dtype="float32", buckets=[32]) as model:
+        before, after, _ = model.logits([ids, changed, first_branch])
+    assert ((before - after).abs().amax(1) > 1e-4).tolist() == [True] * 4 + [False] * 8
+
+
 def test_equal_ranges_of_layers_share_a_binary(tmp_path):
     def compilations(depth):
         checkpoint, cache = tiny_checkpoint("llama", num_hidden_layers=depth), tmp_path / str(depth)
         with logitpack.load(
             checkpoint, backend="xla", buckets=[16], layers_per_graph=1, cache_dir=cache
         ) as model:
+            (manifest,) = upkeep.manifests(Store(cache)).values()
+            assert manifest.label == f"{checkpoint} (float32, tp_degree 1, max_length {LIMIT})"
             return model.stats.compilations
 
     assert compilations(4) == compilations(1)

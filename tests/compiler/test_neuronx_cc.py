@@ -1,5 +1,6 @@
 import os
 import re
+import select
 import signal
 import subprocess
 import threading
@@ -111,6 +112,20 @@ def test_free_memory_respects_a_containers_limit(tmp_path):
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).write_text(text)
         assert neuronx_cc.free_memory(tmp_path) == free
+
+
+def test_stopping_the_compiler_stops_its_helpers(tmp_path):
+    def interrupt_once_it_runs():
+        if (tmp_path / "started").exists():
+            raise KeyboardInterrupt
+
+    os.mkfifo(tmp_path / "pipe")
+    pipe = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    script = "exec 3> pipe; (sleep 60 & touch started; wait) & wait"
+    with pytest.raises(KeyboardInterrupt):
+        neuronx_cc._run(["sh", "-c", script], tmp_path, interrupt_once_it_runs)
+    assert select.select([pipe], [], [], 10)[0]  # it ends with its last writer
+    os.close(pipe)
 
 
 def test_ctrl_c_stops_the_compiler_and_stores_nothing(build, compiler_calls, monkeypatch):

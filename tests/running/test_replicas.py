@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import logitpack
 from tests.standins.instance import on_standins
-from tests.support.models import tiny_checkpoint, tiny_model
+from tests.support.models import tiny_checkpoint, tiny_model, tiny_tokenizer
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids
 
 SMALL = {"buckets": [16], "max_length": 64, "dtype": "float32"}
@@ -92,10 +93,23 @@ def test_a_core_each_and_then_a_process_that_holds_cores_itself():
         logitpack.load(folder, dp_degree=2, **SMALL)
 
 
-def test_faults_weights_and_death():
+def test_faults_weights_and_death(monkeypatch):
+    class Tokenizer(transformers.PreTrainedTokenizerFast):
+        __module__, __qualname__ = "__main__", "Tokenizer"
+
+    tokenizer = Tokenizer(tokenizer_object=tiny_tokenizer().backend_tokenizer)
+    monkeypatch.setattr(sys, "path", [*sys.path, Path("ignored")])
     source, before = tiny_model("llama"), replica_pids()
     source.model.embed_tokens.weight.data[0] = torch.nan
-    model = logitpack.from_transformers(source, dp_degree=2, device="cpu", **SMALL)
+    model = logitpack.from_transformers(source, tokenizer, dp_degree=2, device="cpu", **SMALL)
+    for pid in replica_pids() - before:  # and so their compilers
+        variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        inherited = dict(each.partition(b"=")[::2] for each in variables)
+        assert inherited.get(b"PYTHONPATH") == os.environb.get(b"PYTHONPATH")
+    for _ in ("cannot be pickled", "cannot be unpickled"):
+        with pytest.raises(logitpack.Error, match=r"Tokenizer.*dp_degree=1"):
+            model.generate(["the"], stop="at", max_new_tokens=2)
+        monkeypatch.setattr(sys.modules["__main__"], "Tokenizer", Tokenizer, raising=False)
     with pytest.raises(logitpack.Error, match=r"request 4: .*NaN"):
         model.score([*PAIRS[:4], ([250, 0], [5]), *PAIRS[4:]])
 
@@ -122,10 +136,13 @@ def test_faults_weights_and_death():
 def test_a_script_needs_no_main_guard_and_its_replicas_die_with_it(tmp_path):
     folder = tiny_checkpoint("t5")
     (tmp_path / "script.py").write_text(
-        "import logitpack\n"
+        "import threading, logitpack\n"
         f"model = logitpack.load({str(folder)!r}, dp_degree=2, device='cpu', buckets=[16])\n"
-        f"print(*(score.logprob for score in model.score({PAIRS})), flush=True)\n"
-        "input()\n"
+        "def outlive_the_main_thread():\n"
+        "    threading.main_thread().join()\n"
+        f"    print(*(score.logprob for score in model.score({PAIRS})), flush=True)\n"
+        "    input()\n"
+        "threading.Thread(target=outlive_the_main_thread).start()\n"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], **pipes) as script:

@@ -18,6 +18,15 @@ class Blueprint:
     backend: str
     architecture: Architecture
     layout: Layout
+    name: str = ""  # for people: checkpoints of one architecture share their graphs
+
+    @property
+    def label(self) -> str:
+        """What `logitpack cache list` shows."""
+        layout, dtype = self.layout, str(self.layout.dtype).removeprefix("torch.")
+        return (
+            f"{self.name} ({dtype}, tp_degree {layout.tp_degree}, max_length {layout.max_length})"
+        )
 
     def model(self) -> Transformer:
         """A new one, on the meta device."""

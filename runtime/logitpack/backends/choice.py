@@ -53,15 +53,15 @@ def _torch_device(asked: str | torch.device | None) -> torch.device:
 
 
 def _compiled_device(blueprint: Blueprint, cache_dir: CacheDir) -> Device:
-    ranks, identity = blueprint.layout.tp_degree, blueprint.identity
+    ranks, identity, label = blueprint.layout.tp_degree, blueprint.identity, blueprint.label
     if blueprint.backend == "xla":
         from logitpack.backends.xla import XlaDevice
 
-        return XlaDevice(ranks, cache_dir, identity)
+        return XlaDevice(ranks, cache_dir, identity, label)
     if blueprint.backend == "neuron":
         from logitpack.backends.neuron import NeuronDevice
 
-        return NeuronDevice(ranks, cache_dir, identity)
+        return NeuronDevice(ranks, cache_dir, identity, label)
     from logitpack.backends.traced import TracedDevice
 
-    return TracedDevice(cache_dir, identity)
+    return TracedDevice(cache_dir, identity, label)

@@ -34,7 +34,9 @@ _CORE = "privateuseone:0"  # torch-neuronx's name for the process's first Neuron
 class TracedDevice:
     description = "1 NeuronCore, through torch-neuronx"
 
-    def __init__(self, cache_dir: str | os.PathLike[str] | None, identity: str) -> None:
+    def __init__(
+        self, cache_dir: str | os.PathLike[str] | None, identity: str, label: str = ""
+    ) -> None:
         runtime.check_claim(BACKEND, 1)
         self._neuronx = import_extra("torch_neuronx", BACKEND, f"the {BACKEND} back end")
         self._claim = cores.claim_settings(Library(), 1)
@@ -42,7 +44,9 @@ class TracedDevice:
         with self._explained("starting"):
             compiler = NeuronxCc()
         tracer = str(self._neuronx.__version__)
-        self._manifest = Manifest(identity, BACKEND, tracer, compiler.flags, compiler.version)
+        self._manifest = Manifest(
+            identity, BACKEND, tracer, compiler.flags, compiler.version, label
+        )
         self.compilations = 0
         self._graphs: dict[str, Graph] = {}
         self._traces: dict[str, Any] = {}  # by graph

@@ -17,12 +17,14 @@ from logitpack_compiler.graph import Graph, Port, Program
 class XlaDevice:
     """Its client is private, so degrees can coexist and JAX's own devices are left alone."""
 
-    def __init__(self, ranks: int, cache_dir: str | os.PathLike[str] | None, identity: str) -> None:
+    def __init__(
+        self, ranks: int, cache_dir: str | os.PathLike[str] | None, identity: str, label: str = ""
+    ) -> None:
         self._jax = jax = import_extra("jax", "xla", "the xla back end")
         self._mlir = import_extra("jax.extend.mlir", "xla", "the xla back end")
         self._xla = import_extra("jaxlib.xla_client", "xla", "the xla back end")
         self.description = f"XLA {jax.__version__} on {ranks} CPU device{'s' * (ranks > 1)}"
-        self._builder = Builder("xla", cache_dir, identity)
+        self._builder = Builder("xla", cache_dir, identity, label)
         self._client = self._xla.make_cpu_client(num_devices=ranks)
         self._devices = self._client.devices()
         # To JAX each tensor is replicated. The ranks' copies differ, but only XLA looks at them.

@@ -60,9 +60,10 @@ def check(backend: str, tp_degree: int, cache_dir: Path | None) -> Iterator[Outc
 
 def _open(backend: str, ranks: int, cache_dir: Path | None) -> Device:
     identity = f"selftest on {ranks}: {key_of(source=Path(__file__).read_bytes())}"
+    label = f"selftest (tp_degree {ranks})"
     if backend == "torch-neuronx":
-        return TracedDevice(cache_dir, identity)
-    return (NeuronDevice if backend == "neuron" else XlaDevice)(ranks, cache_dir, identity)
+        return TracedDevice(cache_dir, identity, label)
+    return (NeuronDevice if backend == "neuron" else XlaDevice)(ranks, cache_dir, identity, label)
 
 
 def _check_step(device: Device, ranks: int) -> str:

@@ -24,9 +24,11 @@ _RING_CACHE = "NEURON_RT_IO_RING_CACHE_SIZE"
 class NeuronDevice:
     """A name has one buffer per size on each core, bound once to every graph that uses it."""
 
-    def __init__(self, ranks: int, cache_dir: str | os.PathLike[str] | None, identity: str) -> None:
+    def __init__(
+        self, ranks: int, cache_dir: str | os.PathLike[str] | None, identity: str, label: str = ""
+    ) -> None:
         with _compiling():
-            self._builder = Builder("inf2", cache_dir, identity)
+            self._builder = Builder("inf2", cache_dir, identity, label)
         self._runtime = shared_runtime(ranks)  # now, so that a fault shows before a long compile
         self._cores = self._runtime.admit(self)
         self._loaded: set[bytes] = set()  # the digests of binaries

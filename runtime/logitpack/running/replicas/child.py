@@ -34,7 +34,7 @@ class Child:
         threading.Thread(target=self._listen, daemon=True).start()
         with suppress(ConnectionError):
             while message := self._commands.get():
-                self.put_nowait(self._answer(pickle.loads(message)))
+                self.put_nowait(self._answer(message))
         for runner in self._runners.values():
             runner.close()
 
@@ -63,11 +63,13 @@ class Child:
             self._interruptible = False  # once, so that cleaning up is left in peace
             raise KeyboardInterrupt
 
-    def _answer(self, command: Command) -> Done:
-        error = None
+    def _answer(self, message: bytes) -> Done:
+        error, model = None, -1
         try:
             try:
-                self._interruptible = command.method != "close"
+                command: Command = pickle.loads(message)  # a tokenizer's class may be missing here
+                model, self._interruptible = command.model, command.method != "close"
+                self._stop_if_cancelled()  # its signal may have come already
                 with closing(self._run(command)) as results:
                     for result in results:
                         self.put_nowait(result)
@@ -81,7 +83,7 @@ class Child:
         except Exception as raised:  # which might not survive pickling
             error = Error(f"a replica failed with {raised!r:.300}; try dp_degree=1 to see more")
             error.add_note(traceback.format_exc())
-        runner = self._runners.get(command.model)
+        runner = self._runners.get(model)
         return Done(error, runner.description, runner.stats) if runner else Done(error)
 
     def _run(self, command: Command) -> Results[Any]:
@@ -98,7 +100,7 @@ class Child:
             yield from results or ()
 
 
-if __name__ == "__main__":
+def main() -> None:
     child = Child(Connection(int(sys.argv[1])))
     logger = logging.getLogger("logitpack")
     logger.handlers, logger.propagate = [QueueHandler(child)], False  # type: ignore[arg-type]

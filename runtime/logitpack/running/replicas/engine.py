@@ -4,7 +4,7 @@ import itertools
 import pickle
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from logitpack.backends.blueprint import Blueprint
 from logitpack.backends.choice import CacheDir
+from logitpack.errors import Error
 from logitpack.results import Stats
 from logitpack.running.isolation import Results
 from logitpack.running.readers import Reader, Values
@@ -52,7 +53,7 @@ class Replicas:
 
     @property
     def description(self) -> str:
-        return f"{len(self._processes)} x {self._description}"
+        return f"{len(self._stats)} x {self._description}"
 
     @property
     def stats(self) -> Stats:
@@ -85,11 +86,17 @@ class Replicas:
         return self._results(dict(enumerate(commands)), parts)
 
     def close(self) -> None:
-        with ThreadPoolExecutor(len(self._processes)) as threads:
-            list(threads.map(lambda process: process.release(self._number), self._processes))
+        processes, self._processes = self._processes, []
+        for wait in [process.release(self._number) for process in processes]:
+            wait()
 
     def _command(self, method: str, *arguments: Any) -> bytes:
-        return pickle.dumps(Command(self._number, method, arguments), protocol=5)
+        try:
+            return pickle.dumps(Command(self._number, method, arguments), protocol=5)
+        except MemoryError:
+            raise
+        except Exception as error:  # stop strings take the tokenizer along
+            raise Error(f"replicas cannot be sent this call ({error}); use dp_degree=1") from error
 
     def _finish(self, commands: Mapping[int, bytes]) -> None:
         for _ in self._results(commands, []):

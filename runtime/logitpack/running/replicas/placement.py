@@ -51,15 +51,20 @@ def start(
         if on_neuron:
             processes = _on_neuron_cores(blueprint, count, joined)
         else:
-            threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1))}
-            processes = [Process(threads) for _ in range(count)]
+            processes = [Process(_threads(count)) for _ in range(count)]
         return Replicas(processes, devices, blueprint, cache_dir), count
 
 
 def _automatic_count(blueprint: Blueprint, joined: list[Process]) -> int:
-    if blueprint.backend != "neuron":
+    if blueprint.backend != "neuron" or neuron.held_degree():
         return 1
     return len(joined) or max(neuron.visible_cores() // blueprint.layout.tp_degree, 1)
+
+
+def _threads(count: int) -> dict[str, str]:
+    """Each replica's part of the host's threads."""
+    part = str(max(torch.get_num_threads() // count, 1))
+    return {"OMP_NUM_THREADS": part, "MKL_NUM_THREADS": part}  # PyTorch prefers the second
 
 
 def _devices(first: torch.device | None, count: int) -> list[torch.device | None]:
@@ -83,7 +88,8 @@ def _on_neuron_cores(blueprint: Blueprint, count: int, joined: list[Process]) ->
             "load this model first, or in another process"
         )
     if not joined:
-        processes = list(map(Process, neuron.replica_environments(count, degree)))
+        environments = neuron.replica_environments(count, degree)
+        processes = [Process(_threads(count) | each) for each in environments]
         _holders = _Holders(backend, degree, list(map(weakref.ref, processes)))
         return processes
     if (backend, degree) != (_holders.backend, _holders.tp_degree) or count > len(joined):
