@@ -13,6 +13,7 @@ from logitpack.running.forwards import Forwards
 from logitpack.running.isolation import NotFinite
 from logitpack.running.readers import Predictions
 from logitpack.running.streams import Drawn, Prompt, Stream
+from logitpack.running.watching import check_in
 from logitpack.scheduling.batches import Batch, Request, batches
 from logitpack.scheduling.plan import Ids, Pack
 from logitpack.scheduling.pool import Pool, Step
@@ -35,6 +36,7 @@ def decode(
                 live.append(admitted)
             if not live:
                 break
+            check_in()
             results = _step(forwards, batch, live, top_k, keep_logits)
             for stream, drawn in zip(live, results, strict=True):
                 if drawn:
@@ -100,6 +102,7 @@ class _Queue:
         while len(self._unclaimed) < own and (pack := self._next_pack):
             if self._pool.free < pack.filled:
                 return None
+            check_in()
             rows = self._pool.take(pack.filled)
             self._forwards.worker.run(partial(self._compute, pack, rows))
             self._unclaimed, self._next_pack = (

@@ -10,6 +10,7 @@ import torch
 from logitpack.running.forwards import Forwards
 from logitpack.running.isolation import NotFinite
 from logitpack.running.readers import Reader, Values
+from logitpack.running.watching import check_in
 from logitpack.scheduling.batches import Batch, Request, batches
 from logitpack.scheduling.plan import Ids, Pack
 
@@ -57,6 +58,7 @@ def _jobs(
         given = [each.targets for each in batch.requests if each.targets is not None]
         targets = np.concatenate(given) if given else np.zeros(batch.plan.first_reads[-1], np.int32)
         for pack in batch.packs():
+            check_in()
             yield partial(run, batch, pack, targets[pack.reads])
 
 

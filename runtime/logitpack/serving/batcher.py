@@ -10,6 +10,7 @@ from typing import Any
 
 from logitpack.errors import Error
 from logitpack.model import Model
+from logitpack.running.watching import watched
 from logitpack.serving.tasks import Result, Task
 
 # A call starts once nothing has arrived for this long, or after this many such waits.
@@ -39,11 +40,16 @@ class _Call:
         for future in self._open:
             future.add_done_callback(self._withdraw)
 
-    def on_result(self, index: int, result: Any) -> None:
-        self._loop.call_soon_threadsafe(self._deliver, self._tickets[index].future, result)
-        self.on_step()
+    def run(self, model: Model) -> None:
+        tasks = [ticket.task for ticket in self._tickets]
+        with watched(self._end_if_stale):
+            type(tasks[0]).run(model, tasks, self._on_result)
 
-    def on_step(self) -> None:
+    def _on_result(self, index: int, result: Any) -> None:
+        self._loop.call_soon_threadsafe(self._deliver, self._tickets[index].future, result)
+        self._end_if_stale()
+
+    def _end_if_stale(self) -> None:
         # The open tasks would have to start again, so that must be the smaller loss.
         if self._withdrawn_cost >= max(self._open_cost, 1):
             raise _Abandoned
@@ -116,12 +122,9 @@ class Batcher:
 
     async def _call(self, thread: ThreadPoolExecutor, tickets: list[_Ticket]) -> None:
         """It fails at most one ticket. Those that it leaves open go back in the queue."""
-        tasks = [ticket.task for ticket in tickets]
         self.calls += 1
         try:
-            await asyncio.wrap_future(
-                thread.submit(type(tasks[0]).run, self._model, tasks, _Call(tickets))
-            )
+            await asyncio.wrap_future(thread.submit(_Call(tickets).run, self._model))
         except _Abandoned:
             pass
         except Exception as error:

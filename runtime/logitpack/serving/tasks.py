@@ -1,23 +1,16 @@
 """The model's work on one prompt. Tasks of one kind run together, in one call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from logitpack.model import Model
 from logitpack.results import Generation, Score
 from logitpack.scheduling.plan import Ids
 
 Result = TypeVar("Result")
-
-
-class Listener(Protocol):
-    """Either method may raise, to end the call."""
-
-    def on_result(self, index: int, result: Any) -> None: ...
-
-    def on_step(self) -> None: ...
+OnResult = Callable[[int, Any], None]  # it may raise, to end the call
 
 
 class Task(ABC, Generic[Result]):
@@ -30,7 +23,7 @@ class Task(ABC, Generic[Result]):
 
     @classmethod
     @abstractmethod
-    def run(cls, model: Model, tasks: Sequence[Self], listener: Listener) -> None: ...
+    def run(cls, model: Model, tasks: Sequence[Self], on_result: OnResult) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -44,11 +37,11 @@ class Scoring(Task[Score]):
         return len(self.context) + len(self.continuation)
 
     @classmethod
-    def run(cls, model: Model, tasks: Sequence[Self], listener: Listener) -> None:
+    def run(cls, model: Model, tasks: Sequence[Self], on_result: OnResult) -> None:
         model.score(
             [(task.context, task.continuation) for task in tasks],
             top_logprobs=max(task.top_logprobs for task in tasks),
-            on_result=listener.on_result,
+            on_result=on_result,
         )
 
 
@@ -63,14 +56,14 @@ class Generating(Task[Generation]):
         return int(self.options["max_new_tokens"])
 
     @classmethod
-    def run(cls, model: Model, tasks: Sequence[Self], listener: Listener) -> None:
+    def run(cls, model: Model, tasks: Sequence[Self], on_result: OnResult) -> None:
         options: dict[str, Any] = {
             name: [task.options[name] for task in tasks] for name in tasks[0].options
         }
         model.generate(
             [task.prompt for task in tasks],
             top_logprobs=max(task.top_logprobs for task in tasks),
-            on_result=listener.on_result,
+            on_result=on_result,
             **options,
         )
 
@@ -79,14 +72,14 @@ class Generating(Task[Generation]):
 class Embedding(Task[list[float]]):
     prompt: Ids
 
-    most_per_call = 64  # `hidden_states` gives no early results, so it cannot be ended early
+    most_per_call = 64  # `hidden_states` gives no early results, so all wait for the last
 
     @property
     def cost(self) -> int:
         return len(self.prompt)
 
     @classmethod
-    def run(cls, model: Model, tasks: Sequence[Self], listener: Listener) -> None:
+    def run(cls, model: Model, tasks: Sequence[Self], on_result: OnResult) -> None:
         states = model.hidden_states([task.prompt for task in tasks], positions="last")
         for index, state in enumerate(states):
-            listener.on_result(index, state.tolist())
+            on_result(index, state.tolist())

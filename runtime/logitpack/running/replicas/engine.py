@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
@@ -23,8 +23,10 @@ from logitpack.running.replicas.messages import Command, Weight
 from logitpack.running.replicas.process import Process
 from logitpack.running.replicas.shares import shares
 from logitpack.running.streams import Drawn, Prompt
+from logitpack.running.watching import check_in
 from logitpack.scheduling.batches import Request
 
+_CHECK_IN_SECONDS = 0.05
 _numbers = itertools.count()
 
 
@@ -129,7 +131,11 @@ class Replicas:
                 future.add_done_callback(listener)
             running = len(commands)
             while running:
-                replica, answer = answers.get()
+                try:
+                    replica, answer = answers.get(timeout=_CHECK_IN_SECONDS)
+                except Empty:
+                    check_in()
+                    continue
                 running -= isinstance(answer, Future)
                 yield replica, answer
         finally:
