@@ -12,7 +12,7 @@ from logitpack.selftest.buckets import positions_in
 from tests.standins.instance import on_standins
 from tests.support.models import tiny_checkpoint
 
-ALWAYS = ["plan", "tiny graph", "all-reduce", "load", "decoding 8", "decoding 32"]
+ALWAYS = ["plan", "tiny graph", "all-reduce", "load", "decoding 32"]
 SMALL = ["--dtype=float32", "--tp-degree=2", "--max-length=48", "--buckets=8:16,16"]
 
 
@@ -33,7 +33,7 @@ def verdicts(rows):
 @pytest.mark.skipif(visible_cores() > 0, reason="this host has NeuronCores")
 def test_without_neuron_it_runs_on_xla_and_says_what_is_missing():
     status, rows = selftest("--buckets=128")
-    checks = [*ALWAYS, "bucket 128:512"]
+    checks = [*ALWAYS, "bucket 128:512", "decoding 8"]
     assert verdicts(rows) == dict.fromkeys(checks, "ok")
     assert "xla back end" in rows["plan"]
     assert "Missing for Neuron:" in rows
@@ -58,7 +58,7 @@ def test_on_neuron_it_names_the_one_bucket_that_is_wrong():
     checks = [*ALWAYS, "bucket 16:48"]
     assert verdicts(rows) == dict.fromkeys(checks, "ok") | {"bucket 8:16": "FAILED"}
     assert status == 1
-    assert graphs_run >= {"decode.8", "decode.32"}
+    assert "decode.32" in graphs_run
 
 
 @on_standins()
