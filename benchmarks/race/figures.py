@@ -76,6 +76,10 @@ def _result(entry: Entry, heat: Heat, floor: float | None, price: float | None) 
 
 
 def _speed(entry: Entry) -> float:
-    """In tokens asked."""
-    fed = entry.census.fed
-    return sum(fed[index] for index in entry.indices) / statistics.median(entry.seconds)
+    """In tokens asked, over the whole workload.
+
+    A sample's time is scaled by the tokens run, since the logits cache may save more or less on it.
+    """
+    size = entry.batch_size if entry.workload.kind == "loglikelihood" else 1
+    whole, run = (max(1, slots(groups, size)) for groups in (entry.census.groups, entry.groups))
+    return sum(entry.census.fed) / (statistics.median(entry.seconds) * whole / run)

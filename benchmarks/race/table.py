@@ -78,6 +78,9 @@ def _notes(workload: dict[str, Any]) -> Iterator[str]:
     for result in workload["results"][1:]:
         name = result["contender"]
         if result["requests"] < workload["requests"]:
-            yield f"{name} ran a sample: the {result['requests']} requests of median length"
+            yield (
+                f"{name} ran a sample: the {result['requests']} requests of median length; "
+                "its tokens/s are scaled to the whole workload"
+            )
         if faults := result["logits_cache_faults"]:
             yield f"{name}'s logits cache gave {faults} wrong answers; they agree when run alone"

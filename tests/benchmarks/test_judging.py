@@ -1,12 +1,18 @@
 """The batch size search and the check of answers, on made-up times and answers."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from benchmarks.race import figures
 from benchmarks.race.agreement import Agreement
+from benchmarks.race.entry import Entry
 from benchmarks.race.tuning import search
 from benchmarks.timing import Seconds
-from benchmarks.workloads.census import Group, slots
+from benchmarks.workloads.census import Census, Group, middle, slots
+from benchmarks.workloads.workload import Workload
+from logitpack.scheduling.batches import Request
 
 SIZES = (1, 2, 4, 8, 16, 32, 64)
 EVEN = [Group(100, [index]) for index in range(200)]
@@ -51,6 +57,20 @@ def test_the_search_charges_for_padding_that_its_sample_lacks():
 def test_answers_must_agree_within_the_tolerance_for_their_tokens(kind, ours, theirs, agree):
     agreement = Agreement(1e-3, exact=True)
     assert agreement.holds(kind, agreement.gaps(kind, [ours], [theirs], scored=[2])) == agree
+
+
+@pytest.mark.parametrize("copies", [(4, 4, 1, 1, 4, 4), (1, 1, 4, 4, 1, 1)])
+def test_a_sample_gives_the_speed_up_that_a_whole_pass_would(copies):
+    lengths = np.repeat([30, 14, 12, 10, 8, 6], copies)
+    census = Census.of("loglikelihood", [[Request(np.ones(n, np.int32), 0)] for n in lengths], None)
+    workload = Workload("made up", "loglikelihood", [("", "")] * len(lengths))
+
+    def entry(groups):  # a second for each token run
+        remote = SimpleNamespace(name="loop")
+        return Entry(remote, workload, census, groups, batch_size=2, seconds=[slots(groups, 2)])
+
+    heat = figures.Heat(entry(census.groups), [entry(middle(census.groups, 2))])
+    assert figures.of(heat, None)["results"][1]["logitpack_speedup"] == pytest.approx(1)
 
 
 def test_spread_is_the_range_over_the_median():
