@@ -70,6 +70,14 @@ def test_any_cut_of_a_text_scores_all_that_follows_the_context(make):
             assert codec.decode(context + continuation) == text
 
 
+@pytest.mark.parametrize("make", [tiny_tokenizer, spaced_tokenizer])
+@pytest.mark.parametrize("rest", ["s", " sat", " sat on"])
+def test_text_after_a_context_of_ids_gains_no_space(make, rest):
+    codec = Codec(make(), None, False)
+    ((context, continuation),) = Inputs(VOCAB, codec, None).pairs([(*codec.plain(["cat"]), rest)])
+    assert codec.decode([*context, *continuation]) == f"cat{rest}"
+
+
 def test_generated_text_keeps_its_leading_space():
     codec = Codec(spaced_tokenizer(), None, False)
     (ids,) = codec.plain(["the cat"])

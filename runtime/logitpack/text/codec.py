@@ -62,6 +62,13 @@ class Codec:
             return list(zip(self.plain(contexts), self.plain(rests), strict=True))
         return list(map(self._split, self.plain(contexts), self.plain(wholes), rests))
 
+    def following(self, context: Sequence[int], text: str, alone: list[int]) -> list[int]:
+        """`alone` is `text` by itself, which some tokenizers start with a space of their own."""
+        if self._for_encoder or self.decode_after(context, alone) == text:
+            return alone
+        ids = self._after_break(text)
+        return ids if self.decode_after(context, ids) == text else alone
+
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
         return text
@@ -79,14 +86,17 @@ class Codec:
             return context, whole[len(context) :]
         # A token spans the join. Encode the rest apart: alone, or after a line break for the
         # tokenizers that start every text with a space.
-        alone, line_break, after_break = self.plain([rest, "\n", f"\n{rest}"])
         text = self.decode(whole)
-        for ids in (alone, after_break[len(line_break) :]):
+        for ids in (*self.plain([rest]), self._after_break(rest)):
             if self.decode(context + ids) == text:
                 return context, ids
         # Else score the spanning token whole.
         cut = sum(takewhile(bool, map(operator.eq, context, whole)))
         return whole[:cut], whole[cut:]
+
+    def _after_break(self, text: str) -> list[int]:
+        line_break, both = self.plain(["\n", f"\n{text}"])
+        return both[len(line_break) :]
 
 
 @lru_cache(maxsize=4)

@@ -72,7 +72,8 @@ class Inputs:
                 pairs[index] = self.codec.framed(context), rest
         contexts = self._encoded([context for context, _ in pairs], framed=True)
         continuations = self._encoded([continuation for _, continuation in pairs], framed=False)
-        return each_request(self._pair_ids, zip(contexts, continuations, strict=True))
+        given = (continuation for _, continuation in pairs)
+        return each_request(self._pair_ids, zip(contexts, continuations, given, strict=True))
 
     def _encoded(self, items: list[Any], framed: bool) -> list[Any]:
         if self.codec is None:
@@ -106,11 +107,12 @@ class Inputs:
             raise _empty_continuation()
         return context, continuation
 
-    def _pair_ids(self, pair: tuple[Any, Any]) -> tuple[Ids, Ids]:
-        context, continuation = (
-            self.ids(pair[0], "the context"),
-            self.ids(pair[1], "the continuation"),
-        )
+    def _pair_ids(self, pair: tuple[Any, Any, Any]) -> tuple[Ids, Ids]:
+        """The last of the three is still text only where the context came as ids."""
+        context, rest, text = self.ids(pair[0], "the context"), *pair[1:]
+        if isinstance(text, str) and self.codec and context.tolist() not in ([], [self.start_id]):
+            rest = self.codec.following(context.tolist(), text, rest)
+        continuation = self.ids(rest, "the continuation")
         if not len(continuation):
             raise _empty_continuation()
         return self._or_start(context), continuation
