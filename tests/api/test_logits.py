@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+import logitpack
 from tests.support.configs import VOCAB
-from tests.support.models import reference_logits, reference_outputs
-from tests.support.requests import random_ids
+from tests.support.models import reference_logits, reference_outputs, tiny_checkpoint
+from tests.support.requests import assert_match_reference, random_ids
 
 
 def assert_close(ours, theirs):
@@ -19,6 +20,15 @@ def test_a_tensor_gives_a_tensor_and_a_list_a_list(model, checkpoint):
     text = reference_logits(checkpoint, model.tokenizer("the cat").input_ids)
     assert_close(model.logits([rows[0][:3], "the cat"]), [expected[0, :3], text])
     assert_close(model.logits([rows[1], "the cat"], positions="last"), [expected[1, -1], text[-1]])
+
+
+def test_columns_beyond_the_tokenizers_are_kept_and_counted():
+    checkpoint = tiny_checkpoint("gpt_neox", vocab_size=VOCAB + 27)  # as in pythia
+    with logitpack.load(checkpoint, device="cpu") as model:
+        assert len(model.tokenizer) < model.vocab_size == VOCAB + 27
+        expected = reference_logits(checkpoint, model.tokenizer("the cat").input_ids)
+        assert_close(model.logits(["the cat"]), [expected])
+        assert_match_reference(checkpoint, model.score([("the", " cat"), ([5], [VOCAB + 26])]))
 
 
 def test_padding_on_either_side_gives_zeros_and_changes_nothing_else(model, checkpoint):
