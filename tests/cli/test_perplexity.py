@@ -1,4 +1,5 @@
 import math
+import os
 from html.parser import HTMLParser
 
 import pytest
@@ -117,3 +118,9 @@ def test_a_long_page_says_where_it_stops(perplexity, tmp_path, monkeypatch):
     perplexity(TEXT, "--lines", "--html", tmp_path / "page.html")
     assert [text for text, _ in Parsed(tmp_path / "page.html").tokens] == ["the", " cat", " sat"]
     assert "stops at 3 tokens" in (tmp_path / "page.html").read_text()
+
+
+def test_a_page_does_not_replace_a_pipe(perplexity, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert "name an ordinary file" in perplexity(TEXT, "--html", pipe, "--overwrite").error
+    assert pipe.is_fifo()

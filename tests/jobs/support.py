@@ -80,7 +80,7 @@ def run(*arguments, stdin=b""):
         mock.patch.multiple(
             sys,
             argv=["logitpack", *map(str, arguments)],
-            stdin=io.TextIOWrapper(io.BytesIO(stdin)),
+            stdin=io.TextIOWrapper(io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin),
         ),
         mock.patch.multiple(logger, handlers=[], propagate=True),
         mock.patch.object(warnings, "formatwarning"),

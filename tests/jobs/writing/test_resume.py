@@ -125,14 +125,19 @@ def test_a_row_that_stopped_the_job_may_be_mended_or_skipped():
     [
         ("out.jsonl", lambda data: data[:-5], "out.jsonl has changed"),
         ("out.jsonl", lambda data: data.replace(b"cat", b"dog"), "out.jsonl has changed"),
+        ("out.jsonl", lambda data: data + b"{}\n", "out.jsonl has changed"),
+        ("out.parquet", lambda data: data[:-5], "out.parquet has changed"),
         ("out.jsonl.resume", lambda data: data[:-5], "is damaged"),
         ("out.jsonl.resume", lambda data: data.replace(b'sion": 1', b'sion": 2'), "has format 2"),
     ],
 )
 def test_files_that_were_changed_are_refused(name, change, message):
-    result_of("out.jsonl")
-    save(Path(name), change(Path(name).read_bytes()))
-    assert message in run(*command("out.jsonl", "--resume")).error
+    output = name.removesuffix(".resume")
+    result_of(output)
+    changed = change(Path(name).read_bytes())
+    save(Path(name), changed)
+    assert message in run(*command(output, "--resume")).error
+    assert Path(name).read_bytes() == changed
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
@@ -147,6 +152,9 @@ def test_a_file_is_never_overwritten_unasked(output):
 
 def test_the_input_is_never_overwritten():
     assert "is the input" in run(*command("./in.jsonl", "--overwrite")).error
+    with Path("in.jsonl").open("rb") as redirected:
+        outcome = run(*command("in.jsonl", "--overwrite", source="-"), stdin=redirected)
+    assert "is the input" in outcome.error
 
 
 def test_two_runs_cannot_write_one_file():

@@ -45,7 +45,7 @@ def perplexity(
     from logitpack.jobs.writing.page import Page
 
     if html is not None:
-        check_target(html, source.path, may_exist=overwrite, remedy="--overwrite replaces it")
+        check_target(html, source, may_exist=overwrite, remedy="--overwrite replaces it")
     scoring = Scoring(bos_per_window=bos_per_window, skip_invalid=skip_invalid)
     job = Job(source, scoring, not_a_corpus)
     with logitpack.load(name, **load_options) as model, summarising(job, model):

@@ -65,7 +65,7 @@ def score(
         raise InputError("pass --resume or --overwrite, not both")
     file = None
     if output is not None and not (output.is_fifo() or output.is_char_device()):
-        file = OutputFile(output, source.path, resume=resume, overwrite=overwrite)
+        file = OutputFile(output, source, resume=resume, overwrite=overwrite)
     elif resume:
         raise InputError("--resume needs a file to go on with; name it with -o")
 

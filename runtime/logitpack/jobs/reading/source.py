@@ -3,6 +3,7 @@
 import gzip
 import io
 import logging
+import os
 import re
 import shutil
 import sys
@@ -69,6 +70,14 @@ class Source:
     @property
     def is_repeatable(self) -> bool:
         return self.path is not None and self.path.is_file()
+
+    def reads(self, path: Path) -> bool:
+        """Whether the rows come from `path`, by name or as redirected standard input."""
+        try:
+            own = self.path.stat() if self.path else os.fstat(sys.stdin.fileno())
+            return os.path.samestat(own, path.stat())
+        except OSError:
+            return False
 
     def requests(self) -> Iterator[Request]:
         """Every row from the start. A fault that leaves the later rows in doubt is raised."""

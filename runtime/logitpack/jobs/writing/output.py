@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from logitpack.errors import Error, InputError
 from logitpack.jobs.job import Job
+from logitpack.jobs.reading.source import Source
 from logitpack.jobs.reports import Report
 from logitpack.jobs.scoring import RowError, Scored
 from logitpack.jobs.writing.jsonl import encode_rows
@@ -35,14 +36,16 @@ _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 logger = logging.getLogger("logitpack")
 
 
-def check_target(path: Path, source: Path | None, *, may_exist: bool, remedy: str) -> None:
+def check_target(path: Path, source: Source, *, may_exist: bool, remedy: str) -> None:
     """Refuse an output that cannot or must not be written, before any work is done for it."""
     if path.is_dir():
         raise InputError(f"{path} is a folder; name a file in it")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a pipe or a device; name an ordinary file")
     if not os.access(path.parent, os.W_OK):
         reason = "is not writable" if path.parent.is_dir() else "does not exist"
         raise InputError(f"cannot write {path}: the folder {path.parent} {reason}")
-    if path.exists() and source is not None and path.samefile(source):
+    if source.reads(path):
         raise InputError(f"{path} is the input; name another file for the output")
     if path.exists() and not may_exist:
         raise InputError(f"{path} already exists; {remedy}")
@@ -66,7 +69,7 @@ class OutputFile:
     record describes a whole prefix of the file, and the next run cuts off whatever follows.
     """
 
-    def __init__(self, path: Path, source: Path | None, *, resume: bool, overwrite: bool) -> None:
+    def __init__(self, path: Path, source: Source, *, resume: bool, overwrite: bool) -> None:
         name = path.name.lower()
         if name.endswith(_NOT_WRITTEN) or name.removesuffix(".gz").endswith(_NOT_WRITTEN):
             raise InputError(f"cannot write {path}: outputs are .jsonl, .jsonl.gz or .parquet")
@@ -105,6 +108,8 @@ class OutputFile:
             logger.info("%s rows were done by an earlier run", f"{self._earlier.done.rows:,}")
         record = replace(self._earlier or Record(settings, job.end), end=job.end)
         if self._parquet and record.finished and self.path.exists():
+            if _file_checksum(self.path) != record.parquet_checksum:
+                raise _changed(self.path)
             self._rows_path.unlink(missing_ok=True)
             return
         with self._explaining_failure(), self._open_rows(record) as file:
@@ -118,6 +123,7 @@ class OutputFile:
                 score = pa.field(report.key, report.arrow_type(job.scoring))
                 with replacing(self.path) as target:
                     write_parquet(target, self._rows_path, score, job.source.parquet)
+                record = replace(record, parquet_checksum=_file_checksum(self.path))
             replace(record, end=job.position, finished=True).save(self._record_path)
             if self._parquet:
                 self._rows_path.unlink()
@@ -132,8 +138,10 @@ class OutputFile:
                 raise Error(f"another run is writing {self.path}; let it end first") from None
             except OSError:
                 logger.info("%s cannot be locked; see that no other run writes it", self.path)
-            if _checksum(file, record.size) != record.checksum:
-                raise InputError(f"cannot resume: {self._rows_path} has changed; {START_AGAIN}")
+            # What follows the rows of a finished job was put there by someone else.
+            added_to = record.finished and file.seek(0, os.SEEK_END) > record.size
+            if added_to or _checksum(file, record.size) != record.checksum:
+                raise _changed(self._rows_path)
             record.save(self._record_path)
             file.truncate(record.size)
             yield file
@@ -160,6 +168,15 @@ class OutputFile:
                 f"cannot write {self.path}: {os.strerror(error.errno)}; "
                 "make room, then run the same command with --resume"
             ) from error
+
+
+def _changed(path: Path) -> InputError:
+    return InputError(f"cannot resume: {path} has changed; {START_AGAIN}")
+
+
+def _file_checksum(path: Path) -> int:
+    with path.open("rb") as file:
+        return _checksum(file, path.stat().st_size)
 
 
 def _checksum(file: IO[bytes], size: int) -> int:

@@ -23,6 +23,7 @@ class Record:
     size: int = 0  # the bytes written for the rows done
     checksum: int = 0  # their CRC-32
     finished: bool = False
+    parquet_checksum: int | None = None  # the CRC-32 of the Parquet file made from them
 
     @classmethod
     def load(cls, path: Path) -> Self:
