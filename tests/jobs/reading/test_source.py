@@ -93,6 +93,44 @@ def test_line_breaks_converted_inside_cells_are_converted_back(read):
     assert [request.fields for request in requests] == PAIRS
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["Достопримечательности Петербурга", "สวัสดีครับ", "यह एक अच्छा दिन है"]
+)
+def test_unmarked_utf16_with_few_spaces_is_not_taken_for_utf8(read, text, encoding):
+    [request] = read("a.txt", text.encode(encoding))
+    assert request.targets == (text,)
+
+
+def test_control_characters_as_separators_are_not_taken_for_utf16(read):
+    requests = read("hive.csv", "n\x01text\n" + "1\x01a\n" * 9, delimiter="\x01")
+    assert [each.targets for each in requests] == [("a",)] * 9
+
+
+def test_rows_that_quotes_may_have_joined_are_pointed_out(read):
+    table = 'context\tcontinuation\n"Hello\t there\nhe is 6"\t tall\n'
+    with pytest.warns(UserWarning, match="line 2: .*--no-quotes"):
+        assert len(read("a.tsv", table)) == 1
+    assert [each.context for each in read("a.tsv", table, quotes=False)] == ['"Hello', 'he is 6"']
+
+
+def test_flags_for_a_table_are_not_ignored(read):
+    [request] = read("a.txt", "id;text\n1;hi\n", delimiter=";")
+    assert request.targets == ("hi",)
+    with pytest.raises(InputError, match="expected the columns 'bdy', but found 'id', 'body'"):
+        read("nameless", "id,body\n1,hi\n", Columns(text="bdy"))
+
+
+@pytest.mark.parametrize(
+    ("content", "format"), [(JSONL, "json"), (CSV, "csv")], ids=["json", "csv"]
+)
+def test_rows_under_the_name_of_a_document_are_pointed_out(read, caplog, content, format):
+    with caplog.at_level("INFO", "logitpack"):
+        [request] = read("a.txt", content)
+    assert request.targets == (content,)
+    assert f"pass --format {format} if it holds rows" in caplog.text
+
+
 def test_header_case_and_padding_do_not_matter(read):
     [request] = read("rows.csv", "CONTEXT ,Continuation\na, b\n")
     assert (request.context, request.targets) == ("a", (" b",))

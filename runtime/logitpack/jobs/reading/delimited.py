@@ -60,6 +60,7 @@ def read_table(head: str, text: IO[str], header: Header, *, quotes: bool) -> Ite
     # A file with no bare \n at all has had every line end converted, those inside cells too.
     converted = re.search(r"(?<!\r)\n", head) is None
     line_end = "\r\n" if "\r\n" in head else "\r"
+    warned = False
     for number, source, cells in _records(text, header, quotes):
         place = f"line {number}"
         if cells is not None and _is_blank(cells, source, header):
@@ -68,6 +69,13 @@ def read_table(head: str, text: IO[str], header: Header, *, quotes: bool) -> Ite
             yield Row(place, {}, fault)
             continue
         assert cells is not None
+        if not warned and _may_be_several_rows(source, header):
+            warned = True
+            warnings.warn(
+                f"{place}: quotes join lines that could each be a row; "
+                "pass --no-quotes if quotes in this file are text",
+                stacklevel=1,
+            )
         if converted and any(line_end in cell for cell in cells):
             warnings.warn(f"line breaks in cells are {line_end!r}; reading '\\n'", stacklevel=1)
             cells = [cell.replace(line_end, "\n") for cell in cells]
@@ -112,6 +120,15 @@ def _is_blank(cells: list[str], source: str, header: Header) -> bool:
     if len(cells) == 1 and source.isspace():
         return True
     return not any(cells) and not len(cells) == len(header.names) == 1
+
+
+def _may_be_several_rows(source: str, header: Header) -> bool:
+    """Many TSV files never quote, so a text that opens with a quote swallows the rows after it."""
+    tabs = len(header.names) - 1
+    if header.delimiter != "\t" or not tabs:
+        return False
+    lines = source.rstrip("\r\n").split("\n")
+    return len(lines) > 1 and all(line.count("\t") == tabs for line in lines)
 
 
 def _misfit(cells: list[str] | None, header: Header) -> str | None:

@@ -24,6 +24,8 @@ from logitpack.jobs.rows import MAX_ROW_SIZE, Columns, Request, Row
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
 _SUFFIXES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "txt": "text", "md": "text"}
+_JSON_ROWS = re.compile(r'\s*(\[\s*)?\{\s*"')
+_NO_ROWS = re.compile(r"\s*(\[\s*)?\]?\s*$")
 
 logger = logging.getLogger("logitpack")
 
@@ -135,16 +137,22 @@ class Source:
         stated = self._stated_format()
         if self.dialect.format or self.dialect.lines or stated not in (None, "text"):
             return stated or "text"
+        if self.dialect.delimiter:
+            return "csv"
         header = delimited.find_header(head, self.columns, self._delimiters("csv"))
         if stated == "text":
             # Excel gives tab-separated tables this suffix.
             if header and header.line == 1 and header.delimiter == "\t":
                 self._note("reading it as a table; pass --format text if it is a document")
                 return "tsv"
+            is_table = header is not None and header.line == 1 and len(header.names) > 1
+            if is_table or _JSON_ROWS.match(head):
+                likely = "csv" if is_table else "json"
+                self._note(f"reading it as one document; pass --format {likely} if it holds rows")
             return "text"
-        if re.match(r'\s*(\[\s*)?(\{\s*"|\]?\s*$)', head):
+        if _JSON_ROWS.match(head) or _NO_ROWS.match(head):
             return "json"
-        if self.dialect.delimiter or self.columns.context or self.columns.continuation:
+        if self.columns != Columns():  # only a table has columns to name
             return "csv"
         format = "csv" if header else "text"
         self._note(f"reading it as {format}; pass --format if it is something else")

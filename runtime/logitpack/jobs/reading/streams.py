@@ -23,6 +23,9 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+# In UTF-16, the high bytes of Latin, Greek, Cyrillic, Hebrew, Arabic and Thai. Such text may also
+# be valid UTF-8, full of control characters.
+_HIGH_BYTES = b"\x00\x01\x02\x03\x04\x05\x06\x0e"
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file; save it as CSV or text",
@@ -71,11 +74,13 @@ def decode(head: bytes, stream: IO[bytes], encoding: str | None) -> tuple[str, i
 
 
 def _guess_encoding(head: bytes) -> str:
-    """Without a mark, UTF-16 shows by the zero byte of each Latin letter, space and line end."""
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) <= len(head) / 16:
+    """Without a mark, UTF-16 shows by a control character in every other byte."""
+    halves = head[0::2], head[1::2]
+    even, odd = (sum(map(half.count, _HIGH_BYTES)) for half in halves)
+    zeros = [half.count(0) for half in halves]
+    if max(zeros) <= len(head) / 16 and max(even, odd) <= len(head) / 3:
         return "utf-8"
-    if min(even, odd) > max(even, odd) / 4:
+    if min(zeros) > max(even, odd) / 4:
         raise InputError("the file is full of zero bytes; if it is text, pass its --encoding")
     return "utf-16-be" if even > odd else "utf-16-le"
 
