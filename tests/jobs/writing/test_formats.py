@@ -88,3 +88,10 @@ def test_parquet_types_cover_the_whole_file(score, tmp_path, monkeypatch, chunk_
 def test_no_rows_make_an_empty_table(score, tmp_path):
     table = pq.read_table(score(save(tmp_path / "in.jsonl", ""), "out.parquet"))
     assert (table.num_rows, table.column_names) == (0, ["score"])
+
+
+def test_true_among_floats_is_not_stored_as_a_number(tmp_path):
+    source = save(tmp_path / "in.jsonl", [{"text": "a", "v": 1.5}, {"text": "b", "v": True}])
+    with pytest.warns(UserWarning, match="every value of 'v'"):
+        run("score", tiny_checkpoint("gpt2"), source, "-o", tmp_path / "out.parquet")
+    assert pq.read_table(tmp_path / "out.parquet")["v"].to_pylist() == ["1.5", "true"]

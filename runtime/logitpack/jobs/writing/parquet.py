@@ -87,9 +87,12 @@ def _infer_types(rows: Path, score_key: str) -> dict[str, pa.DataType | None]:
 
 def _type_of(values: list[Any], type: pa.DataType | None = None) -> pa.DataType | None:
     try:
-        return pa.array(values, type).type
+        found = pa.array(values, type).type
     except _MISFIT:
         return None
+    if pa.types.is_floating(found) and any(isinstance(value, bool) for value in values):
+        return None  # Arrow would store true as 1.0
+    return found
 
 
 def _unify(types: set[pa.DataType | None]) -> pa.DataType | None:
