@@ -27,15 +27,19 @@ def reference(context_ids, ids):
 class Parsed(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.tokens, self._title = set(), [], None
+        self.tags, self.tokens, self.marks, self._title = set(), [], [], None
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
-        self._title = dict(attributes).get("title")
+        if tag == "i":
+            self.marks.append(dict(attributes)["data-mark"])
+        else:
+            self._title = dict(attributes).get("title")
 
     def handle_endtag(self, tag):
-        self._title = None
+        if tag != "i":
+            self._title = None
 
     def handle_data(self, data):
         if self._title:
@@ -111,6 +115,20 @@ def test_the_page_keeps_text_as_text(perplexity, tmp_path):
     assert parsed.tokens[0] == ("<", pytest.approx(bits[0], abs=0.01))
     assert sum(each for _, each in parsed.tokens) == pytest.approx(bits.sum(), abs=0.1)
     assert "already exists" in perplexity(text, "--html", path).error
+
+
+def test_the_page_marks_what_has_no_shape(perplexity, tmp_path):
+    rows = [{"context": "the\n\ncat", "continuation": " sat\x00 on\x1b the mat\n"}]
+    perplexity(rows, "--html", tmp_path / "page.html", name="in.jsonl")
+    assert Parsed(tmp_path / "page.html").marks == ["↵", "↵", "\\x00", "\\x1b", "↵"]
+
+
+def test_contexts_count_towards_the_size_of_the_page(perplexity, tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "MAX_TOKENS", 4)
+    rows = [{"context": "the cat", "continuation": " sat"}] * 3
+    perplexity(rows, "--html", tmp_path / "page.html", name="in.jsonl")
+    assert [text for text, _ in Parsed(tmp_path / "page.html").tokens] == [" sat"]
+    assert "stops at 4 tokens" in (tmp_path / "page.html").read_text()
 
 
 def test_a_long_page_says_where_it_stops(perplexity, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from string import Template
@@ -14,6 +15,7 @@ MAX_TOKENS = 100_000  # browsers grow slow beyond this many elements
 _DARKEST = 16  # bits
 _LOOK_BACK = 4  # tokens, enough to hold a whole character
 _LONGEST_RUN = 32  # tokens in one span, for text that really holds U+FFFD
+_UNSEEN = re.compile(r"[\x00-\x08\x0a-\x0c\x0e-\x1f\x7f-\x9f]")
 
 _PAGE = Template("""\
 <!DOCTYPE html>
@@ -32,8 +34,9 @@ td:nth-child(2) { text-align: right; font-variant-numeric: tabular-nums }
 td:nth-child(3), .context { color: #595959 }
 .legend span { display: inline-block; min-width: 2.6em; text-align: center }
 .text { margin: 0; white-space: pre-wrap; unicode-bidi: plaintext; line-height: 1.7 }
+.text span[title] { box-shadow: inset 1px 0 #fff }
 .text span[title]:hover { outline: 1px solid }
-.break::before { content: "\\21b5"; color: #595959 }
+i::before { content: attr(data-mark); font: .8em monospace; color: #444 }
 span { print-color-adjust: exact }
 $shades
 </style>
@@ -42,7 +45,7 @@ $shades
 $figures
 </table>
 <p class="legend">Surprisal in bits: $legend<br>
-Darker text was less expected. Point at a token for its value.</p>
+The darker its shade, the less a token was expected. Point at one for its value.</p>
 $rows
 """)
 
@@ -50,26 +53,33 @@ $rows
 class Page:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._rows: list[str] = []
-        self._tokens = 0
+        self._rows: list[tuple[str, str]] = []  # each one's place and HTML
+        self._room = MAX_TOKENS
+        self._is_cut = False
 
     def add(self, scored: Scored) -> None:
-        if self._tokens >= MAX_TOKENS or not scored.scores:
+        if self._is_cut or not scored.scores:
             return
         request, [score] = scored.request, scored.scores
-        ids = score.token_ids[: MAX_TOKENS - self._tokens].tolist()
-        self._tokens += len(ids)
-        bits = (score.token_logprobs / -math.log(2)).tolist()
         context = [] if request.kind == "text" else score.context_ids.tolist()
+        ids = score.token_ids[: max(self._room - len(context), 0)].tolist()
+        self._is_cut = len(ids) < len(score.token_ids)
+        if not ids:
+            return
+        self._room -= len(context) + len(ids)
+        bits = (score.token_logprobs[: len(ids)] / -math.log(2)).tolist()
         spans = [
             _span(text, bits[start:end])
             for text, start, end in self._pieces(context[-_LOOK_BACK:], ids)
         ]
-        before = f'<span class="context">{_escape(self._decode(context))}</span>' if context else ""
-        self._rows.append(f'<h2>{request.place}</h2>\n<p class="text">{before}{"".join(spans)}</p>')
+        before = f'<span class="context">{_show(self._decode(context))}</span>' if context else ""
+        self._rows.append((request.place, f'<p class="text">{before}{"".join(spans)}</p>'))
 
     def save(self, path: Path, title: str, figures: list[tuple[str, str, str]]) -> None:
         cut = f"<p>The page stops at {MAX_TOKENS:,} tokens. The totals cover the whole file.</p>"
+        rows = [f"<h2>{place}</h2>\n{text}" for place, text in self._rows]
+        if len(rows) == 1:  # "line 1" would mislead above a whole document
+            rows = [self._rows[0][1]]
         page = _PAGE.substitute(
             title=_escape(title),
             shades="\n".join(
@@ -84,7 +94,7 @@ class Page:
                 f'<span class="s{bits}">{bits}{"+" * (bits == _DARKEST)}</span>'
                 for bits in range(0, _DARKEST + 1, 2)
             ),
-            rows="\n".join([*self._rows, cut] if self._tokens >= MAX_TOKENS else self._rows),
+            rows="\n".join([*rows, cut] if self._is_cut else rows),
         )
         with replacing(path) as file:
             file.write(page.encode(errors="replace"))
@@ -110,9 +120,19 @@ class Page:
 
 def _span(text: str, bits: list[float]) -> str:
     total = abs(sum(bits))
-    classes = f"s{min(round(total), _DARKEST)}" + " break" * text.startswith("\n")
     title = f"{total:.2f} bits" + f" in {len(bits)} tokens" * (len(bits) > 1)
-    return f'<span class="{classes}" title="{title}">{_escape(text)}</span>'
+    return f'<span class="s{min(round(total), _DARKEST)}" title="{title}">{_show(text)}</span>'
+
+
+def _show(text: str) -> str:
+    """Line breaks and control characters get a mark, so that there is something to shade."""
+    return _UNSEEN.sub(_mark, _escape(text))
+
+
+def _mark(match: re.Match[str]) -> str:
+    if match[0] == "\n":
+        return '<i data-mark="\u21b5"></i>\n'
+    return f'<i data-mark="\\x{ord(match[0]):02x}"></i>'
 
 
 def _escape(text: str) -> str:
