@@ -60,7 +60,7 @@ void summarise(const float *logits, int64_t rows, int64_t columns, float *moment
             Floats below = load_some(x + i, columns - i, HIDDEN) - peak;
             Floats weight = exponential(below);
             sum += weight;
-            weighted += weight * below;
+            weighted += weight * at_least(below, all(HIDDEN)); /* 0 * -inf would be NaN */
         }
         moments[3 * row] = peak;
         moments[3 * row + 1] = sum_lanes(sum);

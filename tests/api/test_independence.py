@@ -26,6 +26,14 @@ def load(request):
     return load
 
 
+def test_a_banned_token_adds_nothing_to_the_entropy(load):
+    source = tiny_model("gptj")
+    source.lm_head.bias.data[9] = -torch.inf
+    (score,) = load(source).score([([5], [6, 7])], entropy=True)
+    expected = torch.distributions.Categorical(logits=source(torch.tensor([[5, 6]])).logits[0])
+    assert score.token_entropies.tolist() == pytest.approx(expected.entropy().tolist(), abs=1e-4)
+
+
 @pytest.fixture(scope="module")
 def poisoned(load):
     source = tiny_model("llama")

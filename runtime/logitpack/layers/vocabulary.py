@@ -95,7 +95,8 @@ def summarise(logits: Tensor, top_k: int) -> Summary:
     peak, best = logits.max(-1, keepdim=True)
     below = logits - peak
     weights = torch.exp(below)
-    sums = [weights.sum(-1, keepdim=True), (weights * below).sum(-1, keepdim=True)]
+    weighted = weights * below.clamp_min(HIDDEN)  # 0 * -inf would be NaN
+    sums = [weights.sum(-1, keepdim=True), weighted.sum(-1, keepdim=True)]
     first = Summary(torch.cat([peak, *sums], 1), peak, best.to(torch.int32))
     return with_runners_up(first, logits, top_k)
 
