@@ -2,7 +2,6 @@ import dataclasses
 
 import numpy as np
 import pytest
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from logitpack.calls.scoring import windows
 from tests.support.configs import LIMIT, VOCAB
@@ -95,7 +94,9 @@ def test_on_result_hears_of_each_before_the_call_ends(model):
 
 
 def lm_eval_windows(tokens, length):
-    return list(map(make_disjoint_window, get_rolling_token_windows(tokens, BOS, length, 1)))
+    utils = pytest.importorskip("lm_eval.utils")
+    rolling = utils.get_rolling_token_windows(tokens, BOS, length, 1)
+    return list(map(utils.make_disjoint_window, rolling))
 
 
 def our_windows(tokens, length, start_each=False):

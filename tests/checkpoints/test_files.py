@@ -98,7 +98,7 @@ def test_faulty_shards(folder):
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"t5"}))
 def test_names_without_the_base_prefix(tmp_path, family):
     reference, folder = tiny_model(family), copied(family, tmp_path, tokenizer=None)
-    prefix = f"{reference.base_model_prefix}."
+    prefix = f"{next(reference.named_children())[0]}."
     assert any(name.startswith(prefix) for name in load_file(folder / WEIGHTS))
     rewrite(folder / WEIGHTS, lambda old: {k.removeprefix(prefix): v for k, v in old.items()})
     assert_same_model(load(folder), reference)

@@ -6,12 +6,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download, utils
 
 import logitpack
 from tests.checkpoints.support import assert_same_model
 from tests.support.models import tiny_checkpoint, tiny_model
 
+# Before 1.0, the client reads HF_HUB_OFFLINE only when it starts a session.
+reset_sessions = getattr(utils, "reset_sessions", lambda: None)
 NAME, OLD, NEW = "tests/tiny", "a" * 40, "b" * 40
 
 
@@ -61,9 +63,13 @@ def hub(tmp_path, monkeypatch):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(constants, key, value)
+        # Before 1.0, the client keeps a copy.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert file_download.hf_hub_url(NAME, "config.json").startswith(address)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+        reset_sessions()
 
 
 def load(name=NAME, **options):
@@ -90,6 +96,7 @@ def test_offline_from_the_cache(hub, tmp_path, monkeypatch):
     for marker in tmp_path.glob("*/.no_exist/*/*"):  # a downloaded snapshot has none of these
         marker.unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    reset_sessions()
     hub.requests.clear()
     assert_same_model(load(), tiny_model("llama"))
     with pytest.raises(logitpack.Error, match="could not be fetched"):

@@ -129,7 +129,10 @@ def test_refused_tensors(adapter, change, message):
 
 
 def test_t5s_embedding_is_refused(tmp_path):
-    trained("t5", target_modules=["embed_tokens"]).save_pretrained(tmp_path)
+    is_apart = "encoder.embed_tokens" in dict(tiny_model("t5").named_modules())  # transformers 5
+    trained("t5", target_modules=["embed_tokens" if is_apart else "shared"]).save_pretrained(
+        tmp_path
+    )
     with pytest.raises(logitpack.InputError, match="changes the embedding"):
         load("t5", tmp_path)
 

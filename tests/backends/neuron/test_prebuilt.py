@@ -22,7 +22,8 @@ def run_without_a_compiler(folder, cache_dir):
     model = logitpack.load(folder, backend="neuron", tp_degree=2, **options)
     pairs = parity.branching_pairs(VOCAB, 48)
     parity.check_scores(model, folder, pairs)
-    parity.check_logits(model, folder, pairs[-1][0])
+    if not model.is_encoder_decoder:
+        parity.check_logits(model, folder, pairs[-1][0])
     parity.check_greedy_generation(model, folder, [context for context, _ in pairs[:4]])
     return model.stats.compilations
 

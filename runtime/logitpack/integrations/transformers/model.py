@@ -206,7 +206,9 @@ def _source_ids(model_kwargs: dict[str, Any]) -> Any:
 
 def _generation_config(runtime: Model, config: Any) -> Any:
     if contents := runtime.generation_config:
-        return GenerationConfig.from_dict(contents)
+        stored: Any = GenerationConfig.from_dict(contents)
+        stored._original_object_hash = hash(stored)  # as `from_pretrained` does; 4.57 reads it
+        return stored
     return GenerationConfig.from_model_config(config)
 
 
