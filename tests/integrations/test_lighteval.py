@@ -72,7 +72,10 @@ def test_answers_equal_those_of_its_transformers_back_end(tokenizer, chat):
         assert own.logprobs == pytest.approx(other.logprobs, abs=1e-4)
         assert own.argmax_logits_eq_gold == other.argmax_logits_eq_gold
         assert own.input_tokens == other.input_tokens.tolist()
-        assert own.output_tokens == [row[row >= 0].tolist() for row in other.output_tokens]
+        # lighteval 0.13.0 lists only as many choices as the longest has tokens.
+        listed = own.output_tokens[: max(map(len, own.output_tokens))]
+        assert listed == [row[row >= 0].tolist() for row in other.output_tokens]
+        assert len(own.output_tokens) == len(other.logprobs)
     for own, other in zip(ours.greedy_until(docs()), theirs.greedy_until(docs()), strict=True):
         assert (own.text, own.input_tokens) == (other.text, other.input_tokens)
 
