@@ -87,40 +87,38 @@ bool fill_packs(const Sequences *sequences, const Bucket *buckets, Plan *plan) {
     return true;
 }
 
-/* Finds the slot of every wanted position. `first_read` and `path` are scratch space. */
-static void locate_reads(const Sequences *sequences, const Plan *plan, int32_t *first_read,
-                         int32_t *path, int32_t *slot_of) {
-    for (int32_t i = 0; i < sequences->count; i++)
-        first_read[i + 1] = first_read[i] + (sequences->lengths[i] - sequences->first_wanted[i]);
-
+/* Goes through the wanted positions in sorted order, so that memory is touched nearly in order.
+   Each advances `next` of its slot; with `first_read`, it is first written to that place. */
+static void visit_reads(const Sequences *sequences, Plan *plan, int32_t *path, int32_t *next,
+                        const int32_t *first_read) {
     int32_t slot = 0;
     for (int32_t i = 0; i < sequences->count; i++) {
         int32_t sequence = plan->order[i], length = sequences->lengths[sequence];
+        int32_t first = sequences->first_wanted[sequence];
         for (int32_t depth = plan->shared[i]; depth < length; depth++) path[depth] = slot++;
-        int32_t read = first_read[sequence];
-        for (int32_t depth = sequences->first_wanted[sequence]; depth < length; depth++)
-            slot_of[read++] = path[depth];
+        for (int32_t depth = first; depth < length; depth++) {
+            int32_t place = next[path[depth]]++;
+            if (!first_read) continue;
+            plan->read_slots[place] = path[depth];
+            plan->read_indices[place] = first_read[sequence] + (depth - first);
+        }
     }
 }
 
+/* A counting sort by slot. */
 bool map_reads(const Sequences *sequences, Plan *plan) {
     int32_t *first_read = allocate(sequences->count), *path = allocate(plan->longest);
-    int32_t *slot_of = allocate(plan->reads), *next = allocate(plan->distinct);
-    bool allocated = first_read && path && slot_of && next;
+    int32_t *next = allocate(plan->distinct);
+    bool allocated = first_read && path && next;
     if (allocated) {
-        locate_reads(sequences, plan, first_read, path, slot_of);
-        /* A counting sort by slot. */
-        for (int32_t read = 0; read < plan->reads; read++) next[slot_of[read] + 1]++;
+        for (int32_t i = 0; i < sequences->count; i++)
+            first_read[i + 1] = first_read[i] + (sequences->lengths[i] - sequences->first_wanted[i]);
+        visit_reads(sequences, plan, path, next + 1, NULL);
         for (int32_t slot = 0; slot < plan->distinct; slot++) next[slot + 1] += next[slot];
-        for (int32_t read = 0; read < plan->reads; read++) {
-            int32_t place = next[slot_of[read]]++;
-            plan->read_slots[place] = slot_of[read];
-            plan->read_indices[place] = read;
-        }
+        visit_reads(sequences, plan, path, next, first_read);
     }
     free(first_read);
     free(path);
-    free(slot_of);
     free(next);
     return allocated;
 }

@@ -1,75 +1,69 @@
 /* A bottom-up merge sort that carries common-prefix lengths along, so that a long shared
-   beginning is read once per sequence, not once per comparison. */
+   beginning is read once per sequence, not once per comparison. It carries the token that follows
+   too, which settles most comparisons without a cache miss. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "plan.h"
 
 typedef struct {
-    int32_t *order, *shared;
-} Run;
+    int32_t sequence;
+    int32_t shared; /* with the entry before it, or at the head of a run, with the last merged */
+    int64_t next;   /* its token at `shared` */
+} Entry;
 
-/* Whether sequence a sorts no later than b, given that they agree on the first `*common` tokens.
-   Leaves the full length of their common prefix in `*common`. */
-static bool comes_first(const Sequences *sequences, int32_t a, int32_t b, int32_t *common) {
-    const int32_t *left = sequences->tokens + sequences->offsets[a];
-    const int32_t *right = sequences->tokens + sequences->offsets[b];
-    int32_t left_length = sequences->lengths[a], right_length = sequences->lengths[b];
-    int32_t limit = left_length < right_length ? left_length : right_length;
-    int32_t at = *common;
-    while (at < limit && left[at] == right[at]) at++;
-    *common = at;
-    return at < limit ? left[at] < right[at] : left_length <= right_length;
+#define ENDED INT64_MIN /* in place of a token, so that a prefix sorts first */
+
+static int64_t token_at(const Sequences *sequences, int32_t sequence, int32_t position) {
+    if (position == sequences->lengths[sequence]) return ENDED;
+    return sequences->tokens[sequences->offsets[sequence] + position];
 }
 
-static void merge(const Sequences *sequences, Run from, Run to, int64_t start, int64_t middle,
-                  int64_t stop) {
-    int64_t head[2] = {start, middle};
-    const int64_t end[2] = {middle, stop};
-    int32_t common[2] = {0, 0}; /* of each side's head with the sequence written last */
-    for (int64_t out = start; out < stop; out++) {
-        int side;
-        if (head[0] == end[0] || head[1] == end[1]) {
-            side = head[0] == end[0];
-        } else if (common[0] != common[1]) {
-            side = common[1] > common[0];
-        } else {
-            int32_t between = common[0];
-            side = !comes_first(sequences, from.order[head[0]], from.order[head[1]], &between);
-            common[!side] = between;
-        }
-        to.order[out] = from.order[head[side]];
-        to.shared[out] = common[side];
-        if (++head[side] < end[side]) common[side] = from.shared[head[side]];
+/* Whether the right head goes first. The other head is left compared with the one that goes. */
+static bool right_wins(const Sequences *sequences, Entry *left, Entry *right) {
+    if (left->shared != right->shared) return right->shared > left->shared;
+    int32_t at = left->shared;
+    int64_t left_token = left->next, right_token = right->next;
+    while (left_token == right_token && left_token != ENDED) {
+        left_token = token_at(sequences, left->sequence, ++at);
+        right_token = token_at(sequences, right->sequence, at);
     }
+    bool wins = right_token < left_token;
+    Entry *loser = wins ? left : right;
+    loser->shared = at;
+    loser->next = wins ? left_token : right_token;
+    return wins;
+}
+
+static void merge(const Sequences *sequences, Entry *left, Entry *middle, Entry *end, Entry *out) {
+    Entry *right = middle;
+    while (left < middle && right < end)
+        *out++ = right_wins(sequences, left, right) ? *right++ : *left++;
+    while (left < middle) *out++ = *left++;
+    while (right < end) *out++ = *right++;
 }
 
 bool sort_sequences(const Sequences *sequences, Plan *plan) {
     int64_t count = sequences->count;
     if (count == 0) return true;
-    size_t bytes = (size_t)count * sizeof(int32_t);
-    int32_t *spare = malloc(2 * bytes);
-    if (!spare) return false;
+    Entry *entries = malloc(2 * (size_t)count * sizeof(Entry));
+    if (!entries) return false;
 
-    Run from = {plan->order, plan->shared}, to = {spare, spare + count};
-    for (int32_t i = 0; i < count; i++) {
-        from.order[i] = i;
-        from.shared[i] = 0;
-    }
+    Entry *from = entries, *to = entries + count;
+    for (int32_t i = 0; i < count; i++) from[i] = (Entry){i, 0, token_at(sequences, i, 0)};
     for (int64_t width = 1; width < count; width *= 2) {
         for (int64_t start = 0; start < count; start += 2 * width) {
             int64_t middle = start + width < count ? start + width : count;
             int64_t stop = middle + width < count ? middle + width : count;
-            merge(sequences, from, to, start, middle, stop);
+            merge(sequences, from + start, from + middle, from + stop, to + start);
         }
-        Run merged = to;
+        Entry *merged = to;
         to = from;
         from = merged;
     }
-    if (from.order != plan->order) {
-        memcpy(plan->order, from.order, bytes);
-        memcpy(plan->shared, from.shared, bytes);
+    for (int32_t i = 0; i < count; i++) {
+        plan->order[i] = from[i].sequence;
+        plan->shared[i] = from[i].shared;
     }
-    free(spare);
+    free(entries);
     return true;
 }

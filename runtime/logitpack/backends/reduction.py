@@ -28,22 +28,22 @@ class Reduction(NamedTuple):
 
 def combine(shares: Sequence[Summary], size: int, target_logits: Floats, top_k: int) -> Reduction:
     """Share i starts at id `i * size`."""
-    moments = torch.stack([share.moments for share in shares]).cpu().double()
-    peaks, sums, weighted = moments.unbind(-1)  # [shares, rows]
-    peak = peaks.amax(0)
-    scales = torch.exp(peaks - peak)
-    total = (scales * sums).sum(0)
-    entropies = total.log() - (scales * (weighted + sums * (peaks - peak))).sum(0) / total
+    moments = torch.stack([share.moments for share in shares]).cpu().numpy()
+    peaks, sums, weighted = moments.transpose(2, 0, 1).astype(np.float64, "C")  # [shares, rows]
+    peak = peaks.max(0)
+    with np.errstate(all="ignore"):  # the runner looks for NaNs
+        scales = np.exp(peaks - peak)
+        total = (scales * sums).sum(0)
+        entropies = np.log(total) - (scales * (weighted + sums * (peaks - peak))).sum(0) / total
+        log_totals = peak + np.log(total)
 
     logits = torch.cat([share.top_logits for share in shares], 1).cpu().numpy()
     ids = torch.cat([share.top_ids + i * size for i, share in enumerate(shares)], 1).cpu().numpy()
-    best = np.argsort(-logits, 1, kind="stable")[:, :top_k]  # ties go to the lowest id
+    # Either way, ties go to the lowest id.
+    order = logits.argmax(1)[:, None] if top_k == 1 else np.argsort(-logits, 1, kind="stable")
+    best = np.arange(len(logits))[:, None], order[:, :top_k]
     return Reduction(
-        (peak + total.log()).numpy(),
-        entropies.float().numpy(),
-        np.take_along_axis(logits, best, 1),
-        np.take_along_axis(ids, best, 1),
-        target_logits,
+        log_totals, entropies.astype(np.float32), logits[best], ids[best], target_logits
     )
 
 

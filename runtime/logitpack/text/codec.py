@@ -42,7 +42,11 @@ class Codec:
             return []
         with _lock:
             encoded = self.tokenizer(
-                distinct, add_special_tokens=False, return_attention_mask=False, verbose=False
+                distinct,
+                add_special_tokens=False,
+                return_attention_mask=False,
+                return_token_type_ids=False,
+                verbose=False,
             )
         ids = dict(zip(distinct, encoded["input_ids"], strict=True))
         return [ids[text] for text in texts]
@@ -60,7 +64,8 @@ class Codec:
         rests = [whole[len(context) :] for context, whole in zip(contexts, wholes, strict=True)]
         if self._for_encoder:
             return list(zip(self.plain(contexts), self.plain(rests), strict=True))
-        return list(map(self._split, self.plain(contexts), self.plain(wholes), rests))
+        encoded = self.plain(contexts + wholes)
+        return list(map(self._split, encoded, encoded[len(pairs) :], rests))
 
     def following(self, context: Sequence[int], text: str, alone: list[int]) -> list[int]:
         """`alone` is `text` by itself, which some tokenizers start with a space of their own."""

@@ -30,7 +30,7 @@ class Inputs:
         has_flags = isinstance(given, list | tuple) and bool in map(type, given)
         if array.ndim != 1 or has_flags or (array.size and array.dtype.kind not in "iu"):
             raise InputError(f"{name} must be text or a flat list of token ids, not {given!r:.60}")
-        if array.size and not (array.min() >= 0 and array.max() < self.vocab):
+        if array.size and array.astype(np.uint64).max() >= self.vocab:  # negative ids wrap
             stray = array[(array < 0) | (array >= self.vocab)][0]
             raise InputError(
                 f"{name} has token id {stray}, but this model's ids are 0 to {self.vocab - 1}; "

@@ -1,6 +1,7 @@
 """Runs packs through precompiled graphs. Only ids go to the device, and only results come back."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -23,7 +24,10 @@ class CompiledBackend:
 
     def __init__(self, model: Transformer, layout: Layout, device: Device) -> None:
         self._model, self._layout, self._device = model, layout, device
-        self._graphs = Graphs(model, layout)
+        self._graphs = graphs = Graphs(model, layout)
+        # Each forward asks for these, and describing a graph takes longer than launching it.
+        self._commit_graph, self._select_graph = cache(graphs.commit), cache(graphs.select)
+        self._logits_graph, self._reduce_graph = cache(graphs.logits), cache(graphs.reduce)
         self._contexts: dict[tuple[Bucket, int | None], list[Graph]] = {}
         self._steps: dict[Bucket, list[Graph]] = {}
         self._encoder = self._graphs.encoder()
@@ -74,12 +78,12 @@ class CompiledBackend:
                 self._taps[layers_done] = self._device.read("hidden", 0)[pack.wanted]
         if (going_on := pack.end_ids > size).any():
             self._write("cache_rows", np.where(going_on, pack.cache_ids, scratch), size)
-            self._run(self._graphs.commit("cache", size))
+            self._run(self._commit_graph("cache", size))
         return size
 
     def keep(self, pool_rows: Ids) -> None:
         self._write("cache_rows", pool_rows, self._tokens, self._layout.pool_rows)
-        self._run(self._graphs.commit("pool", self._tokens))
+        self._run(self._commit_graph("pool", self._tokens))
 
     def step(self, step: Step) -> int:
         count, used = step.vectors.shape[1], step.spans.shape[1]
@@ -121,14 +125,15 @@ class CompiledBackend:
         table = np.zeros((repeats.sum(), TARGETS), np.int32)
         table[entries, columns] = targets % share
 
-        graph, chunks = self._graphs.reduce(self._head_rows, level), []
+        graph, chunks = self._reduce_graph(self._head_rows, level), []
         for chunk in self._select(self._wanted.repeat(repeats)):
             self._write("targets", table[chunk], self._head_rows, axis=0)
             self._run(graph)
             chunks.append([self._read_all(port.name) for port in graph.outputs])
-        *summary, found = (torch.cat(each, 1) for each in zip(*chunks, strict=True))  # by rank
-        shares = [Summary(*(each[rank, first_entries] for each in summary)) for rank in self._ranks]
-        return combine(shares, share, found.numpy()[targets // share, entries, columns], top_k)
+        *summary, found = (np.concatenate(each, 1) for each in zip(*chunks, strict=True))  # by rank
+        by_row = [torch.from_numpy(each.take(first_entries, 1)) for each in summary]
+        shares = [Summary(*own) for own in zip(*by_row, strict=True)]
+        return combine(shares, share, found[targets // share, entries, columns], top_k)
 
     def clear(self) -> None:
         self._zero(self._caches)
@@ -156,14 +161,14 @@ class CompiledBackend:
         for start in range(0, len(slots), self._head_rows):
             chunk = slice(start, min(start + self._head_rows, len(slots)))
             self._write("slots", slots[chunk], self._head_rows)
-            self._run(self._graphs.select(self._tokens, self._head_rows))
+            self._run(self._select_graph(self._tokens, self._head_rows))
             yield chunk
 
     def _room_for_logits(self, rows: int) -> Tensor:
         return torch.from_numpy(np.empty((rows, self._model.architecture.vocab), np.float32))
 
     def _read_logits(self, into: Tensor) -> Tensor:
-        self._run(self._graphs.logits(self._head_rows))
+        self._run(self._logits_graph(self._head_rows))
         for rank, columns in enumerate(into.split(self._model.sharding.size("vocab"), 1)):
             columns.copy_(self._device.read("logits", rank)[: len(into), : columns.shape[1]])
         return into
@@ -176,8 +181,8 @@ class CompiledBackend:
             parts.append(reduce_logits(logits, rows[own] - chunk.start, targets[own], top_k))
         return Reduction.join(parts)
 
-    def _read_all(self, name: str) -> Tensor:
-        return torch.stack([self._device.read(name, rank) for rank in self._ranks])
+    def _read_all(self, name: str) -> np.ndarray:
+        return np.array([self._device.read(name, rank).numpy() for rank in self._ranks])
 
     def _write(
         self, name: str, values: Ids, size: int, padding: int | Sequence[int] = 0, axis: int = -1
@@ -194,6 +199,6 @@ class CompiledBackend:
 
     def _zero(self, caches: Sequence[str]) -> None:
         """A masked row still spreads a NaN, and new device memory may hold anything."""
-        for cache in caches:
-            for port in self._graphs.cache(cache):
+        for name in caches:
+            for port in self._graphs.cache(name):
                 self._device.zero(port)
