@@ -3,6 +3,7 @@
 #include <Python.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "plan.h"
 
@@ -66,11 +67,21 @@ static bool check(const Py_buffer *views, Sequences *sequences) {
     return true;
 }
 
+/* Or faults on a large plan's fresh pages take as long as the planning. */
+static void prefer_huge_pages(void *data, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const size_t huge = 1 << 21, skip = -(uintptr_t)data % huge;
+    if (bytes < 2 * huge) return;
+    madvise((char *)data + skip, (bytes - skip) / huge * huge, MADV_HUGEPAGE);
+#endif
+}
+
 /* Adds an int32 array to `arrays`, which keeps it alive, and points `data` at it. */
 static bool add_array(PyObject *arrays, const char *name, int64_t count, int32_t **data) {
     PyObject *array = PyByteArray_FromStringAndSize(NULL, count * sizeof(int32_t));
     if (!array) return false;
     *data = count ? (int32_t *)PyByteArray_AsString(array) : NULL; /* an empty one is unaligned */
+    prefer_huge_pages(*data, count * sizeof(int32_t));
     bool added = PyDict_SetItemString(arrays, name, array) == 0;
     Py_DECREF(array);
     return added;

@@ -112,7 +112,8 @@ bool map_reads(const Sequences *sequences, Plan *plan) {
     bool allocated = first_read && path && next;
     if (allocated) {
         for (int32_t i = 0; i < sequences->count; i++)
-            first_read[i + 1] = first_read[i] + (sequences->lengths[i] - sequences->first_wanted[i]);
+            first_read[i + 1] =
+                first_read[i] + (sequences->lengths[i] - sequences->first_wanted[i]);
         visit_reads(sequences, plan, path, next + 1, NULL);
         for (int32_t slot = 0; slot < plan->distinct; slot++) next[slot + 1] += next[slot];
         visit_reads(sequences, plan, path, next, first_read);

@@ -87,3 +87,20 @@ def test_generated_text_keeps_its_leading_space():
 def test_add_bos_needs_a_bos():
     with pytest.raises(logitpack.InputError, match="no BOS"):
         logitpack.load(tiny_checkpoint("t5"), add_bos=True)
+
+
+class Lowering(transformers.PreTrainedTokenizerFast):
+    def __call__(self, texts, **options):
+        lowered = texts.lower() if isinstance(texts, str) else [text.lower() for text in texts]
+        return super().__call__(lowered, **options)
+
+
+@pytest.mark.parametrize("kind", [transformers.PreTrainedTokenizerFast, Lowering])
+@pytest.mark.parametrize("split", [False, True])
+def test_every_text_of_a_batch_is_encoded_as_the_tokenizer_would(kind, split):
+    given = tiny_tokenizer("bos")
+    tokenizer = kind(tokenizer_object=given.backend_tokenizer, split_special_tokens=split)
+    codec, texts = Codec(tokenizer, None, False), ["a", "The CAT", "", f"é{given.eos_token} sat"]
+    tokenizer.backend_tokenizer.enable_truncation(2)  # as a user's own call leaves it
+    tokenizer.backend_tokenizer.enable_padding(length=30)
+    assert codec.plain(texts) == tokenizer(texts, add_special_tokens=False)["input_ids"]

@@ -11,6 +11,8 @@ from typing import Any
 from logitpack.errors import InputError
 
 _LOOK_BACK = 8  # tokens that show a decoder that a text does not start here
+# The methods through which a subclass can change how a list of texts is encoded.
+_ENCODERS = ("__call__", "_call_one", "batch_encode_plus", "_batch_encode_plus", "_encode_plus")
 _lock = threading.Lock()  # a call may reset a fast tokenizer's truncation, which is not thread-safe
 
 
@@ -41,14 +43,7 @@ class Codec:
         if not distinct:
             return []
         with _lock:
-            encoded = self.tokenizer(
-                distinct,
-                add_special_tokens=False,
-                return_attention_mask=False,
-                return_token_type_ids=False,
-                verbose=False,
-            )
-        ids = dict(zip(distinct, encoded["input_ids"], strict=True))
+            ids = dict(zip(distinct, _encode(self.tokenizer, distinct), strict=True))
         return [ids[text] for text in texts]
 
     def framed(self, ids: list[int]) -> list[int]:
@@ -102,6 +97,20 @@ class Codec:
     def _after_break(self, text: str) -> list[int]:
         line_break, both = self.plain(["\n", f"\n{text}"])
         return both[len(line_break) :]
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """transformers has the Rust library find each token's offsets too, a third of the time."""
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    owners = {getattr(getattr(tokenizer, name, None), "__module__", None) for name in _ENCODERS}
+    is_stock = all(each is None or each.startswith("transformers.tokenization_") for each in owners)
+    own = 1 if is_stock and hasattr(core, "encode_batch_fast") else len(texts)
+    # This call also sets the core's truncation, padding and handling of special tokens.
+    encoded = tokenizer(texts[:own], add_special_tokens=False, verbose=False)
+    ids: list[list[int]] = encoded["input_ids"]
+    if core and texts[own:]:
+        ids += (each.ids for each in core.encode_batch_fast(texts[own:], add_special_tokens=False))
+    return ids
 
 
 @lru_cache(maxsize=4)
