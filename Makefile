@@ -3,15 +3,19 @@ BIN := .venv/bin
 # pip compiles no bytecode, which is slow and mostly unused, so Python must keep its own.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/*/*.[ch])
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test test-all lint sanitize
 
 demo: .venv/.installed
 	$(BIN)/logitpack score HuggingFaceTB/SmolLM2-135M examples/demo.jsonl --table
 
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/.installed-dev
+	$(PYTEST)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -10,8 +10,15 @@ pytestmark = pytest.mark.hub
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOL])
-@pytest.mark.parametrize("backend", ["torch", "xla"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        (GPT2, "torch"),
+        (SMOL, "torch"),
+        (GPT2, "xla"),
+        pytest.param(SMOL, "xla", marks=pytest.mark.slow),
+    ],
+)
 def test_logits_at_every_position_in_one_forward(name, backend):
     ids = torch.randint(40_000, (2, 205), generator=torch.Generator().manual_seed(0))
     buckets = [(512, 0)] if backend == "xla" else None  # the default set takes longer to export

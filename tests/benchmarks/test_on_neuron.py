@@ -1,12 +1,15 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.race.race import Rules, race
 from benchmarks.workloads.workload import Workload
 from tests.standins.instance import on_standins
 from tests.support.models import tiny_checkpoint
 
 
+@pytest.mark.slow
 @on_standins(cores=2)
 def test_transformers_neuronx_takes_turns_with_us_on_the_cores():
     sys.path.insert(0, str(Path(__file__).with_name("standins")))

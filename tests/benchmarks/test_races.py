@@ -75,6 +75,7 @@ def test_a_race_counts_checks_and_reports(bench, tiny, pairs_file, rows_file, ta
     assert (task_folder / "again.svg").read_bytes() == chart.read_bytes()
 
 
+@pytest.mark.slow
 def test_logits_are_compared_with_one_forward_and_the_loop(bench, tiny, tmp_path):
     flags = "--length", 9, "--repeats", 2, "--peer-seconds", 0, "--peers", "hf,loop"
     compiled = "--backend", "xla", "--buckets", 32, "--cache-dir", tmp_path

@@ -48,7 +48,7 @@ def assert_same(many, one):
     torch.testing.assert_close(many.logits(prompts), one.logits(prompts), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("tp_degree", [1, 2])
+@pytest.mark.parametrize("tp_degree", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_two_copies_equal_one_on_xla(tp_degree):
     folder, options = shallow(), {"backend": "xla", "tp_degree": tp_degree, **SMALL}
     with logitpack.load(folder, dp_degree=2, **options) as two:
@@ -79,6 +79,7 @@ def test_replicas_fill_the_neuron_cores_and_later_models_join_them():
         logitpack.load(folder, tp_degree=2, dp_degree=3, **SMALL)
 
 
+@pytest.mark.slow
 @on_standins(cores=2)
 def test_a_core_each_and_then_a_process_that_holds_cores_itself():
     folder = shallow()
