@@ -78,12 +78,14 @@ def test_a_newer_compiler_than_the_runtime_is_named():
     assert works(ready_device(1), 1)
 
 
-def test_an_interrupted_task_ends_on_all_ranks_before_the_next_begins():
+@pytest.mark.parametrize("wakes_the_wait", [True, False])
+def test_an_interrupted_task_ends_on_all_ranks_before_the_next_begins(wakes_the_wait):
     ranks, events, may_finish = threads.RankThreads(2), [], threading.Event()
 
     def interrupted(rank):
         if rank == 0:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            receiver = threading.main_thread() if wakes_the_wait else threading.current_thread()
+            signal.pthread_kill(receiver.ident, signal.SIGINT)
         may_finish.wait()
         events.append("first")
 

@@ -13,6 +13,8 @@ from logitpack.errors import Error
 # How long the others may take once one rank of a collective has failed. libnrt's timeout is not
 # enough: it does not cover ranks that are still waiting to meet, and those wait for ever.
 GRACE_SECONDS = 5.0
+# A signal that comes just before a wait begins does not end it, so no wait is longer than this.
+_SIGNAL_SECONDS = 0.1
 
 
 class _Job:
@@ -76,7 +78,8 @@ class RankThreads:
 
     def _wait(self, job: _Job) -> None:
         while job.unfinished and not (self._collective and self._failures):
-            self._wake.get()
+            with suppress(Empty):
+                self._wake.get(timeout=_SIGNAL_SECONDS)
         deadline = time.monotonic() + GRACE_SECONDS
         with suppress(Empty):
             while job.unfinished:
