@@ -34,8 +34,9 @@ def combine(shares: Sequence[Summary], size: int, target_logits: Floats, top_k: 
     with np.errstate(all="ignore"):  # the runner looks for NaNs
         scales = np.exp(peaks - peak)
         total = (scales * sums).sum(0)
-        entropies = np.log(total) - (scales * (weighted + sums * (peaks - peak))).sum(0) / total
-        log_totals = peak + np.log(total)
+        log_total = np.log(total)
+        entropies = log_total - (scales * (weighted + sums * (peaks - peak))).sum(0) / total
+        log_totals = peak + log_total
 
     logits = torch.cat([share.top_logits for share in shares], 1).cpu().numpy()
     ids = torch.cat([share.top_ids + i * size for i, share in enumerate(shares)], 1).cpu().numpy()

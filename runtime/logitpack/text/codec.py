@@ -106,7 +106,9 @@ def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     is_stock = all(each is None or each.startswith("transformers.tokenization_") for each in owners)
     own = 1 if is_stock and hasattr(core, "encode_batch_fast") else len(texts)
     # This call also sets the core's truncation, padding and handling of special tokens.
-    encoded = tokenizer(texts[:own], add_special_tokens=False, verbose=False)
+    encoded = tokenizer(
+        texts[:own], add_special_tokens=False, return_attention_mask=False, verbose=False
+    )
     ids: list[list[int]] = encoded["input_ids"]
     if core and texts[own:]:
         ids += (each.ids for each in core.encode_batch_fast(texts[own:], add_special_tokens=False))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -43,9 +44,7 @@ def compile_model(
     from logitpack_compiler.lowering import lower
 
     blueprint = plan(model, backend="neuron" if target is Target.inf2 else "xla", **load_options)
-    layout, graphs = blueprint.layout, blueprint.graphs(generate)
-    dtype = str(layout.dtype).removeprefix("torch.")
-    label = f"{model} ({dtype}, tp_degree {layout.tp_degree}, max_length {layout.max_length})"
+    label, graphs = replace(blueprint, name=model).label, blueprint.graphs(generate)
     typer.echo(f"{label} for {target}\n")
     _print_plan(graphs, blueprint.memory_per_core(generate))
 
