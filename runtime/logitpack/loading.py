@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack
@@ -15,11 +14,17 @@ from logitpack.backends import choice, sizing
 from logitpack.backends.blueprint import Blueprint
 from logitpack.calls.calls import Calls
 from logitpack.calls.session import Session
-from logitpack.checkpoints.checkpoint import Checkpoint
-from logitpack.checkpoints.location import Location
-from logitpack.checkpoints.lora import checked_config
+from logitpack.checkpoints.checkpoint import Checkpoint, adapter_vocab
+from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location
 from logitpack.checkpoints.memory import config_of, lora_config_of, snapshot
 from logitpack.checkpoints.origin import Origin
+from logitpack.checkpoints.weights import (
+    Weights,
+    draw_model,
+    read_adapter,
+    read_model,
+    warn_of_unused_adapter,
+)
 from logitpack.errors import InputError
 from logitpack.families import Family, describe
 from logitpack.model import Model
@@ -62,6 +67,8 @@ def load(
     device: str | torch.device | None = None,
     layers_per_graph: int | None = None,
     adapter: Name | None = None,
+    token: str | bool | None = None,
+    pretrained: bool = True,
 ) -> Model:
     """Load a hub id or a folder, compiling what the cache lacks. docs/api.md has the options."""
     options = Options(
@@ -77,16 +84,60 @@ def load(
         layers_per_graph=layers_per_graph,
         adapter=adapter,
     )
-    location = Location(name, revision, "config.json")
-    origin = Origin(location.read_json("config.json"))
-    draft = _Draft.of(origin.config, options)  # refuses what it can before any large download
-    if adapter is None and location.folder and location.find("adapter_config.json"):
-        warnings.warn(f"the adapter in {name} is left out; adapter= applies it", stacklevel=2)
-    origin, tensors = origin.opened(location, "model.safetensors", "pytorch_model.bin")
+    return load_from_hub(
+        name, Hub(token), revision=revision, tokenizer=tokenizer, pretrained=pretrained, **options
+    )
+
+
+def load_from_hub(
+    name: Name,
+    hub: Hub,
+    *,
+    revision: str | None = None,
+    adapter_revision: str | None = None,
+    tokenizer: Any = None,
+    tokenizer_revision: str | None = None,
+    resize_to_tokenizer: bool = False,
+    pretrained: bool = True,
+    **options: Unpack[Options],
+) -> Model:
+    """`load`, with what the integrations need to behave like their hosts. It is not public.
+
+    `hub` carries transformers' `token`, `cache_dir` and `local_files_only`, for the model, the
+    adapter and the tokenizer alike. The `cache_dir` among `options` is still the compile cache.
+    `adapter_revision` is that of `adapter`, and `tokenizer_revision` that of a named `tokenizer`.
+    A folder ignores its revision.
+
+    An adapter that was saved with resized embeddings sets the vocabulary size. Failing that,
+    `resize_to_tokenizer` makes it `len(tokenizer)`, as lm-eval does before it applies an adapter.
+    """
+    pretrained = flag("pretrained", pretrained)
+    location = Location(name, revision, "config.json", hub)
+    config = location.read_json("config.json")
+    draft = _Draft.of(config, options)  # refuses what it can before any large download
+    family, adapter, vocab, tokenizer_places = draft.family, None, None, [location]
+    if (adapter_name := options.get("adapter")) is None:
+        warn_of_unused_adapter(location)
+    else:
+        adapter_location = Location(adapter_name, adapter_revision, "adapter_config.json", hub)
+        adapter = read_adapter(adapter_location)
+        vocab = adapter_vocab(family, adapter.tensors, adapter.lora_config)
+        if vocab not in (None, family.architecture.vocab):  # its tokenizer has the added tokens
+            tokenizer_places.insert(0, adapter_location)
+    weights = read_model(location) if pretrained else draw_model(config)
+    tokenizer = load_tokenizer(tokenizer, *tokenizer_places, revision=tokenizer_revision, hub=hub)
+    if vocab is None and resize_to_tokenizer and tokenizer is not None:
+        vocab = len(tokenizer)
+    tensors = weights.tensors
+    if vocab not in (None, family.architecture.vocab):
+        tensors = Checkpoint.of(family, tensors).tensors(vocab)
+        config = config | {"vocab_size": vocab}
+        draft = _Draft.of(config, options)
     checkpoint = Checkpoint(draft.family, draft.blueprint.model(), tensors)
+    origin, checkpoint = _with_adapter(adapter, Origin(config, weights.marks, hub=hub), checkpoint)
     generation = location.read_json("generation_config.json")
     about = {"name": location.name, "revision": location.revision}
-    return draft.build(origin, checkpoint, load_tokenizer(tokenizer, location), generation, about)
+    return draft.build(origin, checkpoint, tokenizer, generation, about)
 
 
 def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Options]) -> Model:
@@ -102,17 +153,25 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
     checkpoint = Checkpoint.whole(
         draft.family, draft.blueprint.model(), snapshot(source.state_dict()), lora
     )
+    if (name := options.get("adapter")) is not None:
+        adapter = read_adapter(Location(name, None, "adapter_config.json"))
+        origin, checkpoint = _with_adapter(adapter, origin, checkpoint)
     defaults = getattr(source, "generation_config", None)
     generation = {} if defaults is None else json.loads(defaults.to_json_string())
     about = {"name": source.config.name_or_path or type(model).__name__, "revision": None}
-    return draft.build(origin, checkpoint, load_tokenizer(tokenizer, None), generation, about)
+    return draft.build(origin, checkpoint, load_tokenizer(tokenizer), generation, about)
 
 
-def plan(name: Name, *, revision: str | None = None, **options: Unpack[Options]) -> Blueprint:
-    """What `load` would compile, from config.json alone."""
-    return _Draft.of(
-        Location(name, revision, "config.json").read_json("config.json"), options
-    ).blueprint
+def plan(
+    name: Name, *, revision: str | None = None, hub: Hub = DEFAULT_HUB, **options: Unpack[Options]
+) -> Blueprint:
+    """What `load` would compile, from config.json and any adapter, without the model's weights."""
+    config = Location(name, revision, "config.json", hub).read_json("config.json")
+    if (adapter_name := options.get("adapter")) is not None:
+        adapter = read_adapter(Location(adapter_name, None, "adapter_config.json", hub))
+        if vocab := adapter_vocab(describe(config), adapter.tensors, adapter.lora_config):
+            config["vocab_size"] = vocab
+    return _Draft.of(config, options).blueprint
 
 
 @dataclass(frozen=True)
@@ -154,8 +213,7 @@ class _Draft:
         about: Mapping[str, Any],
     ) -> Model:
         architecture, layout = self.blueprint.architecture, self.blueprint.layout
-        if (adapter := self.options.get("adapter")) is not None:
-            origin, checkpoint = _with_adapter(adapter, origin, checkpoint)
+        adapter = self.options.get("adapter")
         add_bos, has_encoder = self.options.get("add_bos"), architecture.encoder is not None
         codec = None if tokenizer is None else Codec(tokenizer, add_bos, has_encoder)
         own = {key: getattr(tokenizer, key, None) for key in ("bos_token_id", "eos_token_id")}
@@ -202,11 +260,13 @@ class _Draft:
         )
 
 
-def _with_adapter(name: Name, origin: Origin, checkpoint: Checkpoint) -> tuple[Origin, Checkpoint]:
-    location = Location(name, None, "adapter_config.json")
-    config = checked_config(location.read_json("adapter_config.json"))
-    origin, tensors = origin.opened(location, "adapter_model.safetensors", "adapter_model.bin")
-    return origin.marked(json.dumps(config, sort_keys=True)), checkpoint.updated(tensors, config)[0]
+def _with_adapter(
+    adapter: Weights | None, origin: Origin, checkpoint: Checkpoint
+) -> tuple[Origin, Checkpoint]:
+    if adapter is None:
+        return origin, checkpoint
+    checkpoint, _ = checkpoint.updated(adapter.tensors, adapter.lora_config)
+    return origin.marked(*adapter.marks), checkpoint
 
 
 def _ids(key: str, *places: Mapping[str, Any]) -> list[int]:

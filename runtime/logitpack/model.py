@@ -1,6 +1,7 @@
 """A loaded model."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypeVar, overload
 
@@ -13,6 +14,8 @@ from logitpack.calls.calls import Calls, Details
 from logitpack.checkpoints.lora import checked_config
 from logitpack.checkpoints.memory import snapshot
 from logitpack.checkpoints.origin import Origin
+from logitpack.checkpoints.weights import read_update
+from logitpack.errors import InputError
 from logitpack.results import Generation, Score, Stats
 from logitpack.text.inputs import Input
 
@@ -165,15 +168,31 @@ class Model:
             self._calls, prompts, options, n, details, return_logits, on_result
         )
 
-    def update_weights(self, state_dict: Mapping[str, Tensor], *, lora_config: Any = None) -> None:
-        """Swap in some or all weights, under transformers' names, without compiling.
+    def update_weights(
+        self,
+        state_dict: Mapping[str, Tensor] | str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        lora_config: Any = None,
+    ) -> None:
+        """Swap in new weights without compiling. An update that is refused changes nothing.
 
-        LoRA weights replace the last adapter. They need `lora_config`, a `peft.LoraConfig` or a
-        dict, unless that adapter's applies. A dict that is refused changes nothing.
+        A state dict holds some or all weights, under transformers' names. LoRA weights replace the
+        last adapter, and need `lora_config`, a `peft.LoraConfig` or a dict, unless that adapter's
+        applies. A folder, or a hub id at `revision`, holds a whole model or a LoRA adapter.
         """
-        config = None if lora_config is None else checked_config(lora_config)
-        self._calls.session.update(snapshot(state_dict), config)
-        self._origin = self._origin.changed()
+        if isinstance(state_dict, str | os.PathLike):
+            if lora_config is not None:
+                raise InputError("a saved adapter has its own config; leave out lora_config=")
+            weights, origin = read_update(self._origin, state_dict, revision)
+            tensors, config = weights.tensors, weights.lora_config
+        else:
+            if revision is not None:
+                raise InputError("revision= goes with a hub id, not a state dict; leave it out")
+            config = None if lora_config is None else checked_config(lora_config)
+            tensors, origin = snapshot(state_dict), self._origin.changed()
+        self._calls.session.update(tensors, config)
+        self._origin = origin
 
     def warm_up(self, *, generate: bool = False) -> None:
         """Do now what the first call would wait for, such as compiling the graphs for decoding."""

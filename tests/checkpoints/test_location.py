@@ -1,75 +1,34 @@
 """Folders, and huggingface_hub's real client against a small hub on this machine."""
 
-import hashlib
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
-from huggingface_hub import constants, file_download, utils
+from huggingface_hub import constants, hf_hub_download
 
 import logitpack
-from tests.checkpoints.support import assert_same_model
-from tests.support.models import tiny_checkpoint, tiny_model
+from logitpack.checkpoints.location import Hub
+from logitpack.loading import load_from_hub
+from tests.checkpoints.support import assert_same_model, trained
+from tests.support.hub import TOKEN, local_hub, reset_sessions
+from tests.support.models import tiny_checkpoint, tiny_model, tiny_tokenizer
 
-# Before 1.0, the client reads HF_HUB_OFFLINE only when it starts a session.
-reset_sessions = getattr(utils, "reset_sessions", lambda: None)
-NAME, OLD, NEW = "tests/tiny", "a" * 40, "b" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    """One repository, whose commits hold the tiny Llama with seeds 0 and 1."""
-
-    def do_HEAD(self):
-        asked = re.fullmatch(f"/{NAME}/resolve/([^/]+)/(.+)", self.path)
-        if not asked:
-            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        commit = self.server.branches.get(asked[1], asked[1])
-        if commit not in (OLD, NEW):
-            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        self.server.branches["main"] = NEW  # a push, right after the first request
-        path = tiny_checkpoint("llama", None, seed=int(commit == NEW)) / asked[2]
-        if not path.exists():
-            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        body = path.read_bytes()
-        etag = f'"{hashlib.sha1(body).hexdigest()}"'
-        return self.answer(200, {"X-Repo-Commit": commit, "ETag": etag}, body)
-
-    do_GET = do_HEAD
-
-    def answer(self, status, headers, body=b""):
-        self.server.requests.append(self.path)
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *arguments):
-        pass
+NAME = "tests/tiny"
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.branches, server.requests = {"main": OLD, "step1": OLD}, []
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        for key, value in {
-            "ENDPOINT": address,
-            "HUGGINGFACE_CO_URL_TEMPLATE": template,
-            "HF_HUB_CACHE": str(tmp_path),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }.items():
-            monkeypatch.setattr(constants, key, value)
-        # Before 1.0, the client keeps a copy.
-        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-        assert file_download.hf_hub_url(NAME, "config.json").startswith(address)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+def hub(tmp_path):
+    with local_hub(tmp_path) as server:
+        server.old = server.push(NAME, tiny_checkpoint("llama", None))
+        server.push(NAME, tiny_checkpoint("llama", None), "step1")
+        server.new = server.push(NAME, tiny_checkpoint("llama", None, seed=1), "step2")
         yield server
-        server.shutdown()
-        reset_sessions()
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    tiny_model("llama").save_pretrained(folder, max_shard_size="100KB")
+    tiny_tokenizer().save_pretrained(folder)
+    assert (folder / "model.safetensors.index.json").exists()
+    return folder
 
 
 def load(name=NAME, **options):
@@ -77,17 +36,18 @@ def load(name=NAME, **options):
 
 
 def test_all_files_come_from_one_commit(hub):
+    hub.after_request = lambda: hub.branches[NAME].update(main=hub.new)  # a push during the load
     old, new, step = load(), load(), load(revision="step1")
-    assert [each.info["revision"] for each in (old, new, step)] == [OLD, NEW, OLD]
+    assert [each.info["revision"] for each in (old, new, step)] == [hub.old, hub.new, hub.old]
     assert_same_model(old, tiny_model("llama"))
     assert_same_model(new, tiny_model("llama", seed=1))
     assert step.fingerprint() == old.fingerprint() != new.fingerprint()
 
 
 def test_a_cached_commit_needs_no_request(hub):
-    load(revision=OLD)
+    load(revision=hub.old)
     hub.requests.clear()
-    assert_same_model(load(revision=OLD), tiny_model("llama"))
+    assert_same_model(load(revision=hub.old), tiny_model("llama"))
     assert not hub.requests
 
 
@@ -130,3 +90,83 @@ def test_what_is_not_a_models_folder(hub, tmp_path):
         with pytest.raises(logitpack.InputError, match=message):
             load(name)
     assert not hub.requests
+
+
+@pytest.mark.parametrize("denial", ["GatedRepo", "RepoNotFound"], ids=["gated", "private"])
+@pytest.mark.parametrize("cached_by", ["logitpack", "download"])
+def test_a_cached_model_needs_no_token(hub, sharded, tmp_path, denial, cached_by):
+    hub.push(NAME, sharded)
+    hub.denial = denial
+    with pytest.raises(logitpack.InputError, match="set HF_TOKEN or pass token="):
+        load()
+    if cached_by == "logitpack":
+        assert TOKEN not in str(load(token=TOKEN).info)
+    else:  # which leaves no record of the files that the repository lacks
+        for file in sharded.iterdir():
+            hf_hub_download(NAME, file.name, token=TOKEN)
+    for model in load(), load(tokenizer=NAME):
+        assert_same_model(model, tiny_model("llama"))
+        assert model.tokenizer("the cat") == tiny_tokenizer()("the cat")
+    next(tmp_path.glob("*/snapshots/*/model-00002*")).unlink()
+    with pytest.raises(logitpack.InputError, match="set HF_TOKEN or pass token="):
+        load()
+
+
+def test_the_token_reaches_the_adapter_the_tokenizer_and_updates(hub, sharded, tmp_path):
+    reference = trained("llama")
+    reference.save_pretrained(tmp_path / "adapter")
+    hub.push("tests/adapter", tmp_path / "adapter")
+    hub.push("tests/tokenizer", sharded)
+    hub.denial = "GatedRepo"
+    model = load(token=TOKEN, adapter="tests/adapter", tokenizer="tests/tokenizer")
+    assert_same_model(model, reference)
+    model.update_weights(NAME, revision="step2")
+    assert_same_model(model, tiny_model("llama", seed=1))
+
+
+def test_the_token_from_the_environment(hub, monkeypatch):
+    hub.denial = "GatedRepo"
+    with pytest.raises(logitpack.InputError, match="token=True needs a saved token"):
+        load(token=True)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with pytest.raises(logitpack.InputError, match="is gated"):
+        load(token=False)
+    assert_same_model(load(), tiny_model("llama"))
+
+
+@pytest.mark.parametrize("token", [f"{TOKEN}\n", TOKEN.encode(), f"{TOKEN}é", ""])
+def test_a_malformed_token_is_refused_and_not_shown(hub, token):
+    with pytest.raises(logitpack.InputError, match="token must be") as refusal:
+        load(token=token)
+    assert TOKEN not in str(refusal.value)
+
+
+def test_another_hub_cache_and_local_files_only(hub, sharded, tmp_path):
+    hub.push(NAME, sharded)
+    offline = Hub(cache_dir=tmp_path / "other", local_files_only=True)
+    with pytest.raises(logitpack.Error, match="local_files_only"):
+        load_from_hub(NAME, offline, backend="torch")
+    assert not hub.requests
+    for file in sharded.iterdir():
+        hf_hub_download(NAME, file.name, cache_dir=tmp_path / "other")
+    hub.requests.clear()
+    model = load_from_hub(NAME, offline, backend="torch")
+    assert_same_model(model, tiny_model("llama"))
+    assert model.tokenizer is not None
+    assert not hub.requests
+    assert not list(tmp_path.glob("models--*"))
+
+
+def test_revisions_of_the_adapter_and_the_tokenizer(hub, tmp_path):
+    for seed, branch, adds in (1, "main", None), (2, "next", "bos"):
+        trained("llama", seed).save_pretrained(tmp_path / branch)
+        tiny_tokenizer(adds).save_pretrained(tmp_path / branch)
+        hub.push("tests/tuned", tmp_path / branch, branch)
+    names = {"adapter": "tests/tuned", "tokenizer": "tests/tuned", "backend": "torch"}
+    for revisions, seed, add_bos in [
+        ({"adapter_revision": "next"}, 2, False),
+        ({"tokenizer_revision": "next"}, 1, True),
+    ]:
+        model = load_from_hub(NAME, Hub(), **names, **revisions)
+        assert_same_model(model, trained("llama", seed))
+        assert model.info["add_bos"] == add_bos

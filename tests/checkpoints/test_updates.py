@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import logitpack
-from tests.checkpoints.support import IDS, assert_same_model, copied, logits_of, trained
+from tests.checkpoints.support import IDS, assert_same_model, copied, logits_of, rewrite, trained
 from tests.families.checks import assert_close
 from tests.support.configs import FAMILIES
 from tests.support.models import reference_logprobs, tiny_checkpoint, tiny_model
@@ -150,3 +150,55 @@ def test_an_adapter_is_not_merged_into_files_that_have_changed(tmp_path):
     assert_same_model(model, tiny_model("gpt2"))
     model.update_weights(other.state_dict())  # which needs no file
     assert_same_model(model, other)
+
+
+def test_a_folder_that_training_overwrites(model, tmp_path):
+    adapt(model, trained("gpt2"))
+    for seed in 1, 2:
+        tiny_model("gpt2", seed=seed).save_pretrained(tmp_path)
+        model.update_weights(str(tmp_path))
+        assert_same_model(model, tiny_model("gpt2", seed=seed))
+        assert model.fingerprint() == logitpack.load(tmp_path, backend="torch").fingerprint()
+
+
+def test_an_adapters_folder_that_training_overwrites(model, tmp_path):
+    seen = {model.fingerprint()}
+    for seed in 1, 2:
+        reference = trained("gpt2", seed=seed, r=seed)
+        reference.save_pretrained(tmp_path, save_embedding_layers=seed == 1)
+        model.update_weights(tmp_path)
+        assert_same_model(model, reference)
+        seen.add(model.fingerprint())
+    assert len(seen) == 3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_familys_folder(family):
+    model = plain(family)
+    model.update_weights(tiny_checkpoint(family, None, seed=1))
+    assert_same_model(model, tiny_model(family, seed=1))
+
+
+def test_a_tied_checkpoint_replaces_an_untied_head_too():
+    model = plain("llama")
+    model.update_weights(tiny_checkpoint("llama", None, tie_word_embeddings=True, seed=1))
+    assert_same_model(model, tiny_model("llama", tie_word_embeddings=True, seed=1))
+
+
+def test_a_bad_folder_changes_nothing(tmp_path):
+    model, partial = plain("llama"), copied("llama", tmp_path / "partial", tokenizer=None, seed=1)
+    fingerprint = model.fingerprint()
+    rewrite(partial / "model.safetensors", lambda old: dict(list(old.items())[1:]))
+    for arguments, message in [
+        ({"state_dict": partial}, "the checkpoint lacks"),
+        ({"state_dict": tiny_checkpoint("llama", None, rms_norm_eps=0.1)}, "another model"),
+        ({"state_dict": tiny_checkpoint("llama", None, vocab_size=99)}, "has shape"),
+        ({"state_dict": tmp_path}, "has no model.safetensors"),
+        ({"state_dict": tmp_path / "absent"}, "does not exist"),
+        ({"state_dict": partial, "lora_config": {}}, "leave out lora_config"),
+        ({"state_dict": {}, "revision": "main"}, "goes with a hub id"),
+    ]:
+        with pytest.raises(logitpack.InputError, match=message):
+            model.update_weights(**arguments)
+    assert_same_model(model, tiny_model("llama"))
+    assert model.fingerprint() == fingerprint

@@ -61,6 +61,11 @@ class Checkpoint:
             )
 
     @classmethod
+    def of(cls, family: Family, tensors: Mapping[str, Stored]) -> Self:
+        """For checking and converting tensors, where no back end's layout matters."""
+        return cls(family, Transformer(family.architecture, 1, torch.float32, 1), tensors)
+
+    @classmethod
     def whole(
         cls,
         family: Family,
@@ -74,6 +79,14 @@ class Checkpoint:
         checkpoint = cls(family, model, {**adapter.replacements, **base})  # trained biases are both
         checkpoint._adapter = checkpoint._checked(adapter)
         return checkpoint
+
+    def tensors(self, vocab: int | None = None) -> dict[str, Stored]:
+        """Every tensor of the base model, tied ones too, optionally for another vocabulary size."""
+        tensors = dict(self._tensors)
+        for ours, (theirs, _) in self._sources.items():
+            if vocab is not None and theirs in tensors and "vocab" in self._weights[ours].axes:
+                tensors[theirs] = _resized(tensors[theirs], vocab)
+        return tensors | {head: tensors[embedding] for head, embedding in self._ties.items()}
 
     def weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Whole weights, one at a time. They may share memory with the checkpoint."""
@@ -123,15 +136,11 @@ class Checkpoint:
         change = self._adapter.changes.get(name)
         return tensor + change.delta(name not in self._outputs_first) if change else tensor
 
-    def _rename(self, name: str) -> str:
-        module, _, kind = name.rpartition(".")
-        module = module.removeprefix(f"{self._family.prefix}.")
-        return f"{self._family.synonyms.get(module, module)}.{kind}"
-
     def _renamed(
         self, tensors: Mapping[str, Stored], ties: Mapping[str, str] | None = None
     ) -> dict[str, Stored]:
-        known = {name: self._rename(name) for name in tensors if not _NOT_WEIGHTS.fullmatch(name)}
+        weights = (name for name in tensors if not _NOT_WEIGHTS.fullmatch(name))
+        known = {name: _rename(self._family, name) for name in weights}
         if surplus := sorted(name for name in known if known[name] not in self._shapes):
             raise InputError(
                 f"the model has no place for {_some(surplus)}; the weights must be those of the "
@@ -147,7 +156,7 @@ class Checkpoint:
         return renamed
 
     def _checked(self, adapter: Adapter) -> Adapter:
-        changes = {self._rename(name): change for name, change in adapter.changes.items()}
+        changes = {_rename(self._family, name): each for name, each in adapter.changes.items()}
         for name, change in changes.items():
             if name not in self._shapes:
                 raise InputError(
@@ -171,6 +180,41 @@ class Checkpoint:
                 f"{label} has shape {list(shape)}, but the config gives "
                 f"{list(self._shapes[name])}; use weights and a config of the same model"
             )
+
+
+def adapter_vocab(
+    family: Family, tensors: Mapping[str, Stored], lora_config: Mapping[str, Any] | None
+) -> int | None:
+    """The vocabulary size that an adapter was trained with, if it touches the embedding or head."""
+    base, adapter = split_adapter(tensors, lora_config)
+    adapter = adapter or Adapter()
+    head, embedding = (f"{family.source(m).module}.weight" for m in ("head", "embedding.tokens"))
+    for name, stored in {**base, **adapter.replacements}.items():
+        if _rename(family, name) in (head, embedding) and stored.shape:
+            return stored.shape[0]
+    for name, change in adapter.changes.items():
+        if _rename(family, name) in (head, embedding):
+            return len(change.up) if _rename(family, name) == head else change.down.shape[1]
+    return None
+
+
+def _resized(stored: Stored, rows: int) -> Stored:
+    """Like transformers' `resize_token_embeddings`, whose new rows are the old ones' mean."""
+
+    def read() -> Tensor:
+        old = stored.read()
+        if rows <= len(old):
+            return old[:rows]
+        mean = old.float().mean(0).to(old.dtype)
+        return torch.cat([old, mean.expand(rows - len(old), *mean.shape)])
+
+    return Stored((rows, *stored.shape[1:]), read)
+
+
+def _rename(family: Family, name: str) -> str:
+    module, _, kind = name.rpartition(".")
+    module = module.removeprefix(f"{family.prefix}.")
+    return f"{family.synonyms.get(module, module)}.{kind}"
 
 
 def _differ(first: Stored | None, second: Stored | None) -> bool:

@@ -101,7 +101,8 @@ def find_weight_files(location: Location, *names: str) -> list[WeightFile]:
             if not isinstance(shards, dict):
                 raise InputError(f"{name}.index.json has no weight_map; save the checkpoint again")
             return [_shard(location, shard) for shard in sorted(set(map(str, shards.values())))]
-    raise InputError(f"{location.name} has no {' or '.join(names)}; save it with save_pretrained")
+    wanted = " or ".join(names)
+    raise location.missing(f"{location.name} has no {wanted}; save it with save_pretrained")
 
 
 def all_tensors(files: list[WeightFile]) -> dict[str, Stored]:
@@ -116,5 +117,5 @@ def all_tensors(files: list[WeightFile]) -> dict[str, Stored]:
 def _shard(location: Location, name: str) -> WeightFile:
     path = location.find(name) if Path(name).name == name else None
     if path is None:
-        raise InputError(f"{location.name} lacks the shard {name}; copy or download it again")
+        raise location.missing(f"{location.name} lacks the shard {name}; copy or download it again")
     return WeightFile(path)

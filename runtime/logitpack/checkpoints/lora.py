@@ -67,15 +67,14 @@ def split_adapter(
     if len({match["owner"] for match in matches}) > 1:
         raise InputError("these are the weights of several adapters; pass those of one")
 
-    # An adapter's tensors are copied, so that training may overwrite its file.
     factors: dict[str, dict[str, Tensor]] = {}
     for match in matches:
-        factors.setdefault(match["module"], {})[match["side"]] = others.pop(match[0]).read().clone()
+        factors.setdefault(match["module"], {})[match["side"]] = others.pop(match[0]).read()
     base, replacements = {}, {}
     for name, stored in others.items():
         plain = _FROZEN.sub("", _TRAINED_COPY.sub("", name))
         if _is_trained_whole(name, config):
-            replacements[plain] = Stored.of(stored.read().clone())
+            replacements[plain] = stored
         else:
             base[plain] = stored
     changes = {f"{name}.weight": _change(name, pair, config) for name, pair in factors.items()}

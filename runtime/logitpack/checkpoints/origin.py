@@ -6,25 +6,21 @@ import uuid
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from logitpack.checkpoints.files import Stored, WeightFile, all_tensors, find_weight_files
-from logitpack.checkpoints.location import Location
+from logitpack.checkpoints.files import WeightFile
+from logitpack.checkpoints.location import DEFAULT_HUB, Hub
 
+Mark = str | WeightFile  # identifies weights: a commit, a digest, or a file to digest on demand
 _PROBE = "A probe: 12 345, naïve  text\n\t中文 🙂"  # shows how a tokenizer normalises and splits
 
 
 @dataclass(frozen=True)
 class Origin:
     config: dict[str, Any]
-    marks: tuple[str | WeightFile, ...] = ()  # what identifies the weights
+    marks: tuple[Mark, ...] = ()
     generation_config: dict[str, Any] = field(default_factory=dict)
+    hub: Hub = DEFAULT_HUB  # for later updates from the hub
 
-    def opened(self, location: Location, *names: str) -> tuple["Origin", dict[str, Stored]]:
-        """With the first of the weight files `names`, and that file's tensors."""
-        files = find_weight_files(location, *names)
-        origin = self.marked(location.revision) if location.revision else self.marked(*files)
-        return origin, all_tensors(files)
-
-    def marked(self, *marks: str | WeightFile) -> "Origin":
+    def marked(self, *marks: Mark) -> "Origin":
         return replace(self, marks=(*self.marks, *marks))
 
     def changed(self) -> "Origin":

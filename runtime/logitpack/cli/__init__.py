@@ -5,7 +5,8 @@ import os
 import pkgutil
 import sys
 import warnings
-from importlib import import_module
+from importlib import import_module, metadata
+from typing import Annotated
 
 import typer
 
@@ -22,6 +23,7 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
+    app.callback()(_global_options)
     for module in pkgutil.iter_modules(commands.__path__):
         app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
     return app
@@ -37,6 +39,21 @@ def main() -> None:
         sys.exit(f"logitpack: {error}")
     except MemoryError:
         sys.exit("logitpack: the host ran out of memory; try a smaller --max-length or --dtype")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"logitpack {metadata.version('logitpack')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
+)
+
+
+def _global_options(version: Annotated[bool, _VERSION] = False) -> None:
+    """Typer reads the flags that come before a command from this signature."""
 
 
 def _show_notes_plainly() -> None:

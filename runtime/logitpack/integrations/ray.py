@@ -96,6 +96,7 @@ def _needs(
     model: str, options: dict[str, Any], cluster: dict[str, float]
 ) -> tuple[dict[str, float], dict[str, Any]]:
     """What one actor reserves, and `load`'s keywords with what that rests on made definite."""
+    from logitpack.checkpoints.location import Hub
     from logitpack.loading import plan
 
     if options.get("dp_degree", 1) not in (1, "auto"):
@@ -105,7 +106,8 @@ def _needs(
         options["backend"] = "neuron" if cluster.get("neuron_cores") else "torch"
     needs: dict[str, float] = {"CPU": 1}
     if options["backend"] == "neuron":
-        options["tp_degree"] = needs["neuron_cores"] = plan(model, **options).layout.tp_degree
+        layout = plan(model, hub=Hub(options.get("token")), **options).layout
+        options["tp_degree"] = needs["neuron_cores"] = layout.tp_degree
     elif options["backend"] == "torch-neuronx":
         needs["neuron_cores"] = 1
     elif options["backend"] == "torch":

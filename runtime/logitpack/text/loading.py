@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from logitpack.checkpoints.location import Location
+from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location, is_denial
 from logitpack.errors import InputError
 
 # Without any of these, transformers builds an empty tokenizer and does not complain.
@@ -16,32 +16,41 @@ _FILES = (
 )
 
 
-def load_tokenizer(given: Any, beside: Location | None) -> Any:
-    """`given` is a tokenizer, the name of one, or None for the one `beside` the weights, if any."""
+def load_tokenizer(
+    given: Any, *beside: Location, revision: str | None = None, hub: Hub = DEFAULT_HUB
+) -> Any:
+    """`given` is a tokenizer, the name of one at `revision`, or None for the first one `beside`."""
     if isinstance(given, str | os.PathLike):
-        tokenizer = _load(Location(given, None, None))
-        if tokenizer is None:
-            raise InputError(
+        location = Location(given, revision, None, hub)
+        if not _has_tokenizer(location):
+            raise location.missing(
                 f"{given} has no tokenizer files, such as tokenizer.json; check the name"
             )
-        return tokenizer
-    if given is not None and not (callable(given) and hasattr(given, "decode")):
+        return _load(location)
+    if given is None:
+        return next(map(_load, filter(_has_tokenizer, beside)), None)
+    if not (callable(given) and hasattr(given, "decode")):
         raise InputError(
             f"tokenizer must be a transformers tokenizer or its name, not {given!r:.60}"
         )
-    return _load(beside) if given is None and beside else given
+    return given
 
 
-def _load(location: Location) -> Any:
-    if not any(map(location.find, _FILES)):
-        return None
+def _has_tokenizer(location: Location) -> bool:
+    return any(map(location.find, _FILES))
+
+
+def _load(location: Location, **overrides: Any) -> Any:
     from transformers import AutoTokenizer
 
+    arguments = location.hub_arguments | overrides
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            location.folder or location.name, revision=location.revision, trust_remote_code=False
+            location.folder or location.name, trust_remote_code=False, **arguments
         )
     except Exception as error:  # the tokenizers library raises nothing finer
+        if is_denial(error) and not arguments["local_files_only"]:
+            return _load(location, local_files_only=True)
         cause = " ".join(str(error).split())
         raise InputError(
             f"the tokenizer of {location.name} failed to load ({cause:.300}); "

@@ -27,7 +27,7 @@ class Target(StrEnum):
 
 
 @app.command("compile")
-@load_flags(without=("backend", "dp_degree", "tokenizer", "adapter", "add_bos", "device"))
+@load_flags(without=("backend", "dp_degree", "tokenizer", "add_bos", "device"))
 def compile_model(
     model: ModelArgument,
     load_options: LoadOptions,

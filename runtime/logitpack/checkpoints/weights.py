@@ -1,0 +1,87 @@
+"""A model's or an adapter's tensors, from a folder, from the hub or drawn at random."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from logitpack.checkpoints.checkpoint import Checkpoint
+from logitpack.checkpoints.files import Stored, all_tensors, find_weight_files
+from logitpack.checkpoints.location import Location, Name
+from logitpack.checkpoints.lora import checked_config
+from logitpack.checkpoints.origin import Mark, Origin
+from logitpack.errors import InputError
+from logitpack.families import describe
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, Stored]
+    marks: tuple[Mark, ...]  # what identifies them in a fingerprint
+    lora_config: dict[str, Any] | None = None  # set if they are an adapter
+
+
+def read_model(location: Location) -> Weights:
+    files = find_weight_files(location, "model.safetensors", "pytorch_model.bin")
+    return Weights(all_tensors(files), (location.revision,) if location.revision else tuple(files))
+
+
+def warn_of_unused_adapter(location: Location) -> None:
+    if location.folder and location.find("adapter_config.json"):
+        message = f"the adapter in {location.name} is left out; adapter= applies it"
+        warnings.warn(message, stacklevel=4)
+
+
+def read_adapter(location: Location) -> Weights:
+    """An adapter is read at once, so that training may go on to overwrite its files."""
+    config = checked_config(location.read_json("adapter_config.json"))
+    files = find_weight_files(location, "adapter_model.safetensors", "adapter_model.bin")
+    tensors = {name: Stored.of(each.read().clone()) for name, each in all_tensors(files).items()}
+    marks = [location.revision] if location.revision else [file.digest() for file in files]
+    return Weights(tensors, (*marks, json.dumps(config, sort_keys=True)), config)
+
+
+def draw_model(config: Mapping[str, Any]) -> Weights:
+    """The weights that transformers' `from_config` draws from torch's global generator."""
+    import transformers
+
+    has_encoder = describe(config).architecture.encoder is not None
+    auto: Any = (
+        transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    )
+    settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    with torch.device("cpu"):
+        tensors = auto.from_config(settings, trust_remote_code=False).state_dict()
+    digest = hashlib.sha256()
+    for tensor in tensors.values():
+        digest.update(tensor.flatten().view(torch.uint8).numpy())
+    return Weights({name: Stored.of(each) for name, each in tensors.items()}, (digest.hexdigest(),))
+
+
+def read_update(origin: Origin, name: Name, revision: str | None) -> tuple[Weights, Origin]:
+    """The whole model or the adapter saved as `name`, and the origin of a model that takes it."""
+    location = Location(name, revision, None, origin.hub)
+    if location.find("config.json") is None and location.find("adapter_config.json"):
+        adapter = read_adapter(location)
+        return adapter, origin.marked(*adapter.marks)
+    warn_of_unused_adapter(location)
+    ours = describe(origin.config)
+    theirs = describe(location.read_json("config.json") or origin.config)
+    # Neither size changes a result by itself, and the tensors' shapes are checked for both.
+    differing = [
+        field
+        for field, value in vars(theirs.architecture).items()
+        if field not in ("vocab", "max_positions") and value != getattr(ours.architecture, field)
+    ]
+    if differing:
+        raise InputError(
+            f"the config.json of {location.name} describes another model (its "
+            f"{', '.join(differing)} differ), so new weights are not enough; use logitpack.load"
+        )
+    weights = read_model(location)
+    tensors = Checkpoint.of(theirs, weights.tensors).tensors()
+    return replace(weights, tensors=tensors), replace(origin, marks=weights.marks)
