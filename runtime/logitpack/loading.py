@@ -29,9 +29,9 @@ from logitpack.errors import InputError
 from logitpack.families import Family, describe
 from logitpack.model import Model
 from logitpack.running.replicas import placement
-from logitpack.text.codec import Codec
-from logitpack.text.inputs import Inputs
+from logitpack.text.codec import Inputs
 from logitpack.text.loading import load_tokenizer
+from logitpack.text.tokenizer import Tokenizer
 
 Name = str | os.PathLike[str]
 _log = logging.getLogger("logitpack")
@@ -215,7 +215,7 @@ class _Draft:
         architecture, layout = self.blueprint.architecture, self.blueprint.layout
         adapter = self.options.get("adapter")
         add_bos, has_encoder = self.options.get("add_bos"), architecture.encoder is not None
-        codec = None if tokenizer is None else Codec(tokenizer, add_bos, has_encoder)
+        codec = None if tokenizer is None else Tokenizer(tokenizer, add_bos, has_encoder)
         own = {key: getattr(tokenizer, key, None) for key in ("bos_token_id", "eos_token_id")}
         eos_ids = _ids("eos_token_id", generation, origin.config, own)
         declared = own if tokenizer is not None else origin.config
@@ -224,7 +224,7 @@ class _Draft:
             + _ids("bos_token_id", declared)
             + _ids("eos_token_id", declared)
         )
-        inputs = Inputs(architecture.vocab, codec, starts[0] if starts else None)
+        inputs = Inputs(architecture.vocab, codec, starts[0] if starts else None, layout.max_length)
 
         degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
         named = replace(self.blueprint, name=str(about["name"]))

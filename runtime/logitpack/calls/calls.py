@@ -16,7 +16,7 @@ from logitpack.running.readers import Predictions, Reader, Values
 from logitpack.running.streams import Prompt
 from logitpack.scheduling.batches import Request
 from logitpack.scheduling.plan import Ids
-from logitpack.text.inputs import Inputs
+from logitpack.text.codec import Inputs
 
 T = TypeVar("T")
 

@@ -159,12 +159,11 @@ class Completion:
             ids = self._prompt.tolist()
             entries.append((text.name(ids[0]), None, None))  # nothing predicts the first token
             entries += self._entries(self._echoed.result(), len(ids) - 1)
-            offsets += text.offsets(ids, echo)
+            offsets += text.prompt_offsets(self._body.prompt[self._index], ids)
         if new:
             entries += self._entries(new, len(new.token_ids))
-            offsets += (
-                len(echo) + at for at in text.offsets(new.token_ids.tolist(), new.text or "")
-            )
+            starts = text.answer_offsets(self._prompt, new.token_ids.tolist(), new.text or "")
+            offsets += (len(echo) + at for at in starts)
         return {
             "tokens": [entry[0] for entry in entries],
             "token_logprobs": [entry[1] for entry in entries],
@@ -184,7 +183,6 @@ class Completion:
         for token, logprob, ids, values in zip(
             tokens, logprobs, top_ids, top_logprobs, strict=False
         ):
-            top: dict[str, float] = {}
-            for each, value in zip([*ids, token], [*values, logprob], strict=True):
-                top.setdefault(name(each), value)  # of tokens that read alike, the best stays
+            top = {name(int(each)): value for each, value in zip(ids, values, strict=True)}
+            top.setdefault(name(token), logprob)
             yield name(token), logprob, top

@@ -1,75 +1,70 @@
 """Prompts to ids, and tokens to the strings that replies hold."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+
+import numpy as np
 
 from logitpack.errors import InputError
 from logitpack.model import Model
 from logitpack.scheduling.plan import Ids
-from logitpack.text.codec import Codec, StopStrings
+from logitpack.text.detokenizer import Detokenizer, detokenize
 from logitpack.text.inputs import Inputs
+from logitpack.text.offsets import token_spans
+from logitpack.text.tokenizer import Tokenizer
 
 Prompt = str | list[int]
-_PARTIAL = "\N{REPLACEMENT CHARACTER}"  # how part of a character decodes
-_LONGEST_RUN = 16  # tokens to wait for a character's end
 
 
 class Text:
     """It follows the model's own rules. Without a tokenizer, all text is empty."""
 
     def __init__(self, model: Model) -> None:
-        tokenizer = model.tokenizer
-        self._codec, self._anchor, self._special = None, [], set()
+        hf, self._tokenizer = model.tokenizer, None
         starts = [model.config.get("bos_token_id"), *model.info["eos_token_ids"]]
-        if tokenizer is not None:
-            self._codec = Codec(tokenizer, model.info["add_bos"], model.is_encoder_decoder)
-            (self._anchor,) = self._codec.plain(["a"])
-            self._special = set(tokenizer.all_special_ids)
-            starts = [*self._codec.opening, tokenizer.bos_token_id, tokenizer.eos_token_id]
+        if hf is not None:
+            self._tokenizer = Tokenizer(hf, model.info["add_bos"], model.is_encoder_decoder)
+            starts = [*self._tokenizer.opening, hf.bos_token_id, hf.eos_token_id]
         start = next((each for each in starts if each is not None), None)
-        self._inputs = Inputs(model.vocab_size, self._codec, start)
-        self._piece = functools.lru_cache(maxsize=2 * model.vocab_size)(self._decode_midway)
+        self._inputs = Inputs(model.vocab_size, self._tokenizer, start, model.max_length)
 
     @property
-    def codec(self) -> Codec:
-        if self._codec is None:
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
             raise InputError("this model has no tokenizer; send ids, or serve it with --tokenizer")
-        return self._codec
+        return self._tokenizer
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
-        return self._inputs.contexts(list(prompts))
+        return self._inputs.contexts(list(prompts), truncate=False)
 
     def check(self, ids: list[int]) -> None:
         self._inputs.ids(ids, "tokens")
 
     def decode(self, ids: list[int]) -> str:
-        return self._codec.decode(ids) if self._codec else ""
+        return detokenize(self._tokenizer, ids)[0] if self._tokenizer else ""
 
     def continuation(self, prompt: Ids, token: int, stop: list[str]) -> tuple[str, bool]:
         """What one token adds to a prompt, up to any stop string, and whether it met one."""
-        text = self._codec.decode_after(prompt.tolist(), [token]) if self._codec else ""
-        kept = StopStrings(self.codec, stop).cut(text) if stop else text
-        return kept, kept != text
+        if self._tokenizer is None and not stop:
+            return "", False
+        detokenizer = Detokenizer(self.tokenizer, prompt, stop)
+        return detokenizer.add(token) + detokenizer.flush(), detokenizer.stopped
 
     def name(self, token: int) -> str:
-        """Tokens that are no text by themselves would all look alike, so they go by their ids."""
-        piece = self._piece(token)
-        return piece if piece and _PARTIAL not in piece else f"token_id:{token}"
+        return self._tokenizer.token_name(token) if self._tokenizer else f"token_id:{token}"
 
-    def offsets(self, ids: list[int], text: str) -> Iterator[int]:
-        """The character of `text` at which each token starts."""
-        start, within = 0, 0
-        run: list[int] = []  # tokens since the last whole character, which ended at `start`
-        for token in ids:
-            yield min(start + within, len(text))
-            run.append(token)
-            piece = self._piece(*run)
-            if piece.endswith(_PARTIAL) and len(run) < _LONGEST_RUN:
-                within = len(piece) - 1
-                continue
-            if not text.startswith(piece, start):  # the tokenizer added a BOS, or a first space
-                piece = "" if token in self._special else piece.removeprefix(" ")
-            start, within, run = start + len(piece), 0, []
+    def prompt_offsets(self, prompt: Prompt, ids: list[int]) -> list[int]:
+        """The character of the echoed prompt at which each of its `ids` starts."""
+        if self._tokenizer is None or not prompt:
+            return [0] * len(ids)
+        if not isinstance(prompt, str):
+            return detokenize(self._tokenizer, ids)[1]
+        starts, ends = token_spans(self._tokenizer, prompt).T
+        # Some tokenizers leave a token's leading space out of its offsets.
+        starts = np.minimum(starts, np.append(0, ends)[:-1])
+        return [0] * (len(ids) - len(starts)) + list(starts.tolist())
 
-    def _decode_midway(self, *ids: int) -> str:
-        return self._codec.decode_after(self._anchor, ids) if self._codec else ""
+    def answer_offsets(self, prompt: Ids, ids: list[int], text: str) -> list[int]:
+        """The character of `text`, which `ids` added to a prompt, at which each of them starts."""
+        if self._tokenizer is None:
+            return [0] * len(ids)
+        return [min(at, len(text)) for at in detokenize(self._tokenizer, ids, prompt)[1]]

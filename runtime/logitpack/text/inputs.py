@@ -1,7 +1,8 @@
-"""Turns what callers pass, text or ids, into checked ids."""
+"""Turns what callers pass (text, chats or ids) into checked ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,32 +12,55 @@ from numpy.typing import NDArray
 from logitpack.arguments import each_request
 from logitpack.errors import InputError
 from logitpack.scheduling.plan import Ids
-from logitpack.text.codec import Codec
+from logitpack.text import chat
+from logitpack.text.chunking import CHUNK_CHARS, Chunker, Tail, enough_chars
+from logitpack.text.continuations import Continuation, after_ids, decoded_tail, split
+from logitpack.text.offsets import LazyOffsets, Offsets
+from logitpack.text.reading import (
+    Context,
+    Reader,
+    Rest,
+    Text,
+    checked_ids,
+    empty_continuation,
+    required,
+)
+from logitpack.text.tokenizer import Tokenizer
 
-Input = str | Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+Input = str | chat.Chat | Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+_NO_TAIL = Tail("", [], 0, is_whole=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    context: Ids  # Pairs with an equal context share this array.
+    continuation: Ids
+    offsets: Offsets | None  # None if the continuation was given as ids.
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    context: Ids  # The one token before `ids`: the start token, or a chat's own first token.
+    ids: Ids
+    offsets: Offsets | None  # Of the scored tokens. None if the document was given as ids.
+    scored: NDArray[np.bool_] | None = None  # For a chat, which of `ids` are the assistant's.
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """Text far over `max_length` is refused or cut here, so that it is never tokenised whole.
+
+    The caller applies its exact limit to the ids. A context of text keeps its last
+    `max_length + 1` tokens: one more than any caller keeps, so the caller sees that it truncates.
+    """
+
     vocab: int
-    codec: Codec | None
-    start_id: int | None  # stands for an empty context: the BOS, else the EOS
+    tokenizer: Tokenizer | None
+    start_id: int | None  # This stands for an empty context: the BOS, or else the EOS.
+    max_length: int
 
     def ids(self, given: Any, name: str = "it") -> Ids:
-        try:
-            array = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
-        except (RuntimeError, TypeError, ValueError):
-            array = np.asarray(None)
-        has_flags = isinstance(given, list | tuple) and bool in map(type, given)
-        if array.ndim != 1 or has_flags or (array.size and array.dtype.kind not in "iu"):
-            raise InputError(f"{name} must be text or a flat list of token ids, not {given!r:.60}")
-        if array.size and array.astype(np.uint64).max() >= self.vocab:  # negative ids wrap
-            stray = array[(array < 0) | (array >= self.vocab)][0]
-            raise InputError(
-                f"{name} has token id {stray}, but this model's ids are 0 to {self.vocab - 1}; "
-                "use the model's own tokenizer"
-            )
-        return array.astype(np.int32)
+        return checked_ids(given, self.vocab, name)
 
     def start(self) -> Ids:
         if self.start_id is None or not 0 <= self.start_id < self.vocab:
@@ -44,82 +68,174 @@ class Inputs:
         return np.array([self.start_id], np.int32)
 
     def sequences(self, items: list[Any]) -> list[Ids]:
-        """Text is framed as a context."""
-        return each_request(
-            self.ids, self._encoded(each_request(self._checked, items), framed=True)
+        """Inputs that must fit whole. Text gets its special tokens, and a chat is a prompt."""
+        return self._sequences(items, truncate=False)
+
+    def contexts(self, items: list[Any], truncate: bool = True) -> list[Ids]:
+        """Prompts, which are never empty. Unless `truncate` is set, they must fit whole."""
+        return each_request(self._or_start, self._sequences(items, truncate))
+
+    def documents(self, items: list[Any]) -> list[Document]:
+        sources = each_request(
+            partial(Reader(self.vocab, self.tokenizer).read, prompt=False), items
         )
+        encoded = self._encode([each.text for each in sources if isinstance(each, Text)], False)
 
-    def contexts(self, items: list[Any]) -> list[Ids]:
-        return each_request(self._or_start, self.sequences(items))
+        def document(index: int) -> Document:
+            source = sources[index]
+            if not isinstance(source, Text):
+                return Document(self.start(), source, None)
+            text, ids = next(encoded)
+            array, tokenizer = self._array(ids), required(self.tokenizer)
+            if source.is_chat:
+                scored, spans = chat.assistant_tokens(tokenizer, items[index], text, ids)
+                if not ids or scored[0]:
+                    return Document(self.start(), array, partial(np.array, spans), scored)
+                return Document(array[:1], array[1:], partial(np.array, spans), scored[1:])
+            if ids[:1] == [self.start_id]:  # The start token comes first anyway.
+                array = array[1:]
+            offsets = LazyOffsets(tokenizer, "", text, len(array), 0, len(text))
+            return Document(self.start(), array, offsets)
 
-    def documents(self, items: list[Any]) -> list[Ids]:
-        """The start token is the first context, so text that spells it out loses it."""
-        encoded = self._encoded(each_request(self._checked, items), framed=False)
-        for index, item in enumerate(items):
-            if isinstance(item, str) and encoded[index][:1] == [self.start_id]:
-                encoded[index] = encoded[index][1:]
-        return each_request(self.ids, encoded)
+        return each_request(document, range(len(items)))
 
-    def pairs(self, items: list[Any]) -> list[tuple[Ids, Ids]]:
-        pairs = each_request(self._checked_pair, items)
-        texts = [i for i, (a, b) in enumerate(pairs) if isinstance(a, str) and isinstance(b, str)]
-        if texts and self.codec:
-            for index, (context, rest) in zip(
-                texts, self.codec.pairs([pairs[i] for i in texts]), strict=True
-            ):
-                if not context and len(rest) > 1 and rest[0] == self.start_id:  # spelled out
-                    context, rest = rest[:1], rest[1:]
-                pairs[index] = self.codec.framed(context), rest
-        contexts = self._encoded([context for context, _ in pairs], framed=True)
-        continuations = self._encoded([continuation for _, continuation in pairs], framed=False)
-        given = (continuation for _, continuation in pairs)
-        return each_request(self._pair_ids, zip(contexts, continuations, given, strict=True))
+    def pairs(self, items: list[Any]) -> list[Pair]:
+        reader = Reader(self.vocab, self.tokenizer)
 
-    def _encoded(self, items: list[Any], framed: bool) -> list[Any]:
-        if self.codec is None:
-            return items
-        encoded = self.codec.plain([item for item in items if isinstance(item, str)])
-        ids = map(self.codec.framed, encoded) if framed else iter(encoded)
-        return [next(ids) if isinstance(item, str) else item for item in items]
-
-    def _checked(self, item: Any) -> Any:
-        if isinstance(item, str):
-            if self.codec is None:
-                raise InputError(
-                    "this model has no tokenizer; pass ids, or load it with tokenizer="
+        def read(item: Any) -> tuple[Context, Rest | Ids]:
+            context, rest = reader.read_pair(item)
+            if isinstance(rest, Rest):
+                self._refuse_long(
+                    rest.text, "the continuation", "raise that, or use score_documents"
                 )
-            try:
-                item.encode()
-            except UnicodeEncodeError as error:
-                raise InputError(
-                    f"the text has half of a surrogate pair at character {error.start}; "
-                    "decode its source as what it is, or remove that character"
-                ) from None
-        return item
+            return context, rest
 
-    def _checked_pair(self, item: Any) -> tuple[Any, Any]:
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise InputError(
-                f"expected a list of (context, continuation) pairs, but got {item!r:.60}"
+        pairs = each_request(read, items)
+        texts = {c: c.source.text for c, _ in pairs if isinstance(c.source, Text)}
+        encoded = dict(zip(texts, self._encode(list(texts.values()), True), strict=True))
+        before_text = dict.fromkeys(context for context, rest in pairs if isinstance(rest, Rest))
+        tails = {context: self._tail(context, encoded.get(context)) for context in before_text}
+        joined = (tails[c].text + rest.text for c, rest in pairs if isinstance(rest, Rest))
+        wholes = self.tokenizer.encode_each(joined) if self.tokenizer else iter(())
+        arrays: dict[tuple[Context, int], Ids] = {}
+
+        def context_ids(context: Context, dropped: int) -> Ids:
+            if (context, dropped) not in arrays:
+                if isinstance(source := context.source, Text):
+                    ids = encoded[context][1]
+                    source = self._framed(source, ids[: len(ids) - dropped], True, "the context")
+                arrays[context, dropped] = self._or_start(source)
+            return arrays[context, dropped]
+
+        def pair(each: tuple[Context, Rest | Ids]) -> Pair:
+            context, rest = each
+            if not isinstance(rest, Rest):
+                return Pair(context_ids(context, 0), rest, None)
+            own = encoded.get(context)
+            ids, before, dropped = self._continue(context, own, tails[context], rest, next(wholes))
+            if own and len(own[1]) == dropped and len(ids) > 1 and ids[0] == self.start_id:
+                ids = ids[1:]  # The text spells out the token that stands for its empty context.
+            if not ids:
+                raise empty_continuation()
+            offsets = LazyOffsets(
+                required(self.tokenizer), before, rest.text, len(ids), rest.origin, rest.length
             )
-        context, continuation = map(self._checked, item)
-        if isinstance(continuation, str) and not continuation:  # before white space can move in
-            raise _empty_continuation()
-        return context, continuation
+            return Pair(
+                context_ids(context, dropped), self._array(ids, "the continuation"), offsets
+            )
 
-    def _pair_ids(self, pair: tuple[Any, Any, Any]) -> tuple[Ids, Ids]:
-        """The last of the three is still text only where the context came as ids."""
-        context, rest, text = self.ids(pair[0], "the context"), *pair[1:]
-        if isinstance(text, str) and self.codec and context.tolist() not in ([], [self.start_id]):
-            rest = self.codec.following(context.tolist(), text, rest)
-        continuation = self.ids(rest, "the continuation")
-        if not len(continuation):
-            raise _empty_continuation()
-        return self._or_start(context), continuation
+        return each_request(pair, pairs)
+
+    @cached_property
+    def _chunker(self) -> Chunker:
+        return Chunker(required(self.tokenizer))
+
+    def _sequences(self, items: list[Any], truncate: bool) -> list[Ids]:
+        reader = Reader(self.vocab, self.tokenizer)
+
+        def read(item: Any) -> Text | Ids:
+            source = reader.read(item)
+            if isinstance(source, Text) and not truncate:
+                remedy = "shorten it, or load the model with a larger max_length"
+                self._refuse_long(source.text, "it", remedy)
+            return source
+
+        sources = each_request(read, items)
+        texts = list(dict.fromkeys(each.text for each in sources if isinstance(each, Text)))
+        encoded = dict(zip(texts, self._encode(texts, truncate), strict=True))
+
+        def sequence(source: Text | Ids) -> Ids:
+            if isinstance(source, Text):
+                return self._framed(source, encoded[source.text][1], truncate, "it")
+            return source
+
+        return each_request(sequence, sources)
+
+    def _encode(self, texts: list[str], truncate: bool) -> Iterator[tuple[str, list[int]]]:
+        """Each text with its ids. With `truncate`, a long text gives way to enough of its end."""
+        if not texts:
+            return
+        keep = self.max_length + 1
+        limit = min(enough_chars(keep), CHUNK_CHARS) if truncate else CHUNK_CHARS
+        short = required(self.tokenizer).encode_each(text for text in texts if len(text) <= limit)
+        for text in texts:
+            if len(text) <= limit:
+                yield text, next(short)
+            else:
+                yield (
+                    self._chunker.last(text, keep)
+                    if truncate
+                    else (text, self._chunker.encode(text))
+                )
+
+    def _tail(self, context: Context, encoded: tuple[str, list[int]] | None) -> Tail:
+        """The part of a context that bears on how the text after it is tokenised."""
+        tokenizer, source = required(self.tokenizer), context.source
+        if tokenizer.for_encoder:
+            return _NO_TAIL
+        if encoded:
+            return self._chunker.tail(*encoded)
+        assert not isinstance(source, Text)
+        is_empty = source[:2].tolist() in ([], [self.start_id])
+        return _NO_TAIL if is_empty else decoded_tail(tokenizer, source)
+
+    def _continue(
+        self,
+        context: Context,
+        encoded: tuple[str, list[int]] | None,
+        tail: Tail,
+        rest: Rest,
+        whole: list[int],
+    ) -> Continuation:
+        """`whole` holds the ids of the context's tail and the rest, tokenised as one text."""
+        tokenizer = required(self.tokenizer)
+        if tail is _NO_TAIL:
+            return Continuation(whole, "")
+        is_chat = isinstance(context.source, Text) and context.source.is_chat
+        if not encoded or (is_chat and not rest.is_turn):  # A model generates after these very ids.
+            return after_ids(tokenizer, tail, rest.text, whole)
+        if not tail.leads_into(whole):
+            tail = Tail(*encoded, 0, is_whole=True)
+            whole = tokenizer.encode(tail.text + rest.text)
+        return split(tokenizer, tail, rest.text, whole, apart=not rest.is_turn)
+
+    def _framed(self, source: Text, ids: list[int], truncate: bool, name: str) -> Ids:
+        """A chat gets no BOS, since its template writes one if the model was trained with it."""
+        tokenizer = required(self.tokenizer)
+        if tokenizer.for_encoder or not source.is_chat:
+            ids = tokenizer.add_special_tokens(ids)
+        return self._array(ids[-self.max_length - 1 :] if truncate else ids, name)
+
+    def _refuse_long(self, text: str, name: str, remedy: str) -> None:
+        if self._chunker.far_exceeds(text, self.max_length + 1):
+            raise InputError(
+                f"{name} has {len(text):,} characters and more than {self.max_length} tokens, "
+                f"but max_length is {self.max_length}; {remedy}"
+            )
+
+    def _array(self, ids: list[int], name: str = "it") -> Ids:
+        """A tokenizer's ids need only a check of the largest, which is quicker than `ids`."""
+        return np.array(ids, np.int32) if max(ids, default=0) < self.vocab else self.ids(ids, name)
 
     def _or_start(self, ids: Ids) -> Ids:
         return ids if len(ids) else self.start()
-
-
-def _empty_continuation() -> InputError:
-    return InputError("the continuation has no tokens, so there is nothing to score; give it some")

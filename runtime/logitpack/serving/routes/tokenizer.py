@@ -8,6 +8,7 @@ from pydantic import Field
 
 from logitpack.serving.bodies import Body
 from logitpack.serving.service import Serving
+from logitpack.text.chunking import Chunker
 
 router = APIRouter()
 
@@ -25,7 +26,7 @@ class DetokenizeBody(Body):
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(service: Serving) -> dict[str, Any]:
-    tokenizer = service.text.codec.tokenizer
+    tokenizer = service.text.tokenizer.hf
     template = tokenizer.chat_template
     special = {name: getattr(tokenizer, name) for name in ("eos_token", "bos_token", "pad_token")}
     default = template.get("default") if isinstance(template, dict) else template
@@ -34,14 +35,14 @@ async def tokenizer_info(service: Serving) -> dict[str, Any]:
 
 @router.post("/tokenize")
 async def tokenize(request: Request, service: Serving) -> dict[str, Any]:
-    body, codec = await service.read(request, TokenizeBody), service.text.codec
-    (plain,) = await asyncio.to_thread(codec.plain, [body.prompt])
-    ids = codec.framed(plain) if body.add_special_tokens else plain
+    body, tokenizer = await service.read(request, TokenizeBody), service.text.tokenizer
+    plain = await asyncio.to_thread(Chunker(tokenizer).encode, body.prompt)
+    ids = tokenizer.add_special_tokens(plain) if body.add_special_tokens else plain
     return {"tokens": ids, "count": len(ids), "max_model_len": service.model.max_length}
 
 
 @router.post("/detokenize")
 async def detokenize(request: Request, service: Serving) -> dict[str, Any]:
-    body, codec = await service.read(request, DetokenizeBody), service.text.codec
+    body, tokenizer = await service.read(request, DetokenizeBody), service.text.tokenizer
     service.text.check(body.tokens)
-    return {"prompt": await asyncio.to_thread(codec.decode, body.tokens)}
+    return {"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens)}

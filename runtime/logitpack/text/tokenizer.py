@@ -1,0 +1,172 @@
+"""A transformers tokenizer, with the rules for special tokens and what each token stands for."""
+
+import pickle
+import re
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+from logitpack.errors import InputError
+
+# The methods through which a subclass can change how a list of texts is encoded.
+_ENCODERS = ("__call__", "_call_one", "batch_encode_plus", "_batch_encode_plus", "_encode_plus")
+_BATCH_CHARS = 2**20  # The Rust library needs over 100 bytes for each character of a batch.
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+# Byte-level BPE spells the bytes that are not printable with the characters from U+0100 on.
+_UNPRINTABLE = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # Invalid UTF-8 decodes as this.
+_resetting = threading.Lock()
+
+
+class Tokenizer:
+    """Wraps `hf`, a transformers tokenizer. Several threads may use it at once."""
+
+    def __init__(self, hf: Any, add_bos: bool | None, for_encoder: bool) -> None:
+        self.hf, self.for_encoder, self._add_bos = hf, for_encoder, add_bos
+        owners = {getattr(getattr(hf, name, None), "__module__", None) for name in _ENCODERS}
+        is_stock = all(not each or each.startswith("transformers.tokenization_") for each in owners)
+        core = getattr(hf, "backend_tokenizer", None)
+        # The Rust tokenizer, if calling it directly gives the same ids as calling `hf`.
+        self.core: Any = core if is_stock and hasattr(core, "encode_batch_fast") else None
+        # Ordinary text. A token that is decoded after it keeps its leading space.
+        self.anchor = plain = self.encode("a")
+        full = hf("a")["input_ids"]
+        start = next((i for i in range(len(full)) if full[i : i + len(plain)] == plain), 0)
+        self.opening: list[int] = full[:start]
+        self.closing: list[int] = full[start + len(plain) :] if for_encoder else []
+        if add_bos is False:
+            self.opening = []
+        elif add_bos and not self.opening:
+            if hf.bos_token_id is None:
+                raise InputError("add_bos is set, but this tokenizer has no BOS; leave it out")
+            self.opening = [hf.bos_token_id]
+        self._raw_bytes: dict[int, bytes | None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Replicas receive it with each request, so it is pickled once and rebuilt once."""
+        return _unpickle, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps((type(self), self.hf, self._add_bos, self.for_encoder))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with no special tokens added."""
+        return self._encode_batch([text])[0]
+
+    def encode_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        """`encode` for many texts, in parallel batches of bounded size."""
+        batch, size = list[str](), 0
+        for text in texts:
+            batch.append(text)
+            size += len(text) + 16  # An encoding has a fixed cost too.
+            if size >= _BATCH_CHARS:
+                yield from self._encode_batch(batch)
+                batch, size = [], 0
+        if batch:
+            yield from self._encode_batch(batch)
+
+    def offset_mapping(self, text: str) -> list[tuple[int, int]]:
+        """The characters of each token of `encode(text)`. Only a fast tokenizer knows them."""
+        self._reset()
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        return list(self.hf(text, **options)["offset_mapping"])
+
+    def add_special_tokens(self, ids: list[int]) -> list[int]:
+        """Add the tokens that open and close a context, unless `ids` has them already."""
+        opening = [] if ids[: len(self.opening)] == self.opening else self.opening
+        closing = [] if ids[len(ids) - len(self.closing) :] == self.closing else self.closing
+        return opening + ids + closing
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self.hf.decode(list(ids), clean_up_tokenization_spaces=False)
+        return text
+
+    def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add to `before`, which must hold whole characters."""
+        start, whole = self.decode(before), self.decode([*before, *ids])
+        return whole[len(start) :] if whole.startswith(start) else self.decode(ids)
+
+    @cached_property
+    def added_tokens(self) -> dict[int, Any]:
+        return dict(getattr(self.hf, "added_tokens_decoder", {}))
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        marked = (token for token, added in self.added_tokens.items() if added.special)
+        return frozenset([*self.hf.all_special_ids, *marked])
+
+    def raw_bytes(self, token: int) -> bytes | None:
+        """The bytes of a byte-fallback token, or of a token that holds part of a character.
+
+        A token that is text gives None. An id that the tokenizer lacks gives no bytes: many models
+        pad their vocabulary with such ids.
+        """
+        if token not in self._raw_bytes:
+            self._raw_bytes[token] = self._find_raw_bytes(token)
+        return self._raw_bytes[token]
+
+    def token_bytes(self, token: int) -> bytes:
+        """The UTF-8 bytes that a token stands for in the middle of a text."""
+        raw = self.raw_bytes(token)
+        return self.decode_after(self.anchor, [token]).encode() if raw is None else raw
+
+    def token_name(self, token: int) -> str:
+        """A token's text, or "token_id:N" if it is not whole characters or another has that text.
+
+        Distinct tokens have distinct names. The first call decodes the whole vocabulary.
+        """
+        return self._names.get(token) or f"token_id:{token}"
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        owners: dict[str, int] = {}
+        # A byte-fallback token comes last, so it is named by its text only if no other token is.
+        for token in sorted(
+            self.hf.get_vocab().values(), key=lambda t: (bool(self.raw_bytes(t)), t)
+        ):
+            owners.setdefault(self.token_bytes(token).decode(errors="replace"), token)
+        return {
+            token: text
+            for text, token in owners.items()
+            if REPLACEMENT not in text and not text.startswith("token_id:")
+        }
+
+    def _find_raw_bytes(self, token: int) -> bytes | None:
+        try:
+            spelling = self.hf.convert_ids_to_tokens(token)
+        except LookupError:
+            spelling = None
+        if spelling is None:
+            return b""
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return None if self.decode([token]) == spelling else bytes.fromhex(byte[1])
+        try:
+            raw = spelling.translate(_UNPRINTABLE).encode("latin-1")
+        except UnicodeEncodeError:
+            return None
+        lossy = raw.decode(errors="replace"), raw.decode(errors="ignore")
+        return raw if lossy[0] != lossy[1] and self.decode([token]) in lossy else None
+
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        self._reset()
+        if self.core:  # This leaves out the offsets, which take a third of the time.
+            encoded = self.core.encode_batch_fast(texts, add_special_tokens=False)
+            return [each.ids for each in encoded]
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return list(self.hf(texts, **options)["input_ids"])
+
+    def _reset(self) -> None:
+        """Undo the truncation or padding that a user's own call leaves on a fast tokenizer."""
+        core = getattr(self.hf, "backend_tokenizer", None)
+        splits = getattr(self.hf, "split_special_tokens", False)
+        if core and (core.truncation or core.padding or core.encode_special_tokens != splits):
+            with _resetting:  # A second reset would fail while the first thread is encoding.
+                self.hf("", verbose=False)
+
+
+@lru_cache(maxsize=4)
+def _unpickle(pickled: bytes) -> Any:
+    kind, *arguments = pickle.loads(pickled)
+    return kind(*arguments)

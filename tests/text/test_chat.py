@@ -1,0 +1,124 @@
+import copy
+import pickle
+
+import pytest
+
+from logitpack import InputError
+from logitpack.text.inputs import Inputs
+from logitpack.text.tokenizer import Tokenizer
+from tests.support.tokenizers import CHAT_TEMPLATE, decode, each_kind, inputs_for, make
+
+ROLES = ("user", "assistant") * 2
+CHAT = [
+    {"role": role, "content": content}
+    for role, content in zip(ROLES, ["the cat", "cat sat", "then", "ok the"], strict=True)
+]
+OPENING = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+
+
+def with_template(template, kind="llama3"):
+    tokenizer = copy.deepcopy(make(kind))
+    tokenizer.chat_template = template
+    return Inputs(len(tokenizer), Tokenizer(tokenizer, None, False), 1, 512)
+
+
+def template_ids(tokenizer, chat, **options):
+    return tokenizer.apply_chat_template(chat, return_dict=True, **options)["input_ids"]
+
+
+@each_kind
+def test_a_prompt_has_the_ids_that_transformers_gives_it(kind):
+    given, expected = (
+        inputs_for(kind),
+        template_ids(make(kind), CHAT[:3], add_generation_prompt=True),
+    )
+    (pair,) = given.pairs([(CHAT[:3], "cat sat")])
+    for ids in (*given.contexts([CHAT[:3]]), *given.sequences([CHAT[:3]]), pair.context):
+        assert ids.tolist() == expected
+    assert decode(kind, [*expected, *pair.continuation]) == decode(kind, expected) + "cat sat"
+
+
+@each_kind
+def test_a_turn_and_a_document_have_the_ids_of_the_whole_chat(kind):
+    given, expected = inputs_for(kind), template_ids(make(kind), CHAT)
+    first, last = given.pairs([(CHAT[:1], CHAT[1:2]), (CHAT[:3], CHAT[3:])])
+    assert [*last.context, *last.continuation] == expected
+    assert "".join(decode(kind, last.continuation).split()) == "okthe<|end|>"
+    (document,) = given.documents([CHAT])
+    assert [*document.context, *document.ids] == expected
+    assert document.ids[document.scored].tolist() == [*first.continuation, *last.continuation]
+    offsets = pickle.loads(pickle.dumps(document.offsets))().tolist()
+    assert offsets == first.offsets().tolist() + last.offsets().tolist()
+    assert (offsets[0][0], offsets[-1]) == (0, [6, 6])
+
+
+def test_a_template_that_writes_a_bos_gets_no_second():
+    given = with_template("{{ bos_token }}" + CHAT_TEMPLATE)
+    (pair,), (document,) = given.pairs([(CHAT[:1], CHAT[1:2])]), given.documents([CHAT])
+    for ids in (*given.contexts([CHAT[:1]]), pair.context, [*document.context, *document.ids]):
+        assert [index for index, token in enumerate(ids) if token == 1] == [0]
+
+
+@pytest.mark.parametrize(
+    ("template", "turns"),
+    [
+        pytest.param(
+            "{% for m in messages %}{% if m.role == 'user' %}[Q] {{ m.content }} [A]"
+            "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}",
+            [" cat sat</s>", " ok the</s>"],
+            id="no header",
+        ),
+        pytest.param(
+            "{% for m in messages %}<|start|>{{ m.role }}\n"
+            "{% if loop.last and m.role == 'assistant' %}(thought){% endif %}"
+            "{{ m.content }}<|end|>\n{% endfor %}" + OPENING,
+            ["cat sat<|end|>\n", "(thought)ok the<|end|>\n"],
+            id="reasoning in the last turn only",
+        ),
+        pytest.param(
+            CHAT_TEMPLATE + "{% if add_generation_prompt %}(think){% endif %}",
+            ["cat sat<|end|>\n", "ok the<|end|>\n"],
+            id="a prompt that no turn starts with",
+        ),
+        pytest.param(
+            CHAT_TEMPLATE + "{% if not add_generation_prompt %}</s>{% endif %}",
+            ["cat sat<|end|>\n", "ok the<|end|>\n</s>"],
+            id="an EOS after the last turn",
+        ),
+    ],
+)
+def test_turns_are_found_whatever_the_template_does_around_them(template, turns):
+    given = with_template(template)
+    (document,), (pair,) = given.documents([CHAT]), given.pairs([(CHAT[:3], CHAT[3:])])
+    assert decode("llama3", document.ids[document.scored]) == "".join(turns)
+    assert decode("llama3", pair.continuation) == turns[1]
+
+
+@pytest.mark.parametrize(
+    ("pair", "message"),
+    [
+        (([{"content": "a"}], "a"), "message 0 must be like"),
+        (([CHAT[0], "a"], "a"), "message 1 must be like"),
+        (([{"role": "user", "content": 5}], "a"), '"content" of message 0 must be text'),
+        (([{"role": "user", "content": "\ud800"}], "a"), "surrogate"),
+        ((CHAT[0], "a"), "the context is a dict"),
+        (CHAT[:2], r"expected a list of \(context, continuation\) pairs"),
+        (("a", CHAT[1:2]), "needs a chat as its context"),
+        ((CHAT[:1], CHAT[1:]), "use score_documents"),
+        ((CHAT[:1], ""), "no tokens"),
+    ],
+)
+def test_malformed_chats_are_named(pair, message):
+    with pytest.raises(InputError, match=f"request 1: .*{message}"):
+        inputs_for("gpt2").pairs([("a", "a"), pair])
+
+
+def test_a_chat_needs_a_template_that_takes_it_and_a_turn_to_score():
+    with pytest.raises(InputError, match="no chat template"):
+        with_template(None).contexts([CHAT])
+    with pytest.raises(InputError, match=r"refused these messages \(roles must alternate"):
+        with_template("{{ raise_exception('roles must alternate') }}").contexts([CHAT])
+    with pytest.raises(InputError, match="no tokenizer"):
+        Inputs(10, None, 1, 8).contexts([CHAT])
+    with pytest.raises(InputError, match='no "assistant" message'):
+        inputs_for("gpt2").documents([CHAT[:1]])
