@@ -1,4 +1,8 @@
-"""From graphs to programs, through the manifest, the store and only then the compiler."""
+"""Turns graphs into programs, compiling only what the cache lacks.
+
+A graph is looked up by name in the model's manifest. Failing that, it is lowered and looked up by
+its HLO, which also finds what another release compiled. Only then is the compiler run.
+"""
 
 import logging
 import os
@@ -8,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -54,34 +58,67 @@ class Builder:
         self._counting = threading.Lock()
 
     def build(self, graphs: Sequence[Graph]) -> list[Program]:
-        programs = self._recall(graphs)
+        programs = self._from_manifests(graphs)
         missing = [graph for graph in graphs if graph.name not in programs]
-        if missing and self._compiler and self._compiler.version is None:
-            raise self._refusal(missing[0].name, self._compiler.absence)
+        versions = self._usable_versions() if missing else []
+        if missing and not versions:  # Nothing could be found, so spare the time of lowering.
+            raise self._refusal(missing[0].name)
 
-        sharers: dict[str, list[tuple[Graph, Program]]] = {}  # by the key of their binary
+        by_hlo: dict[bytes, list[tuple[Graph, Program]]] = {}
         for graph in missing:
             lowered = lower(graph)
-            sharers.setdefault(self._binary_key(lowered.code), []).append((graph, lowered))
+            by_hlo.setdefault(lowered.code, []).append((graph, lowered))
 
-        def finish(key: str, code: bytes) -> None:
-            records = {each.name: _record(graph, each, key) for graph, each in sharers[key]}
-            replace(self._wanted, graphs=records).save(self.store)
-            programs.update({each.name: replace(each, code=code) for _, each in sharers[key]})
+        def finish(hlo: bytes, code: bytes, version: str | None, reused: bool = False) -> None:
+            key = self._binary_key(hlo, version)
+            records = {each.name: _record(graph, each, key) for graph, each in by_hlo[hlo]}
+            manifest = replace(self._wanted, graphs=records, compiler_version=version)
+            manifest.save(self.store, optional=reused)
+            programs.update({each.name: replace(each, code=code) for _, each in by_hlo[hlo]})
+            self.compiler_version = version
 
-        unbuilt = {}
-        for key, [(_, lowered), *_] in sharers.items():
-            if (code := self.store.get(key)) is None:
-                unbuilt[key] = lowered
+        unbuilt = []
+        for hlo, [(_, lowered), *_] in by_hlo.items():
+            for version in versions:
+                if (code := self.store.get(self._binary_key(hlo, version))) is not None:
+                    finish(hlo, code, version, reused=True)
+                    break
             else:
-                finish(key, code)
+                unbuilt.append(lowered)
         if unbuilt:
-            self._compile_all(unbuilt, finish)
+            reused = len({program.code for program in programs.values()})
+            note = self._wanted.upgrade_note(self.store, reused, len(unbuilt))
+            if self._lacks_compiler or compiling_is_forbidden():
+                raise self._refusal(unbuilt[0].name, note)
+            if note:
+                _log.warning("%s; nothing is deleted", note)
+            self._compile_all(unbuilt, partial(finish, version=self._wanted.compiler_version))
         return [programs[graph.name] for graph in graphs]
 
-    def _recall(self, graphs: Sequence[Graph]) -> dict[str, Program]:
+    @property
+    def _lacks_compiler(self) -> bool:
+        return self._compiler is not None and self._compiler.version is None
+
+    def _usable_versions(self) -> list[str | None]:
+        """The compiler versions whose binaries may be looked up by HLO.
+
+        With no compiler installed, these are the versions that other releases and models used
+        here, newest first. This model's own manifests have been searched already.
+        """
+        wanted = self._wanted
+        if not self._lacks_compiler:
+            return [wanted.compiler_version]
+        versions = (
+            each.compiler_version
+            for each in sorted(Manifest.read_all(self.store), key=_version_numbers, reverse=True)
+            if (each.target, each.flags) == (wanted.target, wanted.flags)
+            and (each.identity, each.lowering) != (wanted.identity, wanted.lowering)
+        )
+        return list(dict.fromkeys(versions))
+
+    def _from_manifests(self, graphs: Sequence[Graph]) -> dict[str, Program]:
         wanted, programs, fetch = self._wanted, dict[str, Program](), cache(self.store.get)
-        for manifest in sorted(wanted.relatives(self.store), key=_version_numbers, reverse=True):
+        for manifest in sorted(wanted.variants(self.store), key=_version_numbers, reverse=True):
             version = manifest.compiler_version
             if manifest.flags != wanted.flags or wanted.compiler_version not in (None, version):
                 continue
@@ -95,11 +132,8 @@ class Builder:
             self.store.mark_used(manifest.path(self.store))
         return programs
 
-    def _compile_all(
-        self, unbuilt: dict[str, Program], finish: Callable[[str, bytes], None]
-    ) -> None:
-        if compiling_is_forbidden():
-            raise self._refusal(next(iter(unbuilt.values())).name, "LOGITPACK_NO_COMPILE is set")
+    def _compile_all(self, unbuilt: list[Program], finish: Callable[[bytes, bytes], None]) -> None:
+        """`finish` is called with the HLO and the binary of each, as soon as it is compiled."""
         self.store.check_writable()
         jobs = min(len(unbuilt), parallel_jobs()) if self._compiler else 1
         if self._compiler:
@@ -107,17 +141,17 @@ class Builder:
             _log.warning(note, len(unbuilt), jobs)
         interrupted, failures = threading.Event(), list[CompileError]()
 
-        def work(key: str, lowered: Program) -> None:
-            if failures:  # those already running finish and are kept, but no more begin
+        def work(lowered: Program) -> None:
+            if failures:  # Those already running finish and are kept, but no more begin.
                 return
             try:
-                finish(key, self._compile(key, lowered, _Waiting(lowered.name, interrupted)))
+                finish(lowered.code, self._compile(lowered, _Waiting(lowered.name, interrupted)))
             except CompileError as error:
                 failures.append(CompileError(f"cannot compile {lowered.name}: {error}"))
 
         pool = ThreadPoolExecutor(jobs, "logitpack-compile")
         try:
-            futures = {pool.submit(work, *job): job[1].name for job in unbuilt.items()}
+            futures = {pool.submit(work, lowered): lowered.name for lowered in unbuilt}
             for done, future in enumerate(as_completed(futures), start=1):
                 future.result()
                 if self._compiler and not failures:
@@ -128,7 +162,8 @@ class Builder:
         if failures:
             raise failures[0]
 
-    def _compile(self, key: str, lowered: Program, waiting: "_Waiting") -> bytes:
+    def _compile(self, lowered: Program, waiting: "_Waiting") -> bytes:
+        key = self._binary_key(lowered.code, self._wanted.compiler_version)
         with self.store.locked(key, waiting):
             code = self.store.get(key)  # another process may have made it while we waited
             if code is None:
@@ -140,24 +175,29 @@ class Builder:
                     self.compilations += 1
         return code
 
-    def _binary_key(self, hlo: bytes) -> str:
+    def _binary_key(self, hlo: bytes, version: str | None) -> str:
+        """Every release must compute the same key, or it would not find the others' binaries."""
         wanted = self._wanted
-        tools = {"flags": wanted.flags, "compiler_version": wanted.compiler_version}
-        return key_of(hlo=hlo, target=wanted.target, **tools)
+        return key_of(hlo=hlo, target=wanted.target, flags=wanted.flags, compiler_version=version)
 
-    def _refusal(self, graph: str, obstacle: str) -> CompileError:
-        others = [
+    def _refusal(self, graph: str, note: str | None = None) -> CompileError:
+        obstacle = "LOGITPACK_NO_COMPILE is set"
+        if self._compiler and self._lacks_compiler:
+            obstacle = self._compiler.absence
+        builds = [each for each in self._wanted.variants(self.store) if graph in each.graphs]
+        others = dict.fromkeys(
             f"by neuronx-cc {each.compiler_version} with {' '.join(each.flags)}"
-            for each in self._wanted.relatives(self.store)
-            if graph in each.graphs and each.flags
-        ]
+            for each in [*builds, *self._wanted.from_other_releases(self.store)]
+            if each.flags
+        )
         hint = f" (it lists a build {', and one '.join(others)})" if others else ""
+        hint += f" ({note})" if note else ""
         place = f"the compile cache at {self.store.root}"
         return CompileError(f"{place} has no usable binary of {graph}{hint}, and {obstacle}")
 
 
 class _Waiting:
-    """Called now and then during a long wait, to show life and to notice Ctrl-C."""
+    """Called now and then during a long wait, to report progress and to notice Ctrl-C."""
 
     def __init__(self, graph: str, interrupted: threading.Event) -> None:
         self._graph, self._interrupted = graph, interrupted

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TypedDict
 
+from logitpack_compiler.identity import Identity, difference
 from logitpack_compiler.store import MANIFEST, Store, key_of, read_entry
 
 
@@ -29,7 +30,7 @@ class Record(TypedDict):
 class Manifest:
     identity: str
     target: str
-    lowering: str  # a digest of the source that writes HLO
+    lowering: str  # a digest of the source that writes HLO, or the version of torch-neuronx
     flags: list[str]
     compiler_version: str | None
     label: str = ""  # for people; it plays no part in look-up
@@ -37,29 +38,53 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest | None":
-        payload = read_entry(path)
-        return None if payload is None else cls(**json.loads(payload))
+        """Fields that a later release has added are ignored."""
+        if (payload := read_entry(path)) is None:
+            return None
+        known = {each.name for each in fields(cls)}
+        return cls(**{key: value for key, value in json.loads(payload).items() if key in known})
+
+    @classmethod
+    def read_all(cls, store: Store, prefix: str = "") -> Iterator["Manifest"]:
+        return filter(None, map(cls.read, sorted(store.manifests.glob(f"{prefix}*{MANIFEST}"))))
 
     def path(self, store: Store) -> Path:
         tools = key_of(flags=self.flags, compiler_version=self.compiler_version)
         return store.manifests / f"{self._model_key()}{tools[:32]}{MANIFEST}"
 
-    def relatives(self, store: Store) -> Iterator["Manifest"]:
-        """The stored manifests of this model and target, whatever their compiler and flags."""
-        for path in sorted(store.manifests.glob(f"{self._model_key()}*{MANIFEST}")):
-            if manifest := self.read(path):
-                yield manifest
+    def variants(self, store: Store) -> Iterator["Manifest"]:
+        """The stored manifests of this identity and target, whatever their compiler and flags."""
+        return self.read_all(store, self._model_key())
 
-    def save(self, store: Store) -> None:
+    def from_other_releases(self, store: Store) -> Iterator["Manifest"]:
+        """The stored manifests of this model and target that other source code wrote."""
+        ours = Identity.parse(self.identity)
+        for other in self.read_all(store):
+            theirs = Identity.parse(other.identity) if other.target == self.target else None
+            if not ours or not theirs or difference(theirs.model, ours.model):
+                continue
+            if (theirs.source, other.lowering) != (ours.source, self.lowering):
+                yield other
+
+    def upgrade_note(self, store: Store, reused: int, missing: int) -> str | None:
+        """Explains why binaries are missing, if another release compiled this model here."""
+        if not any(self.from_other_releases(store)):
+            return None
+        return (
+            f"another release compiled this model in {store.root}: {reused} of the binaries "
+            f"needed now can be reused, and {missing} must be rebuilt"
+        )
+
+    def save(self, store: Store, optional: bool = False) -> None:
         """Add to what is stored: another process may have built other graphs of the model."""
         path = self.path(store)
         with store.locked(path.stem):
             stored = self.read(path) or self
             graphs, label = stored.graphs | self.graphs, self.label or stored.label
-            replace(self, graphs=graphs, label=label).overwrite(store)
+            replace(self, graphs=graphs, label=label).overwrite(store, optional)
 
-    def overwrite(self, store: Store) -> None:
-        store.write_entry(self.path(store), json.dumps(asdict(self)).encode())
+    def overwrite(self, store: Store, optional: bool = False) -> None:
+        store.write_entry(self.path(store), json.dumps(asdict(self)).encode(), optional)
 
     def _model_key(self) -> str:
         return key_of(identity=self.identity, target=self.target, lowering=self.lowering)[:32]

@@ -41,7 +41,7 @@ def read_entry(path: Path) -> bytes | None:
 
 
 class Store:
-    """If it cannot be written, that is an error where it is `strict`, and otherwise a warning."""
+    """A failure to write is an error if the store is `strict`, and otherwise a warning."""
 
     def __init__(
         self, cache_dir: str | os.PathLike[str] | None = None, strict: bool = False
@@ -66,7 +66,8 @@ class Store:
     def put(self, key: str, code: bytes) -> None:
         self.write_entry(self.binary_path(key), code)
 
-    def write_entry(self, path: Path, payload: bytes) -> None:
+    def write_entry(self, path: Path, payload: bytes, optional: bool = False) -> None:
+        """An `optional` entry only saves time, so a failure to write it is not reported."""
         partial = path.with_name(f"{path.stem}.{uuid.uuid4().hex}{PARTIAL}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -76,17 +77,24 @@ class Store:
                 os.fsync(file.fileno())
             partial.replace(path)
         except OSError as error:
-            self._cannot_write(error)
+            if not optional:
+                self._cannot_write(error)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
 
-    def check_writable(self) -> None:
-        """Say so before minutes of compiling, rather than after."""
+    def write_error(self) -> OSError | None:
+        """Why a binary could not be stored, or None if it could."""
         try:
             self.binaries.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.binaries).close()
         except OSError as error:
+            return error
+        return None
+
+    def check_writable(self) -> None:
+        """Report a read-only store before minutes of compiling, rather than after."""
+        if error := self.write_error():
             self._cannot_write(error)
 
     def mark_used(self, path: Path) -> None:
@@ -115,12 +123,13 @@ class Store:
         if self._strict:
             raise CompileError(f"{fault}; choose another cache folder") from error
         if not self._has_warned:
-            _log.warning("%s, so they will be compiled again next time", fault)
+            remedy = "to avoid that, use a copy of the folder that can be written"
+            _log.warning("%s, so they will be compiled again next time; %s", fault, remedy)
         self._has_warned = True
 
 
 def _header(path: Path, payload: bytes) -> bytes:
-    """It holds the key too, so that one entry cannot pass for another."""
+    """The header holds the key too, so that a renamed file is not taken for another entry."""
     return json.dumps({"format": FORMAT, "key": path.stem, "sha256": _sha256(payload)}).encode()
 
 

@@ -2,9 +2,12 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
+import torch
 
 import logitpack
 from logitpack.backends.neuron import NeuronDevice
@@ -83,13 +86,43 @@ def test_traces_are_cached_and_failures_are_not(tmp_path):
     [binary] = Store(tmp_path).binaries.iterdir()
     binary.write_bytes(binary.read_bytes()[:-9])
     assert ready_device(tmp_path).compilations == 1
-    assert ready_device(tmp_path, "another model").compilations == 1
 
     os.environ["LOGITPACK_NO_COMPILE"] = "1"
     assert ready_device(tmp_path).compilations == 0
     os.environ["NEURON_CC_FLAGS"] = "--optlevel=2"
     with pytest.raises(logitpack.Error, match="LOGITPACK_NO_COMPILE"):
         ready_device(tmp_path)
+
+
+class Doubled(graphs.LookUp):
+    def forward(self, ids):
+        return (self.table.index_select(0, ids) * 2,)
+
+
+class NotLowered(graphs.LookUp):
+    def forward(self, ids):
+        return (self.table.index_select(0, ids).atan(),)
+
+
+@on_standins()
+def test_a_trace_is_found_by_what_it_computes(tmp_path):
+    def compilations(identity, graph, function):
+        device = TracedDevice(tmp_path, identity)
+        device.prepare([graph])
+        device.write("table", [graphs.table()])
+        device.write("ids", [graphs.ids(5, 0, 2)])
+        device.run(graph.name)
+        assert device.read("rows", 0).allclose(function(graphs.expected_rows(1)))
+        return device.compilations
+
+    plain = graphs.look_up(1)
+    assert compilations("first", plain, torch.clone) == 1
+    assert compilations("second", graphs.look_up(1, "renamed"), torch.clone) == 0
+    assert compilations("third", replace(plain, module=Doubled(1)), lambda rows: rows * 2) == 1
+    exotic = replace(plain, module=NotLowered(1))
+    assert [compilations("fourth", exotic, torch.atan) for _ in range(2)] == [1, 0]
+    with mock.patch("logitpack.backends.traced.lower", side_effect=AssertionError("exported")):
+        assert compilations("second", graphs.look_up(1, "renamed"), torch.clone) == 0
 
 
 @pytest.mark.skipif(find_spec("torch_neuronx") is not None, reason="it is installed")

@@ -51,6 +51,13 @@ def test_a_saved_model_scores_and_samples_with_no_other_cache(saved, tmp_path, m
     assert_runs_without_compiling(model(backend="xla"), saved)
 
 
+def test_settings_that_are_not_given_come_from_the_folder(saved, monkeypatch):
+    monkeypatch.setenv("LOGITPACK_NO_COMPILE", "1")
+    loading = model(backend="xla", tp_degree="auto", context_length_estimate=None)
+    assert_runs_without_compiling(loading, saved)
+    assert loading.config.tp_degree == 2
+
+
 @on_standins(cores=2)
 def test_what_is_compiled_ahead_runs_on_the_stand_in_chip(tmp_path):
     compiling = model(cache_dir=tmp_path / "cache")
@@ -69,7 +76,13 @@ def test_the_same_script_runs_where_nothing_is_compiled(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"tp_degree": 1}, "with tp_degree 2, not 1"), ({"amp": "bf16"}, "with dtype float32")],
+    [
+        ({"tp_degree": 1}, "with tp_degree 2, not 1"),
+        ({"amp": "bf16"}, "with dtype float32"),
+        ({"n_positions": 12}, "with max_length 16, not 12"),
+        ({"context_length_estimate": 4}, "with buckets"),
+        ({"unroll": 1}, "with layers_per_graph None, not 1"),
+    ],
 )
 def test_other_settings_are_named(saved, options, message):
     with pytest.raises(logitpack.InputError, match=message):

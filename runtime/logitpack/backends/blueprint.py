@@ -11,6 +11,7 @@ from logitpack.backends.compiled.graphs import Graphs
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph
+from logitpack_compiler.identity import Identity
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,16 @@ class Blueprint:
 
     @property
     def identity(self) -> str:
-        """Equal for equal graphs, so that a warm start need not export them to find out."""
+        """Changes whenever the graphs might, so that a warm start need not export them."""
         source = hashlib.sha256()
         for package in (layers, compiled):
-            for path in sorted(Path(package.__path__[0]).glob("*.py")):
-                if path.name != "backend.py":  # which runs graphs, and defines none
-                    source.update(path.read_bytes())
-        return f"{self.architecture} {self.layout} {source.hexdigest()}"
+            for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+                if path.name != "backend.py":  # It runs graphs, and defines none.
+                    source.update(path.name.encode() + path.read_bytes())
+        # Later releases recognise the model by these keys, so they must keep their names.
+        model = {key: getattr(self.layout, key) for key in ("dtype", "tp_degree", "max_length")}
+        model["architecture"] = self.architecture
+        return str(Identity(model, self.layout, source.hexdigest()))
 
     def memory_per_core(self, generate: bool = False) -> dict[str, int]:
         """Bytes, by use. Working memory is an estimate: the compiler decides it."""

@@ -1,10 +1,11 @@
-"""The second road to a NeuronCore: `torch_neuronx.trace`, which uses none of our own lowering.
+"""The `torch-neuronx` back end, in which `torch_neuronx.trace` writes the HLO instead of us.
 
 Weights are inputs of each trace and stay on the core, so all graphs share one copy and a trace
 holds none. Everything else passes through the host, as it does with any trace.
 """
 
 import io
+import logging
 import os
 import shutil
 import tempfile
@@ -23,12 +24,14 @@ from logitpack.errors import Error, import_extra
 from logitpack_compiler.builder import compiling_is_forbidden
 from logitpack_compiler.errors import CompileError
 from logitpack_compiler.graph import Graph, Port
+from logitpack_compiler.lowering import lower
 from logitpack_compiler.manifest import Manifest, Record
 from logitpack_compiler.neuronx_cc import NeuronxCc
 from logitpack_compiler.store import Store, key_of
 
 BACKEND = "torch-neuronx"
 _CORE = "privateuseone:0"  # torch-neuronx's name for the process's first NeuronCore
+_log = logging.getLogger("logitpack.compiler")
 
 
 class TracedDevice:
@@ -54,12 +57,11 @@ class TracedDevice:
         self._tensors: dict[str, Tensor] = {}
 
     def prepare(self, graphs: Sequence[Graph]) -> None:
+        if any(graph.replicas != 1 for graph in graphs):
+            raise Error(f"the {BACKEND} back end has one core; use tp_degree=1")
+        # A graph without weights only moves rows between tensors that are on the host anyway.
+        self._load_all([each for each in graphs if each.weights and each.name not in self._traces])
         for graph in graphs:
-            if graph.replicas != 1:
-                raise Error(f"the {BACKEND} back end has one core; use tp_degree=1")
-            # A graph without weights only moves rows between tensors that are on the host anyway.
-            if graph.weights and graph.name not in self._traces:
-                self._traces[graph.name] = self._load(graph)
             self._graphs[graph.name] = graph
             for name in {port.name for port in graph.weights.values()} - self._weight_names:
                 self._weight_names.add(name)
@@ -93,33 +95,92 @@ class TracedDevice:
         for table in (self._graphs, self._traces, self._tensors):
             table.clear()
 
-    def _load(self, graph: Graph) -> Any:
+    def _load_all(self, graphs: Sequence[Graph]) -> None:
+        if not graphs:
+            return
+        path = self._manifest.path(self._store)
+        listed = (Manifest.read(path) or self._manifest).graphs
+        self._store.mark_used(path)
+        reused, unbuilt = set(), []
+        for graph in graphs:
+            record = listed.get(graph.name)
+            if record is None or record["signature"] != self._signature(graph):
+                record = self._record(graph)
+            if saved := self._store.get(record["binary"]):
+                reused.add(record["binary"])
+                self._load(graph, saved)
+                if record != listed.get(graph.name):
+                    self._list(graph, record)
+            else:
+                unbuilt.append((graph, record))
+        if not unbuilt:
+            return
+
+        missing = len({record["binary"] for _, record in unbuilt})
+        note = self._manifest.upgrade_note(self._store, len(reused), missing)
+        if compiling_is_forbidden():
+            raise Error(
+                f"the compile cache at {self._store.root} has no trace of {unbuilt[0][0].name}"
+                f"{f' ({note})' if note else ''}, and LOGITPACK_NO_COMPILE is set"
+            )
+        if note:
+            _log.warning("%s; nothing is deleted", note)
+        self._store.check_writable()
+        for graph, record in unbuilt:
+            saved = self._compile(graph, record["binary"])
+            self._list(graph, record)
+            self._load(graph, saved)
+
+    def _signature(self, graph: Graph) -> str:
         ports = [repr(port) for port in (*_arguments(graph), *graph.outputs)]
-        key = key_of(manifest=self._manifest.path(self._store).stem, graph=graph.name, ports=ports)
-        saved = self._store.get(key) or self._compile(graph, key)
+        return key_of(manifest=self._manifest.path(self._store).stem, graph=graph.name, ports=ports)
+
+    def _record(self, graph: Graph) -> Record:
+        """Keys a trace by what it computes, so that other names and releases find it again.
+
+        Our own HLO serves only as a fingerprint of the computation, and is never run.
+        """
+        signature, arguments, tools = self._signature(graph), _arguments(graph), self._manifest
+        try:
+            program = lower(graph)
+        except CompileError:  # torch-neuronx may know operators that we cannot lower.
+            key = signature
+        else:
+            key = key_of(
+                hlo=program.code,
+                arguments=[(port.shape, str(port.dtype)) for port in arguments],
+                parameters=[arguments.index(port) for port in program.inputs],
+                tracer=tools.lowering,
+                flags=tools.flags,
+                compiler_version=tools.compiler_version,
+            )
+        # A trace carries its own bindings, so the record lists none.
+        return Record(
+            binary=key,
+            signature=signature,
+            inputs=[],
+            outputs=[],
+            replicas=1,
+            has_collectives=False,
+        )
+
+    def _list(self, graph: Graph, record: Record) -> None:
+        replace(self._manifest, graphs={graph.name: record}).save(self._store, optional=True)
+
+    def _load(self, graph: Graph, saved: bytes) -> None:
         with self._explained(f"loading {graph.name}"):
             traced = torch.jit.load(io.BytesIO(saved))
             self._neuronx.move_trace_to_device(traced, 0)
         runtime.record_claim(BACKEND, 1)
-        return traced
+        self._traces[graph.name] = traced
 
     def _compile(self, graph: Graph, key: str) -> bytes:
-        if compiling_is_forbidden():
-            raise Error(
-                f"the compile cache at {self._store.root} has no trace of {graph.name}, "
-                "and LOGITPACK_NO_COMPILE is set"
-            )
         with self._store.locked(key):
-            if saved := self._store.get(key):  # another process made it while we waited
+            if saved := self._store.get(key):  # An equal graph or another process has made it.
                 return saved
             saved = self._trace(graph)
             self._store.put(key, saved)
         self.compilations += 1
-        # A trace carries its own bindings. The record is for `logitpack cache`.
-        record = Record(
-            binary=key, signature=key, inputs=[], outputs=[], replicas=1, has_collectives=False
-        )
-        replace(self._manifest, graphs={graph.name: record}).save(self._store)
         return saved
 
     def _trace(self, graph: Graph) -> bytes:

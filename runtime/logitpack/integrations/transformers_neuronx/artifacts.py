@@ -1,7 +1,7 @@
 """The folder that `save` writes: a compile cache of one model, and a record of what it is for."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,19 @@ from logitpack.backends.blueprint import Blueprint
 from logitpack.errors import Error, InputError
 from logitpack.integrations._adapting import lacking
 from logitpack.loading import Name
+from logitpack_compiler import upkeep
 from logitpack_compiler.builder import Builder, Target
 from logitpack_compiler.errors import CompileError
+from logitpack_compiler.identity import Identity, difference
 from logitpack_compiler.manifest import Manifest
-from logitpack_compiler.store import MANIFEST, Store, key_of
+from logitpack_compiler.store import Store, key_of
 
 FORMAT = 1
 RECORD = "logitpack.json"
 _TARGETS: dict[str, Target] = {"neuron": "inf2", "xla": "xla"}
+# A later release may have other defaults for these, so where they are not given the folder decides.
+_DEFAULTED = ("tp_degree", "buckets", "layers_per_graph")
+_REMEDY = "call to_neuron without load, then save"
 
 
 def build(blueprint: Blueprint, cache_dir: Name | None, must_store: bool = False) -> None:
@@ -36,35 +41,101 @@ def save(blueprint: Blueprint, cache_dir: Name | None, directory: Name) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         build(blueprint, cache_dir)
-        _copy(blueprint, Store(cache_dir), Store(folder, strict=True))
+        source, wanted = Store(cache_dir), (blueprint.identity, _TARGETS.get(blueprint.backend))
+        own = [each for each in Manifest.read_all(source) if (each.identity, each.target) == wanted]
+        with _as_our_errors():
+            _copy(own, source, Store(folder, strict=True))
         build(blueprint, folder, must_store=True)  # in case the cache could not keep some
         (folder / RECORD).write_text(json.dumps(_record(blueprint), indent=2) + "\n")
     except OSError as error:
         raise InputError(f"cannot save to {folder} ({error.strerror}); name a folder") from error
 
 
-def check(blueprint: Blueprint, directory: Name) -> None:
-    """Refuse a folder that would not spare this model its compiling."""
-    path, remedy = Path(directory).expanduser() / RECORD, "call to_neuron without load, then save"
+def options_for(
+    directory: Name, options: dict[str, Any], plan: Callable[[dict[str, Any]], Blueprint]
+) -> dict[str, Any]:
+    """The options to add so that a model uses the folder, whichever release saved it.
+
+    Refuses a folder that was saved for another model, or with other settings than `options`.
+    """
+    saved, blueprint = _read_record(directory), plan(options)
+    if blueprint.backend == "torch":  # It compiles nothing.
+        return {}
+
+    def require(key: str, stored: Any, wanted: Any) -> None:
+        if stored != wanted:
+            cause = f"with {key} {saved.get(key)}, not {wanted}"
+            raise InputError(f"{directory} was saved {cause}; match that, or {_REMEDY}")
+
+    for key in ("backend", "dtype", "max_length"):
+        require(key, saved.get(key), _record(blueprint)[key])
+    _check_model(blueprint, directory, saved.get("identity"))
+    # The saved settings are planned again, as this release may round or complete them differently.
+    settings = {key: saved.get(key) for key in _DEFAULTED}
+    adopted = {key: settings[key] for key in settings if options.get(key) in (None, "auto")}
+    blueprint = plan(options | adopted)
+    stored, wanted = _record(plan(options | settings)), _record(blueprint)
+    for key in _DEFAULTED:
+        require(key, stored[key], wanted[key])
+    return adopted | {"cache_dir": _cache_for(blueprint, directory, options.get("cache_dir"))}
+
+
+def _read_record(directory: Name) -> dict[str, Any]:
+    path = Path(directory).expanduser() / RECORD
     try:
-        saved = json.loads(path.read_bytes())
+        saved: dict[str, Any] = json.loads(path.read_bytes())
         version = saved["format"]
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(
             f"{directory} has no usable {RECORD}, so logitpack did not save it, and binaries of "
-            f"transformers-neuronx cannot be used; {remedy}"
+            f"transformers-neuronx cannot be used; {_REMEDY}"
         ) from None
     if version != FORMAT:
         raise InputError(
-            f"{path} has format {version!r}, and this release reads {FORMAT}; {remedy}"
+            f"{path} has format {version!r}, and this release reads {FORMAT}; {_REMEDY}"
         )
-    if blueprint.backend == "torch":  # which compiles nothing
+    return saved
+
+
+def _check_model(blueprint: Blueprint, directory: Name, digest: Any) -> None:
+    """The model is described in the folder's manifests, and the record's digest says in which.
+
+    If that manifest is lost, any other will do. With none left the binaries are still safe to
+    use, because they are found by their HLO.
+    """
+    store, current = Store(Path(directory)), blueprint.identity
+    if digest == key_of(identity=current):
         return
-    for key, wanted in _record(blueprint).items():
-        if saved.get(key) != wanted:
-            cause = f"with {key} {saved.get(key)}, not {wanted}"
-            cause = "for another model or release of logitpack" if key == "identity" else cause
-            raise InputError(f"{directory} was saved {cause}; match that, or {remedy}")
+    if not upkeep.binaries(store):
+        raise InputError(
+            f"{directory} was saved for another model or release of logitpack, and its compiled "
+            f"graphs are missing; copy the whole folder, or {_REMEDY}"
+        )
+    texts = [manifest.identity for manifest in Manifest.read_all(store)]
+    texts = [text for text in texts if key_of(identity=text) == digest] or texts
+    ours, *stored = (
+        each.model["architecture"] for each in map(Identity.parse, [current, *texts]) if each
+    )
+    differences = [difference(theirs, ours) for theirs in stored]
+    if differences and all(differences):
+        raise InputError(
+            f"{directory} was saved for another model, with {differences[0]}; "
+            f"load that model, or {_REMEDY}"
+        )
+
+
+def _cache_for(blueprint: Blueprint, directory: Name, cache_dir: Name | None) -> Name | None:
+    """The folder itself, unless graphs may have to be rebuilt and it could not keep them.
+
+    In that case its contents are copied to the ordinary cache, so that they are rebuilt only once.
+    """
+    folder, cache = Store(Path(directory)), Store(cache_dir)
+    manifests = list(Manifest.read_all(folder))
+    is_current = blueprint.identity in {manifest.identity for manifest in manifests}
+    if is_current or folder.write_error() is None or cache.write_error() is not None:
+        return folder.root
+    _copy(manifests, folder, cache)
+    return cache_dir
 
 
 def _record(blueprint: Blueprint) -> dict[str, Any]:
@@ -81,15 +152,12 @@ def _record(blueprint: Blueprint) -> dict[str, Any]:
     }
 
 
-def _copy(blueprint: Blueprint, source: Store, destination: Store) -> None:
-    wanted = blueprint.identity, _TARGETS.get(blueprint.backend)
-    with _as_our_errors():
-        for manifest in map(Manifest.read, source.manifests.glob(f"*{MANIFEST}")):
-            if manifest and (manifest.identity, manifest.target) == wanted:
-                for key in {record["binary"] for record in manifest.graphs.values()}:
-                    if (code := source.get(key)) is not None:
-                        destination.put(key, code)
-                manifest.save(destination)
+def _copy(manifests: list[Manifest], source: Store, destination: Store) -> None:
+    for manifest in manifests:
+        for key in {record["binary"] for record in manifest.graphs.values()}:
+            if destination.get(key) is None and (code := source.get(key)) is not None:
+                destination.put(key, code)
+        manifest.save(destination)
 
 
 @contextmanager

@@ -35,6 +35,7 @@ class NeuronModelBase(torch.nn.Module):
             raise InputError(f"neuron_config must be the NeuronConfig of {__package__}")
         self.config = read_config(name, options.get("revision"))
         self._name, self._options = name, translated(self.config, **options)
+        self._from_folder: dict[str, Any] = {}  # the options that `load` adds
         self._history = History(self.neuron_config)
         self._runtime: Model | None = None
         self.config.batch_size = options.get("batch_size", 1)
@@ -57,7 +58,7 @@ class NeuronModelBase(torch.nn.Module):
     def to_neuron(self) -> None:
         """Compile what the cache lacks, and load the weights."""
         if self._runtime is None:
-            self._options = placed(self._options)
+            self._options = placed(self._options | self._from_folder)
             self._runtime = load(self._name, **self._options)
             self.config.tp_degree = self._options["tp_degree"] = self._runtime.info["tp_degree"]
 
@@ -65,19 +66,20 @@ class NeuronModelBase(torch.nn.Module):
         """Compile for Inferentia2 on a host that has none, ready for `save`."""
         if self._options.get("backend", "auto") == "auto":
             self._options["backend"] = "neuron"
-        artifacts.build(self._blueprint(), self._options.get("cache_dir"))
+        options = self._options | self._from_folder
+        artifacts.build(self._plan(options), options.get("cache_dir"))
 
     def save(self, directory: Name, sharded_weights: bool = False) -> None:
         """Write the compiled graphs, those that decode included. Weights are not written."""
         refuse({"sharded_weights": sharded_weights})
-        artifacts.save(self._blueprint(), self._options.get("cache_dir"), directory)
+        options = self._options | self._from_folder
+        artifacts.save(self._plan(options), options.get("cache_dir"), directory)
 
     def load(self, directory: Name) -> None:
         """Have `to_neuron` take its graphs from a folder that `save` wrote."""
         if self._runtime is not None:
             raise Error("load has no effect after to_neuron(); call it before")
-        artifacts.check(self._blueprint(), directory)
-        self._options["cache_dir"] = directory
+        self._from_folder = artifacts.options_for(directory, self._options, self._plan)
 
     def forward(
         self, input_ids: Tensor, cache_ids: Any = None, start_ids: Any = None, **others: Any
@@ -112,8 +114,8 @@ class NeuronModelBase(torch.nn.Module):
     def enable_speculative_decoder(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise lacking("enable_speculative_decoder")
 
-    def _blueprint(self) -> Blueprint:
-        options = placed(self._options)
+    def _plan(self, options: dict[str, Any]) -> Blueprint:
+        options = placed(options)
         return plan(self._name, **{k: value for k, value in options.items() if k != "tokenizer"})
 
 
