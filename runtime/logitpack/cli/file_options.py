@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +12,8 @@ from logitpack.cli.options import Command
 
 if TYPE_CHECKING:
     from logitpack.jobs.reading.source import Source
+
+logger = logging.getLogger("logitpack")
 
 
 def _flag(description: str, *names: str, metavar: str | None = None) -> Any:
@@ -36,14 +39,14 @@ def _source(
             help="JSON Lines, JSON, CSV, TSV, Parquet or text; - for standard input.",
         ),
     ],
-    context_column: Annotated[str | None, _column("The contexts, if not 'context'.")] = None,
+    context_column: Annotated[list[str] | None, _column("The contexts, if not 'context'.")] = None,
     continuation_column: Annotated[
-        str | None, _column("What is scored after the context, if not 'continuation'.")
+        list[str] | None, _column("What is scored after the context, if not 'continuation'.")
     ] = None,
     choices_column: Annotated[
         list[str] | None, _column("Lists of choices, if not 'choices'; or repeat it per choice.")
     ] = None,
-    text_column: Annotated[str | None, _column("Whole documents, if not 'text'.")] = None,
+    text_column: Annotated[list[str] | None, _column("Whole documents, if not 'text'.")] = None,
     lines: Annotated[bool, _flag("Take each line of plain text as a document.", "--lines")] = False,
     format: Annotated[
         str | None, _flag("jsonl, json, csv, tsv, parquet or text.", metavar="NAME")
@@ -55,9 +58,26 @@ def _source(
     from logitpack.jobs.reading.source import Dialect, Source
     from logitpack.jobs.rows import Columns
 
-    columns = Columns(context_column, continuation_column, tuple(choices_column or ()), text_column)
+    columns = Columns(
+        _last("--context-column", context_column),
+        _last("--continuation-column", continuation_column),
+        tuple(choices_column or ()),
+        _last("--text-column", text_column),
+    )
     delimiter = "\t" if delimiter == r"\t" else delimiter
     return Source(file, columns, Dialect(format, lines, encoding, delimiter, not no_quotes))
+
+
+def _last(flag: str, names: list[str] | None) -> str | None:
+    """The last value wins, as with any flag. But whoever repeats one of these may expect both."""
+    if not names:
+        return None
+    if len(set(names)) > 1:
+        logger.warning(
+            f"warning: {flag} takes one column, so only {names[-1]!r} is used; "
+            "to score several columns, run once for each, or repeat --choices-column"
+        )
+    return names[-1]
 
 
 def file_flags(command: Command) -> Command:

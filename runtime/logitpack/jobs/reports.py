@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from logitpack.jobs.rows import Content, Fields, Request
@@ -13,6 +15,8 @@ from logitpack.jobs.scoring import Scored, Scoring
 
 if TYPE_CHECKING:
     from logitpack.results import Score, TokenScores
+
+Convert = Callable[[np.ndarray], Any]  # what is done to each per-token array
 
 
 def perplexity(logprob: float, units: int | None) -> float | None:
@@ -32,19 +36,21 @@ def best_choice(logprobs: list[float]) -> int:
     return logprobs.index(max(logprobs))
 
 
-def token_fields(result: TokenScores, tokenizer: Any) -> Fields:
-    ids = result.token_ids.tolist()
+def token_fields(
+    result: TokenScores, tokenizer: Any, convert: Convert = np.ndarray.tolist
+) -> Fields:
+    ids = result.token_ids
     optional = ("top_ids", "top_logprobs", "token_entropies")
     return {
-        "token_ids": ids,
-        "tokens": None if tokenizer is None else tokenizer.convert_ids_to_tokens(ids),
-        "token_logprobs": result.token_logprobs.tolist(),
-    } | {name: array.tolist() for name in optional if (array := getattr(result, name)) is not None}
+        "token_ids": convert(ids),
+        "tokens": None if tokenizer is None else tokenizer.convert_ids_to_tokens(ids.tolist()),
+        "token_logprobs": convert(result.token_logprobs),
+    } | {name: convert(array) for name in optional if (array := getattr(result, name)) is not None}
 
 
 @dataclass(frozen=True)
 class Report:
-    """What is said of each row, and under which key."""
+    """Builds the object that is added to each row under `key`."""
 
     key: str = "score"
     tokens: bool = False
@@ -54,25 +60,32 @@ class Report:
             return None
         return f"the row already has {self.key!r}; choose another name with --output-key"
 
-    def describe(self, scored: Scored, tokenizer: Any) -> Fields:
+    def describe(
+        self, scored: Scored, tokenizer: Any, convert: Convert = np.ndarray.tolist
+    ) -> Fields:
         request = scored.request
         if request.fault is not None:
             return {"error": request.complaint}
         each = [
-            self._describe_one(score, target, tokenizer)
+            self._describe_one(score, target, tokenizer, convert)
             for score, target in zip(scored.scores, request.targets, strict=True)
         ]
         if request.kind != "choices":
             return each[0]
         best = best_choice([one["logprob"] for one in each])
         per_byte = [one["logprob"] / one["num_bytes"] for one in each if one["num_bytes"]]
+        # An empty choice keeps its place, so that an index always names the same column.
+        places = request.places or range(len(each))
+        by_place = dict(zip(places, each, strict=True))
         return each[best] | {
-            "best": best,
-            "best_per_byte": best_choice(per_byte) if len(per_byte) == len(each) else None,
-            "choices": each,
+            "best": places[best],
+            "best_per_byte": places[best_choice(per_byte)] if len(per_byte) == len(each) else None,
+            "choices": [by_place.get(place) for place in range(places[-1] + 1)],
         }
 
-    def _describe_one(self, score: Score, target: Content, tokenizer: Any) -> Fields:
+    def _describe_one(
+        self, score: Score, target: Content, tokenizer: Any, convert: Convert
+    ) -> Fields:
         logprob, tokens = score.logprob, len(score.token_ids)
         fields = {
             "logprob": logprob,
@@ -82,7 +95,7 @@ class Report:
             "is_greedy": bool(score.is_greedy),
             "truncated": bool(score.truncated),
         }
-        return fields | token_fields(score, tokenizer) if self.tokens else fields
+        return fields | token_fields(score, tokenizer, convert) if self.tokens else fields
 
     def arrow_type(self, scoring: Scoring) -> pa.StructType:
         """It depends on the options alone, so that files and blocks scored apart can be joined."""

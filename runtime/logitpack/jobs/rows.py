@@ -12,6 +12,9 @@ from logitpack.errors import InputError
 MAX_ROW_SIZE = 10_000_000  # characters
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
 
+# Choices beside one of these columns are more likely to lack a flag than to lack a context.
+_LIKELY_CONTEXTS = frozenset({"question", "prompt", "query", "input", "ctx", "instruction"})
+
 Fields = dict[str, Any]
 Content = str | list[int]  # text, or token ids
 Kind = Literal["continuation", "choices", "text"]  # named for the column that is scored
@@ -36,6 +39,7 @@ class Request:
     kind: Kind = "text"
     context: Content = ""
     targets: tuple[Content, ...] = ()
+    places: tuple[int, ...] = ()  # with a column per choice, the index of each target's column
 
     @property
     def complaint(self) -> str:
@@ -49,7 +53,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that the user named. The others have the names of these fields."""
+    """The column names that the user gave. Each defaults to the name of its field here."""
 
     context: str | None = None
     continuation: str | None = None
@@ -77,10 +81,20 @@ class Columns:
             del kinds["text"]
         return {kind: names for kind, names in kinds.items() if getattr(self, kind)} or kinds
 
-    def fit(self, header: Iterable[str]) -> bool:
-        """Whether `header` has all the columns of some kind of row."""
+    def match(self, header: Iterable[str]) -> dict[Kind, tuple[str, ...]]:
+        """The kinds of row for which `header` has all the columns."""
         found = set(map(_plain, header))
-        return any(found.issuperset(map(_plain, names)) for names in self.wanted.values())
+        wanted = self.wanted
+        kinds = {kind: names for kind, names in wanted.items() if found >= set(map(_plain, names))}
+        if kinds or self.context is not None or "choices" not in wanted:
+            return kinds
+        choices = wanted["choices"][1:]  # they need no context
+        if found >= set(map(_plain, choices)) and (self.choices or not found & _LIKELY_CONTEXTS):
+            return {"choices": choices}
+        return {}
+
+    def has_context(self, header: Iterable[str]) -> bool:
+        return _plain(self.context or "context") in map(_plain, header)
 
     def lacking(self, header: Iterable[str]) -> str:
         """Say that `header` does not fit, and what to do."""
@@ -108,26 +122,40 @@ class Columns:
         fields = row.fields
         kinds = self.find(tuple(fields))
         kind = _choose_kind(kinds, fields)
-        first, *rest = kinds[kind]
+        if kind == "choices":
+            return self._interpret_choices(row, kinds[kind])
+        first, last = kinds[kind][0], kinds[kind][-1]
         content = _content(fields[first], first)
         if kind == "text":
-            if self.text is None and _has_context(fields):
+            if self.text is None and _context_is_filled(fields):
                 raise InputError(
                     f"the row has a context and {first!r}; pass --continuation-column {first} to "
                     f"score that after the context, or --text-column {first} to score it alone"
                 )
             return Request(row.place, fields, targets=(content,))
-        if kind == "choices" and len(rest) == 1:
-            targets = _choices(fields[rest[0]], rest[0])
+        if not (target := _content(fields[last], last)):
+            raise InputError(f"{last!r} is empty")
+        return Request(row.place, fields, kind=kind, context=content, targets=(target,))
+
+    def _interpret_choices(self, row: Row, names: tuple[str, ...]) -> Request:
+        fields = row.fields
+        context: Content = ""
+        if len(names) > max(len(self.choices), 1):
+            context, names = _content(fields[names[0]], names[0]), names[1:]
+        places: tuple[int, ...] = ()
+        if len(names) == 1:
+            targets = _choices(fields[names[0]], names[0])
         else:
-            targets = tuple(_content(fields[name], name) for name in rest)
-        if not all(targets):
-            raise InputError(f"{'a choice' if kind == 'choices' else repr(rest[0])} is empty")
-        return Request(row.place, fields, kind=kind, context=content, targets=targets)
+            places = tuple(i for i, name in enumerate(names) if fields[name] not in (None, "", []))
+            targets = tuple(_content(fields[names[i]], names[i]) for i in places)
+        if not targets or not all(targets):
+            raise InputError("a choice is empty" if targets else "every choice is empty")
+        return Request(row.place, fields, None, "choices", context, targets, places)
 
 
 def _plain(name: str) -> str:
-    return name.strip().casefold()
+    """A column's name, without regard to case, padding or line breaks."""
+    return " ".join(name.split()).casefold()
 
 
 def _shorten(text: str, limit: int = 40) -> str:
@@ -136,14 +164,9 @@ def _shorten(text: str, limit: int = 40) -> str:
 
 @lru_cache(maxsize=64)
 def _find(columns: Columns, header: tuple[str, ...]) -> dict[Kind, tuple[str, ...]]:
-    if not columns.fit(header):
+    if not (kinds := columns.match(header)):
         raise InputError(columns.lacking(header))
-    present = set(map(_plain, header))
-    return {
-        kind: tuple(_spelling(name, header) for name in names)
-        for kind, names in columns.wanted.items()
-        if present.issuperset(map(_plain, names))
-    }
+    return {kind: tuple(_spelling(name, header) for name in kinds[kind]) for kind in kinds}
 
 
 def _spelling(name: str, header: tuple[str, ...]) -> str:
@@ -153,7 +176,7 @@ def _spelling(name: str, header: tuple[str, ...]) -> str:
     return matches[0]
 
 
-def _has_context(fields: Fields) -> bool:
+def _context_is_filled(fields: Fields) -> bool:
     return any(value and _plain(name) == "context" for name, value in fields.items())
 
 
@@ -168,7 +191,7 @@ def _choose_kind(kinds: dict[Kind, tuple[str, ...]], fields: Fields) -> Kind:
         )
     if filled:
         return filled[0]
-    return "text" if "text" in kinds and not _has_context(fields) else next(iter(kinds))
+    return "text" if "text" in kinds and not _context_is_filled(fields) else next(iter(kinds))
 
 
 def _content(value: Any, name: str) -> Content:

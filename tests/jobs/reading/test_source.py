@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from logitpack import InputError
-from logitpack.jobs.reading.source import Dialect, Source
+from logitpack.jobs.reading.streams import HEAD_SIZE
 from logitpack.jobs.rows import MAX_ROW_SIZE, Columns
-from tests.jobs.support import PAIRS, as_csv, as_jsonl, save
+from tests.jobs.support import PAIRS, as_csv, as_jsonl
 
 CSV, JSONL = as_csv(PAIRS), as_jsonl(PAIRS)
 TSV = as_csv(PAIRS, delimiter="\t")
@@ -22,16 +22,6 @@ def as_parquet(rows):
     sink = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(rows), sink, row_group_size=2)
     return sink.getvalue().to_pybytes()
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content, columns=None, **dialect):
-        path = save(tmp_path / name, content)
-        with Source(path, columns or Columns(), Dialect(**dialect)) as source:
-            return list(source.requests())
-
-    return read
 
 
 FORMS = {
@@ -102,6 +92,25 @@ def test_unmarked_utf16_with_few_spaces_is_not_taken_for_utf8(read, text, encodi
     assert request.targets == (text,)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["x$-7", "ÀÉÎÕÜàéîõü", "\x1b[31mred\x1b[0m", "да", "ok 🙂", "a"])
+def test_short_and_odd_texts_are_not_taken_for_another_encoding(read, text, encoding):
+    assert read("a.txt", text.encode(encoding))[0].targets == (text,)
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_a_character_cut_by_the_end_of_the_sample_does_not_rule_out_utf8(read, shift):
+    text = "a stray \0" + "x" * shift + "東京は日本の首都です。" * (HEAD_SIZE // 30)
+    assert read("a.txt", text)[0].targets == (text,)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
+def test_one_damaged_character_costs_one_line(read, encoding):
+    data = "the cat\na\ud83d b\nthe dog\n".encode(encoding, "surrogatepass")
+    requests = read("a.txt", data, lines=True)
+    assert [request.targets for request in requests] == [("the cat",), (), ("the dog",)]
+
+
 def test_control_characters_as_separators_are_not_taken_for_utf16(read):
     requests = read("hive.csv", "n\x01text\n" + "1\x01a\n" * 9, delimiter="\x01")
     assert [each.targets for each in requests] == [("a",)] * 9
@@ -159,9 +168,24 @@ def test_choices_in_columns_of_their_own(read):
 
 
 @pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("a.csv", "id,good,bad\n1,a,b\n", Columns(choices=("good", "bad"))),
+        ("a.jsonl", '{"id": 1, "choices": ["a", "b"]}', Columns()),
+    ],
+)
+def test_choices_need_no_context(read, caplog, name, content, columns):
+    with caplog.at_level("INFO", "logitpack"):
+        [request] = read(name, content, columns)
+    assert (request.kind, request.context, request.targets) == ("choices", "", ("a", "b"))
+    assert "choices with no context" in caplog.text
+
+
+@pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b",}\n', "line 3: not valid JSON"),
+        ("a.jsonl", '{"question": "a", "choices": ["b"]}', "line 1: .*--context-column"),
         ("a.jsonl", '{"text": 7}\n', "line 1: 'text' must hold text"),
         ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the key 'text' is given twice"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: 'text' holds half a character"),
@@ -193,6 +217,7 @@ def test_a_bad_row_is_named_and_spares_the_others(read, name, content, complaint
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*the end of the file"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cut short"),
         ("a.parquet", as_parquet(PAIRS)[:-9], "damaged or cut short"),
+        ("a.txt", "the cat".encode("utf-32-le"), "full of zero bytes"),
         ("a.xlsx", b"PK\x03\x04...", "save it as CSV"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",

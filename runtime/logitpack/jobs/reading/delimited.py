@@ -1,59 +1,20 @@
 """CSV and TSV. Every cell is text, exactly as written: nothing is trimmed or converted."""
 
 import csv
-import io
 import re
 import reprlib
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
 from logitpack.errors import InputError
+from logitpack.jobs.reading.header import Header
 from logitpack.jobs.reading.streams import fault_in, numbered_lines
-from logitpack.jobs.rows import MAX_ROW_SIZE, TOO_LARGE, Columns, Row
+from logitpack.jobs.rows import MAX_ROW_SIZE, TOO_LARGE, Row
 
-DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 30  # lines
+_NO_DELIMITER = "\uffff"  # the csv module needs one, and Unicode keeps this out of text
 _QUOTE_REMEDY = "quote the cell and double the quotes in it, or pass --no-quotes if none is quoted"
-
-
-@dataclass(frozen=True)
-class Header:
-    line: int
-    names: list[str]
-    delimiter: str
-
-
-def find_header(head: str, columns: Columns, delimiters: str) -> Header | None:
-    """The first line that names the columns, split by one of `delimiters`."""
-    return next((each for each in _candidates(head, delimiters) if columns.fit(each.names)), None)
-
-
-def require_header(head: str, columns: Columns, delimiters: str) -> Header:
-    header = find_header(head, columns, delimiters)
-    if header is None:
-        likeliest = max(islice(_candidates(head, delimiters), 12), key=lambda each: len(each.names))
-        raise InputError(f"line {likeliest.line}: {columns.lacking(likeliest.names)}")
-    for name in filter(str.strip, header.names):
-        if header.names.count(name) > 1:
-            raise InputError(f"line {header.line}: two columns are called {name!r}; rename one")
-    padded = [name.startswith(" ") for name in header.names[1:]]
-    if padded and all(padded) and len(delimiters) > 1:
-        raise InputError(
-            f"line {header.line}: the header has a space after each separator, so a space that "
-            "starts a cell may or may not be text; save the file without them, or pass "
-            f"--delimiter {header.delimiter!r} to score every space"
-        )
-    return header
-
-
-def _candidates(head: str, delimiters: str) -> Iterator[Header]:
-    lines = islice(io.StringIO(head, newline=None), _HEADER_WITHIN)
-    for number, line in enumerate(lines, start=1):
-        for delimiter in delimiters:
-            yield Header(number, next(csv.reader([line], delimiter=delimiter)), delimiter)
 
 
 def read_table(head: str, text: IO[str], header: Header, *, quotes: bool) -> Iterator[Row]:
@@ -86,12 +47,12 @@ def _records(
     text: IO[str], header: Header, quotes: bool
 ) -> Iterator[tuple[int, str, list[str] | None]]:
     """Each record's first line number, its text, and its cells unless its quotes are wrong."""
-    start, size = header.line + 1, 0
+    start, size = header.last_line + 1, 0
     held: list[str] = []
 
     def feed() -> Iterator[str]:
         nonlocal size
-        for _, line in islice(numbered_lines(text), header.line, None):
+        for _, line in islice(numbered_lines(text), header.last_line, None):
             held.append(line)
             size += len(line)
             if size > MAX_ROW_SIZE:  # fatal, as there is no telling where the next row starts
@@ -100,7 +61,8 @@ def _records(
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    reader = csv.reader(feed(), delimiter=header.delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    delimiter = _NO_DELIMITER if header.commas_are_text else header.delimiter
+    reader = csv.reader(feed(), delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
     while True:
         try:
             cells = next(reader)
@@ -116,8 +78,10 @@ def _records(
 
 
 def _is_blank(cells: list[str], source: str, header: Header) -> bool:
-    """With one column, "" is an empty text. With more, a row of empty cells is no row."""
-    if len(cells) == 1 and source.isspace():
+    """Whether to skip a record. In a table of one column, a quoted "" is a row with empty text."""
+    if header.is_fenced and source.strip() == "```":
+        return True
+    if len(cells) == 1 and (source.isspace() or not source.strip(header.delimiter + "\r\n")):
         return True
     return not any(cells) and not len(cells) == len(header.names) == 1
 

@@ -17,9 +17,10 @@ from typing import IO, Self
 
 from logitpack.errors import InputError
 from logitpack.jobs.reading import delimited, plain
+from logitpack.jobs.reading.header import DELIMITERS, find_header, require_header
 from logitpack.jobs.reading.json_rows import read_json
 from logitpack.jobs.reading.parquet import read_parquet
-from logitpack.jobs.reading.streams import decode, fault_in, unpack
+from logitpack.jobs.reading.streams import UNMARKED_UTF16, decode, fault_in, unpack
 from logitpack.jobs.rows import MAX_ROW_SIZE, Columns, Request, Row
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
@@ -83,13 +84,20 @@ class Source:
 
     def requests(self) -> Iterator[Request]:
         """Every row from the start. A fault that leaves the later rows in doubt is raised."""
-        place = None
+        place = without_context = None
         try:
             with ExitStack() as stack:
                 stream = stack.enter_context(self.path.open("rb")) if self.path else _stdin()
                 for row in self._read(stream):
                     place = row.place
-                    yield self.columns.request(row)
+                    request = self.columns.request(row)
+                    if request.kind == "choices" and not self.columns.has_context(row.fields):
+                        without_context = without_context or row.place
+                        self._note(
+                            f"{without_context}: scoring choices with no context; "
+                            "pass --context-column if a column holds one"
+                        )
+                    yield request
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -106,6 +114,8 @@ class Source:
             self.parquet = self.parquet or self._seekable(first_bytes, content)
             return read_parquet(self.parquet)
         head, text = decode(first_bytes, content, self.dialect.encoding)
+        if text.encoding in UNMARKED_UTF16 and not self.dialect.encoding:
+            self._note(f"taking its encoding to be {text.encoding}; pass --encoding if it is not")
         format = self._choose_format(head)
         if self.dialect.lines and format != "text":
             raise InputError(f"--lines is for plain text; add --format text to read {format} so")
@@ -120,14 +130,14 @@ class Source:
     def _read_table(self, head: str, text: IO[str], format: str) -> Iterator[Row]:
         if not head.strip():
             return iter(())
-        header = delimited.require_header(head, self.columns, self._delimiters(format))
+        header = require_header(head, self.columns, self._delimiters(format), self.dialect.quotes)
         if header.line > 1:
             self._note(f"taking line {header.line} as the header, and skipping what is above it")
         return delimited.read_table(head, text, header, quotes=self.dialect.quotes)
 
     def _delimiters(self, format: str) -> str:
-        """The likeliest first, which settles it for a table of one column."""
-        return self.dialect.delimiter or ("\t" if format == "tsv" else "") + delimited.DELIMITERS
+        """The delimiters to try. A table of one column fits them all, and gets the first."""
+        return self.dialect.delimiter or ("\t" if format == "tsv" else "") + DELIMITERS
 
     def _stated_format(self) -> str | None:
         suffix = Path(self.name.lower().removesuffix(".gz")).suffix.removeprefix(".")
@@ -139,13 +149,17 @@ class Source:
             return stated or "text"
         if self.dialect.delimiter:
             return "csv"
-        header = delimited.find_header(head, self.columns, self._delimiters("csv"))
+        header = find_header(head, self.columns, self._delimiters("csv"), self.dialect.quotes)
+        if header is not None and header.may_be_prose:
+            if stated is None and self.columns == Columns() and not _JSON_ROWS.match(head):
+                self._note(f"line {header.line} could be a header; pass --format csv if it is one")
+            header = None
         if stated == "text":
             # Excel gives tab-separated tables this suffix.
-            if header and header.line == 1 and header.delimiter == "\t":
+            if header and header.delimiter == "\t":
                 self._note("reading it as a table; pass --format text if it is a document")
                 return "tsv"
-            is_table = header is not None and header.line == 1 and len(header.names) > 1
+            is_table = header is not None and len(header.names) > 1
             if is_table or _JSON_ROWS.match(head):
                 likely = "csv" if is_table else "json"
                 self._note(f"reading it as one document; pass --format {likely} if it holds rows")

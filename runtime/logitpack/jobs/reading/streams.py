@@ -3,8 +3,12 @@
 import codecs
 import gzip
 import io
+import math
+import re
 from collections.abc import Iterator
 from typing import IO, Any
+
+import charset_normalizer
 
 from logitpack.errors import InputError
 from logitpack.jobs.rows import MAX_ROW_SIZE, TOO_LARGE
@@ -23,9 +27,9 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-# In UTF-16, the high bytes of Latin, Greek, Cyrillic, Hebrew, Arabic and Thai. Such text may also
-# be valid UTF-8, full of control characters.
-_HIGH_BYTES = b"\x00\x01\x02\x03\x04\x05\x06\x0e"
+UNMARKED_UTF16 = {"utf_16_le": 1, "utf_16_be": 0}  # which byte of each pair is the high one
+# In UTF-16, these are the high bytes of Latin, Greek, Cyrillic, Hebrew, Arabic and Thai letters.
+_HIGH_BYTES = re.compile(rb"[\x00-\x06\x0e]")
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file; save it as CSV or text",
@@ -74,15 +78,24 @@ def decode(head: bytes, stream: IO[bytes], encoding: str | None) -> tuple[str, i
 
 
 def _guess_encoding(head: bytes) -> str:
-    """Without a mark, UTF-16 shows by a control character in every other byte."""
-    halves = head[0::2], head[1::2]
-    even, odd = (sum(map(half.count, _HIGH_BYTES)) for half in halves)
-    zeros = [half.count(0) for half in halves]
-    if max(zeros) <= len(head) / 16 and max(even, odd) <= len(head) / 3:
-        return "utf-8"
-    if min(zeros) > max(even, odd) / 4:
+    """UTF-8, unless the library finds UTF-16.
+
+    Left to itself, the library takes a formula such as "x$-7" for Chinese in UTF-16, and rules out
+    UTF-8 for one damaged or cut character. So it is offered only a byte order whose high bytes
+    occur, and is shown a letter in place of each byte that could fail to decode.
+    """
+    offered = [name for name, high in UNMARKED_UTF16.items() if _HIGH_BYTES.search(head[high::2])]
+    match = charset_normalizer.from_bytes(
+        re.sub(rb"[\x80-\xff]", b"a", head),
+        cp_isolation=["utf_8", *offered],
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    encoding = match.encoding if match else "utf_8"
+    text = head.decode(encoding, errors="replace")
+    if text.count("\0") > len(text) / 4:
         raise InputError("the file is full of zero bytes; if it is text, pass its --encoding")
-    return "utf-16-be" if even > odd else "utf-16-le"
+    return encoding
 
 
 def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
