@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import logitpack
+from logitpack.cli.commands import generate as command
 from tests.jobs.support import run
 from tests.support.models import (
     reference_logprobs,
@@ -45,6 +47,26 @@ def test_a_seed_repeats_samples_that_differ_from_each_other():
     samples = generate("the cat", *flags).rows
     assert samples == generate("the cat", *flags).rows
     assert len({tuple(sample["token_ids"]) for sample in samples}) == 3
+
+
+def test_many_samples_are_drawn_in_batches_that_differ(monkeypatch):
+    def record(self, prompts, **options):
+        sizes.append(options["n"])
+        return draw(self, prompts, **options)
+
+    sizes, draw = [], logitpack.Model.generate
+    monkeypatch.setattr(logitpack.Model, "generate", record)
+    monkeypatch.setattr(command, "_BATCH_NUMBERS", 60)
+    flags = ("--json", "--temperature", 1, "-n", 7, "--seed", 0)
+    samples = generate("the cat", *flags).rows
+    assert sizes == [3, 3, 1]
+    assert len({tuple(sample["token_ids"]) for sample in samples}) == 7
+    assert samples == generate("the cat", *flags).rows
+
+
+@pytest.mark.parametrize("n", [0, 1_000_001, 1_000_000_000])
+def test_an_absurd_number_of_samples_is_refused_before_the_model_loads(tmp_path, n):
+    assert "-n takes 1 to 1,000,000 samples" in run("generate", tmp_path, "a", "-n", n).error
 
 
 def test_it_ends_at_a_stop_string_or_token():

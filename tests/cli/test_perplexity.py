@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+import logitpack
 from logitpack.jobs.writing import page
 from tests.jobs.support import run, save
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
@@ -136,6 +137,13 @@ def test_a_long_page_says_where_it_stops(perplexity, tmp_path, monkeypatch):
     perplexity(TEXT, "--lines", "--html", tmp_path / "page.html")
     assert [text for text, _ in Parsed(tmp_path / "page.html").tokens] == ["the", " cat", " sat"]
     assert "stops at 3 tokens" in (tmp_path / "page.html").read_text()
+
+
+def test_a_page_that_appears_during_the_run_is_kept(perplexity, tmp_path, monkeypatch):
+    path, load = tmp_path / "page.html", logitpack.load
+    monkeypatch.setattr(logitpack, "load", lambda name: (save(path, "precious"), load(name))[1])
+    assert "already exists" in perplexity(TEXT, "--html", path).error
+    assert path.read_text() == "precious"
 
 
 def test_a_page_does_not_replace_a_pipe(perplexity, tmp_path):

@@ -3,6 +3,8 @@ import math
 
 import pytest
 
+from logitpack.jobs.rows import Columns, Row
+from logitpack.jobs.scoring import BATCH_SIZE, Scoring
 from tests.jobs.support import PAIRS, as_csv, as_jsonl, many_rows, run, save
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
 
@@ -59,6 +61,46 @@ def test_kinds_of_row_mix_and_keep_their_order(score):
     assert question["best"] == expected.index(max(expected))
     assert question["best_per_byte"] == per_byte.index(max(per_byte)) != question["best"]
     assert question["logprob"] == question["choices"][question["best"]]["logprob"]
+
+
+def test_empty_choice_cells_are_left_out_and_indices_still_name_columns(score):
+    flags = [each for name in "ABC" for each in ("--choices-column", name)]
+    table = "context,A,B,C\nsat, x y z, on,\nsat, x y z,, on\nsat,,,\n"
+    rows = score(table, *flags, "--skip-invalid", name="in.csv").rows
+    short, gapped, empty = (row["score"] for row in rows)
+    on = pytest.approx(reference("sat", " on").sum(), abs=1e-3)
+    assert (short["best"], len(short["choices"]), short["logprob"]) == (1, 2, on)
+    assert (gapped["best"], gapped["choices"][1], gapped["choices"][2]["logprob"]) == (2, None, on)
+    assert gapped["best_per_byte"] == 2 * short["best_per_byte"]
+    assert empty == {"error": "line 4: every choice is empty"}
+
+
+def test_choices_without_a_context_are_scored_from_the_start(score):
+    [row] = score([{"choices": ["the cat", "cat the"]}]).rows
+    expected = [reference("", choice).sum() for choice in row["choices"]]
+    found = [each["logprob"] for each in row["score"]["choices"]]
+    assert found == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("flag", ["--text-column", "--context-column", "--continuation-column"])
+def test_a_repeated_column_flag_is_pointed_out(score, flag):
+    rows = [{"context": "a", "continuation": "b", "one": "the", "two": "the cat"}]
+    outcome = score(rows, flag, "one", flag, "two")
+    assert f"{flag} takes one column, so only 'two' is used" in outcome.notes
+    assert outcome.rows == score(rows, flag, "two").rows
+
+
+def test_batches_are_sized_by_their_output():
+    requests = [Columns().request(Row("", {"text": "x" * 1000}))] * 800
+    assert len(list(Scoring().batches(requests))) == 1
+    sizes = [len(batch) for batch in Scoring(top_logprobs=20).batches(requests)]
+    assert sum(sizes) == 800
+    assert max(sizes) * 1000 * 40 <= BATCH_SIZE
+
+
+def test_a_row_with_too_large_an_output_is_refused_before_the_model_loads(score, tmp_path):
+    outcome = score([{"text": "x" * 20_000}], "--top-logprobs", 50_000, model=tmp_path)
+    assert "line 1: --top-logprobs times" in outcome.error
 
 
 def test_per_token_arrays(score):

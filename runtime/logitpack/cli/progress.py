@@ -19,7 +19,7 @@ logger = logging.getLogger("logitpack")
 
 
 def run_with_progress(job: Job, model: Model) -> Iterator[list[Scored]]:
-    """The job's batches. The bar is off the screen while the caller has one, so it may print."""
+    """Yield the job's batches. The bar is hidden between them, so that the caller can print."""
     from rich import progress
     from rich.console import Console
 
@@ -62,7 +62,7 @@ def run_with_progress(job: Job, model: Model) -> Iterator[list[Scored]]:
 
 @contextmanager
 def summarising(job: Job, model: Model) -> Iterator[None]:
-    """Close a job that ends well with what it did, and with what its user should look into."""
+    """Print the warnings and the summary of a job that ends without an error."""
     started = time.monotonic()
     yield
     counts = job.counts

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from logitpack.errors import InputError
@@ -47,7 +47,7 @@ class Counts:
 class Job:
     """Reads a file through when it is made, so that a bad row is found before a model loads.
 
-    `objection` gives the reason, if any, why a readable row rules out the whole job.
+    `objection` is called with each row. If it returns a message, the whole job is refused.
     """
 
     def __init__(
@@ -70,15 +70,14 @@ class Job:
         """How far the input has been read."""
         return Position(self._rows, self._digest.hexdigest())
 
-    def skip_to(self, done: Position) -> bool:
-        """Pass over the rows that an earlier run scored, and say whether they are the same."""
-        for _ in islice(self._requests, done.rows):
-            pass
-        return self.position == done
+    def skip(self, rows: int) -> Iterator[Request]:
+        """Read the rows that an earlier run scored, so that `run` starts after them."""
+        return islice(self._requests, rows)
 
     def has_more(self) -> bool:
-        """Uses up a row, so it is only for a job that should be at its end."""
-        return next(self._requests, None) is not None
+        following = list(islice(self._requests, 1))
+        self._requests = chain(following, self._requests)
+        return bool(following)
 
     def run(self, model: Model, advance: Advance) -> Iterator[list[Scored]]:
         for batch in self.scoring.batches(self._requests):
@@ -95,13 +94,14 @@ class Job:
     def _read(self) -> Iterator[Request]:
         self._rows, self._digest = 0, hashlib.sha256()
         for request in self.source.requests():
-            if objection := self._objection(request):
+            if objection := self._objection(request) or self.scoring.excess(request):
                 raise InputError(f"{self.source.name}: {request.place}: {objection}")
             try:
                 self.scoring.check(request)
             except RowError as error:
                 raise self._with_remedy(error) from None
             self._rows += 1
+            # Resume records store this digest, so what goes into it must never change.
             self._digest.update(repr((request.fields, request.fault)).encode())
             yield request
 

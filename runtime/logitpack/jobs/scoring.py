@@ -1,4 +1,4 @@
-"""Requests in, scores out: a batch at a time, with each fault blamed on its own row."""
+"""Scores requests a batch at a time, and traces each error to the row that caused it."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from logitpack.model import Model
     from logitpack.results import Score
 
-# Rows share prefixes only within a batch, and a batch is what memory holds and a kill loses.
+# Larger batches share more prefixes, but take more memory and lose more work to a kill.
 BATCH_ROWS = 8192
-BATCH_SIZE = 4_000_000  # characters
+BATCH_SIZE = 4_000_000  # characters of input, plus numbers of output
+MAX_ROW_NUMBERS = 1_000_000_000
 
-Advance = Callable[[float], None]  # told of each row, or part of one, as it is scored
+Advance = Callable[[float], None]  # called with the fraction of a row that was just scored
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,12 +50,25 @@ class Scoring:
         size = 0
         for request in requests:
             batch.append(request)
-            size += request.size
+            size += request.size + self._top_numbers(request)
             if len(batch) >= self.batch_rows or size >= BATCH_SIZE:
                 yield batch
                 batch, size = [], 0
         if batch:
             yield batch
+
+    def _top_numbers(self, request: Request) -> int:
+        """How many ids and log-probabilities `top_logprobs` adds, at one token per character."""
+        return 2 * self.top_logprobs * sum(map(len, request.targets))
+
+    def excess(self, request: Request) -> str | None:
+        """A message if one row's output would be too large to hold."""
+        if self._top_numbers(request) <= MAX_ROW_NUMBERS:
+            return None
+        return (
+            f"--top-logprobs times the length of the row's text is over the limit of "
+            f"{MAX_ROW_NUMBERS // 2:,}; ask for fewer, or split the text"
+        )
 
     def check(self, request: Request) -> None:
         if request.fault is not None and not self.skip_invalid:

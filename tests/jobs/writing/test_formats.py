@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logitpack.jobs.writing import parquet
+from logitpack.jobs.writing import jsonl, parquet
 from logitpack.jobs.writing.jsonl import encode_rows
 from tests.jobs.support import PAIRS, run, save
 from tests.support.models import tiny_checkpoint
@@ -90,8 +90,26 @@ def test_no_rows_make_an_empty_table(score, tmp_path):
     assert (table.num_rows, table.column_names) == (0, ["score"])
 
 
-def test_true_among_floats_is_not_stored_as_a_number(tmp_path):
-    source = save(tmp_path / "in.jsonl", [{"text": "a", "v": 1.5}, {"text": "b", "v": True}])
-    with pytest.warns(UserWarning, match="every value of 'v'"):
-        run("score", tiny_checkpoint("gpt2"), source, "-o", tmp_path / "out.parquet")
-    assert pq.read_table(tmp_path / "out.parquet")["v"].to_pylist() == ["1.5", "true"]
+@pytest.mark.parametrize("chunk_bytes", [1, 1 << 20])
+def test_true_among_numbers_is_not_stored_as_a_number(score, tmp_path, monkeypatch, chunk_bytes):
+    monkeypatch.setattr(parquet, "_CHUNK_BYTES", chunk_bytes)
+    columns = {
+        "plain": [1.5, True],
+        "list": [[1.5, True], []],
+        "lists": [[1.5], [False]],
+        "object": [{"a": 1.5}, {"a": True}],
+        "deep": [{"a": [{"b": 1}, {"b": 0.5}]}, {"a": [{"b": True}]}],
+    }
+    rows = [{"text": "a"} | {name: columns[name][row] for name in columns} for row in (0, 1)]
+    with pytest.warns(UserWarning, match="as JSON text"):
+        written = pq.read_table(score(save(tmp_path / "in.jsonl", rows), "out.parquet"))
+    for name, values in columns.items():
+        assert written[name].to_pylist() == list(map(json.dumps, values))
+
+
+def test_a_long_row_is_written_in_pieces_that_make_the_same_line(score, tmp_path, monkeypatch):
+    rows = [{"text": "the café 東京" * 9, "a": {}}, {"context": "a", "choices": [" b c", " d"]}]
+    source, flags = save(tmp_path / "in.jsonl", rows), ("--top-logprobs", 3, "--entropy")
+    whole = score(source, "whole.jsonl", *flags).read_bytes()
+    monkeypatch.setattr(jsonl, "_PIECE", 7)
+    assert score(source, "pieces.jsonl", *flags).read_bytes() == whole

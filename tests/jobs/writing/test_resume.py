@@ -1,11 +1,15 @@
 import fcntl
+import gzip
 import json
 import signal
 from itertools import count
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
+import logitpack
+from logitpack.jobs.writing import output as output_module
 from tests.jobs.support import as_jsonl, many_rows, run, run_apart, save
 from tests.support.models import tiny_checkpoint
 
@@ -27,6 +31,13 @@ def command(output, *flags, source="in.jsonl", model=None):
 def result_of(output, *flags, stdin=b"", **options):
     assert run(*command(output, *flags, **options), stdin=stdin).error is None
     return Path(output).read_bytes()
+
+
+def rows_in(output):
+    if output.endswith(".parquet"):
+        return pq.read_table(output).to_pylist()
+    with (gzip.open if output.endswith(".gz") else open)(output) as lines:
+        return list(map(json.loads, lines))
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
@@ -69,7 +80,6 @@ def test_rows_that_are_done_are_not_scored_again():
         (["--max-length", 32], "max_length"),
         (["--dtype", "bfloat16"], "dtype"),
         (["--add-bos"], "add_bos"),
-        (["--batch-rows", 5], "batch_rows"),
         (["--text-column", "context"], "text_column"),
     ],
 )
@@ -82,7 +92,7 @@ def test_another_setting_is_refused(flags, named):
 def test_a_job_may_move_to_another_processor(monkeypatch):
     run_apart(*command("out.jsonl"), kill_at=6)
     monkeypatch.setenv("LOGITPACK_KERNELS", "off")
-    assert not run(*command("out.jsonl", "--resume")).error
+    assert not run(*command("out.jsonl", "--resume", "--batch-rows", 5, "--buckets", 128)).error
     assert len(Path("out.jsonl").read_text().splitlines()) == len(ROWS)
 
 
@@ -106,7 +116,40 @@ def test_a_pipe_is_resumed_if_it_starts_with_the_same_rows():
     resume = command("out.jsonl", "--resume", source="-")
     assert "not the input" in run(*resume, stdin=whole.replace(b"cat 0", b"dog 0")).error
     assert result_of("out.jsonl", "--resume", source="-", stdin=whole) == unbroken
-    assert "not the input" in run(*resume, stdin=whole + whole).error
+    assert "not the input" in run(*resume, stdin=as_jsonl(ROWS[:-1]).encode()).error
+
+
+@pytest.mark.parametrize("source", ["-", "in.jsonl"])
+@pytest.mark.parametrize("output", ["out.jsonl", "out.jsonl.gz", "out.parquet"])
+def test_a_pipe_that_ended_early_goes_on(output, source):
+    short, whole = as_jsonl(ROWS[:21]).encode(), as_jsonl(ROWS).encode()
+    before = result_of(output, "--resume", source="-", stdin=short)
+    assert result_of(output, "--resume", source="-", stdin=short) == before
+    kept = rows_in(output)
+    outcome = run(*command(output, "--resume", source=source), stdin=whole)
+    assert "9 requests" in outcome.notes
+    assert output.endswith(".parquet") or Path(output).read_bytes().startswith(before)
+    assert rows_in(output)[:21] == kept
+    assert [row["id"] for row in rows_in(output)] == list(range(30))
+    assert {path.name for path in Path().glob("out*")} == {output, f"{output}.resume"}
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_a_job_that_finished_a_file_takes_no_more_rows(output):
+    before, whole = result_of(output), as_jsonl(ROWS).encode()
+    assert result_of(output, "--resume", source="-", stdin=whole) == before
+    assert "not the input" in run(*command(output, "--resume", source="-"), stdin=whole * 2).error
+    assert Path(output).read_bytes() == before
+
+
+def test_a_kill_while_a_parquet_file_is_extended_loses_nothing():
+    short = as_jsonl(ROWS[:21]).encode()
+    for step in (1, 2, 4, 7, 10):
+        output = f"{step}.parquet"
+        result_of(output, source="-", stdin=short)
+        assert run_apart(*command(output, "--resume"), kill_at=step)[0] == -signal.SIGKILL
+        assert result_of(output, "--resume") == Path("1.parquet").read_bytes()
+    assert len(rows_in("1.parquet")) == 30
 
 
 def test_a_row_that_stopped_the_job_may_be_mended_or_skipped():
@@ -155,6 +198,38 @@ def test_the_input_is_never_overwritten():
     with Path("in.jsonl").open("rb") as redirected:
         outcome = run(*command("in.jsonl", "--overwrite", source="-"), stdin=redirected)
     assert "is the input" in outcome.error
+
+
+@pytest.mark.parametrize("flags", [[], ["--resume"]])
+@pytest.mark.parametrize("output", ["out.jsonl", "out.jsonl.gz", "out.parquet"])
+def test_an_output_that_is_finished_while_the_model_loads_is_kept(monkeypatch, output, flags):
+    save(Path("other.jsonl"), ROWS[:3])
+    files = {}
+
+    def load_slowly(*arguments, **options):
+        monkeypatch.setattr(logitpack, "load", load)
+        result_of(output, source="other.jsonl")
+        files.update({path: path.read_bytes() for path in Path().iterdir()})
+        return load(*arguments, **options)
+
+    load = logitpack.load
+    monkeypatch.setattr(logitpack, "load", load_slowly)
+    assert f"another run wrote {output}" in run(*command(output, *flags)).error
+    assert {path: path.read_bytes() for path in Path().iterdir()} == files
+
+
+def test_a_file_that_appears_while_rows_are_scored_is_kept(monkeypatch):
+    def write_late(*arguments):
+        save(Path("out.parquet"), "precious")
+        write(*arguments)
+
+    write = output_module.write_parquet
+    with monkeypatch.context() as patch:
+        patch.setattr(output_module, "write_parquet", write_late)
+        assert "move it away" in run(*command("out.parquet")).error
+    assert Path("out.parquet").rename("moved").read_text() == "precious"
+    assert "30 rows were done" in run(*command("out.parquet", "--resume")).notes
+    assert len(rows_in("out.parquet")) == 30
 
 
 def test_two_runs_cannot_write_one_file():

@@ -1,7 +1,9 @@
 """`logitpack generate`: continue one prompt."""
 
+import random
 import sys
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,9 +14,15 @@ from logitpack.cli.progress import summarise
 from logitpack.errors import InputError
 
 if TYPE_CHECKING:
+    from logitpack.model import Model
     from logitpack.results import Generation
 
 app = typer.Typer()
+
+MAX_SAMPLES = 1_000_000
+# Samples are drawn and printed in batches, so that memory does not grow with -n.
+_BATCH_SAMPLES = 4096
+_BATCH_NUMBERS = 4_000_000  # token ids and log-probabilities
 
 
 def _sampling(metavar: str, description: str, *names: str) -> Any:
@@ -51,14 +59,18 @@ def generate(
     top_k: Annotated[int | None, _sampling("K", "Sample from the K likeliest tokens.")] = None,
     top_p: Annotated[float | None, _sampling("P", "Sample from the likeliest mass P.")] = None,
     repetition_penalty: Annotated[float | None, _sampling("X", "Above 1, curbs repeats.")] = None,
-    n: Annotated[int | None, _sampling("N", "Draw N samples.", "--n", "-n")] = None,
+    n: Annotated[int, _sampling("N", f"Draw N samples, up to {MAX_SAMPLES:,}.", "--n", "-n")] = 1,
     seed: Annotated[int | None, _sampling("N", "Make the samples repeatable.")] = None,
 ) -> None:
     """Continue a prompt, and print the new text."""
     from logitpack.jobs.reading.source import read_standard_input
     from logitpack.jobs.writing.jsonl import encode_rows
 
+    if not 1 <= n <= MAX_SAMPLES:
+        raise InputError(f"-n takes 1 to {MAX_SAMPLES:,} samples, not {n:,}")
     flags = {
+        "max_new_tokens": max_new_tokens,
+        "entropy": entropy,
         "stop": stop or None,
         "eos_token_ids": eos_token_id or None,
         "top_logprobs": top_logprobs,
@@ -66,7 +78,6 @@ def generate(
         "top_k": top_k,
         "top_p": top_p,
         "repetition_penalty": repetition_penalty,
-        "n": n,
         "seed": seed,
     }
     options: dict[str, Any] = {key: flag for key, flag in flags.items() if flag is not None}
@@ -74,19 +85,29 @@ def generate(
     with logitpack.load(name, **load_options) as model:
         started = time.monotonic()
         request = _as_chat(text, model.tokenizer) if chat else text
-        try:
-            results = model.generate(
-                [request], max_new_tokens=max_new_tokens, entropy=entropy, **options
-            )
-        except InputError as error:
-            raise InputError(error.reason) from error  # there is only one request to blame
-        if as_json or top_logprobs or entropy:
-            rows = [_describe(result, model.tokenizer) for result in results]
-            sys.stdout.buffer.write(encode_rows(rows))
-        else:
-            print(*(result.text for result in results), sep="\n---\n")
+        for index, result in enumerate(_samples(model, request, n, options)):
+            if as_json or top_logprobs or entropy:
+                sys.stdout.buffer.write(encode_rows([_describe(result, model.tokenizer)]))
+            else:
+                print(f"---\n{result.text}" if index else result.text)
         sys.stdout.flush()
-        summarise(model, len(results), time.monotonic() - started)
+        summarise(model, n, time.monotonic() - started)
+
+
+def _samples(
+    model: "Model", prompt: str | list[int], n: int, options: dict[str, Any]
+) -> Iterator["Generation"]:
+    per_token = 2 + 2 * options.get("top_logprobs", 0)
+    per_sample = min(len(prompt), model.max_length) + options["max_new_tokens"] * per_token
+    size = min(max(_BATCH_NUMBERS // max(per_sample, 1), 1), _BATCH_SAMPLES)
+    seeds = random.Random(str(options.get("seed")))
+    for start in range(0, n, size):
+        try:
+            yield from model.generate([prompt], n=min(size, n - start), **options)
+        except InputError as error:
+            raise InputError(error.reason) from error  # with one prompt, its index says nothing
+        if "seed" in options:  # the same seed would draw the same batch again
+            options = options | {"seed": seeds.getrandbits(63)}
 
 
 def _as_chat(text: str, tokenizer: Any) -> list[int]:

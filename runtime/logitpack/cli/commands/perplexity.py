@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_REMEDY = "--overwrite replaces it"
+
 
 @app.command()
 @load_flags()
@@ -41,11 +43,11 @@ def perplexity(
     from logitpack.jobs.job import Job
     from logitpack.jobs.scoring import Scoring
     from logitpack.jobs.totals import Totals, labelled, not_a_corpus
-    from logitpack.jobs.writing.output import check_target
+    from logitpack.jobs.writing.files import check_target
     from logitpack.jobs.writing.page import Page
 
     if html is not None:
-        check_target(html, source, may_exist=overwrite, remedy="--overwrite replaces it")
+        check_target(html, source, may_exist=overwrite, remedy=_REMEDY)
     scoring = Scoring(bos_per_window=bos_per_window, skip_invalid=skip_invalid)
     job = Job(source, scoring, not_a_corpus)
     with logitpack.load(name, **load_options) as model, summarising(job, model):
@@ -68,4 +70,6 @@ def perplexity(
             for label, value, definition in lines:
                 print(f"{label:<16}  {value:>{width}}  {definition}")
         if html is not None:
+            # Another run may have written the page while this one was scoring.
+            check_target(html, source, may_exist=overwrite, remedy=_REMEDY)
             page.save(html, f"{Path(source.name).name}, scored by {name}", lines)

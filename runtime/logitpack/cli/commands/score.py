@@ -53,7 +53,8 @@ def score(
     """Score each row of a file: a context and its continuation or choices, or a whole text."""
     from logitpack.jobs.job import Job
     from logitpack.jobs.reports import Report
-    from logitpack.jobs.writing.output import OutputFile, write_stream
+    from logitpack.jobs.writing.jsonl import write_stream
+    from logitpack.jobs.writing.output import OutputFile
     from logitpack.jobs.writing.table import print_table
 
     report = Report(output_key, tokens or entropy or top_logprobs > 0)
@@ -72,6 +73,7 @@ def score(
     job = Job(source, scoring, (lambda _: None) if table else report.clash)
     if file is not None:
         file.catch_up(job)
+        load_options = file.load_defaults | load_options
     with logitpack.load(name, **load_options) as model, summarising(job, model):
         batches = run_with_progress(job, model)
         if table:

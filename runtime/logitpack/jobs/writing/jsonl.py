@@ -1,14 +1,24 @@
 """Rows as strict JSON Lines in UTF-8."""
 
+from __future__ import annotations
+
 import base64
 import json
 import math
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
+
+from logitpack.jobs.reports import Report
 from logitpack.jobs.rows import Fields
+from logitpack.jobs.scoring import Scored
 
+if TYPE_CHECKING:
+    from logitpack.model import Model
+
+_PIECE = 1 << 16  # the most numbers of one array that are Python objects at a time
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # legal in JSON, but some readers split at them
 
 
@@ -18,6 +28,53 @@ def _as_text(value: Any) -> str:
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_text)
+
+
+def write_stream(
+    stream: IO[bytes], batches: Iterable[list[Scored]], report: Report, model: Model
+) -> None:
+    for batch in batches:
+        stream.writelines(encode_batch(batch, report, model))
+        stream.flush()
+
+
+def encode_batch(batch: list[Scored], report: Report, model: Model) -> Iterator[bytes]:
+    """The batch's lines, in small pieces: as JSON, a number takes many times its own memory."""
+    for scored in batch:
+        fields = scored.request.fields
+        arrays = (
+            each.token_ids if each.top_ids is None else each.top_ids for each in scored.scores
+        )
+        if not report.tokens or sum(array.size for array in arrays) <= _PIECE:
+            yield encode_rows([fields | {report.key: report.describe(scored, model.tokenizer)}])
+            continue
+        described = report.describe(scored, model.tokenizer, np.asarray)
+        start = to_json(fields | {report.key: None}).removesuffix("null}")
+        yield start.encode(errors="backslashreplace")
+        yield from (piece.encode(errors="backslashreplace") for piece in _pieces(described))
+        yield b"}\n"
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    """What `to_json` would give for a score, if its arrays were lists."""
+    if isinstance(value, dict):
+        for index, (key, each) in enumerate(value.items()):
+            yield f"{', ' if index else '{'}{to_json(key)}: "
+            yield from _pieces(each)
+        yield "}"
+    elif isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        for index, each in enumerate(value):
+            yield ", " if index else "["
+            yield from _pieces(each)
+        yield "]"
+    elif isinstance(value, np.ndarray):
+        step = max(_PIECE // math.prod(value.shape[1:]), 1)
+        yield "["
+        for start in range(0, len(value), step):
+            yield (", " if start else "") + to_json(value[start : start + step].tolist())[1:-1]
+        yield "]"
+    else:
+        yield to_json(value)
 
 
 def encode_rows(rows: Iterable[Fields]) -> bytes:

@@ -1,17 +1,16 @@
-"""Where scored rows go: a stream, or a file that a later run can take up after a kill."""
+"""An output file that a later run can take up after a kill."""
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import gzip
+import json
 import logging
 import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
-from importlib.metadata import version
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -19,54 +18,30 @@ import pyarrow as pa
 
 from logitpack.errors import Error, InputError
 from logitpack.jobs.job import Job
+from logitpack.jobs.reading.parquet import read_batches
 from logitpack.jobs.reading.source import Source
 from logitpack.jobs.reports import Report
 from logitpack.jobs.scoring import RowError, Scored
-from logitpack.jobs.writing.jsonl import encode_rows
+from logitpack.jobs.writing.files import check_target, locked, replacing, stamp
+from logitpack.jobs.writing.jsonl import encode_batch, encode_rows
 from logitpack.jobs.writing.parquet import write_parquet
-from logitpack.jobs.writing.record import START_AGAIN, Record, replacing
+from logitpack.jobs.writing.record import START_AGAIN, Record, settings_of
 
 if TYPE_CHECKING:
     from logitpack.model import Model
 
-Batches = Iterable[list[Scored]]
 _NOT_WRITTEN = (".csv", ".tsv", ".xlsx", ".arrow", ".parquet.gz", ".zst", ".xz", ".bz2", ".zip")
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_REMEDY = "pass --resume to go on with it, or --overwrite to replace it"
 
 logger = logging.getLogger("logitpack")
-
-
-def check_target(path: Path, source: Source, *, may_exist: bool, remedy: str) -> None:
-    """Refuse an output that cannot or must not be written, before any work is done for it."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; name a file in it")
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is a pipe or a device; name an ordinary file")
-    if not os.access(path.parent, os.W_OK):
-        reason = "is not writable" if path.parent.is_dir() else "does not exist"
-        raise InputError(f"cannot write {path}: the folder {path.parent} {reason}")
-    if source.reads(path):
-        raise InputError(f"{path} is the input; name another file for the output")
-    if path.exists() and not may_exist:
-        raise InputError(f"{path} already exists; {remedy}")
-
-
-def write_stream(stream: IO[bytes], batches: Batches, report: Report, model: Model) -> None:
-    for batch in batches:
-        stream.write(_encode(batch, report, model))
-        stream.flush()
-
-
-def _encode(batch: list[Scored], report: Report, model: Model) -> bytes:
-    return encode_rows(
-        scored.request.fields | {report.key: report.describe(scored, model.tokenizer)}
-        for scored in batch
-    )
 
 
 class OutputFile:
     """Each batch is appended and synced before the record counts it. So whenever a run dies, the
     record describes a whole prefix of the file, and the next run cuts off whatever follows.
+
+    Rows for Parquet are appended to a JSON Lines file beside it, which is converted at the end.
     """
 
     def __init__(self, path: Path, source: Source, *, resume: bool, overwrite: bool) -> None:
@@ -78,84 +53,161 @@ class OutputFile:
         self._parquet = name.endswith((".parquet", ".pq"))
         self._rows_path = Path(f"{path}.partial") if self._parquet else path
         self._record_path = Path(f"{path}.resume")
-        self._may_exist = resume or overwrite
-        remedy = "pass --resume to go on with it, or --overwrite to replace it"
+        self._overwrite = overwrite
+        self._stamps = {each: stamp(each) for each in (path, self._rows_path, self._record_path)}
         for each in (path, self._rows_path):
-            check_target(each, source, may_exist=self._may_exist, remedy=remedy)
-        self._earlier = self._earlier_record() if resume else None
+            check_target(each, source, may_exist=resume or overwrite, remedy=_REMEDY)
+        # With nothing to keep there is no earlier run, so one command line both starts and resumes.
+        has_rows = self._stamps[path] or self._stamps[self._rows_path]
+        self._earlier = Record.load(self._record_path) if resume and has_rows else None
 
-    def _earlier_record(self) -> Record | None:
-        """None if there is nothing to keep, so that one command line can both start and resume."""
-        if not any(each.exists() and each.stat().st_size for each in (self.path, self._rows_path)):
-            return None
-        return Record.load(self._record_path)
+    @property
+    def load_defaults(self) -> dict[str, Any]:
+        """Keywords for `load` that keep a job going where a new release has another default."""
+        if self._earlier is None or not self._earlier.is_from_another_release:
+            return {}
+        return {"max_length": self._earlier.settings.get("max_length")}
+
+    @property
+    def _is_converted(self) -> bool:
+        """Whether the earlier run got as far as making its Parquet file."""
+        finished = self._earlier is not None and self._earlier.finished
+        return self._parquet and finished and self._stamps[self.path] is not None
 
     def catch_up(self, job: Job) -> None:
         """Move `job` past the rows that are done, if it reads the same input as before."""
         if (earlier := self._earlier) is None:
             return
-        changed = None not in (earlier.end, job.end) and earlier.end != job.end
-        if changed or not job.skip_to(earlier.done) or (earlier.finished and job.has_more()):
-            raise InputError(
-                f"cannot resume: {job.source.name} is not the input of the earlier run; "
-                f"give that one, or {START_AGAIN}"
-            )
+        # A row's digest covers the words of its fault, which another release may have changed.
+        compare_rows = (
+            earlier.is_from_another_release and job.scoring.skip_invalid and not self._is_converted
+        )
+        if earlier.end is not None and job.end is not None:
+            same = earlier.end.rows == job.end.rows if compare_rows else earlier.end == job.end
+            if not same:
+                raise _another_input(job)
+        if self._is_converted:
+            return  # its rows are checked as they are read back, which needs the lock
+        if compare_rows:
+            self._compare_rows(job, earlier)
+        else:
+            for _ in job.skip(earlier.done.rows):
+                pass
+            if job.position != earlier.done:
+                raise _another_input(job)
+        self._earlier = replace(earlier, done=job.position)
+        if earlier.is_closed and job.has_more():
+            raise _another_input(job)
 
-    def write(self, job: Job, batches: Batches, report: Report, model: Model) -> None:
-        settings = _settings(job, report, model)
+    def _compare_rows(self, job: Job, earlier: Record) -> None:
+        """Check the input against the columns that were copied from it to the output."""
+        try:
+            with (gzip.open if self._gzipped else open)(self._rows_path, "rb") as lines:
+                for request in job.skip(earlier.done.rows):
+                    written = json.loads(lines.readline())
+                    del written[earlier.settings["output_key"]]
+                    # A row that could not be read was written with no columns.
+                    if written and written != json.loads(encode_rows([request.fields])):
+                        raise _another_input(job)
+        except InputError:
+            raise
+        except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError):
+            raise _changed(self._rows_path) from None
+        if job.position.rows != earlier.done.rows:
+            raise _another_input(job)
+
+    def write(
+        self, job: Job, batches: Iterable[list[Scored]], report: Report, model: Model
+    ) -> None:
+        settings = settings_of(job, report, model)
+        record = self._earlier or Record.begin(settings, job.end)
         if self._earlier is not None:
-            self._earlier.require(settings)
-            logger.info("%s rows were done by an earlier run", f"{self._earlier.done.rows:,}")
-        record = replace(self._earlier or Record(settings, job.end), end=job.end)
-        if self._parquet and record.finished and self.path.exists():
-            if _file_checksum(self.path) != record.parquet_checksum:
-                raise _changed(self.path)
-            self._rows_path.unlink(missing_ok=True)
-            return
-        with self._explaining_failure(), self._open_rows(record) as file:
-            try:
-                for batch in batches:
-                    record = self._append(file, _encode(batch, report, model), record, job)
-            except RowError:
-                replace(record, end=None).save(self._record_path)  # the row may now be mended
-                raise
-            if self._parquet:
-                score = pa.field(report.key, report.arrow_type(job.scoring))
-                with replacing(self.path) as target:
-                    write_parquet(target, self._rows_path, score, job.source.parquet)
-                record = replace(record, parquet_checksum=_file_checksum(self.path))
-            replace(record, end=job.position, finished=True).save(self._record_path)
-            if self._parquet:
-                self._rows_path.unlink()
-
-    @contextmanager
-    def _open_rows(self, record: Record) -> Iterator[IO[bytes]]:
-        """The file of rows, held against other runs and cut back to what `record` counts."""
-        with self._rows_path.open("a+b" if self._may_exist else "x+b") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Error(f"another run is writing {self.path}; let it end first") from None
-            except OSError:
-                logger.info("%s cannot be locked; see that no other run writes it", self.path)
+            record.require(settings)
+            logger.info("%s rows were done by an earlier run", f"{record.done.rows:,}")
+        with self._explaining_failure(), self._open_rows() as file:
+            if self._is_converted:
+                if (reopened := self._read_back(file, record, job, report.key)) is None:
+                    return
+                record = reopened
             # What follows the rows of a finished job was put there by someone else.
             added_to = record.finished and file.seek(0, os.SEEK_END) > record.size
             if added_to or _checksum(file, record.size) != record.checksum:
                 raise _changed(self._rows_path)
+            if record.is_closed and not self._parquet:
+                return
+            # A pipe may have ended early, so even a finished job may get more rows.
+            record = replace(record, end=job.end, finished=False)
             record.save(self._record_path)
             file.truncate(record.size)
-            yield file
+            try:
+                for batch in batches:
+                    record = self._append(file, encode_batch(batch, report, model), record)
+                    record = replace(record, done=job.position)
+                    record.save(self._record_path)
+            except RowError:
+                replace(record, end=None).save(self._record_path)  # the row may now be mended
+                raise
+            if self._parquet:
+                self._convert(pa.field(report.key, report.arrow_type(job.scoring)), job.source)
+                record = replace(record, parquet_checksum=_file_checksum(self.path))
+            replace(record, finished=True).save(self._record_path)
+            if self._parquet:
+                self._rows_path.unlink()
 
-    def _append(self, file: IO[bytes], data: bytes, record: Record, job: Job) -> Record:
-        if self._gzipped:
-            data = gzip.compress(data, compresslevel=6, mtime=0)  # members join into one stream
-        file.write(data)
+    @contextmanager
+    def _open_rows(self) -> Iterator[IO[bytes]]:
+        """Lock the file of rows, and check that no other run wrote while the model was loading."""
+        with locked(self._rows_path, self.path) as file:
+            try:
+                if not self._overwrite and any(map(self._was_written, self._stamps)):
+                    raise Error(f"another run wrote {self.path} as this one started; {_REMEDY}")
+                yield file
+            finally:
+                if self._parquet and not os.fstat(file.fileno()).st_size:
+                    self._rows_path.unlink(missing_ok=True)
+
+    def _was_written(self, path: Path) -> bool:
+        return stamp(path) != self._stamps[path]
+
+    def _append(self, file: IO[bytes], pieces: Iterable[bytes], record: Record) -> Record:
+        size, checksum = record.size, record.checksum
+        for piece in _gzip_member(pieces) if self._gzipped else pieces:
+            file.write(piece)
+            size, checksum = size + len(piece), zlib.crc32(piece, checksum)
         file.flush()
         os.fsync(file.fileno())
-        size, checksum = record.size + len(data), zlib.crc32(data, record.checksum)
-        record = replace(record, done=job.position, size=size, checksum=checksum)
-        record.save(self._record_path)
-        return record
+        return replace(record, size=size, checksum=checksum)
+
+    def _convert(self, score: pa.Field, source: Source) -> None:
+        with replacing(self.path) as target:
+            write_parquet(target, self._rows_path, score, source.parquet)
+            if not self._overwrite and self._was_written(self.path):
+                raise Error(
+                    f"something else wrote {self.path} during this run; "
+                    "move it away, then run the same command with --resume"
+                )
+
+    def _read_back(self, file: IO[bytes], record: Record, job: Job, key: str) -> Record | None:
+        """Make the file of rows again from a finished Parquet file. None if no more rows follow."""
+        if _file_checksum(self.path) != record.parquet_checksum:
+            raise _changed(self.path)
+        file.truncate(0)
+        if job.end == record.done:
+            return None
+        scores = (score for batch in read_batches(self.path) for score in batch[key].to_pylist())
+        lines = (
+            encode_rows([request.fields | {key: score}])
+            for request, score in zip(job.skip(record.done.rows), scores, strict=False)
+        )
+        record = self._append(file, lines, replace(record, size=0, checksum=0))
+        is_same = job.position == record.done
+        has_more = is_same and job.has_more()
+        if has_more and not record.is_closed:
+            return record
+        file.truncate(0)
+        if has_more or not is_same:
+            raise _another_input(job)
+        return None
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -168,6 +220,20 @@ class OutputFile:
                 f"cannot write {self.path}: {os.strerror(error.errno)}; "
                 "make room, then run the same command with --resume"
             ) from error
+
+
+def _gzip_member(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """One batch, compressed by itself. Readers join a gzip file's members into one stream."""
+    compressor = zlib.compressobj(6, wbits=31)
+    yield from map(compressor.compress, pieces)
+    yield compressor.flush()
+
+
+def _another_input(job: Job) -> InputError:
+    return InputError(
+        f"cannot resume: {job.source.name} is not the input of the earlier run; "
+        f"give that one, or {START_AGAIN}"
+    )
 
 
 def _changed(path: Path) -> InputError:
@@ -186,18 +252,3 @@ def _checksum(file: IO[bytes], size: int) -> int:
         checksum = zlib.crc32(block, checksum)
         size -= len(block)
     return checksum
-
-
-def _settings(job: Job, report: Report, model: Model) -> dict[str, Any]:
-    """The fingerprint stands for the model's name, so a checkpoint may move. So may a job."""
-    free = ("name", "adapter", "device")
-    info = {key: value for key, value in model.info.items() if key not in free}
-    scoring = asdict(job.scoring)
-    del scoring["skip_invalid"]  # it is the way past a row that stopped the earlier run
-    return (
-        {"logitpack": version("logitpack"), "fingerprint": model.fingerprint()}
-        | info
-        | scoring
-        | {"output_key": report.key, "tokens": report.tokens}
-        | {f"{name}_column": value for name, value in asdict(job.source.columns).items()}
-    )

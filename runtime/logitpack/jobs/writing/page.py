@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from logitpack.jobs.scoring import Scored
-from logitpack.jobs.writing.record import replacing
+from logitpack.jobs.writing.files import replacing
 
 MAX_TOKENS = 100_000  # browsers grow slow beyond this many elements
 _DARKEST = 16  # bits

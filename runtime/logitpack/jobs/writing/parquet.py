@@ -87,12 +87,19 @@ def _infer_types(rows: Path, score_key: str) -> dict[str, pa.DataType | None]:
 
 def _type_of(values: list[Any], type: pa.DataType | None = None) -> pa.DataType | None:
     try:
-        found = pa.array(values, type).type
+        array = pa.array(values, type)
     except _MISFIT:
         return None
-    if pa.types.is_floating(found) and any(isinstance(value, bool) for value in values):
-        return None  # Arrow would store true as 1.0
-    return found
+    return array.type if _is_unchanged(values, array.to_pylist()) else None
+
+
+def _is_unchanged(given: Any, stored: Any) -> bool:
+    """Arrow converts some values without a word, such as true among floats to 1.0."""
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return all(_is_unchanged(each, stored.get(key)) for key, each in given.items())
+    if isinstance(given, list) and isinstance(stored, list):
+        return all(map(_is_unchanged, given, stored))
+    return given == stored and isinstance(given, bool) == isinstance(stored, bool)
 
 
 def _unify(types: set[pa.DataType | None]) -> pa.DataType | None:

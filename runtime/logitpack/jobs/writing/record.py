@@ -1,23 +1,51 @@
 """What `--resume` needs to know of an earlier run, kept in a small file beside the output."""
 
+from __future__ import annotations
+
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from logitpack.errors import InputError
-from logitpack.jobs.job import Position
+from logitpack.jobs.job import Job, Position
+from logitpack.jobs.reports import Report
+from logitpack.jobs.writing.files import replacing
+
+if TYPE_CHECKING:
+    from logitpack.model import Model
 
 VERSION = 1
 START_AGAIN = "pass --overwrite in place of --resume to start again"
 
+# The keys of `model.info` that change what a score means. The back end, the degrees and the
+# buckets change only its rounding, so a job may go on with others.
+_MODEL_SETTINGS = ("dtype", "max_length", "add_bos")
+
+
+def settings_of(job: Job, report: Report, model: Model) -> dict[str, Any]:
+    """What must stay the same, besides the input, for all rows of an output to be comparable.
+
+    Older records lack a setting that is added later. They are taken to have had it switched off,
+    so a new setting's default must be None, False, zero or empty.
+    """
+    info, scoring, columns = model.info, job.scoring, job.source.columns
+    return {
+        "fingerprint": model.fingerprint(),  # in place of the name, so that a checkpoint may move
+        **{name: info[name] for name in _MODEL_SETTINGS},
+        "top_logprobs": scoring.top_logprobs,
+        "entropy": scoring.entropy,
+        "bos_per_window": scoring.bos_per_window,
+        "output_key": report.key,
+        "tokens": report.tokens,
+        **{f"{name}_column": value for name, value in asdict(columns).items()},
+    }
+
 
 @dataclass(frozen=True)
 class Record:
-    settings: dict[str, Any]  # all but the input that decides the output
+    settings: dict[str, Any]
     end: Position | None  # the whole input; None for a pipe, or once a bad row may be mended
     done: Position = field(default_factory=Position)
     size: int = 0  # the bytes written for the rows done
@@ -26,11 +54,16 @@ class Record:
     parquet_checksum: int | None = None  # the CRC-32 of the Parquet file made from them
 
     @classmethod
+    def begin(cls, settings: dict[str, Any], end: Position | None) -> Self:
+        return cls({"release": version("logitpack")} | settings, end)
+
+    @classmethod
     def load(cls, path: Path) -> Self:
         try:
             stored = json.loads(path.read_bytes())
-            version = stored.pop("version")
-            if version == VERSION:
+            format = stored.pop("version")
+            if format == VERSION:
+                stored["settings"] = dict(stored["settings"])
                 stored["end"] = stored["end"] and Position(**stored["end"])
                 stored["done"] = Position(**stored["done"])
                 return cls(**stored)
@@ -39,32 +72,31 @@ class Record:
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is damaged; {START_AGAIN}") from None
         raise InputError(
-            f"{path} has format {version}, and this logitpack reads {VERSION}; "
+            f"{path} has format {format}, and this logitpack reads {VERSION}; "
             f"use the release that wrote it, or {START_AGAIN}"
         )
+
+    @property
+    def is_from_another_release(self) -> bool:
+        return self.settings.get("release") != version("logitpack")
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the job read a whole file, which unlike a pipe cannot have ended early.
+
+        Release 0.1.0 recorded the end of a pipe as it did a file's, so its jobs are never closed.
+        """
+        return self.finished and self.end is not None and "release" in self.settings
 
     def save(self, path: Path) -> None:
         with replacing(path) as file:
             file.write(json.dumps({"version": VERSION} | asdict(self), indent=1).encode())
 
     def require(self, settings: dict[str, Any]) -> None:
+        """Refuse to go on with settings that differ from the earlier run's."""
         for name, now in json.loads(json.dumps(settings)).items():  # as they would be stored
-            if (before := self.settings.get(name)) != now:
+            if (before := self.settings.get(name)) != now and (before or now):
                 change = "the model or tokenizer files are not those of the earlier run"
                 if name != "fingerprint":
                     change = f"{name} was {before!r} in the earlier run, and is now {now!r}"
                 raise InputError(f"cannot resume: {change}; go back to that, or {START_AGAIN}")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` whole, or not at all."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
