@@ -2,10 +2,13 @@
 
 import json
 import math
+import random
+import shutil
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
+import torch
 
 pytest.importorskip("lighteval")
 
@@ -26,6 +29,7 @@ from tests.integrations.tasks.pets import QUESTIONS
 from tests.support.configs import LIMIT
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
 
+PLAIN = ",override_chat_template=false"
 TASKS = Path(__file__).parent / "tasks" / "lighteval_tasks.py"
 
 
@@ -54,19 +58,35 @@ def docs(**fields):
     ]
 
 
+def their_model(folder, **config):
+    fixed = {"dtype": "float32", "batch_size": 1, "override_chat_template": False}
+    model = TransformersModel(TransformersModelConfig(model_name=str(folder), **fixed | config))
+    model._cache = None
+    return model
+
+
+def with_generation_config(folder, **settings):
+    shutil.copytree(tiny_checkpoint("llama"), folder, dirs_exist_ok=True)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2} | settings))
+    return folder
+
+
+def texts(model, asked):
+    return [response.text for response in model.greedy_until(asked)]
+
+
+def long_doc(tokens, **fields):
+    """In the tiny tokenizer, each digit is a token."""
+    [doc] = docs(stop_sequences=[], **fields)[:1]
+    doc.query = "".join(random.Random(0).choices("0123456789", k=tokens))
+    return [doc]
+
+
 @pytest.mark.parametrize(("tokenizer", "chat"), [("plain", False), ("bos", False), ("bos", True)])
 def test_answers_equal_those_of_its_transformers_back_end(tokenizer, chat):
     folder = tiny_checkpoint("llama", tokenizer)
     ours = create(folder, "" if chat else ",override_chat_template=false", system_prompt="hi")
-    config = TransformersModelConfig(
-        model_name=str(folder),
-        dtype="float32",
-        batch_size=1,
-        override_chat_template=chat,
-        system_prompt="hi",
-    )
-    theirs = TransformersModel(config)
-    theirs._cache = None
+    theirs = their_model(folder, override_chat_template=chat, system_prompt="hi")
 
     for own, other in zip(ours.loglikelihood(docs()), theirs.loglikelihood(docs()), strict=True):
         assert own.logprobs == pytest.approx(other.logprobs, abs=1e-4)
@@ -78,6 +98,94 @@ def test_answers_equal_those_of_its_transformers_back_end(tokenizer, chat):
         assert len(own.output_tokens) == len(other.logprobs)
     for own, other in zip(ours.greedy_until(docs()), theirs.greedy_until(docs()), strict=True):
         assert (own.text, own.input_tokens) == (other.text, other.input_tokens)
+
+
+@pytest.mark.filterwarnings("ignore:logitpack's decoder lacks")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.1},
+        {"repetition_penalty": 0.5, "do_sample": True, "temperature": 0.6, "max_new_tokens": 3},
+        {"no_repeat_ngram_size": 1},
+        {"suppress_tokens": list(range(100, 300))},
+        {"num_beams": 3},
+    ],
+)
+def test_the_checkpoints_generation_config_counts_as_in_its_back_end(settings, tmp_path):
+    folder = with_generation_config(tmp_path, **settings)
+    asked = docs(generation_size=24, stop_sequences=[])[:3]
+    usual = texts(create(tiny_checkpoint("llama"), PLAIN), asked)
+    assert texts(create(folder, PLAIN), asked) == texts(their_model(folder), asked) != usual
+    off = "".join(f",{name}=None" for name in settings.keys() & model_file.SETTINGS)
+    assert texts(create(folder, PLAIN + off), asked) == usual
+
+
+@pytest.mark.parametrize("least", [{}, {"min_new_tokens": 6}, {"min_length": 12}])
+def test_only_the_tokenizers_eos_ends_an_answer(least, tmp_path):
+    asked, tokenizer = long_doc(5), tiny_tokenizer()
+    [usual] = create(tiny_checkpoint("llama"), PLAIN).greedy_until(asked)[0].output_tokens
+    folder = with_generation_config(tmp_path, eos_token_id=usual[0], **least)
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(usual[2])
+    tokenizer.save_pretrained(folder)
+    [own], [other] = (m.greedy_until(asked) for m in (create(folder, PLAIN), their_model(folder)))
+    assert own.output_tokens == [ids.tolist() for ids in other.output_tokens]
+    assert len(own.output_tokens[0]) >= 6 if least else own.output_tokens == [usual[:3]]
+
+
+def test_sampling_takes_top_k_from_the_checkpoint(tmp_path):
+    sampler = create(with_generation_config(tmp_path, top_k=1), ",temperature=5")
+    assert texts(sampler, docs()) == texts(create(tiny_checkpoint("llama")), docs())
+
+
+def test_a_prompt_near_the_default_length_gets_its_whole_answer():
+    narrow = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    folder = tiny_checkpoint("llama", max_position_embeddings=32768, **narrow)
+    ours, theirs = create(folder, PLAIN), their_model(folder)
+    assert (ours.max_length, ours.model.max_length) == (theirs.max_length, 8192)
+    [own], [other] = (m.greedy_until(long_doc(8150, generation_size=100)) for m in (ours, theirs))
+    assert own.output_tokens == [other.output_tokens[0].tolist()]
+    assert (len(own.output_tokens[0]), ours.model.max_length) == (100, 16384)
+
+
+def test_the_length_grows_for_scoring_as_far_as_memory_allows(monkeypatch):
+    monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 32)
+    folder, asked = tiny_checkpoint("llama"), long_doc(70)
+    [own], [other] = (m.loglikelihood(asked) for m in (create(folder, PLAIN), their_model(folder)))
+    assert own.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+
+    monkeypatch.setattr("logitpack.integrations._growing._memory_bytes", lambda _: 0)
+    with pytest.warns(UserWarning, match="cut short by max_length=32; add a larger"):
+        [response] = create(folder, PLAIN).greedy_until(long_doc(28))
+    assert len(response.output_tokens[0]) == 4
+
+
+@pytest.mark.parametrize("options", ["", ",temperature=1"])
+def test_the_length_grows_only_for_an_answer_that_needs_it(options, monkeypatch):
+    folder, asked = tiny_checkpoint("llama"), long_doc(5, generation_size=60)
+    torch.manual_seed(0)
+    [[whole]] = texts(create(folder, PLAIN + options), asked)
+    monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 32)
+    model, stop = create(folder, PLAIN + options), next(filter(str.isascii, whole))
+    for stops, expected, length in (([stop], whole.split(stop)[0], 32), ([], whole, LIMIT)):
+        asked[0].stop_sequences = stops
+        torch.manual_seed(0)
+        assert (texts(model, asked), model.model.max_length) == ([[expected]], length)
+
+
+@pytest.mark.filterwarnings("ignore:.* requests ")
+@pytest.mark.parametrize("tokenizer", ["plain", "bos"])
+def test_long_input_is_cut_as_in_its_back_end(tokenizer):
+    folder = tiny_checkpoint("llama", tokenizer)
+    pair = create(folder, PLAIN + ",max_length=24"), their_model(folder, max_length=24)
+    for length in (20, 22, 23, 24, 25, 40):
+        [own], [other] = (model.loglikelihood(long_doc(length)) for model in pair)
+        assert own.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+        assert own.input_tokens == other.input_tokens.tolist()
+        [own], [other] = (model.greedy_until(long_doc(length)) for model in pair)
+        assert own.input_tokens == other.input_tokens
+        assert own.output_tokens == [other.output_tokens[0].tolist()]
+    with pytest.warns(UserWarning, match="lost the start of their context, to fit max_length=24"):
+        pair[0].loglikelihood(long_doc(40))
 
 
 @pytest.mark.parametrize("by_import", [False, True])
@@ -115,9 +223,9 @@ def test_the_custom_command_runs_every_kind_of_task(by_import, tmp_path, monkeyp
 
     [file] = (tmp_path / "out").rglob("results_*.json")
     found = json.loads(file.read_text())["results"]["pets_rolling|0"]["bits_per_byte"]
-    texts = [row["question"] for row in QUESTIONS]
-    nats = -sum(reference_logprobs(folder, [BOS], encode(text)).sum() for text in texts)
-    assert found == pytest.approx(nats / math.log(2) / len("".join(texts).encode()), rel=1e-5)
+    queries = [row["question"] for row in QUESTIONS]
+    nats = -sum(reference_logprobs(folder, [BOS], encode(text)).sum() for text in queries)
+    assert found == pytest.approx(nats / math.log(2) / len("".join(queries).encode()), rel=1e-5)
 
 
 def test_an_encoder_sees_its_end_token():
@@ -142,7 +250,8 @@ def test_samples_differ_and_a_seed_repeats_them():
 @pytest.mark.parametrize("size", [None, -1, 32768])
 def test_a_large_or_open_budget_ends_at_max_length(size):
     model = create(tiny_checkpoint("llama"), ",max_length=32")
-    [response] = model.greedy_until(docs(generation_size=size)[:1])
+    with pytest.warns(UserWarning, match="1 of 1 requests had their answer cut short"):
+        [response] = model.greedy_until(docs(generation_size=size)[:1])
     assert response.input_tokens == model.tokenizer.encode(response.input)
     assert len(response.input_tokens + response.output_tokens[0]) == 32
 
@@ -159,8 +268,8 @@ def test_mistakes_are_named():
     folder = tiny_checkpoint("llama")
     with pytest.raises(logitpack.InputError, match="no option tp;"):
         create(folder, ",tp=2")
-    with pytest.raises(logitpack.InputError, match="no option min_p;"):
-        create(folder, generation_parameters=GenerationParameters(min_p=0.1))
+    with pytest.raises(logitpack.InputError, match="no option presence_penalty;"):
+        create(folder, generation_parameters=GenerationParameters(presence_penalty=0.1))
     model, asked = create(folder), docs()
     with pytest.raises(logitpack.InputError, match="temperature="):
         model.greedy_until(docs(num_samples=2))

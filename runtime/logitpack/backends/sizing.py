@@ -20,7 +20,7 @@ Buckets = Sequence[int | tuple[int, int]]
 DEFAULT_MAX_LENGTH = 8192
 NEURON_DEGREES = (1, 2, 4, 8, 12, 24)
 GIB = 2**30
-_CORE_BYTES = 15 * GIB  # of 16: the rest is for code and the runtime's queues
+CORE_BYTES = 15 * GIB  # of 16: the rest is for code and the runtime's queues
 _TENSOR_BYTES = 4 * GIB  # larger tensors are undefined in older Neuron runtimes
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -120,7 +120,7 @@ def _fitted(blueprint: Blueprint, any_degree: bool) -> Blueprint:
         needed = sum(blueprint.memory_per_core().values()) / GIB
         cause = (
             f"at tp_degree={degree} this model needs {needed:.1f} GiB a core, and a core has "
-            f"{_CORE_BYTES // GIB} GiB for tensors of up to {_TENSOR_BYTES // GIB} GiB each"
+            f"{CORE_BYTES // GIB} GiB for tensors of up to {_TENSOR_BYTES // GIB} GiB each"
         )
     degrees = ", ".join(str(each.layout.tp_degree) for each in usable)
     remedy = (
@@ -132,4 +132,4 @@ def _fitted(blueprint: Blueprint, any_degree: bool) -> Blueprint:
 
 def _fits(blueprint: Blueprint) -> bool:
     largest = max(weight.nbytes for weight in blueprint.model().parameters())
-    return largest < _TENSOR_BYTES and sum(blueprint.memory_per_core().values()) <= _CORE_BYTES
+    return largest < _TENSOR_BYTES and sum(blueprint.memory_per_core().values()) <= CORE_BYTES

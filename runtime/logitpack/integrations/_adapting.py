@@ -1,13 +1,14 @@
 """What the adapters that imitate a model class have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from logitpack.errors import InputError
+from logitpack.errors import Error, InputError
 from logitpack.loading import Options
 from logitpack.model import Model
 
@@ -33,6 +34,17 @@ def load_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that `load` takes. Any other is refused."""
     refuse({name: value for name, value in options.items() if name not in LOAD_KEYWORDS})
     return {name: value for name, value in options.items() if name in LOAD_KEYWORDS}
+
+
+@contextmanager
+def naming(owners: Sequence[int]) -> Iterator[None]:
+    """Make an error about request i name `owners[i]`, the caller's request that it is part of."""
+    try:
+        yield
+    except Error as error:
+        if error.request is None:
+            raise
+        raise type(error)(error.reason, owners[error.request]) from None
 
 
 def transformers_config(contents: Mapping[str, Any]) -> Any:

@@ -5,11 +5,15 @@ of lighteval's transformers back end.
 """
 
 import ast
+import math
 import re
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Sequence, Set
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
+import torch
 from lighteval.metrics.normalizations import LogProbPMINorm
 from lighteval.models.abstract_model import LightevalModel, ModelConfig
 from lighteval.models.model_output import ModelResponse
@@ -18,15 +22,18 @@ from lighteval.tasks.requests import Doc
 from lighteval.utils.cache_management import SampleCache
 
 import logitpack
-from logitpack.arguments import flag
+from logitpack.arguments import flag, integer, number
 from logitpack.errors import Error, InputError
-from logitpack.loading import Options
+from logitpack.integrations._adapting import LOAD_KEYWORDS, transformers_config
+from logitpack.integrations._generation_config import SETTINGS, checkpoint_settings
+from logitpack.integrations._growing import GrowingModel
+from logitpack.integrations._lighteval_generation import Sample, generate
 
 T = TypeVar("T")
-_LOADING = {*Options.__annotations__, "revision", "tokenizer"} - {"add_bos"}
-_SAMPLING = {"temperature", "top_k", "top_p", "repetition_penalty"}
-_GENERATING = {*_SAMPLING, "max_new_tokens", "seed", "stop_tokens"}
+_LOADING = LOAD_KEYWORDS - {"add_bos"}
+_GENERATING = {*SETTINGS, "max_new_tokens", "seed", "stop_tokens", "temperature"}
 _PROMPTING = {"add_special_tokens", "override_chat_template", "system_prompt"}
+_ALWAYS_TEXT = ("revision", "system_prompt", "token")
 
 
 class LogitpackModel(LightevalModel):  # type: ignore[misc]
@@ -38,15 +45,23 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
             raise InputError(f"there is no option {min(unknown)}; use {', '.join(sorted(known))}")
         self.config, self._options = config, options
         self._special = flag("add_special_tokens", options.get("add_special_tokens", True))
-        self.model = logitpack.load(name, **self._chosen(_LOADING))
+        asked = options.get("temperature", 0)
+        self._temperature = number("temperature", asked, "of 0 or more", lambda value: value >= 0)
+        self._growing = GrowingModel(partial(logitpack.load, name), self._chosen(_LOADING))
         if self.tokenizer is None:
             raise InputError(f"{name} has no tokenizer; add ,tokenizer=NAME to its name")
+        self.tokenizer.truncation_side = "left"
+        self._max_length = self._growing.limit(_lighteval_max_length(self.model))
         chat = options.get("override_chat_template", self.tokenizer.chat_template is not None)
         self._chat = flag("override_chat_template", chat)
         system_prompt = options.get("system_prompt", config.system_prompt)
         self._prompts = PromptManager(self._chat, self.tokenizer, system_prompt)
-        # The pipeline needs one. No answer goes in, as it would outlive a change of weights.
+        # The pipeline needs a cache. We store no answers, as they would outlive new weights.
         self._cache = SampleCache(ModelConfig(model_name="logitpack", cache_dir=config.cache_dir))
+
+    @property
+    def model(self) -> logitpack.Model:
+        return self._growing.model
 
     @property
     def tokenizer(self) -> Any:
@@ -58,7 +73,7 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
 
     @property
     def max_length(self) -> int:
-        return self.model.max_length
+        return self._max_length
 
     def cleanup(self) -> None:
         self.model.close()
@@ -71,19 +86,20 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         for own, doc in zip(pairs, docs, strict=True):
             if doc.unconditioned_query is not None and self._uses_pmi(doc.task_name):
                 own += self._pairs(doc.unconditioned_query, doc.choices)
-        groups = _by_doc(self.model.score, docs, pairs)
+        groups = _by_doc(self._score, docs, pairs)
         return [
             ModelResponse(
                 input=prompt,
-                input_tokens=scores[0].context_ids.tolist(),
+                input_tokens=self._whole_context(own[0][0], scores[0]),
                 output_tokens=[score.token_ids.tolist() for score in scores[: len(doc.choices)]],
                 argmax_logits_eq_gold=[score.is_greedy for score in scores[: len(doc.choices)]],
                 logprobs=[score.logprob for score in scores],
             )
-            for doc, prompt, scores in zip(docs, prompts, groups, strict=True)
+            for doc, prompt, own, scores in zip(docs, prompts, pairs, groups, strict=True)
         ]
 
     def loglikelihood_rolling(self, docs: list[Doc]) -> list[ModelResponse]:
+        self._reserve([len(self.tok_encode(doc.query)) for doc in docs])
         groups = _by_doc(self.model.score_documents, docs, [[doc.query] for doc in docs])
         return [
             ModelResponse(
@@ -102,17 +118,44 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         return [
             ModelResponse(
                 input=prompt,
-                input_tokens=outs[0].context_ids.tolist(),
-                output_tokens=[out.token_ids.tolist() for out in outs],
-                text=[self._text(out, own[0]["stop"]) for out in outs],
+                input_tokens=own[0].prompt,
+                output_tokens=answers,
+                text=[self._text(ids, own[0].stops) for ids in answers],
             )
-            for prompt, own, outs in zip(
+            for prompt, own, answers in zip(
                 prompts, samples, _by_doc(self._generate, docs, samples), strict=True
             )
         ]
 
-    def _chosen(self, names: set[str]) -> dict[str, Any]:
+    def _chosen(self, names: Set[str]) -> dict[str, Any]:
         return {name: value for name, value in self._options.items() if name in names}
+
+    def _reserve(self, lengths: list[int]) -> None:
+        self._growing.reserve(max(lengths, default=0), self.max_length)
+
+    def _warn(self, count: int, total: int, what: str) -> None:
+        if count:
+            can_grow = self.max_length < _lighteval_max_length(self.model)
+            remedy = "add a larger ,max_length= to the model's name"
+            warnings.warn(
+                f"{count} of {total} requests {what} max_length={self.max_length}; "
+                + (remedy if can_grow else "lighteval's own back end has the same limit"),
+                stacklevel=2,
+            )
+
+    def _score(self, pairs: list[tuple[Any, Any]]) -> list[logitpack.Score]:
+        if self.model.is_encoder_decoder:
+            return self.model.score(pairs)
+        self._reserve([len(context) + len(choice) for context, choice in pairs])
+        # lighteval feeds a choice's last token too, so it keeps one token fewer than `score` can.
+        kept = [context[-max(self.max_length - len(choice), 1) :] for context, choice in pairs]
+        cut = sum(len(ids) < len(context) for ids, (context, _) in zip(kept, pairs, strict=True))
+        self._warn(cut, len(pairs), "lost the start of their context, to fit")
+        return self.model.score(zip(kept, (choice for _, choice in pairs), strict=True))
+
+    def _whole_context(self, given: Any, score: logitpack.Score) -> list[int]:
+        """lighteval reports a context as it was before truncation."""
+        return given if given and isinstance(given, list) else score.context_ids.tolist()
 
     def _pairs(self, context: str, choices: list[str]) -> list[tuple[Any, Any]]:
         if self.model.is_encoder_decoder:  # lighteval would drop the EOS that an encoder expects
@@ -120,8 +163,8 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         return list(zip(*self.tok_encode_pair(context, choices, pairwise=True), strict=True))
 
     def _uses_pmi(self, task_name: str) -> bool:
-        """PMI reads a second half of `logprobs`, which other metrics may take for choices."""
-        if self._cache.registry is None:  # outside a pipeline
+        """Only PMI metrics want unconditioned scores. Others would take them for more choices."""
+        if self._cache.registry is None:  # There is no pipeline, so the metrics are unknown.
             return True
         tasks = self._cache.registry.task_to_configs[task_name.rsplit("|", 1)[0]]
         return any(
@@ -131,40 +174,58 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
             for setting in getattr(metric.sample_level_fn, "__dict__", {}).values()
         )
 
-    def _samples(self, prompt: str, doc: Doc) -> list[dict[str, Any]]:
-        """For each sample, the arguments of `generate` that differ between prompts."""
-        if doc.num_samples > 1 and not self._options.get("temperature"):
+    def _samples(self, prompt: str, doc: Doc) -> list[Sample]:
+        if doc.num_samples > 1 and not self._temperature:
             raise InputError(
                 f"task {doc.task_name} wants {doc.num_samples} samples, which would all be the "
                 "same; add ,temperature=T to the model's name"
             )
         ids = self.tok_encode(prompt)
+        truncated = len(ids) > self.max_length
+        if truncated:  # The tokenizer's own truncation keeps the special tokens.
+            fit = {"truncation": True, "max_length": self.max_length}
+            ids = self.tokenizer.encode(prompt, add_special_tokens=self._special, **fit)
         room = max(self.max_length - (0 if self.model.is_encoder_decoder else len(ids)), 1)
         size = self._options.get("max_new_tokens", doc.generation_size)
+        wanted = math.inf if size in (None, -1) else integer("max_new_tokens", size, 1)
+        budget = int(min(wanted, room))
         given = self._options.get("stop_tokens") or []
-        stops = [
+        listed = [
+            self.tokenizer.eos_token,
             *(given if isinstance(given, list | tuple) else [given]),
             *([] if self._chat else doc.stop_sequences or []),
         ]
-        shared = {
-            "prompts": ids,
-            "max_new_tokens": room if size in (None, -1) else min(size, room),
-            "stop": [stop for stop in (self.tokenizer.eos_token, *stops) if stop],
-        }
-        seed = self._options.get("seed")
-        seeds = [None if seed is None else seed + sample for sample in range(doc.num_samples)]
-        return [shared | {"seed": each} for each in seeds]
+        stops, seed = [stop for stop in listed if stop], self._options.get("seed")
+        if seed is None:  # A sample that is drawn again at a larger length must start the same way.
+            seed = int(torch.randint(2**62, ())) if self._temperature else 0
+        seeds = range(integer("seed", seed, -(2**63)), seed + doc.num_samples)
+        return [Sample(ids, budget, stops, each, truncated, budget < wanted) for each in seeds]
 
-    def _generate(self, samples: list[dict[str, Any]]) -> list[logitpack.Generation]:
-        columns: dict[str, Any] = {name: [each[name] for each in samples] for name in samples[0]}
-        eos = self.tokenizer.eos_token_id
-        return self.model.generate(**columns, eos_token_ids=eos, **self._chosen(_SAMPLING))
+    def _generate(self, samples: list[Sample]) -> list[list[int]]:
+        cut = sum(sample.truncated for sample in samples)
+        self._warn(cut, len(samples), "lost the start of their prompt, to fit")
+        settings = checkpoint_settings(self.model) | self._chosen(SETTINGS)
+        answers = generate(self._growing, self.max_length, settings, self._temperature, samples)
+        shortened = sum(
+            sample.capped and not sample.has_stop(self.tokenizer.decode(ids))
+            for sample, ids in zip(samples, answers, strict=True)
+        )
+        self._warn(shortened, len(samples), "had their answer cut short by")
+        return answers
 
-    def _text(self, out: logitpack.Generation, stops: list[str]) -> str:
-        text: str = self.tokenizer.decode(out.token_ids.tolist(), skip_special_tokens=True)
+    def _text(self, ids: list[int], stops: list[str]) -> str:
+        text: str = self.tokenizer.decode(ids, skip_special_tokens=True)
         for stop in stops:
             text = text.split(stop)[0]
         return text
+
+
+def _lighteval_max_length(model: logitpack.Model) -> int:
+    """The length that lighteval's own back end takes from the config, if the model has it."""
+    config = transformers_config(model.config).get_text_config()
+    names = ("n_positions", "max_position_embeddings", "n_ctx")
+    length = next((getattr(config, name) for name in names if hasattr(config, name)), 2048)
+    return int(min(length, model.info["model_limit"]))
 
 
 def _parse(model_name: str) -> tuple[str, dict[str, Any]]:
@@ -173,7 +234,7 @@ def _parse(model_name: str) -> tuple[str, dict[str, Any]]:
     for setting in settings:
         key, _, text = setting.partition("=")
         try:
-            options[key] = text if key in ("revision", "system_prompt") else ast.literal_eval(text)
+            options[key] = text if key in _ALWAYS_TEXT else ast.literal_eval(text)
         except (SyntaxError, ValueError):
             options[key] = {"true": True, "false": False}.get(text, text)
     return name, options

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from logitpack.arguments import each_request, integer, listed
 from logitpack.errors import InputError
-from logitpack.integrations._adapting import NO_GRADIENTS, depth, refuse
+from logitpack.integrations._adapting import NO_GRADIENTS, depth, naming, refuse
 from logitpack.integrations.lamorel import generating
-from logitpack.integrations.lamorel.minibatch import Minibatch, Pair, naming
+from logitpack.integrations.lamorel.minibatch import Minibatch, Pair
 from logitpack.integrations.lamorel.settings import Settings
 from logitpack.integrations.transformers import LogitpackModel
 from logitpack.loading import load

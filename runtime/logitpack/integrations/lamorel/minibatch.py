@@ -9,7 +9,6 @@ by cutting that token off the contexts. We keep it, and put one more column of p
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,22 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from logitpack.errors import Error
-from logitpack.integrations._adapting import lacking, padded
+from logitpack.integrations._adapting import lacking, naming, padded
 from logitpack.model import Model
 
 Pair = tuple[list[int], list[int]]  # the ids of a context and of one of its candidates
-
-
-@contextmanager
-def naming(owners: Sequence[int]) -> Iterator[None]:
-    """Make an error name what a request is part of."""
-    try:
-        yield
-    except Error as error:
-        if error.request is None:
-            raise
-        raise type(error)(error.reason, owners[error.request]) from None
 
 
 @dataclass(frozen=True)

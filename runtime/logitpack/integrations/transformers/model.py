@@ -151,8 +151,12 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
     ) -> Any:
         source = _source_ids(kwargs) if self.runtime.is_encoder_decoder else input_ids
         prompts = unpadded(source, kwargs.get("attention_mask"))
-        self._check_room(prompts, generation_config.max_length - input_ids.shape[1])
+        budget = generation_config.max_length - input_ids.shape[1]
         rules = logits_processor, stopping_criteria, generation_config
+        if budget == 1 and max(map(len, prompts)) == self.runtime.max_length:
+            # One forward gives the token, though `Model.generate` would have no position for it.
+            return super()._sample(input_ids, *rules, **kwargs)  # type: ignore[misc]
+        self._check_room(prompts, budget)
         search = Search(self.runtime, input_ids, prompts, *rules, kwargs.get("streamer"))
         if (obstacle := search.obstacle()) is None:
             return search.run()

@@ -1,0 +1,70 @@
+"""A model whose `max_length` grows when a request needs it."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from logitpack.backends.choice import choose
+from logitpack.backends.sizing import CORE_BYTES
+from logitpack.errors import InputError
+from logitpack.loading import plan
+from logitpack.model import Model
+
+_log = logging.getLogger("logitpack")
+_LAYOUT = ("backend", "device", "dtype", "tp_degree", "buckets", "layers_per_graph")
+
+
+class GrowingModel:
+    """Starts at the default `max_length`, since a larger one makes short requests cost more.
+
+    `load(**options)` loads the model. If the options name a `max_length`, it never changes.
+    """
+
+    def __init__(self, load: Callable[..., Model], options: Mapping[str, Any]) -> None:
+        self._load, self._options = load, options
+        self.model = load(**options)
+
+    def limit(self, wanted: int) -> int:
+        """The largest `max_length` up to `wanted` that memory allows, found by halving."""
+        if self._options.get("max_length") is not None:
+            return self.model.max_length
+        length = wanted
+        while length > self.model.max_length and not self._fits(length):
+            length = max(length // 2, self.model.max_length)
+        return length
+
+    def reserve(self, length: int, limit: int) -> Model:
+        """The model, loaded again if it cannot hold `length` tokens, or `limit` if that is less."""
+        if min(length, limit) > self.model.max_length:
+            # Powers of two let later runs find their graphs in the compile cache.
+            grown = min(1 << (length - 1).bit_length(), limit)
+            _log.info("loading the model again with max_length=%d, for a long request", grown)
+            self.model.close()
+            same = {"max_length": grown, "tokenizer": self.model.tokenizer}
+            self.model = self._load(**{**self._options, **same})
+        return self.model
+
+    def _fits(self, length: int) -> bool:
+        info = self.model.info
+        options = {name: self._options[name] for name in _LAYOUT if name in self._options}
+        try:
+            blueprint = plan(info["name"], revision=info["revision"], max_length=length, **options)
+        except InputError:  # No tp_degree fits it on the chip.
+            return False
+        uses = blueprint.memory_per_core(generate=True)
+        backend, device = choose(options.get("backend", "auto"), options.get("device"))
+        if "neuron" in backend:
+            return sum(uses.values()) <= CORE_BYTES
+        if backend == "torch":  # Its attention never holds all the scores at once.
+            del uses["working memory"]
+        copies = blueprint.layout.tp_degree * info["dp_degree"]
+        return bool(copies * sum(uses.values()) <= 0.8 * _memory_bytes(device))
+
+
+def _memory_bytes(device: torch.device | None) -> int:
+    if device is not None and device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
