@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import logitpack
 from logitpack.integrations.lamorel import BaseModuleFunction, BaseUpdater, Caller
 from tests.support.models import (
+    auto_class,
     reference_logprobs,
     reference_model,
     reference_outputs,
@@ -132,6 +134,29 @@ def test_a_context_is_computed_once_for_all_its_candidates():
     assert caller.runtime.stats.tokens_computed <= fed
 
 
+@pytest.mark.parametrize(("family", "key"), [("t5", "n_positions"), ("bloom", "seq_length")])
+def test_a_context_beyond_the_length_in_the_config_is_read_whole(family, key):
+    folder = tiny_checkpoint(family, "bos", **{key: 512})
+    caller, context = Caller(config(family, model_path=str(folder))), "q" * 200 + "z" * 512
+    [scores] = caller.score([context], CANDIDATES[2:])
+    close(scores, expected_scores(reference_model(folder), context, CANDIDATES[2]))
+    assert not torch.allclose(scores, caller.score([context[-512:]], CANDIDATES[2:])[0], atol=1e-3)
+    assert len(caller.generate([context], min_new_tokens=2, max_new_tokens=2)[0][0]["tokens"]) == 2
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_pretrained_false_draws_the_weights_that_lamorel_draws(family, tmp_path):
+    settings = transformers.AutoConfig.from_pretrained(tiny_checkpoint(family, "bos"))
+    for part in (settings, plain_caller(family).runtime.tokenizer):
+        part.save_pretrained(tmp_path)
+    torch.manual_seed(7)
+    drawn, state = auto_class(settings).from_config(settings).eval(), torch.get_rng_state()
+    caller = Caller(config(family, model_path=str(tmp_path), pretrained=False, seed=7))
+    assert torch.equal(torch.get_rng_state(), state)
+    [scores] = caller.score(CONTEXTS[:1], CANDIDATES[:1])
+    close(scores, expected_scores(drawn, CONTEXTS[0], CANDIDATES[0]))
+
+
 def test_id_zero_is_scored_like_any_other():
     assert encode("<pad>") == [0]
     [scores] = plain_caller("gpt2").score(["the cat"], [[" sat<pad>"]])
@@ -212,7 +237,7 @@ def test_the_config_may_be_read_by_attribute():
     ("llm_args", "named"),
     [
         ({"load_in_4bit": True}, "load_in_4bit"),
-        ({"pretrained": False}, "pretrained"),
+        ({"pretrained": "no"}, "pretrained"),
         ({"model_type": "seq2seq"}, "set model_type to causal"),
         ({"model_path": None}, "lamorel_args"),
     ],
@@ -230,6 +255,9 @@ def test_a_config_that_cannot_be_honoured_is_named(llm_args, named):
         (["__score"], ["a", ""], [["b"], ["c"]], "request 1: the context has no tokens"),
         (["__score"], ["a", "b"], [["b"], []], "request 1: it has no candidates"),
         (["__score"], ["a", "b"], [["b", "c"], ["z" * 99]], "request 1: .*max_length"),
+        (["__score"], ["a", "z" * 96], [["b"], ["zz"]], "request 1: a context of 96 tokens"),
+        (["__score"], ["a\ud800"], [["b"]], "surrogate"),
+        ([["state"]], ["a"], None, "is not in"),
         (["state"], ["a", "z" * 99], [["bz", "c"], ["d"]], "request 1: .*max_length"),
         (["value"], ["a"], None, "'value' is not in"),
         (["scalar"], ["a"], None, "must return a tensor with 1 rows"),

@@ -2,8 +2,11 @@
 
 import json
 import math
+import os
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow.parquet
@@ -25,8 +28,10 @@ from typer.testing import CliRunner
 
 import logitpack
 from logitpack.integrations import lighteval as model_file
+from tests.integrations import manual
 from tests.integrations.tasks.pets import QUESTIONS
 from tests.support.configs import LIMIT
+from tests.support.hub import TOKEN, local_hub
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
 
 PLAIN = ",override_chat_template=false"
@@ -188,12 +193,49 @@ def test_long_input_is_cut_as_in_its_back_end(tokenizer):
         pair[0].loglikelihood(long_doc(40))
 
 
+@pytest.fixture
+def _pets(tmp_path, monkeypatch):
+    (tmp_path / "pets").mkdir()
+    (tmp_path / "pets" / "test.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
+    monkeypatch.setenv("PETS", str(tmp_path / "pets"))
+
+
+@pytest.mark.usefixtures("_pets")
+def test_the_manuals_example_runs(tmp_path):
+    [example] = manual.examples("sh", "lighteval custom")
+    assignment, command = example.splitlines()
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    path = subprocess.check_output(
+        f'{assignment}; echo "$FILE"', shell=True, env=variables, text=True
+    )
+    folder = tiny_checkpoint("llama", max_position_embeddings=2048)
+    ours = {manual.MODEL: folder, "$FILE": path.strip(), "gsm8k": "pets_generation"}
+    arguments = [
+        *manual.words(command, ours)[2:],
+        "--custom-tasks",
+        TASKS,
+        "--output-dir",
+        tmp_path,
+    ]
+    CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    [file] = tmp_path.rglob("results_*.json")
+    assert "em" in json.loads(file.read_text())["results"]["pets_generation|0"]
+
+
+def test_the_token_and_the_revision_reach_the_model_and_the_tokenizer(tmp_path):
+    with local_hub(tmp_path / "hub") as hub:
+        hub.denial = "GatedRepo"
+        hub.push("tests/tiny", tiny_checkpoint("llama"), "7")
+        hub.push("tests/tokenizer", tiny_checkpoint("llama"))
+        hub.push("tests/tokenizer", tiny_checkpoint("llama", "bos"), "7")
+        model = create("tests/tiny", f",tokenizer=tests/tokenizer,revision=7,token={TOKEN}")
+    assert model.tok_encode("the")[0] == BOS
+
+
+@pytest.mark.usefixtures("_pets")
 @pytest.mark.parametrize("by_import", [False, True])
-def test_the_custom_command_runs_every_kind_of_task(by_import, tmp_path, monkeypatch):
-    data, path = tmp_path / "pets", Path(model_file.__file__)
-    data.mkdir()
-    (data / "test.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
-    monkeypatch.setenv("PETS", str(data))
+def test_the_custom_command_runs_every_kind_of_task(by_import, tmp_path):
+    path = Path(model_file.__file__)
     if by_import:
         path = tmp_path / "model.py"
         path.write_text("from logitpack.integrations.lighteval import LogitpackModel\n")

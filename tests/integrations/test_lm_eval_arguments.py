@@ -9,8 +9,10 @@ from lm_eval.models.huggingface import HFLM
 
 import logitpack
 from logitpack.integrations.lm_eval import LogitpackLM
+from tests.checkpoints.support import trained
 from tests.integrations.lm_eval_support import REFERENCE, ask, both, compare
-from tests.support.models import reference_model, tiny_checkpoint, tiny_model
+from tests.support.configs import VOCAB
+from tests.support.models import reference_model, tiny_checkpoint, tiny_model, tiny_tokenizer
 
 PAIRS = [("the cat sat on", " the mat"), ("", "hello")]
 FROM_THE_COMMAND = {"batch_size": 1, "max_batch_size": None, "device": "cuda:0"}
@@ -42,8 +44,11 @@ def test_arguments_reach_the_model(arguments, expected):
 
 
 def test_degrees_and_numeric_revisions_reach_load(monkeypatch):
-    load, calls = logitpack.load, []
-    monkeypatch.setattr(logitpack, "load", lambda name, **given: calls.append(given) or load(name))
+    calls = []
+    monkeypatch.setattr(
+        "logitpack.integrations.lm_eval.arguments.load_from_hub",
+        lambda name, hub, **given: calls.append(given) or logitpack.load(name),
+    )
     create("backend=neuron,tp_degree=8,dp_degree=3,revision=143000,cache_dir=graphs")
     expected = {"tp_degree": 8, "dp_degree": 3, "revision": 143000, "cache_dir": "graphs"}
     assert calls == [expected | {"backend": "neuron", "tokenizer": None}]
@@ -90,6 +95,24 @@ def test_subfolder_tokenizer_and_peft_mean_what_they_do_to_hf(tmp_path):
     peft.get_peft_model(tiny_model("llama"), lora).save_pretrained(tmp_path)
     pair = both(folder, peft=str(tmp_path), tokenizer=str(tiny_checkpoint("llama", "bos")))
     assert compare(pair, "loglikelihood", PAIRS) != ask(inside, "loglikelihood", PAIRS)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("settings", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}])
+def test_an_adapter_with_added_tokens_scores_as_in_hf(settings, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<tool>", "<done>"])
+    tokenizer.save_pretrained(tmp_path)
+    tuned = trained("llama", overrides={"vocab_size": len(tokenizer)}, **settings)
+    tuned.save_pretrained(tmp_path, save_embedding_layers=not settings)
+    pair = both(tiny_checkpoint("llama"), peft=str(tmp_path), tokenizer=str(tmp_path))
+    compare(pair, "loglikelihood", [*PAIRS, ("the <tool> ran", "<done>")])
+
+
+def test_peft_drops_the_embeddings_that_the_tokenizer_lacks_as_in_hf(tmp_path):
+    padded = {"vocab_size": VOCAB + 20}
+    trained("llama", overrides=padded).save_pretrained(tmp_path)
+    compare(both(tiny_checkpoint("llama", **padded), peft=str(tmp_path)), "loglikelihood", PAIRS)
 
 
 def test_a_model_in_memory_is_used_as_it_is():

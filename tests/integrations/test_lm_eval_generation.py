@@ -52,6 +52,7 @@ def test_each_request_has_its_own_options(family, tokenizer):
         BRIEF | {"max_length": 12},
         BRIEF | {"eos_token_id": greedy_ids(pair[0])[2]},
         BRIEF | {"eos_token_id": greedy_ids(pair[0])[2], "min_new_tokens": 4},
+        BRIEF | {"eos_token_id": greedy_ids(pair[0])[2], "min_length": 9},
         {"max_new_tokens": 3},
     )
     untouched = copy.deepcopy(requests)
@@ -78,6 +79,18 @@ def test_the_checkpoints_generation_config_counts_as_in_hf(tmp_path):
     ):
         pair = both(edited_llama(tmp_path, "generation_config.json", **own))
         assert compare(pair, "generate_until", with_each_prompt(BRIEF)) != usual
+
+
+@pytest.mark.parametrize("named_in", ["config.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("options", [BRIEF, BRIEF | {"min_new_tokens": 6}])
+def test_an_eos_that_the_generation_config_lacks_counts_as_in_hf(named_in, options, tmp_path):
+    plain = LogitpackLM(tiny_checkpoint("llama"))
+    token = greedy_ids(plain)[2]
+    eos = {"eos_token_id": token, "eos_token": plain.tokenizer.convert_ids_to_tokens(token)}
+    key = "eos_token_id" if named_in == "config.json" else "eos_token"
+    folder = edited_llama(tmp_path, named_in, **{key: eos[key]})
+    (folder / "generation_config.json").write_text('{"bos_token_id": 1}')
+    compare(both(folder), "generate_until", with_each_prompt(options))
 
 
 def test_an_answer_that_hf_would_make_longer_is_counted(tmp_path):

@@ -98,11 +98,19 @@ def test_t5_takes_labels_or_decoder_ids():
         ({"decoder_attention_mask": torch.tensor([[0, 1]])}, "decoder_attention_mask"),
         ({"labels": torch.tensor([[1, 2]])}, "shape"),
         ({"labels": torch.tensor([[1, 2, 999]])}, "labels must be ids"),
+        ({"labels": torch.tensor([[True, True, False]])}, "labels must be ids"),
+        ({"input_ids": [[4, 5, 6]]}, "must be a tensor"),
+        ({"input_ids": torch.tensor([4, 5, 6])}, "input_ids must have shape"),
+        ({"input_ids": torch.zeros(1, 0, dtype=torch.long)}, "input_ids must have shape"),
+        ({"attention_mask": "all"}, "attention_mask must be a tensor"),
+        ({"attention_mask": [[1, 1]], "position_ids": [[0, 1, 2]]}, "attention_mask must have"),
+        ({"position_ids": "abc"}, "position_ids must be"),
+        ({"decoder_attention_mask": 1}, "decoder_attention_mask must have"),
     ],
 )
 def test_what_a_call_cannot_honour_is_named(options, named):
     with pytest.raises(logitpack.InputError, match=named):
-        pair("gpt2")[0](torch.tensor([[4, 5, 6]]), **options)
+        pair("gpt2")[0](**{"input_ids": torch.tensor([[4, 5, 6]])} | options)
 
 
 def test_what_the_model_cannot_do_is_named(tmp_path):
@@ -123,6 +131,28 @@ def test_from_pretrained_takes_the_keywords_of_both_libraries():
     options = {"torch_dtype": torch.bfloat16, "device_map": "auto", "max_length": 20}
     info = LogitpackModel.from_pretrained(tiny_checkpoint("gpt2"), **options).runtime.info
     assert (info["dtype"], info["max_length"]) == ("bfloat16", 20)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"device_map": "cpu", "attn_implementation": "sdpa", "local_files_only": True},
+        {"device_map": {"": "cpu"}, "use_safetensors": True, "subfolder": "", "token": False},
+        {"device_map": torch.device("cpu"), "use_cache": True, "pad_token_id": 5},
+    ],
+)
+def test_harmless_keywords_give_what_transformers_gives(options):
+    given = options | {"pretrained_model_name_or_path": tiny_checkpoint("gpt2")}
+    ours = LogitpackModel.from_pretrained(**given)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(**given)
+    ids = torch.tensor([[4, 5, 6]])
+    close(ours(ids).logits, theirs(ids).logits)
+    assert ours.config.pad_token_id == theirs.config.pad_token_id
+
+
+def test_a_device_map_over_several_devices_is_refused():
+    with pytest.raises(logitpack.InputError, match="several devices"):
+        LogitpackModel.from_pretrained(tiny_checkpoint("gpt2"), device_map={"a": 0, "b": "cpu"})
 
 
 def test_a_text_generation_pipeline_runs_on_it():

@@ -172,8 +172,29 @@ def test_the_generation_config_of_the_checkpoint_applies(tmp_path):
         ({"generation_config": transformers.GenerationConfig(penalty_alpha=0.5)}, "penalty_alpha"),
         ({"max_new_tokens": 92}, "exceed max_length=96"),
         ({"attention_mask": torch.zeros_like(IDS)}, "no tokens"),
+        ({"input_ids": IDS[0]}, "input_ids must have shape"),
+        ({"input_ids": "hello"}, "must be a tensor"),
+        ({"attention_mask": torch.ones(len(IDS), 2)}, "attention_mask must have shape"),
+        ({"generation_config": {"top_k": 1}}, "GenerationConfig"),
+        ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"max_new_tokens": "3"}, "cannot use these options"),
+        ({"do_sample": True, "temperature": 0.0}, "temperature"),
+        ({"top_q": 1}, "top_q"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(options, named):
     with pytest.raises(logitpack.InputError, match=named):
         pair("llama")[0].generate(**BATCH | options)
+
+
+def test_an_error_in_the_callers_own_code_keeps_its_type():
+    def criterion(*_, **__):
+        raise TypeError("mine")
+
+    with pytest.raises(TypeError, match="mine"):
+        pair("llama")[0].generate(IDS[:1], max_new_tokens=2, stopping_criteria=[criterion])
+
+
+def test_a_prompt_that_fills_max_length_can_get_one_more_token():
+    ours, theirs = (m.generate(torch.arange(3, 99)[None], max_new_tokens=1) for m in pair("gpt2"))
+    assert ours.tolist() == theirs.tolist()

@@ -196,6 +196,32 @@ def test_the_adapter_can_be_called_with_cache_ids():
     close(logits[1], expected("llama", ROWS[1])[-1:])
 
 
+def test_harmless_keywords_change_nothing():
+    options = {"prefixed_length": 0, "prompt_batch_size": 1, "reorder_cache": True, "tag": "a"}
+    options |= {"init_n_active_tokens": 4, "safe_serialization": True, "local_files_only": True}
+    model = loaded("gpt2", options, has_pre_attention_norm=True, use_2d_cache_ids=True)
+    close(model(RIGHT, RIGHT_CACHE_IDS)[1], expected("gpt2", ROWS[1])[-1])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_malformed_call_of_sample_is_named(family):
+    model = loaded(family)
+    for name, value in [
+        ("input_ids", None),
+        ("input_ids", LEFT[0]),
+        ("start_ids", "abc"),
+        ("temperature", 0),
+        ("temperature", None),
+        ("top_k", -1),
+        ("top_p", 2),
+        ("eos_token_override", "</s>"),
+        ("stopping_criteria_list", 3),
+        ("streamer", print),
+    ]:
+        with pytest.raises(logitpack.InputError, match=name):
+            model.sample(**{"input_ids": LEFT, "sequence_length": 8, name: value})
+
+
 def test_keywords_become_those_of_load():
     options = {"amp": "bf16", "n_positions": 64, "batch_size": [1, 4]}
     info = loaded("llama", options | {"context_length_estimate": [8, 16]}).runtime.info
@@ -212,6 +238,8 @@ def test_keywords_become_those_of_load():
         (lambda: tnx.NeuronConfig(output_al_logits=True), "output_al_logits"),
         (lambda: loaded("llama", {"prefixed_length": 4}), "prefixed_length"),
         (lambda: loaded("llama", {"amp": "f16-u8-f32"}), "amp must be one of"),
+        (lambda: tnx.NeuronConfig(continuous_batching=3), "ContinuousBatchingConfig"),
+        (lambda: tnx.HuggingFaceGenerationModelAdapter(None, loaded("llama")), "config"),
         (lambda: loaded("t5"), "encoder"),
         (lambda: loaded("llama")(LEFT, input_embeddings=LEFT), "input_embeddings"),
         (lambda: loaded("llama").sample(LEFT, 9, min_p=0.1), "min_p"),

@@ -1,4 +1,4 @@
-"""What the adapters that imitate a model class have in common."""
+"""Helpers that the adapters share: refusing options, naming requests, and padding."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,25 @@ from logitpack.errors import Error, InputError
 from logitpack.loading import Options
 from logitpack.model import Model
 
-LOAD_KEYWORDS = frozenset({*Options.__annotations__, "revision", "tokenizer"})
+LOAD_KEYWORDS = frozenset(
+    {*Options.__annotations__, "pretrained", "revision", "token", "tokenizer"}
+)
+# Keywords of transformers' `from_pretrained` that change how it works, but not what it computes.
+# A checkpoint's own code is never run.
+HARMLESS = frozenset(
+    {
+        "attn_implementation",
+        "low_cpu_mem_usage",
+        "offload_folder",
+        "offload_state_dict",
+        "resume_download",
+        "return_dict",
+        "trust_remote_code",
+        "use_cache",
+        "use_safetensors",
+        "weights_only",
+    }
+)
 NO_GRADIENTS = (
     "logitpack computes no gradients; train a transformers copy of the model, and pass its "
     "state_dict to update_weights"
@@ -24,14 +42,14 @@ def lacking(name: str, remedy: str = "leave it out") -> InputError:
 
 
 def refuse(options: Mapping[str, Any], remedy: str = "leave it out") -> None:
-    """Name the first option that asks for anything."""
+    """Raise an error that names the first option whose value is neither None nor False."""
     for name, value in options.items():
         if value is not None and value is not False:
             raise lacking(name, remedy)
 
 
 def load_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that `load` takes. Any other is refused."""
+    """The options that `load` takes. Any other is refused, unless it is switched off."""
     refuse({name: value for name, value in options.items() if name not in LOAD_KEYWORDS})
     return {name: value for name, value in options.items() if name in LOAD_KEYWORDS}
 
@@ -48,7 +66,7 @@ def naming(owners: Sequence[int]) -> Iterator[None]:
 
 
 def transformers_config(contents: Mapping[str, Any]) -> Any:
-    """The object for the contents of a config.json."""
+    """transformers' config object for the contents of a config.json."""
     return transformers.CONFIG_MAPPING[contents["model_type"]].from_dict(dict(contents))
 
 
@@ -58,10 +76,29 @@ def depth(model: Model) -> int:
     return int(config.num_decoder_layers if model.is_encoder_decoder else config.num_hidden_layers)
 
 
+def integers(name: str, given: Any) -> Tensor:
+    """`given` as a tensor of integers, of any shape."""
+    try:
+        values = torch.as_tensor(given)
+    except (RuntimeError, TypeError, ValueError):
+        values = torch.empty(0)
+    if values.is_floating_point() or values.dtype == torch.bool:
+        raise InputError(f"{name} must be a tensor of integers, not {given!r:.60}")
+    return values
+
+
+def id_batch(name: str, given: Any) -> Tensor:
+    """`given` as token ids [batch, length], with at least one of each."""
+    ids = integers(name, given)
+    if ids.ndim != 2 or not ids.numel():
+        raise InputError(f"{name} must have shape [batch, length], not {list(ids.shape)}")
+    return ids
+
+
 def padded(
     rows: Sequence[Sequence[int]], side: str, width: int = 0, fill: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Ids and their attention mask, [rows, the longest or `width`]."""
+    """Ids and their attention mask, each [rows, length]. The length is at least `width`."""
     width = max([width, *map(len, rows)])
     ids = torch.full((len(rows), width), fill)
     mask = torch.zeros_like(ids)

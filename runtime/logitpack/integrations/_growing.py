@@ -2,30 +2,31 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from logitpack.backends.choice import choose
 from logitpack.backends.sizing import CORE_BYTES
+from logitpack.checkpoints.location import Hub
 from logitpack.errors import InputError
-from logitpack.loading import plan
+from logitpack.loading import load_from_hub, plan
 from logitpack.model import Model
 
 _log = logging.getLogger("logitpack")
-_LAYOUT = ("backend", "device", "dtype", "tp_degree", "buckets", "layers_per_graph")
+_PLANNING = ("revision", "backend", "device", "dtype", "tp_degree", "buckets", "layers_per_graph")
 
 
 class GrowingModel:
     """Starts at the default `max_length`, since a larger one makes short requests cost more.
 
-    `load(**options)` loads the model. If the options name a `max_length`, it never changes.
+    The options are those of `load_from_hub`. If they name a `max_length`, it never changes.
     """
 
-    def __init__(self, load: Callable[..., Model], options: Mapping[str, Any]) -> None:
-        self._load, self._options = load, options
-        self.model = load(**options)
+    def __init__(self, name: str, hub: Hub, options: Mapping[str, Any]) -> None:
+        self._name, self._hub, self._options = name, hub, options
+        self.model = load_from_hub(name, hub, **options)
 
     def limit(self, wanted: int) -> int:
         """The largest `max_length` up to `wanted` that memory allows, found by halving."""
@@ -44,14 +45,13 @@ class GrowingModel:
             _log.info("loading the model again with max_length=%d, for a long request", grown)
             self.model.close()
             same = {"max_length": grown, "tokenizer": self.model.tokenizer}
-            self.model = self._load(**{**self._options, **same})
+            self.model = load_from_hub(self._name, self._hub, **{**self._options, **same})
         return self.model
 
     def _fits(self, length: int) -> bool:
-        info = self.model.info
-        options = {name: self._options[name] for name in _LAYOUT if name in self._options}
+        options = {name: self._options[name] for name in _PLANNING if name in self._options}
         try:
-            blueprint = plan(info["name"], revision=info["revision"], max_length=length, **options)
+            blueprint = plan(self._name, hub=self._hub, max_length=length, **options)
         except InputError:  # No tp_degree fits it on the chip.
             return False
         uses = blueprint.memory_per_core(generate=True)
@@ -60,7 +60,7 @@ class GrowingModel:
             return sum(uses.values()) <= CORE_BYTES
         if backend == "torch":  # Its attention never holds all the scores at once.
             del uses["working memory"]
-        copies = blueprint.layout.tp_degree * info["dp_degree"]
+        copies = blueprint.layout.tp_degree * self.model.info["dp_degree"]
         return bool(copies * sum(uses.values()) <= 0.8 * _memory_bytes(device))
 
 

@@ -9,7 +9,6 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Sequence, Set
-from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -23,6 +22,7 @@ from lighteval.utils.cache_management import SampleCache
 
 import logitpack
 from logitpack.arguments import flag, integer, number
+from logitpack.checkpoints.location import Hub
 from logitpack.errors import Error, InputError
 from logitpack.integrations._adapting import LOAD_KEYWORDS, transformers_config
 from logitpack.integrations._generation_config import SETTINGS, checkpoint_settings
@@ -30,7 +30,7 @@ from logitpack.integrations._growing import GrowingModel
 from logitpack.integrations._lighteval_generation import Sample, generate
 
 T = TypeVar("T")
-_LOADING = LOAD_KEYWORDS - {"add_bos"}
+_LOADING = LOAD_KEYWORDS - {"add_bos", "pretrained"}
 _GENERATING = {*SETTINGS, "max_new_tokens", "seed", "stop_tokens", "temperature"}
 _PROMPTING = {"add_special_tokens", "override_chat_template", "system_prompt"}
 _ALWAYS_TEXT = ("revision", "system_prompt", "token")
@@ -47,7 +47,11 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         self._special = flag("add_special_tokens", options.get("add_special_tokens", True))
         asked = options.get("temperature", 0)
         self._temperature = number("temperature", asked, "of 0 or more", lambda value: value >= 0)
-        self._growing = GrowingModel(partial(logitpack.load, name), self._chosen(_LOADING))
+        # lighteval reads a named tokenizer at the model's revision.
+        loading = self._chosen(_LOADING - {"token"}) | {
+            "tokenizer_revision": options.get("revision")
+        }
+        self._growing = GrowingModel(name, Hub(options.get("token")), loading)
         if self.tokenizer is None:
             raise InputError(f"{name} has no tokenizer; add ,tokenizer=NAME to its name")
         self.tokenizer.truncation_side = "left"

@@ -14,7 +14,7 @@ from logitpack.integrations.lamorel import generating
 from logitpack.integrations.lamorel.minibatch import Minibatch, Pair
 from logitpack.integrations.lamorel.settings import Settings
 from logitpack.integrations.transformers import LogitpackModel
-from logitpack.loading import load
+from logitpack.loading import Name, load
 
 SCORE = "__score"
 
@@ -36,12 +36,19 @@ class Caller:
         refuse({"custom_updater": custom_updater}, NO_GRADIENTS)
         remedy = "pass adapter= for LoRA, or call update_weights"
         refuse({"custom_model_initializer": custom_model_initializer}, remedy)
-        self._heads = dict(custom_module_functions or {})
+        heads = custom_module_functions or {}
+        if not isinstance(heads, Mapping) or not all(
+            hasattr(h, "initialize") for h in heads.values()
+        ):
+            raise InputError("custom_module_functions must be a dict of BaseModuleFunction objects")
+        self._heads = dict(heads)
         if SCORE in self._heads:
             raise InputError(f"{SCORE} is the key of the built-in score; give your head another")
         self._settings = settings = Settings.read(config, load_options)
         self._seeds = torch.Generator().manual_seed(settings.seed)
-        self.runtime = load(settings.model_path, **settings.load_options)
+        with torch.random.fork_rng(devices=[]):  # With `pretrained: false`, the seed draws weights.
+            torch.default_generator.manual_seed(settings.seed)
+            self.runtime = load(settings.model_path, **settings.load_options)
         try:
             self._check_model()
             self._model, self._depth = LogitpackModel(self.runtime), depth(self.runtime)
@@ -80,7 +87,7 @@ class Caller:
         """For each context and key, a tensor with a row for each candidate."""
         refuse({"require_grad": require_grad}, NO_GRADIENTS)
         keys = listed("module_function_keys", module_function_keys)
-        if unknown := [key for key in keys if key != SCORE and key not in self._heads]:
+        if unknown := [key for key in keys if key not in [SCORE, *self._heads]]:
             raise InputError(f"{unknown[0]!r} is not in custom_module_functions: {[*self._heads]}")
         size = self._settings.minibatch_size if minibatch_size is None else minibatch_size
         size = integer("minibatch_size", size, 1)
@@ -110,9 +117,15 @@ class Caller:
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InputError(NO_GRADIENTS)
 
-    def update_weights(self, state_dict: Mapping[str, Tensor], *, lora_config: Any = None) -> None:
+    def update_weights(
+        self,
+        state_dict: Mapping[str, Tensor] | Name,
+        revision: str | None = None,
+        *,
+        lora_config: Any = None,
+    ) -> None:
         """`Model.update_weights`. The heads are your own objects, and can be changed in place."""
-        self.runtime.update_weights(state_dict, lora_config=lora_config)
+        self.runtime.update_weights(state_dict, revision, lora_config=lora_config)
 
     def close(self) -> None:
         self.runtime.close()
@@ -129,8 +142,12 @@ class Caller:
         texts = listed(name, given)
         if strays := [text for text in texts if not isinstance(text, str)]:
             raise InputError(f"{name} must hold strings, not {strays[0]!r:.60}")
-        tokenizer = self.runtime.tokenizer
-        return list(tokenizer(texts, add_special_tokens=False)["input_ids"]) if texts else []
+        try:
+            "".join(texts).encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{name} hold half of a surrogate pair; mend the text") from None
+        options = {"add_special_tokens": False, "verbose": False}
+        return list(self.runtime.tokenizer(texts, **options)["input_ids"]) if texts else []
 
     def _contexts(self, contexts: Any) -> list[list[int]]:
         ids = self._tokenized("contexts", contexts)
@@ -143,6 +160,7 @@ class Caller:
             own = self._tokenized("its candidates", given[1])
             if not own and must_have_some:
                 raise InputError("it has no candidates to score; give it at least one")
+            self._check_length(len(given[0]), max(map(len, own), default=0))
             return [(given[0], candidate) for candidate in own or [[]]]
 
         ids = self._contexts(contexts)
@@ -153,11 +171,21 @@ class Caller:
             )
         return each_request(paired, zip(ids, lists, strict=True))
 
+    def _check_length(self, context: int, candidate: int) -> None:
+        """`Model.score` would drop the start of a long context, which lamorel never does."""
+        limit, has_encoder = self.runtime.max_length, self.runtime.is_encoder_decoder
+        needed = max(context, candidate) if has_encoder else context + candidate - 1
+        if needed > limit:
+            raise InputError(
+                f"a context of {context} tokens and a candidate of {candidate} exceed "
+                f"max_length={limit}; shorten the context, or give Caller a larger max_length="
+            )
+
     def _scores(self, pairs: list[Pair], owners: list[int]) -> Tensor:
         rows = [row for row, (_, candidate) in enumerate(pairs) if candidate]
         with naming([owners[row] for row in rows]):
             scores = self.runtime.score([pairs[row] for row in rows])
-        logprobs = torch.zeros(len(pairs))  # an empty candidate is certain
+        logprobs = torch.zeros(len(pairs))  # An empty candidate has probability 1.
         logprobs[rows] = torch.tensor([score.logprob for score in scores])
         return logprobs
 
@@ -186,7 +214,7 @@ class Caller:
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        """In lamorel the model has a process of its own, so its seed leaves the agent's alone."""
+        """Keep the agent's random state as it was, as lamorel's separate model process does."""
         with torch.random.fork_rng(devices=[]):
             seed = int(torch.randint(2**62, (), generator=self._seeds))
             torch.default_generator.manual_seed(seed)

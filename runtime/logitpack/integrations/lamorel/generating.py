@@ -17,7 +17,7 @@ def generate(
         values = (getattr(config, name, None) for config in configs)
         return options.get(name, next((value for value in values if value is not None), None))
 
-    # Where one of these ended a row could not be told from its padding.
+    # The output does not show where a custom criterion ended a row and its padding began.
     refuse({"stopping_criteria": options.get("stopping_criteria")}, "use stop_strings")
     runtime, tokenizer = model.runtime, model.runtime.tokenizer
     ids, mask = padded(contexts, "right" if runtime.is_encoder_decoder else "left")

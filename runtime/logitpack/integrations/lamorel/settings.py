@@ -6,8 +6,14 @@ from typing import Any
 
 from logitpack.arguments import flag, integer, one_of
 from logitpack.backends.choice import choose
+from logitpack.backends.sizing import DEFAULT_MAX_LENGTH
+from logitpack.checkpoints.location import Hub, Location
 from logitpack.errors import InputError
+from logitpack.families import describe
 from logitpack.integrations._adapting import load_keywords, refuse
+
+# A compiled encoder runs at its full length for every call, so it gets a smaller default.
+_COMPILED_MAX_LENGTH = 2048
 
 
 @dataclass(frozen=True)
@@ -27,14 +33,15 @@ class Settings:
         if setting("model_path") is None:
             raise InputError("the config has no llm_args.model_path; pass its lamorel_args part")
         refuse({"load_in_4bit": setting("load_in_4bit")}, 'pass dtype="bfloat16" instead')
-        refuse({"pretrained: false": not setting("pretrained", True)}, "save a random model first")
         several = _find(config, "distributed_setup_args.n_rl_processes", 1) != 1
         refuse({"n_rl_processes above 1": several}, "batch all the environments in one process")
 
-        options = load_keywords(load_options)
+        options = {"pretrained": setting("pretrained", True)} | load_keywords(load_options)
         backend, _ = choose(options.get("backend", "auto"), options.get("device"))
         if backend == "torch" and not setting("parallelism.use_gpu", True):
             options.setdefault("device", "cpu")
+        if options.get("max_length") is None:
+            options["max_length"] = _max_length(setting("model_path"), options, backend)
         return cls(
             setting("model_path"),
             one_of("model_type", setting("model_type"), ["causal", "seq2seq"]) == "seq2seq",
@@ -43,6 +50,14 @@ class Settings:
             integer("seed", setting("seed", 42), 0),
             options,
         )
+
+
+def _max_length(name: str, options: Mapping[str, Any], backend: str) -> int | None:
+    """lamorel never cuts a context, and T5 or Bloom can read more than their configs state."""
+    location = Location(name, options.get("revision"), "config.json", Hub(options.get("token")))
+    architecture = describe(location.read_json("config.json")).architecture
+    longer = DEFAULT_MAX_LENGTH if backend == "torch" else _COMPILED_MAX_LENGTH
+    return longer if architecture.stretches and architecture.max_positions < longer else None
 
 
 def _find(node: Any, path: str, default: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from logitpack.errors import InputError, import_extra
 
-import_extra("lm_eval", "eval", "the lm-eval back end")  # or the imports below would fail first
+import_extra("lm_eval", "eval", "the lm-eval back end")  # This error says what to install.
 
 import jinja2
 from lm_eval import models, utils  # noqa: F401  Built-in names load only into an empty registry.
@@ -22,6 +22,7 @@ from lm_eval.api.model import CacheHook, TemplateLM
 from lm_eval.api.registry import model_registry
 
 from logitpack.arguments import each_request, flag
+from logitpack.integrations._generation_config import checkpoint_settings
 from logitpack.integrations.lm_eval.arguments import hf_max_length, open_model
 from logitpack.integrations.lm_eval.generation import Plan, Recipe
 from logitpack.integrations.lm_eval.reporting import Report, check_owner, naming, progress
@@ -235,7 +236,7 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
 
         if not requests:
             return []
-        defaults = self.model.generation_config or self.model.config
+        defaults = checkpoint_settings(self.model)
         texts = [""] * len(requests)
         with naming(requests):
             plans = each_request(plan, requests)
@@ -254,5 +255,5 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
         return texts
 
 
-if "logitpack" not in model_registry:  # harnesses that read entry points have it already
+if "logitpack" not in model_registry:  # A harness that reads entry points has it already.
     model_registry.register("logitpack", target=LogitpackLM)

@@ -8,22 +8,18 @@ import transformers
 from lm_eval.models.utils import resolve_max_length
 
 import logitpack
+from logitpack.checkpoints.location import Location
 from logitpack.errors import InputError
-from logitpack.loading import Options
+from logitpack.integrations._adapting import HARMLESS, LOAD_KEYWORDS
+from logitpack.integrations._hub import HUB_KEYWORDS, split_hub
+from logitpack.loading import load_from_hub
+from logitpack.text.loading import load_tokenizer
 
-_OURS = {*Options.__annotations__, "revision", "tokenizer", "subfolder", "use_fast_tokenizer"}
+_OURS = {*LOAD_KEYWORDS, *HUB_KEYWORDS, "subfolder", "use_fast_tokenizer"}
 _RENAMED = {"peft": "adapter", "torch_dtype": "dtype"}
-# These change how `hf` works, but not what it answers. A checkpoint's own code is never run.
-_IGNORED = {
-    "attn_implementation",
-    "batch_size",
-    "logits_cache",
-    "low_cpu_mem_usage",
-    "max_batch_size",
-    "offload_folder",
-    "trust_remote_code",
-}
-# Refused unless switched off.
+# These change how `hf` works, but not what it answers.
+_IGNORED = HARMLESS | {"batch_size", "logits_cache", "max_batch_size"}
+# These are refused, unless they are switched off.
 _REMEDIES = {
     "delta": "add the delta to the base weights, and save them",
     "mixed_precision_dtype": "use dtype=",
@@ -48,7 +44,7 @@ def open_model(pretrained: Any, add_bos: bool | None, arguments: dict[str, Any])
             raise InputError(f"{name} cannot apply to a model that is loaded already; leave it out")
         model = pretrained
     else:
-        model = _load(pretrained, add_bos, options)
+        model = _load(pretrained, add_bos, options, is_peft=arguments.get("peft") is not None)
     actual = "seq2seq" if model.is_encoder_decoder else "causal"
     if kind not in ("default", actual):
         raise InputError(f"backend={kind}, but this model is {actual}; leave that out")
@@ -80,7 +76,7 @@ def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"logitpack has no model argument {name}; see docs/lm-eval.md")
         elif value:
             raise InputError(f"logitpack does not support {name}={value}; {_REMEDIES[name]}")
-    # The command line sends cuda:0 when no device was chosen. It is ours too, given a GPU.
+    # The command line sends cuda:0 when no device was chosen, so that leaves the choice to `load`.
     if options.get("device") == "cuda:0" or (
         options.get("device") == "cpu" and options.get("backend") == "xla"
     ):
@@ -90,40 +86,49 @@ def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _load(pretrained: Any, add_bos: bool | None, options: dict[str, Any]) -> logitpack.Model:
+def _load(
+    pretrained: Any, add_bos: bool | None, options: dict[str, Any], is_peft: bool
+) -> logitpack.Model:
     if pretrained is None:
         raise InputError("no model was named; add --model_args pretrained=NAME")
     in_memory = isinstance(pretrained, torch.nn.Module)
-    revision = options.pop("revision", None)
     if subfolder := options.pop("subfolder", None):
         if in_memory or not os.path.isdir(pretrained):
             raise InputError("subfolder works only in a local folder; download the model first")
         pretrained = os.path.join(pretrained, str(subfolder))
 
+    name = pretrained.name_or_path if in_memory else pretrained
     tokenizer, fast = options.pop("tokenizer", None), options.pop("use_fast_tokenizer", True)
-    # Without special settings, the tokenizer that `load` finds is the one that `hf` does.
-    if (add_bos is not None or not fast or in_memory) and not callable(tokenizer):
-        name = tokenizer or (pretrained.name_or_path if in_memory else pretrained)
-        tokenizer = _tokenizer(name, None if tokenizer else revision, fast, add_bos)
+    # `hf` puts only the weights under cache_dir, so the tokenizer may be in the usual cache.
+    tokenizer_hub, _ = split_hub(tokenizer or name, options, "tokenizer_config.json")
+    hub, options = split_hub(name, options)
+    revision = options.pop("revision", None)
+    if not callable(tokenizer):
+        if add_bos is not None or not fast or in_memory:
+            location = Location(tokenizer or name, revision, None, tokenizer_hub)
+            tokenizer = _tokenizer(location, fast, add_bos)
+        elif tokenizer or tokenizer_hub != hub:
+            tokenizer = load_tokenizer(tokenizer or name, revision=revision, hub=tokenizer_hub)
     if add_bos is False:
         options["add_bos"] = False
     if in_memory:
         return logitpack.from_transformers(pretrained, tokenizer, **options)
-    return logitpack.load(pretrained, revision=revision, tokenizer=tokenizer, **options)
+    if is_peft:  # `hf` reads it at the model's revision, and fits the embeddings to the tokenizer.
+        options |= {"adapter_revision": revision, "resize_to_tokenizer": True}
+    return load_from_hub(pretrained, hub, revision=revision, tokenizer=tokenizer, **options)
 
 
-def _tokenizer(name: Any, revision: Any, fast: bool, add_bos: bool | None) -> Any:
+def _tokenizer(location: Location, fast: bool, add_bos: bool | None) -> Any:
     settings = {} if add_bos is None else {"add_bos_token": add_bos}
     try:
         return transformers.AutoTokenizer.from_pretrained(
-            name,
-            revision=str(revision or "main"),
+            location.folder or location.name,
             use_fast=fast,
             trust_remote_code=False,
-            **settings,
+            **location.hub_arguments | settings,
         )
     except (OSError, ValueError) as error:
         raise InputError(
-            f"the tokenizer of {name!r} failed to load ({' '.join(str(error).split()):.300}); "
-            "check the name, or give another as tokenizer="
+            f"the tokenizer of {location.name!r} failed to load "
+            f"({' '.join(str(error).split()):.300}); check the name, or give another as tokenizer="
         ) from error

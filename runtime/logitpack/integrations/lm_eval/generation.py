@@ -1,4 +1,4 @@
-"""Reads a task's generation options as `hf` and transformers read them between them."""
+"""Turns a task's generation options into those of `Model.generate`, with `hf`'s meanings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,43 +7,11 @@ from typing import Any
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs
 
 from logitpack.errors import InputError
+from logitpack.integrations._generation_config import SETTINGS, generate_options, unsupported
 from logitpack.integrations.lm_eval.tokens import Ids
 
 _MAX_GEN_TOKS = 256
-# What `generate` cannot do, with the value that asks for nothing.
-_UNSUPPORTED = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1,
-    "min_length": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "penalty_alpha": 0,
-    "sequence_bias": [],
-    "stop_strings": [],
-    "suppress_tokens": [],
-}
-_UNSUPPORTED_IN_SAMPLING = {
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "min_p": 0,
-    "top_h": None,
-    "typical_p": 1,
-}
-_DEFAULTS = {
-    "top_k": 50,
-    "top_p": 1.0,
-    "repetition_penalty": 1.0,
-    "eos_token_id": None,
-    "min_new_tokens": 0,
-}
-# The harness converts these, with errors that name nothing.
+# The harness converts these to numbers itself, with errors that do not name the option.
 _NUMBERS = (
     "max_completion_tokens",
     "max_gen_toks",
@@ -53,11 +21,9 @@ _NUMBERS = (
     "temperature",
 )
 _KNOWN = {
-    *_UNSUPPORTED,
-    *_UNSUPPORTED_IN_SAMPLING,
-    *_DEFAULTS,
-    *("do_sample", "max_gen_toks", "max_length", "temperature", "until"),
-    *("early_stopping", "length_penalty"),  # only beams heed these
+    *SETTINGS,
+    *("do_sample", "eos_token_id", "max_gen_toks", "max_length", "num_return_sequences"),
+    *("temperature", "until"),
 }
 
 
@@ -81,7 +47,7 @@ class Plan:
 class Recipe:
     until: list[str]
     max_gen_toks: int
-    settings: Mapping[str, Any]  # the task's, over the checkpoint's, over transformers' defaults
+    settings: Mapping[str, Any]  # The task's override the checkpoint's.
 
     @classmethod
     def of(
@@ -92,19 +58,26 @@ class Recipe:
         task = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
         if unknown := task.keys() - _KNOWN:
             raise InputError(f"logitpack has no generation option {min(unknown)}; leave it out")
-        own = {name: value for name, value in checkpoint.items() if value is not None}
+        # Where gen_kwargs is a string, the harness leaves an empty list as the text "[]".
+        task = {name: [] if value == "[]" else value for name, value in task.items()}
         # `hf` always sets a temperature and a length, so the checkpoint's never count.
-        settings = _DEFAULTS | own | {"temperature": 0.0, "max_length": None} | task
+        settings = {**checkpoint, "temperature": 0.0, "max_length": None, **task}
         if settings["do_sample"] and not settings["temperature"]:
             raise InputError("do_sample needs a temperature above 0; add one to --gen_kwargs")
-        refused = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if settings["do_sample"] else {})
-        for name, neutral in refused.items():
-            if settings.get(name) not in (None, neutral):
-                raise InputError(
-                    f"{'the task' if name in task else 'the checkpoint'} asks for "
-                    f"{name}={settings[name]}, which logitpack does not support; "
-                    f"to go without it, add --gen_kwargs {name}={neutral}"
-                )
+        refused = unsupported(settings, settings["do_sample"])
+        if settings.get("num_return_sequences") not in (None, 1):
+            refused["num_return_sequences"] = 1
+        if refused:
+            asked = ", ".join(f"{name}={settings[name]!r:.60}" for name in refused)
+            # None needs no quotes in a shell, and every form of gen_kwargs reads it.
+            advice = ",".join(
+                f"{name}={None if off == [] else off}" for name, off in refused.items()
+            )
+            raise InputError(
+                f"{'the task' if refused.keys() & task.keys() else 'the checkpoint'} asks for "
+                f"{asked}, which logitpack does not support; "
+                f"to go without it, add --gen_kwargs {advice}"
+            )
         until = handle_stop_sequences([stop for stop in task["until"] if stop is not None], eos)
         return cls(until, task["max_gen_toks"], settings)
 
@@ -118,14 +91,14 @@ class Recipe:
         kept = prompt[-room:]
         wanted = self._budget(len(kept), is_encoder_decoder)
         budget = min(wanted, max_length if is_encoder_decoder else max_length - len(kept))
-        options = self._options() | {"max_new_tokens": budget}
+        options = self._options(1 if is_encoder_decoder else len(kept)) | {"max_new_tokens": budget}
         return Plan(kept, options, self.until, len(kept) < len(prompt), budget < wanted)
 
     def _budget(self, prompt_length: int, is_encoder_decoder: bool) -> int:
         """How many tokens `hf` would generate, at batch size 1."""
-        if "" in self.until:  # every text holds it
+        if "" in self.until:  # Every text contains the empty string, so `hf` stops at once.
             return 1
-        if own := self.settings.get("max_new_tokens"):  # the checkpoint's outranks the task's
+        if own := self.settings.get("max_new_tokens"):  # The checkpoint's overrides the task's.
             return int(own)
         # `hf` limits prompt plus answer, even where the decoder sees only a start token.
         total = self.settings["max_length"] or prompt_length + self.max_gen_toks
@@ -137,15 +110,10 @@ class Recipe:
             )
         return budget
 
-    def _options(self) -> dict[str, Any]:
-        settings = self.settings
-        eos = settings["eos_token_id"]
-        return {
+    def _options(self, decoder_length: int) -> dict[str, Any]:
+        # `hf` stops at these ids. The tokenizer's EOS ends an answer as one of the stop strings.
+        eos = self.settings.get("eos_token_id")
+        return generate_options(self.settings, self.settings["temperature"], decoder_length) | {
             "stop": [stop for stop in self.until if stop],
-            "eos_token_ids": [eos] if isinstance(eos, int) else eos,
-            "min_new_tokens": settings["min_new_tokens"] or 0,
-            "temperature": settings["temperature"],
-            "top_k": settings["top_k"] if settings["do_sample"] else None,
-            "top_p": settings["top_p"] if settings["do_sample"] else 1.0,
-            "repetition_penalty": settings["repetition_penalty"],
+            "eos_token_ids": [] if eos is None else [eos] if isinstance(eos, int) else eos,
         }

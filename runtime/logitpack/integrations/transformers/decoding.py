@@ -12,9 +12,10 @@ from transformers.generation import logits_process, stopping_criteria, utils
 
 from logitpack.model import Model
 
-# Tokens drawn at a time when something watches each one. Each draw reads the prompt again.
-_WATCHED_DRAW = 16
-_UNWATCHED = (stopping_criteria.MaxLengthCriteria, stopping_criteria.EosTokenCriteria)
+# With a streamer or custom stopping criteria, tokens are generated in rounds of this many, so that
+# little is wasted after a stop. Each round computes the prompt again.
+_ROUND_TOKENS = 16
+_NATIVE_CRITERIA = (stopping_criteria.MaxLengthCriteria, stopping_criteria.EosTokenCriteria)
 
 # The processors that logitpack's decoder has, in its order: (their attribute, our option).
 _NATIVE = {
@@ -97,7 +98,7 @@ class Search:
 
     @property
     def _has_own_criteria(self) -> bool:
-        return any(type(criterion) not in _UNWATCHED for criterion in self.criteria)
+        return any(type(criterion) not in _NATIVE_CRITERIA for criterion in self.criteria)
 
     def _wants(self, field: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{field}"))
@@ -105,7 +106,7 @@ class Search:
     def _is_plain(self, processor: Any) -> bool:
         """False if a caller built it with settings that no GenerationConfig gives."""
         settings = vars(processor)
-        ignored = settings.get("prompt_ignore_length")  # a tensor is the padding, which we skip too
+        ignored = settings.get("prompt_ignore_length")  # A tensor here counts the padding.
         return bool(
             settings.get("min_tokens_to_keep", 1) == 1
             and settings.get("filter_value", -torch.inf) == -torch.inf
@@ -123,9 +124,9 @@ class Search:
             options[option] = getattr(processor, attribute)
         least = max(options.pop("min_length", 0), options.pop("min_new_tokens", 0) + self._start)
         budget = self.config.max_length - length
-        is_watched = self.streamer is not None or self._has_own_criteria
-        if is_watched and not self.model.is_encoder_decoder:  # which cannot resume
-            budget = min(budget, _WATCHED_DRAW)
+        in_rounds = self.streamer is not None or self._has_own_criteria
+        if in_rounds and not self.model.is_encoder_decoder:  # T5 cannot resume an answer.
+            budget = min(budget, _ROUND_TOKENS)
         return options | {
             "temperature": options.get("temperature", 1.0) if self.config.do_sample else 0.0,
             "max_new_tokens": budget,

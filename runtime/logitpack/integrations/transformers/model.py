@@ -2,6 +2,7 @@
 
 import warnings
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import torch
@@ -10,18 +11,22 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from logitpack.arguments import integer
+from logitpack.backends.choice import choose
 from logitpack.errors import InputError
 from logitpack.integrations._adapting import (
+    HARMLESS,
     NO_GRADIENTS,
+    id_batch,
     lacking,
     load_keywords,
     refuse,
     transformers_config,
     unpadded,
 )
+from logitpack.integrations._hub import split_hub
 from logitpack.integrations.transformers import forward
 from logitpack.integrations.transformers.decoding import Search
-from logitpack.loading import Name, load
+from logitpack.loading import Name, load_from_hub
 from logitpack.model import Model
 
 # Options of `generate` that need attention weights, embeddings or transformers' cache.
@@ -42,7 +47,14 @@ _LACKING = (
     "prompt_lookup_num_tokens",
     "token_type_ids",
 )
-_generating = ContextVar("generating", default=False)
+
+
+@dataclass
+class _GenerateCall:
+    decoding: bool = False  # transformers has finished checking the arguments.
+
+
+_generating = ContextVar[_GenerateCall | None]("generating", default=None)
 
 
 class LogitpackModel(PreTrainedModel, GenerationMixin):
@@ -59,15 +71,24 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         self.train(False)
 
     @classmethod
-    def from_pretrained(cls, name: Name, **options: Any) -> Self:  # type: ignore[override]
-        """Takes the options of `logitpack.load`, and `torch_dtype` for `dtype`."""
+    def from_pretrained(  # type: ignore[override]
+        cls, name: Name | None = None, **options: Any
+    ) -> Self:
+        """Takes the options of `logitpack.load`, and those of transformers in docs/migrating.md."""
+        name = options.pop("pretrained_model_name_or_path", name)
         if (dtype := options.pop("torch_dtype", None)) is not None:
             options.setdefault("dtype", dtype)
-        for harmless in ("low_cpu_mem_usage", "return_dict", "trust_remote_code"):
-            options.pop(harmless, None)
-        device_map = options.pop("device_map", None)
-        refuse({"device_map": device_map not in (None, "auto")}, "pass device= or backend=")
-        return cls(load(name, **load_keywords(options)))
+        refuse({"subfolder": options.pop("subfolder", None) or None}, "name the folder itself")
+        pad_id = options.pop("pad_token_id", None)
+        device = _mapped_device(options.pop("device_map", None))
+        hub, others = split_hub(name, {k: v for k, v in options.items() if k not in HARMLESS})
+        options = load_keywords(others)
+        if choose(options.get("backend", "auto"), options.get("device"))[0] == "torch":
+            options.setdefault("device", device)  # A chip is used whatever `device_map` says.
+        model = cls(load_from_hub(name, hub, **options))
+        if pad_id is not None:
+            model.config.pad_token_id = model.generation_config.pad_token_id = pad_id
+        return model
 
     @property
     def device(self) -> torch.device:
@@ -88,15 +109,17 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
         logits_to_keep: int = 0,
-        use_cache: bool | None = None,  # no cache is returned either way
+        use_cache: bool | None = None,  # No KV cache is returned either way.
         **others: Any,
     ) -> Any:
         position_ids = others.pop("position_ids", None)
         refuse(others)
-        if not isinstance(input_ids, Tensor):
-            raise InputError('input_ids must be a tensor; tokenize with return_tensors="pt"')
+        input_ids = _input_ids(input_ids)
+        attention_mask = forward.checked_mask("attention_mask", attention_mask, input_ids)
+        if decoder_input_ids is not None:
+            decoder_input_ids = id_batch("decoder_input_ids", decoder_input_ids)
         forward.check_positions(position_ids, input_ids, attention_mask)
-        forward.check_decoder_mask(decoder_attention_mask)
+        forward.check_decoder_mask(decoder_attention_mask, decoder_input_ids)
         kept = integer("logits_to_keep", logits_to_keep, 0)
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
@@ -114,25 +137,35 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
     def generate(
         self, inputs: Any = None, generation_config: Any = None, *others: Any, **options: Any
     ) -> Any:
-        """transformers' own, with its options and outputs."""
+        """transformers' own `generate`, with its options and outputs."""
+        if not isinstance(generation_config, GenerationConfig | None):
+            raise InputError("generation_config must be a transformers.GenerationConfig")
+        if (ids := options.get("input_ids") if inputs is None else inputs) is not None:
+            ids = _input_ids(ids)
+        if (mask := options.get("attention_mask")) is not None:
+            options["attention_mask"] = forward.checked_mask("attention_mask", mask, ids)
         given = vars(generation_config or GenerationConfig())
         settings = vars(self.generation_config) | {k: v for k, v in given.items() if v is not None}
         refuse({name: options.get(name, settings.get(name)) for name in _LACKING})
-        before = _generating.set(True)
+        before = _generating.set(call := _GenerateCall())
         try:
             return super().generate(inputs, generation_config, *others, **options)
+        except (TypeError, ValueError) as error:
+            if call.decoding or isinstance(error, InputError):
+                raise
+            raise InputError(f"generate cannot use these options: {error}") from error
         finally:
             _generating.reset(before)
 
     def get_encoder(self, modality: str | None = None) -> torch.nn.Module:
-        if not _generating.get():  # anyone else would take the ids for the encoder's states
+        if not _generating.get():  # Other callers would mistake the ids for the encoder's states.
             raise lacking("get_encoder", "use transformers for the encoder's states")
         return _PassIdsOn()
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        """A step of transformers' loops. No cache lasts between calls, so all is fed again."""
+        """The inputs of one step in transformers' loops: the whole sequence, with no KV cache."""
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "logits_to_keep": 1}
         if self.runtime.is_encoder_decoder:
             return inputs | {"input_ids": _source_ids(kwargs), "decoder_input_ids": input_ids}
@@ -149,6 +182,7 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         generation_config: Any,
         **kwargs: Any,
     ) -> Any:
+        _start_decoding()
         source = _source_ids(kwargs) if self.runtime.is_encoder_decoder else input_ids
         prompts = unpadded(source, kwargs.get("attention_mask"))
         budget = generation_config.max_length - input_ids.shape[1]
@@ -164,6 +198,7 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         return super()._sample(input_ids, *rules, **kwargs)  # type: ignore[misc]
 
     def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
+        _start_decoding()
         _warn_of_slowness("beam search")
         return super()._beam_search(*args, **kwargs)  # type: ignore[misc]
 
@@ -198,10 +233,31 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
 
 
 class _PassIdsOn(torch.nn.Module):
-    """In the place of the encoder, whose output stays on the device, for `generate`."""
+    """Stands in for the encoder in `generate`. The real encoder's output stays on the device."""
 
     def forward(self, input_ids: Tensor, **ignored: Any) -> BaseModelOutput:
         return BaseModelOutput(input_ids)
+
+
+def _input_ids(given: Any) -> Tensor:
+    if not isinstance(given, Tensor):
+        raise InputError('input_ids must be a tensor; tokenize with return_tensors="pt"')
+    return id_batch("input_ids", given)
+
+
+def _mapped_device(device_map: Any) -> Any:
+    """The one device that `device_map` names, or None if it leaves the choice to us."""
+    places = list(device_map.values()) if isinstance(device_map, dict) else [device_map]
+    if not places or any(place != places[0] for place in places):
+        raise lacking("a device_map with several devices", "pass tp_degree= or dp_degree=")
+    if places[0] in (None, "auto", "balanced", "balanced_low_0", "sequential"):
+        return None
+    return f"cuda:{places[0]}" if isinstance(places[0], int) else places[0]
+
+
+def _start_decoding() -> None:
+    if call := _generating.get():
+        call.decoding = True
 
 
 def _source_ids(model_kwargs: dict[str, Any]) -> Any:
@@ -211,7 +267,7 @@ def _source_ids(model_kwargs: dict[str, Any]) -> Any:
 def _generation_config(runtime: Model, config: Any) -> Any:
     if contents := runtime.generation_config:
         stored: Any = GenerationConfig.from_dict(contents)
-        stored._original_object_hash = hash(stored)  # as `from_pretrained` does; 4.57 reads it
+        stored._original_object_hash = hash(stored)  # transformers 4.57 expects it.
         return stored
     return GenerationConfig.from_model_config(config)
 

@@ -4,9 +4,10 @@ import enum
 from typing import Any
 
 from logitpack.arguments import flag, integer, one_of
+from logitpack.errors import InputError
 from logitpack.integrations._adapting import lacking, refuse
 
-# These choose how that library lays out its graphs. No result depends on them.
+# These choose how transformers-neuronx lays out its graphs. No result depends on them.
 _TUNING = frozenset(
     {
         "all_reduce_dtype",
@@ -73,8 +74,15 @@ class NeuronConfig:
         padding_side: str = "left",
         cast_logits_dtype: str = "float32",
         continuous_batching: ContinuousBatchingConfig | None = None,
+        has_pre_attention_norm: bool = True,
         **others: Any,
     ) -> None:
+        refuse({"NeuronConfig(has_pre_attention_norm=False)": not has_pre_attention_norm})
+        if not isinstance(continuous_batching or None, ContinuousBatchingConfig | None):
+            raise InputError("continuous_batching must be a ContinuousBatchingConfig")
+        for older_name in ("lhs_aligned", "use_2d_cache_ids"):
+            if others.pop(older_name, False):
+                padding_side = "right"
         refuse({f"NeuronConfig({k}=)": value for k, value in others.items() if k not in _TUNING})
         vars(self).update(others)
         self.output_all_logits = flag("output_all_logits", output_all_logits)
@@ -90,7 +98,7 @@ class NeuronConfig:
 
 
 class _Lacking:
-    """Scripts often import these without using them."""
+    """A class that can be imported, as scripts often do without using it, but not created."""
 
     remedy = "leave it out"
 

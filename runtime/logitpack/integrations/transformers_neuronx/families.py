@@ -6,8 +6,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from logitpack.arguments import integer
-from logitpack.integrations._adapting import padded, refuse
+from logitpack.arguments import integer, listed, number
+from logitpack.errors import InputError
+from logitpack.integrations._adapting import id_batch, integers, padded, refuse
+from logitpack.integrations._hub import split_hub
 from logitpack.integrations.transformers import LogitpackModel
 from logitpack.integrations.transformers_neuronx.model import NeuronModelBase, read_config
 from logitpack.integrations.transformers_neuronx.options import sizes
@@ -15,7 +17,7 @@ from logitpack.loading import Name
 
 
 class _Sampling(NeuronModelBase):
-    _stops_at_eos = False  # otherwise an EOS is never drawn, and every row is full
+    _stops_at_eos = False  # If False, the EOS is never sampled, so every row reaches its length.
 
     def sample(
         self,
@@ -47,13 +49,20 @@ class _Sampling(NeuronModelBase):
         **others: Any,
     ) -> Any:
         refuse(others)
+        input_ids = id_batch("input_ids", input_ids)
+        temperature = number("temperature", temperature, "above 0", lambda value: value > 0)
+        top_p = number("top_p", 1 if top_p is None else top_p, "from 0 to 1", lambda p: 0 <= p <= 1)
+        criteria = listed("stopping_criteria_list", stopping_criteria_list or [])
+        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+            raise InputError("streamer must have the methods put and end")
         rows = self._history.read(input_ids, cache_ids, start_ids)
         budget = integer("sequence_length", sequence_length, 1) - max(len(r.cached) for r in rows)
         if budget < 1:
             return (input_ids, []) if output_scores else input_ids
         eos = self.config.eos_token_id if eos_token_override is None else eos_token_override
+        eos = None if eos is None else integers("eos_token_override", eos).flatten().tolist()
         ids, mask = padded([row.tokens for row in rows], "left")
-        # A blank config, as that library does not read the checkpoint's.
+        # The config is blank because transformers-neuronx ignores generation_config.json.
         output = LogitpackModel(self.runtime, transformers.GenerationConfig()).generate(
             ids,
             attention_mask=mask,
@@ -61,13 +70,13 @@ class _Sampling(NeuronModelBase):
             min_new_tokens=None if self._stops_at_eos else budget,
             do_sample=True,
             top_k=top_k or 0,
-            top_p=1.0 if top_p is None else top_p,
-            temperature=float(temperature),
+            top_p=top_p,
+            temperature=temperature,
             no_repeat_ngram_size=no_repeat_ngram_size or 0,
             eos_token_id=eos,
-            pad_token_id=eos[0] if isinstance(eos, list | tuple) else eos,
+            pad_token_id=eos[0] if eos else None,
             streamer=None if streamer is None else _Streamer(streamer, input_ids),
-            stopping_criteria=list(stopping_criteria_list or []),
+            stopping_criteria=criteria,
             return_dict_in_generate=True,
             output_logits=output_scores,
         )
@@ -129,14 +138,13 @@ class GPT2ForSamplingWithContextBroadcasting(_Sampling):
         **options: Any,
     ) -> Any:
         """Each prompt is continued as many times as fill `batch_size`."""
-        times = max(max(sizes("batch_size", self.config.batch_size)) // max(len(input_ids), 1), 1)
-
-        def repeated(rows: Any) -> Any:
-            return None if rows is None else torch.as_tensor(rows).repeat_interleave(times, 0)
-
+        input_ids = id_batch("input_ids", input_ids)
+        times = max(max(sizes("batch_size", self.config.batch_size)) // len(input_ids), 1)
         if getattr(cache_ids, "ndim", 0) == 2:
-            cache_ids = repeated(cache_ids)
-        inputs = repeated(input_ids), sequence_length, cache_ids, repeated(start_ids), top_k
+            cache_ids = integers("cache_ids", cache_ids).repeat_interleave(times, 0)
+        if start_ids is not None:
+            start_ids = integers("start_ids", start_ids).repeat_interleave(times)
+        inputs = input_ids.repeat_interleave(times, 0), sequence_length, cache_ids, start_ids, top_k
         return self._sample(*inputs, streamer=streamer, output_scores=output_scores, **options)
 
 
@@ -145,7 +153,7 @@ class NeuronAutoModelForCausalLM:
     def from_pretrained(pretrained_model_name_or_path: Name, **options: Any) -> _Sampling:
         """A family that only logitpack has behaves as Llama does."""
         name = pretrained_model_name_or_path
-        family = read_config(name, options.get("revision")).model_type
+        family = read_config(name, options.get("revision"), split_hub(name, options)[0]).model_type
         return _CLASSES.get(family, LlamaForSampling).from_pretrained(name, **options)
 
 
@@ -160,7 +168,7 @@ _CLASSES: dict[str, type[_Sampling]] = {
 
 
 class _Streamer:
-    """That library's streamers hear no prompt, and get each step as [batch, 1]."""
+    """transformers-neuronx sends a streamer no prompt, and each new token as [batch, 1]."""
 
     def __init__(self, streamer: Any, prompts: Tensor) -> None:
         self._streamer, self._sequences = streamer, prompts

@@ -3,9 +3,10 @@
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PretrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from logitpack.errors import InputError
 from logitpack.integrations._adapting import refuse
 from logitpack.integrations.transformers import LogitpackModel
 from logitpack.integrations.transformers_neuronx.model import NeuronModelBase
@@ -13,6 +14,8 @@ from logitpack.integrations.transformers_neuronx.model import NeuronModelBase
 
 class HuggingFaceGenerationModelAdapter(LogitpackModel):
     def __init__(self, config: Any, model: NeuronModelBase) -> None:
+        if not isinstance(config, PretrainedConfig) or not isinstance(model, NeuronModelBase):
+            raise InputError("expected a transformers config, and then a ForSampling model")
         super().__init__(model.runtime, GenerationConfig.from_model_config(config))
         self.model = model
 

@@ -1,16 +1,16 @@
 """What `cache_ids` and `start_ids` say, as whole sequences.
 
-That library keeps keys and values between calls. Here the tokens are kept, and fed again.
+transformers-neuronx keeps keys and values between calls. Here the tokens are kept, and fed again.
 """
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from logitpack.arguments import each_request
 from logitpack.errors import InputError
+from logitpack.integrations._adapting import id_batch, integers
 from logitpack.integrations.transformers_neuronx.config import NeuronConfig
 
 
@@ -34,14 +34,12 @@ class History:
 
     def read(self, input_ids: Any, cache_ids: Any, start_ids: Any) -> list[Row]:
         """The rows as they would be after this call. Nothing changes until `keep`."""
-        ids = _integers("input_ids", input_ids)
-        if ids.ndim != 2 or not ids.numel():
-            raise InputError(f"input_ids must have shape [batch, length], not {list(ids.shape)}")
+        ids = id_batch("input_ids", input_ids)
         batch, length = ids.shape
-        places = torch.arange(length) if cache_ids is None else _integers("cache_ids", cache_ids)
+        places = torch.arange(length) if cache_ids is None else integers("cache_ids", cache_ids)
         if places.shape not in ((length,), (1, length), ids.shape):
             raise InputError(f"cache_ids must have shape [{length}] or [{batch}, {length}]")
-        given = None if start_ids is None else _integers("start_ids", start_ids).flatten().tolist()
+        given = None if start_ids is None else integers("start_ids", start_ids).flatten().tolist()
         if given is not None and (len(given) != batch or min(given) < 0):
             raise InputError(f"start_ids must hold {batch} numbers of 0 or more, one for each row")
 
@@ -65,7 +63,7 @@ class History:
         self._rows.clear()
 
     def reorder(self, sources: Any) -> None:
-        order = _integers("reorder_ids", sources).flatten().tolist()
+        order = integers("reorder_ids", sources).flatten().tolist()
         if not self._rows.keys() >= set(order):
             raise InputError(f"reorder_ids must name rows that have been fed, not {order}")
         self.keep([self._rows[old]._replace(slot=new) for new, old in enumerate(order)])
@@ -86,13 +84,3 @@ class History:
         if start is None:
             start = before.start if before else 0
         return Row(slot, cached[:first] + ids[:fed], start, fed)
-
-
-def _integers(name: str, given: Any) -> Tensor:
-    try:
-        values = torch.as_tensor(given)
-    except (RuntimeError, TypeError, ValueError):
-        values = torch.empty(0)
-    if values.is_floating_point() or values.dtype == torch.bool:
-        raise InputError(f"{name} must be a tensor of integers, not {given!r:.60}")
-    return values.cpu()

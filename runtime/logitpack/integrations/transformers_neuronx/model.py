@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from logitpack.backends.blueprint import Blueprint
-from logitpack.checkpoints.location import Location
+from logitpack.checkpoints.location import Hub, Location
 from logitpack.errors import Error, InputError
 from logitpack.families import describe
 from logitpack.integrations._adapting import lacking, padded, refuse, transformers_config
+from logitpack.integrations._hub import split_hub
 from logitpack.integrations.transformers_neuronx import artifacts
 from logitpack.integrations.transformers_neuronx.config import NeuronConfig
 from logitpack.integrations.transformers_neuronx.history import History, Row
 from logitpack.integrations.transformers_neuronx.options import placed, translated
-from logitpack.loading import Name, load, plan
+from logitpack.loading import Name, load_from_hub, plan
 from logitpack.model import Model
 
 
-def read_config(name: Name, revision: str | None) -> Any:
-    contents = Location(name, revision, "config.json").read_json("config.json")
+def read_config(name: Name, revision: str | None, hub: Hub) -> Any:
+    contents = Location(name, revision, "config.json", hub).read_json("config.json")
     if describe(contents).architecture.encoder is not None:
         raise lacking("models with an encoder in these classes", "use logitpack.load")
     return transformers_config(contents)
@@ -33,7 +34,8 @@ class NeuronModelBase(torch.nn.Module):
         self.neuron_config = neuron_config or NeuronConfig()
         if not isinstance(self.neuron_config, NeuronConfig):
             raise InputError(f"neuron_config must be the NeuronConfig of {__package__}")
-        self.config = read_config(name, options.get("revision"))
+        self._hub, options = split_hub(name, options)
+        self.config = read_config(name, options.get("revision"), self._hub)
         self._name, self._options = name, translated(self.config, **options)
         self._from_folder: dict[str, Any] = {}  # the options that `load` adds
         self._history = History(self.neuron_config)
@@ -45,7 +47,7 @@ class NeuronModelBase(torch.nn.Module):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_path: Name, **options: Any) -> Self:
-        """Reads config.json alone. Takes that library's keywords and those of `logitpack.load`."""
+        """Reads only config.json. Takes the keywords of transformers-neuronx and of `load`."""
         return cls(pretrained_model_path, **options)
 
     @property
@@ -59,7 +61,7 @@ class NeuronModelBase(torch.nn.Module):
         """Compile what the cache lacks, and load the weights."""
         if self._runtime is None:
             self._options = placed(self._options | self._from_folder)
-            self._runtime = load(self._name, **self._options)
+            self._runtime = load_from_hub(self._name, self._hub, **self._options)
             self.config.tp_degree = self._options["tp_degree"] = self._runtime.info["tp_degree"]
 
     def cpu_compile(self) -> None:
@@ -116,7 +118,8 @@ class NeuronModelBase(torch.nn.Module):
 
     def _plan(self, options: dict[str, Any]) -> Blueprint:
         options = placed(options)
-        return plan(self._name, **{k: value for k, value in options.items() if k != "tokenizer"})
+        shaping = {k: value for k, value in options.items() if k not in ("pretrained", "tokenizer")}
+        return plan(self._name, hub=self._hub, **shaping)
 
 
 def _as_fed(logits: Tensor, rows: list[Row], length: int) -> Tensor:

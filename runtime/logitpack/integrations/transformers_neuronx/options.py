@@ -1,14 +1,22 @@
-"""The keywords of that library's `from_pretrained`, as those of `logitpack.load`."""
+"""The keywords of transformers-neuronx's `from_pretrained`, as those of `logitpack.load`."""
 
 import logging
 from typing import Any
 
 from logitpack.arguments import integer, one_of
 from logitpack.backends.choice import choose
-from logitpack.integrations._adapting import load_keywords
+from logitpack.integrations._adapting import HARMLESS, load_keywords, refuse
 
 _log = logging.getLogger("logitpack")
 _DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+# These choose which graphs transformers-neuronx builds, or which files it reads.
+_IGNORED = HARMLESS | {
+    "init_n_active_tokens",
+    "prompt_batch_size",
+    "reorder_cache",
+    "safe_serialization",
+    "tag",
+}
 _DEFAULT_POSITIONS = 2048
 _LARGEST_BATCHED_PACK = 2048  # attention over a pack grows with its square
 
@@ -22,9 +30,11 @@ def translated(
     context_length_estimate: int | list[int] | None = None,
     unroll: int | None = None,
     context_unroll: int | None = None,
+    prefixed_length: int | None = 0,
     **others: Any,
 ) -> dict[str, Any]:
-    """`load`'s own keywords may be among `others`, and win."""
+    """`others` may hold `load`'s own keywords, which override the translated ones."""
+    refuse({"prefixed_length": prefixed_length or None}, "put the prefix in input_ids")
     limit = getattr(config, "max_position_embeddings", _DEFAULT_POSITIONS)
     positions = min(limit, _DEFAULT_POSITIONS) if n_positions is None else n_positions
     rows = max(sizes("batch_size", batch_size))
@@ -37,8 +47,8 @@ def translated(
         "max_length": max(sizes("n_positions", positions)),
         "buckets": buckets or None,
         "layers_per_graph": min(layers, default=None),
-        "dp_degree": 1,  # that library leaves the other cores to other processes
-    } | load_keywords(others)
+        "dp_degree": 1,  # transformers-neuronx leaves the other cores to other processes.
+    } | load_keywords({name: value for name, value in others.items() if name not in _IGNORED})
 
 
 def placed(options: dict[str, Any]) -> dict[str, Any]:
