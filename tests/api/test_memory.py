@@ -1,32 +1,40 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from tests.support.memory import added_peak
 from tests.support.models import tiny_checkpoint
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
 SCORE = """
-import resource, sys
+import sys
 import numpy as np
 import logitpack
+from tests.support.memory import added_peak
 
 model = logitpack.load(sys.argv[1], backend=sys.argv[2], buckets=[1024])
 documents = np.random.default_rng(0).integers(0, model.vocab_size, (int(sys.argv[3]), 2048))
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-scores = model.score_documents(documents, entropy=True)
+scores = []
+print(added_peak(lambda: scores.extend(model.score_documents(documents, entropy=True))))
 assert sum(len(score.token_logprobs) for score in scores) == documents.size
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB on Linux")
+def test_an_earlier_peak_does_not_hide_a_later_one():
+    np.ones(200 << 20, np.uint8)
+    assert 90 << 20 < added_peak(lambda: np.ones(100 << 20, np.uint8)) < 150 << 20
+
+
 @pytest.mark.parametrize(
     ("backend", "documents"), [("torch", "8"), pytest.param("xla", "2", marks=pytest.mark.slow)]
 )
-def test_scoring_never_holds_all_the_logits(backend, documents, monkeypatch):
+def test_scoring_never_holds_all_the_logits(backend, documents, monkeypatch, pytestconfig):
     """They would take 1.2 GB for each document."""
     monkeypatch.delenv("XLA_FLAGS")  # this much arithmetic needs optimised code
     sizes = {"vocab_size": 151_936, "max_position_embeddings": 2048, "hidden_size": 12}
     checkpoint = tiny_checkpoint("llama", tokenizer=None, num_hidden_layers=1, **sizes)
-    added = subprocess.check_output([sys.executable, "-c", SCORE, checkpoint, backend, documents])
-    assert int(added) * 1024 < 1e9
+    command = [sys.executable, "-c", SCORE, checkpoint, backend, documents]
+    assert 0 < int(subprocess.check_output(command, cwd=pytestconfig.rootpath)) < 1e9

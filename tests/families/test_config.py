@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 from importlib import import_module
 
 import pytest
@@ -13,7 +14,7 @@ from logitpack.families import describe
 from logitpack.families._config import _MEANINGFUL, Config
 from tests.families.checks import assert_close
 from tests.support.configs import FAMILIES, VOCAB
-from tests.support.models import reference_logits, tiny_model
+from tests.support.models import reference_logits, tiny_checkpoint, tiny_model
 
 # What concerns only training, other heads, the tokenizer, or how transformers runs.
 HARMLESS = re.compile(
@@ -139,16 +140,12 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
         ("llama", {"model_type": "_config"}, "'_config' is not supported"),
         ("llama", {"model_type": None}, "None is not supported"),
         ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "rope_type = 'proportional'"),
-        ("llama", {"rope_scaling": {"factor": 8.0}}, "factor = 8.0"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "lacks the rotary setting factor"),
         ("llama", {"rope_scaling": LINEAR | {"factor": 0}}, "factor = 0"),
-        ("llama", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("llama", {"rope_scaling": "linear"}, "rope_scaling"),
-        ("llama", {"rope_scaling": YARN, "rope_parameters": {"rope_theta": 5}}, "hides the rope_"),
-        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [1]}}, "mrope_section"),
         ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1, "2"]}}, "short_factor"),
         ("gemma3_text", {"rope_parameters": LINEAR}, "split into full_attention"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"partial_rotary_factor": 0.5, "rope_scaling": YARN}, "partial_rotary_factor"),
         ("llama", {"sliding_window": 4}, "sliding_window"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
         ("llama", {"is_causal": False}, "is_causal"),
@@ -177,6 +174,35 @@ def test_refusal_names_the_cause(family, overrides, message):
         describe(settings(family, **overrides))
 
 
+@pytest.mark.parametrize(
+    ("family", "overrides", "key"),
+    [
+        ("qwen3", {"rope_scaling": YARN | {"attn_factor": 0.878}}, "attn_factor"),
+        ("llama", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("llama", {"rope_scaling": {"factor": 8.0}}, "factor"),
+        ("llama", {"rope_scaling": LINEAR | {"beta_fast": 4}}, "beta_fast"),
+        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [1]}}, "mrope_section"),
+        ("gemma3_text", {"rope_scaling": LINEAR | {"attention_factor": 2}}, "attention_factor"),
+        ("llama", {"rope_scaling": YARN, "rope_parameters": {"rope_theta": 5}}, "rope_theta"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("gptj", {"rope_scaling": LINEAR}, "rope_scaling"),
+        *(
+            (family, {"partial_rotary_factor": 0.5}, "partial_rotary_factor")
+            for family in ("llama", "mistral", "qwen2", "qwen3", "olmo2", "gemma2", "gemma3_text")
+        ),
+    ],
+)
+def test_a_rotary_key_that_transformers_ignores_only_warns(tmp_path, family, overrides, key):
+    shutil.copytree(tiny_checkpoint(family, None), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(settings(family, **overrides)))
+    with pytest.warns(UserWarning, match=f"{key} = .* which transformers ignores"):
+        model = logitpack.load(tmp_path, backend="torch")
+    ids = list(range(3, 43))
+    assert_close(model.logits([ids])[0], reference_logits(tmp_path, ids))
+
+
+@pytest.mark.filterwarnings("error:config.json sets")
 @pytest.mark.parametrize(
     ("family", "notes"),
     [

@@ -26,7 +26,7 @@ def describe(settings: Mapping[str, Any]) -> Family:
             f"use one of {', '.join(MODEL_TYPES)}"
         )
     family: Family = import_module(f"{__name__}.{model_type}").describe(config)
-    config.refuse_unread()
+    config.check_unread()
     architecture = family.architecture
     if architecture.heads % architecture.kv_heads:
         raise InputError(

@@ -1,6 +1,7 @@
 """Reads config.json with types checked, and notices the settings that nobody read."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -61,6 +62,8 @@ _MEANINGFUL: dict[str, Any] = {
     "use_bidirectional_attention": False,
     "use_qk_norm": False,
 }
+# Each family reads every rotary setting that transformers does, so an unread one only warns.
+_ROTARY = {key for key in _MEANINGFUL if "rope" in key or "rotary" in key}
 
 
 def is_positive(value: Any) -> bool:
@@ -139,8 +142,12 @@ class Config:
         return width // heads
 
     def refuse(self, key: str, reason: str) -> NoReturn:
-        setting = f"{self._within}{key} = {self._settings.get(key)!r:.200}"
-        raise InputError(f"config.json sets {setting}, but {reason}")
+        raise InputError(f"{self._sets(key)}, but {reason}")
+
+    def ignore(self, key: str, where: str) -> None:
+        """Warn of a setting that has no effect in transformers, whatever its author meant."""
+        message = f"{self._sets(key)}, which transformers ignores {where}; so does logitpack"
+        warnings.warn(message, stacklevel=1)
 
     def refuse_other_kinds(self) -> None:
         for kind, keys in _OTHER_KINDS.items():
@@ -150,12 +157,17 @@ class Config:
                     "use a dense text model with float32, bfloat16 or float16 weights"
                 )
 
-    def refuse_unread(self) -> None:
+    def check_unread(self) -> None:
         for key, harmless in _MEANINGFUL.items():
             if key not in self.read and self._settings.get(key) not in (None, harmless):
                 if key == "auto_map":
                     self.refuse(key, "remote code is never run; if it is not needed, remove that")
-                self.refuse(key, "logitpack does not compute that for this family")
+                if key not in _ROTARY:
+                    self.refuse(key, "logitpack does not compute that for this family")
+                self.ignore(key, "for this family")
+
+    def _sets(self, key: str) -> str:
+        return f"config.json sets {self._within}{key} = {self._settings.get(key)!r:.200}"
 
     def _missing(self, key: str) -> NoReturn:
         raise InputError(f"config.json lacks {self._within}{key}; add it")

@@ -10,13 +10,14 @@ from logitpack.families._config import Config, is_positive
 from logitpack.layers.architecture import Rotary
 
 _TRAINED = "original_max_position_embeddings"
+_FACTORS = ("factor", "partial_rotary_factor")  # a value of 1 means the same as none
 _KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "dynamic", "longrope")}
 
 
 class Rotation(NamedTuple):
     rotary: Rotary
-    limit: int  # the positions that it covers
-    stretches: bool  # it is defined beyond them
+    limit: int  # the number of positions that it covers
+    stretches: bool  # whether it is defined beyond `limit` too
 
 
 def both_forms(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -29,8 +30,8 @@ def rotary_settings(config: Config) -> dict[str, Any]:
     if not scaling:
         return parameters
     for key in sorted(parameters.keys() & {"rope_theta", "partial_rotary_factor"}):
-        if parameters[key] != scaling.get(key, config.get(key)):  # transformers would drop it
-            config.refuse("rope_scaling", f"that hides the {key} in rope_parameters; merge the two")
+        if parameters[key] != scaling.get(key, config.get(key)):
+            Config(parameters, within="rope_parameters.").ignore(key, "beside rope_scaling")
     return scaling
 
 
@@ -48,7 +49,12 @@ def read_rotary(
     """
     settings = rotary_settings(config) if settings is None else settings
     own = Config(settings, within="the rotary setting ")
-    own_share = own.number("partial_rotary_factor", share or 1.0)
+    kind = own.choice("rope_type" if "rope_type" in settings else "type", _KINDS, "default")
+    if share is None and kind == "default":
+        own_share = 1.0  # transformers then rotates whole heads, whatever the config says
+    else:
+        general = config.number("partial_rotary_factor", 1.0) if share is None else share
+        own_share = own.number("partial_rotary_factor", general)
     dims = int(head_dim * own_share)
     if (share is None and own_share != 1) or dims % 2 or not 0 < dims <= head_dim:
         raise InputError(
@@ -59,7 +65,6 @@ def read_rotary(
     limit = config.size("max_position_embeddings")
     trained = config.size(_TRAINED, default=own.size(_TRAINED, default=limit))
 
-    kind = own.choice("rope_type" if "rope_type" in settings else "type", _KINDS, "default")
     if kind == "linear":
         rotary = replace(rotary, factor=own.number("factor"))
     elif kind == "llama3":
@@ -73,8 +78,8 @@ def read_rotary(
         rotary = _longrope(own, rotary, own.number("factor", limit / trained), trained)
         limit = min(limit, trained)
     for key in sorted(settings.keys() - own.read - {"type", "finetuned"}):
-        if settings[key] is not None and (key, settings[key]) != ("factor", 1):
-            own.refuse(key, f"logitpack does not compute that for the rope type {kind!r}")
+        if settings[key] is not None and not (key in _FACTORS and settings[key] == 1):
+            own.ignore(key, f"for the rope type {kind!r}")
     return Rotation(rotary, limit, stretches=kind in ("linear", "yarn"))
 
 
