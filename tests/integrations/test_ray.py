@@ -1,20 +1,22 @@
 import json
 import os
+import re
 import signal
 import sys
 import time
 from contextlib import suppress
 
+import pyarrow.parquet as pq
 import pytest
 
 import logitpack
 from logitpack.integrations import ray as integration
 from logitpack.integrations.ray import score_dataset
-from tests.jobs.support import many_rows
 from tests.support.models import tiny_checkpoint
 
-HEAD = "the dog ran in the rain and " * 10  # longer than the part of a context that is sorted on
-ROWS = [row | {"context": HEAD + row["context"]} for row in many_rows(120)]
+# Token ids spare each actor the import of transformers. The manual's example covers text.
+HEAD = list(range(100, 160))  # longer than the part of a context that is sorted on
+ROWS = [{"id": n, "context": [*HEAD, n // 3], "continuation": [7, n]} for n in range(120)]
 SHUFFLED = ROWS[::3] + ROWS[1::3] + ROWS[2::3]
 
 
@@ -25,6 +27,8 @@ def ray(tmp_path_factory):
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, means loopback only
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+        # By default workers run at niceness 15, where any other busy process starves them.
+        patch.setenv("RAY_worker_niceness", "0")
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # Ray writes files there
         import ray
         import ray.data
@@ -35,7 +39,7 @@ def ray(tmp_path_factory):
         patch.setattr("ray._private.accelerators.get_all_accelerator_resource_names", set)
         ray.init(
             address="local",
-            num_cpus=3,
+            num_cpus=2,
             num_gpus=0,
             include_dashboard=False,
             object_store_memory=200 << 20,
@@ -47,6 +51,8 @@ def ray(tmp_path_factory):
 
 
 def test_two_workers_give_the_same_scores_though_one_is_killed(ray, tmp_path, monkeypatch):
+    """The two actors take all the cluster's CPUs, which must not hold up the sort or the write."""
+
     class Doomed(integration._Scorer):
         """Notes the blocks that it scores. The first to finish its second block dies with it."""
 
@@ -60,16 +66,17 @@ def test_two_workers_give_the_same_scores_though_one_is_killed(ray, tmp_path, mo
                     (tmp_path / "killed").touch(exist_ok=False)
                     os.kill(os.getpid(), signal.SIGKILL)
             with (tmp_path / f"{os.getpid()}.blocks").open("a") as log:
-                print(json.dumps(block["context"].to_pylist()), file=log)
+                print(json.dumps(list(map(str, block["context"].to_pylist()))), file=log)
             time.sleep(0.3)  # leaves some blocks for a worker that was slower to start
             return scored
 
     monkeypatch.setattr(integration, "_Scorer", Doomed)
-    checkpoint = tiny_checkpoint("llama")
-    bad = {"id": len(ROWS), "context": "a", "continuation": ""}
+    checkpoint = tiny_checkpoint("llama", tokenizer=None)
+    bad = {"id": len(ROWS), "context": [5], "continuation": []}
     dataset = ray.data.from_items([*SHUFFLED, bad], override_num_blocks=3)
     scored = score_dataset(dataset, checkpoint, workers=2, tokens=True, skip_invalid=True)
-    *rows, skipped = sorted(scored.take_all(), key=lambda row: row["id"])
+    scored.write_parquet(str(tmp_path / "scores"))
+    *rows, skipped = pq.read_table(tmp_path / "scores").sort_by("id").to_pylist()
 
     with logitpack.load(checkpoint) as model:
         expected = model.score([(row["context"], row["continuation"]) for row in ROWS])
@@ -83,7 +90,35 @@ def test_two_workers_give_the_same_scores_though_one_is_killed(ray, tmp_path, mo
     assert len(logs) >= 2
     blocks = {frozenset(json.loads(line)) for log in logs for line in log.read_text().splitlines()}
     assert len(blocks) >= 4
-    assert sum(map(len, blocks)) == len({row["context"] for row in [*ROWS, bad]})
+    assert sum(map(len, blocks)) == len({str(row["context"]) for row in [*ROWS, bad]})
+
+
+def test_the_example_in_the_manual(ray, tmp_path, monkeypatch, pytestconfig):
+    page = (pytestconfig.rootpath / "docs/ray.md").read_text()
+    example = "".join(re.findall("```python\n(.*?)```", page, re.DOTALL))
+    checkpoint, demo = tiny_checkpoint("llama"), pytestconfig.rootpath / "examples/demo.jsonl"
+    for named, ours in [
+        ('"HuggingFaceTB/SmolLM2-135M"', checkpoint),
+        ('"examples/demo.jsonl"', demo),
+        ('"scores"', tmp_path),
+    ]:
+        assert named in example
+        example = example.replace(named, repr(str(ours)))
+    monkeypatch.setattr(ray, "init", lambda: None)  # the fixture's cluster is running already
+    exec(example, {})
+
+    rows = pq.read_table(tmp_path).to_pylist()
+    assert len(rows) == len(demo.read_text().splitlines())
+    with logitpack.load(checkpoint) as model:
+        for row in rows:
+            if row["text"]:
+                scores = model.score_documents([row["text"]])
+            else:
+                targets = row["choices"] or [row["continuation"]]
+                scores = model.score([(row["context"], target) for target in targets])
+            found = row["score"]["choices"] or [row["score"]]
+            expected = [score.logprob for score in scores]
+            assert [each["logprob"] for each in found] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_dataset_that_does_not_fit_is_refused_before_any_actor_starts(ray):
@@ -92,6 +127,8 @@ def test_a_dataset_that_does_not_fit_is_refused_before_any_actor_starts(ray):
         score_dataset(dataset, "unused")
     with pytest.raises(logitpack.InputError, match="expected the columns 'body'"):
         score_dataset(dataset, "unused", text_column="body")
+    with pytest.raises(logitpack.InputError, match="would draw different weights"):
+        score_dataset(dataset, "unused", output_key="other", pretrained=False)
     with pytest.raises(logitpack.Error, match="needs 1 of GPU, and the cluster has 0"):
         score_dataset(dataset, "unused", output_key="other", device="cuda")
 

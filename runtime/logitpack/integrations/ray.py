@@ -18,7 +18,7 @@ from logitpack.jobs.scoring import BATCH_ROWS, Scoring
 
 __all__ = ["score_dataset"]
 
-_ORDER = "__logitpack_order"  # a column that lives from the sort to the scoring
+_ORDER = "__logitpack_order"  # the sort key: a column that is dropped before scoring
 _ORDER_PREFIX = 256  # characters
 _BLOCKS_PER_WORKER = 4  # so that workers finish at about the same time
 _SETTINGS = ("LOGITPACK_CACHE_DIR", "LOGITPACK_NO_COMPILE")
@@ -77,9 +77,12 @@ def score_dataset(
     ).materialize()
     rows = keyed.count()
     blocks = max(math.ceil(rows / batch_rows), min(workers * _BLOCKS_PER_WORKER, rows), 1)
-    # A sort never parts equal keys, and an actor takes a whole block at a time.
+    # The sort keeps equal keys in one block, and an actor takes a whole block at a time.
     grouped = keyed.repartition(blocks).sort(_ORDER)
-    return grouped.map_batches(
+    # Actors hold their CPUs from the start of a run to its end. If they hold them all, a sort or
+    # a write in the same run waits for ever, so each step then gets a run of its own.
+    takes_every_cpu = cluster.get("CPU", 0) - workers * needs["CPU"] < 1
+    scored = (grouped.materialize() if takes_every_cpu else grouped).map_batches(
         _Scorer,
         fn_constructor_args=(model, load_options, columns, scoring, report),
         batch_format="pyarrow",
@@ -90,17 +93,23 @@ def score_dataset(
         resources=needs,
         runtime_env={"env_vars": {n: os.environ[n] for n in _SETTINGS if n in os.environ}},
     )
+    return scored.materialize() if takes_every_cpu else scored
 
 
 def _needs(
     model: str, options: dict[str, Any], cluster: dict[str, float]
 ) -> tuple[dict[str, float], dict[str, Any]]:
-    """What one actor reserves, and `load`'s keywords with what that rests on made definite."""
+    """What one actor reserves, and `load`'s keywords with the back end and device chosen."""
     from logitpack.checkpoints.location import Hub
     from logitpack.loading import plan
 
     if options.get("dp_degree", 1) not in (1, "auto"):
         raise InputError("on Ray each actor is one replica; use workers= in place of dp_degree=")
+    if not options.get("pretrained", True):
+        raise InputError(
+            "with pretrained=False each actor would draw different weights; "
+            "save one random model with transformers, and score with that folder"
+        )
     options = options | {"dp_degree": 1}
     if options.get("backend", "auto") == "auto":
         options["backend"] = "neuron" if cluster.get("neuron_cores") else "torch"
@@ -137,7 +146,10 @@ def _requests(block: pa.Table, columns: Columns) -> Iterator[Request]:
 
 
 def _with_order(block: pa.Table, columns: Columns, scoring: Scoring) -> pa.Table:
-    """The start of a context brings like ones near; its digest parts those with one long head."""
+    """Add the sort key: the start of the context, which groups similar ones, then its digest.
+
+    The digest lets contexts with the same long start spread over several blocks.
+    """
     keys = []
     for request in _requests(block, columns):
         scoring.check(request)
