@@ -24,7 +24,10 @@ _NOT_WEIGHTS = re.compile(
 
 
 class Checkpoint:
-    """Never changes: `updated` gives another. Names are transformers', without the base prefix."""
+    """It is immutable: `updated` returns a new one.
+
+    Tensors have transformers' names, without the base model's prefix.
+    """
 
     def __init__(self, family: Family, model: Transformer, tensors: Mapping[str, Stored]) -> None:
         self._family, self._weights = family, model.weights
@@ -76,7 +79,8 @@ class Checkpoint:
         """From a state dict that may hold an adapter beside its base model."""
         base, adapter = split_adapter(tensors, lora_config)
         adapter = adapter or Adapter()
-        checkpoint = cls(family, model, {**adapter.replacements, **base})  # trained biases are both
+        # A bias that the adapter trains has no other copy, so it serves as the base model's too.
+        checkpoint = cls(family, model, {**adapter.replacements, **base})
         checkpoint._adapter = checkpoint._checked(adapter)
         return checkpoint
 
@@ -106,7 +110,7 @@ class Checkpoint:
     def updated(
         self, tensors: Mapping[str, Stored], lora_config: Mapping[str, Any] | None
     ) -> tuple[Self, list[str]]:
-        """The checkpoint with these tensors or this adapter, and which of our weights differ."""
+        """A checkpoint with these tensors or this adapter, and our names for what changed."""
         config = self._adapter.config if lora_config is None else lora_config
         base, adapter = split_adapter(tensors, config)
         if adapter is None and lora_config is not None:
@@ -115,12 +119,12 @@ class Checkpoint:
         replaced = self._renamed(base, self._ties)
         other._tensors = self._tensors | replaced
         changed = {*replaced, *(head for head, tied in self._ties.items() if tied in replaced)}
-        if adapter is None:  # these values are final: they may have the adapter merged in already
+        if adapter is None:  # the new values may include the adapter, so it is not added again
             other._adapter = self._adapter.without(changed)
         else:
             other._adapter = self._checked(adapter)
             changed |= self._adapter.names | other._adapter.names
-        for name in changed:  # now, while a fault still leaves the model as it was
+        for name in changed:  # checked now, so that a refusal leaves the model as it was
             if not other._read(name).isfinite().all():
                 raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
         return other, [ours for ours, (theirs, _) in self._sources.items() if theirs in changed]

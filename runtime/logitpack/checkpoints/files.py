@@ -27,7 +27,7 @@ class Stored:
 
 
 class WeightFile:
-    """It is read again for later adapters, so it must stay as it was when the model was loaded."""
+    """A file of tensors. Later adapters read it again, so any change to it is an error."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -56,7 +56,7 @@ class WeightFile:
     def _safetensors(self) -> dict[str, Stored]:
         def read(name: str) -> Tensor:
             self._check_unchanged()
-            # Mapped anew for each tensor, so that its pages are let go with it.
+            # The file is mapped once for each tensor, so freeing the tensor frees its pages.
             with safe_open(self.path, "pt") as file:
                 tensor: Tensor = file.get_tensor(name)
             return tensor

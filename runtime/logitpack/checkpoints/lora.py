@@ -11,7 +11,7 @@ from torch import Tensor
 from logitpack.checkpoints.files import Stored
 from logitpack.errors import InputError
 
-# In memory, though not in files, names also have the adapter's own name.
+# In a live PEFT model, a tensor's name includes the adapter's, such as ".default". Files omit it.
 _OWNER = r"(?:\.(?!weight$|bias$)(?P<owner>[^.]+))?"
 _FACTOR = re.compile(rf"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB]){_OWNER}(?:\.weight)?")
 _TRAINED_COPY = re.compile(rf"\.modules_to_save{_OWNER}")
@@ -42,7 +42,7 @@ class Change:
 class Adapter:
     config: Mapping[str, Any] | None = None
     changes: Mapping[str, Change] = field(default_factory=dict)  # by the name of the weight
-    replacements: Mapping[str, Stored] = field(default_factory=dict)  # trained whole
+    replacements: Mapping[str, Stored] = field(default_factory=dict)  # trained in full, not by LoRA
 
     @property
     def names(self) -> set[str]:
@@ -100,7 +100,7 @@ def checked_config(config: Any) -> dict[str, Any]:
 
 
 def _unwrapped(name: str) -> str:
-    """Without what torch.compile and PEFT put before a name."""
+    """Remove the prefixes that torch.compile and PEFT add to a name."""
     return name.replace("_orig_mod.", "").removeprefix("base_model.model.")
 
 
@@ -130,7 +130,7 @@ def _change(module: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]) 
 
 
 def _setting(module: str, config: Mapping[str, Any], key: str, exceptions: str) -> float:
-    """The first exception whose pattern ends the module's name, else the general setting."""
+    """A module's rank or alpha: from the first pattern that matches it, or else `config[key]`."""
     try:
         for pattern, value in (config.get(exceptions) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):

@@ -17,7 +17,8 @@ def snapshot(state_dict: Any) -> dict[str, Stored]:
     """Copy to the host, so that further training changes nothing here. Tied tensors stay one."""
     if not isinstance(state_dict, Mapping):
         raise InputError(f"expected a dict of tensors by name, not {type(state_dict).__name__}")
-    # All are held at once: a lazy mapping, such as NumPy's, could give two the same address.
+    # Ties are found by address. All tensors are held at once, since a mapping that loads them
+    # on demand, such as NumPy's, could otherwise reuse one address for two.
     originals = {name: _as_tensor(name, value) for name, value in state_dict.items()}
     copies: dict[tuple[Any, ...], Stored] = {}
     tensors = {}
@@ -32,12 +33,13 @@ def snapshot(state_dict: Any) -> dict[str, Stored]:
 def config_of(model: Any) -> dict[str, Any]:
     config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
     if config.get("model_type") == "mistral":
-        config.pop("layer_types", None)  # only the class that a saved config selects heeds them
+        # Mistral's class ignores these. Only a saved config with them is loaded as Ministral.
+        config.pop("layer_types", None)
     return config
 
 
 def lora_config_of(model: torch.nn.Module) -> dict[str, Any] | None:
-    """That of the one adapter which a PEFT model applies on top of its weights, if any."""
+    """The config of a PEFT model's single active adapter, or None for a model without one."""
     configs = list(getattr(model, "peft_config", {}).values())
     if len(configs) > 1:
         raise InputError("this model has several adapters; delete all but one, or merge them")

@@ -24,7 +24,7 @@ class Origin:
         return replace(self, marks=(*self.marks, *marks))
 
     def changed(self) -> "Origin":
-        """Weights from memory are taken to be like no others."""
+        """Weights from memory are not hashed. They get a random mark, so that no others match."""
         return replace(self, marks=(uuid.uuid4().hex,))
 
     def fingerprint(self, tokenizer: Any) -> str:
