@@ -6,9 +6,9 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 add_compile_options(-Wall -Wextra)
 
-python_add_library(_scheduler MODULE USE_SABI 3.11 WITH_SOABI
-  kernels/scheduler/module.c kernels/scheduler/plan.c kernels/scheduler/sort.c)
-install(TARGETS _scheduler DESTINATION logitpack/scheduling)
+python_add_library(_planner MODULE USE_SABI 3.11 WITH_SOABI
+  kernels/planner/module.c kernels/planner/plan.c kernels/planner/sort.c)
+install(TARGETS _planner DESTINATION logitpack/engine)
 
 # The CPU kernels are optional: without them, the torch back end uses PyTorch's.
 find_package(OpenMP COMPONENTS C)

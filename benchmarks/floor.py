@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from benchmarks.workloads.window import Window
+from logitpack.engine.plan import Plan
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.transformer import Transformer
-from logitpack.scheduling.batches import Request
-from logitpack.scheduling.plan import Bucket, Plan
 
 # One NeuronCore of Inferentia2, from AWS's data sheet.
 INF2_FLOPS = {"bfloat16": 95e12, "float16": 95e12, "float32": 23.75e12}
@@ -28,11 +28,9 @@ class Tree(NamedTuple):
     wanted_rows: int
 
     @classmethod
-    def of(cls, requests: Sequence[Request]) -> "Tree":
-        sequences, firsts = [r.ids for r in requests], [r.first_wanted for r in requests]
-        packs = list(Plan(sequences, firsts, [Bucket(2**16, max(map(len, sequences)))]))
-        positions = np.concatenate([pack.cache_ids[: pack.filled] for pack in packs])
-        return cls(positions, sum(len(pack.wanted) for pack in packs))
+    def of(cls, requests: Sequence[Window]) -> "Tree":
+        plan = Plan([window.request() for window in requests])
+        return cls(plan.cache_ids, len(np.unique(plan.read_nodes)))
 
 
 def necessary_flops(architecture: Architecture, tree: Tree) -> int:

@@ -27,12 +27,12 @@ def estimate(
     json: options.Json = None,
 ) -> None:
     """Count the work in the inf2 graphs, without a chip: useful share, and a roofline bound."""
-    from benchmarks.parts.estimate import Estimator, blueprint_of, requests_of
+    from benchmarks.parts.estimate import Estimator, engine_config_of, requests_of
     from benchmarks.workloads.generated import SHAPES
 
     names = options.among("shape", shapes or SHAPES, SHAPES)
-    blueprint = blueprint_of(model, **load_options)
-    estimator, layout = Estimator(blueprint), blueprint.layout
+    engine_config = engine_config_of(model, **load_options)
+    estimator, layout = Estimator(engine_config), engine_config.layout
     found = [estimator(name, requests_of(name, tokens)) for name in names]
     about = {
         "model": model or "Llama-3-8B shapes",
@@ -83,12 +83,11 @@ def scheduler(
             f"{each.seconds.median / each.tokens * 1e9:.0f}",
             readable_size(each.added_bytes),
             f"{each.added_bytes / each.tokens:.1f}",
-            f"{each.handing_out_seconds:.2f}",
         ]
         for each in found
     ]
     times, memory = ["seconds", "spread", "ns/token"], ["added memory", "bytes/token"]
-    print_table(["workload"], ["tokens", "distinct", *times, *memory, "s to hand out packs"], rows)
+    print_table(["workload"], ["tokens", "distinct", *times, *memory], rows)
 
 
 @load_flags(without=_NOT_FOR_A_LAYOUT)

@@ -9,12 +9,12 @@ from torch import Tensor
 from benchmarks import floor
 from benchmarks.contenders.contender import Contender
 from benchmarks.workloads.census import Census
+from benchmarks.workloads.window import Window
 from benchmarks.workloads.workload import Arguments, Kind, Workload
 from logitpack import Model, Stats
 from logitpack.backends.choice import choose
 from logitpack.errors import import_extra
 from logitpack.families import describe
-from logitpack.scheduling.batches import Request
 
 NAME = "logitpack"
 
@@ -55,13 +55,13 @@ class Ours(Contender):
             flops = floor.necessary_flops(describe(self._model.config).architecture, tree)
         return Census.of(workload.kind, windows, flops)
 
-    def _windows(self, kind: Kind, arguments: Arguments) -> list[Request]:
+    def _windows(self, kind: Kind, arguments: Arguments) -> list[Window]:
         """What one forward per sequence would be fed."""
         from lm_eval import utils
 
         lm, first = self.lm, arguments[0]
         if kind == "logits":
-            return [Request(np.array(first, np.int32), 0)]
+            return [Window(np.array(first, np.int32), 0)]
         if kind == "generate_until":
             pairs = [(lm.tok_encode(first), [0])]  # the prompt, and whatever follows it
         elif kind == "loglikelihood_rolling":
@@ -73,4 +73,4 @@ class Ours(Contender):
         else:
             pairs = [([lm.prefix_token_id], lm.tok_encode(arguments[1], False))]
         fed = [((context + targets)[:-1][-lm.max_length :], targets) for context, targets in pairs]
-        return [Request(np.array(ids, np.int32), max(len(ids) - len(own), 0)) for ids, own in fed]
+        return [Window(np.array(ids, np.int32), max(len(ids) - len(own), 0)) for ids, own in fed]

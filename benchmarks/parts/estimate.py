@@ -2,9 +2,7 @@
 
 import json
 import tempfile
-from collections import deque
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,12 @@ from typing import Any
 from benchmarks import floor
 from benchmarks.parts.idle import IdleDevice
 from benchmarks.workloads import generated
-from logitpack.backends.blueprint import Blueprint
+from benchmarks.workloads.window import Window
 from logitpack.backends.compiled.backend import CompiledBackend
+from logitpack.backends.config import EngineConfig
+from logitpack.engine.engine import LocalEngine
 from logitpack.errors import InputError
 from logitpack.loading import plan
-from logitpack.running.readers import ReadPredictions
-from logitpack.running.runner import Runner
-from logitpack.scheduling.batches import Request
 from logitpack_compiler import costs
 from logitpack_compiler.lowering import lower
 
@@ -50,7 +47,7 @@ class Estimate:
     roofline_seconds: float
 
 
-def blueprint_of(model: str | None, **options: Any) -> Blueprint:
+def engine_config_of(model: str | None, **options: Any) -> EngineConfig:
     """Without a model, Llama-3-8B's shapes on two cores."""
     if model is not None:
         return plan(model, backend="neuron", **options)
@@ -60,7 +57,7 @@ def blueprint_of(model: str | None, **options: Any) -> Blueprint:
         return plan(folder, backend="neuron", **options)
 
 
-def requests_of(shape: str, distinct: int) -> list[Request]:
+def requests_of(shape: str, distinct: int) -> list[Window]:
     """A few more than it takes to reach `distinct` distinct tokens."""
     source = generated.as_ids(shape)
     requests = list(islice(source, 4))
@@ -70,23 +67,24 @@ def requests_of(shape: str, distinct: int) -> list[Request]:
 
 
 class Estimator:
-    """The real runner and back end choose the graphs, and each is lowered once to be counted."""
+    """The real engine and back end choose the graphs, and each is lowered once to be counted."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        if blueprint.architecture.encoder:
+    def __init__(self, engine_config: EngineConfig) -> None:
+        if engine_config.architecture.encoder:
             raise InputError("the estimate is for models without an encoder")
-        self._blueprint = blueprint
+        self._engine_config = engine_config
         self._costs: dict[str, costs.Cost] = {}
 
-    def __call__(self, name: str, requests: list[Request]) -> Estimate:
-        layout, device = self._blueprint.layout, IdleDevice()
+    def __call__(self, name: str, requests: list[Window]) -> Estimate:
+        layout, device = self._engine_config.layout, IdleDevice()
         if (longest := max(len(request.ids) for request in requests)) > layout.max_length:
             raise InputError(f"{name} needs a max_length of {longest}, not {layout.max_length}")
-        backend = CompiledBackend(self._blueprint.model(), layout, device)
-        with closing(Runner(backend, layout)) as runner:
-            runner.prepare(generate=False)
-            deque(runner.read(ReadPredictions(top_k=1), requests), maxlen=0)
-            stats = runner.stats
+        backend = CompiledBackend(self._engine_config.model(), layout, device)
+        engine = LocalEngine(backend, layout, self._engine_config.prefix_cache)
+        engine.submit([replace(each.request(), id=(0, i)) for i, each in enumerate(requests)])
+        while engine.has_requests:
+            engine.step()
+        stats = engine.stats
 
         peak = floor.INF2_FLOPS[str(layout.dtype).removeprefix("torch.")]
         flops, moved, seconds = 0, 0, 0.0
@@ -98,7 +96,7 @@ class Estimator:
             flops += runs * cost.flops * layout.tp_degree
             moved += runs * traffic * layout.tp_degree
             seconds += runs * max(cost.flops / peak, traffic / floor.INF2_BYTES_PER_SECOND)
-        necessary = floor.necessary_flops(self._blueprint.architecture, floor.Tree.of(requests))
+        necessary = floor.necessary_flops(self._engine_config.architecture, floor.Tree.of(requests))
         return Estimate(
             workload=name,
             tokens_asked=sum(len(request.ids) for request in requests),

@@ -11,8 +11,8 @@ from benchmarks.timing import Seconds, timed
 from benchmarks.workloads.workload import Workload
 from logitpack.backends import choice
 from logitpack.backends.backend import Backend
-from logitpack.backends.blueprint import Blueprint
 from logitpack.backends.compiled.backend import CompiledBackend
+from logitpack.backends.config import EngineConfig
 from logitpack.errors import InputError
 
 
@@ -29,8 +29,8 @@ class HostWork:
 def idle_model(name: str, **options: Any) -> logitpack.Model:
     """Laid out as for one Inferentia2 chip. Its scores mean nothing."""
 
-    def start(blueprint: Blueprint, *_: object) -> Backend:
-        return CompiledBackend(blueprint.model(), blueprint.layout, IdleDevice())
+    def start(engine_config: EngineConfig, *_: object) -> Backend:
+        return CompiledBackend(engine_config.model(), engine_config.layout, IdleDevice())
 
     options.setdefault("tp_degree", 2)
     with mock.patch.object(choice, "start", start):
@@ -46,10 +46,15 @@ def measure(model: logitpack.Model, workload: Workload, repeats: int) -> HostWor
         raise InputError(
             f"{workload.name} generates, which needs a real model; give one that scores"
         )
+    model.reset_prefix_cache()
     before = model.stats
     score()  # to count, and to warm up
     tokens = model.stats.tokens_requested - before.tokens_requested
     forwards = model.stats.forwards - before.forwards
-    seconds = Seconds.of([timed(score)[0] for _ in range(repeats)])
+    runs = []
+    for _ in range(repeats):
+        model.reset_prefix_cache()
+        runs.append(timed(score)[0])
+    seconds = Seconds.of(runs)
     requests = len(workload.requests)
     return HostWork(workload.name, requests, tokens, forwards, seconds, tokens / seconds.median)

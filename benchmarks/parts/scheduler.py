@@ -1,6 +1,5 @@
-"""The scheduler alone: its time and memory as the number of tokens grows."""
+"""The planner alone: its time and memory as the number of tokens grows."""
 
-from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,10 +9,11 @@ from benchmarks import machine
 from benchmarks.processes import fresh_process
 from benchmarks.timing import Seconds, timed
 from benchmarks.workloads import generated
-from logitpack.scheduling.plan import Bucket, Ids, Plan
+from benchmarks.workloads.window import Window
+from logitpack.arrays import Ids
+from logitpack.engine.plan import Plan
 
 _BLOCK_TOKENS = 1_000_000
-_BUCKETS = [Bucket(1024, 8192)]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class Planning:
     tokens: int
     distinct: int
     seconds: Seconds
-    handing_out_seconds: float  # to go through all packs, which a call does while the device works
     added_bytes: int  # to the peak, beyond the input
 
 
@@ -55,13 +54,12 @@ def sequences_of(shape: str, tokens: int) -> tuple[list[Ids], list[int]]:
 
 def _measure(shape: str, tokens: int, repeats: int) -> Planning:
     sequences, firsts = sequences_of(shape, tokens)
-    make_plan = partial(Plan, sequences, firsts, _BUCKETS)
+    make_plan = partial(Plan, [window.request() for window in map(Window, sequences, firsts)])
     machine.reset_peak_memory()
     before = machine.peak_memory()
     seconds, plan = timed(make_plan)
-    added, distinct = machine.peak_memory() - before, plan.distinct
-    handing_out, _ = timed(partial(deque, plan, 0))
+    added, distinct = machine.peak_memory() - before, len(plan)
     del plan
     runs = [seconds, *(timed(make_plan)[0] for _ in range(repeats - 1))]
     total = sum(map(len, sequences))
-    return Planning(shape, len(sequences), total, distinct, Seconds.of(runs), handing_out, added)
+    return Planning(shape, len(sequences), total, distinct, Seconds.of(runs), added)

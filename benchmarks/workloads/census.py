@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from benchmarks.workloads.window import Window
 from benchmarks.workloads.workload import Kind
-from logitpack.scheduling.batches import Request
 
 
 class Group(NamedTuple):
@@ -25,7 +25,7 @@ class Census:
     flops: int | None  # the necessary arithmetic, where it is known beforehand
 
     @classmethod
-    def of(cls, kind: Kind, windows: Sequence[Sequence[Request]], flops: int | None) -> "Census":
+    def of(cls, kind: Kind, windows: Sequence[Sequence[Window]], flops: int | None) -> "Census":
         """`windows` are those of each request: one, except in a long document."""
         fed = [sum(len(window.ids) for window in own) for own in windows]
         scored = [sum(len(each.ids) - each.first_wanted for each in own) for own in windows]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.workloads.window import Window
 from benchmarks.workloads.workload import Workload
-from logitpack.scheduling.batches import Request
-from logitpack.scheduling.plan import Ids
+from logitpack.arrays import Ids
 
 # Common enough to be one token each, after a space, in the usual tokenizers.
 _TEXT = """
@@ -118,11 +118,11 @@ def as_text(name: str, questions: int | None) -> Workload:
     return Workload(name, "loglikelihood_rolling", [(text,) for _, text in texts])
 
 
-def as_ids(name: str) -> Iterator[Request]:
-    """What the runner would be given, without end."""
+def as_ids(name: str) -> Iterator[Window]:
+    """The token ids of a workload, without end."""
     for context, targets in chain.from_iterable(SHAPES[name].questions()):
         before = context if len(context) else np.zeros(1, np.int32)
-        yield Request(np.concatenate([before, targets[:-1]]), len(before) - 1, targets)
+        yield Window(np.concatenate([before, targets[:-1]]), len(before) - 1)
 
 
 def logits_batch(batch: int, length: int) -> Workload:

@@ -57,7 +57,7 @@ INLINE Floats weigh(const Attention *job, Block *block, int count, int v) {
                 scores[lane] += job->bias[block->heads[v][lane] * (2 * job->reach + 1) +
                                           job->reach + distances[lane]];
         Ints visible = (slots >= first[key]) & (slots < end[key]) & (distances < job->window);
-        block->scores[i][v] = choose(visible, scores, all(HIDDEN));
+        block->scores[i][v] = choose(visible, scores, all(MASK_VALUE));
         peak = at_least(peak, block->scores[i][v]);
     }
     for (int i = 0; i < count; i++)
@@ -111,7 +111,7 @@ INLINE void attend_block(const int vectors, const Attention *job, Block *block, 
         for (int64_t d = 0; d < head_dim; d++) block->query[d][v][at] = rotated[d];
     }
     memset(block->mixed, 0, head_dim * sizeof(Row));
-    for (int v = 0; v < vectors; v++) block->peak[v] = all(HIDDEN), block->total[v] = all(0);
+    for (int v = 0; v < vectors; v++) block->peak[v] = all(MASK_VALUE), block->total[v] = all(0);
 
     int32_t first_slot = block->slots[0][0], last_slot = block->slots[vectors - 1][LANES - 1];
     const int32_t *keys = job->keys;

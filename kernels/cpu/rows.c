@@ -57,10 +57,10 @@ void summarise(const float *logits, int64_t rows, int64_t columns, float *moment
                 peak = peaks[lane], best[row] = places[lane] + lane;
 
         for (int64_t i = 0; i < columns; i += LANES) {
-            Floats below = load_some(x + i, columns - i, HIDDEN) - peak;
+            Floats below = load_some(x + i, columns - i, MASK_VALUE) - peak;
             Floats weight = exponential(below);
             sum += weight;
-            weighted += weight * at_least(below, all(HIDDEN)); /* 0 * -inf would be NaN */
+            weighted += weight * at_least(below, all(MASK_VALUE)); /* 0 * -inf would be NaN */
         }
         moments[3 * row] = peak;
         moments[3 * row + 1] = sum_lanes(sum);

@@ -10,7 +10,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define APART static __attribute__((noinline)) /* so that a loop has every register to itself */
 #define UNROLLED _Pragma("GCC unroll 16") for
-#define HIDDEN (-1e30f)
+#define MASK_VALUE (-1e30f)
 
 typedef float Floats __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t Ints __attribute__((vector_size(LANES * sizeof(int32_t))));

@@ -5,15 +5,15 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import torch
 
+from logitpack.api.frontend import Frontend
 from logitpack.arguments import flag, integer
 from logitpack.backends import choice, sizing
-from logitpack.backends.blueprint import Blueprint
-from logitpack.calls.calls import Calls
-from logitpack.calls.session import Session
+from logitpack.backends.capabilities import BACKENDS
+from logitpack.backends.config import EngineConfig
 from logitpack.checkpoints.checkpoint import Checkpoint, adapter_vocab
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location
 from logitpack.checkpoints.memory import config_of, lora_config_of, snapshot
@@ -25,11 +25,12 @@ from logitpack.checkpoints.weights import (
     read_model,
     warn_of_unused_adapter,
 )
+from logitpack.engine.client import EngineClient, ModelWeights
+from logitpack.engine.replicas import placement
 from logitpack.errors import InputError
 from logitpack.families import Family, describe
 from logitpack.model import Model
-from logitpack.running.replicas import placement
-from logitpack.text.codec import Inputs
+from logitpack.text.inputs import Inputs
 from logitpack.text.loading import load_tokenizer
 from logitpack.text.tokenizer import Tokenizer
 
@@ -49,6 +50,7 @@ class Options(TypedDict, total=False):
     device: str | torch.device | None
     layers_per_graph: int | None
     adapter: Name | None
+    prefix_cache: int | Literal["auto"]
 
 
 def load(
@@ -69,6 +71,7 @@ def load(
     adapter: Name | None = None,
     token: str | bool | None = None,
     pretrained: bool = True,
+    prefix_cache: int | Literal["auto"] = "auto",
 ) -> Model:
     """Load a hub id or a folder, compiling what the cache lacks. docs/api.md has the options."""
     options = Options(
@@ -83,6 +86,7 @@ def load(
         device=device,
         layers_per_graph=layers_per_graph,
         adapter=adapter,
+        prefix_cache=prefix_cache,
     )
     return load_from_hub(
         name, Hub(token), revision=revision, tokenizer=tokenizer, pretrained=pretrained, **options
@@ -133,7 +137,7 @@ def load_from_hub(
         tensors = Checkpoint.of(family, tensors).tensors(vocab)
         config = config | {"vocab_size": vocab}
         draft = _Draft.of(config, options)
-    checkpoint = Checkpoint(draft.family, draft.blueprint.model(), tensors)
+    checkpoint = Checkpoint(draft.family, draft.engine_config.model(), tensors)
     origin, checkpoint = _with_adapter(adapter, Origin(config, weights.marks, hub=hub), checkpoint)
     generation = location.read_json("generation_config.json")
     about = {"name": location.name, "revision": location.revision}
@@ -151,7 +155,7 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
     draft = _Draft.of(origin.config, options)
     lora = lora_config_of(model)
     checkpoint = Checkpoint.whole(
-        draft.family, draft.blueprint.model(), snapshot(source.state_dict()), lora
+        draft.family, draft.engine_config.model(), snapshot(source.state_dict()), lora
     )
     if (name := options.get("adapter")) is not None:
         adapter = read_adapter(Location(name, None, "adapter_config.json"))
@@ -164,20 +168,20 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
 
 def plan(
     name: Name, *, revision: str | None = None, hub: Hub = DEFAULT_HUB, **options: Unpack[Options]
-) -> Blueprint:
+) -> EngineConfig:
     """What `load` would compile, from config.json and any adapter, without the model's weights."""
     config = Location(name, revision, "config.json", hub).read_json("config.json")
     if (adapter_name := options.get("adapter")) is not None:
         adapter = read_adapter(Location(adapter_name, None, "adapter_config.json", hub))
         if vocab := adapter_vocab(describe(config), adapter.tensors, adapter.lora_config):
             config["vocab_size"] = vocab
-    return _Draft.of(config, options).blueprint
+    return _Draft.of(config, options).engine_config
 
 
 @dataclass(frozen=True)
 class _Draft:
     family: Family
-    blueprint: Blueprint
+    engine_config: EngineConfig
     device: torch.device | None
     options: Options
 
@@ -190,19 +194,21 @@ class _Draft:
         if options.get("dp_degree", "auto") != "auto":
             integer("dp_degree", options["dp_degree"], 1)
         tp_degree = options.get("tp_degree", "auto")
-        if backend == "neuron" and tp_degree == "auto":
+        can = BACKENDS[backend]
+        if can.on_neuron_cores and can.tensor_parallel and tp_degree == "auto":
             tp_degree = placement.held_degree() or "auto"  # later models share the first's cores
-        blueprint = sizing.size(
+        engine_config = sizing.size(
             family.architecture,
             backend,
-            on_cpu=backend == "xla" or (device is not None and device.type == "cpu"),
+            on_cpu=can.on_host or (device is not None and device.type == "cpu"),
             dtype=options.get("dtype", "auto"),
             tp_degree=tp_degree,
             max_length=options.get("max_length"),
             buckets=options.get("buckets"),
             layers_per_graph=options.get("layers_per_graph"),
+            prefix_cache=options.get("prefix_cache", "auto"),
         )
-        return cls(family, blueprint, device, options)
+        return cls(family, engine_config, device, options)
 
     def build(
         self,
@@ -212,35 +218,39 @@ class _Draft:
         generation: Mapping[str, Any],
         about: Mapping[str, Any],
     ) -> Model:
-        architecture, layout = self.blueprint.architecture, self.blueprint.layout
+        architecture, layout = self.engine_config.architecture, self.engine_config.layout
         adapter = self.options.get("adapter")
         add_bos, has_encoder = self.options.get("add_bos"), architecture.encoder is not None
-        codec = None if tokenizer is None else Tokenizer(tokenizer, add_bos, has_encoder)
+        wrapped = None if tokenizer is None else Tokenizer(tokenizer, add_bos, has_encoder)
         own = {key: getattr(tokenizer, key, None) for key in ("bos_token_id", "eos_token_id")}
-        eos_ids = _ids("eos_token_id", generation, origin.config, own)
+        declared_eos = _ids("eos_token_id", generation, origin.config) + _ids("eos_token_id", own)
+        eos_ids = list(dict.fromkeys(declared_eos))
         declared = own if tokenizer is not None else origin.config
         starts = (
-            (codec.opening if codec else [])
+            (wrapped.opening if wrapped else [])
             + _ids("bos_token_id", declared)
             + _ids("eos_token_id", declared)
         )
-        inputs = Inputs(architecture.vocab, codec, starts[0] if starts else None, layout.max_length)
+        inputs = Inputs(
+            architecture.vocab, wrapped, starts[0] if starts else None, layout.max_length
+        )
 
         degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
-        named = replace(self.blueprint, name=str(about["name"]))
+        named = replace(self.engine_config, name=str(about["name"]))
         engine, replicas = placement.start(named, self.device, degree, cache_dir)
-        session = Session(engine, checkpoint, self.blueprint.model().weights)
+        origin = replace(origin, generation_config=dict(generation))
+        weights = ModelWeights(checkpoint, origin, list(self.engine_config.model().weights))
+        on_cpu = self.device is not None and self.device.type == "cpu"
+        client = EngineClient(engine, weights, survives_fork=on_cpu and replicas == 1)
         try:
-            engine.prepare(generate=False)
-            with session.turn():  # which copies the weights in
-                pass
+            client.prepare(decode=False)
         except BaseException:
-            session.close()
+            client.close()
             raise
         info = {
             **about,
             "adapter": adapter and os.fspath(adapter),
-            "backend": self.blueprint.backend,
+            "backend": self.engine_config.backend,
             "device": engine.description,
             "dtype": str(layout.dtype).removeprefix("torch."),
             "tp_degree": layout.tp_degree,
@@ -248,15 +258,14 @@ class _Draft:
             "max_length": layout.max_length,
             "model_limit": architecture.max_positions,
             "buckets": [list(bucket) for bucket in layout.buckets],
-            "add_bos": bool(codec and codec.opening),
+            "prefix_cache": self.engine_config.prefix_cache,
+            "add_bos": bool(wrapped and wrapped.opening),
             "eos_token_ids": eos_ids,
         }
         _log.info("running on the %(backend)s back end (%(device)s) in %(dtype)s", info)
-        start = self.family.decoder_start
+        start, length = self.family.decoder_start, layout.max_length
         return Model(
-            Calls(session, inputs, architecture, layout.max_length, start, frozenset(eos_ids)),
-            replace(origin, generation_config=dict(generation)),
-            info,
+            Frontend(client, inputs, architecture, length, start, frozenset(eos_ids)), info
         )
 
 

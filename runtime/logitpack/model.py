@@ -2,21 +2,22 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 from torch import Tensor
 
+from logitpack.api import generation, logits, scoring
+from logitpack.api.frontend import Frontend, LogprobOptions
+from logitpack.api.sampling_options import SAMPLING_OPTIONS
 from logitpack.arguments import flag
-from logitpack.calls import generating, rows, scoring
-from logitpack.calls.calls import Calls, Details
 from logitpack.checkpoints.lora import checked_config
 from logitpack.checkpoints.memory import snapshot
-from logitpack.checkpoints.origin import Origin
 from logitpack.checkpoints.weights import read_update
+from logitpack.engine.client import ModelWeights
 from logitpack.errors import InputError
-from logitpack.results import Generation, Score, Stats
+from logitpack.results import Generation, GenerationChunk, Score, Stats
 from logitpack.text.inputs import Input
 
 T = TypeVar("T")
@@ -25,33 +26,34 @@ Batch = Tensor | np.ndarray
 
 
 class Model:
-    """Made by `load` or `from_transformers`. Calls from several threads take turns.
+    """Made by `load` or `from_transformers`. Calls from several threads share forwards.
 
-    An input is text or token ids. Ids are used as given; text gets a BOS if the tokenizer adds one.
-    Results come in the order asked, and `on_result(index, result)` hears of each as it finishes.
+    An input is text, a chat or token ids. Ids are used as given, and text gets a BOS if the
+    tokenizer adds one. Results come in the order asked. If `on_result` is given, it is called with
+    each result's index and the result, as soon as that one is ready.
     """
 
-    def __init__(self, calls: Calls, origin: Origin, info: Mapping[str, Any]) -> None:
-        self._calls, self._origin, self._info = calls, origin, info
-        self.tokenizer: Any = calls.inputs.codec and calls.inputs.codec.tokenizer
+    def __init__(self, frontend: Frontend, info: Mapping[str, Any]) -> None:
+        self._frontend, self._client, self._info = frontend, frontend.client, info
+        self.tokenizer: Any = frontend.inputs.tokenizer and frontend.inputs.tokenizer.hf
         self.backend: str = info["backend"]
-        self.max_length = calls.max_length
-        self.vocab_size = calls.architecture.vocab
-        self.is_encoder_decoder = calls.decoder_start is not None
+        self.max_length = frontend.max_length
+        self.vocab_size = frontend.architecture.vocab
+        self.is_encoder_decoder = frontend.decoder_start is not None
 
     @property
     def stats(self) -> Stats:
-        return self._calls.session.stats
+        return self._client.stats
 
     @property
     def config(self) -> dict[str, Any]:
         """The contents of config.json."""
-        return copy.deepcopy(self._origin.config)
+        return copy.deepcopy(self._client.origin.config)
 
     @property
     def generation_config(self) -> dict[str, Any]:
         """The contents of generation_config.json, of which `generate` applies only the EOS ids."""
-        return copy.deepcopy(self._origin.generation_config)
+        return copy.deepcopy(self._client.origin.generation_config)
 
     @property
     def info(self) -> dict[str, Any]:
@@ -75,8 +77,8 @@ class Model:
         A tensor [batch, length] gives [batch, length, vocabulary], with zeros at padded positions.
         A list gives a list of [length, vocabulary]. `positions="last"` drops the length axis.
         """
-        asked = rows.Positions(inputs, attention_mask, positions, decoder_input_ids)
-        return rows.logits(self._calls, asked)
+        asked = logits.ForwardArguments(inputs, attention_mask, positions, decoder_input_ids)
+        return logits.logits(self._frontend, asked)
 
     @overload
     def hidden_states(self, inputs: Batch, **options: Any) -> Tensor: ...
@@ -95,8 +97,8 @@ class Model:
 
         `layers` adds an axis before length. As in transformers, 0 is the embedding and -1 the last.
         """
-        asked = rows.Positions(inputs, attention_mask, positions, decoder_input_ids)
-        return rows.hidden_states(self._calls, asked, layers)
+        asked = logits.ForwardArguments(inputs, attention_mask, positions, decoder_input_ids)
+        return logits.hidden_states(self._frontend, asked, layers)
 
     def score(
         self,
@@ -110,8 +112,8 @@ class Model:
 
         A pair of more than `max_length + 1` tokens loses the start of its context.
         """
-        details = Details.checked(top_logprobs, entropy, self.vocab_size)
-        return scoring.score(self._calls, pairs, details, on_result)
+        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
+        return scoring.score(self._frontend, pairs, options, on_result)
 
     def score_documents(
         self,
@@ -123,9 +125,9 @@ class Model:
         on_result: Callable[[int, Score], object] | None = None,
     ) -> list[Score]:
         """Score every token of texts of any length once, in lm-eval's windows."""
-        details = Details.checked(top_logprobs, entropy, self.vocab_size)
+        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
         each = flag("bos_per_window", bos_per_window)
-        return scoring.score_documents(self._calls, texts, details, each, on_result)
+        return scoring.score_documents(self._frontend, texts, options, each, on_result)
 
     def generate(
         self,
@@ -150,23 +152,36 @@ class Model:
 
         The options before `n` take one value, or a list with one per prompt; for `stop` and
         `eos_token_ids` that is a list of lists. A prompt keeps its last `max_length -
-        max_new_tokens` tokens. No EOS is drawn among the first `min_new_tokens`.
+        max_new_tokens` tokens. An EOS cannot be one of the first `min_new_tokens` tokens.
         """
-        options = {
-            "max_new_tokens": max_new_tokens,
-            "min_new_tokens": min_new_tokens,
-            "stop": stop,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "repetition_penalty": repetition_penalty,
-            "seed": seed,
-            "eos_token_ids": eos_token_ids,
-        }
-        details = Details.checked(top_logprobs, entropy, self.vocab_size)
-        return generating.generate(
-            self._calls, prompts, options, n, details, return_logits, on_result
-        )
+        sampling = _sampling_options(locals())
+        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
+        return generation.generate(self._frontend, prompts, sampling, n, options, on_result)
+
+    def stream(
+        self,
+        prompt: Input,
+        *,
+        max_new_tokens: int = 64,
+        min_new_tokens: int = 0,
+        stop: str | Sequence[str] | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        seed: int | None = None,
+        eos_token_ids: int | Sequence[int] | None = None,
+        top_logprobs: int | None = None,
+        entropy: bool = False,
+        return_logits: bool = False,
+    ) -> Generator[GenerationChunk, None, None]:
+        """Continue one prompt as `generate` would, and yield a chunk for each token.
+
+        Closing the iterator aborts the request.
+        """
+        sampling = _sampling_options(locals())
+        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
+        return generation.stream(self._frontend, prompt, sampling, options)
 
     def update_weights(
         self,
@@ -184,29 +199,36 @@ class Model:
         if isinstance(state_dict, str | os.PathLike):
             if lora_config is not None:
                 raise InputError("a saved adapter has its own config; leave out lora_config=")
-            weights, origin = read_update(self._origin, state_dict, revision)
+            weights, origin = read_update(self._client.origin, state_dict, revision)
             tensors, config = weights.tensors, weights.lora_config
         else:
             if revision is not None:
                 raise InputError("revision= goes with a hub id, not a state dict; leave it out")
             config = None if lora_config is None else checked_config(lora_config)
-            tensors, origin = snapshot(state_dict), self._origin.changed()
-        self._calls.session.update(tensors, config)
-        self._origin = origin
+            tensors, origin = snapshot(state_dict), self._client.origin.changed()
+
+        def change(old: ModelWeights) -> ModelWeights:
+            checkpoint, changed = old.checkpoint.updated(tensors, config)
+            return ModelWeights(checkpoint, origin, changed)
+
+        self._client.update_weights(change)
+
+    def reset_prefix_cache(self) -> None:
+        """Forget the prefixes that earlier calls computed. No result depends on them."""
+        self._client.reset_prefix_cache()
 
     def warm_up(self, *, generate: bool = False) -> None:
         """Do now what the first call would wait for, such as compiling the graphs for decoding."""
         self.logits([[0]], decoder_input_ids=[[0]] if self.is_encoder_decoder else None)
-        with self._calls.session.turn() as engine:
-            engine.prepare(flag("generate", generate))
+        self._client.prepare(decode=flag("generate", generate))
 
     def fingerprint(self) -> str:
         """A digest of the config, weights, adapter and tokenizer. It reads a local model whole."""
-        return self._origin.fingerprint(self.tokenizer)
+        return self._client.origin.fingerprint(self.tokenizer)
 
     def close(self) -> None:
         """Free the device. Closing twice does no harm."""
-        self._calls.session.close()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -217,3 +239,7 @@ class Model:
     def __repr__(self) -> str:
         shown = ("name", "backend", "dtype", "tp_degree", "dp_degree", "max_length")
         return f"Model({', '.join(f'{key}={self._info[key]!r}' for key in shown)})"
+
+
+def _sampling_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in SAMPLING_OPTIONS}

@@ -1,6 +1,8 @@
 """What calls return. Per-token fields are NumPy arrays, and log-probabilities are in nats."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, fields
+from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
@@ -30,6 +32,19 @@ class Score(TokenScores):
     """The log-probability of a continuation or a document."""
 
     is_greedy: bool  # every token was the model's first choice
+    find_offsets: InitVar[Callable[[], NDArray[np.int32]] | None] = None
+
+    def __post_init__(self, find_offsets: Callable[[], NDArray[np.int32]] | None) -> None:
+        vars(self)["find_offsets"] = find_offsets
+
+    @cached_property
+    def offsets(self) -> NDArray[np.int32] | None:
+        """[tokens, 2]: each token's characters in the text that was given for it, or None for ids.
+
+        They are found when first read, so that scoring in bulk does not pay for them.
+        """
+        find = vars(self).get("find_offsets")
+        return None if find is None else np.asarray(find())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,6 +56,20 @@ class Generation(TokenScores):
     logits: NDArray[np.float32] | None = None  # [tokens, vocabulary]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GenerationChunk:
+    """What `Model.stream` yields for each token."""
+
+    text: str | None  # It is empty while a character or a stop string may be incomplete.
+    token_ids: NDArray[np.int32]
+    token_logprobs: NDArray[np.float32]
+    finish_reason: Literal["stop", "length"] | None  # None until the last chunk
+    top_ids: NDArray[np.int32] | None = None
+    top_logprobs: NDArray[np.float32] | None = None
+    token_entropies: NDArray[np.float32] | None = None
+    logits: NDArray[np.float32] | None = None
+
+
 @dataclass(frozen=True)
 class Stats:
     """Running totals since the model was loaded."""
@@ -50,6 +79,7 @@ class Stats:
     tokens_computed: int = 0
     tokens_padded: int = 0
     compilations: int = 0
+    tokens_cached: int = 0  # taken from the prefix cache, and so not computed
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))

@@ -24,10 +24,12 @@ def models(checkpoint):
 
 @pytest.fixture(params=BACKENDS)
 def model(request, models):
+    models(request.param).reset_prefix_cache()
     return models(request.param)
 
 
 @pytest.fixture
 def eager(models):
     """For what the back end plays no part in."""
+    models("torch").reset_prefix_cache()
     return models("torch")

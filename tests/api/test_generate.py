@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import logitpack
-from logitpack.running.sampling import Sampling
+from logitpack.engine.sampler import SamplingParams, sample
 from tests.support.configs import LIMIT, VOCAB
 from tests.support.models import EOS, reference_logits, reference_model
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids
@@ -45,12 +45,13 @@ def test_generation_and_scoring_agree_whatever_the_sampling(model, checkpoint):
 def test_a_finished_sequence_gives_its_place_to_the_next(model, checkpoint):
     prompts = [random_ids(30 + seed % 9, seed % 50) for seed in range(90)]
     budgets = [20 if index % 30 == 0 else 1 + index % 3 for index in range(90)]
-    before = model.stats.tokens_computed
+    before = model.stats.tokens_computed + model.stats.tokens_cached
     outs = model.generate(prompts, max_new_tokens=budgets, eos_token_ids=[])
     assert [len(out.token_ids) for out in outs] == budgets
     assert_match_reference(checkpoint, outs[::6])
     prefixes = {tuple(prompt[:n]) for prompt in prompts for n in range(1, len(prompt))}
-    assert model.stats.tokens_computed - before == len(prefixes) + sum(budgets)
+    after = model.stats.tokens_computed + model.stats.tokens_cached
+    assert after - before == len(prefixes) + sum(budgets)
 
 
 def test_the_longest_sequences_take_turns_in_a_full_pool(models, checkpoint):
@@ -68,32 +69,40 @@ def test_a_seed_gives_the_same_samples_in_any_company(model):
 
 
 def test_without_a_seed_torch_decides(eager):
-    def sample():
+    def draw():
         return tokens(eager.generate([[9], [9]], temperature=1.0, max_new_tokens=8))
 
     torch.manual_seed(0)
-    first, second = sample(), sample()
+    first, second = draw(), draw()
     torch.manual_seed(0)
-    assert sample() == first != second
+    assert draw() == first != second
     assert first[0] != first[1]
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (4, 1.0), (0, 0.7), (5, 0.6), (99, 1e-9)])
-def test_samples_follow_transformers_distribution(top_k, top_p):
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [(0, 1.0, 0), (4, 1.0, 0), (0, 0.7, 0), (5, 0.6, 0), (99, 1e-9, 0), (9, 0.95, 0.3)],
+)
+def test_samples_follow_transformers_distribution(top_k, top_p, min_p):
     logits, seen = torch.randn(1, 12, generator=torch.Generator().manual_seed(1)), [0, 1, 2, 3, 1]
     steps = [
         transformers.RepetitionPenaltyLogitsProcessor(1.5),
         transformers.TemperatureLogitsWarper(0.8),
         transformers.TopKLogitsWarper(top_k or 12),
         transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
     ]
     expected = (
         transformers.LogitsProcessorList(steps)(torch.tensor([seen]), logits.clone())
         .softmax(1)[0]
         .numpy()
     )
-    sampling, random = Sampling(0.8, top_k, top_p, 1.5), np.random.default_rng(0)
-    drawn = [sampling.choose(logits[0].numpy(), seen, random) for _ in range(4000)]
+    options = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": 1.5}
+    seeded = (
+        SamplingParams(max_new_tokens=1, temperature=0.8, seed=(seed,), **options)
+        for seed in range(4000)
+    )
+    drawn = [sample(logits[0].numpy(), params, np.array(seen), []) for params in seeded]
     shares = np.bincount(drawn, minlength=12) / len(drawn)
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(shares, expected, atol=0.025)

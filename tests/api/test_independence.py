@@ -11,7 +11,7 @@ import logitpack
 from tests.support.models import reference_logprobs, tiny_model
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids
 
-POISON = 0  # the scheduler's own padding id, which random requests never hold
+POISON = 0  # Random requests never hold this id.
 
 
 @pytest.fixture(scope="module", params=["kernels", "pytorch", "xla"])
@@ -32,6 +32,15 @@ def test_a_banned_token_adds_nothing_to_the_entropy(load):
     (score,) = load(source).score([([5], [6, 7])], entropy=True)
     expected = torch.distributions.Categorical(logits=source(torch.tensor([[5, 6]])).logits[0])
     assert score.token_entropies.tolist() == pytest.approx(expected.entropy().tolist(), abs=1e-4)
+
+
+def test_a_banned_token_is_no_fault(load):
+    source = tiny_model("gptj")
+    source.lm_head.bias.data[9] = -torch.inf
+    model = load(source)
+    expected = source(torch.tensor([[5, 6]])).logits[0].detach()
+    torch.testing.assert_close(model.logits([[5, 6]])[0], expected, atol=1e-4, rtol=0)
+    assert model.score([([5], [9])])[0].logprob == -torch.inf
 
 
 @pytest.fixture(scope="module")
@@ -93,13 +102,16 @@ def test_ctrl_c_in_mid_call_leaves_the_model_right(model, checkpoint, call):
     assert_match_reference(checkpoint, getattr(model, call)(inputs[:8], **options))
 
 
-def test_a_callback_cannot_reenter_the_model(eager):
-    with pytest.raises(logitpack.Error, match="middle of a call"):
-        eager.score([([5], [6])], on_result=lambda *_: eager.logits([[5]]))
-    assert eager.score([([5], [6])])[0].logprob < 0
+def test_a_callback_may_use_the_model(eager, checkpoint):
+    inner = []
+    outer = eager.score(
+        branching_pairs(4), on_result=lambda i, _: inner.extend(eager.score(branching_pairs(2, i)))
+    )
+    assert len(inner) == 8
+    assert_match_reference(checkpoint, outer + inner)
 
 
-def test_threads_take_turns(model, checkpoint):
+def test_threads_get_their_own_results(model, checkpoint):
     with ThreadPoolExecutor(3) as threads:
         results = list(threads.map(model.score, [branching_pairs(4, seed) for seed in range(6)]))
     assert_match_reference(checkpoint, [score for scores in results for score in scores])

@@ -5,15 +5,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.contenders.peers import steps
 from benchmarks.floor import Tree, necessary_flops
+from benchmarks.workloads.window import Window
 from logitpack.families import describe
-from logitpack.scheduling.batches import Request
 from tests.support.models import tiny_model
 
 
 def test_the_tree_counts_each_prefix_once():
     random = np.random.default_rng(0)
     sequences = [random.integers(3, size=random.integers(1, 9), dtype=np.int32) for _ in range(60)]
-    requests = [Request(ids, random.integers(len(ids))) for ids in sequences]
+    requests = [Window(ids, random.integers(len(ids))) for ids in sequences]
     prefixes = {tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))}
     wanted = {
         tuple(each.ids[: end + 1])
@@ -35,4 +35,4 @@ def test_the_floor_is_what_transformers_multiplies_when_nothing_is_masked(family
     unwanted = first_wanted * 2 * model.lm_head.weight.numel()
     counted = counter.get_total_flops() - sum(sum(each.values()) for each in angles) - unwanted
     architecture = describe(model.config.to_dict()).architecture
-    assert necessary_flops(architecture, Tree.of([Request(ids, first_wanted)])) == counted
+    assert necessary_flops(architecture, Tree.of([Window(ids, first_wanted)])) == counted

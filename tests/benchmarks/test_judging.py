@@ -11,8 +11,8 @@ from benchmarks.race.entry import Entry
 from benchmarks.race.tuning import search
 from benchmarks.timing import Seconds
 from benchmarks.workloads.census import Census, Group, middle, slots
+from benchmarks.workloads.window import Window
 from benchmarks.workloads.workload import Workload
-from logitpack.scheduling.batches import Request
 
 SIZES = (1, 2, 4, 8, 16, 32, 64)
 EVEN = [Group(100, [index]) for index in range(200)]
@@ -62,7 +62,7 @@ def test_answers_must_agree_within_the_tolerance_for_their_tokens(kind, ours, th
 @pytest.mark.parametrize("copies", [(4, 4, 1, 1, 4, 4), (1, 1, 4, 4, 1, 1)])
 def test_a_sample_gives_the_speed_up_that_a_whole_pass_would(copies):
     lengths = np.repeat([30, 14, 12, 10, 8, 6], copies)
-    census = Census.of("loglikelihood", [[Request(np.ones(n, np.int32), 0)] for n in lengths], None)
+    census = Census.of("loglikelihood", [[Window(np.ones(n, np.int32), 0)] for n in lengths], None)
     workload = Workload("made up", "loglikelihood", [("", "")] * len(lengths))
 
     def entry(groups):  # a second for each token run

@@ -5,19 +5,21 @@ import pytest
 
 from benchmarks.floor import Tree, necessary_flops
 from benchmarks.parts import first_score, startup
-from benchmarks.parts.estimate import Estimator, blueprint_of, requests_of
+from benchmarks.parts.estimate import Estimator, engine_config_of, requests_of
 from benchmarks.parts.scheduler import sequences_of
 from benchmarks.workloads.generated import SHAPES
+from benchmarks.workloads.window import Window
 from logitpack import Error
-from logitpack.scheduling.batches import Request
 from logitpack_compiler import costs
 from tests.support.models import tiny_checkpoint
 
 
 def test_a_full_pack_wastes_only_its_masked_attention():
-    blueprint = blueprint_of(tiny_checkpoint("llama"), tp_degree=1, max_length=16, buckets=[16])
-    ids, shape = np.arange(16, dtype=np.int32), blueprint.architecture
-    estimate = Estimator(blueprint)("one", [Request(ids, 0, ids)])
+    engine_config = engine_config_of(
+        tiny_checkpoint("llama"), tp_degree=1, max_length=16, buckets=[16]
+    )
+    ids, shape = np.arange(16, dtype=np.int32), engine_config.architecture
+    estimate = Estimator(engine_config)("one", [Window(ids, 0)])
     masked = 16 * (16 + 16) - sum(range(1, 17))
     waste = len(shape.layers) * 4 * shape.heads * shape.head_dim * masked
     assert estimate.executed_flops == estimate.necessary_flops + waste
@@ -26,7 +28,7 @@ def test_a_full_pack_wastes_only_its_masked_attention():
 
 def test_the_default_buckets_are_nine_tenths_useful_on_llama_3_8b(monkeypatch):
     """Lowering all 32 layers is slow, so one is lowered and counted 32 times."""
-    whole = blueprint_of(None)
+    whole = engine_config_of(None)
     shallow = replace(whole.architecture, layers=whole.architecture.layers[:1])
     estimator = Estimator(replace(whole, architecture=shallow))
     count = costs.count
@@ -42,7 +44,7 @@ def test_the_default_buckets_are_nine_tenths_useful_on_llama_3_8b(monkeypatch):
         assert estimate.tokens_distinct >= 100_000
         necessary = necessary_flops(whole.architecture, Tree.of(requests))
         assert 0.9 <= necessary / estimate.executed_flops < 1
-    rows = [Request(ids, 204, ids[:1]) for ids in np.arange(410, dtype=np.int32).reshape(2, 205)]
+    rows = [Window(ids, 204) for ids in np.arange(410, dtype=np.int32).reshape(2, 205)]
     assert estimator("two rows", rows).forwards == 1
 
 
@@ -57,8 +59,7 @@ def test_the_estimate_says_that_it_is_one(bench):
 def test_copies_of_the_schedulers_block_share_nothing(monkeypatch):
     monkeypatch.setattr("benchmarks.parts.scheduler._BLOCK_TOKENS", 2000)
     trees = [
-        Tree.of(list(map(Request, *sequences_of("like_hellaswag", size))))
-        for size in (2000, 20_000)
+        Tree.of(list(map(Window, *sequences_of("like_hellaswag", size)))) for size in (2000, 20_000)
     ]
     assert len(trees[1].positions) / len(trees[0].positions) == pytest.approx(10, rel=0.05)
 

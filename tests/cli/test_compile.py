@@ -103,8 +103,8 @@ def test_llama_70b_lowers_from_its_config_and_its_layers_share_a_binary(config_o
     (config_only / "config.json").write_text(json.dumps(config | sizes | heads))
 
     options = {"tp_degree": 24, "layers_per_graph": 1, "buckets": [(tokens, 1024)]}
-    blueprint = plan(config_only, backend="neuron", **options)
-    layers = [each for each in blueprint.graphs() if each.name.startswith("context.1024x1024")]
+    engine_config = plan(config_only, backend="neuron", **options)
+    layers = [each for each in engine_config.graphs() if each.name.startswith("prefill.1024x1024")]
     first, last = lower(layers[0]), lower(layers[79])
     assert first.code == last.code
     neuronx_cc.check_module(first.code)

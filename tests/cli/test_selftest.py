@@ -48,7 +48,7 @@ def test_on_neuron_it_names_the_one_bucket_that_is_wrong():
     def run(device, graph, run=NeuronDevice.run):
         graphs_run.add(graph.partition("x")[0])
         run(device, graph)
-        if graph == "context.8x16":
+        if graph == "prefill.8x16":
             device.write("hidden", [device.read("hidden", 0).roll(1, 0)] * 2)
 
     with mock.patch.object(NeuronDevice, "run", run):

@@ -6,6 +6,7 @@ A list maps each name to its facts. Every fact is compared in the way that `_bro
 import ast
 import dataclasses
 import enum
+import functools
 import inspect
 import re
 import typing
@@ -144,10 +145,10 @@ def _class(path, cls):
             "field order", []
         ):
             member = getattr(cls, name)
-            if inspect.isroutine(member):
-                yield f"{path}.{name}", {"parameters": parameters_of(member)}
-            elif isinstance(member, property):
+            if isinstance(member, property | functools.cached_property):
                 yield f"{path}.{name}", {}
+            elif inspect.isroutine(member):
+                yield f"{path}.{name}", {"parameters": parameters_of(member)}
 
 
 def _commands(path, command):

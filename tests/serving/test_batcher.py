@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import logitpack
-from logitpack.running.forwards import Forwards
 from tests.serving.support import SCORING, answer, serve_held, serve_thread, until
 from tests.support.configs import VOCAB
 from tests.support.models import tiny_model, tiny_tokenizer
@@ -132,26 +131,6 @@ def test_a_client_that_leaves_a_call_ends_it_and_others_go_on(model, monkeypatch
         _, reply = answer(stayer)
         assert model.stats.tokens_computed - before < 60_000 / 5
         assert_alike(reply["choices"], client.choices(**stayer_body))
-
-
-def test_a_lone_generation_ends_when_its_client_leaves(model, monkeypatch):
-    steps = []
-
-    def step(forwards, given, real=Forwards.step):
-        steps.append(given)
-        if len(steps) == 3:
-            leaver.close()
-            client.await_queue(1)
-        real(forwards, given)
-
-    monkeypatch.setattr(Forwards, "step", step)
-    with serve_held(model) as (client, held):
-        body = {"prompt": [5, 6], "max_tokens": 50, "temperature": 0}
-        leaver = client.send("/v1/completions", body)
-        client.await_tasks(1)
-        held.release()
-        client.choices(prompt=[5], **SCORING)
-        assert len(steps) == 3
 
 
 def test_a_client_that_leaves_during_its_upload_is_forgotten(model):

@@ -1,16 +1,16 @@
-"""What the runner asks of a back end."""
+"""What the engine asks of a back end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from logitpack.backends.reduction import Reduction
-from logitpack.scheduling.batches import Sources
-from logitpack.scheduling.plan import Bucket, Ids, Pack
-from logitpack.scheduling.pool import Step
+from logitpack.arrays import Floats, Ids
+from logitpack.backends.batch import Batch, Bucket
+from logitpack.layers.vocabulary import Summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +20,9 @@ class Layout:
     dtype: torch.dtype
     tp_degree: int
     max_length: int
-    buckets: tuple[Bucket, ...]
-    steps: tuple[Bucket, ...]  # for decoding: sequences, and the pool rows that they can read
+    buckets: tuple[Bucket, ...]  # for prefill, in ascending order
+    decode_buckets: tuple[Bucket, ...]
+    cache_rows: int  # the size of the KV cache
     layers_per_graph: int | None
 
     @property
@@ -32,15 +33,33 @@ class Layout:
     def encoder_tokens(self) -> int:
         return max(self.widest, self.max_length)
 
-    @property
-    def pool_rows(self) -> int:
-        return self.steps[-1].cache_rows
+
+class ShardSummaries(NamedTuple):
+    """Logits summarised over each shard of the vocabulary: a rank's share, or a tile."""
+
+    moments: Floats  # [slots, shards, 3], as in layers/vocabulary.py
+    top_logits: Floats  # [slots, candidates]: each shard's best in turn
+    top_ids: Ids
+    target_logits: Floats  # [targets]
+
+    @classmethod
+    def of(cls, shards: Sequence[Summary], size: int, target_logits: Floats) -> Self:
+        """Shard i starts at id `i * size`."""
+        moments = torch.stack([shard.moments for shard in shards], 1)
+        top_logits = torch.cat([shard.top_logits for shard in shards], 1)
+        top_ids = torch.cat([shard.top_ids + i * size for i, shard in enumerate(shards)], 1)
+        arrays = [each.cpu().numpy() for each in (moments, top_logits, top_ids)]
+        return cls._make([*arrays, target_logits])
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
 class Backend(Protocol):
-    """`encode`, `forward` and `step` return how many slots they ran, padding included.
+    """`hidden_states`, `logits` and `summarise` read the last forward.
 
-    A forward leaves its wanted rows, and a step all its rows, for `hidden`, `logits` and `reduce`.
+    Their `slots` are some of its wanted slots, distinct and ascending.
     """
 
     @property
@@ -50,35 +69,29 @@ class Backend(Protocol):
     def compilations(self) -> int: ...
 
     @property
-    def uses_host(self) -> bool:
-        """Whether it computes in the calling thread, leaving nothing to overlap with."""
+    def static_shapes(self) -> bool:
+        """Whether a batch is padded to its bucket, and cannot read more cache rows than that."""
+
+    @property
+    def max_top_k(self) -> int:
+        """The largest `top_k` that `summarise` takes."""
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Copy in whole weights, by name."""
 
-    def prepare(self, generate: bool) -> None:
-        """Compile and allocate for scoring, and perhaps decoding. Cheap when already done."""
+    def prepare(self, decode: bool) -> None:
+        """Compile and allocate for prefill, and perhaps decode. It is cheap when already done."""
 
-    def encode(self, sources: Sources) -> int: ...
+    def forward(self, batch: Batch) -> None:
+        """Run the layers, and write the batch's keys and values to the KV cache."""
 
-    def forward(self, pack: Pack, taps: tuple[int, ...] = ()) -> int:
-        """`taps` are inner layers whose inputs `hidden` will be asked for."""
+    def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
+        """[slots, width]: the input of one of the batch's `hidden_layers`, or the last state."""
 
-    def keep(self, pool_rows: Ids) -> None:
-        """Copy the keys and values of the last pack's filled slots into the decode cache."""
+    def logits(self, slots: Ids) -> Floats:
+        """[slots, vocabulary]."""
 
-    def step(self, step: Step) -> int: ...
-
-    def hidden(self, tap: int | None) -> Tensor:
-        """[rows, width] in float32 on the host: a tap, or else the last hidden state."""
-
-    def logits(self) -> Tensor:
-        """[rows, vocabulary] in float32 on the host."""
-
-    def reduce(self, rows: Ids, targets: Ids, top_k: int) -> Reduction:
-        """Summarise all rows, and find the logit of `targets[i]` in `rows[i]`, which ascend."""
-
-    def clear(self) -> None:
-        """Forget cached keys and values, which may hold a NaN."""
+    def summarise(self, slots: Ids, top_k: int, rows: Ids, targets: Ids) -> ShardSummaries:
+        """Also find the logit of `targets[i]` at `slots[rows[i]]`. `rows` ascend."""
 
     def close(self) -> None: ...

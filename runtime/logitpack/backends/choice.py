@@ -6,14 +6,14 @@ import torch
 
 from logitpack.arguments import one_of
 from logitpack.backends.backend import Backend
-from logitpack.backends.blueprint import Blueprint
+from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.compiled.backend import CompiledBackend
+from logitpack.backends.config import EngineConfig
 from logitpack.backends.device import Device
 from logitpack.backends.eager.backend import EagerBackend
 from logitpack.backends.eager.native import best_operations
 from logitpack.errors import Error, InputError
 
-BACKENDS = ("torch", "xla", "neuron", "torch-neuronx")
 CacheDir = str | os.PathLike[str] | None
 
 
@@ -23,17 +23,17 @@ def choose(backend: str, device: str | torch.device | None) -> tuple[str, torch.
         from logitpack.backends.neuron import visible_cores
 
         backend = "neuron" if device is None and visible_cores() else "torch"
-    if backend == "torch":
+    if not BACKENDS[backend].compiles:
         return backend, _torch_device(device)
     if device is not None:
         raise InputError(f"device= is for the torch back end; leave it out with {backend}")
     return backend, None
 
 
-def start(blueprint: Blueprint, device: torch.device | None, cache_dir: CacheDir) -> Backend:
-    model, layout = blueprint.model(), blueprint.layout
+def start(engine_config: EngineConfig, device: torch.device | None, cache_dir: CacheDir) -> Backend:
+    model, layout = engine_config.model(), engine_config.layout
     if device is None:
-        return CompiledBackend(model, layout, _compiled_device(blueprint, cache_dir))
+        return CompiledBackend(model, layout, _compiled_device(engine_config, cache_dir))
     return EagerBackend(best_operations(model, device), layout)
 
 
@@ -52,16 +52,20 @@ def _torch_device(asked: str | torch.device | None) -> torch.device:
     return device
 
 
-def _compiled_device(blueprint: Blueprint, cache_dir: CacheDir) -> Device:
-    ranks, identity, label = blueprint.layout.tp_degree, blueprint.identity, blueprint.label
-    if blueprint.backend == "xla":
+def _compiled_device(engine_config: EngineConfig, cache_dir: CacheDir) -> Device:
+    ranks, identity, label = (
+        engine_config.layout.tp_degree,
+        engine_config.identity,
+        engine_config.label,
+    )
+    if engine_config.backend == "xla":
         from logitpack.backends.xla import XlaDevice
 
         return XlaDevice(ranks, cache_dir, identity, label)
-    if blueprint.backend == "neuron":
+    if engine_config.backend == "neuron":
         from logitpack.backends.neuron import NeuronDevice
 
         return NeuronDevice(ranks, cache_dir, identity, label)
-    from logitpack.backends.traced import TracedDevice
+    from logitpack.backends.torch_neuronx import TorchNeuronxDevice
 
-    return TracedDevice(cache_dir, identity, label)
+    return TorchNeuronxDevice(cache_dir, identity, label)

@@ -1,18 +1,18 @@
-"""Turns `load`'s options into a blueprint, choosing what was left open."""
+"""Turns `load`'s options into a engine_config, choosing what was left open."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 
 from logitpack.arguments import integer, one_of
 from logitpack.backends.backend import Layout
-from logitpack.backends.blueprint import Blueprint, cache_row_bytes
+from logitpack.backends.batch import Bucket
+from logitpack.backends.capabilities import BACKENDS, Capabilities
+from logitpack.backends.config import EngineConfig, cache_row_bytes
 from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.transformer import Transformer
-from logitpack.scheduling.plan import Bucket
 
 Degree = int | Literal["auto"]
 Buckets = Sequence[int | tuple[int, int]]
@@ -20,6 +20,7 @@ Buckets = Sequence[int | tuple[int, int]]
 DEFAULT_MAX_LENGTH = 8192
 NEURON_DEGREES = (1, 2, 4, 8, 12, 24)
 GIB = 2**30
+MOST_CACHED_TOKENS = 2**24
 CORE_BYTES = 15 * GIB  # of 16: the rest is for code and the runtime's queues
 _TENSOR_BYTES = 4 * GIB  # larger tensors are undefined in older Neuron runtimes
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -35,39 +36,60 @@ def size(
     max_length: int | None = None,
     buckets: Buckets | None = None,
     layers_per_graph: int | None = None,
-) -> Blueprint:
+    prefix_cache: int | Literal["auto"] = "auto",
+) -> EngineConfig:
+    can = BACKENDS[backend]
     name = one_of("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])
     chosen = _DTYPES.get(name, torch.float32 if on_cpu else torch.bfloat16)
     length = _max_length(architecture, max_length)
-    packs = _buckets(
-        _default_buckets(backend, on_cpu, length) if buckets is None else buckets, length
-    )
-    least_pool = length + packs[-1].tokens  # the longest sequence, and the rest of its last pack
-    if backend == "torch":
-        row = cache_row_bytes(Transformer(architecture, 1, chosen, length))
-        steps = [Bucket(64 if on_cpu else 256, least_pool + min(2 * GIB // row, 65536))]
-    else:
-        pool = least_pool + min(8 * length, 8192)
-        # A step is bound by reading weights and cache, so a small one pays only if it reads less.
-        has_small = pool > 2048 and backend != "torch-neuronx"
-        steps = [Bucket(8, 2048)] * has_small + [Bucket(32, pool)]
-    layout = Layout(
-        dtype=chosen,
-        tp_degree=1 if tp_degree == "auto" else integer("tp_degree", tp_degree, 1),
-        max_length=length,
-        buckets=packs,
-        steps=tuple(steps),
-        layers_per_graph=None
-        if layers_per_graph is None
-        else integer("layers_per_graph", layers_per_graph, 1),
-    )
-    if backend in ("torch", "torch-neuronx") and layout.tp_degree > 1:
+    packs = _buckets(_default_buckets(can, on_cpu, length) if buckets is None else buckets, length)
+    degree = 1 if tp_degree == "auto" else integer("tp_degree", tp_degree, 1)
+    if degree > 1 and not can.tensor_parallel:
         raise InputError(
             f"the {backend} back end runs on one device, so tp_degree must be 1, not {tp_degree}; "
             "the neuron and xla back ends split a model"
         )
-    blueprint = Blueprint(backend, architecture, layout)
-    return _fitted(blueprint, tp_degree == "auto") if "neuron" in backend else blueprint
+    if layers_per_graph is not None:
+        layers_per_graph = integer("layers_per_graph", layers_per_graph, 1)
+    asked = None
+    if not isinstance(prefix_cache, str) or prefix_cache != "auto":
+        asked = integer('prefix_cache, if not "auto",', prefix_cache, 0, MOST_CACHED_TOKENS)
+
+    # The KV cache must hold the longest sequence, with its encoder's output, and one pack.
+    least = length * (2 if architecture.encoder else 1) + packs[-1].tokens
+    if can.compiles:
+        spare = min(8 * length, 2048 if can.copies_kv_cache else 8192)
+        kept = None  # All of it is allocated anyway.
+    else:
+        # A CPU commits only the rows that are used, so a smaller prefix cache saves memory.
+        row = cache_row_bytes(Transformer(architecture, 1, chosen, length))
+        spare = min(2 * GIB // row, 65536)
+        kept = min(max(GIB // 2 // row, length), spare)
+
+    def with_rows(ranks: int, rows: int) -> EngineConfig:
+        decode = [Bucket(32 if can.compiles else 64 if on_cpu else 256, rows)]
+        # A decode step is bound by reading weights and cache, so a small one must read less.
+        if can.compiles and not can.copies_kv_cache and rows > 2048:
+            decode.insert(0, Bucket(8, 2048))
+        layout = Layout(
+            dtype=chosen,
+            tp_degree=ranks,
+            max_length=length,
+            buckets=packs,
+            decode_buckets=tuple(decode),
+            cache_rows=max(rows, (asked or 0) + packs[-1].tokens),
+            layers_per_graph=layers_per_graph,
+        )
+        capacity = next(each for each in (asked, kept, layout.cache_rows) if each is not None)
+        return EngineConfig(backend, architecture, layout, capacity)
+
+    if not can.on_neuron_cores:
+        return with_rows(degree, least + spare)
+    degree = _fitting_degree(lambda ranks: with_rows(ranks, least), degree, tp_degree == "auto")
+    # The KV cache shrinks to what the weights leave, so a model that loads can also generate.
+    while not _fits(engine_config := with_rows(degree, least + spare)):
+        spare //= 2
+    return engine_config
 
 
 def _max_length(architecture: Architecture, asked: int | None) -> int:
@@ -78,10 +100,10 @@ def _max_length(architecture: Architecture, asked: int | None) -> int:
     return length
 
 
-def _default_buckets(backend: str, on_cpu: bool, max_length: int) -> Buckets:
-    if backend == "torch":
+def _default_buckets(can: Capabilities, on_cpu: bool, max_length: int) -> Buckets:
+    if not can.compiles:
         return [1024 if on_cpu else 4096]
-    if backend == "torch-neuronx":
+    if can.copies_kv_cache:
         return [512]
     # Every slot attends to its whole pack and to all cache rows read, masked or not, so narrow
     # packs waste less; but below 512, the head's rows are mostly padding.
@@ -103,33 +125,32 @@ def _buckets(asked: Any, max_length: int) -> tuple[Bucket, ...]:
     return tuple(sorted(buckets))
 
 
-def _fitted(blueprint: Blueprint, any_degree: bool) -> Blueprint:
-    """The blueprint, if it fits Inferentia2's cores; or with the least degree that does."""
-    degree = blueprint.layout.tp_degree
-    if degree in NEURON_DEGREES and _fits(blueprint):
-        return blueprint
-    others = (
-        replace(blueprint, layout=replace(blueprint.layout, tp_degree=n)) for n in NEURON_DEGREES
-    )
-    usable = list(filter(_fits, others))
-    if usable and any_degree and blueprint.backend == "neuron":
+def _fitting_degree(at_degree: Callable[[int], EngineConfig], degree: int, any_degree: bool) -> int:
+    """`degree` if the model fits Inferentia2's cores with it, or else the least that does."""
+    engine_config = at_degree(degree)
+    if degree in NEURON_DEGREES and _fits(engine_config):
+        return degree
+    usable = [each for each in NEURON_DEGREES if _fits(at_degree(each))]
+    if usable and any_degree and engine_config.capabilities.tensor_parallel:
         return usable[0]
     if degree not in NEURON_DEGREES:
         cause = f"Inferentia2 cannot run tp_degree={degree}"
     else:
-        needed = sum(blueprint.memory_per_core().values()) / GIB
+        needed = sum(engine_config.memory_per_core().values()) / GIB
         cause = (
             f"at tp_degree={degree} this model needs {needed:.1f} GiB a core, and a core has "
             f"{CORE_BYTES // GIB} GiB for tensors of up to {_TENSOR_BYTES // GIB} GiB each"
         )
-    degrees = ", ".join(str(each.layout.tp_degree) for each in usable)
+    degrees = ", ".join(map(str, usable))
     remedy = (
         f"the neuron back end fits it at tp_degree {degrees}" if usable else "no tp_degree fits it"
     )
-    halving = " or dtype=bfloat16" * (blueprint.layout.dtype == torch.float32)
-    raise InputError(f"{cause}; {remedy}. A smaller max_length{halving} needs less")
+    layout = engine_config.layout
+    caching = " or prefix_cache" * (layout.cache_rows > layout.decode_buckets[-1].cache_rows)
+    halving = " or dtype=bfloat16" * (engine_config.layout.dtype == torch.float32)
+    raise InputError(f"{cause}; {remedy}. A smaller max_length{caching}{halving} needs less")
 
 
-def _fits(blueprint: Blueprint) -> bool:
-    largest = max(weight.nbytes for weight in blueprint.model().parameters())
-    return largest < _TENSOR_BYTES and sum(blueprint.memory_per_core().values()) <= CORE_BYTES
+def _fits(engine_config: EngineConfig) -> bool:
+    largest = max(weight.nbytes for weight in engine_config.model().parameters())
+    return largest < _TENSOR_BYTES and sum(engine_config.memory_per_core().values()) <= CORE_BYTES

@@ -23,6 +23,7 @@ _FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "max_length": (int, "N", "The most tokens that the model sees at once."),
     "buckets": (str, "T[:C],...", "Pack sizes to compile, each with its cache rows."),
     "layers_per_graph": (int, "N", "Compile this many layers to a graph."),
+    "prefix_cache": (str, "N", "Tokens to keep between calls. 0 keeps none."),
     "cache_dir": (Path, "DIR", "Where compiled graphs are kept."),
     "revision": (str, "NAME", "A branch, tag or commit on the hub."),
     "tokenizer": (str, "NAME", "A hub id or folder, if not the model's own."),
@@ -63,7 +64,7 @@ def _parameter(name: str) -> inspect.Parameter:
 
 
 def _parse(name: str, flag: Any) -> Any:
-    if name in ("tp_degree", "dp_degree") and flag.isdecimal():
+    if name in ("tp_degree", "dp_degree", "prefix_cache") and flag.isdecimal():
         return int(flag)
     if name != "buckets":
         return flag

@@ -51,16 +51,16 @@ class GrowingModel:
     def _fits(self, length: int) -> bool:
         options = {name: self._options[name] for name in _PLANNING if name in self._options}
         try:
-            blueprint = plan(self._name, hub=self._hub, max_length=length, **options)
+            engine_config = plan(self._name, hub=self._hub, max_length=length, **options)
         except InputError:  # No tp_degree fits it on the chip.
             return False
-        uses = blueprint.memory_per_core(generate=True)
+        uses = engine_config.memory_per_core()
         backend, device = choose(options.get("backend", "auto"), options.get("device"))
         if "neuron" in backend:
             return sum(uses.values()) <= CORE_BYTES
         if backend == "torch":  # Its attention never holds all the scores at once.
             del uses["working memory"]
-        copies = blueprint.layout.tp_degree * self.model.info["dp_degree"]
+        copies = engine_config.layout.tp_degree * self.model.info["dp_degree"]
         return bool(copies * sum(uses.values()) <= 0.8 * _memory_bytes(device))
 
 

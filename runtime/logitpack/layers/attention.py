@@ -1,4 +1,4 @@
-"""The projections around attention. Who sees whom is left to a `View`."""
+"""The projections around attention. The back end supplies the attention itself."""
 
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from logitpack.layers.sharding import Sharding
 
 
 class View(Protocol):
-    """What the tokens of one forward can see.
+    """The masks and the KV cache of one forward, as its layers use them.
 
     Queries are [tokens, heads, head_dim], and results [tokens, heads * head_dim].
     """
@@ -20,9 +20,9 @@ class View(Protocol):
         """The rows of `x` whose outputs are needed from layer `index`."""
 
     def attend(self, index: int, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Rotate, keep the keys and values, and attend. `query` holds the wanted rows alone."""
+        """Rotate, cache the keys and values, and attend. `query` has only the wanted rows."""
 
-    def recall(self, index: int, layer: Layer, query: Tensor) -> Tensor:
+    def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
         """Attend to the encoder's output."""
 
 
@@ -65,11 +65,12 @@ class SelfAttention(_Projections):
 
 
 class CrossAttention(_Projections):
-    def remember(self, encoded: Tensor) -> Tensor:
+    def keys_and_values(self, encoded: Tensor) -> Tensor:
+        """The rows of the KV cache for the encoder's output."""
         return join(self.key(encoded), self.value(encoded))
 
     def forward(self, x: Tensor, view: View) -> Tensor:
         outputs: Tensor = self.output(
-            view.recall(self.index, self.layer, self._heads(self.query(x)))
+            view.cross_attend(self.index, self.layer, self._heads(self.query(x)))
         )
         return outputs

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.basic import Linear, optional_norm, soft_cap, wide_matmul
-from logitpack.layers.masking import HIDDEN
+from logitpack.layers.masking import MASK_VALUE
 from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
 
 
@@ -79,7 +79,7 @@ class Head(nn.Module):
         if self.first_id is None:
             return logits
         ids = torch.arange(weight.shape[1], dtype=torch.int32, device=weight.device) + self.first_id
-        return torch.where(ids < self.vocab, logits, HIDDEN)
+        return torch.where(ids < self.vocab, logits, MASK_VALUE)
 
 
 class Summary(NamedTuple):
@@ -95,7 +95,7 @@ def summarise(logits: Tensor, top_k: int) -> Summary:
     peak, best = logits.max(-1, keepdim=True)
     below = logits - peak
     weights = torch.exp(below)
-    weighted = weights * below.clamp_min(HIDDEN)  # 0 * -inf would be NaN
+    weighted = weights * below.clamp_min(MASK_VALUE)  # 0 * -inf would be NaN
     sums = [weights.sum(-1, keepdim=True), weighted.sum(-1, keepdim=True)]
     first = Summary(torch.cat([peak, *sums], 1), peak, best.to(torch.int32))
     return with_runners_up(first, logits, top_k)
@@ -107,5 +107,5 @@ def with_runners_up(first: Summary, logits: Tensor, top_k: int) -> Summary:
     if runners_up == 0:
         return first
     ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-    rest, rest_ids = torch.where(ids == best, HIDDEN, logits).topk(runners_up)
+    rest, rest_ids = torch.where(ids == best, MASK_VALUE, logits).topk(runners_up)
     return Summary(moments, torch.cat([peak, rest], 1), torch.cat([best, rest_ids.int()], 1))

@@ -24,11 +24,11 @@ def run(name: str | None, options: dict[str, Any]) -> Iterator[Outcome]:
             has_two = backend == "xla" or (backend == "neuron" and visible_cores() > 1)
             options = buckets.SMALL_LAYOUT | {"tp_degree": 2 if has_two else 1} | options
         try:
-            blueprint = plan(name, **options)
+            engine_config = plan(name, **options)
         except Exception as error:
             yield failed("plan", error)
             return
-        layout = blueprint.layout
+        layout = engine_config.layout
         dtype = str(layout.dtype).removeprefix("torch.")
         settings = f"{dtype}, tp_degree {layout.tp_degree}, max_length {layout.max_length}"
         yield Outcome("plan", "ok", f"{backend} back end, {settings}")
@@ -37,4 +37,4 @@ def run(name: str | None, options: dict[str, Any]) -> Iterator[Outcome]:
             yield outcome
             if outcome.verdict == "FAILED":  # a model would take minutes to fail the same way
                 return
-        yield from buckets.check(name, options, blueprint)
+        yield from buckets.check(name, options, engine_config)

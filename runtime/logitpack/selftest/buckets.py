@@ -10,11 +10,14 @@ import numpy as np
 import torch
 import transformers
 
+from logitpack.arrays import NO_IDS
 from logitpack.backends.backend import Layout
-from logitpack.backends.blueprint import Blueprint
+from logitpack.backends.batch import Batch, Bucket
+from logitpack.backends.config import EngineConfig
+from logitpack.engine.request import OutputSpec, Request
+from logitpack.engine.scheduler import Scheduler
 from logitpack.loading import load
 from logitpack.model import Model
-from logitpack.scheduling.plan import Bucket, Plan
 from logitpack.selftest.outcome import Outcome, attempt, failed
 from logitpack.selftest.reference import Reference
 
@@ -39,24 +42,24 @@ def save_small_model(folder: Path) -> None:
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def check(name: str, options: dict[str, Any], blueprint: Blueprint) -> Iterator[Outcome]:
+def check(name: str, options: dict[str, Any], engine_config: EngineConfig) -> Iterator[Outcome]:
     options = {**options, "dp_degree": 1}
     try:
         model = load(name, **options)
     except Exception as error:
         yield failed("load", error)
         return
-    with model, closing(Reference(name, options, blueprint)) as reference:
+    with model, closing(Reference(name, options, engine_config)) as reference:
         yield Outcome("load", "ok", str(model.info["device"]))
         random = np.random.default_rng(0)
         ids = random.integers(model.vocab_size, size=model.max_length + 1).tolist()
-        for bucket in blueprint.layout.buckets:
+        for bucket in engine_config.layout.buckets:
             label = f"bucket {bucket.tokens}:{bucket.cache_rows}"
-            if span := positions_in(bucket, blueprint.layout):
+            if span := positions_in(bucket, engine_config.layout):
                 yield attempt(label, partial(_check_span, model, ids, span, reference))
             else:
                 yield Outcome(label, "skipped", "a lone sequence always runs in other buckets")
-        for step in blueprint.layout.steps:
+        for step in engine_config.layout.decode_buckets:
             test = partial(_check_generation, model, step.tokens, reference)
             yield attempt(f"decoding {step.tokens}", test)
 
@@ -65,16 +68,27 @@ def positions_in(bucket: Bucket, layout: Layout) -> range | None:
     """The end of a lone sequence that runs in `bucket`: if it can, after a pack that is cached."""
     found, step = None, layout.buckets[0].tokens
     for length in [*range(step, layout.max_length, step), layout.max_length]:
-        *earlier, last = Plan([np.zeros(length, np.int32)], [0], layout.buckets)
+        *earlier, last = _packs(length, layout)
         if last.bucket == bucket:
-            found = range(length - last.filled, length)
-            if earlier and last.filled == bucket.tokens:
+            found = range(length - len(last.input_ids), length)
+            if earlier and len(found) == bucket.tokens:
                 break
     return found
 
 
+def _packs(length: int, layout: Layout) -> Iterator[Batch]:
+    scheduler = Scheduler(layout, prefix_cache=0, static_shapes=True)
+    scheduler.add([Request(np.zeros(length, np.int32), NO_IDS, OutputSpec(logits=True))])
+    while length:
+        step = scheduler.schedule()
+        scheduler.finish(step)
+        length -= len(step.batches[0].input_ids)
+        yield step.batches[0]
+
+
 def _check_span(model: Model, ids: list[int], span: range, reference: Reference) -> str:
     source = ids[: span.stop if model.is_encoder_decoder else 1]
+    model.reset_prefix_cache()  # A hit would move the span to another bucket.
     pair = (source, ids[1 : span.stop + 1])
     return reference.compare([pair], model.score([pair])[0].token_logprobs[span.start :])
 

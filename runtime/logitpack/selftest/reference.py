@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from logitpack.backends.blueprint import Blueprint
+from logitpack.backends.config import EngineConfig
 from logitpack.errors import Error
 from logitpack.loading import load
 from logitpack.model import Model
@@ -26,10 +26,10 @@ Logprobs = NDArray[np.floating]
 class Reference:
     """The same checkpoint on the torch back end, loaded when first needed."""
 
-    def __init__(self, name: str, options: dict[str, Any], blueprint: Blueprint) -> None:
-        self._name, self._layout = name, blueprint.layout
+    def __init__(self, name: str, options: dict[str, Any], engine_config: EngineConfig) -> None:
+        self._name, self._layout = name, engine_config.layout
         self._options = {key: options[key] for key in ("revision", "adapter") if key in options}
-        weights = sum(weight.numel() for weight in blueprint.model().parameters())
+        weights = sum(weight.numel() for weight in engine_config.model().parameters())
         self._entries = weights * self._layout.tp_degree
         self._models: dict[torch.dtype, Model] = {}
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from logitpack.backends.device import Device
 from logitpack.backends.neuron import NeuronDevice
-from logitpack.backends.traced import TracedDevice
+from logitpack.backends.torch_neuronx import TorchNeuronxDevice
 from logitpack.backends.xla import XlaDevice
 from logitpack.errors import Error
 from logitpack.layers.sharding import all_reduce
@@ -62,7 +62,7 @@ def _open(backend: str, ranks: int, cache_dir: Path | None) -> Device:
     identity = f"selftest on {ranks}: {key_of(source=Path(__file__).read_bytes())}"
     label = f"selftest (tp_degree {ranks})"
     if backend == "torch-neuronx":
-        return TracedDevice(cache_dir, identity, label)
+        return TorchNeuronxDevice(cache_dir, identity, label)
     return (NeuronDevice if backend == "neuron" else XlaDevice)(ranks, cache_dir, identity, label)
 
 

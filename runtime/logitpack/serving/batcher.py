@@ -10,7 +10,6 @@ from typing import Any
 
 from logitpack.errors import Error
 from logitpack.model import Model
-from logitpack.running.watching import watched
 from logitpack.serving.tasks import Result, Task
 
 # A call starts once nothing has arrived for this long, or after this many such waits.
@@ -42,8 +41,7 @@ class _Call:
 
     def run(self, model: Model) -> None:
         tasks = [ticket.task for ticket in self._tickets]
-        with watched(self._end_if_stale):
-            type(tasks[0]).run(model, tasks, self._on_result)
+        type(tasks[0]).run(model, tasks, self._on_result)
 
     def _on_result(self, index: int, result: Any) -> None:
         self._loop.call_soon_threadsafe(self._deliver, self._tickets[index].future, result)

@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from logitpack.arrays import Ids
 from logitpack.results import Generation, Score, TokenScores
-from logitpack.scheduling.plan import Ids
 from logitpack.serving.bodies import Body, SamplingBody
 from logitpack.serving.limits import MAX_LOGPROBS, MAX_REPLY_LOGPROBS, Refusal
 from logitpack.serving.service import Order, Service

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 from starlette.requests import ClientDisconnect
 
+from logitpack.arrays import Ids
 from logitpack.errors import Error
 from logitpack.model import Model
-from logitpack.scheduling.plan import Ids
 from logitpack.serving import bodies
 from logitpack.serving.batcher import Batcher
 from logitpack.serving.limits import Limits, Refusal

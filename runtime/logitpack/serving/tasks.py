@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from logitpack.arrays import Ids
 from logitpack.model import Model
 from logitpack.results import Generation, Score
-from logitpack.scheduling.plan import Ids
 
 Result = TypeVar("Result")
 OnResult = Callable[[int, Any], None]  # it may raise, to end the call

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.model import Model
-from logitpack.scheduling.plan import Ids
 from logitpack.text.detokenizer import Detokenizer, detokenize
 from logitpack.text.inputs import Inputs
 from logitpack.text.offsets import token_spans

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from logitpack.scheduling.plan import Ids
+from logitpack.arrays import Ids
 from logitpack.text.chunking import Tail, common_prefix
 from logitpack.text.detokenizer import detokenize
 from logitpack.text.tokenizer import Tokenizer

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from logitpack.scheduling.plan import Ids
+from logitpack.arrays import Ids
 from logitpack.text.tokenizer import REPLACEMENT, Tokenizer
 
 _PROMPT_TOKENS = 8  # This is more than the tokens of one character.

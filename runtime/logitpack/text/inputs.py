@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from logitpack.arguments import each_request
+from logitpack.arrays import Ids
 from logitpack.errors import InputError
-from logitpack.scheduling.plan import Ids
 from logitpack.text import chat
 from logitpack.text.chunking import CHUNK_CHARS, Chunker, Tail, enough_chars
 from logitpack.text.continuations import Continuation, after_ids, decoded_tail, split

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from logitpack.arrays import Ids
 from logitpack.errors import InputError
-from logitpack.scheduling.plan import Ids
 from logitpack.text import chat
 from logitpack.text.tokenizer import Tokenizer
 

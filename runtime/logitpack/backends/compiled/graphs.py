@@ -1,18 +1,18 @@
 """The graphs of a model: which stages each holds, and the tensors that pass between them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from logitpack.backends.backend import Layout
-from logitpack.backends.compiled import stages, views
+from logitpack.backends.batch import Bucket, Phase
+from logitpack.backends.compiled import stages
 from logitpack.layers.transformer import Transformer
-from logitpack.scheduling.plan import Bucket
 from logitpack_compiler.graph import Graph, Port
 
-HEAD_ROWS = 256  # on inf2, a product with fewer rows is bound by reading the weights
-TARGETS = 4  # per row of the head: the answers of a question
-TOP_KS = (1, 20)  # the host finds more than these from whole logits
+HEAD_ROWS = 256  # On inf2, a product with fewer rows is bound by reading the weights.
+TARGETS = 4  # Each row of the head scores this many tokens, such as the answers to a question.
+TOP_KS = (1, 20)  # For a larger k, the host needs whole logits.
 
 Ports = Sequence[Port]
 
@@ -26,59 +26,62 @@ class Graphs:
         self._names = {weight: name for name, weight in model.named_parameters()}
         self._made: dict[str, Graph] = {}
         self.pack_rows = min(HEAD_ROWS, layout.widest)
-        self.step_rows = layout.steps[-1].tokens
+        self.step_rows = layout.decode_buckets[-1].tokens
 
-    def all(self, generate: bool) -> list[Graph]:
+    def all(self, decode: bool) -> list[Graph]:
         layout, split = self._layout, self._layout.layers_per_graph
-        graphs = [*self.encoder(), *self._heads(self.pack_rows)]
+        graphs = []
+        if self._model.encoder:
+            graphs += self.forward("encoder", Bucket(layout.encoder_tokens, 0), split)
+        graphs += self._heads(self.pack_rows)
         for bucket in layout.buckets:
-            graphs += self.context(bucket, split)
-            graphs += (
-                self.commit("cache", bucket.tokens),
-                self.select(bucket.tokens, self.pack_rows),
-            )
-        if generate:
+            graphs += self.forward("prefill", bucket, split)
+            graphs.append(self.select(bucket.tokens, self.pack_rows))
+        if decode:
             graphs += self._heads(self.step_rows)
-            graphs += [self.commit("pool", bucket.tokens) for bucket in layout.buckets]
-            for bucket in layout.steps:
-                graphs += *self.step(bucket), self.select(bucket.tokens, self.step_rows)
+            for bucket in layout.decode_buckets:
+                graphs += self.forward("decode", bucket, split)
+                graphs.append(self.select(bucket.tokens, self.step_rows))
         return list(dict.fromkeys(graphs))
 
-    def cache(self, name: str, span: Iterable[int] | None = None) -> list[Port]:
-        """The last row of the path cache and of the pool takes what nothing should read."""
-        layout = self._layout
-        sizes = {"cache": layout.max_length + 1, "pool": layout.pool_rows + 1}
-        return self._rows(name, sizes.get(name, layout.encoder_tokens), span)
+    def cache(self, span: Iterable[int] | None = None) -> list[Port]:
+        """Two rows follow the engine's. Padding reads zeros from one, and writes to the other."""
+        return self._rows("cache", self._layout.cache_rows + 2, span)
 
-    def context(self, bucket: Bucket, layers_per_graph: int | None) -> list[Graph]:
-        def ports(span: range) -> tuple[Ports, Ports]:
-            cached = self.cache("cache", span) if bucket.cache_rows else []
-            return [*cached, *self._memory(span)], self._rows("fresh", bucket.tokens, span)
+    def forward(self, phase: Phase, bucket: Bucket, layers_per_graph: int | None) -> list[Graph]:
+        """The graphs that one forward runs, in order. The last commits its keys and values.
 
-        return self._layers("context", views.ContextView, bucket, layers_per_graph, ports)
+        If the layers are split, the embedding is a graph of its own, so that equal ranges of layers
+        share a binary.
+        """
+        model, tokens = self._model, bucket.tokens
+        encoder = model.encoder if phase == "encoder" else None
+        stack = encoder or model.decoder
+        pack, hidden = _ints("pack", 4, tokens), self._hidden(tokens)
+        keys = [_ints("cached", 4, bucket.cache_rows)] if bucket.cache_rows else []
+        if model.encoder and not encoder:
+            keys.append(_ints("encoded", 4, self._layout.encoder_tokens))
 
-    def step(self, bucket: Bucket) -> list[Graph]:
-        def ports(span: range) -> tuple[Ports, Ports]:
-            pool = self.cache("pool", span)
-            return [_ints("pool_spans", 3, bucket.cache_rows), *pool, *self._memory(span)], pool
+        def graph(name: str, span: range, embeds: bool) -> Graph:
+            parts = [*[stages.Embed(model)] * embeds, stages.Layers(stack, span)]
+            reads = [pack, *[hidden] * (not embeds), *keys, *(self.cache(span) if keys else [])]
+            fresh = [] if encoder else self._rows("fresh", tokens, span)
+            return self._graph(name, parts, reads, [hidden, *fresh])
 
-        return self._layers("decode", views.StepView, bucket, self._layout.layers_per_graph, ports)
-
-    def encoder(self) -> list[Graph]:
-        if self._model.encoder is None:
-            return []
-        bucket, split = Bucket(self._layout.encoder_tokens, 0), self._layout.layers_per_graph
-        layers = self._layers("encoder", views.EncoderView, bucket, split, lambda _: ([], []))
-        remember = [stages.Remember(self._model, self._model.encoder)]
-        hidden = [self._hidden(bucket.tokens)]
-        return [*layers, self._graph("remember", remember, hidden, self.cache("memory"))]
-
-    def commit(self, cache: str, tokens: int) -> Graph:
-        ports = self.cache(cache)
-        inputs = [_ints("cache_rows", tokens), *self._rows("fresh", tokens), *ports]
-        return self._graph(
-            f"commit.{cache}.{tokens}", [stages.Commit(cache, self._depth)], inputs, ports
-        )
+        name, every = f"{phase}.{tokens}x{bucket.cache_rows}", range(len(stack.layers))
+        if layers_per_graph is None:
+            graphs = [graph(name, every, embeds=True)]
+        else:
+            graphs = [self._graph(f"embed.{tokens}", [stages.Embed(model)], [pack], [hidden])]
+            for first in every[::layers_per_graph]:
+                span = every[first : first + layers_per_graph]
+                graphs.append(graph(f"{name}.layers{span[0]}-{span[-1]}", span, embeds=False))
+        fresh, cache = self._rows("fresh", tokens), self.cache()
+        if encoder:
+            cross = stages.CrossKeysAndValues(model, encoder)
+            graphs.append(self._graph("cross", [cross], [hidden], fresh))
+        commit, inputs = stages.Commit(self._depth), [_ints("rows", tokens), *fresh, *cache]
+        return [*graphs, self._graph(f"commit.{tokens}", [commit], inputs, cache)]
 
     def select(self, tokens: int, rows: int) -> Graph:
         inputs, select = [self._hidden(tokens), _ints("slots", rows)], stages.Select(self._model)
@@ -107,37 +110,6 @@ class Graphs:
     def _heads(self, rows: int) -> list[Graph]:
         return [self.logits(rows), *(self.reduce(rows, top_k) for top_k in TOP_KS)]
 
-    def _layers(
-        self,
-        kind: str,
-        view: type[views.StaticView],
-        bucket: Bucket,
-        layers_per_graph: int | None,
-        ports: Callable[[range], tuple[Ports, Ports]],
-    ) -> list[Graph]:
-        """One graph; or the embedding apart, so that equal ranges of layers share a binary."""
-        stack = (self._model.encoder if kind == "encoder" else None) or self._model.decoder
-        name, every = f"{kind}.{bucket.tokens}x{bucket.cache_rows}", range(len(stack.layers))
-        pack, hidden = _ints("pack", 4, bucket.tokens), self._hidden(bucket.tokens)
-        embed = stages.Embed(self._model)
-        if layers_per_graph is None:
-            layers, (reads, writes) = (
-                stages.Layers(stack, every, view, bucket.cache_rows),
-                ports(every),
-            )
-            return [self._graph(name, [embed, layers], [pack, *reads], [hidden, *writes])]
-        graphs = [self._graph(f"embed.{bucket.tokens}", [embed], [pack], [hidden])]
-        for span in (
-            every[first : first + layers_per_graph] for first in every[::layers_per_graph]
-        ):
-            layers, (reads, writes) = (
-                stages.Layers(stack, span, view, bucket.cache_rows),
-                ports(span),
-            )
-            part = f"{name}.layers{span[0]}-{span[-1]}"
-            graphs.append(self._graph(part, [layers], [pack, hidden, *reads], [hidden, *writes]))
-        return graphs
-
     def _graph(
         self, name: str, parts: Sequence[stages.Stage], inputs: Ports, outputs: Ports
     ) -> Graph:
@@ -150,10 +122,6 @@ class Graphs:
             ranks = self._layout.tp_degree
             self._made[name] = Graph(name, module, tuple(inputs), tuple(outputs), weights, ranks)
         return self._made[name]
-
-    def _memory(self, span: range) -> list[Port]:
-        spans = _ints("memory_spans", 2, self._layout.encoder_tokens)
-        return [spans, *self.cache("memory", span)] if self._model.encoder else []
 
     def _rows(self, name: str, rows: int, span: Iterable[int] | None = None) -> list[Port]:
         shape, dtype = (rows, self._model.cache_width), self._layout.dtype

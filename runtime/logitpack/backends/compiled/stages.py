@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from logitpack.backends.compiled.views import StaticView, Table, put_rows
+from logitpack.backends.compiled.views import StaticView, Table
 from logitpack.layers.transformer import Stack, Transformer
 from logitpack.layers.vocabulary import summarise
 
@@ -36,22 +36,22 @@ class Embed(Stage):
         self.embedding = model.embedding
 
     def compute(self, table: Table) -> None:
-        table["hidden"] = self.embedding(table["pack"][0], table["pack"][1])
+        table["hidden"] = self.embedding(table["pack"][0], table["pack"][3])
 
 
 class Layers(Stage):
-    def __init__(self, stack: Stack, span: range, view: type[StaticView], cache_rows: int) -> None:
+    def __init__(self, stack: Stack, span: range) -> None:
         super().__init__()
-        self.positions, self.view, self.cache_rows = stack.positions, view, cache_rows
+        self.positions = stack.positions
         self.blocks = nn.ModuleList(stack.layers[index] for index in span)
 
     def compute(self, table: Table) -> None:
-        view = self.view(table, self.positions, self.cache_rows)
+        view = StaticView(table, self.positions)
         for block in self.blocks:
             table["hidden"] = block(table["hidden"], view)
 
 
-class Remember(Stage):
+class CrossKeysAndValues(Stage):
     """The keys and values of the encoder's output, for each decoder layer."""
 
     def __init__(self, model: Transformer, encoder: Stack) -> None:
@@ -63,18 +63,21 @@ class Remember(Stage):
     def compute(self, table: Table) -> None:
         encoded = self.final(table["hidden"])
         for index, cross in enumerate(self.crosses):
-            table[f"memory.{index}"] = cross.remember(encoded)
+            table[f"fresh.{index}"] = cross.keys_and_values(encoded)
 
 
 class Commit(Stage):
-    def __init__(self, cache: str, depth: int) -> None:
+    """Writes a forward's keys and values to their rows of the KV cache, in place."""
+
+    def __init__(self, depth: int) -> None:
         super().__init__()
-        self.cache, self.depth = cache, depth
+        self.depth = depth
 
     def compute(self, table: Table) -> None:
+        rows = table["rows"].long()
         for index in range(self.depth):
-            name = f"{self.cache}.{index}"
-            table[name] = put_rows(table[name], table["cache_rows"], table[f"fresh.{index}"])
+            name = f"cache.{index}"
+            table[name] = table[name].index_copy(0, rows, table[f"fresh.{index}"])
 
 
 class Select(Stage):
@@ -96,7 +99,7 @@ class Project(Stage):
 
 
 class Reduce(Stage):
-    """`targets` count from the start of a share: the host knows which rank's answer to take."""
+    """`targets` count from the start of a shard. The host knows which rank's answer to take."""
 
     def __init__(self, top_k: int) -> None:
         super().__init__()

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from logitpack.arrays import Ids
 from logitpack.layers.architecture import Layer
 from logitpack.layers.attention import join
-from logitpack.layers.masking import HIDDEN, Sight, attend
+from logitpack.layers.masking import MASK_VALUE, AttentionMask, attend
 from logitpack.layers.positions import Positions, rotate
-from logitpack.scheduling.plan import Ids
 
 _BLOCK = {"cpu": 128, "cuda": 1024}
 
@@ -30,15 +30,15 @@ class BlockedAttention:
 
     def __init__(self, visibility: Visibility, device: torch.device) -> None:
         self._visibility, self._device = visibility, device
-        self._blocks: dict[int | None, list[tuple[slice, Tensor, Sight]]] = {}  # by window
+        self._blocks: dict[int | None, list[tuple[slice, Tensor, AttentionMask]]] = {}  # by window
 
     def __call__(self, query: Tensor, angles: Tensor | None, store: Tensor, layer: Layer) -> Tensor:
         query = query if angles is None else rotate(query, angles)
         if layer.window not in self._blocks:
             self._blocks[layer.window] = self._cut(layer.window)
         outputs = query.new_empty(len(query), query.shape[1] * query.shape[2])
-        for queries, rows, sight in self._blocks[layer.window]:
-            outputs[queries] = _attend(query[queries], store.index_select(0, rows), sight, layer)
+        for queries, rows, mask in self._blocks[layer.window]:
+            outputs[queries] = _attend(query[queries], store.index_select(0, rows), mask, layer)
         return outputs
 
     @staticmethod
@@ -49,7 +49,7 @@ class BlockedAttention:
             0, rows.long(), join(key if angles is None else rotate(key, angles), value)
         )
 
-    def _cut(self, window: int | None) -> list[tuple[slice, Tensor, Sight]]:
+    def _cut(self, window: int | None) -> list[tuple[slice, Tensor, AttentionMask]]:
         queries, keys = self._visibility.queries, self._visibility.keys
         size, blocks = _BLOCK[self._device.type], []
         for block in (slice(start, start + size) for start in range(0, queries.shape[1], size)):
@@ -63,19 +63,21 @@ class BlockedAttention:
             visible = visible if window is None else visible & (distances < window)
             tables = self._visibility.positions
             bias = None if tables is None else tables.bias(distances)
-            blocks.append((block, rows, Sight(visible, None, bias)))
+            blocks.append((block, rows, AttentionMask(visible, None, bias)))
         return blocks
 
     def _tensor(self, array: Ids) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
 
 
-def _attend(query: Tensor, rows: Tensor, sight: Sight, layer: Layer) -> Tensor:
-    if layer.cap is not None or (sight.bias is not None and query.dtype != torch.float32):
-        return attend(query, [(rows, sight)], layer)  # the fused kernel cannot, or would round
+def _attend(query: Tensor, rows: Tensor, mask: AttentionMask, layer: Layer) -> Tensor:
+    if layer.cap is not None or (mask.bias is not None and query.dtype != torch.float32):
+        return attend(query, [(rows, mask)], layer)  # the fused kernel cannot, or would round
     key, value = rows.view(1, len(rows), 2, -1, query.shape[2]).permute(2, 0, 3, 1, 4)
-    mask = sight.visible if sight.bias is None else sight.bias.where(sight.visible, HIDDEN)[None]
+    attn_mask = (
+        mask.visible if mask.bias is None else mask.bias.where(mask.visible, MASK_VALUE)[None]
+    )
     mixed = functional.scaled_dot_product_attention(
-        query.transpose(0, 1)[None], key, value, mask, scale=layer.scale, enable_gqa=True
+        query.transpose(0, 1)[None], key, value, attn_mask, scale=layer.scale, enable_gqa=True
     )
     return mixed[0].transpose(0, 1).flatten(1)

@@ -1,184 +1,118 @@
-"""Runs packs through the model's modules on a CPU or GPU."""
+"""Runs batches through the model's modules on a CPU or GPU.
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+No weight requires a gradient, so nothing here needs `torch.no_grad`, which Ctrl-C could leave on.
+"""
+
+import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from logitpack.backends.backend import Layout
+from logitpack.arrays import NO_IDS, Floats, Ids
+from logitpack.backends.backend import Layout, ShardSummaries
+from logitpack.backends.batch import Batch
 from logitpack.backends.eager.operations import Operations
 from logitpack.backends.eager.view import EagerView
-from logitpack.backends.reduction import Reduction, combine
-from logitpack.layers.transformer import Stack
-from logitpack.scheduling.batches import Sources
-from logitpack.scheduling.plan import Ids, Pack
-from logitpack.scheduling.pool import Step
-
-
-@contextmanager
-def _inference() -> Iterator[None]:
-    """A caller's autocast would change the precision that was asked for."""
-    with torch.inference_mode(), ExitStack() as stack:
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            stack.enter_context(torch.autocast(device, enabled=False))
-        yield
 
 
 class EagerBackend:
-    """Reads only cache rows that the current call wrote, so nothing needs clearing."""
-
-    compilations = 0
+    compilations, static_shapes, max_top_k = 0, False, sys.maxsize
 
     def __init__(self, operations: Operations, layout: Layout) -> None:
-        self._operations, self._model, self._layout = operations, operations.model, layout
+        self._operations, self._model = operations, operations.model
         self._device = device = operations.device
-        self.uses_host = device.type == "cpu"
         self.description = (
-            f"CPU, {operations.name}" if self.uses_host else torch.cuda.get_device_name(device)
+            f"CPU, {operations.name}"
+            if device.type == "cpu"
+            else torch.cuda.get_device_name(device)
         )
-        # [layers, rows, width]: the path cache, and after it the rows of the current pack.
-        self._cache = self._allocate(layout.max_length + layout.widest)
-        self._pool = self._allocate(0)
-        self._memory: list[Tensor] = []
-        self._taps: dict[int | None, Tensor] = {}
+        # A row is read only after it has been written, so the KV cache needs no clearing.
+        shape = len(self._model.decoder.layers), layout.cache_rows, self._model.cache_width
+        self._cache = list(torch.empty(shape, dtype=layout.dtype, device=device))
+        # The wanted slots of the last forward, and their hidden states by layer.
+        self._wanted, self._states = NO_IDS, dict[int | None, Tensor]()
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, whole in weights:
-            self._operations.install(name, whole.to(self._model.weights[name].dtype))
+            self._operations.install(name, whole.detach().to(self._model.weights[name].dtype))
 
-    def prepare(self, generate: bool) -> None:
-        if generate and not self._pool.numel():
-            self._pool = self._allocate(self._layout.pool_rows)
-
-    @_inference()
-    def encode(self, sources: Sources) -> int:
-        stack = self._model.encoder
-        assert stack is not None
-        ids, positions, first, end = sources.vectors
-        rows = np.arange(len(ids), dtype=np.int32)
-        stores = [self._cache.new_empty(len(ids), self._model.cache_width)] * len(stack.layers)
-        keys = np.stack([rows, first, end, positions])
-        view = EagerView(self._operations, stack, np.stack([positions, rows]), keys, stores)
-        self._run(stack, view, ids, positions)
-        crosses = (block.cross for block in self._model.decoder.layers)
-        self._memory = [cross.remember(self._taps[None]) for cross in crosses if cross]
-        return len(ids)
-
-    @_inference()
-    def forward(self, pack: Pack, taps: tuple[int, ...] = ()) -> int:
-        filled, fresh = slice(pack.filled), self._layout.max_length
-        positions, ends, starts = (
-            pack.cache_ids[filled],
-            pack.end_ids[filled],
-            pack.start_ids[filled],
-        )
-        slots, cached = np.arange(pack.filled, dtype=np.int32), np.arange(starts[0], dtype=np.int32)
-        cached_ends = (-starts).searchsorted(-cached).astype(np.int32)  # `starts` never rises
-        keys = np.hstack(
-            [[cached, 0 * cached, cached_ends, cached], [fresh + slots, slots, ends, positions]]
-        )
-        stack, tokens = self._model.decoder, np.stack([positions, fresh + slots])
-        view = EagerView(
-            self._operations,
-            stack,
-            tokens,
-            keys,
-            list(self._cache),
-            pack.wanted,
-            self._memory,
-            pack.memory_spans,
-        )
-        self._run(stack, view, pack.input_ids[filled], positions, taps, pack.wanted)
-        going_on = slots[ends > pack.bucket.tokens]
-        self._cache[:, self._tensor(positions[going_on])] = self._cache[
-            :, self._tensor(fresh + going_on)
-        ]
-        return pack.filled
-
-    @_inference()
-    def keep(self, pool_rows: Ids) -> None:
-        fresh = self._cache.narrow(1, self._layout.max_length, len(pool_rows))
-        self._pool.index_copy_(1, self._tensor(pool_rows).long(), fresh)
-
-    @_inference()
-    def step(self, step: Step) -> int:
-        stack, (ids, positions, _) = self._model.decoder, step.vectors
-        rows = np.flatnonzero(step.spans[1]).astype(np.int32)
-        keys = np.vstack([rows, step.spans[:, rows]])
-        view = EagerView(
-            self._operations,
-            stack,
-            step.vectors[1:],
-            keys,
-            list(self._pool),
-            None,
-            self._memory,
-            step.memory_spans,
-        )
-        self._run(stack, view, ids, positions)
-        return len(ids)
-
-    def hidden(self, tap: int | None) -> Tensor:
-        return self._taps[tap].cpu()
-
-    @_inference()
-    def logits(self) -> Tensor:
-        logits: Tensor = self._model.head(self._taps[None])
-        return logits.cpu()
-
-    @_inference()
-    def reduce(self, rows: Ids, targets: Ids, top_k: int) -> Reduction:
-        parts, start = [], 0
-        hidden, height = self._taps[None], self._operations.tile[0]
-        for chunk in hidden.tensor_split(-(-len(hidden) // height)):
-            own = slice(*rows.searchsorted([start, start + len(chunk)]))
-            parts.append(self._reduce(chunk, rows[own] - start, targets[own], top_k))
-            start += len(chunk)
-        return Reduction.join(parts)
-
-    def clear(self) -> None:
+    def prepare(self, decode: bool) -> None:
         pass
 
+    def forward(self, batch: Batch) -> None:
+        model, self._wanted, self._states = self._model, batch.wanted, {}
+        stack, cache = model.decoder, self._cache
+        if batch.phase == "encoder" and model.encoder:
+            # An encoder's own keys and values are needed only within each layer.
+            stack, slots = model.encoder, np.arange(len(batch.input_ids), dtype=np.int32)
+            cache = [cache[0].new_empty(len(slots), model.cache_width)] * len(stack.layers)
+            rows, batch = batch.own.rows, replace(batch, own=batch.own._replace(rows=slots))
+        with self._without_autocast():
+            view = EagerView(self._operations, stack.positions, batch, cache)
+            hidden = model.embedding(*map(self._tensor, (batch.input_ids, batch.own.cache_ids)))
+            for index, block in enumerate(stack.layers):
+                if index in batch.hidden_layers:
+                    self._states[index] = hidden[self._tensor(batch.wanted)]
+                hidden = block(hidden, view)
+            self._states[None] = last = stack.final(hidden)
+            if stack is model.encoder:
+                for block, layer_cache in zip(model.decoder.layers, self._cache, strict=True):
+                    assert block.cross
+                    layer_cache[self._tensor(rows)] = block.cross.keys_and_values(last)
+
+    def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
+        return self._select(slots, layer).cpu().numpy()
+
+    def logits(self, slots: Ids) -> Floats:
+        with self._without_autocast():
+            logits: Tensor = self._model.head(self._select(slots))
+        return logits.cpu().numpy()
+
+    def summarise(self, slots: Ids, top_k: int, rows: Ids, targets: Ids) -> ShardSummaries:
+        """The logits are made a tile at a time, and never held whole."""
+        height, width = self._operations.tile
+        width *= max(height // len(slots), 1)  # Few rows can take more columns at a time.
+        parts, start = [], 0
+        with self._without_autocast():
+            for hidden in self._select(slots).tensor_split(-(-len(slots) // height)):
+                own = slice(*rows.searchsorted([start, start + len(hidden)]))
+                parts.append(self._tiles(hidden, width, top_k, rows[own] - start, targets[own]))
+                start += len(hidden)
+        return ShardSummaries.concatenate(parts)
+
     def close(self) -> None:
-        self._taps, self._memory = {}, []
-        self._cache = self._pool = self._allocate(0)
+        self._states, self._cache = {}, []
         del self._operations, self._model
 
-    def _run(
-        self,
-        stack: Stack,
-        view: EagerView,
-        ids: Ids,
-        positions: Ids,
-        taps: tuple[int, ...] = (),
-        wanted: Ids | None = None,
-    ) -> None:
-        hidden = self._model.embedding(self._tensor(ids), self._tensor(positions))
-        self._taps = {}
-        for index, block in enumerate(stack.layers):
-            if index in taps and wanted is not None:
-                self._taps[index] = hidden[self._tensor(wanted)]
-            hidden = block(hidden, view)
-        self._taps[None] = stack.final(hidden)
-
-    def _reduce(self, hidden: Tensor, rows: Ids, targets: Ids, top_k: int) -> Reduction:
-        height, width = self._operations.tile
-        width *= height // len(hidden)  # few rows can take more columns at a time
-        shares, target_logits = [], np.empty(len(targets), np.float32)
+    def _tiles(
+        self, hidden: Tensor, width: int, top_k: int, rows: Ids, targets: Ids
+    ) -> ShardSummaries:
+        shards, target_logits = [], np.empty(len(targets), np.float32)
         tiles, columns = np.divmod(targets, width)
         for tile, first in enumerate(range(0, self._model.architecture.vocab, width)):
             logits = self._model.head(hidden, slice(first, first + width))
-            shares.append(self._operations.summarise(logits, top_k))
+            shards.append(self._operations.summarise(logits, top_k))
             if len(here := np.flatnonzero(tiles == tile)):
                 found = logits[self._tensor(rows[here]), self._tensor(columns[here])]
                 target_logits[here] = found.cpu().numpy()
-        return combine(shares, width, target_logits, top_k)
+        return ShardSummaries.of(shards, width, target_logits)
 
-    def _allocate(self, rows: int) -> Tensor:
-        shape = len(self._model.decoder.layers), rows, self._model.cache_width
-        return torch.empty(shape, dtype=self._layout.dtype, device=self._device)
+    def _select(self, slots: Ids, layer: int | None = None) -> Tensor:
+        states = self._states[layer]
+        if len(slots) == len(states):
+            return states
+        return states[self._tensor(self._wanted.searchsorted(slots))]
 
-    def _tensor(self, array: Ids) -> Tensor:
+    def _without_autocast(self) -> AbstractContextManager[Any]:
+        """A caller's autocast would change the precision that was asked for."""
+        kind = self._device.type
+        is_on = torch.is_autocast_enabled(kind)
+        return torch.autocast(kind, enabled=False) if is_on else nullcontext()
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)

@@ -6,8 +6,7 @@ from typing import Protocol, cast
 
 import torch
 
-from logitpack.backends.reduction import Floats
-from logitpack.scheduling.plan import Ids
+from logitpack.arrays import Floats, Ids
 
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu", "silu")  # in the order that C numbers them
 

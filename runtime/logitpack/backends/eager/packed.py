@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from logitpack.arrays import Floats
 from logitpack.backends.eager.kernels import ACTIVATIONS, Kernels
-from logitpack.backends.reduction import Floats
 from logitpack.layers.architecture import Activation
 from logitpack.layers.basic import FeedForward, Linear, Norm, soft_cap
 from logitpack.layers.vocabulary import Head

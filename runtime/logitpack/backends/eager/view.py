@@ -1,55 +1,48 @@
-"""What the tokens of one forward see, when shapes are free to vary."""
-
-from collections.abc import Sequence
+"""The attention of one forward on the `torch` back end, whose shapes are free to vary."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from logitpack.backends.batch import Batch, Keys
 from logitpack.backends.eager.attention import Visibility
 from logitpack.backends.eager.operations import Operations
 from logitpack.layers.architecture import Layer
-from logitpack.layers.transformer import Stack
-from logitpack.scheduling.plan import Ids
+from logitpack.layers.positions import Positions
 
 
 class EagerView:
-    """Layer i keeps its keys and values in `stores[i]`. The last computes only `wanted` slots."""
+    """Layer i has its keys and values in `cache[i]`. The last computes only the wanted slots."""
 
     def __init__(
-        self,
-        operations: Operations,
-        stack: Stack,
-        tokens: Ids,  # [2, slots]: position, and row in the store
-        keys: Ids,  # as in `Visibility`
-        stores: Sequence[Tensor],
-        wanted: Ids | None = None,
-        memory: Sequence[Tensor] = (),
-        memory_spans: Ids | None = None,
+        self, operations: Operations, tables: Positions, batch: Batch, cache: list[Tensor]
     ) -> None:
-        self._stores, self._memory = stores, memory
-        positions, self._rows = torch.from_numpy(tokens).to(operations.device)
-        self._angles = stack.positions.angles_at(positions)
-        queries = np.stack([np.arange(tokens.shape[1], dtype=np.int32), tokens[0]])
-        asking = [queries] if wanted is None else [queries, queries[:, wanted]]
-        self._last = None if wanted is None else len(stack.layers) - 1
-        self._wanted = torch.from_numpy(asking[-1][0].copy()).to(operations.device)
-        self._own = [operations.attention(Visibility(q, keys, stack.positions)) for q in asking]
-        if memory_spans is not None:
-            rows = np.arange(memory_spans.shape[1], dtype=np.int32)
-            encoded = np.stack([rows, *memory_spans, rows])
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(operations.device)
+
+        self._cache, self._rows = cache, tensor(batch.own.rows)
+        self._angles = tables.angles_at(tensor(batch.own.cache_ids))
+        self._wanted = tensor(batch.wanted)
+        queries = np.stack([np.arange(len(batch.input_ids), dtype=np.int32), batch.own.cache_ids])
+        is_pruned = batch.phase == "prefill"
+        self._last = len(cache) - 1 if is_pruned else None
+        # These lists hold the attention for all slots, and then that for the wanted ones.
+        asking = [queries, queries[:, batch.wanted]] if is_pruned else [queries]
+        keys = np.stack(Keys.concatenate([batch.cached, batch.own]))
+        self._self = [operations.attention(Visibility(each, keys, tables)) for each in asking]
+        if len(batch.encoded.rows):
+            encoded = np.stack(batch.encoded)
             self._cross = [operations.attention(Visibility(q, encoded, None)) for q in asking]
 
     def wanted(self, index: int, x: Tensor) -> Tensor:
         return x.index_select(0, self._wanted) if index == self._last else x
 
     def attend(self, index: int, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        attention, store = self._own[index == self._last], self._stores[index]
+        attention, cache = self._self[index == self._last], self._cache[index]
         angles = self._angles[layer.rotary] if layer.rotary else None
-        attention.store(key, value, angles, store, self._rows)
-        return attention(
-            query, None if angles is None else self.wanted(index, angles), store, layer
-        )
+        attention.store(key, value, angles, cache, self._rows)
+        query_angles = None if angles is None else self.wanted(index, angles)
+        return attention(query, query_angles, cache, layer)
 
-    def recall(self, index: int, layer: Layer, query: Tensor) -> Tensor:
-        return self._cross[index == self._last](query, None, self._memory[index], layer)
+    def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
+        return self._cross[index == self._last](query, None, self._cache[index], layer)

@@ -43,17 +43,19 @@ def compile_model(
     from logitpack_compiler.builder import Builder
     from logitpack_compiler.lowering import lower
 
-    blueprint = plan(model, backend="neuron" if target is Target.inf2 else "xla", **load_options)
-    label, graphs = replace(blueprint, name=model).label, blueprint.graphs(generate)
+    engine_config = plan(
+        model, backend="neuron" if target is Target.inf2 else "xla", **load_options
+    )
+    label, graphs = replace(engine_config, name=model).label, engine_config.graphs(generate)
     typer.echo(f"{label} for {target}\n")
-    _print_plan(graphs, blueprint.memory_per_core(generate))
+    _print_plan(graphs, engine_config.memory_per_core())
 
     try:
         if emit_hlo and target is Target.inf2:
             _emit(map(lower, graphs), emit_hlo)
             return
         cache_dir = load_options.get("cache_dir")
-        builder = Builder(target.value, cache_dir, blueprint.identity, label, must_store=True)
+        builder = Builder(target.value, cache_dir, engine_config.identity, label, must_store=True)
         programs = builder.build(graphs)
     except CompileError as error:
         raise Error(str(error)) from error

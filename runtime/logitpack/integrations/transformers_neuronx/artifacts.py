@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from logitpack.backends.blueprint import Blueprint
+from logitpack.backends.config import EngineConfig
 from logitpack.errors import Error, InputError
 from logitpack.integrations._adapting import lacking
 from logitpack.loading import Name
@@ -25,41 +25,46 @@ _DEFAULTED = ("tp_degree", "buckets", "layers_per_graph")
 _REMEDY = "call to_neuron without load, then save"
 
 
-def build(blueprint: Blueprint, cache_dir: Name | None, must_store: bool = False) -> None:
+def build(engine_config: EngineConfig, cache_dir: Name | None, must_store: bool = False) -> None:
     """Put all the model's graphs in a cache. It takes no device and no weights."""
-    if blueprint.backend == "torch":
+    if engine_config.backend == "torch":
         return
-    if blueprint.backend not in _TARGETS:
-        raise lacking(f"save or cpu_compile on {blueprint.backend}", "pass cache_dir= instead")
+    if engine_config.backend not in _TARGETS:
+        raise lacking(f"save or cpu_compile on {engine_config.backend}", "pass cache_dir= instead")
     with _as_our_errors():
-        target, identity = _TARGETS[blueprint.backend], blueprint.identity
-        Builder(target, cache_dir, identity, must_store=must_store).build(blueprint.graphs(True))
+        target, identity = _TARGETS[engine_config.backend], engine_config.identity
+        Builder(target, cache_dir, identity, must_store=must_store).build(
+            engine_config.graphs(True)
+        )
 
 
-def save(blueprint: Blueprint, cache_dir: Name | None, directory: Name) -> None:
+def save(engine_config: EngineConfig, cache_dir: Name | None, directory: Name) -> None:
     folder = Path(directory).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        build(blueprint, cache_dir)
-        source, wanted = Store(cache_dir), (blueprint.identity, _TARGETS.get(blueprint.backend))
+        build(engine_config, cache_dir)
+        source, wanted = (
+            Store(cache_dir),
+            (engine_config.identity, _TARGETS.get(engine_config.backend)),
+        )
         own = [each for each in Manifest.read_all(source) if (each.identity, each.target) == wanted]
         with _as_our_errors():
             _copy(own, source, Store(folder, strict=True))
-        build(blueprint, folder, must_store=True)  # in case the cache could not keep some
-        (folder / RECORD).write_text(json.dumps(_record(blueprint), indent=2) + "\n")
+        build(engine_config, folder, must_store=True)  # in case the cache could not keep some
+        (folder / RECORD).write_text(json.dumps(_record(engine_config), indent=2) + "\n")
     except OSError as error:
         raise InputError(f"cannot save to {folder} ({error.strerror}); name a folder") from error
 
 
 def options_for(
-    directory: Name, options: dict[str, Any], plan: Callable[[dict[str, Any]], Blueprint]
+    directory: Name, options: dict[str, Any], plan: Callable[[dict[str, Any]], EngineConfig]
 ) -> dict[str, Any]:
     """The options to add so that a model uses the folder, whichever release saved it.
 
     Refuses a folder that was saved for another model, or with other settings than `options`.
     """
-    saved, blueprint = _read_record(directory), plan(options)
-    if blueprint.backend == "torch":  # It compiles nothing.
+    saved, engine_config = _read_record(directory), plan(options)
+    if engine_config.backend == "torch":  # It compiles nothing.
         return {}
 
     def require(key: str, stored: Any, wanted: Any) -> None:
@@ -68,16 +73,16 @@ def options_for(
             raise InputError(f"{directory} was saved {cause}; match that, or {_REMEDY}")
 
     for key in ("backend", "dtype", "max_length"):
-        require(key, saved.get(key), _record(blueprint)[key])
-    _check_model(blueprint, directory, saved.get("identity"))
+        require(key, saved.get(key), _record(engine_config)[key])
+    _check_model(engine_config, directory, saved.get("identity"))
     # The saved settings are planned again, as this release may round or complete them differently.
     settings = {key: saved.get(key) for key in _DEFAULTED}
     adopted = {key: settings[key] for key in settings if options.get(key) in (None, "auto")}
-    blueprint = plan(options | adopted)
-    stored, wanted = _record(plan(options | settings)), _record(blueprint)
+    engine_config = plan(options | adopted)
+    stored, wanted = _record(plan(options | settings)), _record(engine_config)
     for key in _DEFAULTED:
         require(key, stored[key], wanted[key])
-    return adopted | {"cache_dir": _cache_for(blueprint, directory, options.get("cache_dir"))}
+    return adopted | {"cache_dir": _cache_for(engine_config, directory, options.get("cache_dir"))}
 
 
 def _read_record(directory: Name) -> dict[str, Any]:
@@ -97,13 +102,13 @@ def _read_record(directory: Name) -> dict[str, Any]:
     return saved
 
 
-def _check_model(blueprint: Blueprint, directory: Name, digest: Any) -> None:
+def _check_model(engine_config: EngineConfig, directory: Name, digest: Any) -> None:
     """The model is described in the folder's manifests, and the record's digest says in which.
 
     If that manifest is lost, any other will do. With none left the binaries are still safe to
     use, because they are found by their HLO.
     """
-    store, current = Store(Path(directory)), blueprint.identity
+    store, current = Store(Path(directory)), engine_config.identity
     if digest == key_of(identity=current):
         return
     if not upkeep.binaries(store):
@@ -124,31 +129,31 @@ def _check_model(blueprint: Blueprint, directory: Name, digest: Any) -> None:
         )
 
 
-def _cache_for(blueprint: Blueprint, directory: Name, cache_dir: Name | None) -> Name | None:
+def _cache_for(engine_config: EngineConfig, directory: Name, cache_dir: Name | None) -> Name | None:
     """The folder itself, unless graphs may have to be rebuilt and it could not keep them.
 
     In that case its contents are copied to the ordinary cache, so that they are rebuilt only once.
     """
     folder, cache = Store(Path(directory)), Store(cache_dir)
     manifests = list(Manifest.read_all(folder))
-    is_current = blueprint.identity in {manifest.identity for manifest in manifests}
+    is_current = engine_config.identity in {manifest.identity for manifest in manifests}
     if is_current or folder.write_error() is None or cache.write_error() is not None:
         return folder.root
     _copy(manifests, folder, cache)
     return cache_dir
 
 
-def _record(blueprint: Blueprint) -> dict[str, Any]:
-    layout = blueprint.layout
+def _record(engine_config: EngineConfig) -> dict[str, Any]:
+    layout = engine_config.layout
     return {
         "format": FORMAT,
-        "backend": blueprint.backend,
+        "backend": engine_config.backend,
         "dtype": str(layout.dtype).removeprefix("torch."),
         "tp_degree": layout.tp_degree,
         "max_length": layout.max_length,
         "buckets": [list(bucket) for bucket in layout.buckets],
         "layers_per_graph": layout.layers_per_graph,
-        "identity": key_of(identity=blueprint.identity),
+        "identity": key_of(identity=engine_config.identity),
     }
 
 

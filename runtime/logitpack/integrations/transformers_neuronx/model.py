@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from logitpack.backends.blueprint import Blueprint
+from logitpack.backends.config import EngineConfig
 from logitpack.checkpoints.location import Hub, Location
 from logitpack.errors import Error, InputError
 from logitpack.families import describe
@@ -116,7 +116,7 @@ class NeuronModelBase(torch.nn.Module):
     def enable_speculative_decoder(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise lacking("enable_speculative_decoder")
 
-    def _plan(self, options: dict[str, Any]) -> Blueprint:
+    def _plan(self, options: dict[str, Any]) -> EngineConfig:
         options = placed(options)
         shaping = {k: value for k, value in options.items() if k not in ("pretrained", "tokenizer")}
         return plan(self._name, hub=self._hub, **shaping)

@@ -11,8 +11,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 from pydantic_core import to_json
 
+from logitpack.arrays import Ids
 from logitpack.results import Generation, Score
-from logitpack.scheduling.plan import Ids
 from logitpack.serving.bodies import Body, Prompts, SamplingBody
 from logitpack.serving.limits import Refusal
 from logitpack.serving.service import Service, Serving

@@ -1,0 +1,83 @@
+"""What the methods of one model have in common."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from logitpack.arguments import flag, integer
+from logitpack.arrays import NO_IDS, Ids
+from logitpack.engine.client import EngineClient
+from logitpack.engine.request import OutputSpec, Request, TokenOutputs
+from logitpack.engine.sampler import SamplingParams
+from logitpack.errors import InputError
+from logitpack.layers.architecture import Architecture
+from logitpack.text.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class Frontend:
+    client: EngineClient
+    inputs: Inputs
+    architecture: Architecture
+    max_length: int
+    decoder_start: int | None  # The decoder's first token, if the model has an encoder.
+    eos_ids: frozenset[int]
+
+    def request(
+        self,
+        context: Ids,
+        spec: OutputSpec,
+        continuation: Ids = NO_IDS,
+        sampling: SamplingParams | None = None,
+    ) -> Request:
+        """A request to score or to generate. A model with an encoder reads its context there."""
+        if self.decoder_start is None:
+            return Request(context, continuation, spec, sampling=sampling)
+        return Request(self._start, continuation, spec, sampling=sampling, encoder_ids=context)
+
+    def warn_of_truncation(self, count: int, total: int) -> None:
+        if count:
+            warnings.warn(
+                f"{count} of {total} requests were too long for max_length={self.max_length}, and "
+                "lost the start of their context",
+                stacklevel=4,
+            )
+
+    @cached_property
+    def _start(self) -> Ids:
+        return np.array([self.decoder_start], np.int32)
+
+
+@dataclass(frozen=True)
+class LogprobOptions:
+    """The optional per-token fields that a call asks for."""
+
+    top_logprobs: int = 0
+    entropy: bool = False
+    logits: bool = False
+
+    @classmethod
+    def checked(
+        cls, vocab: int, top_logprobs: Any, entropy: Any, logits: Any = False
+    ) -> "LogprobOptions":
+        count = 0 if top_logprobs is None else integer("top_logprobs", top_logprobs, 0, vocab)
+        return cls(count, flag("entropy", entropy), flag("return_logits", logits))
+
+    @cached_property
+    def spec(self) -> OutputSpec:
+        """The first choice is always needed, for `is_greedy` or for greedy decoding."""
+        return OutputSpec(max(self.top_logprobs, 1), self.entropy, self.logits)
+
+    def fields(self, values: TokenOutputs) -> dict[str, Any]:
+        fields = {"token_logprobs": values.logprobs, "token_entropies": values.entropies}
+        if self.top_logprobs:
+            fields |= {"top_ids": values.top_ids, "top_logprobs": values.top_logprobs}
+        return fields
+
+
+def check_callback(on_result: Any) -> None:
+    if on_result is not None and not callable(on_result):
+        raise InputError(f"on_result must be a function of (index, result), not {on_result!r:.60}")

@@ -1,0 +1,159 @@
+"""`logits` and `hidden_states`: a row of numbers for each position."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitpack.api.frontend import Frontend
+from logitpack.arguments import each_request, integer, listed, one_of
+from logitpack.arrays import NO_IDS, Ids
+from logitpack.engine.call import Call
+from logitpack.engine.request import OutputSpec, Request
+from logitpack.errors import InputError
+
+Rows = Tensor | list[Tensor]
+
+
+@dataclass(frozen=True)
+class _Sequences:
+    ids: list[Ids]  # without padding; empty only for a row that is all padding
+    offsets: list[int]  # where each starts in its row
+    length: int | None  # of the rows, if they came as one tensor
+
+
+@dataclass(frozen=True)
+class ForwardArguments:
+    """The arguments that say what is fed, and which positions are wanted."""
+
+    inputs: Any
+    attention_mask: Any
+    positions: Any
+    decoder_input_ids: Any
+
+
+def logits(frontend: Frontend, asked: ForwardArguments) -> Rows:
+    return _read(frontend, asked, OutputSpec(logits=True), (frontend.architecture.vocab,))
+
+
+def hidden_states(frontend: Frontend, asked: ForwardArguments, layers: Any) -> Rows:
+    architecture = frontend.architecture
+    depth = len(architecture.layers)
+    given = [-1] if layers is None else listed("layers", layers)
+    numbers = [integer("a layer", layer, -depth - 1, depth) % (depth + 1) for layer in given]
+    widths = {
+        architecture.output_width if layer == depth else architecture.width for layer in numbers
+    }
+    if len(widths) != 1:
+        raise InputError(
+            "layers must list at least one layer"
+            if not widths
+            else "this model's last hidden state is narrower than the others; ask for it alone"
+        )
+    spec = OutputSpec(hidden_layers=tuple(None if each == depth else each for each in numbers))
+    rows = _read(frontend, asked, spec, (len(numbers), *widths))
+
+    def arranged(states: Tensor) -> Tensor:  # [..., length, layers, width] as read
+        if layers is None:
+            return states.squeeze(-2)
+        return states if asked.positions == "last" else states.transpose(-3, -2).contiguous()
+
+    return arranged(rows) if isinstance(rows, Tensor) else list(map(arranged, rows))
+
+
+def _read(
+    frontend: Frontend, asked: ForwardArguments, spec: OutputSpec, shape: tuple[int, ...]
+) -> Rows:
+    last = one_of("positions", asked.positions, ["all", "last"]) == "last"
+    fed = given = _sequences(frontend, "inputs", asked.inputs, asked.attention_mask)
+    if (asked.decoder_input_ids is None) != (frontend.decoder_start is None):
+        raise InputError(
+            "decoder_input_ids is for models with an encoder; leave it out"
+            if frontend.decoder_start is None
+            else f"this model needs decoder_input_ids that start with id {frontend.decoder_start}"
+        )
+    if asked.decoder_input_ids is not None:
+        fed = _sequences(frontend, "decoder_input_ids", asked.decoder_input_ids, None, text=False)
+        if len(fed.ids) != len(given.ids):
+            raise InputError(
+                f"there are {len(given.ids)} inputs but {len(fed.ids)} decoder_input_ids"
+            )
+
+    present = [index for index, ids in enumerate(given.ids) if len(ids)]
+    requests = [
+        Request(fed.ids[i], NO_IDS, spec, not last, None, None if fed is given else given.ids[i])
+        for i in present
+    ]
+    rows: dict[int, Tensor] = {}
+    batch = None
+    if fed.length is not None:  # NumPy's zeros cost nothing until they are written.
+        batch = torch.from_numpy(
+            np.zeros((len(fed.ids), 1 if last else fed.length, *shape), np.float32)
+        )
+    with Call(frontend.client, requests) as call:
+        for output in call.outputs(present.__getitem__):
+            values = output.values.logits if spec.logits else output.values.hidden_states
+            index, found = present[output.request], torch.from_numpy(values)
+            if batch is None:
+                rows[index] = found[0] if last else found
+            else:
+                batch[index].narrow(0, 0 if last else fed.offsets[index], len(found)).copy_(found)
+    if batch is not None:
+        return batch[:, 0] if last else batch
+    zeros = partial(torch.zeros, dtype=torch.float32, device="cpu")
+    return [
+        rows[index] if index in rows else zeros(shape if last else (len(ids), *shape))
+        for index, ids in enumerate(fed.ids)
+    ]
+
+
+def _sequences(
+    frontend: Frontend, name: str, given: Any, mask: Any, text: bool = True
+) -> _Sequences:
+    def fitting(ids: Ids) -> Ids:
+        if len(ids) > frontend.max_length:
+            raise InputError(
+                f"it has {len(ids)} tokens, but max_length is {frontend.max_length}; "
+                "shorten it, or load the model with a larger max_length"
+            )
+        if not len(ids) and mask is None:
+            raise InputError("it has no tokens; give it at least one")
+        return ids
+
+    if not isinstance(given, Tensor | np.ndarray):
+        if mask is not None:
+            raise InputError("attention_mask goes with a tensor of ids; a list needs no padding")
+        items = listed(name, given)
+        ids = frontend.inputs.sequences(items) if text else each_request(frontend.inputs.ids, items)
+        return _Sequences(each_request(fitting, ids), [0] * len(ids), None)
+
+    if given.ndim != 2:
+        raise InputError(f"{name} must have shape [batch, length], not {list(given.shape)}")
+    spans = (
+        [slice(0, given.shape[1])] * len(given)
+        if mask is None
+        else _spans(mask, tuple(given.shape))
+    )
+    ids = each_request(
+        frontend.inputs.ids, (row[span] for row, span in zip(given, spans, strict=True))
+    )
+    return _Sequences(each_request(fitting, ids), [span.start for span in spans], given.shape[1])
+
+
+def _spans(given: Any, shape: tuple[int, ...]) -> list[slice]:
+    def span(row: np.ndarray) -> slice:
+        first, count = int(row.argmax()) if len(row) else 0, int(row.sum())
+        if not row[first : first + count].all():
+            raise InputError("its attention_mask has a gap; put padding only at the ends")
+        return slice(first, first + count)
+
+    try:
+        mask = np.asarray(given.cpu().float() if isinstance(given, Tensor) else given, np.float32)
+    except (TypeError, ValueError):
+        mask = np.empty(0, np.float32)
+    if mask.shape != shape or not np.isin(mask, (0, 1)).all():
+        raise InputError(f"attention_mask must be zeros and ones in the ids' shape, {list(shape)}")
+    return each_request(span, mask)

@@ -1,0 +1,117 @@
+"""`score` and `score_documents`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from logitpack.api.frontend import Frontend, LogprobOptions, check_callback
+from logitpack.arguments import each_request, listed
+from logitpack.arrays import NO_IDS, Ids
+from logitpack.engine.call import Call
+from logitpack.engine.request import Request, TokenOutputs
+from logitpack.errors import InputError
+from logitpack.results import Score
+from logitpack.text.inputs import Pair
+
+OnScore = Callable[[int, Score], object] | None
+
+
+def score(
+    frontend: Frontend, given: Any, options: LogprobOptions, on_result: OnScore
+) -> list[Score]:
+    def fitted(pair: Pair) -> Ids:
+        count, limit = len(pair.continuation), frontend.max_length
+        if count > limit:
+            raise InputError(
+                f"the continuation has {count} tokens, but max_length is {limit}; "
+                "raise that, or use score_documents"
+            )
+        room = limit + 1 - count if frontend.decoder_start is None else limit
+        if len(pair.context) <= room:
+            return pair.context
+        return tails.setdefault((id(pair.context), room), pair.context[-room:])
+
+    check_callback(on_result)
+    pairs = frontend.inputs.pairs(listed("pairs", given))
+    tails: dict[tuple[int, int], Ids] = {}  # Equal contexts stay one array when they are cut.
+    contexts = each_request(fitted, pairs)
+    cut = [context is not pair.context for context, pair in zip(contexts, pairs, strict=True)]
+    frontend.warn_of_truncation(sum(cut), len(cut))
+    requests = [
+        frontend.request(context, options.spec, pair.continuation)
+        for context, pair in zip(contexts, pairs, strict=True)
+    ]
+    scores: dict[int, Score] = {}
+    with Call(frontend.client, requests) as call:
+        for output in call.outputs():
+            index, pair = output.request, pairs[output.request]
+            about = {"truncated": cut[index], "find_offsets": pair.offsets}
+            scores[index] = as_score(
+                contexts[index], pair.continuation, output.values, options, **about
+            )
+            if on_result:
+                on_result(index, scores[index])
+    return [scores[index] for index in range(len(pairs))]
+
+
+def score_documents(
+    frontend: Frontend,
+    given: Any,
+    options: LogprobOptions,
+    bos_per_window: bool,
+    on_result: OnScore,
+) -> list[Score]:
+    check_callback(on_result)
+    documents = frontend.inputs.documents(listed("texts", given))
+    requests, owners, parts = list[Request](), list[int](), list[range]()
+    for index, document in enumerate(documents):
+        own = list(windows(document.context, document.ids, frontend.max_length, bos_per_window))
+        parts.append(range(len(requests), len(requests) + len(own)))
+        requests += [frontend.request(context, options.spec, tokens) for context, tokens in own]
+        owners += [index] * len(own)
+
+    scores: dict[int, Score] = {}
+    found: dict[int, TokenOutputs] = {}
+    left = [len(own) for own in parts]
+    top = np.empty((0, options.spec.top_k), np.float32)
+    entropies = top[:, 0] if options.entropy else None
+    nothing = TokenOutputs(NO_IDS, top[:, 0], top.astype(np.int32), top, entropies)
+
+    def finish(index: int) -> None:
+        document = documents[index]
+        values = TokenOutputs.concatenate([nothing, *map(found.pop, parts[index])])
+        if document.scored is not None:
+            values = values.at(document.scored)
+        scores[index] = as_score(
+            document.context, values.token_ids, values, options, find_offsets=document.offsets
+        )
+        if on_result:
+            on_result(index, scores[index])
+
+    with Call(frontend.client, requests) as call:
+        for index in (index for index, own in enumerate(parts) if not own):
+            finish(index)
+        for output in call.outputs(owners.__getitem__):
+            found[output.request], owner = output.values, owners[output.request]
+            left[owner] -= 1
+            if not left[owner]:
+                finish(owner)
+    return [scores[index] for index in range(len(documents))]
+
+
+def windows(start: Ids, tokens: Ids, length: int, start_each: bool) -> Iterator[tuple[Ids, Ids]]:
+    """(context, targets) as in lm-eval: each token is a target once; the last window is full."""
+    stream = np.concatenate([start, tokens])
+    for first in range(0, len(tokens), length):
+        stop = min(first + length, len(tokens))
+        context = stream[max(stop - length, 0) : first + 1]
+        yield np.concatenate([start, context[1:]]) if start_each else context, tokens[first:stop]
+
+
+def as_score(
+    context: Ids, tokens: Ids, values: TokenOutputs, options: LogprobOptions, **others: Any
+) -> Score:
+    is_greedy = bool((values.top_ids[:, 0] == tokens).all())
+    fields = options.fields(values)
+    return Score(context_ids=context, token_ids=tokens, is_greedy=is_greedy, **fields, **others)

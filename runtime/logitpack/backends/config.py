@@ -1,0 +1,80 @@
+"""All that a config and `load`'s options decide, before any weight is read or device touched."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from logitpack import layers
+from logitpack.backends import compiled
+from logitpack.backends.backend import Layout
+from logitpack.backends.batch import Bucket
+from logitpack.backends.capabilities import BACKENDS, Capabilities
+from logitpack.backends.compiled.graphs import Graphs
+from logitpack.layers.architecture import Architecture
+from logitpack.layers.transformer import Transformer
+from logitpack_compiler.graph import Graph
+from logitpack_compiler.identity import Identity
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    backend: str
+    architecture: Architecture
+    layout: Layout
+    prefix_cache: int  # the most tokens that are kept between calls
+    name: str = ""  # for people: checkpoints of one architecture share their graphs
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return BACKENDS[self.backend]
+
+    @property
+    def label(self) -> str:
+        """What `logitpack cache list` shows."""
+        layout, dtype = self.layout, str(self.layout.dtype).removeprefix("torch.")
+        return (
+            f"{self.name} ({dtype}, tp_degree {layout.tp_degree}, max_length {layout.max_length})"
+        )
+
+    def model(self) -> Transformer:
+        """A new one, on the meta device."""
+        layout = self.layout
+        return Transformer(self.architecture, layout.tp_degree, layout.dtype, layout.max_length)
+
+    def graphs(self, generate: bool = False) -> list[Graph]:
+        return Graphs(self.model(), self.layout).all(generate)
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the graphs might, so that a warm start need not export them."""
+        source = hashlib.sha256()
+        for package in (layers, compiled):
+            for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+                if path.name != "backend.py":  # It runs graphs, and defines none.
+                    source.update(path.name.encode() + path.read_bytes())
+        # Later releases recognise the model by these keys, so they must keep their names.
+        model = {key: getattr(self.layout, key) for key in ("dtype", "tp_degree", "max_length")}
+        model["architecture"] = self.architecture
+        return str(Identity(model, self.layout, source.hexdigest()))
+
+    def memory_per_core(self) -> dict[str, int]:
+        """Bytes, by use. Working memory is an estimate: the compiler decides it."""
+        model, layout = self.model(), self.layout
+        row = cache_row_bytes(model)
+        shapes = [*layout.buckets, *layout.decode_buckets]
+        shapes += [Bucket(layout.encoder_tokens, 0)] * bool(model.encoder)
+        scores = max(tokens * (tokens + rows) for tokens, rows in shapes) * model.sharding.size(
+            "heads"
+        )
+        logits = Graphs(model, layout).pack_rows * model.sharding.size("vocab")
+        widths = {tokens for tokens, _ in shapes}
+        return {
+            "weights": sum(weight.nbytes for weight in model.parameters()),
+            "KV cache": row * (layout.cache_rows + 2 + sum(widths)),
+            "working memory": 2 * 4 * (scores + logits),  # two float32 copies of each
+        }
+
+
+def cache_row_bytes(model: Transformer) -> int:
+    """The keys and values of one token, over all layers, on one rank."""
+    return len(model.decoder.layers) * model.cache_width * model.sharding.dtype.itemsize

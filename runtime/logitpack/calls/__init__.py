@@ -1,1 +1,0 @@
-"""For each kind of call: from its arguments to requests, and from values to its results."""

@@ -1,0 +1,1 @@
+"""Token ids in, outputs out. docs/design.md follows a request through these files."""

@@ -1,0 +1,99 @@
+"""Turns the last forward's hidden states into the outputs that requests want."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from logitpack.arrays import NO_IDS, Floats, Ids
+from logitpack.backends.backend import Backend, ShardSummaries
+from logitpack.engine.request import OutputSpec, TokenOutputs
+from logitpack.layers import vocabulary
+
+_HOST_ROWS = 256  # of whole logits at a time, when the back end cannot find the top k itself
+
+
+class Distributions(NamedTuple):
+    """The next-token distribution at some slots, reduced over the whole vocabulary."""
+
+    log_totals: np.ndarray  # [slots] in float64: a logit minus this is a log-probability
+    entropies: Floats
+    top_logits: Floats  # [slots, k], best first
+    top_ids: Ids
+
+    @classmethod
+    def of(cls, shards: ShardSummaries, top_k: int) -> "Distributions":
+        peaks, sums, weighted = shards.moments.transpose(2, 1, 0).astype(np.float64, "C")
+        peak = peaks.max(0)
+        with np.errstate(all="ignore"):  # the engine looks for NaNs afterwards
+            scales = np.exp(peaks - peak)
+            total = (scales * sums).sum(0)
+            log_total = np.log(total)
+            entropies = log_total - (scales * (weighted + sums * (peaks - peak))).sum(0) / total
+            log_totals = peak + log_total
+        logits = shards.top_logits
+        # Either way, ties go to the lowest id.
+        order = logits.argmax(1)[:, None] if top_k == 1 else np.argsort(-logits, 1, kind="stable")
+        best = np.arange(len(logits))[:, None], order[:, :top_k]
+        return cls(log_totals, entropies.astype(np.float32), logits[best], shards.top_ids[best])
+
+    def outputs(
+        self, spec: OutputSpec, rows: np.ndarray, tokens: Ids, token_logits: Floats
+    ) -> TokenOutputs:
+        """A token that is among the top k gets the very same number in both places."""
+        totals, top = self.log_totals[rows], (rows, slice(spec.top_k))
+        with np.errstate(invalid="ignore", over="ignore"):
+            logprobs = (token_logits - totals).astype(np.float32)
+            top_logprobs = (self.top_logits[top] - totals[:, None]).astype(np.float32)
+        entropies = self.entropies[rows] if spec.entropy else None
+        return TokenOutputs(tokens, logprobs, self.top_ids[top], top_logprobs, entropies)
+
+
+def read(backend: Backend, spec: OutputSpec, slots: Ids, targets: Ids) -> TokenOutputs:
+    """The outputs at `slots`, which may repeat. `targets` are the tokens to score there."""
+    distinct, rows = np.unique(slots, return_inverse=True)
+    if spec.top_k:
+        pairs, places = np.unique(rows.astype(np.int64) << 32 | targets, return_inverse=True)
+        pair_rows, pair_targets = (pairs >> 32).astype(np.int32), pairs.astype(np.int32)
+        shards = summarise(backend, distinct, spec.top_k, pair_rows, pair_targets)
+        found = Distributions.of(shards, spec.top_k)
+        return found.outputs(spec, rows, targets, shards.target_logits[places])
+    if spec.logits:
+        outputs = TokenOutputs(logits=backend.logits(distinct))
+    else:
+        states = [backend.hidden_states(distinct, layer) for layer in spec.hidden_layers]
+        outputs = TokenOutputs(hidden_states=np.stack(states, 1))
+    return outputs if np.array_equal(distinct, slots) else outputs.at(rows)
+
+
+def summarise(
+    backend: Backend, slots: Ids, top_k: int, rows: Ids = NO_IDS, targets: Ids = NO_IDS
+) -> ShardSummaries:
+    if top_k <= backend.max_top_k:
+        return backend.summarise(slots, top_k, rows, targets)
+    parts = []
+    for start in range(0, len(slots), _HOST_ROWS):
+        own = slice(*rows.searchsorted([start, start + _HOST_ROWS]))
+        logits = backend.logits(slots[start : start + _HOST_ROWS])
+        parts.append(summarise_logits(logits, top_k, rows[own] - start, targets[own]))
+    return ShardSummaries.concatenate(parts)
+
+
+def summarise_logits(
+    logits: Floats, top_k: int, rows: Ids = NO_IDS, targets: Ids = NO_IDS
+) -> ShardSummaries:
+    """Treats whole logits on the host as one shard."""
+    summary = vocabulary.summarise(torch.from_numpy(logits), top_k)
+    return ShardSummaries.of([summary], 0, logits[rows, targets])
+
+
+def is_faulty(outputs: TokenOutputs) -> np.ndarray:
+    """Which positions hold a NaN or an overflow. A logit of -inf only bans its token."""
+    # One number for each position shows the fault, with no array of flags as large as the logits.
+    if outputs.logprobs is not None:
+        witnesses = np.exp(outputs.logprobs)
+    elif outputs.logits is not None:
+        witnesses = torch.from_numpy(outputs.logits).amax(1).numpy()
+    else:
+        witnesses = torch.from_numpy(outputs.hidden_states).sum((1, 2)).numpy()
+    return np.asarray(~np.isfinite(witnesses))

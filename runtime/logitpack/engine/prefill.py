@@ -1,0 +1,274 @@
+"""Cuts a plan into chunks, leaving out the tokens that the prefix cache already has."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+
+import numpy as np
+
+from logitpack.arrays import NO_IDS, Ids, Mask
+from logitpack.backends.batch import Keys
+from logitpack.engine.kv_cache import NO_ROW, KVCacheManager
+from logitpack.engine.plan import Plan
+from logitpack.engine.request import OutputSpec, Request, TokenOutputs
+
+_CACHED_SPEC = OutputSpec(top_k=1)  # the outputs that the prefix cache keeps
+
+
+@dataclass
+class Budget:
+    """What is left of one pack, for the groups that share it."""
+
+    tokens: int
+    cached_keys: int
+    encoded_keys: int
+    rows: int  # of the KV cache
+    spared_rows: int  # Generation leaves this many rows, so that a short request never waits.
+    sequences: int  # that may start to decode
+    first_slot: int = 0
+
+    def rows_for(self, group: "PrefillGroup") -> int:
+        return self.rows - self.spared_rows * group.generates
+
+
+@dataclass
+class Chunk:
+    """A run of a plan's nodes, led by those of their ancestors that earlier chunks computed."""
+
+    group: "PrefillGroup"
+    nodes: Ids
+    keys: Keys  # one for each node. The span of a node that no new token sees is empty.
+    is_new: Mask  # the nodes that this forward computes
+    ancestors: int
+    stop: int  # the plan's next node
+    completed: int  # how many of the sorted requests are done after this chunk
+    # One for each read: the index of its node in `nodes`, its request, and the token to score.
+    read_places: Ids
+    read_requests: Ids
+    read_targets: Ids
+    encoded: Keys  # the encoder's output, seen from all of this chunk's slots
+    to_encode: Ids  # the encoder's input, if this step must compute that output
+    tokens_cached: int
+
+    @property
+    def input_ids(self) -> Ids:
+        return self.group.plan.input_ids[self.nodes[self.is_new]]
+
+    @cached_property
+    def own(self) -> Keys:
+        return self.keys.where(self.is_new)
+
+    @cached_property
+    def cached(self) -> Keys:
+        return self.keys.where(~self.is_new & (self.keys.start_ids < self.keys.end_ids))
+
+    @cached_property
+    def read_is_new(self) -> Mask:
+        return self.is_new[self.read_places]
+
+    @property
+    def read_slots(self) -> Ids:
+        """The slots of the reads that the prefix cache cannot answer."""
+        return self.keys.start_ids[self.read_places[self.read_is_new]]
+
+
+class PrefillGroup:
+    """Requests that are planned together. They want the same outputs of the same encoder input.
+
+    Between chunks it holds only the path from the root to the next node: in depth-first order,
+    that is all that later nodes can see of earlier ones.
+    """
+
+    def __init__(self, requests: Sequence[Request], cache: KVCacheManager) -> None:
+        self.requests, self.plan, self._cache = requests, Plan(requests), cache
+        first = requests[0]
+        self.spec, self.generates = first.spec, first.sampling is not None
+        self.isolated = first.isolated
+        self.encoder_ids = NO_IDS if first.encoder_ids is None else first.encoder_ids
+        self._encoder_rows = NO_IDS
+        self.root: Hashable = object() if self.isolated else None  # names the empty prefix
+        self._next_node = self._completed = 0
+        self._path_nodes, self._path_rows = NO_IDS, NO_IDS
+        self._partial: dict[int, list[TokenOutputs]] = defaultdict(list)
+        # The rows that the group must be able to hold at once if it is to finish.
+        self.most_rows = first.encoder_length + int(self.plan.lengths.max())
+        if self.generates:
+            self.most_rows = max(r.encoder_length + r.length + r.decode_rows() for r in requests)
+
+    @property
+    def is_done(self) -> bool:
+        return self._completed == len(self.requests)
+
+    def unfinished(self) -> list[Request]:
+        return [self.requests[index] for index in self.plan.order[self._completed :].tolist()]
+
+    def close(self) -> None:
+        self._cache.release(np.concatenate([self._encoder_rows, self._path_rows]))
+
+    def may_use(self, budget: Budget) -> bool:
+        has_place = budget.sequences > 0 or not self.generates
+        return has_place and len(self.encoder_ids) <= budget.encoded_keys
+
+    def schedule(self, budget: Budget) -> Chunk | None:
+        """Take from `budget` as much as fits. The result is None if no progress is possible."""
+        plan, start, ancestors = self.plan, self._next_node, len(self._path_nodes)
+        missing = len(self.encoder_ids) - len(self._encoder_rows)
+        if not self.may_use(budget) or missing > max(budget.rows_for(self), 0):
+            return None
+        to_encode = self.encoder_ids if missing and not self._find_encoder_rows() else NO_IDS
+        budget.rows -= missing
+        hits = self._match(budget.tokens, min(len(plan), start + budget.rows_for(self)))
+        read_nodes, read_requests, read_indices = plan.reads(start, start + len(hits))
+        targets = plan.targets(read_requests, read_indices) if self.spec.top_k else read_indices
+        is_new = hits == NO_ROW
+        # A cached token is computed again if an output is wanted of it that the cache lacks.
+        known = self._cache.has_predictions(hits[read_nodes - start], targets)
+        is_new[read_nodes[~(known & (self.spec == _CACHED_SPEC))] - start] = True
+
+        nodes = np.append(self._path_nodes, np.arange(start, start + len(hits), dtype=np.int32))
+        is_new = np.append(np.zeros(ancestors, np.bool_), is_new)
+        slots = np.append(0, is_new.cumsum())  # how many new tokens come before each node
+        ends = slots[np.minimum(plan.end_ids[nodes] - start + ancestors, len(nodes))]
+        cached_starts = slots[:-1][~is_new & (ends > slots[:-1])]
+        tokens = min([budget.tokens, *cached_starts[budget.cached_keys :][:1].tolist()])
+        fitting = start + int(slots.searchsorted(tokens, "right")) - 1 - ancestors
+        stop, completed, reserved = self._admit(fitting, budget)
+        if (stop, completed) == (start, self._completed) and not missing:
+            return None
+
+        count = ancestors + stop - start
+        nodes, is_new, tokens = nodes[:count], is_new[:count], int(slots[count])
+        rows = np.append(self._path_rows, hits[: stop - start])
+        self._cache.hold(rows[ancestors:][~is_new[ancestors:]])
+        rows[is_new] = self._cache.allocate(tokens)
+        spans = np.array([slots[:count], np.minimum(ends[:count], tokens)], np.int32)
+        spans += budget.first_slot
+        kept = read_nodes < stop
+        reads = read_nodes[kept] - start + ancestors, read_requests[kept], targets[kept]
+        keys = Keys(rows, spans[0], spans[1], plan.cache_ids[nodes])
+        encoded = Keys.spanning(self._encoder_rows, budget.first_slot, budget.first_slot + tokens)
+        reused = stop - start - tokens + missing - len(to_encode)
+        chunk = Chunk(
+            self,
+            nodes,
+            keys,
+            is_new,
+            ancestors,
+            stop,
+            completed,
+            *reads,
+            encoded,
+            to_encode,
+            reused,
+        )
+        budget.encoded_keys -= len(self.encoder_ids)
+        budget.first_slot += tokens
+        budget.tokens -= tokens
+        budget.cached_keys -= len(chunk.cached.rows)
+        budget.rows -= stop - start + reserved
+        budget.sequences -= (completed - self._completed) * self.generates
+        return chunk
+
+    def outputs(self, chunk: Chunk, computed: TokenOutputs) -> list[tuple[Request, TokenOutputs]]:
+        """Add the outputs of `chunk.read_slots`, and return the requests that are complete."""
+        rows, is_new = chunk.keys.rows[chunk.read_places], chunk.read_is_new
+        if self.spec.top_k and is_new.any():
+            self._cache.store_predictions(rows[is_new], computed)
+        if not is_new.all():
+            values = self._cache.predictions(rows, chunk.read_targets)
+            for field, new in zip(values, computed, strict=True):
+                if new is not None:
+                    field[is_new] = new
+            computed = values
+        starts = np.flatnonzero(np.diff(chunk.read_requests, prepend=-1)).tolist()
+        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=False):
+            self._partial[chunk.read_requests.item(start)].append(computed.at(slice(start, stop)))
+        return [
+            (self.requests[index], TokenOutputs.concatenate(self._partial.pop(index)))
+            for index in self.plan.order[self._completed : chunk.completed].tolist()
+        ]
+
+    def prompts(self, chunk: Chunk) -> Iterator[tuple[Request, Ids]]:
+        """The requests that can now decode, each with the rows that it attends to."""
+        end_ids = self.plan.end_ids[chunk.nodes]
+        for place in range(self._completed, chunk.completed):
+            last = self.plan.stops[place] - 1
+            rows = chunk.keys.rows[(chunk.nodes <= last) & (last < end_ids)]
+            yield self.requests[self.plan.order[place]], np.append(self._encoder_rows, rows)
+
+    def advance(self, chunk: Chunk) -> None:
+        """Cache what the forward computed, and let go of all but the path to the next node."""
+        plan, cache = self.plan, self._cache
+        nodes, rows = chunk.nodes[chunk.ancestors :], chunk.keys.rows[chunk.ancestors :]
+        if len(plan) > cache.capacity and not self.generates:
+            # The leaves of a large call would only push each other out of the cache.
+            shared = plan.is_shared(nodes)
+            nodes, rows = nodes[shared], rows[shared]
+        if chunk.is_new.any():
+            depths, tokens = plan.cache_ids[nodes].tolist(), plan.input_ids[nodes].tolist()
+            cache.insert(self._path_prefixes(), depths, tokens, rows)
+        self._next_node, self._completed = chunk.stop, chunk.completed
+        # A prompt that ends here but could not be admitted still needs its last token's row.
+        is_waiting = not self.is_done and plan.stops[chunk.completed] == chunk.stop
+        on_path = plan.end_ids[chunk.nodes] > chunk.stop - is_waiting
+        self._path_nodes = chunk.nodes[on_path]
+        self._path_rows = cache.hold(chunk.keys.rows[on_path])
+        cache.release(chunk.keys.rows)
+
+    def _path_prefixes(self) -> list[Hashable]:
+        return [self.root, *self._cache.prefixes(self._path_rows)]
+
+    def _find_encoder_rows(self) -> bool:
+        """Hold rows for the encoder's output, and say whether the prefix cache had it."""
+        # An encoder sees all of its input at once, so only the very same input can be reused.
+        cache, tokens = self._cache, self.encoder_ids.tolist()
+        path: list[Hashable] = [(self.root, self.encoder_ids.tobytes())]
+        matches = (cache.match(path, depth, token) for depth, token in enumerate(tokens))
+        found = np.fromiter(takewhile(lambda row: row != NO_ROW, matches), np.int32)
+        if is_hit := len(found) == len(tokens):
+            self._encoder_rows = cache.hold(found)
+        else:
+            self._encoder_rows = cache.allocate(len(tokens))
+            cache.insert(path, range(len(tokens)), tokens, self._encoder_rows)
+        (self.root,) = cache.prefixes(self._encoder_rows[-1:])
+        return is_hit
+
+    def _match(self, tokens: int, limit: int) -> Ids:
+        """The cached row of each next node, up to node `limit` or until `tokens` have missed."""
+        plan, path, start = self.plan, self._path_prefixes(), self._next_node
+        input_ids, depths, end_ids = plan.input_ids.data, plan.cache_ids.data, plan.end_ids.data
+        node, hits = start, {}
+        while node < limit:
+            if (row := self._cache.match(path, depths[node], input_ids[node])) != NO_ROW:
+                hits[node - start] = row
+                node += 1
+                continue
+            subtree_end = end_ids[node]  # Nothing below a miss can be cached.
+            missed = min(subtree_end - node, limit - node, tokens)
+            node, tokens = node + missed, tokens - missed
+            if node < subtree_end:
+                break
+        rows = np.full(node - start, NO_ROW, np.int32)
+        rows[list(hits)] = list(hits.values())
+        return rows
+
+    def _admit(self, stop: int, budget: Budget) -> tuple[int, int, int]:
+        """Stop before node `stop`, or at the first prompt that has no room to decode.
+
+        The result is the next node, the number of completed requests, and the rows reserved.
+        """
+        stops, completed, reserved = self.plan.stops.data, self._completed, 0
+        reached = bisect.bisect_right(stops, stop, completed)
+        if not self.generates:
+            return stop, reached, 0
+        room = self._next_node + budget.rows_for(self)
+        while completed < min(reached, self._completed + budget.sequences):
+            needed = self.requests[self.plan.order[completed]].decode_rows()
+            if stops[completed] + reserved + needed > room:
+                break
+            completed, reserved = completed + 1, reserved + needed
+        stop = stop if completed == reached else stops[completed]
+        return max(min(stop, room - reserved), self._next_node), completed, reserved

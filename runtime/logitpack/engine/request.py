@@ -1,0 +1,94 @@
+"""What the engine is given, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from logitpack.arrays import Ids
+from logitpack.engine.sampler import SamplingParams
+
+RequestId = tuple[int, int]  # the number of a call, and the request's index in it
+
+# A generation is promised rows for this many more tokens. One that goes further may be preempted.
+_PROMISED_TOKENS = 256
+
+
+class OutputSpec(NamedTuple):
+    """What a request wants at each of its wanted positions."""
+
+    top_k: int = 0  # above 0: the next token's log-probability, and the k likeliest tokens
+    entropy: bool = False
+    logits: bool = False
+    hidden_layers: tuple[int | None, ...] = ()  # None is the last state, after the final norm
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One sequence to score, to generate from, or to take logits or hidden states of."""
+
+    prompt: Ids  # requests that point at the same array are planned without copying it
+    continuation: Ids  # the tokens to score, or those that have been generated so far
+    spec: OutputSpec
+    every_position: bool = False  # outputs start at the prompt's first token, not at its last
+    sampling: SamplingParams | None = None  # set for generation
+    encoder_ids: Ids | None = None
+    id: RequestId = (0, 0)
+    isolated: bool = field(default=False, kw_only=True)  # it runs alone, to trace a NaN
+
+    @property
+    def length(self) -> int:
+        """The tokens to prefill. A continuation's last is only predicted; decode feeds its own."""
+        return len(self.prompt) + len(self.continuation) - (self.spec.top_k > 0)
+
+    @property
+    def first_wanted(self) -> int:
+        if self.sampling:
+            return self.length
+        return 0 if self.every_position else len(self.prompt) - 1
+
+    @property
+    def encoder_length(self) -> int:
+        return 0 if self.encoder_ids is None else len(self.encoder_ids)
+
+    def decode_rows(self, generated: int = 0) -> int:
+        """The rows of the KV cache to keep free for a generation's next tokens."""
+        budget = self.sampling.max_new_tokens if self.sampling else 0
+        return min(budget - max(generated, len(self.continuation)), _PROMISED_TOKENS)
+
+
+class TokenOutputs(NamedTuple):
+    """Arrays whose first axis is the position. Those that were not asked for are None."""
+
+    token_ids: Any = None  # the next token, whether it was given or sampled
+    logprobs: Any = None
+    top_ids: Any = None  # [positions, k], best first
+    top_logprobs: Any = None
+    entropies: Any = None
+    logits: Any = None  # [positions, vocabulary]
+    hidden_states: Any = None  # [positions, layers, width]
+
+    def at(self, positions: slice | np.ndarray) -> Self:
+        return type(self)(*[each if each is None else each[positions] for each in self])
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        fields = zip(*parts, strict=True)
+        return cls._make(None if each[0] is None else np.concatenate(each) for each in fields)
+
+
+class RequestOutput(NamedTuple):
+    """A generation gets one of these for each token, and any other request one in all."""
+
+    id: RequestId
+    values: TokenOutputs
+    finished: bool = True
+    error: str | None = None  # Why this request failed. The others go on.
+
+    @property
+    def request(self) -> int:
+        """The request's index in its call."""
+        return self.id[1]

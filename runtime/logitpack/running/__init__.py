@@ -1,1 +1,0 @@
-"""Drives a back end through a call: ids in, results out."""

@@ -1,1 +1,0 @@
-"""Decides which tokens run together. Deals in integers only."""

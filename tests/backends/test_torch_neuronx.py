@@ -1,0 +1,133 @@
+"""The torch-neuronx back end. Under `.ci/floor` the stand-in traces with the real torch-xla."""
+
+import os
+import tempfile
+from dataclasses import replace
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+
+import logitpack
+from logitpack.backends.neuron import NeuronDevice
+from logitpack.backends.torch_neuronx import TorchNeuronxDevice
+from logitpack_compiler.store import Store
+from tests.backends.neuron import graphs, parity
+from tests.standins.instance import on_standins
+from tests.support.configs import FAMILIES, VOCAB
+from tests.support.models import reference_model, tiny_checkpoint
+
+OPTIONS = {"backend": "torch-neuronx", "dtype": "float32", "max_length": 48, "buckets": [16]}
+PAIRS = parity.branching_pairs(VOCAB, 48)
+PROMPTS = [context for context, _ in PAIRS[:4]]
+needs_torch_xla = pytest.mark.skipif(not find_spec("torch_xla"), reason="run by .ci/floor")
+
+
+def ready_device(cache_dir, identity="test"):
+    device = TorchNeuronxDevice(cache_dir, identity)
+    device.prepare([graphs.look_up(1), graphs.store(1)])
+    device.write("table", [graphs.table()])
+    device.write("ids", [graphs.ids(5, 0, 2)])
+    assert graphs.works(device, 1)
+    return device
+
+
+@on_standins()
+def test_a_model_matches_transformers_and_takes_new_weights():
+    import torch_neuronx
+
+    folder, other = tiny_checkpoint("llama"), tiny_checkpoint("llama", seed=1)
+    with logitpack.load(folder, **OPTIONS) as model:
+        assert model.backend == "torch-neuronx"
+        parity.check_scores(model, folder, PAIRS)
+        parity.check_logits(model, folder, PROMPTS[-1])
+        parity.check_greedy_generation(model, folder, PROMPTS)
+        model.update_weights(reference_model(other).state_dict())
+        parity.check_scores(model, other, PAIRS)
+    assert bool(find_spec("torch_xla")) == torch_neuronx.USES_TORCH_XLA
+
+
+@needs_torch_xla
+@pytest.mark.parametrize("family", FAMILIES)
+@on_standins()
+def test_every_family_can_be_traced_by_torch_xla(family):
+    folder = tiny_checkpoint(family)
+    model = logitpack.load(folder, **OPTIONS)
+    parity.check_scores(model, folder, PAIRS)
+    parity.check_greedy_generation(model, folder, PROMPTS, tokens=3)
+
+
+@on_standins(cores=4)
+def test_it_claims_one_core_and_sends_weights_once(tmp_path):
+    import torch_neuronx
+
+    device = ready_device(tmp_path)
+    assert os.listdir(os.environ["STANDIN_LOCKS"]) == ["core0"]
+    assert "NEURON_RT_NUM_CORES" not in os.environ
+    before = torch_neuronx.bytes_sent
+    device.run("look_up")
+    assert torch_neuronx.bytes_sent - before == graphs.IDS.nbytes
+    with pytest.raises(logitpack.Error, match="tp_degree=1"):
+        device.prepare([graphs.look_up(2)])
+    with pytest.raises(logitpack.Error, match="another process"):
+        NeuronDevice(1, tmp_path, "")
+
+
+@on_standins()
+def test_traces_are_cached_and_failures_are_not(tmp_path):
+    tempfile.tempdir = str(tmp_path)
+    os.environ["STANDIN_TRACE_FAILS"] = "70"
+    with pytest.raises(logitpack.Error, match=r"compiling look_up in /.*failed with 70"):
+        ready_device(tmp_path)
+    del os.environ["STANDIN_TRACE_FAILS"]
+    assert [ready_device(tmp_path).compilations for _ in range(2)] == [1, 0]
+
+    [binary] = Store(tmp_path).binaries.iterdir()
+    binary.write_bytes(binary.read_bytes()[:-9])
+    assert ready_device(tmp_path).compilations == 1
+
+    os.environ["LOGITPACK_NO_COMPILE"] = "1"
+    assert ready_device(tmp_path).compilations == 0
+    os.environ["NEURON_CC_FLAGS"] = "--optlevel=2"
+    with pytest.raises(logitpack.Error, match="LOGITPACK_NO_COMPILE"):
+        ready_device(tmp_path)
+
+
+class Doubled(graphs.LookUp):
+    def forward(self, ids):
+        return (self.table.index_select(0, ids) * 2,)
+
+
+class NotLowered(graphs.LookUp):
+    def forward(self, ids):
+        return (self.table.index_select(0, ids).atan(),)
+
+
+@on_standins()
+def test_a_trace_is_found_by_what_it_computes(tmp_path):
+    def compilations(identity, graph, function):
+        device = TorchNeuronxDevice(tmp_path, identity)
+        device.prepare([graph])
+        device.write("table", [graphs.table()])
+        device.write("ids", [graphs.ids(5, 0, 2)])
+        device.run(graph.name)
+        assert device.read("rows", 0).allclose(function(graphs.expected_rows(1)))
+        return device.compilations
+
+    plain = graphs.look_up(1)
+    assert compilations("first", plain, torch.clone) == 1
+    assert compilations("second", graphs.look_up(1, "renamed"), torch.clone) == 0
+    assert compilations("third", replace(plain, module=Doubled(1)), lambda rows: rows * 2) == 1
+    exotic = replace(plain, module=NotLowered(1))
+    assert [compilations("fourth", exotic, torch.atan) for _ in range(2)] == [1, 0]
+    with mock.patch(
+        "logitpack.backends.torch_neuronx.lower", side_effect=AssertionError("exported")
+    ):
+        assert compilations("second", graphs.look_up(1, "renamed"), torch.clone) == 0
+
+
+@pytest.mark.skipif(find_spec("torch_neuronx") is not None, reason="it is installed")
+def test_without_torch_neuronx_the_error_says_what_to_install():
+    with pytest.raises(logitpack.Error, match=r"logitpack\[torch-neuronx\]"):
+        TorchNeuronxDevice(None, "")

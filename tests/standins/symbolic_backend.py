@@ -1,0 +1,71 @@
+"""A back end whose KV cache holds the prefixes themselves, so that any wrong mask or row shows."""
+
+import zlib
+
+import numpy as np
+
+from logitpack.engine.head import summarise_logits
+
+VOCAB = 5
+POISON = 99  # A batch that reads this token gives NaNs everywhere, as a masked NaN does.
+
+
+def logits_after(source, prefix):
+    """Any change to the encoder's input or to the prefix changes them."""
+    seed = zlib.crc32(repr((tuple(map(int, source)), tuple(map(int, prefix)))).encode())
+    return np.array([(seed >> 6 * i & 63) / 8 + i / 100 for i in range(VOCAB)], np.float32)
+
+
+class SymbolicBackend:
+    description, compilations, max_top_k = "symbols", 0, 2
+
+    def __init__(self, layout, static_shapes):
+        self.layout, self.static_shapes = layout, static_shapes
+        self.rows, self.batches = {}, []
+
+    def forward(self, batch):
+        self.batches.append(batch)
+        own, cached, count = batch.own, batch.cached, len(batch.input_ids)
+        assert 0 < count <= batch.bucket.tokens
+        assert len(set(own.rows)) == count
+        assert own.rows.max() < self.layout.cache_rows
+        assert not set(own.rows) & {*cached.rows, *batch.encoded.rows}
+        assert all(field.dtype == np.int32 for field in (*own, *cached, *batch.encoded))
+        if self.static_shapes:
+            assert len(cached.rows) <= batch.bucket.cache_rows
+            assert len(batch.encoded.rows) <= self.layout.encoder_tokens
+        tokens = batch.input_ids.tolist()
+        read = [self.rows[row] for row in (*cached.rows, *batch.encoded.rows)]
+        is_spoilt = POISON in tokens or any(spoilt for *_, spoilt in read)
+        self.outputs = {}
+        for slot, row in enumerate(own.rows):
+            seen = [tokens[key] for key in _seen(own, slot)]
+            if batch.phase == "encoder":
+                self.rows[row] = tuple(seen), own.cache_ids[slot], is_spoilt
+                continue
+            encoded = [self.rows[batch.encoded.rows[key]] for key in _seen(batch.encoded, slot)]
+            source = encoded[0][0] if encoded else ()
+            assert sorted(each[:2] for each in encoded) == [(source, i) for i in range(len(source))]
+            keys = [(own.cache_ids[key], tokens[key], None) for key in _seen(own, slot)]
+            for key in _seen(cached, slot):
+                held = self.rows[cached.rows[key]][:2]
+                keys.append((cached.cache_ids[key], held[1][-1], held))
+            keys.sort(key=lambda key: key[0])
+            assert [key[0] for key in keys] == list(range(own.cache_ids[slot] + 1))
+            prefix = tuple(key[1] for key in keys)
+            assert all(held in (None, (source, prefix[: at + 1])) for at, _, held in keys)
+            self.rows[row] = source, prefix, is_spoilt
+            if slot in batch.wanted:
+                self.outputs[slot] = logits_after(source, prefix) * (np.nan if is_spoilt else 1)
+
+    def logits(self, slots):
+        assert list(slots) == sorted(set(slots))
+        return np.stack([self.outputs[slot] for slot in slots])
+
+    def summarise(self, slots, top_k, rows, targets):
+        assert top_k <= self.max_top_k
+        return summarise_logits(self.logits(slots), top_k, rows, targets)
+
+
+def _seen(keys, slot):
+    return np.flatnonzero((keys.start_ids <= slot) & (slot < keys.end_ids))
