@@ -77,4 +77,4 @@ class EngineConfig:
 
 def cache_row_bytes(model: Transformer) -> int:
     """The keys and values of one token, over all layers, on one rank."""
-    return len(model.decoder.layers) * model.cache_width * model.sharding.dtype.itemsize
+    return sum(width * dtype.itemsize for width, dtype in model.decoder.cache_rows.values())

@@ -1,6 +1,6 @@
 """The projections around attention. The back end supplies the attention itself."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,13 @@ from torch import Tensor, nn
 from logitpack.layers.architecture import Architecture, Layer
 from logitpack.layers.basic import Linear, Norm
 from logitpack.layers.sharding import Sharding
+
+
+class CacheRow(NamedTuple):
+    """What a layer keeps in the KV cache for each token, on one rank."""
+
+    width: int
+    dtype: torch.dtype
 
 
 class View(Protocol):
@@ -51,6 +58,9 @@ class _Projections(nn.Module):
 class SelfAttention(_Projections):
     def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
         super().__init__(architecture, sharding, index)
+        # A layer that reuses the keys and values of an earlier one has that layer's index here.
+        self.cache_index = index
+        self.cache_row = CacheRow(2 * sharding.size("key"), sharding.dtype)
         self.query_norm = self.key_norm = None
         if architecture.qk_norm:
             per_head = architecture.qk_norm == "per_head"

@@ -33,6 +33,9 @@ class Stack(nn.Module):
         self.layers = [Block(architecture, sharding, index) for index in range(depth)]
         self.blocks = nn.ModuleList(self.layers)  # registers them; the plain list keeps their type
         self.final = Final(architecture, sharding)
+        # For each layer, the layer whose part of the KV cache it reads. Only those have a row.
+        self.cache_indices = [block.attention.cache_index for block in self.layers]
+        self.cache_rows = {i: self.layers[i].attention.cache_row for i in self.cache_indices}
 
 
 class Transformer(nn.Module):
@@ -50,4 +53,3 @@ class Transformer(nn.Module):
         self.decoder = Stack(architecture, sharding, max_length)
         self.head = Head(architecture, sharding)
         self.weights = sharding.weights_of(self)
-        self.cache_width = 2 * sharding.size("key")

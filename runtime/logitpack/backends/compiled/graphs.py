@@ -22,7 +22,6 @@ class Graphs:
 
     def __init__(self, model: Transformer, layout: Layout) -> None:
         self._model, self._layout = model, layout
-        self._depth = len(model.decoder.layers)
         self._names = {weight: name for name, weight in model.named_parameters()}
         self._made: dict[str, Graph] = {}
         self.pack_rows = min(HEAD_ROWS, layout.widest)
@@ -64,9 +63,12 @@ class Graphs:
 
         def graph(name: str, span: range, embeds: bool) -> Graph:
             parts = [*[stages.Embed(model)] * embeds, stages.Layers(stack, span)]
-            reads = [pack, *[hidden] * (not embeds), *keys, *(self.cache(span) if keys else [])]
-            fresh = [] if encoder else self._rows("fresh", tokens, span)
-            return self._graph(name, parts, reads, [hidden, *fresh])
+            used = sorted({stack.cache_indices[index] for index in span})
+            reads = [pack, *[hidden] * (not embeds), *keys, *(self.cache(used) if keys else [])]
+            # A layer may reuse keys and values that an earlier graph has computed.
+            reads += self._rows("fresh", tokens, [index for index in used if index not in span])
+            written = [index for index in used if index in span and not encoder]
+            return self._graph(name, parts, reads, [hidden, *self._rows("fresh", tokens, written)])
 
         name, every = f"{phase}.{tokens}x{bucket.cache_rows}", range(len(stack.layers))
         if layers_per_graph is None:
@@ -80,7 +82,8 @@ class Graphs:
         if encoder:
             cross = stages.CrossKeysAndValues(model, encoder)
             graphs.append(self._graph("cross", [cross], [hidden], fresh))
-        commit, inputs = stages.Commit(self._depth), [_ints("rows", tokens), *fresh, *cache]
+        commit = stages.Commit(list(model.decoder.cache_rows))
+        inputs = [_ints("rows", tokens), *fresh, *cache]
         return [*graphs, self._graph(f"commit.{tokens}", [commit], inputs, cache)]
 
     def select(self, tokens: int, rows: int) -> Graph:
@@ -124,8 +127,11 @@ class Graphs:
         return self._made[name]
 
     def _rows(self, name: str, rows: int, span: Iterable[int] | None = None) -> list[Port]:
-        shape, dtype = (rows, self._model.cache_width), self._layout.dtype
-        return [Port(f"{name}.{index}", shape, dtype) for index in span or range(self._depth)]
+        kinds = self._model.decoder.cache_rows
+        return [
+            Port(f"{name}.{index}", (rows, kinds[index].width), kinds[index].dtype)
+            for index in (kinds if span is None else span)
+        ]
 
     def _hidden(self, tokens: int) -> Port:
         return _floats("hidden", tokens, self._model.architecture.width)

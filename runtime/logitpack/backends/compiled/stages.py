@@ -69,13 +69,13 @@ class CrossKeysAndValues(Stage):
 class Commit(Stage):
     """Writes a forward's keys and values to their rows of the KV cache, in place."""
 
-    def __init__(self, depth: int) -> None:
+    def __init__(self, indices: Sequence[int]) -> None:
         super().__init__()
-        self.depth = depth
+        self.indices = indices
 
     def compute(self, table: Table) -> None:
         rows = table["rows"].long()
-        for index in range(self.depth):
+        for index in self.indices:
             name = f"cache.{index}"
             table[name] = table[name].index_copy(0, rows, table[f"fresh.{index}"])
 

@@ -18,6 +18,7 @@ from logitpack.backends.backend import Layout, ShardSummaries
 from logitpack.backends.batch import Batch
 from logitpack.backends.eager.operations import Operations
 from logitpack.backends.eager.view import EagerView
+from logitpack.layers.transformer import Stack
 
 
 class EagerBackend:
@@ -31,9 +32,7 @@ class EagerBackend:
             if device.type == "cpu"
             else torch.cuda.get_device_name(device)
         )
-        # A row is read only after it has been written, so the KV cache needs no clearing.
-        shape = len(self._model.decoder.layers), layout.cache_rows, self._model.cache_width
-        self._cache = list(torch.empty(shape, dtype=layout.dtype, device=device))
+        self._cache = self._allocate(self._model.decoder, layout.cache_rows)
         # The wanted slots of the last forward, and their hidden states by layer.
         self._wanted, self._states = NO_IDS, dict[int | None, Tensor]()
 
@@ -50,7 +49,7 @@ class EagerBackend:
         if batch.phase == "encoder" and model.encoder:
             # An encoder's own keys and values are needed only within each layer.
             stack, slots = model.encoder, np.arange(len(batch.input_ids), dtype=np.int32)
-            cache = [cache[0].new_empty(len(slots), model.cache_width)] * len(stack.layers)
+            cache = self._allocate(stack, len(slots))[:1] * len(stack.layers)
             rows, batch = batch.own.rows, replace(batch, own=batch.own._replace(rows=slots))
         with self._without_autocast():
             view = EagerView(self._operations, stack.positions, batch, cache)
@@ -88,6 +87,14 @@ class EagerBackend:
     def close(self) -> None:
         self._states, self._cache = {}, []
         del self._operations, self._model
+
+    def _allocate(self, stack: Stack, rows: int) -> list[Tensor]:
+        """The KV cache of each layer. A row is written before it is read, so none is cleared."""
+        tensors = {
+            index: torch.empty(rows, width, dtype=dtype, device=self._device)
+            for index, (width, dtype) in stack.cache_rows.items()
+        }
+        return [tensors[index] for index in stack.cache_indices]
 
     def _tiles(
         self, hidden: Tensor, width: int, top_k: int, rows: Ids, targets: Ids
