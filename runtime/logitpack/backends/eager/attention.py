@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitpack.arrays import Ids
+from logitpack.backends.eager.known import is_known_attention
 from logitpack.layers.architecture import Layer
 from logitpack.layers.attention import join
 from logitpack.layers.masking import MASK_VALUE, AttentionMask, attend
@@ -63,7 +64,7 @@ class BlockedAttention:
             visible = visible if window is None else visible & (distances < window)
             tables = self._visibility.positions
             bias = None if tables is None else tables.bias(distances)
-            blocks.append((block, rows, AttentionMask(visible, None, bias)))
+            blocks.append((block, rows, AttentionMask(visible, distances, bias)))
         return blocks
 
     def _tensor(self, array: Ids) -> Tensor:
@@ -71,8 +72,9 @@ class BlockedAttention:
 
 
 def _attend(query: Tensor, rows: Tensor, mask: AttentionMask, layer: Layer) -> Tensor:
-    if layer.cap is not None or (mask.bias is not None and query.dtype != torch.float32):
-        return attend(query, [(rows, mask)], layer)  # the fused kernel cannot, or would round
+    rounds_bias = mask.bias is not None and query.dtype != torch.float32
+    if rounds_bias or not is_known_attention(layer, {"scale", "window"}):
+        return attend(query, [(rows, mask)], layer)
     key, value = rows.view(1, len(rows), 2, -1, query.shape[2]).permute(2, 0, 3, 1, 4)
     attn_mask = (
         mask.visible if mask.bias is None else mask.bias.where(mask.visible, MASK_VALUE)[None]

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitpack.backends.eager.attention import Visibility
+from logitpack.backends.eager.attention import BlockedAttention, Visibility
 from logitpack.backends.eager.kernels import Kernels, find_kernels
+from logitpack.backends.eager.known import is_known_attention
 from logitpack.backends.eager.operations import Attention, Operations
 from logitpack.backends.eager.packed import PackedLinear, array, optional_array, replace_layers
 from logitpack.layers.architecture import Layer
@@ -47,7 +48,7 @@ class NativeOperations(Operations):
 
 class _NativeAttention:
     def __init__(self, kernels: Kernels, visibility: Visibility) -> None:
-        self._kernels = kernels
+        self._kernels, self._plain = kernels, BlockedAttention(visibility, torch.device("cpu"))
         self._queries, self._keys = map(np.ascontiguousarray, (visibility.queries, visibility.keys))
         reach = int(self._keys[3].max())  # each query is among the keys
         distances = torch.arange(-reach, reach + 1, dtype=torch.int32)[None]
@@ -55,6 +56,8 @@ class _NativeAttention:
         self._bias = None if bias is None else array(bias[:, 0])
 
     def __call__(self, query: Tensor, angles: Tensor | None, store: Tensor, layer: Layer) -> Tensor:
+        if not is_known_attention(layer, {"scale", "window", "cap"}):
+            return self._plain(query, angles, store, layer)
         tokens, heads, head_dim = query.shape
         mixed = query.new_empty(tokens, heads * head_dim)
         self._kernels.attend(

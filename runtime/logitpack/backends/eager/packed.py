@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from logitpack.arrays import Floats
 from logitpack.backends.eager.kernels import ACTIVATIONS, Kernels
+from logitpack.backends.eager.known import is_known_module
 from logitpack.layers.architecture import Activation
 from logitpack.layers.basic import FeedForward, Linear, Norm, soft_cap
 from logitpack.layers.vocabulary import Head
@@ -110,17 +111,44 @@ class FusedNorm(nn.Module):
 
 
 def replace_layers(parent: nn.Module, kernels: Kernels) -> None:
+    """Replace the modules that the kernels compute exactly. Of the others, try the parts."""
     for name, child in parent.named_children():
-        if isinstance(child, Linear):
+        if isinstance(child, Linear) and _is_plain_linear(child):
             setattr(parent, name, PackedLinear(Panels(kernels, child)))
-        elif isinstance(child, FeedForward):
+        elif isinstance(child, FeedForward) and _is_plain_feed_forward(child):
             setattr(parent, name, PackedFeedForward(kernels, child))
-        elif isinstance(child, Head):
+        elif isinstance(child, Head) and _is_plain_head(child):
             setattr(parent, name, PackedHead(kernels, child))
-        elif isinstance(child, Norm):
+        elif isinstance(child, Norm) and _is_plain_norm(child):
             setattr(parent, name, FusedNorm(kernels, child))
         else:
             replace_layers(child, kernels)
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    return (
+        is_known_module(module, Linear, {"weight", "bias", "partial_sums"})
+        and module.weight.dtype == torch.float32
+        and module.partial_sums == 1
+    )
+
+
+def _is_plain_feed_forward(module: FeedForward) -> bool:
+    return (
+        is_known_module(module, FeedForward, {"activation", "gate", "up", "down"})
+        and module.activation in ACTIVATIONS
+        and all(map(_is_plain_linear, module.children()))
+    )
+
+
+def _is_plain_head(module: Head) -> bool:
+    settings = {"weight", "bias", "vocab", "scale", "cap"}
+    return is_known_module(module, Head, settings) and module.weight.dtype == torch.float32
+
+
+def _is_plain_norm(module: Norm) -> bool:
+    settings = {"weight", "bias", "eps", "ranks", "entries"}
+    return is_known_module(module, Norm, settings) and module.ranks == 1
 
 
 def _floats(*shape: int) -> Tensor:

@@ -1,0 +1,33 @@
+"""Decides whether a fast path may stand in for the shared layers.
+
+Each fast path lists the settings that it computes. Whatever has any other setting runs through the
+plain module, so a new setting can cost speed but never gives a different result.
+"""
+
+from collections.abc import Set
+from dataclasses import fields
+
+from torch import nn
+
+from logitpack.layers.architecture import Layer
+
+# The fields of `Layer` that are applied outside the attention kernel, which may ignore them.
+_OUTSIDE_ATTENTION = {"rotary"}
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def is_known_module(module: nn.Module, kind: type[nn.Module], settings: Set[str]) -> bool:
+    """Whether `module` is exactly a `kind`, and its attributes are among `settings` or None."""
+    attributes = vars(module) | module._parameters | module._buffers | module._modules
+    others = attributes.keys() - settings - _BOOKKEEPING
+    return type(module) is kind and all(attributes[name] is None for name in others)
+
+
+def is_known_attention(layer: Layer, settings: Set[str]) -> bool:
+    """Whether every field of `layer` that attention reads is among `settings` or at its default."""
+    return all(
+        field.name in settings
+        or field.name in _OUTSIDE_ATTENTION
+        or getattr(layer, field.name) == field.default
+        for field in fields(layer)
+    )
