@@ -29,6 +29,7 @@ from logitpack.engine.client import EngineClient, ModelWeights
 from logitpack.engine.replicas import placement
 from logitpack.errors import InputError
 from logitpack.families import Family, describe
+from logitpack.layers.quantization import Quantization
 from logitpack.model import Model
 from logitpack.text.inputs import Inputs
 from logitpack.text.loading import load_tokenizer
@@ -51,6 +52,7 @@ class Options(TypedDict, total=False):
     layers_per_graph: int | None
     adapter: Name | None
     prefix_cache: int | Literal["auto"]
+    quantization: Quantization | None
 
 
 def load(
@@ -72,6 +74,7 @@ def load(
     token: str | bool | None = None,
     pretrained: bool = True,
     prefix_cache: int | Literal["auto"] = "auto",
+    quantization: Quantization | None = None,
 ) -> Model:
     """Load a hub id or a folder, compiling what the cache lacks. docs/api.md has the options."""
     options = Options(
@@ -87,6 +90,7 @@ def load(
         layers_per_graph=layers_per_graph,
         adapter=adapter,
         prefix_cache=prefix_cache,
+        quantization=quantization,
     )
     return load_from_hub(
         name, Hub(token), revision=revision, tokenizer=tokenizer, pretrained=pretrained, **options
@@ -207,6 +211,7 @@ class _Draft:
             buckets=options.get("buckets"),
             layers_per_graph=options.get("layers_per_graph"),
             prefix_cache=options.get("prefix_cache", "auto"),
+            quantization=options.get("quantization"),
         )
         return cls(family, engine_config, device, options)
 
@@ -238,7 +243,9 @@ class _Draft:
         degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
         named = replace(self.engine_config, name=str(about["name"]))
         engine, replicas = placement.start(named, self.device, degree, cache_dir)
-        origin = replace(origin, generation_config=dict(generation))
+        origin = replace(
+            origin, generation_config=dict(generation), quantization=layout.quantization
+        )
         weights = ModelWeights(checkpoint, origin, list(self.engine_config.model().weights))
         on_cpu = self.device is not None and self.device.type == "cpu"
         client = EngineClient(engine, weights, survives_fork=on_cpu and replicas == 1)
@@ -253,6 +260,7 @@ class _Draft:
             "backend": self.engine_config.backend,
             "device": engine.description,
             "dtype": str(layout.dtype).removeprefix("torch."),
+            "quantization": layout.quantization,
             "tp_degree": layout.tp_degree,
             "dp_degree": replicas,
             "max_length": layout.max_length,

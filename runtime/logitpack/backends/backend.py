@@ -1,15 +1,15 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.batch import Batch, Bucket
+from logitpack.layers.quantization import NamedWeights, Quantization
 from logitpack.layers.vocabulary import Summary
 
 
@@ -24,6 +24,7 @@ class Layout:
     decode_buckets: tuple[Bucket, ...]
     cache_rows: int  # the size of the KV cache
     layers_per_graph: int | None
+    quantization: Quantization | None = None
 
     @property
     def widest(self) -> int:
@@ -76,8 +77,8 @@ class Backend(Protocol):
     def max_top_k(self) -> int:
         """The largest `top_k` that `summarise` takes."""
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Copy in whole weights, by name."""
+    def load(self, weights: NamedWeights) -> None:
+        """Copy in whole weights, by name. Each comes in the type that the checkpoint stores."""
 
     def prepare(self, decode: bool) -> None:
         """Compile and allocate for prefill, and perhaps decode. It is cheap when already done."""

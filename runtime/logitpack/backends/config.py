@@ -39,7 +39,13 @@ class EngineConfig:
     def model(self) -> Transformer:
         """A new one, on the meta device."""
         layout = self.layout
-        return Transformer(self.architecture, layout.tp_degree, layout.dtype, layout.max_length)
+        return Transformer(
+            self.architecture,
+            layout.tp_degree,
+            layout.dtype,
+            layout.max_length,
+            layout.quantization,
+        )
 
     def graphs(self, generate: bool = False) -> list[Graph]:
         return Graphs(self.model(), self.layout).all(generate)

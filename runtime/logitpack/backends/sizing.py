@@ -12,6 +12,7 @@ from logitpack.backends.capabilities import BACKENDS, Capabilities
 from logitpack.backends.config import EngineConfig, cache_row_bytes
 from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
+from logitpack.layers.quantization import Quantization
 from logitpack.layers.transformer import Transformer
 
 Degree = int | Literal["auto"]
@@ -37,10 +38,13 @@ def size(
     buckets: Buckets | None = None,
     layers_per_graph: int | None = None,
     prefix_cache: int | Literal["auto"] = "auto",
+    quantization: Quantization | None = None,
 ) -> EngineConfig:
     can = BACKENDS[backend]
     name = one_of("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])
     chosen = _DTYPES.get(name, torch.float32 if on_cpu else torch.bfloat16)
+    if quantization is not None:
+        one_of("quantization", quantization, ["int8", "int4"])
     length = _max_length(architecture, max_length)
     packs = _buckets(_default_buckets(can, on_cpu, length) if buckets is None else buckets, length)
     degree = 1 if tp_degree == "auto" else integer("tp_degree", tp_degree, 1)
@@ -79,6 +83,7 @@ def size(
             decode_buckets=tuple(decode),
             cache_rows=max(rows, (asked or 0) + packs[-1].tokens),
             layers_per_graph=layers_per_graph,
+            quantization=quantization,
         )
         capacity = next(each for each in (asked, kept, layout.cache_rows) if each is not None)
         return EngineConfig(backend, architecture, layout, capacity)

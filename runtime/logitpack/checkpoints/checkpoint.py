@@ -12,6 +12,15 @@ from logitpack.checkpoints.files import Stored
 from logitpack.checkpoints.lora import Adapter, split_adapter
 from logitpack.errors import InputError
 from logitpack.families import Family, Source
+from logitpack.layers.quantization import (
+    EMBEDDING,
+    HEAD,
+    Tied,
+    Values,
+    dense,
+    quantize,
+    select_rows,
+)
 from logitpack.layers.transformer import Transformer
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -31,6 +40,7 @@ class Checkpoint:
 
     def __init__(self, family: Family, model: Transformer, tensors: Mapping[str, Stored]) -> None:
         self._family, self._weights = family, model.weights
+        self._quantization = model.sharding.quantization
         self._sources: dict[str, tuple[str, Source]] = {}  # by our weight's name
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._outputs_first: set[str] = set()  # the matrices that are stored [out, in]
@@ -92,20 +102,34 @@ class Checkpoint:
                 tensors[theirs] = _resized(tensors[theirs], vocab)
         return tensors | {head: tensors[embedding] for head, embedding in self._ties.items()}
 
-    def weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, names: Iterable[str]) -> Iterator[tuple[str, Values | Tied]]:
         """Whole weights, one at a time. They may share memory with the checkpoint."""
-        for name in names:
-            weight = self._weights[name]
-            if weight.compute is not None:
-                yield name, weight.compute()
-                continue
-            theirs, source = self._sources[name]
-            tensor = self._read(theirs)
-            if source.outputs is not None:
-                outputs_last = weight.is_matrix and source.inputs_first
-                tensor = tensor.index_select(int(outputs_last), source.outputs)
-            tensor = tensor.T if theirs in self._outputs_first else tensor
-            yield name, tensor.float() + source.offset if source.offset else tensor
+        wanted = dict.fromkeys(names)
+        if self._ties and wanted.keys() & {EMBEDDING, HEAD}:
+            # An adapter may change either of the two alone, so they always come together.
+            wanted |= {EMBEDDING: None, HEAD: None}
+            if not self._adapter.names & {*self._ties, self._embedding}:
+                del wanted[EMBEDDING], wanted[HEAD]
+                yield EMBEDDING, Tied(self._weight(HEAD).mT)
+        for name in wanted:
+            yield name, self._weight(name)
+
+    def _weight(self, name: str) -> Values:
+        weight = self._weights[name]
+        if weight.compute is not None:
+            return weight.compute()
+        theirs, source = self._sources[name]
+        values = self._read(theirs)
+        if weight.is_matrix and source.inputs_first:
+            values = values.mT  # Until the end, a matrix is [out, in].
+        if source.outputs is not None:
+            values = select_rows(values, source.outputs)
+        if source.offset:
+            values = dense(values, torch.float32) + source.offset
+        if self._quantization and weight.is_rounded:
+            # The head decides every score directly, so it keeps 8 bits.
+            values = quantize(values, "int8" if name == HEAD else self._quantization)
+        return values.mT if weight.is_matrix else values
 
     def updated(
         self, tensors: Mapping[str, Stored], lora_config: Mapping[str, Any] | None
@@ -125,20 +149,20 @@ class Checkpoint:
             other._adapter = self._checked(adapter)
             changed |= self._adapter.names | other._adapter.names
         for name in changed:  # checked now, so that a refusal leaves the model as it was
-            if not other._read(name).isfinite().all():
+            if not dense(other._read(name)).isfinite().all():
                 raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
         return other, [ours for ours, (theirs, _) in self._sources.items() if theirs in changed]
 
-    def _read(self, name: str) -> Tensor:
+    def _read(self, name: str) -> Values:
         stored = self._adapter.replacements.get(name) or self._tensors[self._ties.get(name, name)]
         tensor = stored.read()
-        if tensor.dtype not in _DTYPES:
+        if isinstance(tensor, Tensor) and tensor.dtype not in _DTYPES:
             raise InputError(
                 f"{name} is {tensor.dtype}, and quantised weights are not supported; "
                 "use float32, bfloat16 or float16"
             )
         change = self._adapter.changes.get(name)
-        return tensor + change.delta(name not in self._outputs_first) if change else tensor
+        return dense(tensor) + change.delta(name not in self._outputs_first) if change else tensor
 
     def _renamed(
         self, tensors: Mapping[str, Stored], ties: Mapping[str, str] | None = None
@@ -206,7 +230,7 @@ def _resized(stored: Stored, rows: int) -> Stored:
     """Like transformers' `resize_token_embeddings`, whose new rows are the old ones' mean."""
 
     def read() -> Tensor:
-        old = stored.read()
+        old = dense(stored.read())
         if rows <= len(old):
             return old[:rows]
         mean = old.float().mean(0).to(old.dtype)
@@ -224,7 +248,7 @@ def _rename(family: Family, name: str) -> str:
 def _differ(first: Stored | None, second: Stored | None) -> bool:
     if first is None or second is None or first is second:
         return False
-    left, right = first.read(), second.read()
+    left, right = dense(first.read()), dense(second.read())
     return not torch.equal(left, right.to(left.dtype))
 
 

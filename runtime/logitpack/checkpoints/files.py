@@ -14,15 +14,16 @@ from torch import Tensor
 
 from logitpack.checkpoints.location import Location
 from logitpack.errors import Error, InputError
+from logitpack.layers.quantization import Values
 
 
 @dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]
-    read: Callable[[], Tensor]  # may share memory with the file, so never write to it
+    read: Callable[[], Values]  # may share memory with the file, so never write to it
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Stored":
+    def of(cls, tensor: Values) -> "Stored":
         return cls(tuple(tensor.shape), lambda: tensor)
 
 

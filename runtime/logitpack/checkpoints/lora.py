@@ -10,6 +10,7 @@ from torch import Tensor
 
 from logitpack.checkpoints.files import Stored
 from logitpack.errors import InputError
+from logitpack.layers.quantization import dense
 
 # In a live PEFT model, a tensor's name includes the adapter's, such as ".default". Files omit it.
 _OWNER = r"(?:\.(?!weight$|bias$)(?P<owner>[^.]+))?"
@@ -69,7 +70,7 @@ def split_adapter(
 
     factors: dict[str, dict[str, Tensor]] = {}
     for match in matches:
-        factors.setdefault(match["module"], {})[match["side"]] = others.pop(match[0]).read()
+        factors.setdefault(match["module"], {})[match["side"]] = dense(others.pop(match[0]).read())
     base, replacements = {}, {}
     for name, stored in others.items():
         plain = _FROZEN.sub("", _TRAINED_COPY.sub("", name))

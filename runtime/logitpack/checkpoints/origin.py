@@ -19,6 +19,7 @@ class Origin:
     marks: tuple[Mark, ...] = ()
     generation_config: dict[str, Any] = field(default_factory=dict)
     hub: Hub = DEFAULT_HUB  # for later updates from the hub
+    quantization: str | None = None  # how the weights are rounded as they load
 
     def marked(self, *marks: Mark) -> "Origin":
         return replace(self, marks=(*self.marks, *marks))
@@ -31,6 +32,7 @@ class Origin:
         weights = [mark if isinstance(mark, str) else mark.digest() for mark in self.marks]
         rules = None if tokenizer is None else _rules(tokenizer)
         facts = [self.config, self.generation_config, weights, rules]
+        facts += [self.quantization] if self.quantization else []
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
 

@@ -16,6 +16,7 @@ from logitpack.checkpoints.lora import checked_config
 from logitpack.checkpoints.origin import Mark, Origin
 from logitpack.errors import InputError
 from logitpack.families import describe
+from logitpack.layers.quantization import dense
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ def read_adapter(location: Location) -> Weights:
     """An adapter is read at once, so that training may go on to overwrite its files."""
     config = checked_config(location.read_json("adapter_config.json"))
     files = find_weight_files(location, "adapter_model.safetensors", "adapter_model.bin")
-    tensors = {name: Stored.of(each.read().clone()) for name, each in all_tensors(files).items()}
+    tensors = {
+        name: Stored.of(dense(each.read()).clone()) for name, each in all_tensors(files).items()
+    }
     marks = [location.revision] if location.revision else [file.digest() for file in files]
     return Weights(tensors, (*marks, json.dumps(config, sort_keys=True)), config)
 

@@ -18,6 +18,7 @@ Command = Callable[..., None]
 _FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "backend": (str, "NAME", "auto, torch, xla, neuron or torch-neuronx."),
     "dtype": (str, "NAME", "auto, float32, bfloat16 or float16."),
+    "quantization": (str, "NAME", "int8 or int4: round the weights as they load."),
     "tp_degree": (str, "N", "Cores that share one copy of the model."),
     "dp_degree": (str, "N", "Copies of the model."),
     "max_length": (int, "N", "The most tokens that the model sees at once."),

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
-from torch import Tensor
 
 from logitpack.backends.backend import Backend, Layout
 from logitpack.engine import head
@@ -15,6 +14,7 @@ from logitpack.engine.prefill import Chunk
 from logitpack.engine.request import OutputSpec, Request, RequestId, RequestOutput, TokenOutputs
 from logitpack.engine.sampler import sample
 from logitpack.engine.scheduler import Scheduler, Step
+from logitpack.layers.quantization import NamedWeights
 from logitpack.results import Stats
 
 
@@ -43,7 +43,7 @@ class Engine(Protocol):
 
     def reset_prefix_cache(self) -> None: ...
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def load(self, weights: NamedWeights) -> None:
         """Copy in weights by name, while there are no requests. This empties the prefix cache."""
 
     def prepare(self, decode: bool) -> None:
@@ -100,7 +100,7 @@ class LocalEngine:
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.clear()
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def load(self, weights: NamedWeights) -> None:
         self.reset_prefix_cache()
         self._backend.load(weights)
 

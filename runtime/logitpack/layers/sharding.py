@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from logitpack.layers.architecture import Architecture
+from logitpack.layers.quantization import Quantization
 
 Axis = str | int  # the name of an axis that is split, or the size of one that is not
 
@@ -19,12 +20,23 @@ class Weight:
     is_matrix: bool = False  # multiplies its input, and is laid out [in, out]
     compute: Callable[[], Tensor] | None = None  # for tables that no checkpoint holds
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether `quantization` rounds it. Matrices too small to split, such as routers, stay."""
+        return self.is_matrix and any(isinstance(axis, str) for axis in self.axes)
+
 
 class Sharding:
     """The shapes on one of `ranks` ranks, and each rank's share of a whole weight."""
 
-    def __init__(self, architecture: Architecture, ranks: int, dtype: torch.dtype) -> None:
-        self.ranks, self.dtype = ranks, dtype
+    def __init__(
+        self,
+        architecture: Architecture,
+        ranks: int,
+        dtype: torch.dtype,
+        quantization: Quantization | None = None,
+    ) -> None:
+        self.ranks, self.dtype, self.quantization = ranks, dtype, quantization
         self.kv_copies, heads, kv_heads = _split_heads(architecture, ranks)
         head_dim = architecture.head_dim
         # axis: (whole size, [ranks, size on a rank] indices into the whole, negative for zeros)

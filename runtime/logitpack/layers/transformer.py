@@ -7,6 +7,7 @@ from logitpack.layers.architecture import Architecture
 from logitpack.layers.basic import Linear, optional_norm
 from logitpack.layers.block import Block
 from logitpack.layers.positions import Positions
+from logitpack.layers.quantization import Quantization
 from logitpack.layers.sharding import Sharding
 from logitpack.layers.vocabulary import Embedding, Head
 
@@ -42,11 +43,16 @@ class Transformer(nn.Module):
     """Only holds the parts: back ends call them, since they cut a forward in different places."""
 
     def __init__(
-        self, architecture: Architecture, ranks: int, dtype: torch.dtype, max_length: int
+        self,
+        architecture: Architecture,
+        ranks: int,
+        dtype: torch.dtype,
+        max_length: int,
+        quantization: Quantization | None = None,
     ) -> None:
         super().__init__()
         self.architecture = architecture
-        self.sharding = sharding = Sharding(architecture, ranks, dtype)
+        self.sharding = sharding = Sharding(architecture, ranks, dtype, quantization)
         self.embedding = Embedding(architecture, sharding)
         encoder = architecture.encoder
         self.encoder = Stack(encoder, sharding, max_length) if encoder else None

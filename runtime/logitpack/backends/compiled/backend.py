@@ -1,17 +1,17 @@
 """Runs batches through compiled graphs. Only ids go to the device, and only results come back."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.backend import Layout, ShardSummaries
 from logitpack.backends.batch import Batch, Bucket, Phase
 from logitpack.backends.compiled.graphs import TARGETS, TOP_KS, Graphs
 from logitpack.backends.device import Device
+from logitpack.layers.quantization import NamedWeights, dense, untied
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary
 from logitpack_compiler.graph import Graph
@@ -40,9 +40,10 @@ class CompiledBackend:
     def compilations(self) -> int:
         return self._device.compilations
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, whole in weights:
-            shards = self._model.sharding.shards(self._model.weights[name], whole)
+    def load(self, weights: NamedWeights) -> None:
+        for name, whole in untied(weights):
+            weight = self._model.weights[name]
+            shards = self._model.sharding.shards(weight, dense(whole, weight.dtype))
             self._device.write(name, (shard.contiguous() for shard in shards))
 
     def prepare(self, decode: bool) -> None:

@@ -4,7 +4,6 @@ No weight requires a gradient, so nothing here needs `torch.no_grad`, which Ctrl
 """
 
 import sys
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from logitpack.backends.backend import Layout, ShardSummaries
 from logitpack.backends.batch import Batch
 from logitpack.backends.eager.operations import Operations
 from logitpack.backends.eager.view import EagerView
+from logitpack.layers.quantization import NamedWeights, dense, untied
 from logitpack.layers.transformer import Stack
 
 
@@ -36,9 +36,9 @@ class EagerBackend:
         # The wanted slots of the last forward, and their hidden states by layer.
         self._wanted, self._states = NO_IDS, dict[int | None, Tensor]()
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, whole in weights:
-            self._operations.install(name, whole.detach().to(self._model.weights[name].dtype))
+    def load(self, weights: NamedWeights) -> None:
+        for name, whole in untied(weights):
+            self._operations.install(name, dense(whole, self._model.weights[name].dtype))
 
     def prepare(self, decode: bool) -> None:
         pass

@@ -102,7 +102,7 @@ class Child:
             if engine := self._engines.pop(model, None):
                 engine.close()
         elif method == "load":
-            self._engines[model].load((weight.name, weight.tensor()) for weight in arguments)
+            self._engines[model].load((weight.name, weight.values()) for weight in arguments)
         else:
             return getattr(self._engines[model], method)(*arguments)
         return None

@@ -10,7 +10,6 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from logitpack.backends.choice import CacheDir
 from logitpack.backends.config import EngineConfig
@@ -18,6 +17,7 @@ from logitpack.engine.replicas.messages import CANCEL, Command, Report, Weight
 from logitpack.engine.replicas.process import Process
 from logitpack.engine.replicas.router import Router
 from logitpack.engine.request import Request, RequestId, RequestOutput
+from logitpack.layers.quantization import NamedWeights
 from logitpack.results import Stats
 
 _POLL_SECONDS = 0.005  # A step waits no longer than this, so that new requests are passed on.
@@ -99,10 +99,10 @@ class ReplicatedEngine:
         self._router.clear()
         self._tell(self._replicas, "reset_prefix_cache")
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def load(self, weights: NamedWeights) -> None:
         self._router.clear()
-        for name, tensor in weights:
-            self._ask("load", dict.fromkeys(self._replicas, (Weight.of(name, tensor),)))
+        for name, values in weights:
+            self._ask("load", dict.fromkeys(self._replicas, (Weight.of(name, values),)))
 
     def prepare(self, decode: bool) -> None:
         if decode not in self._prepared:

@@ -1,6 +1,6 @@
 """What a replica's process is told, and what it answers. All of it travels as pickles."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from logitpack.engine.request import RequestOutput
 from logitpack.errors import Error
+from logitpack.layers.quantization import QuantizedMatrix, Tied, Values
 from logitpack.results import Stats
 
 CANCEL = b""  # Stops a command that is waited for, such as a long compile, as Ctrl-C would.
@@ -33,17 +34,42 @@ class Report(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """A tensor as plain bytes. Its own pickle would hold all of the file that it is a view of."""
+    """A weight whose tensors are plain bytes.
+
+    A tensor's own pickle would hold all of the file that it is a view of.
+    """
 
     name: str
+    packed: Any
+
+    @classmethod
+    def of(cls, name: str, values: Values | Tied) -> Self:
+        return cls(name, _converted(values, Tensor, _Bytes.of))
+
+    def values(self) -> Values | Tied:
+        values: Values | Tied = _converted(self.packed, _Bytes, _Bytes.tensor)
+        return values
+
+
+class _Bytes(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     raw: np.ndarray
 
     @classmethod
-    def of(cls, name: str, tensor: Tensor) -> Self:
+    def of(cls, tensor: Tensor) -> Self:
         raw = tensor.contiguous().view(-1).view(torch.uint8).numpy()
-        return cls(name, tensor.dtype, tuple(tensor.shape), raw)
+        return cls(tensor.dtype, tuple(tensor.shape), raw)
 
     def tensor(self) -> Tensor:
         return torch.from_numpy(self.raw).view(self.dtype).view(self.shape)
+
+
+def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """`value`, with `convert` applied to each part of it that is a `kind`."""
+    if isinstance(value, Tied):
+        return Tied(_converted(value.embedding, kind, convert))
+    if isinstance(value, QuantizedMatrix):
+        fields = {name: _converted(each, kind, convert) for name, each in vars(value).items()}
+        return QuantizedMatrix(**fields)
+    return convert(value) if isinstance(value, kind) else value

@@ -21,7 +21,7 @@ START_AGAIN = "pass --overwrite in place of --resume to start again"
 
 # The keys of `model.info` that change what a score means. The back end, the degrees and the
 # buckets change only its rounding, so a job may go on with others.
-_MODEL_SETTINGS = ("dtype", "max_length", "add_bos")
+_MODEL_SETTINGS = ("dtype", "max_length", "add_bos", "quantization")
 
 
 def settings_of(job: Job, report: Report, model: Model) -> dict[str, Any]:

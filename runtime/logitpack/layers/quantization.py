@@ -1,0 +1,159 @@
+"""Matrices of small integers with their scales, and rounding a matrix to one."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Quantization = Literal["int8", "int4"]
+EMBEDDING, HEAD = "embedding.tokens.weight", "head.weight"
+INT4_GROUP_SIZE = 32
+_CHUNK = 2**20  # Entries widened at a time, so that no matrix is ever held twice in float32.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class QuantizedMatrix:
+    """Row r, column c is `levels[codes[r, c]] * scales[r, g] + offsets[r, g]`, in float32.
+
+    The group g is `c // group_size`, and the last group may be short. A row is one output of a
+    projection, or one token of an embedding. Any axes before the rows count experts.
+    """
+
+    codes: Tensor  # uint8 [..., rows, columns], one to a byte, each below 2 ** bits
+    bits: Literal[4, 8]
+    group_size: int
+    scales: Tensor  # float32 [..., rows, groups]
+    offsets: Tensor | None = None  # like `scales`
+    zero: int = 0  # Without a table, a code's level is `code - zero`, which fits an int8.
+    table: Tensor | None = None  # float32 [2 ** bits]: the levels, if they are not evenly spaced
+    # Set if a group's inputs are not neighbours: column c then belongs to input `order[c]`.
+    order: Tensor | None = None
+    transposed: bool = False  # It stands for the transpose, [..., columns, rows].
+
+    @property
+    def levels(self) -> Tensor:
+        evenly_spaced = torch.arange(2**self.bits, dtype=torch.float32, device="cpu") - self.zero
+        return evenly_spaced if self.table is None else self.table
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple((self.codes.mT if self.transposed else self.codes).shape)
+
+    @property
+    def mT(self) -> Self:
+        return replace(self, transposed=not self.transposed)
+
+    @property
+    def is_int8_by_row(self) -> bool:
+        """Whether it is integers times one scale for each row, as `quantization="int8"` gives."""
+        extras = (self.offsets, self.table, self.order)
+        return self.bits == 8 and self.scales.shape[-1] == 1 and all(x is None for x in extras)
+
+    def integers(self) -> Tensor:
+        """`codes - zero`, as int8."""
+        return (self.codes - self.zero).view(torch.int8)
+
+    def rows(self, index: Tensor | slice) -> Self:
+        codes, scales = self.codes[..., index, :], self.scales[..., index, :]
+        offsets = None if self.offsets is None else self.offsets[..., index, :]
+        return replace(self, codes=codes, scales=scales, offsets=offsets)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        wide = self.codes.new_empty(self.codes.shape, dtype=dtype)
+        inputs = slice(None) if self.order is None else self.order
+        for rows in _chunks(self.codes):
+            part = self.rows(rows)
+            levels = part.integers().float() if self.table is None else self.table[part.codes.int()]
+            groups = _grouped(levels, self.group_size).mul_(part.scales[..., None])
+            if part.offsets is not None:
+                groups += part.offsets[..., None]
+            wide[..., rows, inputs] = groups.flatten(-2)[..., : wide.shape[-1]].to(dtype)
+        return wide.mT if self.transposed else wide
+
+
+Values = Tensor | QuantizedMatrix
+
+
+class Tied(NamedTuple):
+    """The embedding, [vocabulary, width], when its transpose is also the head's weight.
+
+    It comes under the embedding's name, and the head does not come. If an update parts the two,
+    both come again.
+    """
+
+    embedding: Values
+
+
+NamedWeights = Iterable[tuple[str, Values | Tied]]
+
+
+def untied(weights: NamedWeights) -> Iterator[tuple[str, Values]]:
+    """For a back end that keeps the embedding and the head apart."""
+    for name, values in weights:
+        if isinstance(values, Tied):
+            yield name, values.embedding
+            yield HEAD, values.embedding.mT
+        else:
+            yield name, values
+
+
+def dense(values: Values, dtype: torch.dtype | None = None) -> Tensor:
+    """A plain tensor: of `dtype`, or else of the type that holds it exactly."""
+    if isinstance(values, QuantizedMatrix):
+        return values.dequantize(dtype or torch.float32)
+    return values.to(dtype or values.dtype)
+
+
+def select_rows(values: Values, index: Tensor) -> Values:
+    if isinstance(values, QuantizedMatrix) and not values.transposed:
+        return values.rows(index)
+    return dense(values).index_select(0, index)
+
+
+def quantize(matrix: Values, quantization: Quantization) -> QuantizedMatrix:
+    """Round [..., rows, columns] to the nearest levels, unless it is in that form already.
+
+    int8 has one scale for each row, and levels from -127 to 127. int4 has 16 levels that reach
+    from the least to the greatest of each 32 columns.
+    """
+    if isinstance(matrix, QuantizedMatrix):
+        if matrix.transposed:
+            matrix = matrix.dequantize()
+        elif matrix.is_int8_by_row if quantization == "int8" else matrix.bits == 4:
+            return matrix
+    *_, columns = matrix.shape
+    size = columns if quantization == "int8" else INT4_GROUP_SIZE
+    codes = torch.empty(matrix.shape, dtype=torch.uint8, device="cpu")
+    scales = codes.new_empty((*matrix.shape[:-1], ceil(columns / size)), dtype=torch.float32)
+    offsets = None if quantization == "int8" else torch.empty_like(scales)
+    for rows in _chunks(codes):
+        part = matrix[..., rows, :] if isinstance(matrix, Tensor) else matrix.rows(rows)
+        groups = _grouped(dense(part, torch.float32), size)
+        least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+        if offsets is None:
+            scale, zero = torch.maximum(-least, greatest) / 127, 128
+        else:
+            scale, zero, groups = (greatest - least) / 15, 0, groups - least
+            offsets[..., rows, :] = least[..., 0]
+        levels = (groups / scale.clamp_min(torch.finfo().tiny)).round_().add_(zero)
+        codes[..., rows, :], scales[..., rows, :] = levels.flatten(-2)[..., :columns], scale[..., 0]
+    if offsets is None:
+        return QuantizedMatrix(codes=codes, bits=8, group_size=size, scales=scales, zero=128)
+    return QuantizedMatrix(codes=codes, bits=4, group_size=size, scales=scales, offsets=offsets)
+
+
+def _chunks(matrix: Tensor) -> Iterator[slice]:
+    rows = matrix.shape[-2]
+    step = max(_CHUNK * rows // max(matrix.numel(), 1), 1)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def _grouped(matrix: Tensor, size: int) -> Tensor:
+    """[..., groups, size]. A short last group is filled out with copies of its last entry."""
+    if lacking := -matrix.shape[-1] % size:
+        matrix = functional.pad(matrix, (0, lacking), mode="replicate")
+    return matrix.unflatten(-1, (-1, size))
