@@ -28,7 +28,7 @@ from logitpack.checkpoints.weights import (
 from logitpack.engine.client import EngineClient, ModelWeights
 from logitpack.engine.replicas import placement
 from logitpack.errors import InputError
-from logitpack.families import Family, describe
+from logitpack.families import Family, describe, text_settings, with_vocab
 from logitpack.layers.quantization import Quantization
 from logitpack.model import Model
 from logitpack.text.inputs import Inputs
@@ -132,14 +132,14 @@ def load_from_hub(
         vocab = adapter_vocab(family, adapter.tensors, adapter.lora_config)
         if vocab not in (None, family.architecture.vocab):  # its tokenizer has the added tokens
             tokenizer_places.insert(0, adapter_location)
-    weights = read_model(location) if pretrained else draw_model(config)
+    weights = read_model(location, family) if pretrained else draw_model(config)
     tokenizer = load_tokenizer(tokenizer, *tokenizer_places, revision=tokenizer_revision, hub=hub)
     if vocab is None and resize_to_tokenizer and tokenizer is not None:
         vocab = len(tokenizer)
     tensors = weights.tensors
     if vocab not in (None, family.architecture.vocab):
         tensors = Checkpoint.of(family, tensors).tensors(vocab)
-        config = config | {"vocab_size": vocab}
+        config = with_vocab(config, vocab)
         draft = _Draft.of(config, options)
     checkpoint = Checkpoint(draft.family, draft.engine_config.model(), tensors)
     origin, checkpoint = _with_adapter(adapter, Origin(config, weights.marks, hub=hub), checkpoint)
@@ -158,9 +158,8 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
     origin = Origin(config_of(model)).changed()
     draft = _Draft.of(origin.config, options)
     lora = lora_config_of(model)
-    checkpoint = Checkpoint.whole(
-        draft.family, draft.engine_config.model(), snapshot(source.state_dict()), lora
-    )
+    tensors = snapshot({k: v for k, v in source.state_dict().items() if not draft.family.skips(k)})
+    checkpoint = Checkpoint.whole(draft.family, draft.engine_config.model(), tensors, lora)
     if (name := options.get("adapter")) is not None:
         adapter = read_adapter(Location(name, None, "adapter_config.json"))
         origin, checkpoint = _with_adapter(adapter, origin, checkpoint)
@@ -178,7 +177,7 @@ def plan(
     if (adapter_name := options.get("adapter")) is not None:
         adapter = read_adapter(Location(adapter_name, None, "adapter_config.json", hub))
         if vocab := adapter_vocab(describe(config), adapter.tensors, adapter.lora_config):
-            config["vocab_size"] = vocab
+            config = with_vocab(config, vocab)
     return _Draft.of(config, options).engine_config
 
 
@@ -228,17 +227,17 @@ class _Draft:
         add_bos, has_encoder = self.options.get("add_bos"), architecture.encoder is not None
         wrapped = None if tokenizer is None else Tokenizer(tokenizer, add_bos, has_encoder)
         own = {key: getattr(tokenizer, key, None) for key in ("bos_token_id", "eos_token_id")}
-        declared_eos = _ids("eos_token_id", generation, origin.config) + _ids("eos_token_id", own)
+        config = text_settings(origin.config)
+        declared_eos = _ids("eos_token_id", generation, config) + _ids("eos_token_id", own)
         eos_ids = list(dict.fromkeys(declared_eos))
-        declared = own if tokenizer is not None else origin.config
+        declared = own if tokenizer is not None else config
         starts = (
             (wrapped.opening if wrapped else [])
             + _ids("bos_token_id", declared)
             + _ids("eos_token_id", declared)
         )
-        inputs = Inputs(
-            architecture.vocab, wrapped, starts[0] if starts else None, layout.max_length
-        )
+        start_id, media_ids = starts[0] if starts else None, self.family.media_ids
+        inputs = Inputs(architecture.vocab, wrapped, start_id, layout.max_length, media_ids)
 
         degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
         named = replace(self.engine_config, name=str(about["name"]))

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import logitpack
 from tests.checkpoints.support import assert_same_model, copied, logits_of, rewrite
-from tests.support.configs import FAMILIES
+from tests.support.configs import TEXT_FAMILIES
 from tests.support.models import tiny_checkpoint, tiny_model
 
 WEIGHTS, PICKLED = "model.safetensors", "pytorch_model.bin"
@@ -95,7 +95,7 @@ def test_faulty_shards(folder):
     refused(folder, "has no weight_map")
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"t5"}))
+@pytest.mark.parametrize("family", [f for f in TEXT_FAMILIES if f != "t5"])
 def test_names_without_the_base_prefix(tmp_path, family):
     reference, folder = tiny_model(family), copied(family, tmp_path, tokenizer=None)
     prefix = f"{next(reference.named_children())[0]}."

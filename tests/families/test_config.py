@@ -13,7 +13,8 @@ import logitpack
 from logitpack.families import describe
 from logitpack.families._config import _MEANINGFUL, Config
 from tests.families.checks import assert_close
-from tests.support.configs import FAMILIES, VOCAB
+from tests.support.configs import TEXT_FAMILIES
+from tests.support.configs import tiny_settings as settings
 from tests.support.models import reference_logits, tiny_checkpoint, tiny_model
 
 # What concerns only training, other heads, the tokenizer, or how transformers runs.
@@ -28,10 +29,6 @@ HARMLESS = re.compile(
 )
 
 
-def settings(family, **overrides):
-    return {"model_type": family, "vocab_size": VOCAB} | FAMILIES[family] | overrides
-
-
 def spelled_out(given):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(given))
     return json.loads(config.to_json_string(use_diff=False))
@@ -44,14 +41,14 @@ def unread(given):
     return {key for key in given.keys() - config.read if key not in for_generation}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_every_default_setting_is_read_or_known_to_be_harmless(family):
     given = spelled_out({"model_type": family, "decoder_start_token_id": 0})
     describe(given)
     assert not {key for key in unread(given) - _MEANINGFUL.keys() if not HARMLESS.fullmatch(key)}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_an_absent_setting_has_transformers_default(family):
     whole = settings(family)
     for given in [whole, *({k: v for k, v in whole.items() if k != key} for key in whole)]:
@@ -63,7 +60,7 @@ def test_an_absent_setting_has_transformers_default(family):
         assert (ours.architecture, ours.tied) == (theirs.architecture, theirs.tied), given
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_a_flipped_flag_is_computed_or_refused(family):
     defaults = spelled_out(settings(family))
     flags = {key for key, value in defaults.items() if isinstance(value, bool)}
@@ -133,7 +130,12 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised.*quantization_con"),
         ("llama", {"model_type": "mixtral", "num_local_experts": 8}, "mixture-of-experts"),
         ("qwen3", {"model_type": "qwen3_moe", "num_experts": 128}, "mixture-of-experts"),
-        ("gemma3_text", {"model_type": "gemma3", "vision_config": {"a": 1}}, "image"),
+        ("gemma3_text", {"vision_config": {"a": 1}}, "vision_config"),
+        ("gemma3_text", {"model_type": "gemma3"}, "lacks text_config"),
+        ("gemma3", {"text_config": {"clip_qkv": 8}}, "text_config.clip_qkv = 8"),
+        ("gemma3", {"text_config": {"final_logit_softcapping": 8}}, "final_logit_softcapping"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "model_type = 'mistral4'"),
+        ("mistral3", {"text_config": {"layer_types": ["full_attention"] * 2}}, "layer_types"),
         ("codegen", {"auto_map": {"AutoModel": "own.Model"}}, "remote code is never run"),
         ("llama", {"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "never run"),
         ("llama", {"model_type": "falcon"}, "'falcon' is not supported; use one of bloom, "),

@@ -1,7 +1,12 @@
 """One tiny config per family, and per variant that computes differently."""
 
+import copy
+
+import transformers
+
 VOCAB = 301  # odd, so that ranks get padding
 LIMIT = 96
+BOS, EOS = 1, 2
 
 _ROTARY = {
     "hidden_size": 48,
@@ -27,11 +32,33 @@ _T5 = {
     "n_positions": LIMIT,
 }
 
+_GEMMA3 = _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}
+_MINISTRAL3 = _ROTARY | {
+    "head_dim": 8,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 8.0,
+        "original_max_position_embeddings": 12,
+        "llama_4_scaling_beta": 0.3,
+    },
+}
+_TOWER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 2,
+}
+
+# The placeholders for images and sounds lie outside the vocabulary, so that any id is text.
 FAMILIES = {
     "bloom": {"hidden_size": 48, "n_layer": 2, "n_head": 3},
     "codegen": _GPT | {"n_embd": 64, "n_head": 8, "rotary_dim": 4},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
-    "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3": {"text_config": _GEMMA3, "vision_config": _TOWER, "mm_tokens_per_image": 4},
+    "gemma3_text": _GEMMA3,
     "gpt2": _GPT,
     "gpt_neo": {
         "hidden_size": 48,
@@ -50,7 +77,16 @@ FAMILIES = {
     },
     "gptj": _GPT | {"rotary_dim": 8},
     "llama": _ROTARY,
+    "ministral": _ROTARY
+    | {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "ministral3": _MINISTRAL3,
     "mistral": _ROTARY | {"sliding_window": 5},
+    "mistral3": {
+        "text_config": _ROTARY | {"model_type": "mistral", "head_dim": 8, "sliding_window": None},
+        "vision_config": _TOWER,
+        "image_token_index": VOCAB,
+        "tie_word_embeddings": False,
+    },
     "olmo2": _ROTARY | {"num_key_value_heads": 1},
     "opt": {
         "hidden_size": 48,
@@ -64,6 +100,21 @@ FAMILIES = {
     "qwen3": _ROTARY | _WINDOWED | {"head_dim": 16},
     "t5": _T5,
 }
+
+
+# The families that the installed transformers has, and so can be compared with it.
+INSTALLED = [family for family in FAMILIES if family in transformers.CONFIG_MAPPING]
+TEXT_FAMILIES = [family for family in INSTALLED if "text_config" not in FAMILIES[family]]
+
+
+def tiny_settings(family, **overrides):
+    """The contents of a config.json. For a multimodal family, `text_config` overrides its keys."""
+    special = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": 0}
+    settings = {"model_type": family} | FAMILIES[family]
+    if "text_config" not in settings:
+        return copy.deepcopy(special | settings | overrides)
+    text = special | settings["text_config"] | overrides.pop("text_config", {})
+    return copy.deepcopy(settings | {"text_config": text} | overrides)
 
 
 def _scaled(**scaling):

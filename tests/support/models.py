@@ -1,20 +1,19 @@
 """Tiny random checkpoints saved by transformers, and transformers' answers for any checkpoint."""
 
 import atexit
-import copy
 import functools
 import json
 import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 import tokenizers
 import torch
 import transformers
 
-from tests.support.configs import FAMILIES, VOCAB
+from tests.support.configs import BOS, EOS, INSTALLED, VOCAB, tiny_settings
 
-BOS, EOS = 1, 2
 _CORPUS = "the cat sat on the mat and the dog ran in the rain while hello world dogs bark then"
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
@@ -52,9 +51,9 @@ def tiny_tokenizer(adds=None):
 
 def tiny_model(family, seed=0, **overrides):
     """Its weights are large enough that a wrong mask, position or bias shows."""
-    special = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": 0}
-    settings = copy.deepcopy(special | FAMILIES[family] | overrides)
-    config = transformers.AutoConfig.for_model(family, **settings)
+    if family not in INSTALLED:
+        pytest.skip(f"this version of transformers lacks {family}")
+    config = transformers.AutoConfig.for_model(**tiny_settings(family, **overrides))
     model = auto_class(config).from_config(config, attn_implementation="eager").eval()
     if family == "t5" and overrides.get("tie_word_embeddings") is False:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
@@ -95,7 +94,9 @@ def _saved(family, tokenizer, overrides):
 def auto_class(config):
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
-    return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
 
 
 @functools.lru_cache(maxsize=4)

@@ -167,7 +167,8 @@ class Checkpoint:
     def _renamed(
         self, tensors: Mapping[str, Stored], ties: Mapping[str, str] | None = None
     ) -> dict[str, Stored]:
-        weights = (name for name in tensors if not _NOT_WEIGHTS.fullmatch(name))
+        used = (name for name in tensors if not self._family.skips(name))
+        weights = (name for name in used if not _NOT_WEIGHTS.fullmatch(name))
         known = {name: _rename(self._family, name) for name in weights}
         if surplus := sorted(name for name in known if known[name] not in self._shapes):
             raise InputError(
@@ -184,7 +185,11 @@ class Checkpoint:
         return renamed
 
     def _checked(self, adapter: Adapter) -> Adapter:
-        changes = {_rename(self._family, name): each for name, each in adapter.changes.items()}
+        changes = {
+            _rename(self._family, name): change
+            for name, change in adapter.changes.items()
+            if not self._family.skips(name)
+        }
         for name, change in changes.items():
             if name not in self._shapes:
                 raise InputError(
@@ -241,7 +246,7 @@ def _resized(stored: Stored, rows: int) -> Stored:
 
 def _rename(family: Family, name: str) -> str:
     module, _, kind = name.rpartition(".")
-    module = module.removeprefix(f"{family.prefix}.")
+    module = re.sub(rf"^(?:{family.prefix})\.", "", module)
     return f"{family.synonyms.get(module, module)}.{kind}"
 
 

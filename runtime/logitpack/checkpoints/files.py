@@ -92,8 +92,10 @@ class WeightFile:
             raise Error(f"{self.path} has changed since the model was loaded; load the model again")
 
 
-def find_weight_files(location: Location, *names: str) -> list[WeightFile]:
-    """The first of `names` that exists, whole or in shards."""
+def find_weight_files(
+    location: Location, *names: str, skips: Callable[[str], bool] = lambda tensor: False
+) -> list[WeightFile]:
+    """The first of `names` that exists, whole or in the shards that have a tensor not skipped."""
     for name in names:
         if path := location.find(name):
             return [WeightFile(path)]
@@ -101,7 +103,8 @@ def find_weight_files(location: Location, *names: str) -> list[WeightFile]:
             shards = index.get("weight_map")
             if not isinstance(shards, dict):
                 raise InputError(f"{name}.index.json has no weight_map; save the checkpoint again")
-            return [_shard(location, shard) for shard in sorted(set(map(str, shards.values())))]
+            needed = {str(shard) for tensor, shard in shards.items() if not skips(tensor)}
+            return [_shard(location, shard) for shard in sorted(needed)]
     wanted = " or ".join(names)
     raise location.missing(f"{location.name} has no {wanted}; save it with save_pretrained")
 

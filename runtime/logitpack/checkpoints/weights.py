@@ -15,7 +15,7 @@ from logitpack.checkpoints.location import Location, Name
 from logitpack.checkpoints.lora import checked_config
 from logitpack.checkpoints.origin import Mark, Origin
 from logitpack.errors import InputError
-from logitpack.families import describe
+from logitpack.families import Family, describe
 from logitpack.layers.quantization import dense
 
 
@@ -26,8 +26,10 @@ class Weights:
     lora_config: dict[str, Any] | None = None  # set if they are an adapter
 
 
-def read_model(location: Location) -> Weights:
-    files = find_weight_files(location, "model.safetensors", "pytorch_model.bin")
+def read_model(location: Location, family: Family) -> Weights:
+    files = find_weight_files(
+        location, "model.safetensors", "pytorch_model.bin", skips=family.skips
+    )
     return Weights(all_tensors(files), (location.revision,) if location.revision else tuple(files))
 
 
@@ -52,13 +54,21 @@ def draw_model(config: Mapping[str, Any]) -> Weights:
     """The weights that transformers' `from_config` draws from torch's global generator."""
     import transformers
 
-    has_encoder = describe(config).architecture.encoder is not None
-    auto: Any = (
-        transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    )
+    family = describe(config)
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"pretrained=False has transformers draw the weights, and its version "
+            f"{transformers.__version__} lacks {config['model_type']}; upgrade it"
+        )
     settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    auto: Any = transformers.AutoModelForCausalLM
+    if family.architecture.encoder is not None:
+        auto = transformers.AutoModelForSeq2SeqLM
+    elif type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto = transformers.AutoModelForImageTextToText
     with torch.device("cpu"):
-        tensors = auto.from_config(settings, trust_remote_code=False).state_dict()
+        drawn = auto.from_config(settings, trust_remote_code=False).state_dict()
+    tensors = {name: tensor for name, tensor in drawn.items() if not family.skips(name)}
     digest = hashlib.sha256()
     for tensor in tensors.values():
         digest.update(tensor.flatten().view(torch.uint8).numpy())
@@ -85,6 +95,6 @@ def read_update(origin: Origin, name: Name, revision: str | None) -> tuple[Weigh
             f"the config.json of {location.name} describes another model (its "
             f"{', '.join(differing)} differ), so new weights are not enough; use logitpack.load"
         )
-    weights = read_model(location)
+    weights = read_model(location, theirs)
     tensors = Checkpoint.of(theirs, weights.tensors).tensors()
     return replace(weights, tensors=tensors), replace(origin, marks=weights.marks)

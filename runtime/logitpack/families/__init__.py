@@ -8,8 +8,9 @@ from typing import Any
 from logitpack.errors import InputError
 from logitpack.families._config import Config
 from logitpack.families._family import Family, Source
+from logitpack.families._multimodal import text_settings, with_vocab
 
-__all__ = ["MODEL_TYPES", "Family", "Source", "describe"]
+__all__ = ["MODEL_TYPES", "Family", "Source", "describe", "text_settings", "with_vocab"]
 
 MODEL_TYPES = [each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_"]
 

@@ -24,7 +24,6 @@ _ACTIVATIONS: dict[str, Activation] = {
 _OTHER_KINDS = {
     "quantised": ["quantization_config", "quantization", "compression_config"],
     "mixture-of-experts": ["num_local_experts", "num_experts", "n_routed_experts"],
-    "image or audio": ["vision_config", "audio_config"],
 }
 
 # Settings that change a model's answers somewhere, each with its harmless value. Configs also
@@ -37,6 +36,7 @@ _MEANINGFUL: dict[str, Any] = {
     "attention_chunk_size": None,
     "attention_multiplier": None,
     "attn_logit_softcapping": None,
+    "audio_config": {},
     "auto_map": {},
     "clip_qkv": None,
     "embedding_multiplier": 1,
@@ -58,9 +58,11 @@ _MEANINGFUL: dict[str, Any] = {
     "rope_scaling": {},
     "scale_attn_weights": True,
     "sliding_window": None,
+    "text_config": {},
     "transformers_weights": "model.safetensors",
     "use_bidirectional_attention": False,
     "use_qk_norm": False,
+    "vision_config": {},
 }
 # Each family reads every rotary setting that transformers does, so an unread one only warns.
 _ROTARY = {key for key in _MEANINGFUL if "rope" in key or "rotary" in key}
@@ -121,6 +123,10 @@ class Config:
         if not isinstance(section, dict):
             self.refuse(key, "it must be an object")
         return dict(section)
+
+    def nested(self, key: str) -> "Config":
+        """A section that is a whole config of its own."""
+        return Config(self.section(key) or self._missing(key), f"{self._within}{key}.")
 
     def choice(self, key: str, meanings: Mapping[str, T], default: str) -> T:
         name = self.get(key) or default

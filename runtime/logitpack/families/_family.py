@@ -1,5 +1,6 @@
 """What a family's file returns: an architecture, and where its checkpoints keep each weight."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -29,14 +30,21 @@ Sources = Mapping[str, Source | str]  # by our module's name
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
     architecture: Architecture
-    prefix: str  # of the base model's names, which a checkpoint may leave off
+    # A pattern for what comes before the base model's names, which a checkpoint may leave off.
+    prefix: str
     sources: Sources
-    tied: bool  # the head is the embedding
-    synonyms: Mapping[str, str] = field(default_factory=dict)  # other names for the same module
+    tied: bool  # Whether the head shares the embedding's weight.
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # Other names for the same module.
+    unused: tuple[str, ...] = ()  # Patterns for the checkpoint's modules that text never reaches.
+    media_ids: frozenset[int] = frozenset()  # The tokens that stand for an image or a sound.
     decoder_start: int | None = None
 
     def source(self, module: str) -> Source:
         return _as_source(self.sources[module])
+
+    def skips(self, name: str) -> bool:
+        """Whether a checkpoint's or an adapter's tensor belongs to one of the `unused` modules."""
+        return bool(self.unused and re.search(rf"(^|\.)({'|'.join(self.unused)})\.", name))
 
 
 def each_block(

@@ -11,6 +11,8 @@ from logitpack.layers.architecture import Architecture
 
 
 def describe(config: Config) -> Family:
+    # The published configs of the larger models leave these out.
+    config.assume(vocab_size=262208, num_attention_heads=8, max_position_embeddings=131072)
     scaling, by_kind = both_forms(config)
     if by_kind.keys() - set(llama.LAYER_TYPES):
         config.refuse("rope_parameters", f"it must be split into {' and '.join(llama.LAYER_TYPES)}")

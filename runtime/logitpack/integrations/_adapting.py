@@ -67,13 +67,20 @@ def naming(owners: Sequence[int]) -> Iterator[None]:
 
 def transformers_config(contents: Mapping[str, Any]) -> Any:
     """transformers' config object for the contents of a config.json."""
+    if contents["model_type"] not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"this adapter needs transformers' config class for {contents['model_type']}, which "
+            f"its version {transformers.__version__} lacks; upgrade it"
+        )
     return transformers.CONFIG_MAPPING[contents["model_type"]].from_dict(dict(contents))
 
 
 def depth(model: Model) -> int:
     """The number of layers in the decoder."""
     config = transformers_config(model.config)
-    return int(config.num_decoder_layers if model.is_encoder_decoder else config.num_hidden_layers)
+    if model.is_encoder_decoder:
+        return int(config.num_decoder_layers)
+    return int(config.get_text_config().num_hidden_layers)
 
 
 def integers(name: str, given: Any) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from logitpack.arguments import integer
+from logitpack.families import text_settings
 from logitpack.model import Model
 
 # What transformers uses where neither the caller nor the checkpoint gives a value.
@@ -44,7 +45,7 @@ SETTINGS = frozenset({*DEFAULTS, *_UNSUPPORTED, *_UNSUPPORTED_IN_SAMPLING, *_FOR
 
 def checkpoint_settings(model: Model) -> dict[str, Any]:
     """The checkpoint's, over the defaults. Without generation_config.json, config.json has them."""
-    stored = model.generation_config or model.config
+    stored = model.generation_config or text_settings(model.config)
     return DEFAULTS | {name: value for name, value in stored.items() if value is not None}
 
 

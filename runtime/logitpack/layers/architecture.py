@@ -33,6 +33,14 @@ class RelativeBias:
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    """Queries are multiplied by 1 + rate * log(1 + position // period)."""
+
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True)
 class Layer:
     """What may differ between the layers of one model."""
 
@@ -40,6 +48,7 @@ class Layer:
     rotary: Rotary | None = None
     window: int | None = None  # positions seen, a token's own included
     cap: float | None = None  # attention scores are squashed into (-cap, cap)
+    query_growth: QueryGrowth | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

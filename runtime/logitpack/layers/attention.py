@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from logitpack.layers.architecture import Architecture, Layer
+from logitpack.layers.architecture import Architecture, Layer, QueryGrowth
 from logitpack.layers.basic import Linear, Norm
 from logitpack.layers.sharding import Sharding
 
@@ -22,6 +22,8 @@ class View(Protocol):
 
     Queries are [tokens, heads, head_dim], and results [tokens, heads * head_dim].
     """
+
+    gains: dict[QueryGrowth, Tensor]  # From `Positions.gains_at`, for all the tokens.
 
     def wanted(self, index: int, x: Tensor) -> Tensor:
         """The rows of `x` whose outputs are needed from layer `index`."""
@@ -69,6 +71,8 @@ class SelfAttention(_Projections):
 
     def forward(self, x: Tensor, view: View) -> Tensor:
         query = self._heads(self.query(view.wanted(self.index, x)), self.query_norm)
+        if growth := self.layer.query_growth:
+            query = (query * view.wanted(self.index, view.gains[growth])[:, None]).to(query.dtype)
         key, value = self._heads(self.key(x), self.key_norm), self._heads(self.value(x))
         outputs: Tensor = self.output(view.attend(self.index, self.layer, query, key, value))
         return outputs

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from logitpack.layers.architecture import Architecture, RelativeBias, Rotary
+from logitpack.layers.architecture import Architecture, QueryGrowth, RelativeBias, Rotary
 from logitpack.layers.sharding import Sharding, Weight
 
 
@@ -28,6 +28,15 @@ class Positions(nn.Module):
             )
             for rotary in self.rotaries
         )
+        self.growths = list(
+            dict.fromkeys(each.query_growth for each in architecture.layers if each.query_growth)
+        )
+        self.gains = nn.ParameterList(
+            sharding.declare(
+                Weight((max_length,), torch.float32, compute=partial(_gains, growth, max_length))
+            )
+            for growth in self.growths
+        )
         self.slopes = self.weight = self.bounds = None
         if architecture.alibi:
             slopes = partial(_alibi_slopes, architecture.heads)
@@ -43,6 +52,11 @@ class Positions(nn.Module):
         """[tokens, dims] for each rotary: cosines, then sines."""
         tables = zip(self.rotaries, self.angles, strict=True)
         return {rotary: table.index_select(0, positions) for rotary, table in tables}
+
+    def gains_at(self, positions: Tensor) -> dict[QueryGrowth, Tensor]:
+        """[tokens, 1] for each growth: what a token's queries are multiplied by."""
+        tables = zip(self.growths, self.gains, strict=True)
+        return {growth: table.index_select(0, positions)[:, None] for growth, table in tables}
 
     def bias(self, distances: Tensor) -> Tensor | None:
         """[queries, keys] of query position minus key position -> [heads, queries, keys]."""
@@ -93,6 +107,10 @@ def _share_kept(rotary: Rotary, speeds: Tensor) -> Tensor:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rotary.dims - 1)
     return 1 - ((torch.arange(len(speeds)).float() - first) / (last - first or 0.001)).clamp(0, 1)
+
+
+def _gains(growth: QueryGrowth, length: int) -> Tensor:
+    return 1 + growth.rate * torch.log1p((torch.arange(length) // growth.period).float())
 
 
 def _alibi_slopes(heads: int) -> Tensor:

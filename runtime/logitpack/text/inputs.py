@@ -58,9 +58,16 @@ class Inputs:
     tokenizer: Tokenizer | None
     start_id: int | None  # This stands for an empty context: the BOS, or else the EOS.
     max_length: int
+    media_ids: frozenset[int] = frozenset()  # The tokens that stand for an image or a sound.
 
     def ids(self, given: Any, name: str = "it") -> Ids:
-        return checked_ids(given, self.vocab, name)
+        ids = checked_ids(given, self.vocab, name)
+        if self.media_ids and (found := self.media_ids.intersection(ids.tolist())):
+            raise InputError(
+                f"{name} has token id {min(found)}, which stands for an image, a video or a sound, "
+                "and only this model's text half is loaded; remove that token"
+            )
+        return ids
 
     def start(self) -> Ids:
         if self.start_id is None or not 0 <= self.start_id < self.vocab:
@@ -76,9 +83,7 @@ class Inputs:
         return each_request(self._or_start, self._sequences(items, truncate))
 
     def documents(self, items: list[Any]) -> list[Document]:
-        sources = each_request(
-            partial(Reader(self.vocab, self.tokenizer).read, prompt=False), items
-        )
+        sources = each_request(partial(Reader(self.ids, self.tokenizer).read, prompt=False), items)
         encoded = self._encode([each.text for each in sources if isinstance(each, Text)], False)
 
         def document(index: int) -> Document:
@@ -100,7 +105,7 @@ class Inputs:
         return each_request(document, range(len(items)))
 
     def pairs(self, items: list[Any]) -> list[Pair]:
-        reader = Reader(self.vocab, self.tokenizer)
+        reader = Reader(self.ids, self.tokenizer)
 
         def read(item: Any) -> tuple[Context, Rest | Ids]:
             context, rest = reader.read_pair(item)
@@ -151,7 +156,7 @@ class Inputs:
         return Chunker(required(self.tokenizer))
 
     def _sequences(self, items: list[Any], truncate: bool) -> list[Ids]:
-        reader = Reader(self.vocab, self.tokenizer)
+        reader = Reader(self.ids, self.tokenizer)
 
         def read(item: Any) -> Text | Ids:
             source = reader.read(item)
@@ -234,8 +239,10 @@ class Inputs:
             )
 
     def _array(self, ids: list[int], name: str = "it") -> Ids:
-        """A tokenizer's ids need only a check of the largest, which is quicker than `ids`."""
-        return np.array(ids, np.int32) if max(ids, default=0) < self.vocab else self.ids(ids, name)
+        """A tokenizer's ids are known to be integers, so this check is quicker than `ids`."""
+        is_text = not self.media_ids or self.media_ids.isdisjoint(ids)
+        is_valid = is_text and max(ids, default=0) < self.vocab
+        return np.array(ids, np.int32) if is_valid else self.ids(ids, name)
 
     def _or_start(self, ids: Ids) -> Ids:
         return ids if len(ids) else self.start()

@@ -1,6 +1,6 @@
 """Checks what callers pass, and reduces it to text or ids. Nothing is tokenised here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,8 +66,8 @@ def empty_continuation() -> InputError:
 class Reader:
     """Reads the items of one call, which the caller keeps alive, and each context only once."""
 
-    def __init__(self, vocab: int, tokenizer: Tokenizer | None) -> None:
-        self._vocab, self._tokenizer = vocab, tokenizer
+    def __init__(self, check_ids: Callable[[Any, str], Ids], tokenizer: Tokenizer | None) -> None:
+        self._check_ids, self._tokenizer = check_ids, tokenizer
         self._by_item: dict[tuple[str | int, bool], tuple[Context, str]] = {}
         self._by_text: dict[Text, Context] = {}
 
@@ -78,7 +78,7 @@ class Reader:
             chat.check(item)
             text = chat.render(required(self._tokenizer), item, prompt=prompt)
             return Text(self._checked(text), is_chat=True)
-        return checked_ids(item, self._vocab, name)
+        return self._check_ids(item, name)
 
     def read_pair(self, item: Any) -> tuple[Context, Rest | Ids]:
         if not isinstance(item, tuple | list) or len(item) != 2 or isinstance(item[1], Mapping):

@@ -22,6 +22,7 @@ class StaticView:
         self._table, pack = table, table["pack"]
         self._slots = torch.arange(pack.shape[1], dtype=torch.int32, device=pack.device)[:, None]
         self._angles = tables.angles_at(pack[3])
+        self.gains = tables.gains_at(pack[3])
         self._masks: dict[str, AttentionMask] = {
             name: AttentionMask.at(
                 self._visible(table[name]), pack[3][:, None] - table[name][3], tables

@@ -22,6 +22,7 @@ class EagerView:
 
         self._cache, self._rows = cache, tensor(batch.own.rows)
         self._angles = tables.angles_at(tensor(batch.own.cache_ids))
+        self.gains = tables.gains_at(tensor(batch.own.cache_ids))
         self._wanted = tensor(batch.wanted)
         queries = np.stack([np.arange(len(batch.input_ids), dtype=np.int32), batch.own.cache_ids])
         is_pruned = batch.phase == "prefill"

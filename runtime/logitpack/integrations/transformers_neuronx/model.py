@@ -23,7 +23,7 @@ def read_config(name: Name, revision: str | None, hub: Hub) -> Any:
     contents = Location(name, revision, "config.json", hub).read_json("config.json")
     if describe(contents).architecture.encoder is not None:
         raise lacking("models with an encoder in these classes", "use logitpack.load")
-    return transformers_config(contents)
+    return transformers_config(contents).get_text_config()
 
 
 class NeuronModelBase(torch.nn.Module):
