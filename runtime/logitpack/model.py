@@ -220,7 +220,7 @@ class Model:
     def warm_up(self, *, generate: bool = False) -> None:
         """Do now what the first call would wait for, such as compiling the graphs for decoding."""
         self.logits([[0]], decoder_input_ids=[[0]] if self.is_encoder_decoder else None)
-        self._client.prepare(decode=flag("generate", generate))
+        self._client.prepare(decode=flag("generate", generate), everything=True)
 
     def fingerprint(self) -> str:
         """A digest of the config, weights, adapter and tokenizer. It reads a local model whole."""

@@ -80,8 +80,11 @@ class Backend(Protocol):
     def load(self, weights: NamedWeights) -> None:
         """Copy in whole weights, by name. Each comes in the type that the checkpoint stores."""
 
-    def prepare(self, decode: bool) -> None:
-        """Compile and allocate for prefill, and perhaps decode. It is cheap when already done."""
+    def prepare(self, decode: bool, everything: bool = False) -> None:
+        """Compile and allocate for prefill, and perhaps decode. It is cheap when already done.
+
+        Graphs that only some calls need wait for their first use, unless `everything` is set.
+        """
 
     def forward(self, batch: Batch) -> None:
         """Run the layers, and write the batch's keys and values to the KV cache."""

@@ -94,17 +94,17 @@ class EngineClient:
                 self._waiters.remove(mailbox)
             self._wake()
 
-    def prepare(self, decode: bool) -> None:
+    def prepare(self, decode: bool, everything: bool = False) -> None:
         """Compile, allocate and copy the weights now, and not in the first step that needs it."""
 
         def prepare() -> None:
             self._open_weights()
             self._recover()
-            self.engine.prepare(decode)
+            self.engine.prepare(decode, everything)
             self._copy_weights()
             self._can_decode |= decode
 
-        if not (decode and self._can_decode):
+        if everything or not (decode and self._can_decode):
             self._exclusively(prepare)
 
     def update_weights(self, change: Callable[[ModelWeights], ModelWeights]) -> None:

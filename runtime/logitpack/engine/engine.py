@@ -46,7 +46,7 @@ class Engine(Protocol):
     def load(self, weights: NamedWeights) -> None:
         """Copy in weights by name, while there are no requests. This empties the prefix cache."""
 
-    def prepare(self, decode: bool) -> None:
+    def prepare(self, decode: bool, everything: bool = False) -> None:
         """Compile and allocate for prefill, and perhaps decode."""
 
     def close(self) -> None: ...
@@ -104,8 +104,8 @@ class LocalEngine:
         self.reset_prefix_cache()
         self._backend.load(weights)
 
-    def prepare(self, decode: bool) -> None:
-        self._backend.prepare(decode)
+    def prepare(self, decode: bool, everything: bool = False) -> None:
+        self._backend.prepare(decode, everything)
 
     def close(self) -> None:
         self._backend.close()

@@ -1,5 +1,6 @@
 """Runs batches through compiled graphs. Only ids go to the device, and only results come back."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -11,10 +12,13 @@ from logitpack.backends.backend import Layout, ShardSummaries
 from logitpack.backends.batch import Batch, Bucket, Phase
 from logitpack.backends.compiled.graphs import TARGETS, TOP_KS, Graphs
 from logitpack.backends.device import Device
+from logitpack.errors import Error
 from logitpack.layers.quantization import NamedWeights, dense, untied
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary
 from logitpack_compiler.graph import Graph
+
+_log = logging.getLogger("logitpack.compiler")
 
 
 class CompiledBackend:
@@ -27,7 +31,7 @@ class CompiledBackend:
         self._select_graph = cache(graphs.select)
         self._logits_graph, self._reduce_graph = cache(graphs.logits), cache(graphs.reduce)
         self._forward_graphs: dict[tuple[Phase, Bucket, int | None], list[Graph]] = {}
-        self._can_prefill = self._can_decode = False
+        self._prepared, self._has_cache = set[str](), False
         self._ranks = range(layout.tp_degree)
         # The last forward's size, the size of its head, and the inner hidden states read from it.
         self._tokens, self._head_rows, self._states = 0, 0, dict[int, Floats]()
@@ -46,13 +50,14 @@ class CompiledBackend:
             shards = self._model.sharding.shards(weight, dense(whole, weight.dtype))
             self._device.write(name, (shard.contiguous() for shard in shards))
 
-    def prepare(self, decode: bool) -> None:
-        if not (self._can_decode if decode else self._can_prefill):
-            self._device.prepare(self._graphs.all(decode))
-            if not self._can_prefill:  # Padding reads a row that must not hold a NaN.
-                for port in self._graphs.cache():
-                    self._device.zero(port)
-            self._can_prefill, self._can_decode = True, decode
+    def prepare(self, decode: bool, everything: bool = False) -> None:
+        if not everything:
+            self._prepare(self._graphs.first_needed(decode))
+            return
+        try:
+            self._prepare(self._graphs.all(decode))
+        except Error as error:
+            _log.warning("%s; calls that do not need that graph will still work", error)
 
     def forward(self, batch: Batch) -> None:
         (size, cache_rows), count = batch.bucket, len(batch.input_ids)
@@ -73,7 +78,7 @@ class CompiledBackend:
         self._head_rows = graphs.step_rows if batch.phase == "decode" else graphs.pack_rows
         self._tokens, self._states = size, {}
         for layers_done, graph in enumerate(self._graphs_of(batch)):
-            self._device.run(graph.name)
+            self._run(graph)
             if layers_done in batch.hidden_layers:
                 self._states[layers_done] = self._device.read("hidden", 0).numpy()
 
@@ -86,7 +91,7 @@ class CompiledBackend:
     def logits(self, slots: Ids) -> Floats:
         logits = np.empty((len(slots), self._model.architecture.vocab), np.float32)
         for chunk in self._select(slots):
-            self._device.run(self._logits_graph(self._head_rows).name)
+            self._run(self._logits_graph(self._head_rows))
             shards = torch.from_numpy(logits[chunk]).split(self._model.sharding.size("vocab"), 1)
             for rank, shard in enumerate(shards):
                 shard.copy_(self._device.read("logits", rank)[: len(shard), : shard.shape[1]])
@@ -106,7 +111,7 @@ class CompiledBackend:
         graph, chunks = self._reduce_graph(self._head_rows, level), []
         for chunk in self._select(slots.repeat(repeats)):
             self._write("targets", table[chunk], self._head_rows, axis=0)
-            self._device.run(graph.name)
+            self._run(graph)
             chunks.append([self._read_all(port.name) for port in graph.outputs])
         *summary, found = (np.concatenate(each, 1) for each in zip(*chunks, strict=True))  # by rank
         by_slot = [torch.from_numpy(each.take(first_entries, 1)) for each in summary]
@@ -116,15 +121,27 @@ class CompiledBackend:
     def close(self) -> None:
         self._device.close()
 
+    def _prepare(self, graphs: Sequence[Graph]) -> None:
+        if missing := [graph for graph in graphs if graph.name not in self._prepared]:
+            self._device.prepare(missing)
+            if not self._has_cache:  # Padding reads a row that must not hold a NaN.
+                for port in self._graphs.cache():
+                    self._device.zero(port)
+                self._has_cache = True
+            self._prepared.update(graph.name for graph in missing)
+
+    def _run(self, graph: Graph) -> None:
+        """A graph is compiled when it is first needed."""
+        self._prepare([graph])
+        self._device.run(graph.name)
+
     def _graphs_of(self, batch: Batch) -> list[Graph]:
         """Inner hidden states need a graph for each layer, which is compiled when first needed."""
         split = 1 if batch.hidden_layers else self._layout.layers_per_graph
         key = batch.phase, batch.bucket, split
         if key not in self._forward_graphs:
-            self.prepare(decode=batch.phase == "decode")
             graphs = self._graphs.forward(*key)
-            if split != self._layout.layers_per_graph:
-                self._device.prepare(graphs)
+            self._prepare(graphs)  # together, so that they can be compiled in parallel
             self._forward_graphs[key] = graphs
         return self._forward_graphs[key]
 
@@ -133,7 +150,7 @@ class CompiledBackend:
         for start in range(0, len(slots), self._head_rows):
             chunk = slice(start, start + self._head_rows)
             self._write("slots", slots[chunk], self._head_rows)
-            self._device.run(self._select_graph(self._tokens, self._head_rows).name)
+            self._run(self._select_graph(self._tokens, self._head_rows))
             yield chunk
 
     def _read_all(self, name: str) -> np.ndarray:

@@ -7,11 +7,13 @@ import torch
 from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Bucket, Phase
 from logitpack.backends.compiled import stages
+from logitpack.layers.architecture import Layer
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph, Port
 
 HEAD_ROWS = 256  # On inf2, a product with fewer rows is bound by reading the weights.
 TARGETS = 4  # Each row of the head scores this many tokens, such as the answers to a question.
+MOST_LAYERS = 4  # in a graph, by default. Larger graphs take long to compile, or crash neuronx-cc.
 TOP_KS = (1, 20)  # For a larger k, the host needs whole logits.
 
 Ports = Sequence[Port]
@@ -43,6 +45,17 @@ class Graphs:
                 graphs.append(self.select(bucket.tokens, self.step_rows))
         return list(dict.fromkeys(graphs))
 
+    def first_needed(self, decode: bool) -> list[Graph]:
+        """What the smallest call runs. The other graphs can wait until a call needs them."""
+        layout, split = self._layout, self._layout.layers_per_graph
+        if decode:
+            return self.forward("decode", layout.decode_buckets[0], split)
+        bucket, rows = layout.buckets[0], self.pack_rows
+        graphs = self.forward("prefill", bucket, split)
+        if self._model.encoder:
+            graphs += self.forward("encoder", Bucket(layout.encoder_tokens, 0), split)
+        return [*graphs, self.select(bucket.tokens, rows), self.reduce(rows, TOP_KS[0])]
+
     def cache(self, span: Iterable[int] | None = None) -> list[Port]:
         """Two rows follow the engine's. Padding reads zeros from one, and writes to the other."""
         return self._rows("cache", self._layout.cache_rows + 2, span)
@@ -71,6 +84,9 @@ class Graphs:
             return self._graph(name, parts, reads, [hidden, *self._rows("fresh", tokens, written)])
 
         name, every = f"{phase}.{tokens}x{bucket.cache_rows}", range(len(stack.layers))
+        if layers_per_graph is None and len(every) > MOST_LAYERS:
+            architecture = (encoder and model.architecture.encoder) or model.architecture
+            layers_per_graph = _default_layers_per_graph(architecture.layers)
         if layers_per_graph is None:
             graphs = [graph(name, every, embeds=True)]
         else:
@@ -138,6 +154,15 @@ class Graphs:
 
     def _selected(self, rows: int) -> Port:
         return _floats("selected", rows, self._model.architecture.output_width)
+
+
+def _default_layers_per_graph(layers: Sequence[Layer]) -> int:
+    """The largest of the sizes that need the fewest binaries. Equal ranges of layers share one."""
+
+    def binaries(size: int) -> int:
+        return len({tuple(layers[first : first + size]) for first in range(0, len(layers), size)})
+
+    return min(range(MOST_LAYERS, 1, -1), key=binaries)
 
 
 def _ints(name: str, *shape: int) -> Port:

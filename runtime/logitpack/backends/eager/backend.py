@@ -40,7 +40,7 @@ class EagerBackend:
         for name, whole in untied(weights):
             self._operations.install(name, dense(whole, self._model.weights[name].dtype))
 
-    def prepare(self, decode: bool) -> None:
+    def prepare(self, decode: bool, everything: bool = False) -> None:
         pass
 
     def forward(self, batch: Batch) -> None:

@@ -40,7 +40,7 @@ class ReplicatedEngine:
         self._routes: dict[RequestId, tuple[int, int]] = {}  # the replica and the cost
         self._steps, self._answers = SimpleQueue[Report](), SimpleQueue[Report]()
         self._latest = [Report(self._number)] * len(processes)  # each replica's totals
-        self._prepared = set[bool]()
+        self._prepared = set[tuple[bool, bool]]()
         for replica, process in enumerate(processes):
             listener = partial(_sort_report, self._latest, replica, self._steps, self._answers)
             process.admit(self._number, self, listener)
@@ -104,11 +104,11 @@ class ReplicatedEngine:
         for name, values in weights:
             self._ask("load", dict.fromkeys(self._replicas, (Weight.of(name, values),)))
 
-    def prepare(self, decode: bool) -> None:
-        if decode not in self._prepared:
-            self._ask("prepare", {0: (decode,)})  # The others then find the compile cache warm.
-            self._ask("prepare", dict.fromkeys(self._replicas[1:], (decode,)))
-            self._prepared.add(decode)
+    def prepare(self, decode: bool, everything: bool = False) -> None:
+        if (asked := (decode, everything)) not in self._prepared:
+            self._ask("prepare", {0: asked})  # The others then find the compile cache warm.
+            self._ask("prepare", dict.fromkeys(self._replicas[1:], asked))
+            self._prepared.add(asked)
 
     def close(self) -> None:
         processes, self._processes = self._processes, []
