@@ -112,6 +112,10 @@ INLINE void attend_block(const int vectors, const Attention *job, Block *block, 
     }
     memset(block->mixed, 0, head_dim * sizeof(Row));
     for (int v = 0; v < vectors; v++) block->peak[v] = all(MASK_VALUE), block->total[v] = all(0);
+    for (int lane = 0; job->sinks && lane < vectors * LANES; lane++) {
+        int v = lane / LANES, at = lane % LANES;
+        block->peak[v][at] = job->sinks[block->heads[v][at]], block->total[v][at] = 1;
+    }
 
     int32_t first_slot = block->slots[0][0], last_slot = block->slots[vectors - 1][LANES - 1];
     const int32_t *keys = job->keys;

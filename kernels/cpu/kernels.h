@@ -46,6 +46,7 @@ typedef struct {
     const int32_t *keys;    /* [4, key_count]: row, first and end slots that see it, position */
     const float *store;     /* [rows, 2, kv_heads, head_dim]: keys, then values */
     const float *bias;      /* [heads, 2 * reach + 1] by distance from -reach on, or NULL */
+    const float *sinks;     /* [heads]: a score that joins the softmax with no value, or NULL */
     float *y;               /* [tokens, heads, head_dim] */
     int64_t key_count, kv_heads, reach;
     int32_t window;

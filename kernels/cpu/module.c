@@ -130,11 +130,11 @@ static PyObject *call_store(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *call_attend(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *query, *angles, *store, *queries, *keys, *bias, *y;
+    PyObject *query, *angles, *store, *queries, *keys, *bias, *y, *sinks = Py_None;
     Attention job = {.key_count = ANY, .kv_heads = ANY};
     int threads;
-    if (!PyArg_ParseTuple(args, "OOOOOOOiffi", &query, &angles, &store, &queries, &keys, &bias, &y,
-                          &job.window, &job.scale, &job.cap, &threads))
+    if (!PyArg_ParseTuple(args, "OOOOOOOiffi|O", &query, &angles, &store, &queries, &keys, &bias,
+                          &y, &job.window, &job.scale, &job.cap, &threads, &sinks))
         return NULL;
     Arrays *arrays = &(Arrays){0};
     Heads *heads = &job.query;
@@ -144,6 +144,7 @@ static PyObject *call_attend(PyObject *Py_UNUSED(module), PyObject *args) {
     job.queries = INTS(queries, SIZE(2), &heads->tokens);
     job.keys = INTS(keys, SIZE(4), &job.key_count);
     job.bias = OPTIONAL(bias, &heads->heads, &distances);
+    job.sinks = OPTIONAL(sinks, &heads->heads);
     job.y = OUTPUT(y, "f", &heads->tokens, SIZE(heads->heads * heads->head_dim));
     job.reach = job.bias ? (distances - 1) / 2 : INT32_MAX;
     require(arrays, job.kv_heads > 0 && heads->heads % job.kv_heads == 0,

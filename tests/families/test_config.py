@@ -22,6 +22,7 @@ HARMLESS = re.compile(
     r".*(dropout|pdrop|_token_id|dtype).*|initializer_.*|init_std|layerdrop|summary_.*|output_.*"
     r"|_name_or_path|architectures|transformers_version|model_type|id2label|label2id|problem_type"
     r"|use_cache|return_dict|chunk_size_feed_forward|pretraining_tp|reorder_and_upcast_attn|n_ctx"
+    r"|router_aux_loss_coef|router_jitter_noise"
     r"|is_decoder|_sliding_window_pattern"  # `layer_types` spells the last out
     # transformers 4 also writes these.
     r"|torchscript|use_bfloat16|tf_legacy_loss|finetuning_task|prefix|task_specific_params"
@@ -128,14 +129,14 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
     ("family", "overrides", "message"),
     [
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised.*quantization_con"),
-        ("llama", {"model_type": "mixtral", "num_local_experts": 8}, "mixture-of-experts"),
-        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 128}, "mixture-of-experts"),
         ("gemma3_text", {"vision_config": {"a": 1}}, "vision_config"),
         ("gemma3_text", {"model_type": "gemma3"}, "lacks text_config"),
         ("gemma3", {"text_config": {"clip_qkv": 8}}, "text_config.clip_qkv = 8"),
         ("gemma3", {"text_config": {"final_logit_softcapping": 8}}, "final_logit_softcapping"),
         ("mistral3", {"text_config": {"model_type": "mistral4"}}, "model_type = 'mistral4'"),
         ("mistral3", {"text_config": {"layer_types": ["full_attention"] * 2}}, "layer_types"),
+        ("llama", {"num_local_experts": 8}, "num_local_experts"),
+        ("qwen3", {"num_experts": 128}, "num_experts"),
         ("codegen", {"auto_map": {"AutoModel": "own.Model"}}, "remote code is never run"),
         ("llama", {"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "never run"),
         ("llama", {"model_type": "falcon"}, "'falcon' is not supported; use one of bloom, "),

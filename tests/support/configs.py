@@ -31,6 +31,7 @@ _T5 = {
     "decoder_start_token_id": 7,
     "n_positions": LIMIT,
 }
+_EXPERTS = _ROTARY | {"intermediate_size": 40, "num_experts_per_tok": 2}
 
 _GEMMA3 = _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}
 _MINISTRAL3 = _ROTARY | {
@@ -75,6 +76,8 @@ FAMILIES = {
         "num_attention_heads": 3,
         "max_position_embeddings": LIMIT,
     },
+    "gpt_oss": _EXPERTS
+    | {"num_local_experts": 5, "head_dim": 16, "sliding_window": 5, "swiglu_limit": 1.0},
     "gptj": _GPT | {"rotary_dim": 8},
     "llama": _ROTARY,
     "ministral": _ROTARY
@@ -87,7 +90,9 @@ FAMILIES = {
         "image_token_index": VOCAB,
         "tie_word_embeddings": False,
     },
+    "mixtral": _EXPERTS | {"num_local_experts": 4, "sliding_window": 5},
     "olmo2": _ROTARY | {"num_key_value_heads": 1},
+    "olmoe": _EXPERTS | {"num_experts": 7, "num_experts_per_tok": 3},
     "opt": {
         "hidden_size": 48,
         "ffn_dim": 70,
@@ -98,6 +103,14 @@ FAMILIES = {
     "phi3": _ROTARY | {"sliding_window": 5, "partial_rotary_factor": 0.5},
     "qwen2": _ROTARY | _WINDOWED,
     "qwen3": _ROTARY | _WINDOWED | {"head_dim": 16},
+    "qwen3_moe": _EXPERTS
+    | {
+        "num_experts": 70,
+        "moe_intermediate_size": 8,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [0],
+        "head_dim": 16,
+    },
     "t5": _T5,
 }
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from logitpack.checkpoints.experts import StoredExperts
 from logitpack.checkpoints.files import Stored
 from logitpack.checkpoints.lora import Adapter, split_adapter
 from logitpack.errors import InputError
@@ -20,6 +21,7 @@ from logitpack.layers.quantization import (
     dense,
     quantize,
     select_rows,
+    stack_experts,
 )
 from logitpack.layers.transformer import Transformer
 
@@ -44,18 +46,23 @@ class Checkpoint:
         self._sources: dict[str, tuple[str, Source]] = {}  # by our weight's name
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._outputs_first: set[str] = set()  # the matrices that are stored [out, in]
+        self._experts = StoredExperts()
         for ours, weight in model.weights.items():
             if weight.compute is None:
                 module, _, kind = ours.rpartition(".")
                 source = family.source(module)
                 theirs = f"{source.module}.{kind}"
                 shape = [model.sharding.whole_size(axis) for axis in weight.axes]
+                names = [theirs]
+                if source.fused:
+                    names, shape = self._experts.add(theirs, source, shape), shape[1:]
                 if source.outputs is not None:
                     shape[weight.is_matrix] = source.stored_outputs
                 if weight.is_matrix and not source.inputs_first:
-                    self._outputs_first.add(theirs)
+                    self._outputs_first.update([theirs, *names])
                     shape.reverse()
-                self._sources[ours], self._shapes[theirs] = (theirs, source), tuple(shape)
+                self._sources[ours] = theirs, source
+                self._shapes |= dict.fromkeys(names, tuple(shape))
 
         self._ties: dict[str, str] = {}
         self._adapter = Adapter()
@@ -148,12 +155,16 @@ class Checkpoint:
         else:
             other._adapter = self._checked(adapter)
             changed |= self._adapter.names | other._adapter.names
-        for name in changed:  # checked now, so that a refusal leaves the model as it was
+        # They are checked now, so that a refusal leaves the model as it was.
+        for name in filter(changed.__contains__, self._shapes):
             if not dense(other._read(name)).isfinite().all():
                 raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
+        changed |= {stack for stack, names in self._experts.stacks.items() if changed & {*names}}
         return other, [ours for ours, (theirs, _) in self._sources.items() if theirs in changed]
 
     def _read(self, name: str) -> Values:
+        if experts := self._experts.stacks.get(name):
+            return stack_experts([self._read(expert) for expert in experts])
         stored = self._adapter.replacements.get(name) or self._tensors[self._ties.get(name, name)]
         tensor = stored.read()
         if isinstance(tensor, Tensor) and tensor.dtype not in _DTYPES:
@@ -167,6 +178,7 @@ class Checkpoint:
     def _renamed(
         self, tensors: Mapping[str, Stored], ties: Mapping[str, str] | None = None
     ) -> dict[str, Stored]:
+        tensors = self._experts.unfused(tensors, lambda name: _rename(self._family, name))
         used = (name for name in tensors if not self._family.skips(name))
         weights = (name for name in used if not _NOT_WEIGHTS.fullmatch(name))
         known = {name: _rename(self._family, name) for name in weights}

@@ -23,7 +23,6 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 _OTHER_KINDS = {
     "quantised": ["quantization_config", "quantization", "compression_config"],
-    "mixture-of-experts": ["num_local_experts", "num_experts", "n_routed_experts"],
 }
 
 # Settings that change a model's answers somewhere, each with its harmless value. Configs also
@@ -48,7 +47,10 @@ _MEANINGFUL: dict[str, Any] = {
     "logit_scale": 1,
     "logits_scaling": 1,
     "mlp_bias": False,
+    "n_routed_experts": 0,
     "no_rope_layers": None,
+    "num_experts": 0,
+    "num_local_experts": 0,
     "partial_rotary_factor": 1,
     "per_layer_config": {},
     "pruned_heads": {},
@@ -160,7 +162,7 @@ class Config:
             for key in filter(self._settings.get, keys):
                 raise InputError(
                     f"{kind} checkpoints are not supported (config.json has {key}); "
-                    "use a dense text model with float32, bfloat16 or float16 weights"
+                    "use a text model with float32, bfloat16 or float16 weights"
                 )
 
     def check_unread(self) -> None:

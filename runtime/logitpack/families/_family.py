@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,14 @@ from torch import Tensor
 from logitpack.layers.architecture import Architecture
 
 QUERY_KEY_VALUE = ("attention.query", "attention.key", "attention.value")
+
+
+class Fused(NamedTuple):
+    """The one tensor that may hold a projection of all of a layer's experts."""
+
+    name: str
+    outputs: slice  # those of each expert's outputs that are this projection's
+    projections: int  # how many it holds
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +30,7 @@ class Source:
     stored_outputs: int = 0  # how many it has
     inputs_first: bool = False  # its matrix is [in, out], where torch's usual one is [out, in]
     offset: float = 0.0  # added to its values
+    fused: Fused | None = None  # set for experts, whose `module` has {} for the expert's number
 
 
 Sources = Mapping[str, Source | str]  # by our module's name

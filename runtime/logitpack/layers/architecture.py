@@ -41,6 +41,30 @@ class QueryGrowth:
 
 
 @dataclass(frozen=True)
+class ClampedGate:
+    """gpt-oss's activation: g * sigmoid(alpha * g) * (up + 1), with g and up cut off at `limit`."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """Gated feed-forward networks, of which a router chooses `top_k` for each token."""
+
+    experts: int
+    top_k: int
+    inner: int  # the width inside each expert
+    renormalised: bool = True  # the softmax is over the chosen experts, not over all of them
+    biased: bool = False  # the router and the experts have biases
+    clamped_gate: ClampedGate | None = None
+    # The layer's ordinary feed-forward network may stay, as an expert that all tokens share.
+    # "gated" scales its output by a learned sigmoid (Qwen3.5). "normed" gives it and the routed
+    # experts their own norms, and gives the router learned scales (Gemma 4).
+    shared: Literal["gated", "normed"] | None = None
+
+
+@dataclass(frozen=True)
 class Layer:
     """What may differ between the layers of one model."""
 
@@ -49,6 +73,7 @@ class Layer:
     window: int | None = None  # positions seen, a token's own included
     cap: float | None = None  # attention scores are squashed into (-cap, cap)
     query_growth: QueryGrowth | None = None
+    routed: bool = False  # it has the architecture's mixture of experts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,12 +95,14 @@ class Architecture:
     # Norms sit on each branch's input, on its output, on both, or on the sum with the residual.
     norm_at: Literal["input", "output", "both", "sum"] = "input"
     qk_norm: Literal["per_head", "all_heads"] | None = None
+    sinks: bool = False  # each head has a learned score that joins its softmax, with no value
     final_norm: bool = True
     # Attention and the feed-forward network read the same residual, through one norm or two.
     parallel: Literal["one_norm", "two_norms"] | None = None
 
     activation: Activation
     gated: bool = False
+    mixture: Mixture | None = None
     biases: tuple[Bias, ...] = ()
 
     embedding_scale: float = 1.0

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth
 from logitpack.layers.basic import Linear, Norm
-from logitpack.layers.sharding import Sharding
+from logitpack.layers.sharding import Sharding, Weight
 
 
 class CacheRow(NamedTuple):
@@ -28,7 +28,15 @@ class View(Protocol):
     def wanted(self, index: int, x: Tensor) -> Tensor:
         """The rows of `x` whose outputs are needed from layer `index`."""
 
-    def attend(self, index: int, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self,
+        index: int,
+        layer: Layer,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Rotate, cache the keys and values, and attend. `query` has only the wanted rows."""
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
@@ -63,6 +71,8 @@ class SelfAttention(_Projections):
         # A layer that reuses the keys and values of an earlier one has that layer's index here.
         self.cache_index = index
         self.cache_row = CacheRow(2 * sharding.size("key"), sharding.dtype)
+        sinks = Weight(("heads",), torch.float32)
+        self.sinks = sharding.declare(sinks) if architecture.sinks else None
         self.query_norm = self.key_norm = None
         if architecture.qk_norm:
             per_head = architecture.qk_norm == "per_head"
@@ -74,7 +84,8 @@ class SelfAttention(_Projections):
         if growth := self.layer.query_growth:
             query = (query * view.wanted(self.index, view.gains[growth])[:, None]).to(query.dtype)
         key, value = self._heads(self.key(x), self.key_norm), self._heads(self.value(x))
-        outputs: Tensor = self.output(view.attend(self.index, self.layer, query, key, value))
+        mixed = view.attend(self.index, self.layer, query, key, value, self.sinks)
+        outputs: Tensor = self.output(mixed)
         return outputs
 
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.attention import CrossAttention, SelfAttention, View
 from logitpack.layers.basic import FeedForward, optional_norm
+from logitpack.layers.experts import MixtureOfExperts
 from logitpack.layers.sharding import Sharding
 
 
@@ -36,7 +37,10 @@ class Block(nn.Module):
         self.attention_norms = Residual(architecture, sharding)
         self.cross = CrossAttention(architecture, sharding, index) if architecture.encoder else None
         self.cross_norms = Residual(architecture, sharding, self.cross is not None)
-        self.feed_forward = FeedForward(architecture, sharding)
+        mixture = architecture.mixture if architecture.layers[index].routed else None
+        self.mixture = MixtureOfExperts(architecture, mixture, sharding) if mixture else None
+        is_dense = mixture is None or mixture.shared is not None
+        self.feed_forward = FeedForward(architecture, sharding) if is_dense else None
         self.feed_forward_norms = Residual(architecture, sharding, self.parallel != "one_norm")
 
     def forward(self, hidden: Tensor, view: View) -> Tensor:
@@ -51,4 +55,10 @@ class Block(nn.Module):
             normed = view.wanted(self.index, normed)
         else:
             normed = self.feed_forward_norms.enter(before if self.parallel else hidden)
-        return self.feed_forward_norms.leave(hidden, self.feed_forward(normed))
+        return self.feed_forward_norms.leave(hidden, self._feed_forward(hidden, normed))
+
+    def _feed_forward(self, hidden: Tensor, normed: Tensor) -> Tensor:
+        dense = None if self.feed_forward is None else self.feed_forward(normed)
+        outputs = dense if self.mixture is None else self.mixture(hidden, normed, dense)
+        assert isinstance(outputs, Tensor)
+        return outputs

@@ -34,7 +34,12 @@ class AttentionMask:
         return self.visible & (self.distances < window)
 
 
-def attend(query: Tensor, parts: Sequence[tuple[Tensor, AttentionMask]], layer: Layer) -> Tensor:
+def attend(
+    query: Tensor,
+    parts: Sequence[tuple[Tensor, AttentionMask]],
+    layer: Layer,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """One softmax over several blocks of cache rows, which are never copied into one."""
     tokens, heads, head_dim = query.shape
     kv_heads = parts[0][0].shape[1] // (2 * head_dim)
@@ -48,12 +53,15 @@ def attend(query: Tensor, parts: Sequence[tuple[Tensor, AttentionMask]], layer: 
         products = products if mask.bias is None else products + mask.bias
         scores.append(torch.where(mask.within(layer.window), products, MASK_VALUE))
 
+    if sinks is not None:  # A sink is one more score for each head, and has no value.
+        scores.append(sinks[:, None, None])
+
     peak = reduce(torch.maximum, [part.amax(-1, keepdim=True) for part in scores])
     weights = [torch.exp(part - peak) for part in scores]
     total = reduce(torch.add, [part.sum(-1, keepdim=True) for part in weights])
     sums = [
         wide_matmul(part.reshape(kv_heads, -1, part.shape[-1]), value)
-        for part, value in zip(weights, values, strict=True)
+        for part, value in zip(weights[: len(values)], values, strict=True)
     ]
     mixed = reduce(torch.add, sums).view(heads, tokens, head_dim) / total
     return mixed.to(query.dtype).transpose(0, 1).reshape(tokens, -1)

@@ -1,6 +1,6 @@
 """Matrices of small integers with their scales, and rounding a matrix to one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Literal, NamedTuple, Self
@@ -108,10 +108,36 @@ def dense(values: Values, dtype: torch.dtype | None = None) -> Tensor:
     return values.to(dtype or values.dtype)
 
 
-def select_rows(values: Values, index: Tensor) -> Values:
+def select_rows(values: Values, index: Tensor | slice) -> Values:
     if isinstance(values, QuantizedMatrix) and not values.transposed:
         return values.rows(index)
-    return dense(values).index_select(0, index)
+    return dense(values)[index]
+
+
+def select_expert(values: Values, expert: int) -> Values:
+    if isinstance(values, Tensor):
+        return values[expert]
+    offsets = None if values.offsets is None else values.offsets[expert]
+    codes, scales = values.codes[expert], values.scales[expert]
+    return replace(values, codes=codes, scales=scales, offsets=offsets)
+
+
+def stack_experts(experts: Sequence[Values]) -> Values:
+    """They stay quantised if all of them are, in one form."""
+    matrices = [each for each in experts if isinstance(each, QuantizedMatrix)]
+    forms = {
+        (each.group_size, each.transposed, each.offsets is None, *each.levels.tolist())
+        for each in matrices
+    }
+    if len(matrices) < len(experts) or len(forms) > 1 or any(m.order is not None for m in matrices):
+        return torch.stack([dense(each) for each in experts])
+    offsets = [each.offsets for each in matrices if each.offsets is not None]
+    return replace(
+        matrices[0],
+        codes=torch.stack([each.codes for each in matrices]),
+        scales=torch.stack([each.scales for each in matrices]),
+        offsets=torch.stack(offsets) if offsets else None,
+    )
 
 
 def quantize(matrix: Values, quantization: Quantization) -> QuantizedMatrix:

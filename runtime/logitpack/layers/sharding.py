@@ -48,6 +48,8 @@ class Sharding:
             "vocab": (architecture.vocab, _deal(torch.arange(architecture.vocab), ranks)),
             "ranks": (ranks, _deal(torch.arange(ranks), ranks)),
         }
+        if mixture := architecture.mixture:
+            self._axes["expert_inner"] = (mixture.inner, _deal(torch.arange(mixture.inner), ranks))
         self._weights: dict[Tensor, Weight] = {}
 
     def size(self, axis: Axis) -> int:

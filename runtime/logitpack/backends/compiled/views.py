@@ -36,12 +36,20 @@ class StaticView:
     def wanted(self, index: int, x: Tensor) -> Tensor:
         return x
 
-    def attend(self, index: int, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self,
+        index: int,
+        layer: Layer,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         if layer.rotary:
             query, key = (rotate(x, self._angles[layer.rotary]) for x in (query, key))
         fresh = self._table[f"fresh.{index}"] = join(key, value)
         cached = [self._gather(index, "cached")] if "cached" in self._masks else []
-        return attend(query, [(fresh, self._masks["pack"]), *cached], layer)
+        return attend(query, [(fresh, self._masks["pack"]), *cached], layer, sinks)
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
         return attend(query, [self._gather(index, "encoded")], layer)

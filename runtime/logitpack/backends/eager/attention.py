@@ -33,13 +33,21 @@ class BlockedAttention:
         self._visibility, self._device = visibility, device
         self._blocks: dict[int | None, list[tuple[slice, Tensor, AttentionMask]]] = {}  # by window
 
-    def __call__(self, query: Tensor, angles: Tensor | None, store: Tensor, layer: Layer) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        angles: Tensor | None,
+        store: Tensor,
+        layer: Layer,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         query = query if angles is None else rotate(query, angles)
         if layer.window not in self._blocks:
             self._blocks[layer.window] = self._cut(layer.window)
         outputs = query.new_empty(len(query), query.shape[1] * query.shape[2])
         for queries, rows, mask in self._blocks[layer.window]:
-            outputs[queries] = _attend(query[queries], store.index_select(0, rows), mask, layer)
+            seen = store.index_select(0, rows)
+            outputs[queries] = _attend(query[queries], seen, mask, layer, sinks)
         return outputs
 
     @staticmethod
@@ -71,10 +79,12 @@ class BlockedAttention:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
 
 
-def _attend(query: Tensor, rows: Tensor, mask: AttentionMask, layer: Layer) -> Tensor:
+def _attend(
+    query: Tensor, rows: Tensor, mask: AttentionMask, layer: Layer, sinks: Tensor | None
+) -> Tensor:
     rounds_bias = mask.bias is not None and query.dtype != torch.float32
-    if rounds_bias or not is_known_attention(layer, {"scale", "window"}):
-        return attend(query, [(rows, mask)], layer)
+    if rounds_bias or sinks is not None or not is_known_attention(layer, {"scale", "window"}):
+        return attend(query, [(rows, mask)], layer, sinks)
     key, value = rows.view(1, len(rows), 2, -1, query.shape[2]).permute(2, 0, 3, 1, 4)
     attn_mask = (
         mask.visible if mask.bias is None else mask.bias.where(mask.visible, MASK_VALUE)[None]

@@ -54,6 +54,7 @@ class Kernels(Protocol):
         scale: float,
         cap: float,
         threads: int,
+        sinks: Floats | None = None,
         /,
     ) -> None: ...
 

@@ -12,7 +12,7 @@ from torch import nn
 from logitpack.layers.architecture import Layer
 
 # The fields of `Layer` that are applied outside the attention kernel, which may ignore them.
-_OUTSIDE_ATTENTION = {"rotary", "query_growth"}
+_OUTSIDE_ATTENTION = {"rotary", "query_growth", "routed"}
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 

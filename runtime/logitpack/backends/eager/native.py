@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from logitpack.backends.eager.attention import BlockedAttention, Visibility
+from logitpack.backends.eager.experts import PackedExpertLinear
 from logitpack.backends.eager.kernels import Kernels, find_kernels
 from logitpack.backends.eager.known import is_known_attention
 from logitpack.backends.eager.operations import Attention, Operations
@@ -23,7 +24,7 @@ def best_operations(model: Transformer, device: torch.device) -> Operations:
 
 class NativeOperations(Operations):
     def __init__(self, model: Transformer, instruction_set: str, kernels: Kernels) -> None:
-        super().__init__(model, torch.device("cpu"))
+        super().__init__(model, torch.device("cpu"), kernels)
         self.name, self._kernels = f"{instruction_set} kernels", kernels
         replace_layers(model, kernels)
 
@@ -32,6 +33,8 @@ class NativeOperations(Operations):
         module = self.model.get_submodule(path)
         if isinstance(module, PackedLinear):
             module.panels.install(kind, module.part, weight)
+        elif isinstance(module, PackedExpertLinear):
+            module.install(kind, weight)
         else:
             super().install(name, weight)
 
@@ -55,9 +58,16 @@ class _NativeAttention:
         bias = None if visibility.positions is None else visibility.positions.bias(distances)
         self._bias = None if bias is None else array(bias[:, 0])
 
-    def __call__(self, query: Tensor, angles: Tensor | None, store: Tensor, layer: Layer) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        angles: Tensor | None,
+        store: Tensor,
+        layer: Layer,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         if not is_known_attention(layer, {"scale", "window", "cap"}):
-            return self._plain(query, angles, store, layer)
+            return self._plain(query, angles, store, layer, sinks)
         tokens, heads, head_dim = query.shape
         mixed = query.new_empty(tokens, heads * head_dim)
         self._kernels.attend(
@@ -72,6 +82,7 @@ class _NativeAttention:
             layer.scale,
             layer.cap or 0.0,
             torch.get_num_threads(),
+            *([] if sinks is None else [array(sinks)]),
         )
         return mixed
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from logitpack.backends.eager.attention import BlockedAttention, Visibility
+from logitpack.backends.eager.experts import replace_experts
+from logitpack.backends.eager.kernels import Kernels
 from logitpack.layers.architecture import Layer
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary, summarise
@@ -15,7 +17,12 @@ class Attention(Protocol):
     """`angles` rotate the tensor that they come with, and `store` is [rows, keys then values]."""
 
     def __call__(
-        self, query: Tensor, angles: Tensor | None, store: Tensor, layer: Layer
+        self,
+        query: Tensor,
+        angles: Tensor | None,
+        store: Tensor,
+        layer: Layer,
+        sinks: Tensor | None = None,
     ) -> Tensor: ...
 
     def store(
@@ -26,7 +33,10 @@ class Attention(Protocol):
 class Operations:
     """Plain PyTorch, for any device and type."""
 
-    def __init__(self, model: Transformer, device: torch.device) -> None:
+    def __init__(
+        self, model: Transformer, device: torch.device, kernels: Kernels | None = None
+    ) -> None:
+        replace_experts(model, kernels)
         self.model, self.device = model, device
         self.name = "PyTorch's kernels"
         # Rows and columns of logits at a time: a tile stays in a CPU's cache.

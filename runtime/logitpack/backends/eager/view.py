@@ -38,12 +38,20 @@ class EagerView:
     def wanted(self, index: int, x: Tensor) -> Tensor:
         return x.index_select(0, self._wanted) if index == self._last else x
 
-    def attend(self, index: int, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self,
+        index: int,
+        layer: Layer,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         attention, cache = self._self[index == self._last], self._cache[index]
         angles = self._angles[layer.rotary] if layer.rotary else None
         attention.store(key, value, angles, cache, self._rows)
         query_angles = None if angles is None else self.wanted(index, angles)
-        return attention(query, query_angles, cache, layer)
+        return attention(query, query_angles, cache, layer, sinks)
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
         return self._cross[index == self._last](query, None, self._cache[index], layer)

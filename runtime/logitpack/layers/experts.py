@@ -1,0 +1,134 @@
+"""Mixtures of experts: a router chooses a few of many feed-forward networks for each token.
+
+Every rank holds a slice of every expert, so the ranks' loads are equal whatever is chosen.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from logitpack.layers import dispatch
+from logitpack.layers.architecture import Activation, Architecture, ClampedGate, Mixture
+from logitpack.layers.basic import ACTIVATIONS, Linear, optional_norm, wide_matmul
+from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
+
+
+class Router(nn.Module):
+    def __init__(self, mixture: Mixture, sharding: Sharding, width: int) -> None:
+        super().__init__()
+        self.top_k, self.renormalised = mixture.top_k, mixture.renormalised
+        count = mixture.experts
+        self.weight = sharding.declare(Weight((width, count), sharding.dtype, is_matrix=True))
+        self.bias = sharding.declare(Weight((count,), torch.float32)) if mixture.biased else None
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The chosen experts and their float32 weights, each [tokens, top_k]."""
+        logits = wide_matmul(x, self.weight)  # Rounding them would make ties between experts.
+        logits = logits if self.bias is None else logits + self.bias
+        best, chosen = logits.topk(self.top_k)
+        peak = best[:, :1]
+        total = torch.exp((best if self.renormalised else logits) - peak).sum(1, keepdim=True)
+        return chosen, torch.exp(best - peak) / total
+
+
+class RouterScales(nn.Module):
+    """Gemma 4's learned scales, for the router's input and for each expert's output."""
+
+    def __init__(self, architecture: Architecture, mixture: Mixture, sharding: Sharding) -> None:
+        super().__init__()
+        self.eps = architecture.norm_eps
+        self.scale = sharding.declare(Weight((architecture.width,), torch.float32))
+        self.per_expert_scale = sharding.declare(Weight((mixture.experts,), torch.float32))
+
+    def route(self, residual: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        width = residual.shape[1]
+        normed = functional.rms_norm(residual, [width], self.scale, self.eps)
+        chosen, weights = router(normed * width**-0.5)
+        return chosen, weights * self.per_expert_scale.expand(len(chosen), -1).gather(1, chosen)
+
+
+class ExpertLinear(nn.Module):
+    """One projection of every expert: the weight is [experts, in, out]."""
+
+    def __init__(self, mixture: Mixture, sharding: Sharding, inputs: Axis, outputs: Axis) -> None:
+        super().__init__()
+        count, dtype = mixture.experts, sharding.dtype
+        self.weight = sharding.declare(Weight((count, inputs, outputs), dtype, is_matrix=True))
+        self.bias = sharding.declare(Weight((count, outputs), dtype)) if mixture.biased else None
+
+    def product(self, x: Tensor, experts: Tensor | None) -> Tensor:
+        """Block i of `x` goes through expert `experts[i]`, or by default through expert i."""
+        return x @ (self.weight if experts is None else self.weight.index_select(0, experts))
+
+    def forward(self, x: Tensor, experts: Tensor | None) -> Tensor:
+        y = self.product(x, experts)
+        if self.bias is None:
+            return y
+        return y + (self.bias if experts is None else self.bias.index_select(0, experts))[:, None]
+
+
+def gated(gate: Tensor, up: Tensor, activation: Activation, clamped: ClampedGate | None) -> Tensor:
+    """What an expert's last projection reads."""
+    if clamped is None:
+        return ACTIVATIONS[activation](gate) * up
+    limit, alpha = clamped.limit, clamped.alpha
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(gate * alpha) * (up.clamp(-limit, limit) + 1)
+
+
+class Experts(nn.Module):
+    """The weighted sum of each token's chosen experts, with shapes that no choice changes."""
+
+    def __init__(self, architecture: Architecture, mixture: Mixture, sharding: Sharding) -> None:
+        super().__init__()
+        self.count, self.top_k, self.ranks = mixture.experts, mixture.top_k, sharding.ranks
+        self.clamped_gate = mixture.clamped_gate
+        self.activation: Activation = architecture.activation
+        self.gate = ExpertLinear(mixture, sharding, architecture.width, "expert_inner")
+        self.up = ExpertLinear(mixture, sharding, architecture.width, "expert_inner")
+        self.down = ExpertLinear(mixture, sharding, "expert_inner", architecture.width)
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        dtype, count = self.down.weight.dtype, self.count
+        blocks = dispatch.cheapest_blocks(len(x), count, self.top_k)
+        outputs = dispatch.run(self._run_blocks, blocks, x.to(dtype), chosen, count)
+        partial = (outputs.float() * weights[..., None]).sum(1)
+        total = all_reduce(partial.to(dtype), self.ranks)
+        if self.down.bias is None:
+            return total
+        # Every rank holds the whole of this bias, so it is added after the sum over ranks.
+        by_expert = torch.where(dispatch.one_hot(chosen, count), weights[..., None], 0.0).sum(1)
+        return total + wide_matmul(by_expert, self.down.bias)
+
+    def _run_blocks(self, x: Tensor, experts: Tensor | None) -> Tensor:
+        inner = gated(
+            self.gate(x, experts), self.up(x, experts), self.activation, self.clamped_gate
+        )
+        return self.down.product(inner, experts)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, architecture: Architecture, mixture: Mixture, sharding: Sharding) -> None:
+        super().__init__()
+        width, normed = architecture.width, mixture.shared == "normed"
+        self.router = Router(mixture, sharding, width)
+        self.experts: nn.Module = Experts(architecture, mixture, sharding)
+        self.shared_gate = Linear(sharding, width, 1) if mixture.shared == "gated" else None
+        self.scales = RouterScales(architecture, mixture, sharding) if normed else None
+        self.input_norm = optional_norm(normed, architecture, sharding)
+        self.output_norm = optional_norm(normed, architecture, sharding)
+        self.shared_norm = optional_norm(normed, architecture, sharding)
+
+    def forward(self, residual: Tensor, x: Tensor, shared: Tensor | None) -> Tensor:
+        """`x` is the normed residual, and `shared` is the shared expert's output for it."""
+        if self.scales is None:
+            routed: Tensor = self.experts(x, *self.router(x))
+        else:
+            choice = self.scales.route(residual, self.router)
+            routed = self.output_norm(self.experts(self.input_norm(residual), *choice))
+        if shared is None:
+            return routed
+        if self.shared_gate is not None:
+            shared = shared * torch.sigmoid(self.shared_gate(x))
+        total: Tensor = routed + self.shared_norm(shared)
+        return total
