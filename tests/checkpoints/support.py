@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.families.checks import assert_close
+from tests.support.configs import FAMILIES
 from tests.support.models import reference_logits, tiny_checkpoint, tiny_model
 
 IDS = [5, 9, 200, 0, 17, 300, 41, 8]
@@ -35,7 +36,9 @@ def rewrite(path, change):
 
 def trained(family, seed=1, overrides=None, **settings):
     """The tiny model under a PEFT adapter, with all that the adapter trains moved at random."""
-    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    # With experts, "all-linear" makes PEFT adapt their fused parameters, which is refused.
+    targets = ["q_proj", "o_proj"] if "num_experts_per_tok" in FAMILIES[family] else "all-linear"
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": targets} | settings
     config = peft.LoraConfig(fan_in_fan_out=family == "gpt2", **settings)
     model = peft.get_peft_model(tiny_model(family, **(overrides or {})), config).eval()
     generator = torch.Generator().manual_seed(seed)

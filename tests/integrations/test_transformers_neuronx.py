@@ -126,7 +126,7 @@ def test_a_bad_call_is_refused_and_loses_nothing(arguments, message):
     close(logits[1], expected("gpt2", [*ROWS[1], 77])[-1])
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "mixtral"])
 def test_sample_fills_a_finished_row_with_eos(family):
     eos = greedy(family, ROWS[1], 3)[-1]
     starts = (None, STARTS) if family == "llama" else (STARTS,)

@@ -17,6 +17,7 @@ from logitpack.integrations.transformers_neuronx.families import (
     GPTNeoXForSampling,
     LlamaForSampling,
     MistralForSampling,
+    MixtralForSampling,
     NeuronAutoModelForCausalLM,
     OPTForSampling,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "Layout",
     "LlamaForSampling",
     "MistralForSampling",
+    "MixtralForSampling",
     "NeuronAutoModelForCausalLM",
     "NeuronConfig",
     "OPTForSampling",

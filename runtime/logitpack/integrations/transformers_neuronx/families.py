@@ -125,6 +125,10 @@ class MistralForSampling(_Sampling):
         return self._sample(input_ids, sequence_length, *(others and (None, *others)), **options)
 
 
+class MixtralForSampling(MistralForSampling):
+    pass
+
+
 class GPT2ForSamplingWithContextBroadcasting(_Sampling):
     def sample(  # type: ignore[override]
         self,
@@ -163,6 +167,7 @@ _CLASSES: dict[str, type[_Sampling]] = {
     "gpt_neox": GPTNeoXForSampling,
     "gptj": GPTJForSampling,
     "mistral": MistralForSampling,
+    "mixtral": MixtralForSampling,
     "opt": OPTForSampling,
 }
 
