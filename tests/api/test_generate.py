@@ -6,7 +6,7 @@ import transformers
 import logitpack
 from logitpack.engine.sampler import SamplingParams, sample
 from tests.support.configs import LIMIT, VOCAB
-from tests.support.models import EOS, reference_logits, reference_model
+from tests.support.models import EOS, reference_logits, reference_model, tiny_model, tiny_tokenizer
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids
 
 PROMPTS = [context for context, _ in branching_pairs(6)] + [[9]]
@@ -142,3 +142,33 @@ def test_scoring_alone_compiles_nothing_for_decoding(checkpoint, tmp_path):
         assert (warm := model.stats.compilations) > at_load
         model.generate([[9]], max_new_tokens=2)
         assert model.stats.compilations == warm
+
+
+@pytest.mark.parametrize("wrap", [np.array, torch.tensor])
+def test_options_may_be_arrays_of_any_rank(eager, wrap):
+    (free,) = eager.generate([[9]], max_new_tokens=5, eos_token_ids=[])
+    eos = free.token_ids[1].item()
+    for given in (wrap(eos), wrap([eos]), wrap([[eos]]), [wrap(eos)], [wrap([eos])]):
+        (out,) = eager.generate([[9]], max_new_tokens=wrap(5), eos_token_ids=given)
+        assert out.token_ids.tolist() == free.token_ids[:2].tolist()
+
+
+def test_too_many_samples_are_refused_at_once(eager):
+    with pytest.raises(logitpack.InputError, match="n must be an integer, from 1 to 1000000"):
+        eager.generate([[9]], n=10**9)
+    with pytest.raises(logitpack.InputError, match="several calls"):
+        eager.generate([[9]] * 11, n=10**6)
+
+
+def test_generation_stops_at_the_tokenizers_eos_as_well_as_the_configs():
+    source = tiny_model("gptj", eos_token_id=7)
+    source.lm_head.bias.data[EOS] = 99
+    model = logitpack.from_transformers(source, tiny_tokenizer(), device="cpu")
+    (out,) = model.generate(["the"])
+    assert (out.token_ids.tolist(), out.text, out.finish_reason) == ([EOS], "", "stop")
+    assert model.info["eos_token_ids"] == [7, EOS]
+
+
+def test_a_seed_gives_the_samples_that_the_first_release_gave(eager):
+    outs = eager.generate([[9, 8]], max_new_tokens=6, temperature=0.8, top_p=0.9, seed=5, n=2)
+    assert tokens(outs) == [[61, 134, 284, 155, 160, 111], [155, 217, 107, 148, 112, 59]]
