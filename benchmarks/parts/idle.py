@@ -36,5 +36,8 @@ class IdleDevice:
     def read(self, name: str, rank: int) -> Tensor:
         return torch.ones(self._ports[name].shape, dtype=self._ports[name].dtype)
 
+    def read_shards(self, name: str, rows: int) -> list[Tensor]:
+        return [self.read(name, 0)[:rows]] * next(iter(self.graphs.values())).replicas
+
     def close(self) -> None:
         pass

@@ -7,6 +7,11 @@ from typing import Any
 from logitpack_compiler.hlo.schema import ELEMENT_TYPES, HloModule
 
 _ITEM_SIZES = {number: dtype.itemsize for dtype, number in ELEMENT_TYPES.items()}
+# The tensor engine and the DMA engines do these, or they only say how to address a tensor.
+_NOT_VECTOR_WORK = frozenset(
+    {"parameter", "constant", "iota", "broadcast", "reshape", "transpose", "slice", "concatenate"}
+    | {"copy", "tuple", "get-tuple-element", "dot", "gather", "scatter", "all-reduce"}
+)
 
 
 @dataclass(frozen=True)
@@ -15,11 +20,16 @@ class Cost:
     bytes_read: int  # from parameters
     bytes_written: int  # to outputs
     bytes_all_reduced: int
+    all_reduces: int
+    vector_elements: int  # through element-wise operators, reductions and sorts, with no fusion
 
 
 def count(code: bytes) -> Cost:
-    """Bytes are the least that must move: a table counts only for what is sliced, gathered or
-    scattered in place, and intermediate results are taken to stay on the chip."""
+    """The bytes are the least that must move.
+
+    A table counts only for what is sliced, gathered or scattered in place, and intermediate results
+    are taken to stay on the chip.
+    """
     module = HloModule.FromString(code)
     entry = next(each for each in module.computations if each.id == module.entry_computation_id)
     by_id = {each.id: each for each in entry.instructions}
@@ -53,7 +63,20 @@ def count(code: bytes) -> Cost:
         sum(min(size, _size(by_id[number])) for number, size in read.items()),
         sum(_size(by_id[each.operand_ids[2]] if each.id in in_place else each) for each in results),
         all_reduced,
+        sum(each.opcode == "all-reduce" for each in entry.instructions),
+        sum(_vector_elements(each, by_id) for each in entry.instructions),
     )
+
+
+def _vector_elements(instruction: Any, by_id: dict[int, Any]) -> int:
+    if instruction.opcode in _NOT_VECTOR_WORK:
+        return 0
+    shape: list[int] = by_id[instruction.operand_ids[0]].shape.dimensions
+    passes = 1
+    if instruction.opcode == "sort":  # A merge sort moves every operand once at each level.
+        levels = math.ceil(math.log2(shape[instruction.dimensions[0]]))
+        passes = levels * len(instruction.operand_ids)
+    return passes * math.prod(shape)
 
 
 def _size(instruction: Any) -> int:

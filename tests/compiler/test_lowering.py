@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -162,7 +162,8 @@ def test_ports_that_do_not_fit_the_module_are_refused():
 
 
 def test_costs_count_products_and_the_bytes_that_must_move():
-    assert costs.count(lower(layer(rows=3)).code) == costs.Cost(2 * 2 * 3 * 4 * 4, 48 + 128, 48, 0)
+    cost = costs.count(lower(layer(rows=3)).code)
+    assert astuple(cost)[:5] == (2 * 2 * 3 * 4 * 4, 48 + 128, 48, 0, 0)
 
     def function(cache, table, ids):
         rows = all_reduce(table.index_select(0, ids) + table[:2])
@@ -170,4 +171,5 @@ def test_costs_count_products_and_the_bytes_that_must_move():
 
     big = torch.ones(100, 4)
     program = lower(graph_of(function, big, big, IDS, outputs=["in0", "out"], replicas=2))
-    assert costs.count(program.code) == costs.Cost(2 * 3 * 2 * 2 * 4, 32 + 32 + 8, 32 + 48, 32)
+    expected = costs.Cost(2 * 3 * 2 * 2 * 4, 32 + 32 + 8, 32 + 48, 32, 1, vector_elements=2 * 4)
+    assert costs.count(program.code) == expected

@@ -18,6 +18,7 @@ def logits_after(source, prefix):
 
 class SymbolicBackend:
     description, compilations, max_top_k = "symbols", 0, 2
+    vocab_size, sampling_candidates = VOCAB, 2
 
     def __init__(self, layout, static_shapes):
         self.layout, self.static_shapes = layout, static_shapes
@@ -62,7 +63,7 @@ class SymbolicBackend:
         assert list(slots) == sorted(set(slots))
         return np.stack([self.outputs[slot] for slot in slots])
 
-    def summarise(self, slots, top_k, rows, targets):
+    def summarise(self, slots, top_k, rows, targets, entropy):
         assert top_k <= self.max_top_k
         return summarise_logits(self.logits(slots), top_k, rows, targets)
 

@@ -25,6 +25,8 @@ class Layout:
     cache_rows: int  # the size of the KV cache
     layers_per_graph: int | None
     quantization: Quantization | None = None
+    # A compiled back end may run a pack in one of these, to read fewer rows than its bucket does.
+    extra_buckets: tuple[Bucket, ...] = ()
 
     @property
     def widest(self) -> int:
@@ -70,12 +72,19 @@ class Backend(Protocol):
     def compilations(self) -> int: ...
 
     @property
+    def vocab_size(self) -> int: ...
+
+    @property
     def static_shapes(self) -> bool:
         """Whether a batch is padded to its bucket, and cannot read more cache rows than that."""
 
     @property
     def max_top_k(self) -> int:
         """The largest `top_k` that `summarise` takes."""
+
+    @property
+    def sampling_candidates(self) -> int:
+        """How many of the best logits to sample from first. It is 0 if whole logits are cheap."""
 
     def load(self, weights: NamedWeights) -> None:
         """Copy in whole weights, by name. Each comes in the type that the checkpoint stores."""
@@ -95,7 +104,12 @@ class Backend(Protocol):
     def logits(self, slots: Ids) -> Floats:
         """[slots, vocabulary]."""
 
-    def summarise(self, slots: Ids, top_k: int, rows: Ids, targets: Ids) -> ShardSummaries:
-        """Also find the logit of `targets[i]` at `slots[rows[i]]`. `rows` ascend."""
+    def summarise(
+        self, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
+    ) -> ShardSummaries:
+        """Also find the logit of `targets[i]` at `slots[rows[i]]`. `rows` ascend.
+
+        The third moment, from which entropies come, need only be right if `entropy` is set.
+        """
 
     def close(self) -> None: ...

@@ -9,7 +9,7 @@ from logitpack.backends import compiled
 from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Bucket
 from logitpack.backends.capabilities import BACKENDS, Capabilities
-from logitpack.backends.compiled.graphs import Graphs
+from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph
@@ -72,7 +72,7 @@ class EngineConfig:
         scores = max(tokens * (tokens + rows) for tokens, rows in shapes) * model.sharding.size(
             "heads"
         )
-        logits = Graphs(model, layout).pack_rows * model.sharding.size("vocab")
+        logits = min(HEAD_ROWS, layout.widest) * model.sharding.size("vocab")
         widths = {tokens for tokens, _ in shapes}
         return {
             "weights": sum(weight.nbytes for weight in model.parameters()),

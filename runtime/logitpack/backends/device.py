@@ -27,7 +27,10 @@ class Device(Protocol):
         """Make `graphs` runnable, compiling those that the cache lacks."""
 
     def write(self, name: str, shards: Iterable[Tensor]) -> None:
-        """Copy one contiguous CPU tensor to each rank, in rank order."""
+        """Copy one contiguous CPU tensor to each rank, in rank order.
+
+        A list may go to all ranks at once. From an iterator, only one shard is held at a time.
+        """
 
     def zero(self, port: Port) -> None:
         """Set a tensor to zeros on every rank, allocating it if need be."""
@@ -37,6 +40,9 @@ class Device(Protocol):
 
     def read(self, name: str, rank: int) -> Tensor:
         """Copy one rank's tensor to the host."""
+
+    def read_shards(self, name: str, rows: int) -> list[Tensor]:
+        """Copy the first `rows` rows of every rank's tensor to the host, all ranks at once."""
 
     def close(self) -> None:
         """Free everything. Closing twice does no harm."""

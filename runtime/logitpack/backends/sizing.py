@@ -80,6 +80,7 @@ def size(
             tp_degree=ranks,
             max_length=length,
             buckets=packs,
+            extra_buckets=_extra_buckets(can, packs) if buckets is None else (),
             decode_buckets=tuple(decode),
             cache_rows=max(rows, (asked or 0) + packs[-1].tokens),
             layers_per_graph=layers_per_graph,
@@ -113,6 +114,14 @@ def _default_buckets(can: Capabilities, on_cpu: bool, max_length: int) -> Bucket
     # Every slot attends to its whole pack and to all cache rows read, masked or not, so narrow
     # packs waste less; but below 512, the head's rows are mostly padding.
     return [(512, 1024), (512, 2048), (512, max_length)]
+
+
+def _extra_buckets(can: Capabilities, defaults: Sequence[Bucket]) -> tuple[Bucket, ...]:
+    """Sizes between the defaults, for which the first score does not wait."""
+    if not can.compiles or can.copies_kv_cache:
+        return ()
+    tokens, most = defaults[-1]
+    return tuple(Bucket(tokens, rows) for rows in (256, 4096) if rows < most)
 
 
 def _buckets(asked: Any, max_length: int) -> tuple[Bucket, ...]:

@@ -91,6 +91,9 @@ class TorchNeuronxDevice:
     def read(self, name: str, rank: int) -> Tensor:
         return self._tensors[name].to("cpu", copy=True)
 
+    def read_shards(self, name: str, rows: int) -> list[Tensor]:
+        return [self._tensors[name][:rows].to("cpu", copy=True)]
+
     def close(self) -> None:
         for table in (self._graphs, self._traces, self._tensors):
             table.clear()

@@ -75,6 +75,9 @@ class XlaDevice:
         raw = np.array(array, ndmin=1).view(np.uint8)  # a copy, as bytes: NumPy has no bfloat16
         return torch.from_numpy(raw).view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
+    def read_shards(self, name: str, rows: int) -> list[Tensor]:
+        return [self.read(name, rank)[:rows] for rank in range(len(self._devices))]
+
     def close(self) -> None:
         self._tensors.clear()
         self._programs.clear()

@@ -12,7 +12,6 @@ from logitpack.engine import head
 from logitpack.engine.decode import RunningSequence
 from logitpack.engine.prefill import Chunk
 from logitpack.engine.request import OutputSpec, Request, RequestId, RequestOutput, TokenOutputs
-from logitpack.engine.sampler import sample
 from logitpack.engine.scheduler import Scheduler, Step
 from logitpack.layers.quantization import NamedWeights
 from logitpack.results import Stats
@@ -141,34 +140,13 @@ class LocalEngine:
         return outputs
 
     def _sample(self, sequences: Sequence[RunningSequence]) -> list[RequestOutput]:
-        slots = np.arange(len(sequences), dtype=np.int32)
-        specs = [sequence.request.spec for sequence in sequences]
-        top_k, logits = max(spec.top_k for spec in specs), None
-        takes_argmax = [each.params.takes_argmax(len(each.generated)) for each in sequences]
-        if all(takes_argmax) and not any(spec.logits for spec in specs):
-            shards = head.summarise(self._backend, slots, top_k)
-        else:
-            logits = self._backend.logits(slots)
-            shards = head.summarise_logits(logits, top_k)
-        found = head.Distributions.of(shards, top_k)
-        if len(faulty := np.flatnonzero(~np.isfinite(found.log_totals))):
-            raise _NotFinite(sequences[slot].request for slot in faulty.tolist())
-
-        tokens, chosen = found.top_ids[:, 0].copy(), found.top_logits[:, 0]
-        if logits is not None:
-            for slot, each in enumerate(sequences):
-                if not takes_argmax[slot]:
-                    tokens[slot] = sample(
-                        logits[slot], each.params, each.request.prompt, each.generated
-                    )
-            chosen = logits[slots, tokens]
-        by_spec = {spec: found.outputs(spec, slots, tokens, chosen) for spec in set(specs)}
+        found = list(zip(sequences, head.next_tokens(self._backend, sequences), strict=True))
+        if suspects := [sequence.request for sequence, values in found if values is None]:
+            raise _NotFinite(suspects)
         outputs = []
-        for slot, (sequence, spec) in enumerate(zip(sequences, specs, strict=True)):
-            values = by_spec[spec].at(slice(slot, slot + 1))
-            if spec.logits and logits is not None:
-                values = values._replace(logits=logits[slot : slot + 1].copy())
-            sequence.generated.append(tokens.item(slot))
+        for sequence, values in found:
+            assert values
+            sequence.generated.append(values.token_ids.item())
             sequence.isolated = False
             outputs.append(RequestOutput(sequence.request.id, values, sequence.is_finished))
         return outputs

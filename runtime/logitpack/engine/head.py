@@ -1,5 +1,6 @@
 """Turns the last forward's hidden states into the outputs that requests want."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,13 @@ import torch
 
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.backends.backend import Backend, ShardSummaries
+from logitpack.engine.decode import RunningSequence
 from logitpack.engine.request import OutputSpec, TokenOutputs
+from logitpack.engine.sampler import Candidates, sample, sample_candidates
 from logitpack.layers import vocabulary
 
-_HOST_ROWS = 256  # of whole logits at a time, when the back end cannot find the top k itself
+# When the back end cannot find the top k itself, the host takes this many rows of logits at a time.
+_HOST_ROWS = 256
 
 
 class Distributions(NamedTuple):
@@ -25,14 +29,14 @@ class Distributions(NamedTuple):
     def of(cls, shards: ShardSummaries, top_k: int) -> "Distributions":
         peaks, sums, weighted = shards.moments.transpose(2, 1, 0).astype(np.float64, "C")
         peak = peaks.max(0)
-        with np.errstate(all="ignore"):  # the engine looks for NaNs afterwards
+        with np.errstate(all="ignore"):  # The engine looks for NaNs afterwards.
             scales = np.exp(peaks - peak)
             total = (scales * sums).sum(0)
             log_total = np.log(total)
             entropies = log_total - (scales * (weighted + sums * (peaks - peak))).sum(0) / total
             log_totals = peak + log_total
         logits = shards.top_logits
-        # Either way, ties go to the lowest id.
+        # Both `argmax` and a stable sort give a tie to the earlier shard, which has the lower ids.
         order = logits.argmax(1)[:, None] if top_k == 1 else np.argsort(-logits, 1, kind="stable")
         best = np.arange(len(logits))[:, None], order[:, :top_k]
         return cls(log_totals, entropies.astype(np.float32), logits[best], shards.top_ids[best])
@@ -55,7 +59,7 @@ def read(backend: Backend, spec: OutputSpec, slots: Ids, targets: Ids) -> TokenO
     if spec.top_k:
         pairs, places = np.unique(rows.astype(np.int64) << 32 | targets, return_inverse=True)
         pair_rows, pair_targets = (pairs >> 32).astype(np.int32), pairs.astype(np.int32)
-        shards = summarise(backend, distinct, spec.top_k, pair_rows, pair_targets)
+        shards = summarise(backend, distinct, spec.top_k, pair_rows, pair_targets, spec.entropy)
         found = Distributions.of(shards, spec.top_k)
         return found.outputs(spec, rows, targets, shards.target_logits[places])
     if spec.logits:
@@ -66,11 +70,59 @@ def read(backend: Backend, spec: OutputSpec, slots: Ids, targets: Ids) -> TokenO
     return outputs if np.array_equal(distinct, slots) else outputs.at(rows)
 
 
+def next_tokens(
+    backend: Backend, sequences: Sequence[RunningSequence]
+) -> list[TokenOutputs | None]:
+    """Choose the next token of each sequence in a decode step. A NaN in its logits gives None."""
+    slots = np.arange(len(sequences), dtype=np.int32)
+    specs = [each.request.spec for each in sequences]
+    top_k, entropy = max(spec.top_k for spec in specs), any(spec.entropy for spec in specs)
+    sampled = [n for n, s in enumerate(sequences) if not s.params.takes_argmax(len(s.generated))]
+    logits: dict[int, Floats] = {}  # the whole rows that the host has, by slot
+    returned = [slot for slot, spec in enumerate(specs) if spec.logits]
+    if ((sampled or returned) and not backend.sampling_candidates) or top_k > backend.max_top_k:
+        whole = backend.logits(slots)
+        shards, logits = summarise_logits(whole, top_k), dict(enumerate(whole))
+    else:
+        top_k = max(top_k, backend.sampling_candidates) if sampled else top_k
+        shards = backend.summarise(slots, top_k, NO_IDS, NO_IDS, entropy)
+    found = Distributions.of(shards, top_k)
+    is_finite = np.isfinite(found.log_totals)
+    tokens, chosen = found.top_ids[:, 0].copy(), found.top_logits[:, 0].copy()
+
+    unsettled = []
+    for slot in sampled if is_finite.all() else ():
+        each, ids, top = sequences[slot], found.top_ids[slot], found.top_logits[slot]
+        candidates = Candidates(ids, top, found.log_totals.item(slot), backend.vocab_size)
+        history = each.params, each.request.prompt, each.generated
+        if logits or (token := sample_candidates(candidates, *history)) is None:
+            unsettled.append(slot)
+        else:
+            tokens[slot], chosen[slot] = token, top[(ids == token).argmax()]
+    if missing := sorted({*unsettled, *returned} - logits.keys()):
+        logits = dict(zip(missing, backend.logits(slots[missing]), strict=True))
+    for slot in unsettled:
+        each = sequences[slot]
+        tokens[slot] = token = sample(
+            logits[slot], each.params, each.request.prompt, each.generated
+        )
+        chosen[slot] = logits[slot][token]
+
+    by_spec = {spec: found.outputs(spec, slots, tokens, chosen) for spec in set(specs)}
+    outputs: list[TokenOutputs | None] = []
+    for slot, spec in enumerate(specs):
+        values = by_spec[spec].at(slice(slot, slot + 1))
+        if spec.logits:
+            values = values._replace(logits=logits[slot][None].copy())
+        outputs.append(values if is_finite[slot] else None)
+    return outputs
+
+
 def summarise(
-    backend: Backend, slots: Ids, top_k: int, rows: Ids = NO_IDS, targets: Ids = NO_IDS
+    backend: Backend, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
 ) -> ShardSummaries:
     if top_k <= backend.max_top_k:
-        return backend.summarise(slots, top_k, rows, targets)
+        return backend.summarise(slots, top_k, rows, targets, entropy)
     parts = []
     for start in range(0, len(slots), _HOST_ROWS):
         own = slice(*rows.searchsorted([start, start + _HOST_ROWS]))

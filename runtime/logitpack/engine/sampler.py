@@ -1,11 +1,19 @@
 """Chooses the next token from logits, with transformers' meaning and order of the options."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from logitpack.arrays import Floats, Ids
+from logitpack.layers.masking import MASK_VALUE
+
+# The device adds up a row's probabilities in float32, so their total may be off by this much.
+_TOTAL_ERROR = 2e-4
+# Skipping to one token's random number costs about as much as drawing this many.
+_DRAWS_PER_SKIP = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,36 +39,156 @@ class SamplingParams:
         return is_plain and generated >= self.min_new_tokens
 
 
+class Candidates(NamedTuple):
+    """The best logits of one row, and what is known of the rest."""
+
+    ids: Ids
+    logits: Floats  # in descending order, so no other token's logit is above the last
+    log_total: float  # of exp(logit), over the whole vocabulary
+    vocab_size: int
+
+
 def sample(logits: Floats, params: SamplingParams, prompt: Ids, generated: Sequence[int]) -> int:
     """The choice depends on the arguments alone, so a sequence can be resumed anywhere."""
-    scores = _penalised(logits, params, prompt, generated)
+    scores = logits.astype(np.float64)
+    for ids, penalise in _penalties(params, prompt, generated, len(scores)):
+        scores[ids] = penalise(scores[ids])
     if params.temperature == 0:
         return int(scores.argmax())
-    with np.errstate(over="ignore"):  # a tiny temperature leaves only the best
+    with np.errstate(over="ignore"):  # A tiny temperature leaves only the best.
         scores = (scores - scores.max()) / params.temperature
     kept = np.flatnonzero(scores >= _lowest_kept(scores, params))
     # This is the Gumbel-max trick, with noise for every id. Unlike a search of the cumulative sum,
     # its outcome hardly ever turns on the last bits of the logits, which vary with the batch.
-    bits = np.random.PCG64(params.seed).advance(len(generated) * len(scores))
-    noise = -np.log(-np.log(np.random.Generator(bits).random(len(scores))[kept]))
+    noise = _gumbel(_uniforms(params, len(generated), len(scores), kept))
     return int(kept[(scores[kept] + noise).argmax()])
 
 
-def _penalised(
-    logits: Floats, params: SamplingParams, prompt: Ids, generated: Sequence[int]
-) -> np.ndarray:
-    scores = logits.astype(np.float64)
-    for token, bias in params.logit_bias:
-        scores[token] += bias
-    if (penalty := params.repetition_penalty) != 1:
+def sample_candidates(
+    candidates: Candidates, params: SamplingParams, prompt: Ids, generated: Sequence[int]
+) -> int | None:
+    """The token that `sample` would choose, or None if that depends on the other logits."""
+    vocab = candidates.vocab_size
+    floor = max(candidates.logits.item(-1), MASK_VALUE)  # No other token's logit is above this.
+    count = np.count_nonzero(candidates.logits > floor)
+    ids, logits = candidates.ids[:count], candidates.logits[:count].astype(np.float64)
+    if params.repetition_penalty < 1:  # It raises low logits by more than it raises `floor`.
+        return None
+    scores, penalties = logits, _penalties(params, prompt, generated, vocab)
+    if penalties:
+        # Other tokens with a penalty join the candidates, at the highest logit that they may have.
+        others = np.setdiff1d(np.concatenate([each for each, _ in penalties]), ids)
+        ids, scores = np.append(ids, others), np.append(logits, np.full(len(others), floor))
+        order = ids.argsort()
+        for penalised, penalise in penalties:
+            places = order[ids.searchsorted(penalised, sorter=order)]
+            scores[places] = penalise(scores[places])
+        if (scores[count:] > floor).any():
+            return None
+    best = float(scores.max(initial=floor))
+    if best <= floor:
+        return None
+    if params.temperature == 0:
+        return int(ids[scores == best].min())
+
+    is_known = scores > floor
+    with np.errstate(over="ignore"):
+        scores, ceiling = (scores - best) / params.temperature, (floor - best) / params.temperature
+    # The lowest score that is kept lies between these two. Below `ceiling`, scores are unknown.
+    known = scores[is_known]
+    if 0 < params.top_k <= len(known) or params.top_p == 1:
+        lowest = highest = _lowest_kept(np.append(known, -np.inf), params)
+    else:
+        least, most = _other_mass(candidates, logits, floor, len(ids), best, params.temperature)
+        least = 0.0 if params.top_k else least  # Top-k may leave none of the other tokens.
+        most += np.exp(scores[~is_known]).sum()
+        lowest, highest = (_top_p_cutoff(known, mass, params) for mass in (most, least))
+
+    kept = np.flatnonzero(is_known & (scores >= lowest))
+    kept = kept[ids[kept].argsort()]
+    rival = -np.inf  # the most that a token of unknown score can reach with its noise
+    if lowest > ceiling:
+        uniforms = _uniforms(params, len(generated), vocab, ids[kept])
+    else:
+        every = _uniforms(params, len(generated), vocab)
+        uniforms = every[ids[kept]]
+        every[ids[kept]] = 0
+        rival = ceiling + _gumbel(every.max(keepdims=True)).item()
+    noisy = scores[kept] + _gumbel(uniforms)
+    winner = kept[noisy.argmax()]
+    return int(ids[winner]) if scores[winner] >= highest and noisy.max() > rival else None
+
+
+def _other_mass(
+    candidates: Candidates,
+    logits: np.ndarray,
+    floor: float,
+    listed: int,
+    best: float,
+    temperature: float,
+) -> tuple[float, float]:
+    """Bounds on the sum of exp((logit - best) / temperature) over the tokens that are not listed.
+
+    The listed tokens are those of `logits`, and some more that are at or below `floor`. The others'
+    probability is known, and the sum is at an extreme if they share it evenly or lie at `floor`.
+    """
+    others, log_total = candidates.vocab_size - listed, candidates.log_total
+    if others <= 0:
+        return 0.0, 0.0
+    mass = 1 - np.exp(logits - log_total).sum()
+    least = mass - _TOTAL_ERROR - (listed - len(logits)) * math.exp(floor - log_total)
+
+    def extremes(probability: float) -> list[float]:
+        log_mass = math.log(probability) + log_total
+        even = min(log_mass - math.log(others), floor)
+        sums = [log_mass - each + (each - best) / temperature for each in (even, floor)]
+        limit = math.log(others) + (floor - best) / temperature
+        return [math.exp(min(each, limit)) for each in sums]
+
+    return min(extremes(least)) if least > 0 else 0.0, max(extremes(max(mass, 0) + _TOTAL_ERROR))
+
+
+def _penalties(
+    params: SamplingParams, prompt: Ids, generated: Sequence[int], vocab_size: int
+) -> list[tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]:
+    """In the order in which they apply: some token ids, and what becomes of their scores."""
+    penalties: list[tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]] = []
+    if params.logit_bias:
+        biased, biases = map(np.array, zip(*params.logit_bias, strict=True))
+        distinct, places = np.unique(biased, return_inverse=True)
+        penalties.append((distinct, lambda scores: scores + np.bincount(places, biases)))
+    if (factor := params.repetition_penalty) != 1:
         seen = np.concatenate([prompt, np.array(generated, np.int32)])
-        scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
+        penalties.append((seen, lambda x: np.where(x < 0, x * factor, x / factor)))
     if params.presence_penalty or params.frequency_penalty:
         ids, counts = np.unique(np.array(generated, np.int32), return_counts=True)
-        scores[ids] -= params.presence_penalty + params.frequency_penalty * counts
+        shifts = params.presence_penalty + params.frequency_penalty * counts
+        penalties.append((ids, lambda scores: scores - shifts))
     if len(generated) < params.min_new_tokens:
-        scores[[eos for eos in params.eos_ids if 0 <= eos < len(scores)]] = -np.inf
-    return scores
+        banned = np.array([eos for eos in params.eos_ids if 0 <= eos < vocab_size], np.int32)
+        penalties.append((banned, lambda scores: np.full_like(scores, -np.inf)))
+    return penalties
+
+
+def _uniforms(
+    params: SamplingParams, step: int, vocab_size: int, ids: np.ndarray | None = None
+) -> np.ndarray:
+    """The random numbers of `ids`, which ascend. The seed's stream has one for each step and id."""
+    bits = np.random.PCG64(params.seed)
+    if ids is None or len(ids) * _DRAWS_PER_SKIP > vocab_size:
+        every = np.random.Generator(bits.advance(step * vocab_size)).random(vocab_size)
+        return every if ids is None else every[ids]
+    draw, skip, uniforms = np.random.Generator(bits).random, bits.advance, []
+    position = -step * vocab_size
+    for token in ids.tolist():
+        skip(token - position)
+        uniforms.append(draw())
+        position = token + 1
+    return np.array(uniforms)
+
+
+def _gumbel(uniforms: np.ndarray) -> np.ndarray:
+    return np.asarray(-np.log(-np.log(uniforms)))
 
 
 def _lowest_kept(scores: np.ndarray, params: SamplingParams) -> float:
@@ -68,8 +196,15 @@ def _lowest_kept(scores: np.ndarray, params: SamplingParams) -> float:
     lowest = -np.inf
     if 0 < params.top_k < len(scores):
         lowest = np.partition(scores, -params.top_k)[-params.top_k]
+    return max(float(lowest), _top_p_cutoff(scores[scores >= lowest], 0.0, params))
+
+
+def _top_p_cutoff(scores: np.ndarray, other_mass: float, params: SamplingParams) -> float:
+    """The lowest score that top-p and min-p leave, if lower scores weigh `other_mass` in all."""
+    lowest = -np.inf
     if params.top_p < 1:
-        descending = np.sort(scores[scores >= lowest])[::-1]
+        descending = np.sort(scores)[::-1]
         mass = np.cumsum(np.exp(descending))
-        lowest = descending[mass.searchsorted(params.top_p * mass[-1])]
+        last = mass.searchsorted(params.top_p * (mass[-1] + other_mass))
+        lowest = descending[last] if last < len(scores) else lowest
     return float(max(lowest, np.log(params.min_p)) if params.min_p else lowest)

@@ -1,7 +1,7 @@
 """Attention under an explicit mask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 import torch
@@ -23,15 +23,22 @@ class AttentionMask:
     visible: Tensor  # [queries, keys]
     distances: Tensor | None = None  # query position minus key position
     bias: Tensor | None = None  # [heads, queries, keys]
+    _by_window: dict[int | None, Tensor] = field(default_factory=dict, init=False)
 
     @classmethod
     def at(cls, visible: Tensor, distances: Tensor, positions: Positions) -> "AttentionMask":
         return cls(visible, distances, positions.bias(distances))
 
-    def within(self, window: int | None) -> Tensor:
-        if window is None or self.distances is None:
-            return self.visible
-        return self.visible & (self.distances < window)
+    def apply(self, scores: Tensor, window: int | None) -> Tensor:
+        """Bias and mask `scores` in one pass. Layers with the same window share all other work."""
+        if window not in self._by_window:
+            mask = self.visible
+            if window is not None and self.distances is not None:
+                mask = mask & (self.distances < window)
+            biased = mask if self.bias is None else torch.where(mask, self.bias, MASK_VALUE)
+            self._by_window[window] = biased
+        mask = self._by_window[window]
+        return torch.where(mask, scores, MASK_VALUE) if self.bias is None else scores + mask
 
 
 def attend(
@@ -43,15 +50,15 @@ def attend(
     """One softmax over several blocks of cache rows, which are never copied into one."""
     tokens, heads, head_dim = query.shape
     kv_heads = parts[0][0].shape[1] // (2 * head_dim)
-    grouped = query.transpose(0, 1).reshape(kv_heads, -1, head_dim)  # [kv_heads, group * tokens, D]
+    scaled = query if layer.scale == 1 else query * layer.scale  # Scores would be far more work.
+    # [kv_heads, heads in a group * tokens, head_dim]
+    grouped = scaled.transpose(0, 1).reshape(kv_heads, -1, head_dim)
     scores, values = [], []
     for rows, mask in parts:
         halves = rows.view(-1, 2, kv_heads, head_dim)
         values.append(halves[:, 1].transpose(0, 1))
         products = wide_matmul(grouped, halves[:, 0].permute(1, 2, 0)).view(heads, tokens, -1)
-        products = soft_cap(products * layer.scale, layer.cap)
-        products = products if mask.bias is None else products + mask.bias
-        scores.append(torch.where(mask.within(layer.window), products, MASK_VALUE))
+        scores.append(mask.apply(soft_cap(products, layer.cap), layer.window))
 
     if sinks is not None:  # A sink is one more score for each head, and has no value.
         scores.append(sinks[:, None, None])

@@ -1,6 +1,8 @@
 """Runs batches through compiled graphs. Only ids go to the device, and only results come back."""
 
 import logging
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -15,26 +17,30 @@ from logitpack.backends.device import Device
 from logitpack.errors import Error
 from logitpack.layers.quantization import NamedWeights, dense, untied
 from logitpack.layers.transformer import Transformer
-from logitpack.layers.vocabulary import Summary
 from logitpack_compiler.graph import Graph
 
+# An extra bucket is built once this many packs could have used it. Compiling it takes longer than
+# it would save a short job, and the first score must not wait for it.
+EXTRA_BUCKET_AFTER = 32
 _log = logging.getLogger("logitpack.compiler")
 
 
 class CompiledBackend:
-    static_shapes, max_top_k = True, TOP_KS[-1]
+    static_shapes, max_top_k, sampling_candidates = True, TOP_KS[-1], TOP_KS[-1]
 
     def __init__(self, model: Transformer, layout: Layout, device: Device) -> None:
         self._model, self._layout, self._device = model, layout, device
+        self.vocab_size = model.architecture.vocab
         self._graphs = graphs = Graphs(model, layout)
         # Each forward asks for these, and describing a graph takes longer than launching it.
-        self._select_graph = cache(graphs.select)
-        self._logits_graph, self._reduce_graph = cache(graphs.logits), cache(graphs.reduce)
+        self._select_graphs = cache(graphs.select)
+        self._logits_graphs, self._reduce_graphs = cache(graphs.logits), cache(graphs.reduce)
         self._forward_graphs: dict[tuple[Phase, Bucket, int | None], list[Graph]] = {}
-        self._prepared, self._has_cache = set[str](), False
-        self._ranks = range(layout.tp_degree)
-        # The last forward's size, the size of its head, and the inner hidden states read from it.
-        self._tokens, self._head_rows, self._states = 0, 0, dict[int, Floats]()
+        self._prepared: set[str] = set()
+        self._batch_port, self._reads_port = cache(graphs.batch), cache(graphs.reads)
+        self._extra_buckets, self._demand = sorted(layout.extra_buckets), Counter[Bucket]()
+        # The size of the last forward, and the inner hidden states that were read from it.
+        self._tokens, self._states = 0, dict[int, Floats]()
 
     @property
     def description(self) -> str:
@@ -58,46 +64,38 @@ class CompiledBackend:
             self._prepare(self._graphs.all(decode))
         except Error as error:
             _log.warning("%s; calls that do not need that graph will still work", error)
+        else:
+            self._demand.update(dict.fromkeys(self._extra_buckets, EXTRA_BUCKET_AFTER))
 
     def forward(self, batch: Batch) -> None:
-        (size, cache_rows), count = batch.bucket, len(batch.input_ids)
-        zero_row = self._layout.cache_rows
-        # A padding slot repeats the first token, sees only itself, and is seen from nowhere else.
-        pack = np.zeros((4, size), np.int32)
-        pack[:3] = [[batch.input_ids[0]], [0], [1]]
-        pack[1:3] += np.arange(size, dtype=np.int32)
-        pack[:, :count] = batch.input_ids, *batch.own[1:]
-        self._write("pack", pack, size)
-        self._write("rows", batch.own.rows, size, zero_row + 1)
-        if cache_rows:
-            self._write("cached", np.stack(batch.cached), cache_rows, [zero_row, 0, 0, 0])
-        if len(batch.encoded.rows):
-            encoded = np.stack(batch.encoded)
-            self._write("encoded", encoded, self._layout.encoder_tokens, [zero_row, 0, 0, 0])
-        graphs = self._graphs
-        self._head_rows = graphs.step_rows if batch.phase == "decode" else graphs.pack_rows
-        self._tokens, self._states = size, {}
-        for layers_done, graph in enumerate(self._graphs_of(batch)):
-            self._run(graph)
+        bucket = self._bucket_of(batch)
+        graphs = self._graphs_of(batch, bucket)
+        self._tokens, self._states = bucket.tokens, {}
+        self._write("batch", self._flatten(batch, bucket))
+        for layers_done, graph in enumerate(graphs):
+            self._device.run(graph.name)
             if layers_done in batch.hidden_layers:
                 self._states[layers_done] = self._device.read("hidden", 0).numpy()
 
     def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
         if layer is not None:
             return self._states[layer][slots]
-        chunks = (self._device.read("selected", 0)[: len(slots[c])] for c in self._select(slots))
-        return torch.cat(list(chunks)).numpy()
+        launches = self._run_head(self._select_graphs(self._tokens), slots)
+        states = [self._device.read("selected", 0)[: len(slots[rows])] for rows in launches]
+        return torch.cat(states).numpy()
 
     def logits(self, slots: Ids) -> Floats:
-        logits = np.empty((len(slots), self._model.architecture.vocab), np.float32)
-        for chunk in self._select(slots):
-            self._run(self._logits_graph(self._head_rows))
-            shards = torch.from_numpy(logits[chunk]).split(self._model.sharding.size("vocab"), 1)
-            for rank, shard in enumerate(shards):
-                shard.copy_(self._device.read("logits", rank)[: len(shard), : shard.shape[1]])
+        logits = np.empty((len(slots), self.vocab_size), np.float32)
+        for rows in self._run_head(self._logits_graphs(self._tokens), slots):
+            parts = torch.from_numpy(logits[rows]).split(self._model.sharding.size("vocab"), 1)
+            shards = self._device.read_shards("logits", len(slots[rows]))
+            for part, shard in zip(parts, shards, strict=False):  # A shard may be all padding.
+                part.copy_(shard[:, : part.shape[1]])
         return logits
 
-    def summarise(self, slots: Ids, top_k: int, rows: Ids, targets: Ids) -> ShardSummaries:
+    def summarise(
+        self, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
+    ) -> ShardSummaries:
         # A slot with more targets than the head takes is given to it several times, as entries.
         counts = np.bincount(rows, minlength=len(slots))
         repeats = np.maximum(1, -(-counts // TARGETS))
@@ -107,60 +105,104 @@ class CompiledBackend:
         table = np.zeros((repeats.sum(), TARGETS), np.int32)
         table[entries, columns] = targets % size
 
-        level = next(each for each in TOP_KS if each >= top_k)
-        graph, chunks = self._reduce_graph(self._head_rows, level), []
-        for chunk in self._select(slots.repeat(repeats)):
-            self._write("targets", table[chunk], self._head_rows, axis=0)
-            self._run(graph)
-            chunks.append([self._read_all(port.name) for port in graph.outputs])
-        *summary, found = (np.concatenate(each, 1) for each in zip(*chunks, strict=True))  # by rank
-        by_slot = [torch.from_numpy(each.take(first_entries, 1)) for each in summary]
-        shards = [Summary(*own) for own in zip(*by_slot, strict=True)]
-        return ShardSummaries.of(shards, size, found[targets // size, entries, columns])
+        level = next(each for each in TOP_KS[entropy:] if each >= top_k)
+        graphs = self._reduce_graphs(self._tokens, level)
+        launches = [
+            torch.stack(self._device.read_shards("summary", len(table[done])), 1).numpy()
+            for done in self._run_head(graphs, slots.repeat(repeats), table)
+        ]
+        summary = np.concatenate(launches)  # [entries, ranks, the columns of stages.Reduce]
+        moments, _, top = np.split(summary[first_entries], [3, 3 + TARGETS], 2)
+        top_logits, top_ids = (each.reshape(len(slots), -1) for each in np.split(top, 2, 2))
+        target_logits = summary[entries, targets // size, 3 + columns]
+        return ShardSummaries(moments, top_logits, top_ids.astype(np.int32), target_logits)
 
     def close(self) -> None:
         self._device.close()
 
     def _prepare(self, graphs: Sequence[Graph]) -> None:
+        """Compile those that are new, in parallel."""
         if missing := [graph for graph in graphs if graph.name not in self._prepared]:
             self._device.prepare(missing)
-            if not self._has_cache:  # Padding reads a row that must not hold a NaN.
-                for port in self._graphs.cache():
-                    self._device.zero(port)
-                self._has_cache = True
+            if not self._prepared:
+                self._initialise()
             self._prepared.update(graph.name for graph in missing)
 
-    def _run(self, graph: Graph) -> None:
-        """A graph is compiled when it is first needed."""
-        self._prepare([graph])
-        self._device.run(graph.name)
+    def _initialise(self) -> None:
+        for port in self._graphs.cache():  # Padding reads a row that must not hold a NaN.
+            self._device.zero(port)
+        for tokens in {each.tokens for each in self._layout.buckets + self._layout.decode_buckets}:
+            for n, port in enumerate(self._graphs.launches(tokens)):
+                self._write(port.name, np.arange(*port.shape, dtype=np.int32) + n * port.shape[0])
 
-    def _graphs_of(self, batch: Batch) -> list[Graph]:
+    def _bucket_of(self, batch: Batch) -> Bucket:
+        """The batch's own bucket, or an extra one that reads fewer cache rows."""
+        tokens, most = batch.bucket
+        extra = next(
+            (
+                each
+                for each in self._extra_buckets
+                if each.tokens == tokens and len(batch.cached.rows) <= each.cache_rows < most
+            ),
+            None,
+        )
+        if extra is None or batch.phase != "prefill" or batch.hidden_layers:
+            return batch.bucket
+        self._demand[extra] += 1
+        if self._demand[extra] <= EXTRA_BUCKET_AFTER:
+            return batch.bucket
+        try:
+            self._graphs_of(batch, extra)
+        except Error as error:
+            _log.warning("going on without the optional bucket %d:%d, since %s", *extra, error)
+            self._extra_buckets.remove(extra)
+            return batch.bucket
+        return extra
+
+    def _graphs_of(self, batch: Batch, bucket: Bucket) -> list[Graph]:
         """Inner hidden states need a graph for each layer, which is compiled when first needed."""
         split = 1 if batch.hidden_layers else self._layout.layers_per_graph
-        key = batch.phase, batch.bucket, split
+        key = batch.phase, bucket, split
         if key not in self._forward_graphs:
             graphs = self._graphs.forward(*key)
-            self._prepare(graphs)  # together, so that they can be compiled in parallel
+            self._prepare(graphs)
             self._forward_graphs[key] = graphs
         return self._forward_graphs[key]
 
-    def _select(self, slots: Ids) -> Iterator[slice]:
-        """Bring `slots` before the head, as many at a time as it takes."""
-        for start in range(0, len(slots), self._head_rows):
-            chunk = slice(start, start + self._head_rows)
-            self._write("slots", slots[chunk], self._head_rows)
-            self._run(self._select_graph(self._tokens, self._head_rows))
-            yield chunk
+    def _flatten(self, batch: Batch, bucket: Bucket) -> Ids:
+        """All that a forward's graphs need to know, padded, as `stages.Unpack` reads it."""
+        flat, parts, start = np.zeros(self._batch_port(bucket.tokens).shape, np.int32), {}, 0
+        for name, shape in self._graphs.batch_parts(batch.phase, bucket).items():
+            parts[name] = flat[start : start + math.prod(shape)].reshape(shape)
+            start += parts[name].size
+        count, zero_row = len(batch.input_ids), self._layout.cache_rows
+        # A padding slot repeats the first token, sees only itself, and is seen from nowhere else.
+        slots = np.arange(bucket.tokens)
+        parts["pack"][0], parts["pack"][1:3] = batch.input_ids[0], (slots, slots + 1)
+        parts["pack"][:, :count] = batch.input_ids, *batch.own[1:]
+        parts["rows"][:count], parts["rows"][count:] = batch.own.rows, zero_row + 1
+        for name, keys in (("cached", batch.cached), ("encoded", batch.encoded)):
+            if name in parts:
+                parts[name][0] = zero_row
+                parts[name][:, : len(keys.rows)] = keys
+        return flat
 
-    def _read_all(self, name: str) -> np.ndarray:
-        return np.array([self._device.read(name, rank).numpy() for rank in self._ranks])
+    def _run_head(
+        self, graphs: Sequence[Graph], slots: Ids, targets: Ids | None = None
+    ) -> Iterator[slice]:
+        """Launch `graphs` in turn until all `slots` are done, and yield each launch's part."""
+        self._prepare(graphs)
+        shape = self._reads_port(self._tokens).shape
+        rows = shape[0] // len(graphs)
+        for start in range(0, len(slots), rows):
+            if start % shape[0] == 0:
+                reads, ahead = np.zeros(shape, np.int32), slice(start, start + shape[0])
+                reads[: len(slots[ahead]), 0] = slots[ahead]
+                if targets is not None:
+                    reads[: len(slots[ahead]), 1:] = targets[ahead]
+                self._write("reads", reads)
+            self._device.run(graphs[start // rows % len(graphs)].name)
+            yield slice(start, start + rows)
 
-    def _write(
-        self, name: str, values: Ids, size: int, padding: int | Sequence[int] = 0, axis: int = -1
-    ) -> None:
-        """Give every rank `values`, padded along `axis`. A list has a padding for each row."""
-        padded = np.empty((*values.shape[:axis], size, *values.shape[axis:][1:]), np.int32)
-        padded.T[...] = padding
-        padded[tuple(map(slice, values.shape))] = values
-        self._device.write(name, [torch.from_numpy(padded)] * len(self._ranks))
+    def _write(self, name: str, values: Ids) -> None:
+        self._device.write(name, [torch.from_numpy(values)] * self._layout.tp_degree)

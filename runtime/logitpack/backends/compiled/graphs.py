@@ -1,5 +1,6 @@
 """The graphs of a model: which stages each holds, and the tensors that pass between them."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -14,35 +15,30 @@ from logitpack_compiler.graph import Graph, Port
 HEAD_ROWS = 256  # On inf2, a product with fewer rows is bound by reading the weights.
 TARGETS = 4  # Each row of the head scores this many tokens, such as the answers to a question.
 MOST_LAYERS = 4  # in a graph, by default. Larger graphs take long to compile, or crash neuronx-cc.
-TOP_KS = (1, 20)  # For a larger k, the host needs whole logits.
+# The heads that are built. The first serves the usual call, and the others also find entropies.
+# For a larger k, the host needs whole logits.
+TOP_KS = (1, 20, 128)
 
 Ports = Sequence[Port]
 
 
 class Graphs:
-    """A graph's name says all that varies, so that it also serves as a key in the compile cache."""
+    """Graphs of different shapes have different names, so a name is a key in the compile cache."""
 
     def __init__(self, model: Transformer, layout: Layout) -> None:
         self._model, self._layout = model, layout
         self._names = {weight: name for name, weight in model.named_parameters()}
         self._made: dict[str, Graph] = {}
-        self.pack_rows = min(HEAD_ROWS, layout.widest)
-        self.step_rows = layout.decode_buckets[-1].tokens
 
     def all(self, decode: bool) -> list[Graph]:
         layout, split = self._layout, self._layout.layers_per_graph
         graphs = []
         if self._model.encoder:
             graphs += self.forward("encoder", Bucket(layout.encoder_tokens, 0), split)
-        graphs += self._heads(self.pack_rows)
-        for bucket in layout.buckets:
-            graphs += self.forward("prefill", bucket, split)
-            graphs.append(self.select(bucket.tokens, self.pack_rows))
-        if decode:
-            graphs += self._heads(self.step_rows)
-            for bucket in layout.decode_buckets:
-                graphs += self.forward("decode", bucket, split)
-                graphs.append(self.select(bucket.tokens, self.step_rows))
+        for bucket in layout.buckets + layout.extra_buckets:
+            graphs += self.forward("prefill", bucket, split) + self._heads(bucket.tokens)
+        for bucket in layout.decode_buckets * decode:
+            graphs += self.forward("decode", bucket, split) + self._heads(bucket.tokens)
         return list(dict.fromkeys(graphs))
 
     def first_needed(self, decode: bool) -> list[Graph]:
@@ -50,11 +46,38 @@ class Graphs:
         layout, split = self._layout, self._layout.layers_per_graph
         if decode:
             return self.forward("decode", layout.decode_buckets[0], split)
-        bucket, rows = layout.buckets[0], self.pack_rows
+        bucket = layout.buckets[0]
         graphs = self.forward("prefill", bucket, split)
         if self._model.encoder:
             graphs += self.forward("encoder", Bucket(layout.encoder_tokens, 0), split)
-        return [*graphs, self.select(bucket.tokens, rows), self.reduce(rows, TOP_KS[0])]
+        return [*graphs, *self.reduce(bucket.tokens, TOP_KS[0])]
+
+    def batch_parts(self, phase: Phase, bucket: Bucket) -> dict[str, tuple[int, ...]]:
+        """The shapes of the parts of `batch`, in order. views.py says what they hold."""
+        parts: dict[str, tuple[int, ...]] = {"pack": (4, bucket.tokens), "rows": (bucket.tokens,)}
+        if self._model.encoder and phase != "encoder":
+            parts["encoded"] = (4, self._layout.encoder_tokens)
+        if bucket.cache_rows:
+            parts["cached"] = (4, bucket.cache_rows)
+        return parts
+
+    def batch(self, tokens: int) -> Port:
+        """Buckets of one size share it, so that they also share the embedding and the commit."""
+        buckets = (*self._layout.buckets, *self._layout.decode_buckets)
+        rows = max((each.cache_rows for each in buckets if each.tokens == tokens), default=0)
+        shapes = self.batch_parts("prefill", Bucket(tokens, rows)).values()
+        return _ints("batch", sum(map(math.prod, shapes)))
+
+    def launches(self, tokens: int) -> list[Port]:
+        """Constants that tell each launch of the head which rows of `reads` are its own.
+
+        The launches that cover one forward thus share a binary, and one transfer to the device.
+        """
+        rows = min(HEAD_ROWS, tokens)
+        return [_ints(f"launch.{rows}.{n}", rows) for n in range(math.ceil(tokens / rows))]
+
+    def reads(self, tokens: int) -> Port:
+        return _ints("reads", sum(port.shape[0] for port in self.launches(tokens)), 1 + TARGETS)
 
     def cache(self, span: Iterable[int] | None = None) -> list[Port]:
         """Two rows follow the engine's. Padding reads zeros from one, and writes to the other."""
@@ -69,15 +92,15 @@ class Graphs:
         model, tokens = self._model, bucket.tokens
         encoder = model.encoder if phase == "encoder" else None
         stack = encoder or model.decoder
-        pack, hidden = _ints("pack", 4, tokens), self._hidden(tokens)
-        keys = [_ints("cached", 4, bucket.cache_rows)] if bucket.cache_rows else []
-        if model.encoder and not encoder:
-            keys.append(_ints("encoded", 4, self._layout.encoder_tokens))
+        batch, hidden = self.batch(tokens), self._hidden(tokens)
+        shapes = self.batch_parts(phase, bucket)
+        unpack, reads_cache = stages.Unpack(shapes), "cached" in shapes or "encoded" in shapes
 
         def graph(name: str, span: range, embeds: bool) -> Graph:
-            parts = [*[stages.Embed(model)] * embeds, stages.Layers(stack, span)]
+            layers = stages.Layers(stack, span, is_causal=not encoder)
+            parts = [unpack, *[stages.Embed(model)] * embeds, layers]
             used = sorted({stack.cache_indices[index] for index in span})
-            reads = [pack, *[hidden] * (not embeds), *keys, *(self.cache(used) if keys else [])]
+            reads = [batch, *[hidden] * (not embeds), *self.cache(used) * reads_cache]
             # A layer may reuse keys and values that an earlier graph has computed.
             reads += self._rows("fresh", tokens, [index for index in used if index not in span])
             written = [index for index in used if index in span and not encoder]
@@ -90,7 +113,9 @@ class Graphs:
         if layers_per_graph is None:
             graphs = [graph(name, every, embeds=True)]
         else:
-            graphs = [self._graph(f"embed.{tokens}", [stages.Embed(model)], [pack], [hidden])]
+            graphs = [
+                self._graph(f"embed.{tokens}", [unpack, stages.Embed(model)], [batch], [hidden])
+            ]
             for first in every[::layers_per_graph]:
                 span = every[first : first + layers_per_graph]
                 graphs.append(graph(f"{name}.layers{span[0]}-{span[-1]}", span, embeds=False))
@@ -99,35 +124,38 @@ class Graphs:
             cross = stages.CrossKeysAndValues(model, encoder)
             graphs.append(self._graph("cross", [cross], [hidden], fresh))
         commit = stages.Commit(list(model.decoder.cache_rows))
-        inputs = [_ints("rows", tokens), *fresh, *cache]
-        return [*graphs, self._graph(f"commit.{tokens}", [commit], inputs, cache)]
+        inputs = [batch, *fresh, *cache]
+        return [*graphs, self._graph(f"commit.{tokens}", [unpack, commit], inputs, cache)]
 
-    def select(self, tokens: int, rows: int) -> Graph:
-        inputs, select = [self._hidden(tokens), _ints("slots", rows)], stages.Select(self._model)
-        return self._graph(f"select.{tokens}.{rows}", [select], inputs, [self._selected(rows)])
+    def select(self, tokens: int) -> list[Graph]:
+        """The last hidden states. Like the two methods below, it gives a graph for each launch."""
+        return self._head("select", tokens, [], "selected", self._model.architecture.output_width)
 
-    def logits(self, rows: int) -> Graph:
-        logits = _floats("logits", rows, self._model.sharding.size("vocab"))
-        return self._graph(
-            f"logits.{rows}", [stages.Project(self._model)], [self._selected(rows)], [logits]
-        )
+    def logits(self, tokens: int) -> list[Graph]:
+        width = self._model.sharding.size("vocab")
+        return self._head("logits", tokens, [stages.Project(self._model)], "logits", width)
 
-    def reduce(self, rows: int, top_k: int) -> Graph:
-        kept = min(top_k, self._model.sharding.size("vocab"))
-        return self._graph(
-            f"reduce.{rows}.top{top_k}",
-            [stages.Project(self._model), stages.Reduce(top_k)],
-            [self._selected(rows), _ints("targets", rows, TARGETS)],
-            [
-                _floats("moments", rows, 3),
-                _floats("top_logits", rows, kept),
-                _ints("top_ids", rows, kept),
-                _floats("target_logits", rows, TARGETS),
-            ],
-        )
+    def reduce(self, tokens: int, top_k: int) -> list[Graph]:
+        reduce = stages.Reduce(self._model, top_k, entropy=top_k > TOP_KS[0])
+        parts, width = [stages.Project(self._model), reduce], 3 + TARGETS + 2 * reduce.candidates
+        return self._head(f"reduce.top{top_k}", tokens, parts, "summary", width)
 
-    def _heads(self, rows: int) -> list[Graph]:
-        return [self.logits(rows), *(self.reduce(rows, top_k) for top_k in TOP_KS)]
+    def _heads(self, tokens: int) -> list[Graph]:
+        reducing = [graph for top_k in TOP_KS for graph in self.reduce(tokens, top_k)]
+        return [*reducing, *self.logits(tokens), *self.select(tokens)]
+
+    def _head(
+        self, name: str, tokens: int, parts: Sequence[stages.Stage], output: str, width: int
+    ) -> list[Graph]:
+        return [
+            self._graph(
+                f"{name}.{tokens}.launch{n}",
+                [stages.Select(self._model, launch.name), *parts],
+                [self._hidden(tokens), self.reads(tokens), launch],
+                [_floats(output, *launch.shape, width)],
+            )
+            for n, launch in enumerate(self.launches(tokens))
+        ]
 
     def _graph(
         self, name: str, parts: Sequence[stages.Stage], inputs: Ports, outputs: Ports
@@ -151,9 +179,6 @@ class Graphs:
 
     def _hidden(self, tokens: int) -> Port:
         return _floats("hidden", tokens, self._model.architecture.width)
-
-    def _selected(self, rows: int) -> Port:
-        return _floats("selected", rows, self._model.architecture.output_width)
 
 
 def _default_layers_per_graph(layers: Sequence[Layer]) -> int:

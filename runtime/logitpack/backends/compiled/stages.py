@@ -1,13 +1,14 @@
 """The parts into which a forward is cut, as modules that compute on a table of named tensors."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from logitpack.backends.compiled.reduction import BlockedLogits, merge_ranks
 from logitpack.backends.compiled.views import StaticView, Table
 from logitpack.layers.transformer import Stack, Transformer
-from logitpack.layers.vocabulary import summarise
 
 
 class Stage(nn.Module):
@@ -16,18 +17,32 @@ class Stage(nn.Module):
 
 
 class Staged(nn.Module):
-    """Stages in a row, as a module with positional inputs and outputs."""
+    """Stages that run one after another, as a module with positional inputs and outputs."""
 
     def __init__(self, stages: Sequence[Stage], inputs: list[str], outputs: list[str]) -> None:
         super().__init__()
         self.stages, self.inputs, self.outputs = list(stages), inputs, outputs
-        self.parts = nn.ModuleList(stages)  # registers them; the plain list keeps their type
+        self.parts = nn.ModuleList(stages)  # This registers them; the plain list keeps their type.
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         table = dict(zip(self.inputs, tensors, strict=True))
         for stage in self.stages:
             stage.compute(table)
         return tuple(table[name] for name in self.outputs)
+
+
+class Unpack(Stage):
+    """Cuts `batch`, the one tensor that the host writes for a forward, into its named parts."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        super().__init__()
+        self.shapes = shapes
+
+    def compute(self, table: Table) -> None:
+        start = 0
+        for name, shape in self.shapes.items():
+            table[name] = table["batch"][start : start + math.prod(shape)].view(shape)
+            start += math.prod(shape)
 
 
 class Embed(Stage):
@@ -40,13 +55,13 @@ class Embed(Stage):
 
 
 class Layers(Stage):
-    def __init__(self, stack: Stack, span: range) -> None:
+    def __init__(self, stack: Stack, span: range, is_causal: bool) -> None:
         super().__init__()
-        self.positions = stack.positions
+        self.positions, self.is_causal = stack.positions, is_causal
         self.blocks = nn.ModuleList(stack.layers[index] for index in span)
 
     def compute(self, table: Table) -> None:
-        view = StaticView(table, self.positions)
+        view = StaticView(table, self.positions, self.is_causal)
         for block in self.blocks:
             table["hidden"] = block(table["hidden"], view)
 
@@ -81,12 +96,19 @@ class Commit(Stage):
 
 
 class Select(Stage):
-    def __init__(self, model: Transformer) -> None:
+    """The last hidden states of the slots that one launch of the head reads.
+
+    A row of `reads` holds a slot and then its targets. `launch` lists the rows of this launch.
+    """
+
+    def __init__(self, model: Transformer, launch: str) -> None:
         super().__init__()
-        self.final = model.decoder.final
+        self.final, self.launch = model.decoder.final, launch
 
     def compute(self, table: Table) -> None:
-        table["selected"] = self.final(table["hidden"].index_select(0, table["slots"]))
+        reads = table["reads"].index_select(0, table[self.launch])
+        table["selected"] = self.final(table["hidden"].index_select(0, reads[:, 0]))
+        table["targets"] = reads[:, 1:]
 
 
 class Project(Stage):
@@ -99,12 +121,32 @@ class Project(Stage):
 
 
 class Reduce(Stage):
-    """`targets` count from the start of a shard. The host knows which rank's answer to take."""
+    """Gives `summary`, whose columns are the moments, the targets' logits, and the top k.
 
-    def __init__(self, top_k: int) -> None:
+    Targets count from the start of a shard, and the host knows which rank's answer to take. The top
+    k are logits and then token ids. Ids are float32 too, so that the host reads one tensor.
+    """
+
+    def __init__(self, model: Transformer, top_k: int, entropy: bool) -> None:
         super().__init__()
-        self.top_k = top_k
+        self.top_k, self.entropy = top_k, entropy
+        self.first_id, self.ranks = model.head.first_id, model.sharding.ranks
+        self.shard_size = model.sharding.size("vocab")
+        # On one chip, reading both ranks' candidates costs less than a collective.
+        self.merges = top_k > 1 and self.ranks > 2
+
+    @property
+    def candidates(self) -> int:
+        """How many of the top k each rank returns."""
+        return min(-(-self.top_k // self.ranks) if self.merges else self.top_k, self.shard_size)
 
     def compute(self, table: Table) -> None:
-        table |= summarise(table["logits"], self.top_k)._asdict()
-        table["target_logits"] = torch.gather(table["logits"], 1, table["targets"].long())
+        logits = BlockedLogits(table["logits"])
+        best, ids = logits.top(self.top_k)
+        if self.first_id is not None:
+            ids = ids + self.first_id
+            if self.merges:
+                rank = (self.first_id + self.shard_size // 2) // self.shard_size
+                best, ids = merge_ranks(best, ids, self.top_k, rank, self.ranks)
+        columns = [logits.moments(self.entropy), logits.at(table["targets"]), best, ids.float()]
+        table["summary"] = torch.cat(columns, 1)

@@ -4,6 +4,8 @@ It reads and writes a table of tensors, under the names that the device knows th
 `cached` and `encoded` are [4, keys]: the fields of `Keys`, but `pack` has ids in place of rows.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -13,25 +15,24 @@ from logitpack.layers.masking import AttentionMask, attend
 from logitpack.layers.positions import Positions, rotate
 
 Table = dict[str, Tensor]
+_TILE = 128  # The chip computes on this many rows at a time.
 
 
 class StaticView:
     """The KV cache is only read here. New keys and values leave as `fresh.N`, to be committed."""
 
-    def __init__(self, table: Table, tables: Positions) -> None:
-        self._table, pack = table, table["pack"]
-        self._slots = torch.arange(pack.shape[1], dtype=torch.int32, device=pack.device)[:, None]
+    def __init__(self, table: Table, tables: Positions, is_causal: bool) -> None:
+        self._table, self._tables, pack = table, tables, table["pack"]
+        tokens = pack.shape[1]
+        self._slots = torch.arange(tokens, dtype=torch.int32, device=pack.device)[:, None]
         self._angles = tables.angles_at(pack[3])
         self.gains = tables.gains_at(pack[3])
-        self._masks: dict[str, AttentionMask] = {
-            name: AttentionMask.at(
-                self._visible(table[name]), pack[3][:, None] - table[name][3], tables
-            )
-            for name in ("pack", "cached")
-            if name in table
-        }
+        # No slot sees a later one, so the first half of a pack need not attend to the second.
+        size = tokens // 2 if is_causal and tokens % (2 * _TILE) == 0 else tokens
+        blocks = (slice(start, start + size) for start in range(0, tokens, size))
+        self._query_blocks = [(block, self._masks(block)) for block in blocks]
         if "encoded" in table:
-            self._masks["encoded"] = AttentionMask(self._visible(table["encoded"]))
+            self._encoded_mask = AttentionMask(_visible(self._slots, table["encoded"]))
 
     def wanted(self, index: int, x: Tensor) -> Tensor:
         return x
@@ -46,17 +47,39 @@ class StaticView:
         sinks: Tensor | None = None,
     ) -> Tensor:
         if layer.rotary:
-            query, key = (rotate(x, self._angles[layer.rotary]) for x in (query, key))
+            angles = self._angles[layer.rotary]
+            key = rotate(key, angles)
+            if layer.rotary.dims == query.shape[2]:
+                # Scaled sines and cosines scale the queries, with no further pass or rounding.
+                angles, layer = angles * layer.scale, replace(layer, scale=1.0)
+            query = rotate(query, angles)
         fresh = self._table[f"fresh.{index}"] = join(key, value)
-        cached = [self._gather(index, "cached")] if "cached" in self._masks else []
-        return attend(query, [(fresh, self._masks["pack"]), *cached], layer, sinks)
+        cached = [self._gather(index, "cached")] if "cached" in self._table else []
+        outputs = []
+        for block, masks in self._query_blocks:
+            parts = list(zip([fresh[: block.stop], *cached], masks, strict=True))
+            outputs.append(attend(query[block], parts, layer, sinks))
+        return torch.cat(outputs)
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
-        return attend(query, [self._gather(index, "encoded")], layer)
+        return attend(query, [(self._gather(index, "encoded"), self._encoded_mask)], layer)
 
-    def _gather(self, index: int, keys: str) -> tuple[Tensor, AttentionMask]:
-        rows = self._table[f"cache.{index}"].index_select(0, self._table[keys][0])
-        return rows, self._masks[keys]
+    def _gather(self, index: int, keys: str) -> Tensor:
+        return self._table[f"cache.{index}"].index_select(0, self._table[keys][0])
 
-    def _visible(self, keys: Tensor) -> Tensor:
-        return (keys[1] <= self._slots) & (self._slots < keys[2])
+    def _masks(self, block: slice) -> list[AttentionMask]:
+        """For the queries in `block`: the mask over the pack's keys, and any over cached keys."""
+        pack = self._table["pack"]
+        parts = [pack[:, : block.stop]]
+        if "cached" in self._table:
+            parts.append(self._table["cached"])
+        slots, positions = self._slots[block], pack[3, block, None]
+        return [
+            AttentionMask.at(_visible(slots, keys), positions - keys[3], self._tables)
+            for keys in parts
+        ]
+
+
+def _visible(slots: Tensor, keys: Tensor) -> Tensor:
+    """[slots, 1] and [4, keys] -> [slots, keys]."""
+    return (keys[1] <= slots) & (slots < keys[2])

@@ -22,10 +22,11 @@ from logitpack.layers.transformer import Stack
 
 
 class EagerBackend:
-    compilations, static_shapes, max_top_k = 0, False, sys.maxsize
+    compilations, static_shapes, max_top_k, sampling_candidates = 0, False, sys.maxsize, 0
 
     def __init__(self, operations: Operations, layout: Layout) -> None:
         self._operations, self._model = operations, operations.model
+        self.vocab_size = self._model.architecture.vocab
         self._device = device = operations.device
         self.description = (
             f"CPU, {operations.name}"
@@ -72,7 +73,9 @@ class EagerBackend:
             logits: Tensor = self._model.head(self._select(slots))
         return logits.cpu().numpy()
 
-    def summarise(self, slots: Ids, top_k: int, rows: Ids, targets: Ids) -> ShardSummaries:
+    def summarise(
+        self, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
+    ) -> ShardSummaries:
         """The logits are made a tile at a time, and never held whole."""
         height, width = self._operations.tile
         width *= max(height // len(slots), 1)  # Few rows can take more columns at a time.

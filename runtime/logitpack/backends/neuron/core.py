@@ -42,8 +42,9 @@ class Core:
         tensor = self._tensor(name, shard.nbytes)
         self._call(f"writing {name}", "nrt_tensor_write", tensor, shard.data_ptr(), 0, shard.nbytes)
 
-    def read(self, name: str, into: Tensor) -> None:
-        tensor = self._tensor(name, into.nbytes)
+    def read(self, name: str, into: Tensor, nbytes: int | None = None) -> None:
+        """Fill `into` from the start of the tensor, whose size is `nbytes` if that is larger."""
+        tensor = self._tensor(name, nbytes or into.nbytes)
         self._call(f"reading {name}", "nrt_tensor_read", tensor, into.data_ptr(), 0, into.nbytes)
 
     def zero(self, port: Port) -> None:

@@ -58,8 +58,15 @@ class NeuronDevice:
     def write(self, name: str, shards: Iterable[Tensor]) -> None:
         with self._turn():
             self._held.pop(name, None)  # so that a write that fails half-way is never run on
-            for core, shard in zip(self._cores, shards, strict=True):
-                core.write(name, shard.cpu().contiguous())
+            if isinstance(shards, list) and len(shards) == len(self._cores):
+                ready = [shard.cpu().contiguous() for shard in shards]
+                self._runtime.threads.run(
+                    lambda rank: self._cores[rank].write(name, ready[rank]), collective=False
+                )
+                shard = ready[0]
+            else:
+                for core, shard in zip(self._cores, shards, strict=True):
+                    core.write(name, shard.cpu().contiguous())
             self._held[name] = Port(name, tuple(shard.shape), shard.dtype)
 
     def zero(self, port: Port) -> None:
@@ -86,6 +93,17 @@ class NeuronDevice:
             tensor = torch.empty(port.shape, dtype=port.dtype, device="cpu")
             self._cores[rank].read(name, tensor)
             return tensor
+
+    def read_shards(self, name: str, rows: int) -> list[Tensor]:
+        with self._turn():
+            port = self._held[name]
+            shape = rows, *port.shape[1:]
+            shards = [torch.empty(shape, dtype=port.dtype, device="cpu") for _ in self._cores]
+            self._runtime.threads.run(
+                lambda rank: self._cores[rank].read(name, shards[rank], port.nbytes),
+                collective=False,
+            )
+            return shards
 
     def close(self) -> None:
         if self._cores:

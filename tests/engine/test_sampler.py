@@ -1,0 +1,75 @@
+"""Sampling from candidates gives the token that whole logits give, or says that it cannot."""
+
+import numpy as np
+import pytest
+import torch
+
+from logitpack.engine.sampler import Candidates, SamplingParams, sample, sample_candidates
+
+NO_PROMPT = np.zeros(0, np.int32)
+
+
+def candidates_of(logits, count=128):
+    ids = np.argsort(-logits, kind="stable")[:count].astype(np.int32)
+    log_total = torch.from_numpy(logits).logsumexp(0).item()
+    return Candidates(ids, logits[ids], log_total, len(logits))
+
+
+def peaked(seed, vocab=128256):
+    """Probabilities fall with a power of the rank, as a language model's do."""
+    return np.random.default_rng(seed).permutation(-2 * np.log1p(np.arange(vocab, dtype="f4")))
+
+
+def test_candidates_never_change_the_choice():
+    random, settled = np.random.default_rng(0), 0
+
+    def pick(*values):
+        return values[random.integers(len(values))]
+
+    for seed in range(3000):
+        logits = peaked(seed, pick(7, 40, 2000)) * pick(0.2, 0.6, 1, 3) + pick(-5, 0, 9)
+        logits = pick(
+            logits, logits.round(), np.where(logits < np.sort(logits)[-3], -np.inf, logits)
+        )
+        likely = np.argsort(-logits)[:40]
+        params = SamplingParams(
+            max_new_tokens=9,
+            temperature=pick(0, 1e-320, 0.3, 0.7, 1, 1, 1.5, 9),
+            top_k=pick(0, 0, 0, 1, 5, 15, 16, 30),
+            top_p=pick(1, 1, 1e-9, 0.5, 0.9, 0.99),
+            min_p=pick(0, 0, 0, 1e-4, 0.1),
+            repetition_penalty=pick(1, 1, 1, 1, 1.3, 5, 0.8),
+            presence_penalty=pick(0, 0, 0, 2, -1),
+            frequency_penalty=pick(0, 0, 0, 0.5),
+            logit_bias=pick((), (), (), ((int(random.choice(likely)), pick(-100.0, 2.0, 9.0)),)),
+            min_new_tokens=pick(0, 0, 9),
+            eos_ids=frozenset([int(likely[0]), 10**6]),
+            seed=(seed,),
+        )
+        history = params, random.choice(likely, 6), random.choice(likely, pick(0, 4)).tolist()
+        token = sample_candidates(candidates_of(logits, 16), *history)
+        assert token in (None, sample(logits, *history))
+        settled += token is not None
+    assert settled > 1800
+
+
+# Each of these came from release 0.1.0, for the four steps of one sequence.
+@pytest.mark.parametrize(
+    ("options", "released"),
+    [
+        ({"temperature": 2.0, "top_k": 50}, [125182, 45249, 77292, 114024]),
+        ({"temperature": 1.0, "top_p": 0.9}, [55305, 45249, 1660, 13238]),
+        ({"temperature": 1.1, "top_p": 0.9}, [55305, 45249, 77292, 13238]),
+        (
+            {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.2},
+            [55305, 45249, 1660, 13238],
+        ),
+        ({"temperature": 0.6}, [55305, 45388, 1660, 73398]),
+    ],
+)
+def test_a_seed_gives_the_samples_that_it_gave_in_the_first_release(options, released):
+    params = SamplingParams(max_new_tokens=4, seed=(5, 6), **options)
+    for step, token in enumerate(released):
+        logits, history = peaked(step), (params, NO_PROMPT, released[:step])
+        assert sample(logits, *history) == token
+        assert sample_candidates(candidates_of(logits), *history) == token
