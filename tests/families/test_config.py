@@ -142,7 +142,7 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
         ("llama", {"model_type": "falcon"}, "'falcon' is not supported; use one of bloom, "),
         ("llama", {"model_type": "_config"}, "'_config' is not supported"),
         ("llama", {"model_type": None}, "None is not supported"),
-        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "rope_type = 'proportional'"),
+        ("llama", {"rope_scaling": {"rope_type": "axial"}}, "rope_type = 'axial'"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "lacks the rotary setting factor"),
         ("llama", {"rope_scaling": LINEAR | {"factor": 0}}, "factor = 0"),
         ("llama", {"rope_scaling": "linear"}, "rope_scaling"),

@@ -34,6 +34,29 @@ _T5 = {
 _EXPERTS = _ROTARY | {"intermediate_size": 40, "num_experts_per_tok": 2}
 
 _GEMMA3 = _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}
+# As in E2B and E4B: per-layer embeddings, and later layers that reuse keys and values.
+_GEMMA4 = _ROTARY | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 5,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 6,
+    "vocab_size_per_layer_input": VOCAB,
+    "final_logit_softcapping": 4.0,
+}
+# As in 31B: the layers without a window have fewer keys, which also serve as their values.
+_GEMMA4_LARGE = _GEMMA4 | {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+}
 _MINISTRAL3 = _ROTARY | {
     "head_dim": 8,
     "rope_parameters": {
@@ -60,6 +83,20 @@ FAMILIES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
     "gemma3": {"text_config": _GEMMA3, "vision_config": _TOWER, "mm_tokens_per_image": 4},
     "gemma3_text": _GEMMA3,
+    "gemma4": {
+        "text_config": _GEMMA4_LARGE
+        | {
+            "enable_moe_block": True,
+            "num_experts": 5,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 12,
+        },
+        "vision_config": _TOWER
+        | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4},
+    },
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": {"text_config": _GEMMA4_LARGE},
+    "gemma4_unified_text": _GEMMA4_LARGE,
     "gpt2": _GPT,
     "gpt_neo": {
         "hidden_size": 48,
@@ -79,6 +116,13 @@ FAMILIES = {
     "gpt_oss": _EXPERTS
     | {"num_local_experts": 5, "head_dim": 16, "sliding_window": 5, "swiglu_limit": 1.0},
     "gptj": _GPT | {"rotary_dim": 8},
+    "granite": _ROTARY
+    | {
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+    },
     "llama": _ROTARY,
     "ministral": _ROTARY
     | {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
@@ -93,6 +137,17 @@ FAMILIES = {
     "mixtral": _EXPERTS | {"num_local_experts": 4, "sliding_window": 5},
     "olmo2": _ROTARY | {"num_key_value_heads": 1},
     "olmoe": _EXPERTS | {"num_experts": 7, "num_experts_per_tok": 3},
+    "olmo3": _ROTARY
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 5,
+        "rope_theta": 5e5,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 24,
+        },
+    },
     "opt": {
         "hidden_size": 48,
         "ffn_dim": 70,
@@ -111,6 +166,8 @@ FAMILIES = {
         "mlp_only_layers": [0],
         "head_dim": 16,
     },
+    "smollm3": _ROTARY
+    | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5},
     "t5": _T5,
 }
 

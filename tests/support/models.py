@@ -59,9 +59,11 @@ def tiny_model(family, seed=0, **overrides):
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        scalars = [each for each in model.named_buffers() if each[0].endswith("layer_scalar")]
+        for name, weight in [*model.named_parameters(), *scalars]:
             noise = torch.randn(weight.shape, generator=generator)
-            is_gain = weight.ndim == 1 and name.endswith("weight") and "gemma" not in family
+            # A gain is disturbed around 1, unless its family stores it less one.
+            is_gain = weight.ndim == 1 and bool((weight == 1).all())
             weight.copy_(noise * (1.0 if "relative" in name else 0.15) + is_gain)
     return model
 

@@ -29,9 +29,12 @@ def describe(settings: Mapping[str, Any]) -> Family:
     family: Family = import_module(f"{__name__}.{model_type}").describe(config)
     config.check_unread()
     architecture = family.architecture
-    if architecture.heads % architecture.kv_heads:
-        raise InputError(
-            f"config.json has {architecture.heads} attention heads, which do not divide into its "
-            f"{architecture.kv_heads} key/value heads; correct num_key_value_heads"
-        )
+    for kv_heads in sorted(
+        {each.kv_heads or architecture.kv_heads for each in architecture.layers}
+    ):
+        if architecture.heads % kv_heads:
+            raise InputError(
+                f"config.json has {architecture.heads} attention heads, which do not divide into "
+                f"its {kv_heads} key/value heads; correct num_key_value_heads"
+            )
     return family

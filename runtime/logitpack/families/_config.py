@@ -102,6 +102,10 @@ class Config:
             self.refuse(key, "it must be a positive integer")
         return size
 
+    def count(self, key: str, default: int) -> int:
+        """A positive integer or 0. Null counts as 0."""
+        return (self.optional_size(key, default) or 0) if self.get(key, default) else 0
+
     def number(self, key: str, default: float | None = None) -> float:
         """A positive number. Null counts as absent."""
         if (number := self.get(key)) is None:

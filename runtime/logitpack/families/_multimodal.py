@@ -11,7 +11,7 @@ from logitpack.families._family import Family
 # `model.language_model.` as transformers does in memory from 4.52 on.
 PREFIX = r"(?:model\.)?language_model(?:\.model)?|model"
 _TOWERS = ("vision_tower", "audio_tower", "visual")
-_PROJECTORS = ("multi_modal_projector", "embed_vision", "embed_audio")
+_PROJECTORS = ("multi_modal_projector", "embed_vision", "embed_audio", "vision_embedder")
 
 
 def text_half(

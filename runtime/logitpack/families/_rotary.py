@@ -11,7 +11,10 @@ from logitpack.layers.architecture import Rotary
 
 _TRAINED = "original_max_position_embeddings"
 _FACTORS = ("factor", "partial_rotary_factor")  # a value of 1 means the same as none
-_KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "dynamic", "longrope")}
+_KINDS = {
+    kind: kind
+    for kind in ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
+}
 
 
 class Rotation(NamedTuple):
@@ -35,6 +38,22 @@ def rotary_settings(config: Config) -> dict[str, Any]:
     return scaling
 
 
+def by_layer_type(
+    config: Config, full_theta: float, sliding_theta: float
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The rotary settings of the layers without a window, and of those with one."""
+    scaling, parameters = both_forms(config)
+    if parameters.keys() - {"full_attention", "sliding_attention"}:
+        config.refuse(
+            "rope_parameters", "it must be split into full_attention and sliding_attention"
+        )
+    types = Config(parameters, within="the rotary setting ")
+    return (
+        {"rope_theta": full_theta} | types.section("full_attention") | scaling,
+        {"rope_theta": sliding_theta} | types.section("sliding_attention"),
+    )
+
+
 def read_rotary(
     config: Config,
     head_dim: int,
@@ -50,7 +69,9 @@ def read_rotary(
     settings = rotary_settings(config) if settings is None else settings
     own = Config(settings, within="the rotary setting ")
     kind = own.choice("rope_type" if "rope_type" in settings else "type", _KINDS, "default")
-    if share is None and kind == "default":
+    if kind == "proportional":
+        own_share = 1.0  # Its pairs span the whole head, and the share says how many of them turn.
+    elif share is None and kind == "default":
         own_share = 1.0  # transformers then rotates whole heads, whatever the config says
     else:
         general = config.number("partial_rotary_factor", 1.0) if share is None else share
@@ -67,6 +88,9 @@ def read_rotary(
 
     if kind == "linear":
         rotary = replace(rotary, factor=own.number("factor"))
+    elif kind == "proportional":
+        general = config.number("partial_rotary_factor", 1.0) if share is None else share
+        rotary = _proportional(own, rotary, own.number("partial_rotary_factor", general))
     elif kind == "llama3":
         rotary = _llama3(own, rotary, trained)
     elif kind == "yarn":
@@ -81,6 +105,13 @@ def read_rotary(
         if settings[key] is not None and not (key in _FACTORS and settings[key] == 1):
             own.ignore(key, f"for the rope type {kind!r}")
     return Rotation(rotary, limit, stretches=kind in ("linear", "yarn"))
+
+
+def _proportional(own: Config, rotary: Rotary, share: float) -> Rotary:
+    if share > 1:
+        own.refuse("partial_rotary_factor", "it must be at most 1")
+    still_pairs = rotary.dims // 2 - int(share * rotary.dims // 2)
+    return replace(rotary, factor=own.number("factor", 1.0), still_pairs=still_pairs)
 
 
 def _llama3(own: Config, rotary: Rotary, trained: int) -> Rotary:

@@ -27,9 +27,7 @@ BLOCK = {
 
 def describe(config: Config) -> Family:
     config.assume(max_position_embeddings=2048)  # early conversions of Llama 1 lack it
-    feed_forward: tuple[Bias, ...] = ("feed_forward",) if config.flag("mlp_bias", False) else ()
-    biases = attention_biases(config) + feed_forward
-    return family(config, replace(architecture(config), biases=biases))
+    return family(config, replace(architecture(config), biases=all_biases(config)))
 
 
 def architecture(
@@ -72,6 +70,11 @@ def family(
 
 def attention_biases(config: Config) -> tuple[Bias, ...]:
     return ("qkv", "output") if config.flag("attention_bias", False) else ()
+
+
+def all_biases(config: Config) -> tuple[Bias, ...]:
+    feed_forward: tuple[Bias, ...] = ("feed_forward",) if config.flag("mlp_bias", False) else ()
+    return attention_biases(config) + feed_forward
 
 
 def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:

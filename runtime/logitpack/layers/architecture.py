@@ -1,6 +1,6 @@
 """What a model computes, in terms that are the same for every family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
@@ -21,6 +21,7 @@ class Rotary:
     blend: Literal["llama3", "yarn", "yarn_unrounded"] | None = None
     turns: tuple[float, float] = (0.0, 0.0)
     trained_length: int = 0
+    still_pairs: int = 0  # This many of the slowest pairs do not turn at all.
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,12 @@ class Layer:
     window: int | None = None  # positions seen, a token's own included
     cap: float | None = None  # attention scores are squashed into (-cap, cap)
     query_growth: QueryGrowth | None = None
+    # Each of these sizes, if set, replaces the architecture's.
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    inner: int | None = None
+    keys_as_values: bool = False  # The values are the keys, taken before their norm and rotation.
+    kv_source: int | None = None  # The earlier layer whose keys and values this one attends to.
     routed: bool = False  # it has the architecture's mixture of experts
 
 
@@ -96,6 +103,9 @@ class Architecture:
     norm_at: Literal["input", "output", "both", "sum"] = "input"
     qk_norm: Literal["per_head", "all_heads"] | None = None
     sinks: bool = False  # each head has a learned score that joins its softmax, with no value
+    value_norm: bool = False  # Each head's values are normed, without a learned weight.
+    branch_scale: float = 1.0  # Multiplies each branch's output before it joins the residual.
+    layer_scalars: bool = False  # A learned number multiplies each layer's output.
     final_norm: bool = True
     # Attention and the feed-forward network read the same residual, through one norm or two.
     parallel: Literal["one_norm", "two_norms"] | None = None
@@ -108,6 +118,7 @@ class Architecture:
     embedding_scale: float = 1.0
     embedding_norm: bool = False
     embedding_width: int | None = None  # if not `width`, it is projected in and out
+    layer_input_width: int | None = None  # If set, a token also has an embedding for each layer.
     learned_positions: bool = False
     alibi: bool = False
     relative_bias: RelativeBias | None = None
@@ -121,3 +132,13 @@ class Architecture:
     def output_width(self) -> int:
         """The width of the last hidden state, which the head reads."""
         return self.embedding_width or self.width
+
+    def of_layer(self, index: int) -> "Architecture":
+        """This architecture with the sizes that one of its layers has."""
+        layer = self.layers[index]
+        return replace(
+            self,
+            kv_heads=layer.kv_heads or self.kv_heads,
+            head_dim=layer.head_dim or self.head_dim,
+            inner=layer.inner or self.inner,
+        )

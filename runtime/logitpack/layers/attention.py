@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth
 from logitpack.layers.basic import Linear, Norm
@@ -26,18 +27,24 @@ class View(Protocol):
     gains: dict[QueryGrowth, Tensor]  # From `Positions.gains_at`, for all the tokens.
 
     def wanted(self, index: int, x: Tensor) -> Tensor:
-        """The rows of `x` whose outputs are needed from layer `index`."""
+        """The rows of `x` whose outputs are needed from layer `index`.
+
+        `x` has a row for every token, or only those rows already.
+        """
 
     def attend(
         self,
         index: int,
         layer: Layer,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Rotate, cache the keys and values, and attend. `query` has only the wanted rows."""
+        """Rotate, cache the keys and values, and attend. `query` has only the wanted rows.
+
+        `key` and `value` are None if the layer reads those of its `kv_source`.
+        """
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
         """Attend to the encoder's output."""
@@ -55,8 +62,10 @@ class _Projections(nn.Module):
         self.head_dim = architecture.head_dim
         width, bias = architecture.width, "qkv" in architecture.biases
         self.query = Linear(sharding, width, "query", bias)
-        self.key = Linear(sharding, width, "key", bias)
-        self.value = Linear(sharding, width, "key", bias)
+        has_keys = self.layer.kv_source is None
+        has_values = has_keys and not self.layer.keys_as_values
+        self.key = Linear(sharding, width, "key", bias) if has_keys else None
+        self.value = Linear(sharding, width, "key", bias) if has_values else None
         self.output = Linear(sharding, "query", width, "output" in architecture.biases)
 
     def _heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
@@ -69,7 +78,7 @@ class SelfAttention(_Projections):
     def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
         super().__init__(architecture, sharding, index)
         # A layer that reuses the keys and values of an earlier one has that layer's index here.
-        self.cache_index = index
+        self.cache_index = index if self.layer.kv_source is None else self.layer.kv_source
         self.cache_row = CacheRow(2 * sharding.size("key"), sharding.dtype)
         sinks = Weight(("heads",), torch.float32)
         self.sinks = sharding.declare(sinks) if architecture.sinks else None
@@ -77,21 +86,35 @@ class SelfAttention(_Projections):
         if architecture.qk_norm:
             per_head = architecture.qk_norm == "per_head"
             self.query_norm = Norm(architecture, sharding, self.head_dim if per_head else "query")
-            self.key_norm = Norm(architecture, sharding, self.head_dim if per_head else "key")
+            if self.key is not None:
+                self.key_norm = Norm(architecture, sharding, self.head_dim if per_head else "key")
+        self.value_norm_eps = architecture.norm_eps if architecture.value_norm else None
 
     def forward(self, x: Tensor, view: View) -> Tensor:
         query = self._heads(self.query(view.wanted(self.index, x)), self.query_norm)
         if growth := self.layer.query_growth:
             query = (query * view.wanted(self.index, view.gains[growth])[:, None]).to(query.dtype)
-        key, value = self._heads(self.key(x), self.key_norm), self._heads(self.value(x))
+        key, value = self._keys_and_values(x)
         mixed = view.attend(self.index, self.layer, query, key, value, self.sinks)
         outputs: Tensor = self.output(mixed)
         return outputs
+
+    def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        if self.key is None:
+            return None, None
+        key = self.key(x)
+        value = self._heads(key if self.value is None else self.value(x))
+        if self.value_norm_eps is not None:
+            normed = functional.rms_norm(value.float(), [self.head_dim], eps=self.value_norm_eps)
+            value = normed.to(value.dtype)
+        return self._heads(key, self.key_norm), value
 
 
 class CrossAttention(_Projections):
     def keys_and_values(self, encoded: Tensor) -> Tensor:
         """The rows of the KV cache for the encoder's output."""
+        assert self.key
+        assert self.value
         return join(self.key(encoded), self.value(encoded))
 
     def forward(self, x: Tensor, view: View) -> Tensor:

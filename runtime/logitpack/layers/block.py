@@ -1,12 +1,14 @@
 """One transformer layer. The residual stream is float32 whatever the weights' type."""
 
+import torch
 from torch import Tensor, nn
 
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.attention import CrossAttention, SelfAttention, View
 from logitpack.layers.basic import FeedForward, optional_norm
 from logitpack.layers.experts import MixtureOfExperts
-from logitpack.layers.sharding import Sharding
+from logitpack.layers.layer_inputs import LayerInput
+from logitpack.layers.sharding import Sharding, Weight
 
 
 class Residual(nn.Module):
@@ -15,7 +17,7 @@ class Residual(nn.Module):
     def __init__(self, architecture: Architecture, sharding: Sharding, normed: bool = True) -> None:
         super().__init__()
         at = architecture.norm_at if normed else None
-        self.dtype = sharding.dtype
+        self.dtype, self.scale = sharding.dtype, architecture.branch_scale
         self.input = optional_norm(at in ("input", "both"), architecture, sharding)
         self.output = optional_norm(at in ("output", "both"), architecture, sharding)
         self.sum = optional_norm(at == "sum", architecture, sharding)
@@ -25,13 +27,16 @@ class Residual(nn.Module):
         return normed.to(self.dtype)
 
     def leave(self, hidden: Tensor, branch: Tensor) -> Tensor:
-        total: Tensor = self.sum(hidden + self.output(branch).float())
+        branch = self.output(branch).float()
+        total: Tensor = self.sum(hidden + (branch if self.scale == 1 else branch * self.scale))
         return total
 
 
 class Block(nn.Module):
     def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
         super().__init__()
+        architecture = architecture.of_layer(index)
+        sharding = sharding.of_layer(architecture)
         self.index, self.parallel = index, architecture.parallel
         self.attention = SelfAttention(architecture, sharding, index)
         self.attention_norms = Residual(architecture, sharding)
@@ -42,8 +47,19 @@ class Block(nn.Module):
         is_dense = mixture is None or mixture.shared is not None
         self.feed_forward = FeedForward(architecture, sharding) if is_dense else None
         self.feed_forward_norms = Residual(architecture, sharding, self.parallel != "one_norm")
+        narrow, scalar = architecture.layer_input_width, Weight((1,), torch.float32)
+        self.layer_input = LayerInput(architecture, sharding, narrow) if narrow else None
+        self.layer_scalar = sharding.declare(scalar) if architecture.layer_scalars else None
 
-    def forward(self, hidden: Tensor, view: View) -> Tensor:
+    def forward(self, hidden: Tensor, view: View, inputs: Tensor | None = None) -> Tensor:
+        """`inputs` are this layer's embeddings of all the tokens, if the model has such."""
+        hidden = self._attend_and_feed_forward(hidden, view)
+        if self.layer_input is not None:
+            assert inputs is not None
+            hidden = hidden + self.layer_input(hidden, view.wanted(self.index, inputs))
+        return hidden if self.layer_scalar is None else hidden * self.layer_scalar
+
+    def _attend_and_feed_forward(self, hidden: Tensor, view: View) -> Tensor:
         normed = self.attention_norms.enter(hidden)
         before = view.wanted(self.index, hidden)
         hidden = self.attention_norms.leave(before, self.attention(normed, view))

@@ -85,7 +85,9 @@ def _angle_table(rotary: Rotary, length: int) -> Tensor:
     speeds = 1.0 / periods
     slowed = speeds / torch.tensor(rotary.factor, dtype=torch.float32)
     kept = _share_kept(rotary, speeds)
-    angles = torch.arange(length).float()[:, None] * (slowed * (1 - kept) + speeds * kept)
+    speeds = slowed * (1 - kept) + speeds * kept
+    speeds[len(speeds) - rotary.still_pairs :] = 0
+    angles = torch.arange(length).float()[:, None] * speeds
     return torch.cat([angles.cos(), angles.sin()], 1) * rotary.magnitude
 
 

@@ -1,7 +1,7 @@
 """How weights are split over tensor-parallel ranks. Each weight names its axes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 import torch
@@ -51,6 +51,20 @@ class Sharding:
         if mixture := architecture.mixture:
             self._axes["expert_inner"] = (mixture.inner, _deal(torch.arange(mixture.inner), ranks))
         self._weights: dict[Tensor, Weight] = {}
+        self._renamed: dict[Axis, str] = {}
+        self._by_sizes = {_layer_sizes(architecture): self}
+
+    def of_layer(self, architecture: Architecture) -> "Sharding":
+        """The sharding for `Architecture.of_layer`. Its weights are declared in this one."""
+        sizes = _layer_sizes(architecture)
+        if sizes not in self._by_sizes:
+            own = Sharding(architecture, self.ranks, self.dtype, self.quantization)
+            own._weights = self._weights
+            for axis in ("heads", "query", "key", "inner"):
+                own._renamed[axis] = name = f"{axis}.{len(self._by_sizes)}"
+                self._axes[name] = own._axes[axis]
+            self._by_sizes[sizes] = own
+        return self._by_sizes[sizes]
 
     def size(self, axis: Axis) -> int:
         return axis if isinstance(axis, int) else self._axes[axis][1].shape[1]
@@ -62,7 +76,8 @@ class Sharding:
         """A parameter on the meta device, with its shape on one rank."""
         shape = [self.size(axis) for axis in weight.axes]
         parameter = nn.Parameter(torch.empty(shape, dtype=weight.dtype, device="meta"), False)
-        self._weights[parameter] = weight
+        axes = tuple(self._renamed.get(axis, axis) for axis in weight.axes)
+        self._weights[parameter] = replace(weight, axes=axes)
         return parameter
 
     def weights_of(self, module: nn.Module) -> dict[str, Weight]:
@@ -87,6 +102,10 @@ def all_reduce(partial: Tensor, ranks: int) -> Tensor:
     collectives = torch.ops._c10d_functional
     total: Tensor = collectives.wait_tensor(collectives.all_reduce(partial, "sum", "ranks"))
     return total
+
+
+def _layer_sizes(architecture: Architecture) -> tuple[int, int, int]:
+    return architecture.kv_heads, architecture.head_dim, architecture.inner
 
 
 def _split_heads(architecture: Architecture, ranks: int) -> tuple[int, Tensor, Tensor]:

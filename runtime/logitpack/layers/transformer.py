@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.basic import Linear, optional_norm
 from logitpack.layers.block import Block
+from logitpack.layers.layer_inputs import LayerEmbedding
 from logitpack.layers.positions import Positions
 from logitpack.layers.quantization import Quantization
 from logitpack.layers.sharding import Sharding
@@ -54,6 +55,8 @@ class Transformer(nn.Module):
         self.architecture = architecture
         self.sharding = sharding = Sharding(architecture, ranks, dtype, quantization)
         self.embedding = Embedding(architecture, sharding)
+        narrow = architecture.layer_input_width
+        self.layer_embedding = LayerEmbedding(architecture, sharding, narrow) if narrow else None
         encoder = architecture.encoder
         self.encoder = Stack(encoder, sharding, max_length) if encoder else None
         self.decoder = Stack(architecture, sharding, max_length)

@@ -101,6 +101,7 @@ class Graphs:
             parts = [unpack, *[stages.Embed(model)] * embeds, layers]
             used = sorted({stack.cache_indices[index] for index in span})
             reads = [batch, *[hidden] * (not embeds), *self.cache(used) * reads_cache]
+            reads += [] if embeds else self._layer_inputs(tokens, span)
             # A layer may reuse keys and values that an earlier graph has computed.
             reads += self._rows("fresh", tokens, [index for index in used if index not in span])
             written = [index for index in used if index in span and not encoder]
@@ -113,8 +114,9 @@ class Graphs:
         if layers_per_graph is None:
             graphs = [graph(name, every, embeds=True)]
         else:
+            embedded = [hidden, *self._layer_inputs(tokens, every)]
             graphs = [
-                self._graph(f"embed.{tokens}", [unpack, stages.Embed(model)], [batch], [hidden])
+                self._graph(f"embed.{tokens}", [unpack, stages.Embed(model)], [batch], embedded)
             ]
             for first in every[::layers_per_graph]:
                 span = every[first : first + layers_per_graph]
@@ -176,6 +178,10 @@ class Graphs:
             Port(f"{name}.{index}", (rows, kinds[index].width), kinds[index].dtype)
             for index in (kinds if span is None else span)
         ]
+
+    def _layer_inputs(self, tokens: int, span: range) -> list[Port]:
+        width = self._model.architecture.layer_input_width
+        return [_floats(f"layer_input.{index}", tokens, width) for index in span] if width else []
 
     def _hidden(self, tokens: int) -> Port:
         return _floats("hidden", tokens, self._model.architecture.width)

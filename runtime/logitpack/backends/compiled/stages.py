@@ -48,10 +48,13 @@ class Unpack(Stage):
 class Embed(Stage):
     def __init__(self, model: Transformer) -> None:
         super().__init__()
-        self.embedding = model.embedding
+        self.embedding, self.layer_embedding = model.embedding, model.layer_embedding
 
     def compute(self, table: Table) -> None:
         table["hidden"] = self.embedding(table["pack"][0], table["pack"][3])
+        if self.layer_embedding is not None:
+            inputs = self.layer_embedding(table["pack"][0], table["hidden"])
+            table |= {f"layer_input.{index}": each for index, each in enumerate(inputs)}
 
 
 class Layers(Stage):
@@ -63,7 +66,7 @@ class Layers(Stage):
     def compute(self, table: Table) -> None:
         view = StaticView(table, self.positions, self.is_causal)
         for block in self.blocks:
-            table["hidden"] = block(table["hidden"], view)
+            table["hidden"] = block(table["hidden"], view, table.get(f"layer_input.{block.index}"))
 
 
 class CrossKeysAndValues(Stage):

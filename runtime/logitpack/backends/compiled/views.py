@@ -42,18 +42,21 @@ class StaticView:
         index: int,
         layer: Layer,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
+        if key is not None and value is not None:
+            key = rotate(key, self._angles[layer.rotary]) if layer.rotary else key
+            self._table[f"fresh.{index}"] = join(key, value)
+        index = index if layer.kv_source is None else layer.kv_source
+        fresh = self._table[f"fresh.{index}"]
         if layer.rotary:
             angles = self._angles[layer.rotary]
-            key = rotate(key, angles)
             if layer.rotary.dims == query.shape[2]:
                 # Scaled sines and cosines scale the queries, with no further pass or rounding.
                 angles, layer = angles * layer.scale, replace(layer, scale=1.0)
             query = rotate(query, angles)
-        fresh = self._table[f"fresh.{index}"] = join(key, value)
         cached = [self._gather(index, "cached")] if "cached" in self._table else []
         outputs = []
         for block, masks in self._query_blocks:

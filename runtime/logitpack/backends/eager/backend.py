@@ -53,12 +53,14 @@ class EagerBackend:
             cache = self._allocate(stack, len(slots))[:1] * len(stack.layers)
             rows, batch = batch.own.rows, replace(batch, own=batch.own._replace(rows=slots))
         with self._without_autocast():
-            view = EagerView(self._operations, stack.positions, batch, cache)
-            hidden = model.embedding(*map(self._tensor, (batch.input_ids, batch.own.cache_ids)))
+            view = EagerView(self._operations, stack, batch, cache)
+            ids = self._tensor(batch.input_ids)
+            hidden = model.embedding(ids, self._tensor(batch.own.cache_ids))
+            inputs = model.layer_embedding(ids, hidden) if model.layer_embedding else None
             for index, block in enumerate(stack.layers):
                 if index in batch.hidden_layers:
-                    self._states[index] = hidden[self._tensor(batch.wanted)]
-                hidden = block(hidden, view)
+                    self._states[index] = view.select(hidden)
+                hidden = block(hidden, view, inputs and inputs[index])
             self._states[None] = last = stack.final(hidden)
             if stack is model.encoder:
                 for block, layer_cache in zip(model.decoder.layers, self._cache, strict=True):

@@ -12,7 +12,16 @@ from torch import nn
 from logitpack.layers.architecture import Layer
 
 # The fields of `Layer` that are applied outside the attention kernel, which may ignore them.
-_OUTSIDE_ATTENTION = {"rotary", "query_growth", "routed"}
+_OUTSIDE_ATTENTION = {
+    "rotary",
+    "query_growth",
+    "kv_heads",
+    "head_dim",
+    "inner",
+    "keys_as_values",
+    "kv_source",
+    "routed",
+}
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 

@@ -8,25 +8,29 @@ from logitpack.backends.batch import Batch, Keys
 from logitpack.backends.eager.attention import Visibility
 from logitpack.backends.eager.operations import Operations
 from logitpack.layers.architecture import Layer
-from logitpack.layers.positions import Positions
+from logitpack.layers.transformer import Stack
 
 
 class EagerView:
-    """Layer i has its keys and values in `cache[i]`. The last computes only the wanted slots."""
+    """Layer i has its keys and values in `cache[i]`.
+
+    From the last layer that writes to the cache on, prefill computes only the wanted slots.
+    """
 
     def __init__(
-        self, operations: Operations, tables: Positions, batch: Batch, cache: list[Tensor]
+        self, operations: Operations, stack: Stack, batch: Batch, cache: list[Tensor]
     ) -> None:
         def tensor(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(operations.device)
 
+        tables = stack.positions
         self._cache, self._rows = cache, tensor(batch.own.rows)
         self._angles = tables.angles_at(tensor(batch.own.cache_ids))
         self.gains = tables.gains_at(tensor(batch.own.cache_ids))
         self._wanted = tensor(batch.wanted)
         queries = np.stack([np.arange(len(batch.input_ids), dtype=np.int32), batch.own.cache_ids])
         is_pruned = batch.phase == "prefill"
-        self._last = len(cache) - 1 if is_pruned else None
+        self._last = max(stack.cache_rows) if is_pruned else len(cache)
         # These lists hold the attention for all slots, and then that for the wanted ones.
         asking = [queries, queries[:, batch.wanted]] if is_pruned else [queries]
         keys = np.stack(Keys.concatenate([batch.cached, batch.own]))
@@ -36,22 +40,27 @@ class EagerView:
             self._cross = [operations.attention(Visibility(q, encoded, None)) for q in asking]
 
     def wanted(self, index: int, x: Tensor) -> Tensor:
-        return x.index_select(0, self._wanted) if index == self._last else x
+        return self.select(x) if index >= self._last else x
+
+    def select(self, x: Tensor) -> Tensor:
+        """The wanted slots' rows, from the rows of all slots or of the wanted ones."""
+        return x if len(x) == len(self._wanted) else x.index_select(0, self._wanted)
 
     def attend(
         self,
         index: int,
         layer: Layer,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        attention, cache = self._self[index == self._last], self._cache[index]
+        attention, cache = self._self[index >= self._last], self._cache[index]
         angles = self._angles[layer.rotary] if layer.rotary else None
-        attention.store(key, value, angles, cache, self._rows)
+        if key is not None and value is not None:
+            attention.store(key, value, angles, cache, self._rows)
         query_angles = None if angles is None else self.wanted(index, angles)
         return attention(query, query_angles, cache, layer, sinks)
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
-        return self._cross[index == self._last](query, None, self._cache[index], layer)
+        return self._cross[index >= self._last](query, None, self._cache[index], layer)
