@@ -12,6 +12,7 @@ import torch
 from benchmarks.workloads.window import Window
 from logitpack.engine.plan import Plan
 from logitpack.layers.architecture import Architecture
+from logitpack.layers.experts import Experts
 from logitpack.layers.transformer import Transformer
 
 # One NeuronCore of Inferentia2, from AWS's data sheet.
@@ -41,6 +42,9 @@ def necessary_flops(architecture: Architecture, tree: Tree) -> int:
         for name, weight in model.decoder.blocks.named_parameters("decoder.blocks")
         if model.weights[name].is_matrix
     )
+    for experts in (module for module in model.modules() if isinstance(module, Experts)):
+        stacked = sum(each.weight.numel() for each in (experts.gate, experts.up, experts.down))
+        matrices -= stacked // experts.count * (experts.count - experts.top_k)  # those not chosen
     keys = sum(
         layers * int((tree.positions + 1).clip(1, window).sum(dtype=np.int64))
         for window, layers in Counter(layer.window for layer in architecture.layers).items()

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from benchmarks.commands import parts, races
+from benchmarks.commands import models, parts, races
 from logitpack.errors import Error
 
 _COMMANDS = (
@@ -17,6 +17,7 @@ _COMMANDS = (
     parts.scheduler,
     parts.host,
     parts.startup,
+    models.draw,
 )
 
 app = typer.Typer(

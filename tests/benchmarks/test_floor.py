@@ -25,10 +25,11 @@ def test_the_tree_counts_each_prefix_once():
     assert tree.wanted_rows == len(wanted)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mixtral"])
 def test_the_floor_is_what_transformers_multiplies_when_nothing_is_masked(family):
     """One token at a time, it attends only to visible keys, within a sliding window too."""
     model, ids, first_wanted = tiny_model(family), np.arange(20, dtype=np.int32), 15
+    model.config._experts_implementation = "eager"  # The counter misses grouped products.
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         list(steps(model, torch.from_numpy(ids)[None]))
     angles = (n for name, n in counter.get_flop_counts().items() if name.endswith("rotary_emb"))

@@ -68,6 +68,8 @@ _GEMMA = {
 }
 _OPT = {"model_type": "opt", "vocab_size": 50272, "max_position_embeddings": 2048, "prefix": "</s>"}
 _T5 = {"model_type": "t5", "vocab_size": 32128, "d_kv": 64, "decoder_start_token_id": 0}
+_OSS_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+_OSS_YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
 
 PUBLISHED = {
     "Llama-3.2-1B": _LLAMA_3_2,
@@ -99,6 +101,20 @@ PUBLISHED = {
     | {"attn_logit_softcapping": None, "final_logit_softcapping": None}
     | {"rope_local_base_freq": 10000, "sliding_window": 512, "sliding_window_pattern": 6},
     "OLMo-2-7B": _llama("olmo2", 100352, 4096, 11008, 32, 32, 32, 4096, 1e-6, 500000),
+    "Mixtral-8x7B": _llama("mixtral", 32000, 4096, 14336, 32, 32, 8, 32768, 1e-5, 1e6)
+    | {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": None},
+    "OLMoE-1B-7B": _llama("olmoe", 50304, 2048, 1024, 16, 16, 16, 4096, 1e-5, 1e4)
+    | {"num_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": False}
+    | {"attention_bias": False, "clip_qkv": None},
+    "Qwen3-30B-A3B": _llama("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 40960, 1e-6, 1e6)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": [], "head_dim": 128}
+    | {"max_window_layers": 48, "sliding_window": None, "use_sliding_window": False},
+    "gpt-oss-20b": _llama("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 131072, 1e-5, 150000)
+    | {"num_local_experts": 32, "num_experts_per_tok": 4, "experts_per_token": 4, "head_dim": 64}
+    | {"attention_bias": True, "swiglu_limit": 7.0, "initial_context_length": 4096}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 12, "sliding_window": 128}
+    | {"rope_scaling": _OSS_YARN},
     "pythia-70m": {"model_type": "gpt_neox", "vocab_size": 50304, "hidden_size": 512}
     | {"intermediate_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 8}
     | {"max_position_embeddings": 2048, "rotary_emb_base": 10000, "rotary_pct": 0.25},

@@ -39,6 +39,7 @@ def test_read_as_transformers_reads_it(name):
         length = min(LENGTH, family.architecture.max_positions)
         cos, sin = rotary(torch.zeros(1), torch.arange(length)[None])
         halves = cos[0].chunk(2, 1)[0], sin[0].chunk(2, 1)[0]
+        halves = (cos[0], sin[0]) if config.model_type == "gpt_oss" else halves  # each only once
         is_swapped = config.model_type in ("gptj", "codegen")  # sines first, and each only once
         expected = torch.cat((sin[0], cos[0]) if is_swapped else halves, 1)
         found = ours.weights["decoder.positions.angles.0"].compute()[:length]

@@ -219,6 +219,10 @@ VARIANTS = {
         {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8},
     ),
     "qwen3-biased": ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
+    "qwen3_moe-windowed": (
+        "qwen3_moe",
+        _WINDOWED | {"mlp_only_layers": [], "decoder_sparse_step": 2, "norm_topk_prob": False},
+    ),
     "olmo2-biased": ("olmo2", {"attention_bias": True, "num_key_value_heads": 3}),
     "gemma3-scaled": (
         "gemma3_text",

@@ -11,6 +11,7 @@ from logitpack.backends.batch import Bucket
 from logitpack.backends.capabilities import BACKENDS, Capabilities
 from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
 from logitpack.layers.architecture import Architecture
+from logitpack.layers.experts import Experts
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph
 from logitpack_compiler.identity import Identity
@@ -74,10 +75,12 @@ class EngineConfig:
         )
         logits = min(HEAD_ROWS, layout.widest) * model.sharding.size("vocab")
         widths = {tokens for tokens, _ in shapes}
+        mixtures = [each for each in model.modules() if isinstance(each, Experts)][:1]
+        experts = max((each.working_bytes(n) for each in mixtures for n in widths), default=0)
         return {
             "weights": sum(weight.nbytes for weight in model.parameters()),
             "KV cache": row * (layout.cache_rows + 2 + sum(widths)),
-            "working memory": 2 * 4 * (scores + logits),  # two float32 copies of each
+            "working memory": 2 * 4 * (scores + logits) + experts,  # two float32 copies of each
         }
 
 

@@ -75,6 +75,8 @@ def size(
         # A decode step is bound by reading weights and cache, so a small one must read less.
         if can.compiles and not can.copies_kv_cache and rows > 2048:
             decode.insert(0, Bucket(8, 2048))
+        if can.compiles and architecture.mixture:  # One token reads only its own experts.
+            decode[:0] = [Bucket(1, each) for _, each in decode]
         layout = Layout(
             dtype=chosen,
             tp_degree=ranks,

@@ -41,7 +41,7 @@ class StoredExperts:
         self, tensors: Mapping[str, Stored], rename: Callable[[str], str]
     ) -> dict[str, Stored]:
         """`tensors`, with each fused one replaced by its parts. Nothing is read."""
-        others, parts = {}, {}
+        others, parts = dict[str, Stored](), dict[str, Stored]()
         for given, stored in tensors.items():
             if (layout := self._fused.get(rename(given))) is None:
                 others[given] = stored

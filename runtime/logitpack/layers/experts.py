@@ -100,6 +100,14 @@ class Experts(nn.Module):
         by_expert = torch.where(dispatch.one_hot(chosen, count), weights[..., None], 0.0).sum(1)
         return total + wide_matmul(by_expert, self.down.bias)
 
+    def working_bytes(self, tokens: int) -> int:
+        """If a compiler fuses nothing: one projection's gathered weights, and the blocks' rows."""
+        blocks = dispatch.cheapest_blocks(tokens, self.count, self.top_k)
+        _, inner, width = self.down.weight.shape
+        rows = (blocks.fixed + blocks.gathered) * blocks.rows
+        entries = blocks.gathered * inner * width + rows * 2 * (inner + width)
+        return entries * self.down.weight.dtype.itemsize
+
     def _run_blocks(self, x: Tensor, experts: Tensor | None) -> Tensor:
         inner = gated(
             self.gate(x, experts), self.up(x, experts), self.activation, self.clamped_gate

@@ -1,0 +1,20 @@
+"""The command that makes a model to measure."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks.commands import options
+
+
+def draw(
+    kind: Annotated[str, typer.Argument(help="experts or hybrid.")],
+    folder: Annotated[Path, typer.Argument(help="A new folder, to give to --model.")],
+    tokenizer: options.Model = options.MODEL,
+) -> None:
+    """Save a model of about 500M random parameters, with experts or with gated DeltaNet."""
+    from benchmarks.random_models import KINDS, save
+
+    options.among("kind", [kind], KINDS)
+    typer.echo(f"Saved {save(kind, folder, tokenizer):,} parameters in {folder}")

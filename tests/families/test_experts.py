@@ -1,0 +1,150 @@
+"""No choice of experts loses a token, and graphs do little more than the worst case needs."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import logitpack
+from logitpack.families import describe
+from logitpack.layers import dispatch
+from logitpack.layers.dispatch import Blocks
+from logitpack.layers.transformer import Transformer
+from logitpack.loading import plan
+from logitpack_compiler import costs
+from logitpack_compiler.graph import Graph, Port
+from logitpack_compiler.lowering import lower
+from tests.compiler.graphs import Function
+from tests.families.checks import assert_close
+from tests.families.published import PUBLISHED
+from tests.standins.instance import on_standins
+from tests.support.configs import tiny_settings
+from tests.support.models import tiny_model
+from tests.support.requests import assert_match_reference, random_ids
+
+
+def random_choices(random, tokens, experts, top_k):
+    """From even to so skewed that all tokens choose the same experts."""
+    scores = random.normal(size=(tokens, experts)) + random.normal(size=experts) * random.choice(
+        [0, 1, 3, 1000]
+    )
+    return torch.from_numpy(scores.argsort(1)[:, :top_k].copy())
+
+
+def assert_each_token_meets_its_experts(blocks, chosen, experts):
+    """On a CPU, PyTorch refuses any index out of range."""
+
+    def add_the_expert(x, owners):
+        ids = torch.arange(experts)
+        return x + (ids if owners is None else ids.index_select(0, owners))[:, None, None]
+
+    x = torch.arange(len(chosen))[:, None] * 1000.0
+    found = dispatch.run(add_the_expert, blocks, x, chosen, experts)
+    assert torch.equal(found[..., 0], x + chosen)
+
+
+def test_any_choice_fits_any_blocks():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        tokens, experts = map(int, random.integers(1, [40, 9]))
+        top_k, rows = map(int, random.integers(1, [experts + 1, tokens + 1]))
+        chosen = random_choices(random, tokens, experts, top_k)
+        chosen[0] = chosen[0, 0]  # In a graph, this is what a token with a NaN chooses.
+        for blocks in Blocks.grouped(rows, tokens, experts, top_k), Blocks(1, 0, chosen.numel()):
+            assert_each_token_meets_its_experts(blocks, chosen, experts)
+
+
+def test_the_worst_case_fills_every_block():
+    chosen = torch.arange(31).repeat_interleave(129)  # Each of these experts overflows by one.
+    chosen = torch.cat([chosen, torch.full((4096 - len(chosen),), 127)]).view(8, 512).T
+    blocks = dispatch.cheapest_blocks(512, 128, 8)
+    assert_each_token_meets_its_experts(blocks, chosen, 128)
+    fewer = blocks._replace(gathered=blocks.gathered - 1)
+    with pytest.raises(IndexError):
+        assert_each_token_meets_its_experts(fewer, chosen, 128)
+
+
+def check_a_full_pack_on_one_expert(**options):
+    reference = tiny_model("gpt_oss", num_experts_per_tok=1)
+    first, last = (layer.mlp.router.bias.data for layer in reference.model.layers)
+    first[0] = last[-1] = 1000
+    ids = torch.tensor([[start, *random_ids(63, start)] for start in range(8)])
+    assert dispatch.cheapest_blocks(ids.numel(), len(first), 1).gathered
+    options |= {"dtype": "float32", "max_length": 64, "buckets": [512], "layers_per_graph": 1}
+    with logitpack.from_transformers(reference, **options) as model:
+        assert_close(model.logits(ids), reference(ids).logits.detach())
+        assert (model.stats.forwards, model.stats.tokens_computed) == (1, 512)
+        assert_match_reference(reference, model.generate([random_ids(5)], max_new_tokens=3))
+
+
+def test_a_full_pack_on_one_expert():
+    check_a_full_pack_on_one_expert(backend="torch")
+
+
+@pytest.mark.slow
+@on_standins()
+def test_a_full_pack_on_one_expert_where_an_index_out_of_range_faults():
+    check_a_full_pack_on_one_expert(backend="neuron", tp_degree=2)
+
+
+def test_grouped_tokens_and_padded_ranks_match_transformers():
+    reference = tiny_model("olmoe", num_hidden_layers=1, num_experts=48, num_experts_per_tok=4)
+    reference.model.layers[0].mlp.gate.weight.data[:3] *= 9  # These get over a block of tokens.
+    ids = torch.tensor([[start, *random_ids(63, start)] for start in range(8)])
+    assert dispatch.cheapest_blocks(512, 48, 4) == Blocks(128, 48, 15)
+    options = {"backend": "xla", "tp_degree": 3, "max_length": 64, "buckets": [512]}
+    with logitpack.from_transformers(reference, **options) as model:
+        assert_close(model.logits(ids), reference(ids).logits.detach())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"num_experts_per_tok": 71}, "num_experts_per_tok = 71, but there are only 70"),
+        ({"num_local_experts": 8}, "num_local_experts differs"),
+        ({"num_experts": None}, "lacks num_local_experts"),
+        ({"mlp_only_layers": "0"}, "mlp_only_layers"),
+        ({"model_type": "olmoe", "clip_qkv": 8.0}, "clip_qkv"),
+    ],
+)
+def test_refused_settings(overrides, message):
+    with pytest.raises(logitpack.InputError, match=message):
+        describe(tiny_settings("qwen3_moe") | overrides)
+
+
+def cost_of_one_mixture(name, tokens):
+    """Its cost at degree 1, and the number of weights in one of its experts."""
+    architecture = describe(PUBLISHED[name] | {"num_hidden_layers": 1, "layer_types": None})
+    architecture = architecture.architecture
+    mixture = Transformer(architecture, 1, torch.bfloat16, 1).decoder.layers[0].mixture
+    module = Function(lambda x: mixture(x, x, None).to(x.dtype))
+    module.mixture = mixture
+    weights = {key: Port(key, tuple(w.shape), w.dtype) for key, w in module.named_parameters()}
+    x, y = (Port(port, (tokens, architecture.width), torch.bfloat16) for port in "xy")
+    cost = costs.count(lower(Graph("mixture", module, (x,), (y,), weights)).code)
+    return cost, 3 * architecture.width * architecture.mixture.inner
+
+
+@pytest.mark.parametrize(
+    ("name", "experts", "most"), [("Qwen3-30B-A3B", 128, 0.32), ("gpt-oss-20b", 32, 0.61)]
+)
+def test_a_pack_takes_a_share_of_the_arithmetic_of_every_expert(name, experts, most):
+    cost, expert = cost_of_one_mixture(name, 512)
+    assert cost.flops <= most * 2 * 512 * experts * expert
+
+
+@pytest.mark.parametrize(("name", "top_k"), [("Qwen3-30B-A3B", 8), ("Mixtral-8x7B", 2)])
+def test_one_token_reads_only_its_own_experts(name, top_k):
+    cost, expert = cost_of_one_mixture(name, 1)
+    assert cost.bytes_read == pytest.approx(2 * top_k * expert, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "degree"),
+    [("OLMoE-1B-7B", 1), ("gpt-oss-20b", 4), ("Qwen3-30B-A3B", 4), ("Mixtral-8x7B", 8)],
+)
+def test_published_models_fit_inferentia2(tmp_path, name, degree):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    layout = plan(tmp_path, backend="neuron").layout
+    assert (layout.tp_degree, layout.decode_buckets[0].tokens) == (degree, 1)
