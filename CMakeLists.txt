@@ -18,6 +18,7 @@ if(OpenMP_C_FOUND AND CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME S
   set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw)
   foreach(isa avx2 avx512)
     python_add_library(_kernels_${isa} MODULE USE_SABI 3.11 WITH_SOABI
+      kernels/cpu/delta_rule.c
       kernels/cpu/module.c kernels/cpu/attention.c kernels/cpu/linear.c kernels/cpu/rows.c)
     target_compile_options(_kernels_${isa} PRIVATE -ffp-contract=fast ${flags_${isa}})
     target_compile_definitions(_kernels_${isa} PRIVATE MODULE_INIT=PyInit__kernels_${isa})

@@ -53,6 +53,22 @@ typedef struct {
     float scale, cap; /* a cap of 0 is none */
 } Attention;
 
+enum { LARGEST_DELTA_HEAD = 1024 }; /* parts of a head are kept on the stack */
+
+/* The first `tokens` keys are the batch's own, by slot. layers/delta_rule.py describes a row. */
+typedef struct {
+    const float *projected;            /* [tokens, channels] */
+    const float *convolution;          /* [taps, channels] */
+    const float *strength, *log_decay; /* [tokens, value_heads] */
+    const int32_t *rows, *parents;     /* [key_count]; a parent is a key's index, or -1 */
+    const int32_t *ends, *positions;   /* [key_count]; an end is that of the slots that see it */
+    float *store;                      /* [rows, row_width] */
+    float *y;                          /* [tokens, value_heads, value_dim] */
+    int64_t tokens, key_count, channels, taps, row_width;
+    int64_t key_heads, key_dim, value_heads, value_dim;
+} DeltaRule;
+
+bool delta_rule(const DeltaRule *job, int threads); /* false when memory runs out */
 void linear(const Linear *job, int threads);
 void norm(const Norm *job, int threads);
 bool attend(const Attention *job, int threads); /* false when memory runs out */

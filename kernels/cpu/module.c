@@ -159,6 +159,53 @@ static PyObject *call_attend(PyObject *Py_UNUSED(module), PyObject *args) {
     return give_back(arrays);
 }
 
+static PyObject *call_delta_rule(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *projected, *convolution, *strength, *log_decay, *keys, *store, *y;
+    int key_heads, key_dim, threads;
+    if (!PyArg_ParseTuple(args, "OOOOOOOiii", &projected, &convolution, &strength, &log_decay,
+                          &keys, &store, &y, &key_heads, &key_dim, &threads))
+        return NULL;
+    Arrays *arrays = &(Arrays){0};
+    DeltaRule job = {.key_heads = key_heads, .key_dim = key_dim};
+    job.tokens = job.key_count = job.taps = job.value_heads = job.value_dim = ANY;
+    job.y = OUTPUT(y, "f", &job.tokens, &job.value_heads, &job.value_dim);
+    require(arrays, job.tokens > 0 && key_heads > 0 && job.value_heads % key_heads == 0,
+            "there must be tokens, and heads that form groups");
+    require(arrays,
+            key_dim > 0 && key_dim <= LARGEST_DELTA_HEAD && job.value_dim > 0 &&
+                job.value_dim <= LARGEST_DELTA_HEAD,
+            "a head is empty or too large");
+    if (arrays->faulty) return give_back(arrays);
+    int64_t key_width = job.key_heads * key_dim, value_width = job.value_heads * job.value_dim;
+    int64_t capacity = ANY;
+    job.channels = 2 * key_width + value_width;
+    job.row_width = job.channels + key_width + value_width + job.value_heads;
+    job.projected = FLOATS(projected, &job.tokens, &job.channels);
+    job.convolution = FLOATS(convolution, &job.taps, &job.channels);
+    job.strength = FLOATS(strength, &job.tokens, &job.value_heads);
+    job.log_decay = FLOATS(log_decay, &job.tokens, &job.value_heads);
+    job.store = OUTPUT(store, "f", &capacity, &job.row_width);
+    job.rows = INTS(keys, SIZE(4), &job.key_count);
+    require(arrays, job.key_count >= job.tokens, "each token must have a key");
+    require_below(arrays, job.rows, 0, job.key_count, capacity);
+    if (arrays->faulty) return give_back(arrays);
+    job.parents = job.rows + job.key_count;
+    job.ends = job.parents + job.key_count;
+    job.positions = job.ends + job.key_count;
+    for (int64_t key = 0; key < job.key_count; key++) {
+        int64_t parent = job.parents[key], position = job.positions[key];
+        require(arrays,
+                position == 0 ? parent == -1
+                              : position > 0 && parent >= 0 && parent < job.key_count &&
+                                    job.positions[parent] == position - 1,
+                "a key's parent must be one position before it");
+    }
+    bool done = true;
+    WITHOUT_GIL(done = delta_rule(&job, threads));
+    if (!done) arrays->faulty = !PyErr_NoMemory();
+    return give_back(arrays);
+}
+
 static PyObject *call_summarise(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *logits, *moments, *best;
     int threads;
@@ -175,6 +222,7 @@ static PyObject *call_summarise(PyObject *Py_UNUSED(module), PyObject *args) {
 static int add_constants(PyObject *module) { return PyModule_AddIntMacro(module, PANEL); }
 
 static PyMethodDef methods[] = {
+    {"delta_rule", call_delta_rule, METH_VARARGS, NULL},
     {"linear", call_linear, METH_VARARGS, NULL},       {"norm", call_norm, METH_VARARGS, NULL},
     {"store", call_store, METH_VARARGS, NULL},         {"attend", call_attend, METH_VARARGS, NULL},
     {"summarise", call_summarise, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},

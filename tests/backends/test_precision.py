@@ -28,7 +28,7 @@ def test_pytorchs_own_kernels(family, where, monkeypatch):
 
 
 @pytest.mark.parametrize("where", [CPU, XLA, CUDA])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "t5"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "qwen3_5_text", "t5"])
 def test_bfloat16_is_about_as_close_as_transformers(family, where):
     checkpoint, pairs = tiny_checkpoint(family), branching_pairs(12)
     with logitpack.load(checkpoint, dtype="bfloat16", buckets=[32], **where) as model:

@@ -44,6 +44,7 @@ def functions(x, y, row, i, j):
     positive = x.abs() + 0.1
     activations = [x.relu(), functional.silu(x), functional.gelu(x), x.sigmoid(), x.tanh()]
     smooth = [x.exp(), x.sin(), x.cos(), positive.log(), positive.sqrt(), positive.rsqrt()]
+    activations += [functional.softplus(x), functional.softplus(x - 12).log(), x.floor()]
     return [*activations, *smooth, functional.gelu(x, approximate="tanh")]
 
 

@@ -33,6 +33,40 @@ def _phi(*sizes, **others):
     return _llama("phi3", *sizes) | usual | others
 
 
+def _qwen3_5(model_type, width, depth, heads, kv_heads, value_heads, tied, **others):
+    rotary = {"rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25}
+    text = {
+        "model_type": f"{model_type}_text",
+        "vocab_size": 248320,
+        "hidden_size": width,
+        "num_hidden_layers": depth,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 256,
+        "attention_bias": False,
+        "attn_output_gate": True,
+        "hidden_act": "silu",
+        "full_attention_interval": 4,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * (depth // 4),
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": 128,
+        "mamba_ssm_dtype": "float32",
+        "max_position_embeddings": 262144,
+        "mlp_only_layers": [],
+        "mtp_num_hidden_layers": 1,
+        "mtp_use_dedicated_embeddings": False,
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": rotary | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+        **({"tie_word_embeddings": True} if tied else {}),
+        **others,
+    }
+    tower = {"vision_config": {"model_type": model_type, "depth": 1}}  # Its sizes are left out.
+    return {"model_type": model_type, "text_config": text, "tie_word_embeddings": tied} | tower
+
+
 def _longrope(pairs):
     """The factors are made up: only their number is that of the checkpoints."""
     factors = [1 + index / 10 for index in range(pairs)]
@@ -66,6 +100,8 @@ _GEMMA = {
     "hidden_activation": "gelu_pytorch_tanh",
     "cache_implementation": "hybrid",
 }
+_QWEN_3_5_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+_QWEN_3_5_EXPERTS |= {"shared_expert_intermediate_size": 512}
 _OPT = {"model_type": "opt", "vocab_size": 50272, "max_position_embeddings": 2048, "prefix": "</s>"}
 _T5 = {"model_type": "t5", "vocab_size": 32128, "d_kv": 64, "decoder_start_token_id": 0}
 _OSS_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
@@ -85,6 +121,9 @@ PUBLISHED = {
     "Qwen3-0.6B-Base": _llama("qwen3", 151936, 1024, 3072, 28, 16, 8, 32768, 1e-6, 1000000)
     | {"head_dim": 128, "max_window_layers": 28, "sliding_window": None}
     | {"use_sliding_window": False, "tie_word_embeddings": True},
+    "Qwen3.5-0.8B": _qwen3_5("qwen3_5", 1024, 24, 8, 2, 16, True, intermediate_size=3584),
+    "Qwen3.5-9B": _qwen3_5("qwen3_5", 4096, 32, 16, 4, 32, False, intermediate_size=12288),
+    "Qwen3.5-35B-A3B": _qwen3_5("qwen3_5_moe", 2048, 40, 16, 2, 32, False, **_QWEN_3_5_EXPERTS),
     "Phi-3-mini-4k": _phi(32064, 3072, 8192, 32, 32, 32, 4096, 1e-5, 1e4, sliding_window=2047),
     "Phi-3.5-mini": _phi(32064, 3072, 8192, 32, 32, 32, 131072, 1e-5, 1e4)
     | {"rope_scaling": _longrope(48), "sliding_window": 262144},

@@ -18,6 +18,8 @@ LENGTH = 4096
 
 
 def their_config(name):
+    if PUBLISHED[name]["model_type"] not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers lacks {name}")
     return transformers.AutoConfig.for_model(**copy.deepcopy(PUBLISHED[name]))
 
 

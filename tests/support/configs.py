@@ -67,6 +67,18 @@ _MINISTRAL3 = _ROTARY | {
         "llama_4_scaling_beta": 0.3,
     },
 }
+_QWEN3_5 = _ROTARY | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 3,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 12,
+}
+_QWEN3_5_MOE = _QWEN3_5 | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_QWEN3_5_MOE |= {"shared_expert_intermediate_size": 11}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+_QWEN_TOWER |= {"patch_size": 2, "out_hidden_size": 48, "num_position_embeddings": 4}
 _TOWER = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -168,6 +180,15 @@ FAMILIES = {
     },
     "smollm3": _ROTARY
     | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5},
+    # Its last layer is DeltaNet, and its one key head is copied to each rank.
+    "qwen3_5": {
+        "text_config": _QWEN3_5
+        | {"layer_types": ["full_attention", "linear_attention"], "linear_num_key_heads": 1},
+        "vision_config": _QWEN_TOWER,
+    },
+    "qwen3_5_moe": {"text_config": _QWEN3_5_MOE, "vision_config": _QWEN_TOWER},
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_text": _QWEN3_5,
     "t5": _T5,
 }
 
@@ -222,6 +243,11 @@ VARIANTS = {
     "qwen3_moe-windowed": (
         "qwen3_moe",
         _WINDOWED | {"mlp_only_layers": [], "decoder_sparse_step": 2, "norm_topk_prob": False},
+    ),
+    "qwen3_5-biased-yarn": (
+        "qwen3_5_text",
+        {"attention_bias": True, "tie_word_embeddings": True, "linear_conv_kernel_dim": 2}
+        | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **_STRETCH}},
     ),
     "olmo2-biased": ("olmo2", {"attention_bias": True, "num_key_value_heads": 3}),
     "gemma3-scaled": (

@@ -65,6 +65,8 @@ def tiny_model(family, seed=0, **overrides):
             # A gain is disturbed around 1, unless its family stores it less one.
             is_gain = weight.ndim == 1 and bool((weight == 1).all())
             weight.copy_(noise * (1.0 if "relative" in name else 0.15) + is_gain)
+            if name.endswith("A_log"):  # DeltaNet's heads forget over 1 to 1,000 tokens.
+                weight += torch.linspace(-7, 1, len(weight))
     return model
 
 
@@ -96,9 +98,9 @@ def _saved(family, tokenizer, overrides):
 def auto_class(config):
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
-    return transformers.AutoModelForImageTextToText
+    if "vision_config" in config.sub_configs:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 @functools.lru_cache(maxsize=4)

@@ -18,7 +18,7 @@ OPCODES = frozenset(
     {"parameter", "constant", "iota", "broadcast", "reshape", "transpose", "slice", "concatenate"}
     | {"convert", "copy", "tuple", "get-tuple-element", "compare", "select", "and", "or", "not"}
     | {"add", "subtract", "multiply", "divide", "remainder", "maximum", "minimum", "abs"}
-    | {"exponential", "log", "sqrt", "rsqrt", "logistic", "tanh", "sine", "cosine"}
+    | {"floor", "exponential", "log", "sqrt", "rsqrt", "logistic", "tanh", "sine", "cosine"}
     | {"dot", "reduce", "gather", "scatter", "sort", "all-reduce"}
 )
 

@@ -25,6 +25,7 @@ _UNARY = {
     "abs": ("abs",),
     "cosine": ("cos",),
     "exponential": ("exp",),
+    "floor": ("floor",),
     "log": ("log",),
     "logistic": ("sigmoid",),
     "not": ("bitwise_not", "logical_not"),
@@ -136,6 +137,16 @@ def relu(_: Call, x: Value) -> Value:
 def silu(_: Call, x: Value) -> Value:
     x = hlo.convert(x, torch.float32)
     return x * hlo.unary("logistic", x)
+
+
+@lowers("softplus")
+def softplus(_: Call, x: Value) -> Value:
+    x = hlo.convert(x, torch.float32)
+    small = hlo.unary("exponential", hlo.unary("abs", x) * -1)
+    # The chip has no log1p, and adding 1 would round a small number away.
+    series = small * (small * (small * (small * -0.25 + 1 / 3) - 0.5) + 1)
+    log1p = hlo.select(hlo.compare("LT", small, 0.03), series, hlo.unary("log", small + 1))
+    return hlo.binary("maximum", x, 0) + log1p
 
 
 @lowers("gelu")

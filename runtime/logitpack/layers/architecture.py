@@ -25,6 +25,17 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class DeltaNet:
+    """The sizes of gated DeltaNet. Each key head serves an equal run of the value heads."""
+
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    taps: int  # The tokens that its convolution covers.
+
+
+@dataclass(frozen=True)
 class RelativeBias:
     """T5's learned bias, by bucket of distance."""
 
@@ -81,6 +92,7 @@ class Layer:
     keys_as_values: bool = False  # The values are the keys, taken before their norm and rotation.
     kv_source: int | None = None  # The earlier layer whose keys and values this one attends to.
     routed: bool = False  # it has the architecture's mixture of experts
+    linear: bool = False  # Whether gated DeltaNet takes the place of attention.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +118,8 @@ class Architecture:
     value_norm: bool = False  # Each head's values are normed, without a learned weight.
     branch_scale: float = 1.0  # Multiplies each branch's output before it joins the residual.
     layer_scalars: bool = False  # A learned number multiplies each layer's output.
+    attention_gate: bool = False  # A sigmoid of the layer's input scales attention's result.
+    delta_net: DeltaNet | None = None  # For the layers that are `linear`.
     final_norm: bool = True
     # Attention and the feed-forward network read the same residual, through one norm or two.
     parallel: Literal["one_norm", "two_norms"] | None = None

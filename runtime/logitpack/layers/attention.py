@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth
 from logitpack.layers.basic import Linear, Norm
+from logitpack.layers.delta_rule import DeltaInputs
 from logitpack.layers.sharding import Sharding, Weight
 
 
@@ -49,6 +50,9 @@ class View(Protocol):
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
         """Attend to the encoder's output."""
 
+    def delta_rule(self, index: int, inputs: DeltaInputs) -> Tensor:
+        """Run gated DeltaNet's convolution and recurrence on all the tokens, and cache them."""
+
 
 def join(key: Tensor, value: Tensor) -> Tensor:
     """Cache rows: [tokens, 2 * kv_heads * head_dim], the keys and then the values."""
@@ -82,6 +86,9 @@ class SelfAttention(_Projections):
         self.cache_row = CacheRow(2 * sharding.size("key"), sharding.dtype)
         sinks = Weight(("heads",), torch.float32)
         self.sinks = sharding.declare(sinks) if architecture.sinks else None
+        self.gate = None
+        if architecture.attention_gate:
+            self.gate = Linear(sharding, architecture.width, "query", "qkv" in architecture.biases)
         self.query_norm = self.key_norm = None
         if architecture.qk_norm:
             per_head = architecture.qk_norm == "per_head"
@@ -96,6 +103,8 @@ class SelfAttention(_Projections):
             query = (query * view.wanted(self.index, view.gains[growth])[:, None]).to(query.dtype)
         key, value = self._keys_and_values(x)
         mixed = view.attend(self.index, self.layer, query, key, value, self.sinks)
+        if self.gate is not None:
+            mixed = mixed * torch.sigmoid(self.gate(view.wanted(self.index, x)))
         outputs: Tensor = self.output(mixed)
         return outputs
 

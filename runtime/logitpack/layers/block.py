@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.attention import CrossAttention, SelfAttention, View
 from logitpack.layers.basic import FeedForward, optional_norm
+from logitpack.layers.delta_net import GatedDeltaNet
 from logitpack.layers.experts import MixtureOfExperts
 from logitpack.layers.layer_inputs import LayerInput
 from logitpack.layers.sharding import Sharding, Weight
@@ -38,7 +39,8 @@ class Block(nn.Module):
         architecture = architecture.of_layer(index)
         sharding = sharding.of_layer(architecture)
         self.index, self.parallel = index, architecture.parallel
-        self.attention = SelfAttention(architecture, sharding, index)
+        mixer = GatedDeltaNet if architecture.layers[index].linear else SelfAttention
+        self.attention: GatedDeltaNet | SelfAttention = mixer(architecture, sharding, index)
         self.attention_norms = Residual(architecture, sharding)
         self.cross = CrossAttention(architecture, sharding, index) if architecture.encoder else None
         self.cross_norms = Residual(architecture, sharding, self.cross is not None)

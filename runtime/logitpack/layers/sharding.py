@@ -7,7 +7,7 @@ from math import ceil
 import torch
 from torch import Tensor, nn
 
-from logitpack.layers.architecture import Architecture
+from logitpack.layers.architecture import Architecture, DeltaNet
 from logitpack.layers.quantization import Quantization
 
 Axis = str | int  # the name of an axis that is split, or the size of one that is not
@@ -37,7 +37,9 @@ class Sharding:
         quantization: Quantization | None = None,
     ) -> None:
         self.ranks, self.dtype, self.quantization = ranks, dtype, quantization
-        self.kv_copies, heads, kv_heads = _split_heads(architecture, ranks)
+        self.kv_copies, heads, kv_heads = _split_heads(
+            architecture.heads, architecture.kv_heads, ranks
+        )
         head_dim = architecture.head_dim
         # axis: (whole size, [ranks, size on a rank] indices into the whole, negative for zeros)
         self._axes = {
@@ -50,6 +52,8 @@ class Sharding:
         }
         if mixture := architecture.mixture:
             self._axes["expert_inner"] = (mixture.inner, _deal(torch.arange(mixture.inner), ranks))
+        if architecture.delta_net:
+            self._axes |= _delta_net_axes(architecture.delta_net, ranks)
         self._weights: dict[Tensor, Weight] = {}
         self._renamed: dict[Axis, str] = {}
         self._by_sizes = {_layer_sizes(architecture): self}
@@ -108,15 +112,30 @@ def _layer_sizes(architecture: Architecture) -> tuple[int, int, int]:
     return architecture.kv_heads, architecture.head_dim, architecture.inner
 
 
-def _split_heads(architecture: Architecture, ranks: int) -> tuple[int, Tensor, Tensor]:
+def _delta_net_axes(shape: DeltaNet, ranks: int) -> dict[str, tuple[int, Tensor]]:
+    """The channels are all the queries, then the keys, then the values."""
+    _, value_heads, key_heads = _split_heads(shape.value_heads, shape.key_heads, ranks)
+    keys, values = _spread(key_heads, shape.key_dim), _spread(value_heads, shape.value_dim)
+    key_width, value_width = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
+    parts = enumerate([keys, keys, values])
+    channels = torch.cat([torch.where(part < 0, -1, part + n * key_width) for n, part in parts], 1)
+    return {
+        "delta_key_heads": (shape.key_heads, key_heads),
+        "delta_value_heads": (shape.value_heads, value_heads),
+        "delta_value": (value_width, values),
+        "delta_channels": (2 * key_width + value_width, channels),
+    }
+
+
+def _split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[int, Tensor, Tensor]:
     """Deal out key/value heads with their query heads, copying them where that evens the load."""
-    kv_heads, group = architecture.kv_heads, architecture.heads // architecture.kv_heads
+    group = heads // kv_heads
 
     def heads_on_a_rank(copies: int) -> int:
         return ceil(kv_heads * copies / ranks) * (ceil(group / copies) + 1)
 
     copies = min(range(1, group + 1), key=heads_on_a_rank)
-    groups = torch.arange(architecture.heads).view(kv_heads, group)
+    groups = torch.arange(heads).view(kv_heads, group)
     queries = torch.cat([_deal(members, copies) for members in groups])  # [copy, its heads]
     keys = torch.arange(kv_heads).repeat_interleave(copies)
     return copies, _deal(queries, ranks), _deal(keys, ranks)

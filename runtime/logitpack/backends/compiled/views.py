@@ -11,6 +11,7 @@ from torch import Tensor
 
 from logitpack.layers.architecture import Layer
 from logitpack.layers.attention import join
+from logitpack.layers.delta_rule import Ancestry, DeltaInputs, delta_rule
 from logitpack.layers.masking import AttentionMask, attend
 from logitpack.layers.positions import Positions, rotate
 
@@ -31,6 +32,7 @@ class StaticView:
         size = tokens // 2 if is_causal and tokens % (2 * _TILE) == 0 else tokens
         blocks = (slice(start, start + size) for start in range(0, tokens, size))
         self._query_blocks = [(block, self._masks(block)) for block in blocks]
+        self._ancestry: Ancestry | None = None  # The graph's first DeltaNet layer makes it.
         if "encoded" in table:
             self._encoded_mask = AttentionMask(_visible(self._slots, table["encoded"]))
 
@@ -66,6 +68,14 @@ class StaticView:
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
         return attend(query, [(self._gather(index, "encoded"), self._encoded_mask)], layer)
+
+    def delta_rule(self, index: int, inputs: DeltaInputs) -> Tensor:
+        table, keys, rows = self._table, None, None
+        if "cached" in table:
+            keys, rows = table["cached"][1:], self._gather(index, "cached")
+        self._ancestry = self._ancestry or Ancestry(table["pack"][1:], keys, inputs.shape.taps)
+        outputs, table[f"fresh.{index}"] = delta_rule(inputs, self._ancestry, rows)
+        return outputs
 
     def _gather(self, index: int, keys: str) -> Tensor:
         return self._table[f"cache.{index}"].index_select(0, self._table[keys][0])

@@ -58,6 +58,21 @@ class Kernels(Protocol):
         /,
     ) -> None: ...
 
+    def delta_rule(
+        self,
+        projected: Floats,
+        convolution: Floats,
+        strength: Floats,
+        log_decay: Floats,
+        keys: Ids,
+        store: Floats,
+        y: Floats,
+        key_heads: int,
+        key_dim: int,
+        threads: int,
+        /,
+    ) -> None: ...
+
     def summarise(self, logits: Floats, moments: Floats, best: Ids, threads: int, /) -> None: ...
 
 

@@ -4,13 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitpack.backends.batch import Batch
 from logitpack.backends.eager.attention import BlockedAttention, Visibility
+from logitpack.backends.eager.delta_rule import DeltaRule, NativeDeltaRule
 from logitpack.backends.eager.experts import PackedExpertLinear
 from logitpack.backends.eager.kernels import Kernels, find_kernels
 from logitpack.backends.eager.known import is_known_attention
 from logitpack.backends.eager.operations import Attention, Operations
 from logitpack.backends.eager.packed import PackedLinear, array, optional_array, replace_layers
-from logitpack.layers.architecture import Layer
+from logitpack.layers.architecture import DeltaNet, Layer
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary, with_runners_up
 
@@ -40,6 +42,11 @@ class NativeOperations(Operations):
 
     def attention(self, visibility: Visibility) -> Attention:
         return _NativeAttention(self._kernels, visibility)
+
+    def delta_rule(self, batch: Batch, shape: DeltaNet) -> DeltaRule:
+        if NativeDeltaRule.computes(shape):
+            return NativeDeltaRule(batch, self._kernels)
+        return super().delta_rule(batch, shape)
 
     def summarise(self, logits: Tensor, top_k: int) -> Summary:
         moments, best = logits.new_empty(len(logits), 3), np.empty((len(logits), 1), np.int32)

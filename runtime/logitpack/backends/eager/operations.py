@@ -5,10 +5,12 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from logitpack.backends.batch import Batch
 from logitpack.backends.eager.attention import BlockedAttention, Visibility
+from logitpack.backends.eager.delta_rule import BlockedDeltaRule, DeltaRule
 from logitpack.backends.eager.experts import replace_experts
 from logitpack.backends.eager.kernels import Kernels
-from logitpack.layers.architecture import Layer
+from logitpack.layers.architecture import DeltaNet, Layer
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary, summarise
 
@@ -49,6 +51,9 @@ class Operations:
 
     def attention(self, visibility: Visibility) -> Attention:
         return BlockedAttention(visibility, self.device)
+
+    def delta_rule(self, batch: Batch, shape: DeltaNet) -> DeltaRule:
+        return BlockedDeltaRule(batch, shape.taps, self.device)
 
     def summarise(self, logits: Tensor, top_k: int) -> Summary:
         return summarise(logits, top_k)

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from logitpack.backends.batch import Batch, Keys
 from logitpack.backends.eager.attention import Visibility
+from logitpack.backends.eager.delta_rule import DeltaRule
 from logitpack.backends.eager.operations import Operations
 from logitpack.layers.architecture import Layer
+from logitpack.layers.delta_rule import DeltaInputs
 from logitpack.layers.transformer import Stack
 
 
@@ -28,6 +30,8 @@ class EagerView:
         self._angles = tables.angles_at(tensor(batch.own.cache_ids))
         self.gains = tables.gains_at(tensor(batch.own.cache_ids))
         self._wanted = tensor(batch.wanted)
+        self._operations, self._batch = operations, batch
+        self._delta_rule: DeltaRule | None = None  # The first DeltaNet layer makes it.
         queries = np.stack([np.arange(len(batch.input_ids), dtype=np.int32), batch.own.cache_ids])
         is_pruned = batch.phase == "prefill"
         self._last = max(stack.cache_rows) if is_pruned else len(cache)
@@ -61,6 +65,11 @@ class EagerView:
             attention.store(key, value, angles, cache, self._rows)
         query_angles = None if angles is None else self.wanted(index, angles)
         return attention(query, query_angles, cache, layer, sinks)
+
+    def delta_rule(self, index: int, inputs: DeltaInputs) -> Tensor:
+        if self._delta_rule is None:
+            self._delta_rule = self._operations.delta_rule(self._batch, inputs.shape)
+        return self._delta_rule(inputs, self._cache[index])
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
         return self._cross[index >= self._last](query, None, self._cache[index], layer)
