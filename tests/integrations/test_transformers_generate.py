@@ -70,6 +70,7 @@ def test_options_mean_what_they_do_in_transformers(family, options):
 
 def test_a_prompt_is_computed_once():
     model, _ = pair("llama")
+    model.runtime.reset_prefix_cache()
     before = model.runtime.stats.tokens_computed
     assert model.generate(IDS[:1], max_new_tokens=30, min_new_tokens=30).shape == (1, 35)
     assert model.runtime.stats.tokens_computed - before == 34
@@ -198,3 +199,26 @@ def test_an_error_in_the_callers_own_code_keeps_its_type():
 def test_a_prompt_that_fills_max_length_can_get_one_more_token():
     ours, theirs = (m.generate(torch.arange(3, 99)[None], max_new_tokens=1) for m in pair("gpt2"))
     assert ours.tolist() == theirs.tolist()
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"no_repeat_ngram_size": 2}], ids=str)
+def test_the_loop_of_transformers_computes_each_token_once(family, options):
+    model, _ = pair(family)
+    model.runtime.reset_prefix_cache()
+    before = model.runtime.stats.tokens_computed
+    with pytest.warns(UserWarning, match="loop runs instead"):
+        model.generate(**BATCH, max_new_tokens=20, min_new_tokens=20, **options)
+    sequences = len(IDS) * options.get("num_beams", 1)
+    assert model.runtime.stats.tokens_computed - before <= IDS.numel() + sequences * 20
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_stopping_criteria_end_the_work_at_once(family):
+    def after_eight(ids, scores):
+        return torch.full((len(ids),), ids.shape[1] >= 8)
+
+    model, _ = pair(family)
+    before = model.runtime.stats.tokens_computed
+    assert model.generate(**BATCH, max_new_tokens=60, stopping_criteria=[after_eight]).shape[1] == 8
+    assert model.runtime.stats.tokens_computed - before <= IDS.numel() + len(IDS) * 8

@@ -250,3 +250,14 @@ def test_keywords_become_those_of_load():
 def test_what_is_lacking_is_named(attempt, named):
     with pytest.raises(logitpack.Error, match=named):
         attempt()
+
+
+@pytest.mark.parametrize("all_logits", [False, True])
+def test_stepping_with_cache_ids_computes_only_the_new_tokens(all_logits):
+    model, first = loaded("llama", output_all_logits=all_logits), 5
+    model(LEFT, torch.arange(5), STARTS)
+    for count in (1, 1, 4, 1, 3):
+        before = model.runtime.stats.tokens_computed
+        model(torch.full((3, count), 7), torch.arange(first, first + count), STARTS)
+        assert model.runtime.stats.tokens_computed - before == 3 * count
+        first += count

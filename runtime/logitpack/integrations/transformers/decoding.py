@@ -3,6 +3,7 @@
 transformers has by now turned the options into logits processors and stopping criteria.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process, stopping_criteria, utils
 
+from logitpack.api.frontend import LogprobOptions
+from logitpack.api.sampling_options import checked_prompts
+from logitpack.engine.call import Call
+from logitpack.engine.request import TokenOutputs
 from logitpack.model import Model
 
-# With a streamer or custom stopping criteria, tokens are generated in rounds of this many, so that
-# little is wasted after a stop. Each round computes the prompt again.
-_ROUND_TOKENS = 16
 _NATIVE_CRITERIA = (stopping_criteria.MaxLengthCriteria, stopping_criteria.EosTokenCriteria)
 
 # The processors that logitpack's decoder has, in its order: (their attribute, our option).
@@ -58,28 +60,32 @@ class Search:
         keeps_logits = self._wants("logits") or self._wants("scores")
         pad = self.config.pad_token_id
         pad = next(iter(self._eos_ids), 0) if pad is None else pad
-        while not done.all():
-            live = (~done).nonzero()[:, 0].tolist()
-            outs = self.model.generate(
-                [self.prompts[row] + sequences[row, self._start :].tolist() for row in live],
-                return_logits=keeps_logits,
-                **self._options(sequences.shape[1]),
-            )
-            for step in range(max(len(out.token_ids) for out in outs)):
+        frontend, options = self.model._frontend, LogprobOptions(logits=keeps_logits)
+        prompts = checked_prompts(frontend, list(self.prompts), self._options())
+        frontend.client.prepare(decode=True)
+        # transformers' criteria and streamers want a column at a time, but rows may run ahead.
+        ahead = [deque[TokenOutputs]() for _ in prompts]
+        with Call(frontend.client, [each.request(frontend, options) for each in prompts]) as call:
+            outputs = call.outputs()
+            while live := (~done).nonzero()[:, 0].tolist():
                 tokens = torch.full((len(done),), pad)
-                for row, out in zip(live, outs, strict=True):
-                    if not done[row]:
-                        tokens[row] = int(out.token_ids[step])
-                        if out.logits is not None:
-                            logits[sequences.shape[1], row] = torch.from_numpy(out.logits[step])
+                for row in live:
+                    while not ahead[row]:
+                        output = next(outputs)
+                        ahead[output.request].append(output.values)
+                    values = ahead[row].popleft()
+                    tokens[row] = values.token_ids.item()
+                    if keeps_logits:
+                        logits[sequences.shape[1], row] = torch.from_numpy(values.logits[0])
                 sequences = torch.cat([sequences, tokens[:, None].to(sequences.device)], 1)
                 if self.streamer is not None:
                     self.streamer.put(tokens)
                 done |= self.criteria(sequences, None).cpu()
                 done |= torch.isin(tokens, torch.tensor(self._eos_ids, dtype=torch.long))
                 done |= sequences.shape[1] >= self.config.max_length
-                if done.all():
-                    break
+                for row in live:
+                    if done[row]:
+                        call.abort(row)
         if self.streamer is not None:
             self.streamer.end()
         if not self.config.return_dict_in_generate:
@@ -116,21 +122,17 @@ class Search:
             and (isinstance(ignored, Tensor) or not ignored)
         )
 
-    def _options(self, length: int) -> dict[str, Any]:
-        """For `Model.generate`, once the sequences are `length` long."""
+    def _options(self) -> dict[str, Any]:
+        """The options as `Model.generate` names them."""
         options = {}
         for processor in self.processors:
             attribute, option = _NATIVE[type(processor)]
             options[option] = getattr(processor, attribute)
         least = max(options.pop("min_length", 0), options.pop("min_new_tokens", 0) + self._start)
-        budget = self.config.max_length - length
-        in_rounds = self.streamer is not None or self._has_own_criteria
-        if in_rounds and not self.model.is_encoder_decoder:  # T5 cannot resume an answer.
-            budget = min(budget, _ROUND_TOKENS)
         return options | {
             "temperature": options.get("temperature", 1.0) if self.config.do_sample else 0.0,
-            "max_new_tokens": budget,
-            "min_new_tokens": max(least - length, 0),
+            "max_new_tokens": self.config.max_length - self._start,
+            "min_new_tokens": max(least - self._start, 0),
             "eos_token_ids": self._eos_ids,
         }
 

@@ -165,7 +165,7 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        """The inputs of one step in transformers' loops: the whole sequence, with no KV cache."""
+        """Each step in transformers gives the whole sequence. The prefix cache has its start."""
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "logits_to_keep": 1}
         if self.runtime.is_encoder_decoder:
             return inputs | {"input_ids": _source_ids(kwargs), "decoder_input_ids": input_ids}
@@ -274,7 +274,7 @@ def _generation_config(runtime: Model, config: Any) -> Any:
 
 def _warn_of_slowness(cause: str) -> None:
     warnings.warn(
-        f"logitpack's decoder lacks {cause}, so transformers' loop runs instead and reads the "
-        "whole sequence again for each token; the result is the same, but slow if it is long",
+        f"logitpack's decoder lacks {cause}, so transformers' loop runs instead; the result is the "
+        "same, but each token takes a prefill forward, which is slower than a decode step",
         stacklevel=2,
     )

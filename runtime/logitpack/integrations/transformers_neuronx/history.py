@@ -1,6 +1,7 @@
 """What `cache_ids` and `start_ids` say, as whole sequences.
 
-transformers-neuronx keeps keys and values between calls. Here the tokens are kept, and fed again.
+transformers-neuronx keeps keys and values between calls. Here each call gives the engine the whole
+sequence, and its prefix cache supplies the keys and values of the tokens that came before.
 """
 
 from dataclasses import dataclass

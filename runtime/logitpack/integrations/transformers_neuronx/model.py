@@ -92,11 +92,11 @@ class NeuronModelBase(torch.nn.Module):
         """
         refuse(others)
         rows = self._history.read(input_ids, cache_ids, start_ids)
-        ids, mask = padded([row.tokens for row in rows], "left", width=1)
         length = len(input_ids[0])
         if self.neuron_config.output_all_logits and length > 1:
-            logits = _as_fed(self.runtime.logits(ids, attention_mask=mask), rows, length)
+            logits = self._all_logits(rows, length)
         else:
+            ids, mask = padded([row.tokens for row in rows], "left", width=1)
             logits = self.runtime.logits(ids, attention_mask=mask, positions="last")
         self._history.keep(rows)
         return logits.to(dtype=getattr(torch, self.neuron_config.cast_logits_dtype))
@@ -115,6 +115,28 @@ class NeuronModelBase(torch.nn.Module):
 
     def enable_speculative_decoder(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise lacking("enable_speculative_decoder")
+
+    def _all_logits(self, rows: list[Row], length: int) -> Tensor:
+        """[batch, length, vocabulary], in the columns of the call's `input_ids`."""
+        if all(len(row.tokens) <= row.fed for row in rows):
+            ids, mask = padded([row.tokens for row in rows], "left", width=1)
+            return _as_fed(self.runtime.logits(ids, attention_mask=mask), rows, length)
+        # The cache holds no logits, so asking for every position would compute the earlier tokens
+        # again. Each new token is asked for as the last of a prefix, and the prefixes share a pack.
+        prefixes = {}
+        for index, row in enumerate(rows):
+            tokens = torch.tensor(row.tokens)
+            for back in range(min(row.fed, len(tokens))):
+                prefixes[index, row.fed - 1 - back] = tokens[: len(tokens) - back]
+        try:
+            found = self.runtime.logits(list(prefixes.values()), positions="last")
+        except Error as error:
+            owner = None if error.request is None else list(prefixes)[error.request][0]
+            raise type(error)(error.reason, owner) from None
+        logits = found[0].new_zeros(len(rows), length, self.runtime.vocab_size)
+        for place, each in zip(prefixes, found, strict=True):
+            logits[place] = each
+        return logits
 
     def _plan(self, options: dict[str, Any]) -> EngineConfig:
         options = placed(options)
