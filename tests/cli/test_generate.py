@@ -3,6 +3,7 @@ import torch
 
 import logitpack
 from logitpack.cli.commands import generate as command
+from logitpack.text.tokenizer import Tokenizer
 from tests.jobs.support import run
 from tests.support.models import (
     reference_logprobs,
@@ -86,3 +87,18 @@ def test_chat_uses_the_template():
 def test_impossible_requests_get_one_line():
     assert "max_new_tokens" in generate("the cat", "--max-new-tokens", 500).error
     assert "must be UTF-8" in generate("-", stdin=b"caf\xe9").error
+
+
+@pytest.mark.filterwarnings("ignore:.*lost the start")
+@pytest.mark.parametrize("flags", [[], ["--chat"]])
+def test_only_the_end_of_a_huge_prompt_is_tokenised(monkeypatch, flags):
+    def counting(self, texts, real=Tokenizer._encode_batch):
+        sizes.extend(map(len, texts))
+        return real(self, texts)
+
+    sizes = []
+    monkeypatch.setattr(Tokenizer, "_encode_batch", counting)
+    assert '"truncated":true' in generate("the cat " * 400_000, "--json", *flags).out.replace(
+        " ", ""
+    )
+    assert 1000 < sum(sizes) < 20_000

@@ -16,6 +16,7 @@ from logitpack.errors import InputError
 if TYPE_CHECKING:
     from logitpack.model import Model
     from logitpack.results import Generation
+    from logitpack.text.inputs import Input
 
 app = typer.Typer()
 
@@ -85,7 +86,7 @@ def generate(
     with logitpack.load(name, **load_options) as model:
         started = time.monotonic()
         request = _as_chat(text, model.tokenizer) if chat else text
-        for index, result in enumerate(_samples(model, request, n, options)):
+        for index, result in enumerate(_samples(model, request, len(text), n, options)):
             if as_json or top_logprobs or entropy:
                 sys.stdout.buffer.write(encode_rows([_describe(result, model.tokenizer)]))
             else:
@@ -95,10 +96,10 @@ def generate(
 
 
 def _samples(
-    model: "Model", prompt: str | list[int], n: int, options: dict[str, Any]
+    model: "Model", prompt: "Input", length: int, n: int, options: dict[str, Any]
 ) -> Iterator["Generation"]:
     per_token = 2 + 2 * options.get("top_logprobs", 0)
-    per_sample = min(len(prompt), model.max_length) + options["max_new_tokens"] * per_token
+    per_sample = min(length, model.max_length) + options["max_new_tokens"] * per_token
     size = min(max(_BATCH_NUMBERS // max(per_sample, 1), 1), _BATCH_SAMPLES)
     seeds = random.Random(str(options.get("seed")))
     for start in range(0, n, size):
@@ -110,13 +111,10 @@ def _samples(
             options = options | {"seed": seeds.getrandbits(63)}
 
 
-def _as_chat(text: str, tokenizer: Any) -> list[int]:
+def _as_chat(text: str, tokenizer: Any) -> list[dict[str, str]]:
     if not getattr(tokenizer, "chat_template", None):
         raise InputError("--chat needs a chat template, and this model has none; leave it out")
-    messages = [{"role": "user", "content": text}]
-    return list(
-        tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    )
+    return [{"role": "user", "content": text}]
 
 
 def _describe(result: "Generation", tokenizer: Any) -> dict[str, Any]:
