@@ -2,6 +2,8 @@
 
 The clients send what lm-eval does. That protocol never says where a context ends, so the same work
 is to score every position. In process, it is one call that sees all requests at once.
+Both sides start each timed run with an empty prefix cache. No route empties it, so each run has a
+new server, which first answers other prompts to warm up.
 """
 
 import json
@@ -12,6 +14,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -76,31 +79,37 @@ def main(
         sys.exit(f"{workload} has no pairs to score")
     with (
         logitpack.load(model, backend="torch", dtype="float32") as local,
-        _server(model, "--backend", "torch", "--dtype", "float32") as url,
         ThreadPoolExecutor(clients) as pool,
     ):
-        local.warm_up()
         encoded = local.tokenizer(["".join(pair) for pair in pairs]).input_ids
         prompts = [ids[-local.max_length :] for ids in encoded]
         if longest_first:
             prompts.sort(key=lambda ids: (-len(ids), ids))
         bodies = [prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size)]
+        # These start with tokens that start no prompt, so what they leave in the cache is useless.
+        unused = (token for token in range(local.vocab_size) if all(token != p[0] for p in prompts))
+        others = [[next(unused), *ids[1:]] for ids in prompts[:16]]
 
-        def in_process() -> list[logitpack.Score]:
-            return local.score([(ids[:1], ids[1:]) for ids in prompts], top_logprobs=1)
+        def in_process(given: list[list[int]]) -> list[logitpack.Score]:
+            return local.score([(ids[:1], ids[1:]) for ids in given], top_logprobs=1)
 
-        def served() -> list[list[float]]:
-            return [
-                each for reply in pool.map(lambda body: _ask(url, body), bodies) for each in reply
-            ]
+        def served(url: str) -> list[list[float]]:
+            return [each for reply in pool.map(partial(_ask, url), bodies) for each in reply]
 
-        before = local.stats.tokens_computed, _total(url, "tokens_computed")
-        rounds = [(timed(in_process), timed(served)) for _ in range(repeats)]
-        computed = (
-            local.stats.tokens_computed - before[0],
-            _total(url, "tokens_computed") - before[1],
-        )
-        calls = _total(url, "calls")
+        in_process(others)
+        rounds, computed, forwards = [], [0.0, 0.0], [0.0, 0.0]
+        for _ in range(repeats):
+            local.reset_prefix_cache()
+            before = local.stats
+            ours = timed(partial(in_process, prompts))
+            computed[0] += local.stats.tokens_computed - before.tokens_computed
+            forwards[0] += local.stats.forwards - before.forwards
+            with _server(model, "--backend", "torch", "--dtype", "float32") as url:
+                _ask(url, others)
+                warm = _total(url, "tokens_computed"), _total(url, "forwards")
+                rounds.append((ours, timed(partial(served, url))))
+                computed[1] += _total(url, "tokens_computed") - warm[0]
+                forwards[1] += _total(url, "forwards") - warm[1]
 
     error = max(
         abs(score.token_logprobs - answer).max()
@@ -111,14 +120,16 @@ def main(
         sys.exit(f"the server's log-probabilities are up to {error:.2g} off those in process")
     times = [Seconds.of([seconds for seconds, _ in side]) for side in zip(*rounds, strict=True)]
     print(f"{model}, {workload}: {len(prompts)} prompts, {sum(map(len, prompts)):,} tokens")
-    for name, seconds, tokens in zip(("in process", "server"), times, computed, strict=True):
+    sides = zip(("in process", "server"), times, computed, forwards, strict=True)
+    for name, seconds, tokens, count in sides:
         runs = ", ".join(f"{each:.2f}" for each in seconds.runs)
         print(
-            f"{name:<10} {seconds.median:6.2f} s ({runs}); {tokens / repeats:,.0f} tokens computed"
+            f"{name:<10} {seconds.median:6.2f} s ({runs}); "
+            f"{tokens / repeats:,.0f} tokens computed in {count / repeats:.0f} forwards"
         )
     print(
         f"With {clients} clients the server has {times[0].median / times[1].median:.0%} of the "
-        f"throughput, in {calls / repeats:.0f} calls. The answers differ by at most {error:.1e}."
+        f"throughput. The answers differ by at most {error:.1e}."
     )
 
 

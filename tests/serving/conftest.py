@@ -1,7 +1,7 @@
 import pytest
 
 import logitpack
-from tests.serving.support import serve_command
+from tests.serving.support import openai_client, serve_command
 from tests.support.models import tiny_checkpoint
 
 
@@ -21,3 +21,9 @@ def server(folder):
     """A client of the real command, running in a process of its own."""
     with serve_command(folder, "--buckets", 64, "--dp-degree", 1) as (client, _):
         yield client
+
+
+@pytest.fixture(scope="package")
+def client(server):
+    with openai_client(server) as opened:
+        yield opened

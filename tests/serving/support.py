@@ -12,13 +12,17 @@ import threading
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import uvicorn
 
 from logitpack.serving.app import create_app
 from logitpack.serving.limits import Limits
+from logitpack.serving.server import Server
+from tests.support.configs import VOCAB
 
 SCORING = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}  # as lm-eval sends
+ENDLESS = {"temperature": 0, "logit_bias": {"2": -100}}  # The EOS is never chosen.
 
 
 def until(condition):
@@ -100,8 +104,9 @@ def serve_command(*arguments, **variables):
 @contextmanager
 def serve_thread(model, **limits):
     config = uvicorn.Config(create_app(model, Limits(**limits), None), log_config=None)
-    server = uvicorn.Server(config)
+    server = Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or replies wait 40 ms
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         try:
@@ -109,41 +114,68 @@ def serve_thread(model, **limits):
         finally:
             server.should_exit = True
             thread.join(30)
+            assert not thread.is_alive(), "the server did not stop"
 
 
-class Held:
-    """A model whose calls wait for `release`, so that a test decides what arrives together."""
+class Steps:
+    """Stands before the engine's steps, so that a test decides what arrives between them."""
 
-    def __init__(self, model):
-        self._model, self._released = model, threading.Event()
-        self.calls = []  # (method, number of prompts)
+    def __init__(self, step):
+        self._step, self._permits, self._is_free = step, threading.Semaphore(0), False
+        self.begun = self.allowed = 0
+
+    def __call__(self):
+        self.begun += 1
+        assert self._is_free or self._permits.acquire(timeout=120)
+        return self._step()
+
+    def await_next(self):
+        until(lambda: self.begun > self.allowed)
+
+    def allow(self, count=1):
+        """Return once these steps are done, and the engine waits to take another."""
+        self.allowed += count
+        self._permits.release(count)
+        self.await_next()
 
     def release(self):
-        self._released.set()
+        self._is_free = True
+        self._permits.release()
 
-    def __getattr__(self, name):
-        found = getattr(self._model, name)
-        if name not in ("score", "generate", "hidden_states"):
-            return found
 
-        def call(prompts, **options):
-            self.calls.append((name, len(prompts)))
-            assert self._released.wait(120)
-            return found(prompts, **options)
-
-        return call
+@contextmanager
+def serve_stepwise(model, **limits):
+    """(client, steps). The engine takes no step until the test allows it."""
+    engine = model._frontend.client.engine
+    model.reset_prefix_cache()
+    steps = Steps(engine.step)
+    with mock.patch.object(engine, "step", steps), serve_thread(model, **limits) as client:
+        try:
+            yield client, steps
+        finally:
+            steps.release()
 
 
 @contextmanager
 def serve_held(model, **limits):
-    """(client, held model), with one prompt already holding up the rest."""
-    held = Held(model)
-    with serve_thread(held, **limits) as client:
-        first = client.send("/embed", {"prompt": [5]})
-        until(lambda: held.calls)
-        held.calls.clear()
+    """(client, steps), with the step of one prompt of one token holding up the rest."""
+    with serve_stepwise(model, **limits) as (client, steps):
+        first = client.send("/embed", {"prompt": [VOCAB - 2]})
+        steps.await_next()
         try:
-            yield client, held
+            yield client, steps
         finally:
-            held.release()
+            steps.release()
             assert answer(first)[0] == 200
+
+
+def next_event(response):
+    line, blank = response.readline(), response.readline()
+    assert (line[:6], blank) == (b"data: ", b"\n")
+    return None if line == b"data: [DONE]\n" else json.loads(line[6:])
+
+
+def openai_client(server):
+    import openai
+
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)

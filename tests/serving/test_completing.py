@@ -37,8 +37,12 @@ def test_echo_has_every_prompt_token_and_one_more(server, folder, length):
 
 def test_scoring_feeds_each_token_once(server):
     before = server.metric("tokens_computed_total")
-    server.choices(prompt=[[5, 6, 7, 8], [5, 6, 7, 9]], **SCORING)
+    server.choices(prompt=[[250, 6, 7, 8], [250, 6, 7, 9]], **SCORING)
     assert server.metric("tokens_computed_total") - before == 5
+    cached = server.metric("tokens_cached_total")
+    server.choices(prompt=[250, 6, 7, 9, 4], **SCORING)  # The 9 must now predict another token.
+    assert server.metric("tokens_computed_total") - before == 5 + 2
+    assert server.metric("tokens_cached_total") - cached == 3
 
 
 def test_the_token_read_from_scores_is_the_one_that_decoding_gives(server):

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from logitpack.serving import bodies, completing
+from logitpack.serving import bodies, completing, limits
+from logitpack.text.tokenizer import Tokenizer
 from tests.serving.support import SCORING, answer, serve_held, serve_thread
 from tests.support.configs import LIMIT, VOCAB
 
@@ -26,10 +27,15 @@ MALFORMED = [
     ({"prompt": [2**80]}, "prompt 0"),
     ({"prompt": "a", "max_tokens": "4"}, "max_tokens"),
     ({"prompt": [4], "max_tokens": LIMIT}, "max_length"),
-    ({"prompt": "a", "top_p": 0}, "top_p"),
+    ({"prompt": "a", "top_p": 1.5}, "top_p"),
     ({"prompt": "a", "n": 0}, "n: "),
     ({"prompt": "a", "stop": [3]}, "stop"),
-    ({"prompt": "a", "min_p": 0.1}, "min_p: this server has no such option"),
+    ({"prompt": "a", "min_p": 2}, "min_p"),
+    ({"prompt": "a", "presence_penalty": 3}, "presence_penalty"),
+    ({"prompt": "a", "logit_bias": {"the": 1}}, "logit_bias"),
+    ({"prompt": "a", "logit_bias": {str(VOCAB): 1}}, "logit_bias: this model's ids are 0 to"),
+    ({"prompt": "a", "stop_token_ids": [-1]}, "stop_token_ids"),
+    ({"prompt": "a", "typical_p": 0.1}, "typical_p: this server has no such option"),
 ]
 
 
@@ -46,9 +52,6 @@ def test_a_malformed_request_gets_400_in_its_protocol_s_form(server, body, said)
 @pytest.mark.parametrize(
     ("name", "neutral", "lacking"),
     [
-        ("presence_penalty", 0, 0.5),
-        ("frequency_penalty", 0.0, 1),
-        ("logit_bias", {}, {"5": 1}),
         ("suffix", None, "end"),
         ("best_of", 1, 2),
         ("num_beams", 1, 4),
@@ -97,7 +100,7 @@ def test_no_mix_of_values_is_the_server_s_fault(server):
 
 
 def test_unknown_routes_and_ids(server):
-    assert server.ask("/v1/chat/completions", {})[0] == 404
+    assert server.ask("/v1/responses", {})[0] == 404
     assert server.ask("/embed", method="GET") == (405, {"message": "this server has no GET /embed"})
     assert server.ask("/detokenize", {"tokens": [-1]})[0] == 400
 
@@ -119,7 +122,7 @@ def test_limits_answer_while_the_model_is_busy(model, monkeypatch):
         assert client.ask("/embed", iter([full, b" "]))[0] == 413  # in chunks, without a length
         assert client.ask("/embed", {"prompt": [[5]] * 5})[0] == 413
         assert client.ask("/v1/completions", {"prompt": [5], "n": 5})[0] == 413
-        monkeypatch.setattr(completing, "MAX_REPLY_LOGPROBS", 5)
+        monkeypatch.setattr(limits, "MAX_REPLY_LOGPROBS", 5)
         assert client.ask("/v1/completions", SCORING | {"prompt": [5, 6]})[0] == 413
 
         response = client.send("/v1/completions", {"prompt": [5], "n": 2}).getresponse()
@@ -139,3 +142,25 @@ def test_a_stalled_upload_times_out(model, monkeypatch):
         connection = client.connect()
         connection.request("POST", "/embed", b"{", {"Content-Length": "100"})
         assert answer(connection)[0] == 408
+
+
+@pytest.mark.parametrize("megabytes", [3, 30])
+def test_a_huge_prompt_is_refused_or_cut_without_being_tokenised(model, monkeypatch, megabytes):
+    def counting(self, texts, real=Tokenizer._encode_batch):
+        sizes.extend(map(len, texts))
+        return real(self, texts)
+
+    sizes, text = [], "the cat sat " * (megabytes * 10**6 // 12)
+    monkeypatch.setattr(Tokenizer, "_encode_batch", counting)
+    with serve_thread(model) as client:
+        for path, body in [
+            ("/v1/completions", {"prompt": text}),
+            ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}),
+            ("/v1/embeddings", {"input": text}),
+        ]:
+            status, reply = client.ask(path, body)
+            assert status == 400
+            assert "max_length" in reply["error"]["message"]
+        for path in ("/completions", "/embed", "/score_sequence"):
+            assert client.choices(path, prompt=text)[0]["truncated"]
+    assert sum(sizes) < 50_000

@@ -1,6 +1,7 @@
 import json
 import signal
 import socket
+from contextlib import ExitStack, closing
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -8,7 +9,7 @@ from typer.testing import CliRunner
 
 from logitpack import Error
 from logitpack.cli import build_app
-from tests.serving.support import SCORING, Client, answer, serve_command, until
+from tests.serving.support import SCORING, Client, answer, serve_command, serve_thread, until
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,17 @@ def test_sigterm_finishes_work_in_flight_and_takes_no_more(compiled):
     assert answer(uploading)[0] == 200
     assert process.wait(60) == 0
     idle.close()
+
+
+def test_shutdown_does_not_wait_for_a_client_that_does_not_read(model, monkeypatch):
+    monkeypatch.setattr("logitpack.serving.server._UNREAD_SECONDS_AT_EXIT", 0.1)
+    # The reply is far larger than the buffers of both sockets.
+    body = json.dumps({"prompt": "the cat", "echo": True, "max_tokens": 0, "n": 2048})
+    monkeypatch.setattr("logitpack.serving.text.Text.echo", lambda *_: "a" * 10_000)
+    with ExitStack() as connections, serve_thread(model) as client:  # Leaving stops the server.
+        for content in (body, body.replace("{", '{"stream": true,')):
+            connection = connections.enter_context(closing(client.send("/v1/completions", content)))
+            assert connection.sock.recv(12) == b"HTTP/1.1 200"
 
 
 def test_prometheus_parses_the_metrics(server):

@@ -6,9 +6,10 @@ import transformers
 
 import logitpack
 from logitpack.serving.text import Text
+from tests.serving.support import openai_client, serve_thread
 from tests.support.configs import VOCAB
 from tests.support.models import tiny_model
-from tests.support.tokenizers import make
+from tests.support.tokenizers import encode, make
 
 
 def sentencepiece_like():
@@ -20,14 +21,18 @@ def sentencepiece_like():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
 
 
+def offsets(text, prompt, ids):
+    return text.echo_with_offsets(prompt, ids)[1]
+
+
 def test_offsets_are_the_tokenizer_s_own(model):
     text, choose = Text(model), random.Random(0).choices
     for _ in range(200):
         given = "".join(choose(["the", " cat", " ", "é", "猫", "🙂", "\n", "</s>"], k=12))
         encoded = model.tokenizer(given, return_offsets_mapping=True)
         starts = [start for start, _ in encoded.offset_mapping]
-        assert text.prompt_offsets(given, encoded.input_ids) == starts
-        assert text.prompt_offsets(encoded.input_ids[1:], encoded.input_ids[1:]) == starts[1:]
+        assert offsets(text, given, encoded.input_ids) == starts
+        assert offsets(text, encoded.input_ids[1:], encoded.input_ids[1:]) == starts[1:]
 
 
 def test_tokens_keep_their_spaces_whatever_the_tokenizer_drops():
@@ -35,7 +40,7 @@ def test_tokens_keep_their_spaces_whatever_the_tokenizer_drops():
         text = Text(model)
         ids = text.encode(["the cat sat"])[0].tolist()
         assert list(map(text.name, ids)) == [" the", " cat", " sat"]
-        assert text.prompt_offsets("the cat sat", ids) == [0, 3, 7]
+        assert offsets(text, "the cat sat", ids) == [0, 3, 7]
 
 
 def test_parts_of_characters_have_distinct_names(model):
@@ -48,9 +53,90 @@ def test_prompts_are_encoded_as_the_model_would(model, prompt):
     assert Text(model).encode([prompt])[0].tolist() == out.context_ids.tolist()
 
 
-@pytest.mark.parametrize("kind", ["llama2", "mistral"])
-def test_each_byte_token_starts_at_its_character(kind):
-    with logitpack.from_transformers(tiny_model("llama", vocab_size=400), make(kind)) as model:
-        text = Text(model)
-        ids = text.encode(["the 猫 sat"])[0].tolist()
-        assert text.prompt_offsets("the 猫 sat", ids) == [0, 0, 3, 4, 4, 4, 5]
+@pytest.fixture(scope="module", params=["llama2", "mistral"])
+def fallback(request):
+    """(kind, model, client) for a tokenizer that spells rare characters byte by byte."""
+    source = tiny_model("llama", vocab_size=400)
+    with (
+        logitpack.from_transformers(source, make(request.param)) as model,
+        serve_thread(model) as client,
+    ):
+        yield request.param, model, client
+
+
+def dictate(monkeypatch, kind, answer):
+    """Make every sampled generation give these tokens, and then the EOS."""
+    ids = [*encode(kind, "\n" + answer)[len(encode(kind, "\n")) :], make(kind).eos_token_id]
+    monkeypatch.setattr("logitpack.engine.head.sample", lambda *given: ids[len(given[-1])])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "stop", "text"),
+    [
+        ("say 😀😀\n", "😀 ok", None, "😀 ok"),
+        ("say", "ok 鬱鬱鬱鬱\nmore", "\n", "ok 鬱鬱鬱鬱"),
+    ],
+)
+def test_bytes_become_whole_characters(fallback, monkeypatch, prompt, answer, stop, text):
+    kind, model, client = fallback
+    dictate(monkeypatch, kind, answer)
+    (out,) = model.generate([prompt], max_new_tokens=30, stop=stop, temperature=1)
+    assert (out.text, out.finish_reason) == (text, "stop")
+    chunks = model.stream(prompt, max_new_tokens=30, stop=stop, temperature=1)
+    assert "".join(chunk.text for chunk in chunks) == text
+    options = {"model": "", "max_tokens": 30, "stop": stop}
+    with openai_client(client) as remote:
+        (choice,) = client.choices(prompt=prompt, **options)
+        assert (choice["text"], choice["finish_reason"]) == (text, "stop")
+        chat = [{"role": "user", "content": prompt}]
+        events = remote.chat.completions.create(
+            messages=chat, stream=True, logprobs=True, **options
+        )
+        choices = [event.choices[0] for event in events]
+    assert "".join(each.delta.content for each in choices) == text
+    spelled = b"".join(bytes(each.logprobs.content[0].bytes) for each in choices[1:])
+    assert spelled.decode().startswith(text)
+
+
+def test_served_text_leaves_out_special_tokens_but_can_stop_at_them(fallback, monkeypatch):
+    kind, _, client = fallback
+    ok, unknown, end = encode(kind, "ok"), *make(kind).convert_tokens_to_ids(["<unk>", "<|end|>"])
+    ids = [*ok, unknown, *ok, end, *ok, make(kind).eos_token_id]
+    monkeypatch.setattr("logitpack.engine.head.sample", lambda *given: ids[len(given[-1])])
+    for path in ("/v1/completions", "/completions"):
+        for options, text in [
+            ({}, " ok ok ok"),
+            ({"stop": "<|end|>"}, " ok ok"),
+            ({"stop_token_ids": [unknown]}, " ok"),
+            ({"skip_special_tokens": False}, " ok<unk> ok<|end|> ok"),
+        ]:
+            assert client.choices(path, prompt="the", **options)[0]["text"] == text
+
+
+def test_text_after_ids_is_scored_as_after_text(fallback):
+    _, model, client = fallback
+    context = model.tokenizer.encode("the 猫が寝")
+    after_ids, after_text = model.score([(context, "る"), ("the 猫が寝", "る")])
+    assert after_ids.token_ids.tolist() == after_text.token_ids.tolist()
+    (choice,) = client.choices(prompt="the 猫が寝る", echo=True, logprobs=0, max_tokens=0)
+    served = choice["logprobs"]["token_logprobs"][len(context) :]
+    assert served == pytest.approx(after_ids.token_logprobs, abs=1e-4)
+
+
+def test_each_byte_token_starts_at_its_character(fallback, monkeypatch):
+    kind, model, client = fallback
+    (choice,) = client.choices(prompt="the 猫 sat", echo=True, logprobs=0, max_tokens=0)
+    assert choice["logprobs"]["text_offset"] == [0, 0, 3, 4, 4, 4, 5]
+    assert model.score_documents(["the 猫 sat"])[0].offsets[:, 0].tolist() == [0, 3, 4, 4, 4, 5]
+    dictate(monkeypatch, kind, " 猫 sat")
+    (choice,) = client.choices(prompt="the", echo=True, logprobs=0)
+    assert choice["logprobs"]["text_offset"] == [0, 0, 3, 4, 4, 4, 5, 9]
+
+
+def test_no_two_tokens_share_a_key_in_top_logprobs(fallback):
+    _, model, client = fallback
+    ids = list(range(5, 100))
+    (choice,) = client.choices(prompt=ids, echo=True, logprobs=20, max_tokens=0)
+    (score,) = model.score([(ids[:1], ids[1:])], top_logprobs=20)
+    sizes = [len({token, *top}) for token, top in zip(ids[1:], score.top_ids, strict=True)]
+    assert list(map(len, choice["logprobs"]["top_logprobs"][1:])) == sizes

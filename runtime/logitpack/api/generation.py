@@ -33,6 +33,15 @@ class Completion:
         self.finish_reason: Literal["stop", "length"] | None = None
         self._values, self._texts = list[TokenOutputs](), list[str]()
 
+    @property
+    def length(self) -> int:
+        """The tokens so far."""
+        return len(self._values)
+
+    @property
+    def truncated(self) -> bool:
+        return self._prompt.truncated
+
     def add(self, output: RequestOutput) -> None:
         """If this sets `finish_reason`, abort the request: the engine knows no stop strings."""
         token, detokenizer = output.values.token_ids.item(), self.detokenizer

@@ -3,10 +3,12 @@
 import hmac
 import logging
 import time
+from contextlib import ExitStack
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,8 +17,10 @@ from logitpack.errors import Error, InputError
 from logitpack.model import Model
 from logitpack.serving.limits import Limits, Refusal
 from logitpack.serving.metrics import CONTENT_TYPE, Metrics
+from logitpack.serving.replies import event
 from logitpack.serving.routes import manifest, openai, tokenizer
 from logitpack.serving.service import Service
+from logitpack.serving.stepper import Stepper
 
 _CLIENT_LEFT = 499  # as nginx records it
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -24,10 +28,15 @@ _MANIFEST_PATHS = {getattr(route, "path", None) for route in manifest.router.rou
 _log = logging.getLogger(__name__)
 
 
-def create_app(model: Model, limits: Limits, api_key: str | None) -> FastAPI:
-    service = Service(model, limits)
+def create_app(
+    model: Model, limits: Limits, api_key: str | None, stepper: Stepper | None = None
+) -> FastAPI:
+    """A caller that gives `stepper` runs it. Otherwise the application has a thread for that."""
+    model._frontend.client.prepare(decode=True)
+    service = Service(model, limits, stepper or Stepper(model._frontend.client))
     metrics = Metrics(service)
-    app = FastAPI(lifespan=lambda _: service.batcher.running(), openapi_url=None)
+    lifespan = None if stepper else lambda _: service.stepper.on_own_thread()
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.service = service
     for protocol in (openai, tokenizer, manifest):
         app.include_router(protocol.router)
@@ -50,7 +59,7 @@ def create_app(model: Model, limits: Limits, api_key: str | None) -> FastAPI:
 
 
 class _Gate:
-    """Checks the key, gives every failure its protocol's form, and counts."""
+    """Checks the key, gives each failure its protocol's form, cleans up, and keeps the metrics."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
         self._app, self._api_key, self._metrics = app, api_key, metrics
@@ -68,12 +77,20 @@ class _Gate:
 
         try:
             self._check_key(request)
-            await self._app(scope, receive, watched_send)
+            # A stream outlives its route's function, so what a request holds is released here.
+            with ExitStack() as request.state.cleanup:
+                await self._app(scope, receive, watched_send)
         except ClientDisconnect:
-            pass
+            status = _CLIENT_LEFT
         except Exception as error:
-            await _refuse(request, _as_refusal(error))(scope, receive, watched_send)
-        route = getattr(scope.get("route"), "path", "other")  # raw paths would be without number
+            refusal = _as_refusal(error)
+            if status == _CLIENT_LEFT:  # Nothing has been sent yet.
+                await _refuse(request, refusal)(scope, receive, send)
+            else:
+                last = event(to_json(openai.error_body(refusal)))
+                await send({"type": "http.response.body", "body": last})
+            status = refusal.status
+        route = getattr(scope.get("route"), "path", "other")  # Raw paths are unbounded.
         self._metrics.record(route, status, time.monotonic() - started)
 
     def _check_key(self, request: Request) -> None:

@@ -1,7 +1,7 @@
 """Reads and checks the JSON bodies of requests."""
 
 import asyncio
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -31,6 +31,7 @@ Stops = Annotated[
     Field(max_length=64, fail_fast=True),
     BeforeValidator(_as_list),
 ]
+_TokenId = Annotated[str, Field(pattern="^[0-9]{1,10}$")]  # The keys of JSON are strings.
 
 
 class Body(BaseModel):
@@ -47,32 +48,37 @@ class Body(BaseModel):
 
 
 class SamplingBody(Body):
-    prompt: Prompts
-    max_tokens: int = Field(16, ge=0)
     n: int = Field(1, ge=1)
     temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)  # clients keep all tokens with either 0 or -1
+    min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, gt=0)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict
+    )
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = Field(default_factory=list)
+    stop_token_ids: list[int] = Field(default_factory=list, fail_fast=True)
+    skip_special_tokens: bool = True
 
-    def options(self, sample: int) -> dict[str, Any]:
-        """`generate`'s keywords for one of the `n` samples."""
-        stride = 0x9E3779B97F4A7C15  # so that nearby seeds have no samples in common
-        return {
-            "max_new_tokens": self.max_tokens,
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "top_k": max(self.top_k, 0),
-            "repetition_penalty": self.repetition_penalty,
-            "seed": None if self.seed is None else (self.seed + sample * stride) % 2**64,
-            "stop": self.stop_strings,
-        }
 
-    @property
-    def stop_strings(self) -> list[str]:
-        return [string for string in self.stop if string]
+class StreamOptions(Body):
+    """Clients add options of their own here, and none of them changes an answer."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    include_usage: bool = False
+
+
+class OpenAIBody(SamplingBody):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    model: str = ""
+    user: str = ""
+    num_beams: Literal[1] = 1
 
 
 B = TypeVar("B", bound=Body)
@@ -85,12 +91,14 @@ async def read(request: Request, form: type[B], most_mib: int) -> B:
     )
     if int(request.headers.get("content-length", 0)) > most_mib << 20:
         raise too_large
-    content, chunks = bytearray(), request.stream()
+    content = bytearray()
     try:
-        while chunk := await asyncio.wait_for(anext(chunks), UPLOAD_SECONDS):
-            content += chunk
-            if len(content) > most_mib << 20:
-                raise too_large
+        async with asyncio.timeout(UPLOAD_SECONDS) as timeout:
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > most_mib << 20:
+                    raise too_large
+                timeout.reschedule(asyncio.get_running_loop().time() + UPLOAD_SECONDS)
     except TimeoutError:
         raise Refusal(408, f"the body stalled for {UPLOAD_SECONDS} s; send it again") from None
     return _parse(content, form)

@@ -1,48 +1,42 @@
-"""Turns an OpenAI completion request into tasks, and their results into choices."""
+"""OpenAI's text completions: echoed prompts with their scores, and what follows them."""
 
-from asyncio import Future
-from collections.abc import Iterator
-from typing import Any, Literal, Self
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
+from fastapi import Response
 from pydantic import Field, model_validator
 
+from logitpack.api.generation import Completion
 from logitpack.arrays import Ids
-from logitpack.results import Generation, Score, TokenScores
-from logitpack.serving.bodies import Body, SamplingBody
-from logitpack.serving.limits import MAX_LOGPROBS, MAX_REPLY_LOGPROBS, Refusal
-from logitpack.serving.service import Order, Service
-from logitpack.serving.tasks import Generating, Scoring
+from logitpack.engine.request import RequestOutput, TokenOutputs
+from logitpack.results import Generation, GenerationChunk
+from logitpack.serving.bodies import OpenAIBody, Prompts
+from logitpack.serving.generating import Sampling
+from logitpack.serving.limits import MAX_LOGPROBS, Refusal, check_reply_size, sized_work
+from logitpack.serving.order import Order
+from logitpack.serving.replies import Envelope, EventStream, alternatives, json_logprobs, usage
+from logitpack.serving.service import Service
 
-# To score it is to learn what the model expects next, from the packs that score the prompt.
+# Scoring any token after a prompt also gives the model's first choices there, with no decode step.
 _ANY_TOKEN = np.zeros(1, np.int32)
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-
-
-class CompletionBody(SamplingBody):
+class CompletionBody(OpenAIBody):
+    prompt: Prompts
+    max_tokens: int = Field(16, ge=0)
+    max_new_tokens: int | None = Field(None, ge=0)  # lm-eval passes it on from some tasks
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    max_new_tokens: int | None = Field(None, ge=0)  # lm-eval passes it on from some tasks
-    model: str = ""
-    user: str = ""
     # Clients send these unasked, so they are taken where they change nothing.
     best_of: int = 1
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    logit_bias: dict[str, float] = Field(default_factory=dict)
     suffix: str = ""
-    num_beams: Literal[1] = 1
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
-        for name in ("frequency_penalty", "presence_penalty", "logit_bias", "suffix"):
-            if getattr(self, name):
-                raise Refusal(400, f"{name}: this server lacks that option; leave it out", name)
+        if self.suffix:
+            raise Refusal(400, "suffix: this server lacks that option; leave it out", "suffix")
         if self.best_of not in (1, self.n):
             raise Refusal(400, "best_of: ask for n samples and choose among them", "best_of")
         if self.max_new_tokens is not None:
@@ -53,136 +47,178 @@ class CompletionBody(SamplingBody):
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
 
-    @property
-    def needs_only_scoring(self) -> bool:
-        """True of lm-eval's requests: one greedy token can be read from the prompt's scores."""
-        is_greedy = self.temperature == 0 and self.repetition_penalty == 1
-        return self.scores_prompt and self.max_tokens == 1 and is_greedy
 
+class TextCompletion:
+    """One request. Its prompts are scored first, so generation finds them in the prefix cache."""
 
-def check(service: Service, body: CompletionBody, prompts: list[Ids]) -> None:
-    model = service.model
-    if body.scores_prompt:
-        service.require_decoder_only("echo with logprobs")
-    for index, prompt in enumerate(prompts):
-        if model.is_encoder_decoder:
-            fits = max(len(prompt), body.max_tokens) <= model.max_length
-        else:  # the last token is never fed, and a lone new token never gets in the way of scoring
-            fits = len(prompt) + body.max_tokens * (body.max_tokens > 1) <= model.max_length + 1
-        if not fits:
-            raise Refusal(
-                400,
-                f"prompt {index} has {len(prompt)} tokens and max_tokens is {body.max_tokens}, too "
-                f"many for the model's max_length of {model.max_length}; ask for fewer (in "
-                "lm-eval, set max_length), or raise --max-length",
-                "prompt",
-            )
-    tokens = sum(len(prompt) * body.echo + body.max_tokens for prompt in prompts) * body.n
-    if body.logprobs is not None and tokens * (body.logprobs + 1) > MAX_REPLY_LOGPROBS:
-        raise Refusal(
-            413,
-            f"the reply could hold over {MAX_REPLY_LOGPROBS} log-probabilities; "
-            "send fewer prompts at once, or lower logprobs",
-            "logprobs",
-        )
+    def __init__(
+        self, service: Service, order: Order, body: CompletionBody, prompts: list[Ids]
+    ) -> None:
+        self._service, self._order, self._body, self._ids = service, order, body, prompts
+        self._check()
+        self._sampling = Sampling(service, body, body.logprobs or 0)
+        self._envelope = Envelope("cmpl-", "text_completion", service.info["name"])
+        self._scores: list[TokenOutputs] = []  # of each prompt, from its second token on
+        self._prompt_tokens = sum(map(len, prompts))
 
+    async def reply(self) -> Response:
+        body = self._body
+        if body.stream:
+            return EventStream(self._events())
+        await self._score()
+        samples = {index: each async for index, each in self._tokens()}
+        results = {index: each.result() for index, each in samples.items()}
+        made = sum(len(each.token_ids) for each in results.values())
 
-class Completion:
-    """The choices for one prompt. Making it submits their tasks."""
+        def choices() -> Iterator[dict[str, Any]]:
+            for index, choice in self._echoes():
+                if index in samples:
+                    self._extend(choice, len(choice["text"]), samples[index], results[index])
+                yield choice
 
-    def __init__(self, service: Service, order: Order, body: CompletionBody, index: int) -> None:
-        self._service, self._body, self._index = service, body, index
-        self._prompt = prompt = order.prompts[index]
-        self._top = top = min(body.logprobs or 0, service.model.vocab_size)
-        self._echoed: Future[Score] | None = None
-        self._next: Future[Score] | None = None  # its last entry follows the prompt
-        self._samples: list[Future[Generation]] = []
+        size = (self._prompt_tokens * body.echo * body.n + made) * ((body.logprobs or 0) + 1)
+        return await self._envelope.whole(size, choices(), usage=usage(self._prompt_tokens, made))
 
-        has_room = len(prompt) <= service.model.max_length
+    async def _events(self) -> AsyncIterator[bytes]:
+        """For each choice, an event with the echo, and then one for each token."""
+        body, made = self._body, 0
+        await self._score()
+        echoes, starts = self._echoes(), list[int]()
+        for ids in self._ids:
+            for _ in range(body.n):
+                _, choice = await sized_work(len(ids) * body.echo, echoes.__next__)
+                starts.append(len(choice["text"]))
+                if body.echo or not body.max_tokens:
+                    yield self._envelope.around([choice])
+        lengths = [0] * len(starts)  # of the new text that has been sent
+        async for index, completion in self._tokens():
+            choice, chunk = self._empty(index), completion.last_chunk()
+            self._extend(choice, starts[index], completion, chunk, lengths[index])
+            lengths[index] += len(choice["text"])
+            made += 1
+            yield self._envelope.around([choice])
+        if body.stream_options.include_usage:
+            yield self._envelope.around([], usage=usage(self._prompt_tokens, made))
+
+    def _check(self) -> None:
+        body, model = self._body, self._service.model
         if body.scores_prompt:
-            rest = np.append(prompt[1:], _ANY_TOKEN) if has_room else prompt[1:]
-            self._echoed = order.submit(index, Scoring(prompt[:1], rest, max(top, 1)))
-        if body.needs_only_scoring:
-            slid = Scoring(prompt[1:], _ANY_TOKEN, max(top, 1))
-            self._next = self._echoed if has_room else order.submit(index, slid)
-        elif body.max_tokens:
-            tasks = (Generating(prompt, body.options(sample), top) for sample in range(body.n))
-            self._samples = [order.submit(index, task) for task in tasks]
+            self._service.require_decoder_only("echo with logprobs")
+        for index, ids in enumerate(self._ids):
+            if model.is_encoder_decoder:
+                fits = max(len(ids), body.max_tokens) <= model.max_length
+            else:  # The last token is never fed, and a lone new token does not hinder scoring.
+                fits = len(ids) + body.max_tokens * (body.max_tokens > 1) <= model.max_length + 1
+            if not fits:
+                raise Refusal(
+                    400,
+                    f"prompt {index} has {len(ids)} tokens and max_tokens is {body.max_tokens}, "
+                    f"too many for the model's max_length of {model.max_length}; ask for fewer (in "
+                    "lm-eval, set max_length), or raise --max-length",
+                    "prompt",
+                )
+        if body.logprobs is not None:
+            tokens = sum(len(ids) * body.echo + body.max_tokens for ids in self._ids)
+            check_reply_size(tokens * body.n, body.logprobs)
 
-    @property
-    def generated(self) -> int:
-        if self._next:
-            return self._body.n
-        return sum(len(sample.result().token_ids) for sample in self._samples)
+    async def _score(self) -> None:
+        """A prompt that leaves room gets one more position, which shows what would follow it."""
+        if self._body.scores_prompt:
+            frontend, spec = self._service.frontend, self._sampling.options.spec
+            most = frontend.max_length
+            self._scores = await self._order.results(
+                [
+                    frontend.request(ids[:1], spec, np.append(ids[1:], _ANY_TOKEN)[:most])
+                    for ids in self._ids
+                ]
+            )
 
-    def choices(self) -> Iterator[dict[str, Any]]:
-        body, given = self._body, self._body.prompt[self._index]
-        echo = ""
-        if body.echo:
-            echo = given if isinstance(given, str) else self._service.text.decode(given)
-        for sample in range(body.n):
-            new = self._samples[sample].result() if self._samples else self._greedy_token()
-            yield {
-                "index": self._index * body.n + sample,
-                "text": echo + ((new and new.text) or ""),
-                "logprobs": None if body.logprobs is None else self._logprobs(echo, new),
-                "finish_reason": new.finish_reason if new else "length",
-                "truncated": bool(new and new.truncated),
-            }
+    async def _tokens(self) -> AsyncIterator[tuple[int, Completion]]:
+        body, sampling = self._body, self._sampling
+        if not body.max_tokens:
+            return
+        prompts = [sampling.prompt(ids, body.max_tokens) for ids in self._ids]
+        if not (self._scores and body.max_tokens == 1 and prompts[0].sampling.takes_argmax(0)):
+            async for each in sampling.tokens(self._order, prompts):
+                yield each
+            return
+        # This is lm-eval's request. Its one greedy token can be read from the prompt's scores.
+        frontend, spec = self._service.frontend, sampling.options.spec
+        full = [index for index, ids in enumerate(self._ids) if len(ids) > frontend.max_length]
+        shifted = [frontend.request(self._ids[index][1:], spec, _ANY_TOKEN) for index in full]
+        cut = dict(zip(full, await self._order.results(shifted, full.__getitem__), strict=True))
+        for index, prompt in enumerate(prompts):
+            last = cut.get(index, self._scores[index]).at(slice(-1, None))
+            best = last._replace(token_ids=last.top_ids[:, 0], logprobs=last.top_logprobs[:, 0])
+            completion = sampling.completion(replace(prompt, truncated=index in cut))
+            completion.add(RequestOutput((0, index), best))
+            for sample in range(body.n):
+                yield index * body.n + sample, completion
 
-    def _greedy_token(self) -> Generation | None:
-        if self._next is None:
-            return None
-        score = self._next.result()
-        assert score.top_ids is not None
-        assert score.top_logprobs is not None
-        token, text, stopped = int(score.top_ids[-1, 0]), "", True
-        if token not in self._service.info["eos_token_ids"]:
-            stop = self._body.stop_strings
-            text, stopped = self._service.text.continuation(self._prompt, token, stop)
-        return Generation(
-            context_ids=self._prompt,
-            token_ids=score.top_ids[-1, :1],
-            token_logprobs=score.top_logprobs[-1, :1],
-            top_ids=score.top_ids[-1:],
-            top_logprobs=score.top_logprobs[-1:],
-            text=text,
-            finish_reason="stop" if stopped else "length",
-            truncated=self._next is not self._echoed,
-        )
-
-    def _logprobs(self, echo: str, new: Generation | None) -> dict[str, Any]:
-        text = self._service.text
-        entries: list[tuple[str, float | None, dict[str, float] | None]] = []
-        offsets: list[int] = []
-        if self._echoed:
-            ids = self._prompt.tolist()
-            entries.append((text.name(ids[0]), None, None))  # nothing predicts the first token
-            entries += self._entries(self._echoed.result(), len(ids) - 1)
-            offsets += text.prompt_offsets(self._body.prompt[self._index], ids)
-        if new:
-            entries += self._entries(new, len(new.token_ids))
-            starts = text.answer_offsets(self._prompt, new.token_ids.tolist(), new.text or "")
-            offsets += (len(echo) + at for at in starts)
+    def _empty(self, index: int) -> dict[str, Any]:
+        body, fields = self._body, ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {
-            "tokens": [entry[0] for entry in entries],
-            "token_logprobs": [entry[1] for entry in entries],
-            "top_logprobs": [entry[2] for entry in entries],
-            "text_offset": offsets,
+            "index": index,
+            "text": "",
+            "logprobs": None if body.logprobs is None else {name: [] for name in fields},
+            "finish_reason": None if body.max_tokens else "length",
+            "truncated": False,
         }
 
-    def _entries(
-        self, scores: TokenScores, count: int
-    ) -> Iterator[tuple[str, float, dict[str, float]]]:
-        name = self._service.text.name
-        top_ids, top_logprobs = (
-            (np.empty((count, 0)) if each is None else each[:, : self._top]).tolist()
-            for each in (scores.top_ids, scores.top_logprobs)
-        )
-        tokens, logprobs = scores.token_ids[:count].tolist(), scores.token_logprobs.tolist()
-        for token, logprob, ids, values in zip(
-            tokens, logprobs, top_ids, top_logprobs, strict=False
-        ):
-            top = {name(int(each)): value for each, value in zip(ids, values, strict=True)}
-            top.setdefault(name(token), logprob)
-            yield name(token), logprob, top
+    def _echoes(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each choice as it is before its first new token."""
+        body, text = self._body, self._service.text
+        for number, (given, ids) in enumerate(zip(body.prompt, self._ids, strict=True)):
+            echo, columns = "", None
+            if self._scores:
+                echo, offsets = text.echo_with_offsets(given, ids)
+                values = self._scores[number].at(slice(len(ids) - 1))
+                names, logprobs, top = self._columns(values, values.logprobs)
+                # Nothing predicts the first token.
+                columns = [text.name(ids.item(0)), *names], [None, *logprobs], [None, *top], offsets
+            elif body.echo:
+                echo = text.echo(given)
+            for index in range(number * body.n, (number + 1) * body.n):
+                choice = self._empty(index) | {"text": echo}
+                if columns:
+                    _append(choice, columns)
+                yield index, choice
+
+    def _extend(
+        self,
+        choice: dict[str, Any],
+        start: int,
+        completion: Completion,
+        new: Generation | GenerationChunk,
+        sent: int = 0,
+    ) -> None:
+        """Add the latest tokens. They follow an echo of `start` characters, and `sent` new ones."""
+        text = new.text or ""
+        choice["text"] += text
+        choice["finish_reason"] = new.finish_reason
+        choice["truncated"] = bool(new.finish_reason) and completion.truncated
+        if choice["logprobs"] is not None:
+            end, count = sent + len(text), len(new.token_ids)
+            # The detokenizer is never given an EOS, which is at the end of the text.
+            known = completion.detokenizer.offsets if completion.detokenizer else []
+            offsets = known[completion.length - count :]
+            offsets += [end] * (count - len(offsets))
+            if new.finish_reason:
+                offsets = [min(at, end) for at in offsets]
+            columns = self._columns(new, new.token_logprobs)
+            _append(choice, (*columns, [start + at for at in offsets]))
+
+    def _columns(self, scores: Any, logprobs: Any) -> tuple[list[Any], ...]:
+        """The name of each token, its log-probability, and the likeliest tokens in its place."""
+        name, values = self._service.text.name, json_logprobs(logprobs)
+        names = list(map(name, scores.token_ids.tolist()))
+        rows = alternatives(scores) if self._body.logprobs else [()] * len(names)
+        top = [{name(token): value for token, value in row} for row in rows]
+        for own, value, row in zip(names, values, top, strict=True):
+            row.setdefault(own, value)
+        return names, values, top
+
+
+def _append(choice: dict[str, Any], columns: tuple[list[Any], ...]) -> None:
+    for column, more in zip(choice["logprobs"].values(), columns, strict=True):
+        column += more

@@ -14,6 +14,7 @@ _STATS = {
     "forwards": "Packs and decoding steps.",
     "tokens_requested": "Tokens that one forward per prompt would have been fed.",
     "tokens_computed": "Tokens fed, with shared beginnings counted once.",
+    "tokens_cached": "Tokens taken from the prefix cache.",
     "tokens_padded": "Slots of packs that held padding.",
     "compilations": "Graphs compiled.",
 }
@@ -44,9 +45,12 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         service, stats = self._service, self._service.model.stats
         yield GaugeMetricFamily("logitpack_queued_prompts", "Unanswered prompts.", service.queued)
+        stepper = service.stepper
         yield GaugeMetricFamily(
-            "logitpack_waiting_tasks", "Pieces of work not yet in a call.", service.batcher.waiting
+            "logitpack_waiting_tasks", "Unfinished sequences in the engine.", stepper.unfinished
         )
-        yield CounterMetricFamily("logitpack_calls", "Calls on the model.", service.batcher.calls)
+        yield CounterMetricFamily(
+            "logitpack_calls", "Submissions to the engine.", stepper.calls_made
+        )
         for name, meaning in _STATS.items():
             yield CounterMetricFamily(f"logitpack_{name}", meaning, getattr(stats, name))

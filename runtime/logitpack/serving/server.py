@@ -1,10 +1,14 @@
 """The life of the process: claim the port, load, warm up, listen, drain."""
 
+import asyncio
 import ipaddress
 import logging
 import signal
 import socket
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import uvicorn
 
@@ -12,9 +16,36 @@ from logitpack.errors import Error
 from logitpack.model import Model
 from logitpack.serving.app import create_app
 from logitpack.serving.limits import Limits
+from logitpack.serving.stepper import Stepper
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that none writes to a closing socket
+# A client that reads none of its reply for this long is dropped. The second applies after SIGTERM.
+_UNREAD_SECONDS, _UNREAD_SECONDS_AT_EXIT = 60.0, 5.0
 _log = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    """uvicorn alone would wait for ever on a client that does not read its reply."""
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        watch = asyncio.create_task(self._drop_stalled_clients())
+        try:
+            await super().serve(sockets)
+        finally:
+            watch.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        since: dict[tuple[Any, int], float] = {}  # by transport, and its count of unsent bytes
+        while True:
+            await asyncio.sleep(_UNREAD_SECONDS_AT_EXIT / 5)
+            now = time.monotonic()
+            transports = [connection.transport for connection in self.server_state.connections]
+            states = [(each, each.get_write_buffer_size()) for each in transports]
+            since = {state: since.get(state, now) for state in states if state[1]}
+            patience = _UNREAD_SECONDS_AT_EXIT if self.should_exit else _UNREAD_SECONDS
+            for (transport, _), start in since.items():
+                if now - start >= patience:
+                    transport.abort()
 
 
 def serve(
@@ -23,22 +54,40 @@ def serve(
     """Return after SIGTERM, once every request in flight has its answer."""
     with _bind(host, port) as listener, load() as model:  # a busy port shows before a long compile
         _warm_up(model)
+        stepper = Stepper(model._frontend.client)
         config = uvicorn.Config(
-            create_app(model, limits, api_key),
+            create_app(model, limits, api_key, stepper),
             log_level="warning",
             access_log=False,
-            lifespan="on",
+            lifespan="off",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
-        server = uvicorn.Server(config)
-        # uvicorn raises the signal again after draining, which by default would skip `close`.
-        signal.signal(signal.SIGTERM, server.handle_exit)
+        server, signals = Server(config), list[int]()
+
+        def on_signal(number: int, frame: Any) -> None:
+            signals.append(number)
+            server.handle_exit(number, frame)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, on_signal)
         listener.listen(config.backlog)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             _log.warning("anyone who can reach this port can use the model; see --api-key")
         _log.info("listening at http://%s:%d", f"[{address}]" if ":" in address else address, port)
-        server.run([listener])
+        # The thread that loaded the model also steps it. Another would start a second team of
+        # OpenMP threads, and with more of them than cores, they sleep between kernels.
+        with ThreadPoolExecutor(1, "logitpack-http") as thread:
+            serving = thread.submit(server.run, [listener])
+            serving.add_done_callback(lambda _: stepper.stop())
+            try:
+                stepper.run()
+            except BaseException:
+                server.should_exit = server.force_exit = True
+                raise
+            serving.result()
+        if signal.SIGINT in signals:
+            raise KeyboardInterrupt
 
 
 def _warm_up(model: Model) -> None:
@@ -46,6 +95,8 @@ def _warm_up(model: Model) -> None:
     model.warm_up(generate=True)
     model.score([([0], [0])], top_logprobs=1)
     model.generate([[0]], max_new_tokens=1)
+    if tokenizer := model._frontend.inputs.tokenizer:
+        tokenizer.token_name(0)
 
 
 def _bind(host: str, port: int) -> socket.socket:

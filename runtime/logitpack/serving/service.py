@@ -1,37 +1,32 @@
-"""What every route needs: the model, a place in the queue, and word of a client's leaving."""
+"""What every route needs: the model, its text, and a place in the queue."""
 
-import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
-from starlette.requests import ClientDisconnect
 
 from logitpack.arrays import Ids
-from logitpack.errors import Error
 from logitpack.model import Model
 from logitpack.serving import bodies
-from logitpack.serving.batcher import Batcher
-from logitpack.serving.limits import Limits, Refusal
-from logitpack.serving.tasks import Result, Task
-from logitpack.serving.text import Prompt, Text
+from logitpack.serving.limits import Limits, Refusal, sized_work
+from logitpack.serving.order import Order
+from logitpack.serving.stepper import Stepper
+from logitpack.serving.text import Text, size_of
 
 
 class Service:
-    def __init__(self, model: Model, limits: Limits) -> None:
-        self.model, self.limits, self.info = model, limits, model.info
-        self.text, self.batcher = Text(model), Batcher(model)
+    def __init__(self, model: Model, limits: Limits, stepper: Stepper) -> None:
+        self.model, self.limits, self.stepper = model, limits, stepper
+        self.frontend, self.info, self.text = model._frontend, model.info, Text(model)
         self.queued = 0  # prompts of unanswered requests
 
     async def read(self, request: Request, form: type[bodies.B]) -> bodies.B:
         return await bodies.read(request, form, self.limits.body_mib)
 
-    @asynccontextmanager
     async def admit(
-        self, request: Request, prompts: Sequence[Prompt], samples: int = 1
-    ) -> AsyncIterator["Order"]:
-        """Hold places in the queue. Leaving, for any reason, withdraws what has not finished."""
+        self, request: Request, prompts: Sequence[Any], samples: int = 1, truncate: bool = False
+    ) -> tuple[Order, list[Ids]]:
+        """Hold places in the queue until the request ends, and tokenise its prompts."""
         count, most = len(prompts) * samples, min(self.limits.prompts, self.limits.queue)
         if count > most:
             raise Refusal(
@@ -47,14 +42,9 @@ class Service:
                 "try again later, or raise --max-queue",
             )
         self.queued += count
-        try:
-            order = Order(request, self.batcher, await asyncio.to_thread(self.text.encode, prompts))
-            try:
-                yield order
-            finally:
-                order.withdraw()
-        finally:
-            self.queued -= count
+        request.state.cleanup.callback(self._release, count)
+        order, size = Order(request, self.stepper), sum(map(size_of, prompts))
+        return order, await sized_work(size, lambda: self.text.encode(prompts, truncate))
 
     def require_decoder_only(self, feature: str) -> None:
         if self.model.is_encoder_decoder:
@@ -62,40 +52,8 @@ class Service:
                 400, f"{feature} needs a model without an encoder; this one generates only"
             )
 
-
-class Order:
-    """The tasks of one request."""
-
-    def __init__(self, request: Request, batcher: Batcher, prompts: list[Ids]) -> None:
-        self.prompts = prompts
-        self._request, self._batcher = request, batcher
-        self._owners: dict[asyncio.Future[Any], int] = {}  # the prompt that each is for
-
-    def submit(self, prompt: int, task: Task[Result]) -> asyncio.Future[Result]:
-        future = self._batcher.submit(task)
-        self._owners[future] = prompt
-        return future
-
-    async def finish(self) -> None:
-        """Wait for all results, the first failure, or the client's leaving."""
-        results: asyncio.Future[Any] = asyncio.gather(*self._owners)
-        departure = asyncio.ensure_future(self._request.receive())  # all that can follow a body
-        try:
-            await asyncio.wait([results, departure], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            departure.cancel()
-            results.add_done_callback(lambda done: done.cancelled() or done.exception())
-        if not results.done():
-            raise ClientDisconnect
-        if error := results.exception():
-            if not isinstance(error, Error):
-                raise error
-            failed = next(each for each in self._owners if each.done() and each.exception())
-            raise type(error)(error.reason, self._owners[failed])
-
-    def withdraw(self) -> None:
-        for future in self._owners:
-            future.cancel()
+    def _release(self, count: int) -> None:
+        self.queued -= count
 
 
 async def _service(request: Request) -> Service:

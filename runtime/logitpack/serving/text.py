@@ -1,31 +1,37 @@
 """Prompts to ids, and tokens to the strings that replies hold."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.model import Model
-from logitpack.text.detokenizer import Detokenizer, detokenize
-from logitpack.text.inputs import Inputs
+from logitpack.serving.limits import Refusal
+from logitpack.text.chat import is_chat
+from logitpack.text.detokenizer import detokenize
 from logitpack.text.offsets import token_spans
 from logitpack.text.tokenizer import Tokenizer
 
-Prompt = str | list[int]
+
+def size_of(prompt: Any) -> int:
+    """In characters or ids."""
+    if is_chat(prompt):
+        return sum(32 + len(message.get("content") or "") for message in prompt)
+    return len(prompt)
 
 
 class Text:
     """It follows the model's own rules. Without a tokenizer, all text is empty."""
 
     def __init__(self, model: Model) -> None:
-        hf, self._tokenizer = model.tokenizer, None
-        starts = [model.config.get("bos_token_id"), *model.info["eos_token_ids"]]
-        if hf is not None:
-            self._tokenizer = Tokenizer(hf, model.info["add_bos"], model.is_encoder_decoder)
-            starts = [*self._tokenizer.opening, hf.bos_token_id, hf.eos_token_id]
-        start = next((each for each in starts if each is not None), None)
-        self._inputs = Inputs(model.vocab_size, self._tokenizer, start, model.max_length)
+        self._inputs, self._max_length = model._frontend.inputs, model.max_length
+        self._tokenizer = self._inputs.tokenizer
+        # Scoring keeps max_length + 1 tokens, so only one more shows that a prompt was cut.
+        self._truncating = replace(self._inputs, max_length=model.max_length + 1)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -33,38 +39,48 @@ class Text:
             raise InputError("this model has no tokenizer; send ids, or serve it with --tokenizer")
         return self._tokenizer
 
-    def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
+    def encode(self, prompts: Sequence[Any], truncate: bool = False) -> list[Ids]:
+        """A prompt far over the limit is refused, or with `truncate` cut, without being read."""
+        if truncate:
+            return self._truncating.contexts(list(prompts))
+        for index, prompt in enumerate(prompts):
+            if not isinstance(prompt, str) and len(prompt) > self._max_length + 1:
+                unit = "messages" if is_chat(prompt) else "tokens"
+                raise Refusal(
+                    400,
+                    f"prompt {index} has {len(prompt)} {unit}, too many for the model's "
+                    f"max_length of {self._max_length}; send fewer (in "
+                    "lm-eval, set max_length), or raise --max-length",
+                    "prompt",
+                )
         return self._inputs.contexts(list(prompts), truncate=False)
 
     def check(self, ids: list[int]) -> None:
         self._inputs.ids(ids, "tokens")
 
-    def decode(self, ids: list[int]) -> str:
-        return detokenize(self._tokenizer, ids)[0] if self._tokenizer else ""
+    def echo(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return detokenize(self._tokenizer, prompt)[0] if self._tokenizer else ""
 
-    def continuation(self, prompt: Ids, token: int, stop: list[str]) -> tuple[str, bool]:
-        """What one token adds to a prompt, up to any stop string, and whether it met one."""
-        if self._tokenizer is None and not stop:
-            return "", False
-        detokenizer = Detokenizer(self.tokenizer, prompt, stop)
-        return detokenizer.add(token) + detokenizer.flush(), detokenizer.stopped
+    def echo_with_offsets(self, prompt: str | list[int], ids: Ids) -> tuple[str, list[int]]:
+        """The prompt as text, and the character at which each of its `ids` starts."""
+        if self._tokenizer is None or not prompt:
+            return "", [0] * len(ids)
+        if not isinstance(prompt, str):
+            return detokenize(self._tokenizer, prompt)
+        starts, ends = token_spans(self._tokenizer, prompt).T
+        # Some tokenizers leave a token's leading space out of its offsets.
+        starts = np.minimum(starts, np.append(0, ends)[:-1])
+        return prompt, [0] * (len(ids) - len(starts)) + list(starts.tolist())
 
     def name(self, token: int) -> str:
         return self._tokenizer.token_name(token) if self._tokenizer else f"token_id:{token}"
 
-    def prompt_offsets(self, prompt: Prompt, ids: list[int]) -> list[int]:
-        """The character of the echoed prompt at which each of its `ids` starts."""
-        if self._tokenizer is None or not prompt:
-            return [0] * len(ids)
-        if not isinstance(prompt, str):
-            return detokenize(self._tokenizer, ids)[1]
-        starts, ends = token_spans(self._tokenizer, prompt).T
-        # Some tokenizers leave a token's leading space out of its offsets.
-        starts = np.minimum(starts, np.append(0, ends)[:-1])
-        return [0] * (len(ids) - len(starts)) + list(starts.tolist())
-
-    def answer_offsets(self, prompt: Ids, ids: list[int], text: str) -> list[int]:
-        """The character of `text`, which `ids` added to a prompt, at which each of them starts."""
-        if self._tokenizer is None:
-            return [0] * len(ids)
-        return [min(at, len(text)) for at in detokenize(self._tokenizer, ids, prompt)[1]]
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """Their ids, by their text."""
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            return {}
+        return {tokenizer.decode([token]): token for token in tokenizer.special_ids}

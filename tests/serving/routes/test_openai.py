@@ -1,14 +1,21 @@
-"""The real clients of /v1/completions, against the real command."""
+"""The real clients of /v1/completions and /v1/embeddings, against the real command."""
 
+import random
+
+import lm_eval
 import openai
 import pytest
+from datasets import Dataset
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
-from openai.types import Completion, Model
+from lm_eval.tasks import TaskManager
+from openai.types import Completion, CreateEmbeddingResponse, Model
 
-from tests.serving.support import serve_command
+import logitpack
+from tests.serving.support import SCORING, serve_command, serve_thread
 from tests.support.configs import LIMIT
+from tests.support.models import reference_outputs, tiny_checkpoint
 
 # The openai package marks the whole completions protocol as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -29,12 +36,6 @@ def harness(server, name, **options):
     return LocalCompletionsAPI(
         base_url=f"{server.url}/v1/completions", model=str(name), max_retries=1, **options
     )
-
-
-@pytest.fixture
-def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as opened:
-        yield opened
 
 
 @pytest.mark.parametrize(
@@ -102,14 +103,76 @@ def test_openai_parses_completions(client, model, folder):
     assert reply.choices[0].logprobs.token_logprobs == pytest.approx(expected, abs=1e-4)
 
 
-def test_openai_parses_streams(client):
-    asked = {"model": "any", "prompt": ["the cat", "a\n\ndog"], "seed": 1, "echo": True}
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"echo": True, "n": 2}, {"stop": "e"}, {"echo": True, "max_tokens": 0}, SCORING],
+    ids=str,
+)
+def test_a_stream_has_an_event_for_each_token_and_adds_up_to_the_reply(client, options):
+    asked = {"model": "any", "prompt": ["the cat", "a\n\ndog"], "seed": 1, "logprobs": 2} | options
     whole = client.completions.create(**asked)
     *chunks, last = client.completions.create(
-        **asked, stream=True, stream_options={"include_usage": True}
+        **asked, stream=True, stream_options={"include_usage": True, "include_obfuscation": False}
     )
-    assert [chunk.choices[0] for chunk in chunks] == whole.choices
     assert (last.choices, last.usage) == ([], whole.usage)
+    echoes = len(whole.choices) * asked.get("echo", False)
+    assert len(chunks) == echoes + whole.usage.completion_tokens
+    for choice in whole.choices:
+        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(each.text for each in own) == choice.text
+        assert [each.finish_reason for each in own] == [None] * len(own[1:]) + [
+            choice.finish_reason
+        ]
+        for field in ("tokens", "token_logprobs", "text_offset"):
+            joined = [value for each in own for value in getattr(each.logprobs, field)]
+            assert joined == pytest.approx(getattr(choice.logprobs, field), abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
+def test_embeddings_are_the_last_hidden_state_at_unit_length(client, model, folder, options):
+    texts = ["the cat sat", "hello"]
+    ids = model.tokenizer(texts).input_ids
+    states = [reference_outputs(folder, each).hidden_states[-1][0, -1] for each in ids]
+    for given in (texts, ids, texts[0]):
+        reply = client.embeddings.create(model="any", input=given, **options)
+        CreateEmbeddingResponse.model_validate(reply.to_dict(), strict=True)
+        assert len(reply.data) == (1 if given == texts[0] else 2)
+        assert reply.usage.prompt_tokens == sum(map(len, ids[: len(reply.data)]))
+        for each in reply.data:
+            state = states[each.index]
+            assert each.embedding == pytest.approx((state / state.norm()).tolist(), abs=1e-5)
+    for bad in ({"input": "a", "dimensions": 3}, {"input": [5] * (LIMIT + 1)}):
+        with pytest.raises(openai.BadRequestError):
+            client.embeddings.create(model="any", **bad)
+
+
+def test_lm_eval_computes_a_few_shot_prefix_once_at_batch_size_1(monkeypatch):
+    def noting(self, messages, real=LocalCompletionsAPI.model_call, **options):
+        prompts.extend(messages)
+        return real(self, messages, **options)
+
+    def questions(**_):
+        words = random.Random(0).choices(["cats", "sat", "dog", "ran", "mats", "barks"], k=100)
+        rows = [{"text": " ".join(words[at : at + 10]), "gold": at % 4} for at in range(0, 100, 10)]
+        return {"dev": Dataset.from_list(rows[:5]), "test": Dataset.from_list(rows[5:])}
+
+    # As in MMLU, every question follows the same five examples, and its choices are letters.
+    task = {"task": "letters", "custom_dataset": questions, "output_type": "multiple_choice"}
+    task |= {"doc_to_text": "text", "doc_to_target": "gold", "doc_to_choice": list("ABCD")}
+    task |= {"test_split": "test", "fewshot_split": "dev", "fewshot_config": {"sampler": "first_n"}}
+    prompts = []
+    monkeypatch.setattr(LocalCompletionsAPI, "model_call", noting)
+    manager = TaskManager(include_defaults=False)
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
+    folder = tiny_checkpoint("llama", max_position_embeddings=512)
+    with logitpack.load(folder) as model, serve_thread(model) as server:
+        lm = harness(server, folder, max_length=514)
+        lm_eval.simple_evaluate(
+            lm, tasks=[task], num_fewshot=5, task_manager=manager, bootstrap_iters=0
+        )
+    distinct = len({tuple(ids[: end + 1]) for ids in prompts for end in range(len(ids))})
+    assert sum(map(len, prompts)) > 5 * distinct
+    assert model.stats.tokens_computed <= 1.2 * distinct
 
 
 def test_openai_parses_models_and_errors(client, folder):

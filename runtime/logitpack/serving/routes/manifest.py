@@ -1,28 +1,27 @@
 """The protocol of Manifest's model server. As there, a prompt that is too long loses its start."""
 
-import asyncio
 import logging
-import time
-import uuid
-from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
-from pydantic_core import to_json
 
+from logitpack.api.frontend import LogprobOptions
 from logitpack.arrays import Ids
-from logitpack.results import Generation, Score
+from logitpack.results import Generation
+from logitpack.serving import embedding
 from logitpack.serving.bodies import Body, Prompts, SamplingBody
+from logitpack.serving.generating import Sampling
 from logitpack.serving.limits import Refusal
-from logitpack.serving.service import Service, Serving
-from logitpack.serving.tasks import Embedding, Generating, Scoring
+from logitpack.serving.replies import Envelope, json_logprobs
+from logitpack.serving.service import Serving
 
 router = APIRouter()
 _log = logging.getLogger(__name__)
 
 
 class GenerateBody(SamplingBody):
+    prompt: Prompts
     max_tokens: int = Field(10, ge=1)
     top_k: int = Field(50, ge=-1)
     do_sample: bool = True
@@ -57,11 +56,12 @@ async def params(service: Serving) -> dict[str, Any]:
 @router.post("/completions")
 async def completions(request: Request, service: Serving) -> Response:
     def choice(new: Generation) -> dict[str, Any]:
+        logprobs = json_logprobs(new.token_logprobs)
         return {
             "text": new.text or "",
-            "logprob": new.logprob,
+            "logprob": sum(logprobs),
             "tokens": list(map(service.text.name, new.token_ids.tolist())),
-            "token_logprobs": new.token_logprobs.tolist(),
+            "token_logprobs": logprobs,
             "truncated": new.truncated,
         }
 
@@ -69,69 +69,58 @@ async def completions(request: Request, service: Serving) -> Response:
     if body.max_tokens >= service.model.max_length:
         limit = service.model.max_length
         raise Refusal(400, f"max_tokens must be below the model's max_length of {limit}")
-    async with service.admit(request, body.prompt, body.n) as order:
-        futures = [
-            order.submit(index, Generating(ids, body.options(sample), top_logprobs=0))
-            for index, ids in enumerate(order.prompts)
-            for sample in range(body.n)
-        ]
-        await order.finish()
-        return await _reply(service, "text_completion", (choice(f.result()) for f in futures))
+    sampling = Sampling(service, body)
+    order, given = await service.admit(request, body.prompt, body.n, truncate=True)
+    prompts = [sampling.prompt(ids, body.max_tokens) for ids in given]
+    _warn_of_truncation(sum(prompt.truncated for prompt in prompts))
+    samples = await sampling.finished(order, prompts)
+    envelope = Envelope("", "text_completion", service.info["name"])
+    size = sum(each.length for each in samples)
+    return await envelope.whole(size, (choice(each.result()) for each in samples))
 
 
 @router.post("/score_sequence")
 async def score_sequence(request: Request, service: Serving) -> Response:
-    def choice(index: int, score: Score | None) -> dict[str, Any]:
-        given = body.prompt[index]
+    def choice(index: int) -> dict[str, Any]:
+        logprobs = json_logprobs(scores[index].logprobs) if index in scores else []
         return {
-            "text": given if isinstance(given, str) else service.text.decode(given),
-            "logprob": score.logprob if score else 0.0,
+            "text": service.text.echo(body.prompt[index]),
+            "logprob": sum(logprobs, 0.0),
             "tokens": kept[index].tolist(),
-            "token_logprobs": [None, *(score.token_logprobs.tolist() if score else [])],
-            "truncated": len(kept[index]) < len(order.prompts[index]),
+            "token_logprobs": [None, *logprobs],  # Nothing predicts the first token.
+            "truncated": len(kept[index]) < len(prompts[index]),
         }
 
-    body = await service.read(request, ScoreBody)
+    body, spec = await service.read(request, ScoreBody), LogprobOptions().spec
     service.require_decoder_only("score_sequence")
-    async with service.admit(request, body.prompt) as order:
-        kept = _ends(order.prompts, service.model.max_length + 1)
-        futures = [  # nothing predicts the first token
-            order.submit(index, Scoring(ids[:1], ids[1:], 0)) if len(ids) > 1 else None
-            for index, ids in enumerate(kept)
-        ]
-        await order.finish()
-        choices = (choice(i, f.result() if f else None) for i, f in enumerate(futures))
-        return await _reply(service, "prompt_logit_score", choices)
+    order, prompts = await service.admit(request, body.prompt, truncate=True)
+    kept = _ends(prompts, service.model.max_length + 1)
+    scored = [index for index, ids in enumerate(kept) if len(ids) > 1]
+    requests = [service.frontend.request(kept[i][:1], spec, kept[i][1:]) for i in scored]
+    scores = dict(zip(scored, await order.results(requests, scored.__getitem__), strict=True))
+    envelope = Envelope("", "prompt_logit_score", service.info["name"])
+    return await envelope.whole(sum(map(len, prompts)), map(choice, range(len(kept))))
 
 
 @router.post("/embed")
 async def embed(request: Request, service: Serving) -> Response:
     body, most = await service.read(request, EmbedBody), service.model.max_length
     service.require_decoder_only("embed")
-    async with service.admit(request, body.prompt) as order:
-        kept = _ends(order.prompts, most)
-        futures = [order.submit(index, Embedding(ids)) for index, ids in enumerate(kept)]
-        await order.finish()
-        choices = (
-            {"array": future.result(), "logprob": None, "truncated": len(ids) > most}
-            for future, ids in zip(futures, order.prompts, strict=True)
-        )
-        return await _reply(service, "embedding_generation", choices)
+    order, prompts = await service.admit(request, body.prompt, truncate=True)
+    vectors = await embedding.embed(order, _ends(prompts, most), normalize=False)
+    choices = (
+        {"array": vector.tolist(), "logprob": None, "truncated": len(ids) > most}
+        for vector, ids in zip(vectors, prompts, strict=True)
+    )
+    envelope = Envelope("", "embedding_generation", service.info["name"])
+    return await envelope.whole(vectors.size, choices)
 
 
 def _ends(prompts: list[Ids], most: int) -> list[Ids]:
-    if cut := sum(len(ids) > most for ids in prompts):
-        _log.warning("%d prompts were over %d tokens, and lost their start", cut, most)
+    _warn_of_truncation(sum(len(ids) > most for ids in prompts))
     return [ids[-most:] for ids in prompts]
 
 
-async def _reply(service: Service, kind: str, choices: Iterable[dict[str, Any]]) -> Response:
-    """`choices` is read off the event loop."""
-    reply = {
-        "id": str(uuid.uuid4()),
-        "object": kind,
-        "created": int(time.time()),
-        "model": service.info["name"],
-        "choices": choices,
-    }
-    return Response(await asyncio.to_thread(to_json, reply), media_type="application/json")
+def _warn_of_truncation(count: int) -> None:
+    if count:
+        _log.warning("%d prompts were too long for --max-length, and lost their start", count)

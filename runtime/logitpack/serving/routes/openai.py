@@ -1,19 +1,29 @@
-"""OpenAI's completions protocol."""
+"""OpenAI's protocol."""
 
-import asyncio
+import base64
 import time
-import uuid
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
-from logitpack.serving.completing import Completion, CompletionBody, check
-from logitpack.serving.limits import Refusal
-from logitpack.serving.service import Service, Serving
+from logitpack.serving.bodies import Body, Prompts
+from logitpack.serving.chatting import ChatBody, ChatCompletion
+from logitpack.serving.completing import CompletionBody, TextCompletion
+from logitpack.serving.embedding import embed
+from logitpack.serving.limits import Refusal, sized_work
+from logitpack.serving.service import Serving
 
 router = APIRouter()
 _STARTED = int(time.time())
+
+
+class EmbeddingBody(Body):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    model: str = ""
+    user: str = ""
 
 
 def error_body(refusal: Refusal) -> dict[str, Any]:
@@ -39,32 +49,45 @@ async def models(service: Serving) -> dict[str, Any]:
 @router.post("/v1/completions")
 async def completions(request: Request, service: Serving) -> Response:
     body = await service.read(request, CompletionBody)
-    async with service.admit(request, body.prompt, body.n) as order:
-        check(service, body, order.prompts)
-        each = [Completion(service, order, body, index) for index in range(len(order.prompts))]
-        await order.finish()
-        return await asyncio.to_thread(_reply, service, body, each, sum(map(len, order.prompts)))
+    order, prompts = await service.admit(request, body.prompt, body.n)
+    return await TextCompletion(service, order, body, prompts).reply()
 
 
-def _reply(service: Service, body: CompletionBody, each: list[Completion], given: int) -> Response:
-    made = sum(completion.generated for completion in each)
-    usage = {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
-    head = {
-        "id": f"cmpl-{uuid.uuid4().hex}",
-        "object": "text_completion",
-        "created": int(time.time()),
+@router.post("/v1/chat/completions")
+async def chat_completions(request: Request, service: Serving) -> Response:
+    body = await service.read(request, ChatBody)
+    order, (ids,) = await service.admit(request, [body.messages], body.n)
+    return await ChatCompletion(service, order, body, ids).reply()
+
+
+@router.post("/v1/embeddings")
+async def embeddings(request: Request, service: Serving) -> Response:
+    def entry(index: int) -> dict[str, Any]:
+        vector = vectors[index].astype("<f4")
+        is_text = body.encoding_format == "base64"
+        embedding = base64.b64encode(vector.tobytes()).decode() if is_text else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": embedding}
+
+    body = await service.read(request, EmbeddingBody)
+    service.require_decoder_only("/v1/embeddings")
+    width, limit = service.frontend.architecture.output_width, service.model.max_length
+    if body.dimensions not in (None, width):
+        raise Refusal(400, f"dimensions: this model gives {width}; leave it out", "dimensions")
+    order, prompts = await service.admit(request, body.input)
+    for index, ids in enumerate(prompts):
+        if len(ids) > limit:
+            raise Refusal(
+                400,
+                f"prompt {index} has {len(ids)} tokens, too many for the model's max_length of "
+                f"{limit}; shorten it, or raise --max-length",
+                "input",
+            )
+    vectors, tokens = await embed(order, prompts, normalize=True), sum(map(len, prompts))
+    reply = {
+        "object": "list",
+        "data": map(entry, range(len(vectors))),
         "model": service.info["name"],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
-
-    def holding(choices: bytes, **fields: Any) -> bytes:
-        return b'%s,"choices":[%s]}' % (to_json(head | fields)[:-1], choices)
-
-    # Encoded one by one: as Python objects, all of them would take ten times the memory.
-    choices = [to_json(choice) for completion in each for choice in completion.choices()]
-    if not body.stream:
-        return Response(holding(b",".join(choices), usage=usage), media_type="application/json")
-    events = list(map(holding, choices))
-    if body.stream_options.include_usage:
-        events.append(holding(b"", usage=usage))
-    stream = b"".join(b"data: %s\n\n" % event for event in [*events, b"[DONE]"])
-    return Response(stream, media_type="text/event-stream")
+    content = await sized_work(vectors.size, lambda: to_json(reply))
+    return Response(content, media_type="application/json")

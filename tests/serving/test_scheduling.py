@@ -1,3 +1,5 @@
+"""Requests of different clients share the engine, and do not disturb each other."""
+
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,7 +7,16 @@ import numpy as np
 import pytest
 
 import logitpack
-from tests.serving.support import SCORING, answer, serve_held, serve_thread, until
+from tests.serving.support import (
+    ENDLESS,
+    SCORING,
+    answer,
+    next_event,
+    serve_held,
+    serve_stepwise,
+    serve_thread,
+    until,
+)
 from tests.support.configs import VOCAB
 from tests.support.models import tiny_model, tiny_tokenizer
 
@@ -57,10 +68,10 @@ def test_requests_that_wait_together_share_a_pack(model):
         before = model.stats
         bodies = [SCORING | {"prompt": [*stem, last]} for last in range(32)]
         connections = [client.send("/v1/completions", body) for body in bodies]
-        client.await_tasks(32)
+        client.await_tasks(1 + 32)
         held.release()
         assert {answer(each)[0] for each in connections} == {200}
-        assert held.calls == [("score", 32)]
+        assert model.stats.forwards - before.forwards == 1 + 1
         assert model.stats.tokens_computed - before.tokens_computed == 1 + 30 + 32
 
 
@@ -73,7 +84,7 @@ def test_a_prompt_that_gives_nan_fails_only_its_own_request():
         serve_held(model) as (client, held),
     ):
         connections = [client.send("/v1/completions", body) for body in bodies]
-        client.await_tasks(6)
+        client.await_tasks(1 + 6)
         held.release()
         first, (status, reply), last = map(answer, connections)
         assert status == 500
@@ -82,54 +93,81 @@ def test_a_prompt_that_gives_nan_fails_only_its_own_request():
         assert_alike(last[1]["choices"], client.choices(**bodies[2]))
 
 
-def test_a_failure_that_names_no_prompt_is_traced_to_its_request(model, monkeypatch):
-    def score(pairs, real=model.score, **options):
-        if any(context[0] == 9 for context, _ in pairs):
-            raise MemoryError
-        return real(pairs, **options)
+def test_a_failed_step_ends_a_stream_with_an_error_and_the_server_goes_on(model, monkeypatch):
+    def fail():
+        raise logitpack.Error("the device was lost")
 
-    monkeypatch.setattr(model, "score", score)
-    with serve_held(model) as (client, held):
-        connections = [client.send("/score_sequence", {"prompt": [i, 4]}) for i in (8, 9, 10)]
-        client.await_tasks(3)
-        held.release()
-        assert [answer(each)[0] for each in connections] == [200, 500, 200]
-
-
-def test_a_client_that_leaves_the_queue_costs_nothing(model):
-    with serve_held(model) as (client, held):
-        connection = client.send("/v1/completions", SCORING | {"prompt": prompts(50)})
-        client.await_tasks(50)
+    with serve_stepwise(model) as (client, steps), monkeypatch.context() as patch:
+        connection = client.send("/v1/completions", ENDLESS | {"prompt": [5], "stream": True})
+        steps.allow(3)
+        patch.setattr(steps, "_step", fail)
+        steps.release()
+        response = connection.getresponse()
+        while "error" not in (event := next_event(response)):
+            assert event["choices"][0]["finish_reason"] is None
+        assert event["error"]["message"] == "the device was lost"
+        assert response.read() == b""
         connection.close()
-        client.await_queue(1)
-        held.release()
-        client.choices(prompt=[5], **SCORING)
-        assert held.calls == [("score", 1)]
-        assert client.metric('requests_total{route="/v1/completions",status="499"}') == 1
+        assert client.ask("/v1/completions", {"prompt": [5], "stream": True})[0] == 500
+        patch.undo()
+        assert client.choices(prompt=[5], **SCORING)
+
+
+@pytest.mark.parametrize("steps_before", [3, 4])
+def test_a_short_score_waits_at_most_two_forwards_behind_a_generation(model, steps_before):
+    with serve_stepwise(model) as (client, steps):
+        long = client.send("/v1/completions", ENDLESS | {"prompt": prompts(4, 9), "max_tokens": 50})
+        steps.allow(steps_before)
+        short = client.send("/v1/completions", SCORING | {"prompt": [7, 8, 9]})
+        client.await_tasks(4 + 1)
+        before = model.stats.forwards
+        steps.allow(3)  # the step that was under way, at most one more, and its own
+        assert answer(short)[0] == 200
+        assert model.stats.forwards - before <= 3
+        assert client.metric("waiting_tasks") == 4
+        steps.release()
+        assert answer(long)[1]["usage"]["completion_tokens"] == 4 * 50
 
 
 @pytest.mark.parametrize(
-    ("method", "options"), [("score", SCORING), ("generate", {"max_tokens": 2, "temperature": 0})]
+    ("path", "prompt"),
+    [
+        ("/v1/completions", {"prompt": "the"}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "the"}]}),
+    ],
 )
-def test_a_client_that_leaves_a_call_ends_it_and_others_go_on(model, monkeypatch, method, options):
-    real = getattr(model, method)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_aborts_even_a_lone_generation(model, path, prompt, stream):
+    with serve_stepwise(model) as (client, steps):
+        connection = client.send(path, ENDLESS | prompt | {"max_tokens": 60, "stream": stream})
+        steps.allow(3)
+        if stream:  # Tokens arrive while the rest are still to be generated.
+            with connection.getresponse() as response:
+                assert [next_event(response)["choices"][0]["index"] for _ in range(2)] == [0, 0]
+        connection.close()
+        client.await_queue(0)
+        before = model.stats.forwards
+        steps.release()
+        until(lambda: not model._frontend.client.engine.has_requests)
+        assert model.stats.forwards - before <= 1
+        assert client.metric(f'requests_total{{route="{path}",status="499"}}') == 1
 
-    def call(given, **more):
-        if len(given) > 1:
-            leaver.close()
-            client.await_queue(1)
-        return real(given, **more)
 
-    stayer_body = options | {"prompt": [VOCAB - 1] * 20}  # it sorts last
-    with serve_held(model) as (client, held):
-        monkeypatch.setattr(model, method, call)
-        leaver = client.send("/v1/completions", options | {"prompt": prompts(1000)})
+@pytest.mark.parametrize("options", [SCORING, {"max_tokens": 2, "temperature": 0}])
+def test_a_client_that_leaves_costs_nothing_more_and_others_go_on(model, options):
+    stayer_body = options | {"prompt": [VOCAB - 1] * 20}
+    with serve_stepwise(model) as (client, steps):
+        leaver = client.send("/v1/completions", options | {"prompt": prompts(200)})
+        steps.allow(2)
         stayer = client.send("/v1/completions", stayer_body)
-        client.await_tasks(1001)
+        client.await_queue(201)
+        leaver.close()
+        client.await_queue(1)
         before = model.stats.tokens_computed
-        held.release()
+        steps.release()
         _, reply = answer(stayer)
-        assert model.stats.tokens_computed - before < 60_000 / 5
+        until(lambda: not model._frontend.client.engine.has_requests)
+        assert model.stats.tokens_computed - before <= 64 + 21  # one step was under way
         assert_alike(reply["choices"], client.choices(**stayer_body))
 
 

@@ -1,0 +1,126 @@
+"""OpenAI's chat completions."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import Response
+from pydantic import AfterValidator, Field, model_validator
+
+from logitpack.arrays import Ids
+from logitpack.results import Generation, GenerationChunk
+from logitpack.serving.bodies import Body, OpenAIBody
+from logitpack.serving.generating import Sampling
+from logitpack.serving.limits import MAX_LOGPROBS, Refusal, check_reply_size
+from logitpack.serving.order import Order
+from logitpack.serving.replies import Envelope, EventStream, alternatives, json_logprobs, usage
+from logitpack.serving.service import Service
+
+
+def _plain_message(given: dict[str, Any]) -> dict[str, Any]:
+    """The message as chat templates expect it. They get its other fields too, such as `name`."""
+    message = {key: value for key, value in given.items() if value is not None}
+    if message.get("role") == "developer":  # This is OpenAI's newer name for it.
+        message["role"] = "system"
+    if isinstance(parts := message.get("content"), list):
+        texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError('this server reads only parts like {"type": "text", "text": "..."}')
+        message["content"] = "\n".join(map(str, texts))
+    if not isinstance(message.get("content", ""), str):
+        raise ValueError("the content must be text, or a list of text parts")
+    return message
+
+
+class ResponseFormat(Body):
+    type: Literal["text"] = "text"
+
+
+class ChatBody(OpenAIBody):
+    messages: list[Annotated[dict[str, Any], AfterValidator(_plain_message)]] = Field(
+        min_length=1, fail_fast=True
+    )
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1)  # lm-eval passes it on from some tasks
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    response_format: ResponseFormat = ResponseFormat()
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs: set logprobs to true as well", "top_logprobs")
+        self.max_tokens = self.max_new_tokens or self.max_completion_tokens or self.max_tokens
+        return self
+
+
+class ChatCompletion:
+    """One request. `ids` are its messages, in the chat template."""
+
+    def __init__(self, service: Service, order: Order, body: ChatBody, ids: Ids) -> None:
+        self._service, self._order, self._body, self._ids = service, order, body, ids
+        limit = service.model.max_length
+        room = limit if service.model.is_encoder_decoder else limit - len(ids)
+        max_tokens = body.max_tokens or max(room, 1)
+        if max_tokens > room or len(ids) > limit:
+            raise Refusal(
+                400,
+                f"the messages have {len(ids)} tokens, and with {max_tokens} more for the reply "
+                f"they exceed the model's max_length of {limit}; shorten them, lower max_tokens, "
+                "or raise --max-length",
+                "messages",
+            )
+        if body.logprobs:
+            check_reply_size(max_tokens * body.n, body.top_logprobs)
+        self._sampling = Sampling(service, body, body.top_logprobs)
+        self._prompts = [self._sampling.prompt(ids, max_tokens)]
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._envelope = Envelope("chatcmpl-", kind, service.info["name"])
+
+    async def reply(self) -> Response:
+        if self._body.stream:
+            return EventStream(self._events())
+        samples = await self._sampling.finished(self._order, self._prompts)
+        made = sum(each.length for each in samples)
+        choices = (
+            self._choice(index, each.result(), "message", role="assistant")
+            for index, each in enumerate(samples)
+        )
+        size = made * (self._body.top_logprobs + 1)
+        return await self._envelope.whole(size, choices, usage=usage(len(self._ids), made))
+
+    async def _events(self) -> AsyncIterator[bytes]:
+        """For each choice, an event with the role, and then one for each token."""
+        made = 0
+        async for index, completion in self._sampling.tokens(self._order, self._prompts):
+            if completion.length == 1:
+                opening = {"index": index, "delta": {"role": "assistant", "content": ""}}
+                yield self._envelope.around([opening | {"logprobs": None, "finish_reason": None}])
+            made += 1
+            yield self._envelope.around([self._choice(index, completion.last_chunk(), "delta")])
+        if self._body.stream_options.include_usage:
+            yield self._envelope.around([], usage=usage(len(self._ids), made))
+
+    def _choice(
+        self, index: int, new: Generation | GenerationChunk, key: str, **fields: str
+    ) -> dict[str, Any]:
+        return {
+            "index": index,
+            key: fields | {"content": new.text},
+            "logprobs": self._logprobs(new) if self._body.logprobs else None,
+            "finish_reason": new.finish_reason,
+        }
+
+    def _logprobs(self, new: Generation | GenerationChunk) -> dict[str, Any]:
+        text = self._service.text
+
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            raw = list(text.tokenizer.token_bytes(token))
+            return {"token": text.name(token), "logprob": logprob, "bytes": raw}
+
+        tokens, logprobs = new.token_ids.tolist(), json_logprobs(new.token_logprobs)
+        content = [
+            entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top]}
+            for token, logprob, top in zip(tokens, logprobs, alternatives(new), strict=True)
+        ]
+        return {"content": content, "refusal": None}
