@@ -15,9 +15,12 @@ from logitpack.backends import choice, sizing
 from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.config import EngineConfig
 from logitpack.checkpoints.checkpoint import Checkpoint, adapter_vocab
+from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location
 from logitpack.checkpoints.memory import config_of, lora_config_of, snapshot
 from logitpack.checkpoints.origin import Origin
+from logitpack.checkpoints.quantized import decoded, decoders_for
+from logitpack.checkpoints.saved import SavedModel
 from logitpack.checkpoints.weights import (
     Weights,
     draw_model,
@@ -53,6 +56,7 @@ class Options(TypedDict, total=False):
     adapter: Name | None
     prefix_cache: int | Literal["auto"]
     quantization: Quantization | None
+    gguf_file: str | None
 
 
 def load(
@@ -75,8 +79,9 @@ def load(
     pretrained: bool = True,
     prefix_cache: int | Literal["auto"] = "auto",
     quantization: Quantization | None = None,
+    gguf_file: str | None = None,
 ) -> Model:
-    """Load a hub id or a folder, compiling what the cache lacks. docs/api.md has the options."""
+    """Load a hub id, a folder or a GGUF file. docs/api.md has the options."""
     options = Options(
         backend=backend,
         dtype=dtype,
@@ -91,6 +96,7 @@ def load(
         adapter=adapter,
         prefix_cache=prefix_cache,
         quantization=quantization,
+        gguf_file=gguf_file,
     )
     return load_from_hub(
         name, Hub(token), revision=revision, tokenizer=tokenizer, pretrained=pretrained, **options
@@ -120,8 +126,8 @@ def load_from_hub(
     `resize_to_tokenizer` makes it `len(tokenizer)`, as lm-eval does before it applies an adapter.
     """
     pretrained = flag("pretrained", pretrained)
-    location = Location(name, revision, "config.json", hub)
-    config = location.read_json("config.json")
+    saved = SavedModel(name, revision, hub, options.get("gguf_file"))
+    location, config = saved.location, saved.config
     draft = _Draft.of(config, options)  # refuses what it can before any large download
     family, adapter, vocab, tokenizer_places = draft.family, None, None, [location]
     if (adapter_name := options.get("adapter")) is None:
@@ -132,7 +138,9 @@ def load_from_hub(
         vocab = adapter_vocab(family, adapter.tensors, adapter.lora_config)
         if vocab not in (None, family.architecture.vocab):  # its tokenizer has the added tokens
             tokenizer_places.insert(0, adapter_location)
-    weights = read_model(location, family) if pretrained else draw_model(config)
+    weights = read_model(saved, family) if pretrained else draw_model(config)
+    if tokenizer is None and saved.gguf and tokenizer_places == [location]:
+        tokenizer = read_tokenizer(saved.gguf)
     tokenizer = load_tokenizer(tokenizer, *tokenizer_places, revision=tokenizer_revision, hub=hub)
     if vocab is None and resize_to_tokenizer and tokenizer is not None:
         vocab = len(tokenizer)
@@ -143,8 +151,8 @@ def load_from_hub(
         draft = _Draft.of(config, options)
     checkpoint = Checkpoint(draft.family, draft.engine_config.model(), tensors)
     origin, checkpoint = _with_adapter(adapter, Origin(config, weights.marks, hub=hub), checkpoint)
-    generation = location.read_json("generation_config.json")
-    about = {"name": location.name, "revision": location.revision}
+    generation = saved.generation_config()
+    about = {"name": saved.name, "revision": location.revision}
     return draft.build(origin, checkpoint, tokenizer, generation, about)
 
 
@@ -152,13 +160,14 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
     """Copy a transformers or PEFT model from memory. The options are those of `load`."""
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise InputError(f"expected a transformers model, not {type(model).__name__}; see load")
-    if unknown := options.keys() - Options.__annotations__.keys():
+    if unknown := options.keys() - (Options.__annotations__.keys() - {"gguf_file"}):
         raise TypeError(f"from_transformers() got an unexpected keyword argument {min(unknown)!r}")
     source: Any = model
     origin = Origin(config_of(model)).changed()
     draft = _Draft.of(origin.config, options)
     lora = lora_config_of(model)
     tensors = snapshot({k: v for k, v in source.state_dict().items() if not draft.family.skips(k)})
+    tensors = decoded(tensors, origin.config)
     checkpoint = Checkpoint.whole(draft.family, draft.engine_config.model(), tensors, lora)
     if (name := options.get("adapter")) is not None:
         adapter = read_adapter(Location(name, None, "adapter_config.json"))
@@ -173,7 +182,7 @@ def plan(
     name: Name, *, revision: str | None = None, hub: Hub = DEFAULT_HUB, **options: Unpack[Options]
 ) -> EngineConfig:
     """What `load` would compile, from config.json and any adapter, without the model's weights."""
-    config = Location(name, revision, "config.json", hub).read_json("config.json")
+    config = SavedModel(name, revision, hub, options.get("gguf_file")).config
     if (adapter_name := options.get("adapter")) is not None:
         adapter = read_adapter(Location(adapter_name, None, "adapter_config.json", hub))
         if vocab := adapter_vocab(describe(config), adapter.tensors, adapter.lora_config):
@@ -191,6 +200,7 @@ class _Draft:
     @classmethod
     def of(cls, config: Mapping[str, Any], options: Options) -> "_Draft":
         family = describe(config)
+        decoders_for(config)  # This refuses a method of quantisation that we lack.
         backend, device = choice.choose(options.get("backend", "auto"), options.get("device"))
         if options.get("add_bos") is not None:
             flag("add_bos", options["add_bos"])

@@ -148,7 +148,7 @@ def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(folder):
         ({DOWN: None}, "lacks layers.1.mlp.down_proj.weight"),
         ({"lm_head.weight": None}, "lacks lm_head.weight"),
         ({DOWN: torch.ones(70, 48)}, rf"{DOWN} has shape \[70, 48\].* gives \[48, 70\]"),
-        ({DOWN: torch.ones(48, 70, dtype=torch.int8)}, "int8, and quantised weights"),
+        ({DOWN: torch.ones(48, 70, dtype=torch.int8)}, "int8, but has no scales"),
         ({DOWN: torch.ones(48, 70).to(torch.float8_e4m3fn)}, "quantised weights"),
         ({"score.weight": torch.ones(2, 48)}, "no place for score.weight"),
         ({"model.layers.0.self_attn.q_proj.bias": torch.ones(48)}, "no place for .*q_proj.bias"),

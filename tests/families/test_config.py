@@ -128,7 +128,6 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
 @pytest.mark.parametrize(
     ("family", "overrides", "message"),
     [
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised.*quantization_con"),
         ("gemma3_text", {"vision_config": {"a": 1}}, "vision_config"),
         ("gemma3_text", {"model_type": "gemma3"}, "lacks text_config"),
         ("gemma3", {"text_config": {"clip_qkv": 8}}, "text_config.clip_qkv = 8"),

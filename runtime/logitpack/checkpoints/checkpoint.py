@@ -46,6 +46,7 @@ class Checkpoint:
         self._sources: dict[str, tuple[str, Source]] = {}  # by our weight's name
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._outputs_first: set[str] = set()  # the matrices that are stored [out, in]
+        self._inputs_first: set[str] = set()
         self._experts = StoredExperts()
         for ours, weight in model.weights.items():
             if weight.compute is None:
@@ -61,6 +62,8 @@ class Checkpoint:
                 if weight.is_matrix and not source.inputs_first:
                     self._outputs_first.update([theirs, *names])
                     shape.reverse()
+                elif weight.is_matrix:
+                    self._inputs_first.update(names)
                 self._sources[ours] = theirs, source
                 self._shapes |= dict.fromkeys(names, tuple(shape))
 
@@ -169,8 +172,8 @@ class Checkpoint:
         tensor = stored.read()
         if isinstance(tensor, Tensor) and tensor.dtype not in _DTYPES:
             raise InputError(
-                f"{name} is {tensor.dtype}, and quantised weights are not supported; "
-                "use float32, bfloat16 or float16"
+                f"{name} is {tensor.dtype}, but has no scales; quantised weights must be loaded "
+                "from a checkpoint whose config.json has their quantization_config"
             )
         change = self._adapter.changes.get(name)
         return dense(tensor) + change.delta(name not in self._outputs_first) if change else tensor
@@ -182,6 +185,10 @@ class Checkpoint:
         used = (name for name in tensors if not self._family.skips(name))
         weights = (name for name in used if not _NOT_WEIGHTS.fullmatch(name))
         known = {name: _rename(self._family, name) for name in weights}
+        for name in [name for name in known if known[name] not in self._shapes]:
+            # Early GPTQ tools gave every projection a bias, of zeros if it had none.
+            if name.endswith(".bias") and not dense(tensors[name].read()).any():
+                del known[name]
         if surplus := sorted(name for name in known if known[name] not in self._shapes):
             raise InputError(
                 f"the model has no place for {_some(surplus)}; the weights must be those of the "
@@ -189,11 +196,14 @@ class Checkpoint:
             )
         renamed: dict[str, Stored] = {}
         for given, name in known.items():
-            self._check_shape(name, tensors[given].shape, given)
+            stored = tensors[given]
+            if stored.outputs_first and name in self._inputs_first:
+                stored = stored.transposed()
+            self._check_shape(name, stored.shape, given)
             name = (ties or {}).get(name, name)
-            if _differ(renamed.get(name), tensors[given]):
+            if _differ(renamed.get(name), stored):
                 raise InputError(f"{given} is tied to {name} but differs from it; give one value")
-            renamed[name] = tensors[given]
+            renamed[name] = stored
         return renamed
 
     def _checked(self, adapter: Adapter) -> Adapter:

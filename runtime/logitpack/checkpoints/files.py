@@ -1,6 +1,7 @@
 """The tensors in weight files, each read only when it is asked for."""
 
 import hashlib
+import json
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -16,15 +18,30 @@ from logitpack.checkpoints.location import Location
 from logitpack.errors import Error, InputError
 from logitpack.layers.quantization import Values
 
+_DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
 
 @dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]
     read: Callable[[], Values]  # may share memory with the file, so never write to it
+    outputs_first: bool = False  # A matrix is [out, in], even if its family's are [in, out].
 
     @classmethod
     def of(cls, tensor: Values) -> "Stored":
         return cls(tuple(tensor.shape), lambda: tensor)
+
+    def transposed(self) -> "Stored":
+        return Stored(self.shape[::-1], lambda: self.read().mT)
 
 
 class WeightFile:
@@ -54,18 +71,29 @@ class WeightFile:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
+    def mapped(self, start: int, size: int) -> Tensor:
+        """Some of its bytes. They are mapped by themselves, so freeing them frees their pages."""
+        self._check_unchanged()
+        return torch.from_numpy(np.memmap(self.path, np.uint8, "c", start, size))
+
     def _safetensors(self) -> dict[str, Stored]:
+        """The library checks the file. Reading through it would parse the whole header again for
+        each tensor, and a quantised mixture of experts has tens of thousands."""
+
         def read(name: str) -> Tensor:
+            entry = header[name]
+            (start, end), dtype = entry["data_offsets"], _DTYPES.get(entry["dtype"])
+            if dtype and end > start and (8 + length + start) % dtype.itemsize == 0:
+                return self.mapped(8 + length + start, end - start).view(dtype).view(entry["shape"])
             self._check_unchanged()
-            # The file is mapped once for each tensor, so freeing the tensor frees its pages.
             with safe_open(self.path, "pt") as file:
                 tensor: Tensor = file.get_tensor(name)
             return tensor
 
-        with safe_open(self.path, "pt") as file:
-            names = file.keys()
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-        return {name: Stored(shape, partial(read, name)) for name, shape in shapes.items()}
+        with safe_open(self.path, "pt") as file, self.path.open("rb") as stream:
+            names, length = file.keys(), int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(length))
+        return {name: Stored(tuple(header[name]["shape"]), partial(read, name)) for name in names}
 
     def _pickled(self) -> dict[str, Stored]:
         contents = torch.load(

@@ -65,7 +65,9 @@ class Location:
         if marker is not None and self.find(marker) is None:
             is_adapter = self.find("adapter_config.json") is not None
             remedy = (
-                "load its base model, with this as adapter=" if is_adapter else "check the name"
+                "load its base model, with this as adapter="
+                if is_adapter
+                else "check the name, and for a GGUF file pass gguf_file="
             )
             raise self.missing(f"{self.name} has no {marker}; {remedy}")
 

@@ -14,6 +14,7 @@ from logitpack.checkpoints.files import Stored, all_tensors, find_weight_files
 from logitpack.checkpoints.location import Location, Name
 from logitpack.checkpoints.lora import checked_config
 from logitpack.checkpoints.origin import Mark, Origin
+from logitpack.checkpoints.saved import SavedModel
 from logitpack.errors import InputError
 from logitpack.families import Family, describe
 from logitpack.layers.quantization import dense
@@ -26,11 +27,12 @@ class Weights:
     lora_config: dict[str, Any] | None = None  # set if they are an adapter
 
 
-def read_model(location: Location, family: Family) -> Weights:
-    files = find_weight_files(
-        location, "model.safetensors", "pytorch_model.bin", skips=family.skips
-    )
-    return Weights(all_tensors(files), (location.revision,) if location.revision else tuple(files))
+def read_model(saved: SavedModel, family: Family) -> Weights:
+    tensors, files = saved.tensors(family)
+    if (revision := saved.location.revision) is None:
+        return Weights(tensors, files)
+    # One commit may hold many GGUF files.
+    return Weights(tensors, (revision, saved.name) if saved.gguf else (revision,))
 
 
 def warn_of_unused_adapter(location: Location) -> None:
@@ -77,13 +79,14 @@ def draw_model(config: Mapping[str, Any]) -> Weights:
 
 def read_update(origin: Origin, name: Name, revision: str | None) -> tuple[Weights, Origin]:
     """The whole model or the adapter saved as `name`, and the origin of a model that takes it."""
-    location = Location(name, revision, None, origin.hub)
-    if location.find("config.json") is None and location.find("adapter_config.json"):
+    saved = SavedModel(name, revision, origin.hub, marker=None)
+    location = saved.location
+    if not saved.config and location.find("adapter_config.json"):
         adapter = read_adapter(location)
         return adapter, origin.marked(*adapter.marks)
     warn_of_unused_adapter(location)
     ours = describe(origin.config)
-    theirs = describe(location.read_json("config.json") or origin.config)
+    theirs = describe(saved.config or origin.config)
     # Neither size changes a result by itself, and the tensors' shapes are checked for both.
     differing = [
         field
@@ -95,6 +98,6 @@ def read_update(origin: Origin, name: Name, revision: str | None) -> tuple[Weigh
             f"the config.json of {location.name} describes another model (its "
             f"{', '.join(differing)} differ), so new weights are not enough; use logitpack.load"
         )
-    weights = read_model(location, theirs)
+    weights = read_model(saved, theirs)
     tensors = Checkpoint.of(theirs, weights.tensors).tensors()
     return replace(weights, tensors=tensors), replace(origin, marks=weights.marks)

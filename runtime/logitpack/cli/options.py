@@ -10,7 +10,9 @@ import typer
 
 from logitpack.errors import InputError
 
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")
+]
 LoadOptions = dict[str, Any]  # the flags that were given, as keywords for `logitpack.load`
 Command = Callable[..., None]
 
@@ -27,6 +29,7 @@ _FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "prefix_cache": (str, "N", "Tokens to keep between calls. 0 keeps none."),
     "cache_dir": (Path, "DIR", "Where compiled graphs are kept."),
     "revision": (str, "NAME", "A branch, tag or commit on the hub."),
+    "gguf_file": (str, "FILE", "The GGUF file to load from a hub repository or folder."),
     "tokenizer": (str, "NAME", "A hub id or folder, if not the model's own."),
     "adapter": (str, "NAME", "A LoRA adapter to merge: a hub id or folder."),
     "add_bos": (bool, None, "Start text with a BOS. By default the tokenizer decides."),

@@ -18,7 +18,6 @@ MODEL_TYPES = [each.name for each in pkgutil.iter_modules(__path__) if each.name
 def describe(settings: Mapping[str, Any]) -> Family:
     """Read the contents of a config.json, or refuse it by naming the cause."""
     config = Config(settings)
-    config.refuse_other_kinds()
     model_type = settings.get("model_type")
     if model_type not in MODEL_TYPES:
         remote = ", and code from a checkpoint is never run" if settings.get("auto_map") else ""

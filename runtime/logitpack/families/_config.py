@@ -21,10 +21,6 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
 }
 
-_OTHER_KINDS = {
-    "quantised": ["quantization_config", "quantization", "compression_config"],
-}
-
 # Settings that change a model's answers somewhere, each with its harmless value. Configs also
 # carry notes from training, so a key that is not here and that no family reads is left alone.
 _MEANINGFUL: dict[str, Any] = {
@@ -160,14 +156,6 @@ class Config:
         """Warn of a setting that has no effect in transformers, whatever its author meant."""
         message = f"{self._sets(key)}, which transformers ignores {where}; so does logitpack"
         warnings.warn(message, stacklevel=1)
-
-    def refuse_other_kinds(self) -> None:
-        for kind, keys in _OTHER_KINDS.items():
-            for key in filter(self._settings.get, keys):
-                raise InputError(
-                    f"{kind} checkpoints are not supported (config.json has {key}); "
-                    "use a text model with float32, bfloat16 or float16 weights"
-                )
 
     def check_unread(self) -> None:
         for key, harmless in _MEANINGFUL.items():

@@ -1,0 +1,156 @@
+"""A GGUF file's metadata and its table of tensors.
+
+The `gguf` package's reader makes several NumPy arrays of every token, which takes many seconds for
+a large vocabulary, and it keeps every page that it has read mapped. So the header is parsed here.
+"""
+
+import os
+import re
+import struct
+from dataclasses import dataclass
+from math import prod
+from typing import Any, BinaryIO
+
+from logitpack.checkpoints.files import WeightFile
+from logitpack.checkpoints.gguf.blocks import BlockType, block_type
+from logitpack.checkpoints.location import Location
+from logitpack.errors import InputError
+from logitpack.layers.quantization import Values
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
+_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where one tensor lies."""
+
+    file: WeightFile
+    start: int
+    shape: tuple[int, ...]  # in torch's order, with the axis that varies fastest last
+    kind: BlockType
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) // self.kind.entries * self.kind.size
+
+    def read(self) -> Values:
+        return self.kind.decode(self.file.mapped(self.start, self.size), self.shape)
+
+    def expert(self, index: int) -> "Entry":
+        start = self.start + index * self.size // self.shape[0]
+        return Entry(self.file, start, self.shape[1:], self.kind)
+
+
+@dataclass(frozen=True)
+class Contents:
+    files: tuple[WeightFile, ...]
+    metadata: dict[str, Any]
+    entries: dict[str, Entry]
+
+
+def read_contents(location: Location, filename: str) -> Contents:
+    """Of the whole model, if `filename` is any one part of a split file."""
+    names = [filename]
+    if (part := _PART.fullmatch(filename)) and int(part["count"]):
+        count = int(part["count"])
+        names = [f"{part['stem']}-{index + 1:05}-of-{count:05}.gguf" for index in range(count)]
+    parts = []
+    for index, name in enumerate(names):
+        if (path := location.find(name)) is None:
+            raise location.missing(f"{location.name} has no {name}; check the name, or download it")
+        parts.append(own := _read_file(WeightFile(path)))
+        place = own.metadata.get("split.no", 0), own.metadata.get("split.count") or 1
+        if place != (index, len(names)):
+            raise InputError(
+                f"{path} says that it is part {place[0] + 1} of {place[1]}, unlike its name; keep "
+                "all the parts in one folder, with names such as model-00001-of-00002.gguf"
+            )
+    entries = {name: entry for own in parts for name, entry in own.entries.items()}
+    found = sum(len(own.entries) for own in parts)
+    if {len(entries), *(own.metadata.get("split.tensors.count", found) for own in parts)} != {
+        found
+    }:
+        raise InputError(f"the parts of {filename} are not of one model; download them all again")
+    return Contents(tuple(own.files[0] for own in parts), parts[0].metadata, entries)
+
+
+def _read_file(file: WeightFile) -> Contents:
+    try:
+        with file.path.open("rb") as stream:
+            return _Header(file, stream).read()
+    except InputError:
+        raise
+    except (OSError, RecursionError, ValueError) as error:
+        raise InputError(
+            f"{file.path} is damaged or unreadable ({error}); copy or download it again"
+        ) from error
+
+
+class _Header:
+    def __init__(self, file: WeightFile, stream: BinaryIO) -> None:
+        self._file, self._stream = file, stream
+        self._left = self._length = os.fstat(stream.fileno()).st_size
+
+    def read(self) -> Contents:
+        path = self._file.path
+        if self._bytes(4) != b"GGUF":
+            raise ValueError("it does not start as a GGUF file does")
+        version, tensors, settings = self._numbers("IQQ")
+        if version not in (2, 3):
+            found = (
+                "is big-endian" if version and version % 2**16 == 0 else f"has version {version}"
+            )
+            raise InputError(
+                f"{path} {found}, and logitpack reads little-endian GGUF of version 2 or 3; "
+                "convert the model again"
+            )
+        metadata = {self._string(): self._value(*self._numbers("I")) for _ in self._times(settings)}
+        table = {}
+        for _ in self._times(tensors):
+            name, (rank,) = self._string(), self._numbers("I")
+            table[name] = self._numbers("Q", rank)[::-1], *self._numbers("IQ")
+        alignment = metadata.get("general.alignment", 32)
+        if len(table) < tensors or type(alignment) is not int or alignment < 1:
+            raise ValueError("it repeats a tensor or has a wrong alignment")
+        first = end = -(-self._stream.tell() // alignment) * alignment
+        entries = {}
+        for name, (shape, number, offset) in sorted(table.items(), key=lambda item: item[1][2]):
+            kind = block_type(number, f"{name} of {path}")
+            entries[name] = entry = Entry(self._file, first + offset, shape, kind)
+            if not entry.size or not shape or shape[-1] % kind.entries or entry.start < end:
+                raise ValueError(f"the shape, type and place of {name} disagree")
+            end = entry.start + entry.size
+        if entries and end > self._length:
+            raise ValueError(f"it is truncated, at {self._length:,} of {end:,} bytes")
+        return Contents((self._file,), metadata, entries)
+
+    def _bytes(self, count: int) -> bytes:
+        self._left -= len(self._times(count))
+        return self._stream.read(count)
+
+    def _times(self, count: int) -> range:
+        """Everything takes at least a byte, so a damaged count is refused before it is used."""
+        if count > self._left:
+            raise ValueError("it is truncated within its header")
+        return range(count)
+
+    def _numbers(self, layout: str, count: int = 1) -> tuple[Any, ...]:
+        raw = self._bytes(count * struct.calcsize(f"<{layout}"))
+        return struct.unpack(f"<{count}{layout}", raw)
+
+    def _string(self) -> str:
+        return self._bytes(*self._numbers("Q")).decode(errors="replace")
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind == _ARRAY:
+            kind, count = self._numbers("IQ")
+            if kind in _NUMBERS:
+                return list(self._numbers(_NUMBERS[kind], count))
+            return [self._value(kind) for _ in self._times(count)]
+        if kind not in _NUMBERS:
+            raise ValueError(f"its metadata has a value of the unknown type {kind}")
+        return self._numbers(_NUMBERS[kind])[0]

@@ -1,0 +1,184 @@
+"""The tokenizer that a GGUF file describes.
+
+The file holds the vocabulary, but only a name for the rule that splits text into words. A rule that
+we do not know is refused, where transformers would go on with GPT-2's and give other tokens.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from logitpack.checkpoints.gguf.file import Contents
+from logitpack.errors import InputError
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of token
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # ours: GGUF's
+_ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|end|>", "<|return|>")
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _GAPS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|\p{{N}}{digits}|{symbols}|{_GAPS}"
+
+
+def _cased_words(digits: str, ending: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_GAPS}"
+
+
+class _Splitting(NamedTuple):
+    patterns: list[str]  # Each splits the pieces that the one before it left.
+    whole_words: bool = False  # A word that is in the vocabulary is one token, whatever the merges.
+    composes: bool = False  # Text is first normalised to NFC.
+    adds_bos: bool = False  # unless the file says otherwise
+
+
+_SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "gpt-2 phi-2": _Splitting([_GPT2]),
+        "olmo mpt": _Splitting([_GPT2], composes=True),
+        "smollm starcoder refact": _Splitting([r"\p{N}", _GPT2]),
+        "llama-bpe llama3 llama-v3": _Splitting([_words("{1,3}")], True, adds_bos=True),
+        "dbrx": _Splitting([_words("{1,3}")]),
+        "smaug-bpe": _Splitting([_words("{1,3}")], True),
+        "qwen2 deepseek-r1-qwen": _Splitting([_words("")], composes=True),
+        "qwen35": _Splitting([_words("", r"\p{L}\p{M}")], composes=True),
+        "tekken pixtral": _Splitting([_cased_words("")], True, adds_bos=True),
+        "gpt-4o": _Splitting([_cased_words("{1,3}", f"{_CONTRACTION}?")], True),
+    }.items()
+    for name in names.split()
+}
+
+
+def read_tokenizer(contents: Contents) -> Any:
+    """A transformers tokenizer, or None if the file has no vocabulary."""
+    from transformers import PreTrainedTokenizerFast
+
+    own = _settings(contents)
+    if not own.get("tokens"):
+        return None
+    try:
+        core, special = _build(own, contents.metadata["general.architecture"])
+    except Exception as error:  # The tokenizers library raises nothing finer.
+        cause = str(error) if isinstance(error, InputError) else f"is damaged ({error!r:.100})"
+        raise InputError(
+            f"the tokenizer in {contents.files[0].path} {cause}; "
+            "pass the original model's name as tokenizer="
+        ) from error
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        chat_template=contents.metadata.get("tokenizer.chat_template"),
+        model_input_names=["input_ids", "attention_mask"],
+        clean_up_tokenization_spaces=False,
+        **{f"{name}_token": token for name, token in special.items()},
+    )
+
+
+def stop_ids(contents: Contents) -> list[int]:
+    """The tokens that end a text or a turn. The format has no list of them."""
+    own, template = _settings(contents), str(contents.metadata.get("tokenizer.chat_template", ""))
+    ids = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+    ends = {token for token in _ENDS_OF_TURN if token in template}
+    if "<|return|>" in ends:  # In gpt-oss, <|end|> closes only one part of a reply.
+        ends = {"<|return|>", "<|call|>"}
+    tokens = own["tokens"] if isinstance(own.get("tokens"), list) else []
+    ids += [tokens.index(token) for token in sorted(ends) if token in tokens]
+    return list(dict.fromkeys(each for each in ids if type(each) is int))
+
+
+def _settings(contents: Contents) -> dict[str, Any]:
+    prefix = "tokenizer.ggml."
+    return {k[len(prefix) :]: v for k, v in contents.metadata.items() if k.startswith(prefix)}
+
+
+def _build(own: Mapping[str, Any], architecture: str) -> tuple[Tokenizer, dict[str, str]]:
+    tokens: list[str] = own["tokens"]
+    types = dict(zip(tokens, own.get("token_type") or [_NORMAL] * len(tokens), strict=True))
+    vocab = {token: index for index, token in enumerate(tokens)}
+    ids = {name: own.get(f"{key}_token_id") for name, key in _SPECIAL.items()}
+    # Some writers mark an absent token with -1, as an unsigned number.
+    special = {name: tokens[i] for name, i in ids.items() if i is not None and i < 2**31}
+    if own.get("model") == "gpt2":
+        if (splitting := _SPLITTINGS.get(own.get("pre", ""))) is None:
+            raise InputError(f"splits text by the rule {own.get('pre')!r}, which logitpack lacks")
+        core, adds_bos = _byte_level(vocab, own["merges"], splitting), splitting.adds_bos
+    elif own.get("model") == "llama":
+        core, adds_bos = _sentencepiece(vocab, types, own, special.get("unk")), True
+    else:
+        raise InputError(f"is of the kind {own.get('model')!r}, which logitpack lacks")
+
+    # Phi-3's markers, such as <|user|>, swallow the white space that follows them.
+    strips = (architecture, own["model"]) == ("phi3", "llama")
+    core.add_tokens(
+        [
+            AddedToken(
+                token,
+                special=kind != _USER_DEFINED,
+                normalized=False,
+                rstrip=strips and bool(re.fullmatch(r"<\|(?!endoftext).*\|>|</s>", token)),
+            )
+            for token, kind in types.items()
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+    before = [special["bos"]] if own.get("add_bos_token", adds_bos) and "bos" in special else []
+    after = [special["eos"]] if own.get("add_eos_token") and "eos" in special else []
+    core.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", *after, *before, "$B", *after],
+        special_tokens=[(token, vocab[token]) for token in {*before, *after}],
+    )
+    return core, special
+
+
+def _byte_level(vocab: dict[str, int], merges: list[str], splitting: _Splitting) -> Tokenizer:
+    pairs = [(left, right) for left, right in (merge.split(" ") for merge in merges)]
+    core = Tokenizer(models.BPE(vocab, pairs, ignore_merges=splitting.whole_words))
+    if splitting.composes:
+        core.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    core.decoder = decoders.ByteLevel()
+    return core
+
+
+def _sentencepiece(
+    vocab: dict[str, int], types: dict[str, int], own: Mapping[str, Any], unknown: str | None
+) -> Tokenizer:
+    """SentencePiece joins the two neighbours that make the best-scored token, so any way to cut a
+    token into two others is a merge."""
+    normal = [token for token in vocab if types[token] == _NORMAL]
+    normal.sort(key=lambda token: -own["scores"][vocab[token]])
+    pairs = [
+        (token[:cut], token[cut:])
+        for token in normal
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
+    core = Tokenizer(models.BPE(vocab, pairs, unk_token=unknown, byte_fallback=True))
+    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if own.get("add_space_prefix", True):
+        encoding.append(normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    core.normalizer, core.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    return core

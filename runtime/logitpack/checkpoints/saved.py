@@ -1,0 +1,73 @@
+"""A saved model: config.json with its weight files, or a GGUF file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from logitpack.checkpoints.files import Stored, WeightFile, all_tensors, find_weight_files
+from logitpack.checkpoints.gguf.config import read_config
+from logitpack.checkpoints.gguf.file import Contents, read_contents
+from logitpack.checkpoints.gguf.tensors import read_tensors
+from logitpack.checkpoints.gguf.tokenizer import stop_ids
+from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location, Name
+from logitpack.checkpoints.quantized import decoded
+from logitpack.errors import InputError
+from logitpack.families import Family
+
+
+def is_gguf(name: Any) -> bool:
+    """Whether `name` is the path of a GGUF file, as opposed to a folder or a hub id."""
+    if not isinstance(name, str | os.PathLike):
+        return False
+    path = Path(name).expanduser()
+    return path.suffix.lower() == ".gguf" and not path.is_dir()
+
+
+class SavedModel:
+    """Opening it fetches config.json alone, or else the whole GGUF file, which holds the config."""
+
+    def __init__(
+        self,
+        name: Name,
+        revision: str | None = None,
+        hub: Hub = DEFAULT_HUB,
+        gguf_file: Name | None = None,
+        marker: str | None = "config.json",
+    ) -> None:
+        self.gguf: Contents | None = None
+        if gguf_file is None and not is_gguf(name):
+            self.location = Location(name, revision, marker, hub)
+            self.name, self.config = self.location.name, self.location.read_json("config.json")
+            return
+        if gguf_file is None or (is_gguf(name) and os.path.isfile(name)):
+            if gguf_file is not None:
+                raise InputError(f"{name} is a GGUF file already; leave out gguf_file=")
+            if not (path := Path(name).expanduser()).is_file():
+                raise InputError(
+                    f"the file {os.fspath(name)!r} does not exist; check the path, or for a file "
+                    "on the hub, give its repository as the name and the file as gguf_file="
+                )
+            self.location, filename = Location(path.absolute().parent, None, None), path.name
+            self.name = os.fspath(name)
+        elif isinstance(gguf_file, str | os.PathLike):
+            self.location, filename = Location(name, revision, None, hub), os.fspath(gguf_file)
+            self.name = f"{self.location.name}/{filename}"
+        else:
+            raise InputError(f"gguf_file must be the name of a file, not {gguf_file!r:.60}")
+        self.gguf = read_contents(self.location, filename)
+        self.config = read_config(self.gguf)
+
+    def generation_config(self) -> Mapping[str, Any]:
+        if self.gguf:
+            return {"eos_token_id": ids} if (ids := stop_ids(self.gguf)) else {}
+        return self.location.read_json("generation_config.json")
+
+    def tensors(self, family: Family) -> tuple[dict[str, Stored], tuple[WeightFile, ...]]:
+        """Under transformers' names, with the files that hold them."""
+        if self.gguf:
+            return read_tensors(self.gguf, family), self.gguf.files
+        names = "model.safetensors", "pytorch_model.bin"
+        files = find_weight_files(self.location, *names, skips=family.skips)
+        used = {name: each for name, each in all_tensors(files).items() if not family.skips(name)}
+        return decoded(used, self.config), tuple(files)
