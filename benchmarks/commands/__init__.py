@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from benchmarks.commands import models, parts, races
+from benchmarks.commands import agent, models, parts, races
 from logitpack.errors import Error
 
 _COMMANDS = (
@@ -18,6 +18,7 @@ _COMMANDS = (
     parts.host,
     parts.startup,
     models.draw,
+    agent.agent,
 )
 
 app = typer.Typer(

@@ -6,27 +6,32 @@ from typing import TYPE_CHECKING, Any
 from logitpack.errors import Error, InputError
 
 if TYPE_CHECKING:
+    from logitpack.api.comparison import compare
     from logitpack.loading import from_transformers, load
     from logitpack.model import Model
-    from logitpack.results import Generation, Score, Stats
+    from logitpack.results import Comparison, Generation, Score, Stats
 
 __all__ = [
+    "Comparison",
     "Error",
     "Generation",
     "InputError",
     "Model",
     "Score",
     "Stats",
+    "compare",
     "from_transformers",
     "load",
 ]
 
-# Imported on first use: torch takes seconds, which `logitpack --help` should not pay.
+# These are imported on first use, so that `logitpack --help` does not wait seconds for torch.
 _HOMES = {
+    "Comparison": "results",
     "Generation": "results",
     "Model": "model",
     "Score": "results",
     "Stats": "results",
+    "compare": "api.comparison",
     "from_transformers": "loading",
     "load": "loading",
 }

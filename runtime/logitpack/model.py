@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar, overload
 import numpy as np
 from torch import Tensor
 
-from logitpack.api import generation, logits, scoring
+from logitpack.api import generation, logits, scoring, surprisal
 from logitpack.api.frontend import Frontend, LogprobOptions
 from logitpack.api.sampling_options import SAMPLING_OPTIONS
 from logitpack.arguments import flag
@@ -17,7 +17,7 @@ from logitpack.checkpoints.memory import snapshot
 from logitpack.checkpoints.weights import read_update
 from logitpack.engine.client import ModelWeights
 from logitpack.errors import InputError
-from logitpack.results import Generation, GenerationChunk, Score, Stats
+from logitpack.results import Generation, GenerationChunk, Score, Stats, Surprisal
 from logitpack.text.inputs import Input
 
 T = TypeVar("T")
@@ -128,6 +128,17 @@ class Model:
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
         each = flag("bos_per_window", bos_per_window)
         return scoring.score_documents(self._frontend, texts, options, each, on_result)
+
+    def surprisal(
+        self, sentences: Iterable[str | Sequence[str]], *, bow_correction: bool = False
+    ) -> list[Surprisal]:
+        """The surprisal of each word of a text, or of each region where a list of them is given.
+
+        Regions are joined by single spaces, and may be empty. `bow_correction` charges the end of
+        each word to that word, as minicons' option of that name does.
+        """
+        corrected = flag("bow_correction", bow_correction)
+        return surprisal.surprisal(self._frontend, sentences, corrected)
 
     def generate(
         self,

@@ -28,10 +28,7 @@ class TokenScores:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Score(TokenScores):
-    """The log-probability of a continuation or a document."""
-
-    is_greedy: bool  # every token was the model's first choice
+class _WithOffsets:
     find_offsets: InitVar[Callable[[], NDArray[np.int32]] | None] = None
 
     def __post_init__(self, find_offsets: Callable[[], NDArray[np.int32]] | None) -> None:
@@ -45,6 +42,40 @@ class Score(TokenScores):
         """
         find = vars(self).get("find_offsets")
         return None if find is None else np.asarray(find())
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Score(_WithOffsets, TokenScores):
+    """The log-probability of a continuation or a document."""
+
+    is_greedy: bool  # every token was the model's first choice
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Comparison(_WithOffsets):
+    """Two models' predictions of the same tokens. Entry i is about `token_ids[i]`."""
+
+    context_ids: NDArray[np.int32]
+    token_ids: NDArray[np.int32]
+    token_kl: NDArray[np.float32]  # KL(base || other), over the whole vocabulary
+    base_logprobs: NDArray[np.float32]
+    other_logprobs: NDArray[np.float32]
+    base_top_ids: NDArray[np.int32]  # each model's first choice
+    other_top_ids: NDArray[np.int32]
+    truncated: bool = False
+
+    @property
+    def same_top(self) -> NDArray[np.bool_]:
+        return np.asarray(self.base_top_ids == self.other_top_ids)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Surprisal:
+    """A sentence's words or regions, in order, each with the sum over its tokens."""
+
+    texts: list[str]
+    surprisals: NDArray[np.float64]  # in nats
+    num_tokens: NDArray[np.int32]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -71,8 +71,8 @@ def assert_right(request, outputs):
     while params and len(tokens) < params.max_new_tokens and not params.eos_ids & set(tokens):
         logits = logits_after(source, [*request.prompt, *tokens])
         tokens.append(sample(logits, params, request.prompt, tokens))
-    whole, first = [*request.prompt, *tokens], len(request.prompt) - 1
-    ends = range(0 if request.every_position else first, len(whole) - bool(tokens))
+    whole, first = [*request.prompt, *tokens], len(request.prompt) - request.prompt_outputs
+    ends = range(first, len(whole) - bool(tokens))
     logits = np.stack([logits_after(source, whole[: end + 1]) for end in ends])
     if request.spec.logits:
         np.testing.assert_array_equal(found.logits, logits)
@@ -103,7 +103,9 @@ def random_request(random, length, has_encoder, poison):
         return Request(prompt, ids(1, room + 1), spec, encoder_ids=source)
     if kind == 2:
         logits = OutputSpec(logits=True)
-        return Request(prompt, ids(0, 0), logits, random.random() < 0.5, encoder_ids=source)
+        return Request(
+            prompt, ids(0, 0), logits, int(random.integers(len(prompt))) + 1, encoder_ids=source
+        )
     params = SamplingParams(
         max_new_tokens=int(random.integers(1, room + 1)),
         eos_ids=frozenset([VOCAB - 1] * (kind == 3)),

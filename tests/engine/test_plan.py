@@ -23,7 +23,9 @@ def forest(random):
     prompts = [ids() for _ in range(3)]
     kinds = [
         lambda prompt: Request(prompt, ids(), SCORES),
-        lambda prompt: Request(prompt, ints(), OutputSpec(logits=True), random.random() < 0.5),
+        lambda prompt: Request(
+            prompt, ints(), OutputSpec(logits=True), random.choice([1, len(prompt)])
+        ),
         lambda prompt: Request(prompt, ints(), SCORES, sampling=SamplingParams(max_new_tokens=1)),
     ]
     return [

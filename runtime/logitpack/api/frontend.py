@@ -38,12 +38,12 @@ class Frontend:
             return Request(context, continuation, spec, sampling=sampling)
         return Request(self._start, continuation, spec, sampling=sampling, encoder_ids=context)
 
-    def warn_of_truncation(self, count: int, total: int) -> None:
+    def warn_of_truncation(self, count: int, total: int, stacklevel: int = 4) -> None:
         if count:
             warnings.warn(
                 f"{count} of {total} requests were too long for max_length={self.max_length}, and "
                 "lost the start of their context",
-                stacklevel=4,
+                stacklevel=stacklevel,
             )
 
     @cached_property

@@ -84,7 +84,13 @@ def _read(
 
     present = [index for index, ids in enumerate(given.ids) if len(ids)]
     requests = [
-        Request(fed.ids[i], NO_IDS, spec, not last, None, None if fed is given else given.ids[i])
+        Request(
+            fed.ids[i],
+            NO_IDS,
+            spec,
+            prompt_outputs=1 if last else len(fed.ids[i]),
+            encoder_ids=None if fed is given else given.ids[i],
+        )
         for i in present
     ]
     rows: dict[int, Tensor] = {}

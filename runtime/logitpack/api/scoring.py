@@ -1,6 +1,6 @@
 """`score` and `score_documents`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,22 +20,9 @@ OnScore = Callable[[int, Score], object] | None
 def score(
     frontend: Frontend, given: Any, options: LogprobOptions, on_result: OnScore
 ) -> list[Score]:
-    def fitted(pair: Pair) -> Ids:
-        count, limit = len(pair.continuation), frontend.max_length
-        if count > limit:
-            raise InputError(
-                f"the continuation has {count} tokens, but max_length is {limit}; "
-                "raise that, or use score_documents"
-            )
-        room = limit + 1 - count if frontend.decoder_start is None else limit
-        if len(pair.context) <= room:
-            return pair.context
-        return tails.setdefault((id(pair.context), room), pair.context[-room:])
-
     check_callback(on_result)
     pairs = frontend.inputs.pairs(listed("pairs", given))
-    tails: dict[tuple[int, int], Ids] = {}  # Equal contexts stay one array when they are cut.
-    contexts = each_request(fitted, pairs)
+    contexts = fitted_contexts(frontend, pairs)
     cut = [context is not pair.context for context, pair in zip(contexts, pairs, strict=True)]
     frontend.warn_of_truncation(sum(cut), len(cut))
     requests = [
@@ -100,7 +87,28 @@ def score_documents(
     return [scores[index] for index in range(len(documents))]
 
 
-def windows(start: Ids, tokens: Ids, length: int, start_each: bool) -> Iterator[tuple[Ids, Ids]]:
+def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
+    """Each pair's own context, or as much of its end as fits beside the continuation."""
+    tails: dict[tuple[int, int], Ids] = {}  # Equal contexts stay one array when they are cut.
+
+    def fitted(pair: Pair) -> Ids:
+        count, limit = len(pair.continuation), frontend.max_length
+        if count > limit:
+            raise InputError(
+                f"the continuation has {count} tokens, but max_length is {limit}; "
+                "raise that, or use score_documents"
+            )
+        room = limit + 1 - count if frontend.decoder_start is None else limit
+        if len(pair.context) <= room:
+            return pair.context
+        return tails.setdefault((id(pair.context), room), pair.context[-room:])
+
+    return each_request(fitted, pairs)
+
+
+def windows(
+    start: Ids, tokens: Ids, length: int, start_each: bool = False
+) -> Iterator[tuple[Ids, Ids]]:
     """(context, targets) as in lm-eval: each token is a target once; the last window is full."""
     stream = np.concatenate([start, tokens])
     for first in range(0, len(tokens), length):

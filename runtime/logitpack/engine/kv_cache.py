@@ -25,6 +25,7 @@ class KVCacheManager:
     def __init__(self, rows: int, capacity: int) -> None:
         self.rows = rows
         self.capacity = capacity  # the most idle rows that are kept
+        self.overdraft = 0  # It may keep this many instead, for a request that goes on.
         self._holders = np.zeros(rows, np.int32)
         self._is_cached = np.zeros(rows, np.bool_)
         self._last_used = np.zeros(rows, np.int64)
@@ -69,8 +70,8 @@ class KVCacheManager:
 
     def trim(self) -> None:
         """Evict the least recently used idle rows, down to the capacity."""
-        if len(self._edges) > self.capacity:
-            self._evict(self.idle - self.capacity)
+        if len(self._edges) > (most := max(self.capacity, self.overdraft)):
+            self._evict(self.idle - most)
 
     def clear(self) -> None:
         """Empty the prefix cache. Rows that are held stay valid for those that hold them."""
@@ -98,7 +99,7 @@ class KVCacheManager:
         A row takes the place and the number of an older one for the same prefix, so that the older
         one's children stay in reach.
         """
-        if not self.capacity:
+        if not (self.capacity or self.overdraft):
             return
         for depth, token, row in zip(depths, tokens, rows.tolist(), strict=True):
             edge = path[depth], token

@@ -86,7 +86,7 @@ class PrefillGroup:
         self.requests, self.plan, self._cache = requests, Plan(requests), cache
         first = requests[0]
         self.spec, self.generates = first.spec, first.sampling is not None
-        self.isolated = first.isolated
+        self.isolated, self._goes_on = first.isolated, any(each.goes_on for each in requests)
         self.encoder_ids = NO_IDS if first.encoder_ids is None else first.encoder_ids
         self._encoder_rows = NO_IDS
         self.root: Hashable = object() if self.isolated else None  # names the empty prefix
@@ -203,7 +203,8 @@ class PrefillGroup:
         """Cache what the forward computed, and let go of all but the path to the next node."""
         plan, cache = self.plan, self._cache
         nodes, rows = chunk.nodes[chunk.ancestors :], chunk.keys.rows[chunk.ancestors :]
-        if len(plan) > cache.capacity and not self.generates:
+        cache.overdraft = (len(plan) + len(self.encoder_ids)) * self._goes_on
+        if len(plan) > max(cache.capacity, cache.overdraft) and not self.generates:
             # The leaves of a large call would only push each other out of the cache.
             shared = plan.is_shared(nodes)
             nodes, rows = nodes[shared], rows[shared]

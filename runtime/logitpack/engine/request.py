@@ -31,11 +31,13 @@ class Request:
     prompt: Ids  # requests that point at the same array are planned without copying it
     continuation: Ids  # the tokens to score, or those that have been generated so far
     spec: OutputSpec
-    every_position: bool = False  # outputs start at the prompt's first token, not at its last
+    prompt_outputs: int = 1  # Outputs are wanted at this many of the prompt's last positions.
     sampling: SamplingParams | None = None  # set for generation
     encoder_ids: Ids | None = None
     id: RequestId = (0, 0)
     isolated: bool = field(default=False, kw_only=True)  # it runs alone, to trace a NaN
+    # The next request will extend this one, so it stays cached even beyond the cache's capacity.
+    goes_on: bool = field(default=False, kw_only=True)
 
     @property
     def length(self) -> int:
@@ -46,7 +48,7 @@ class Request:
     def first_wanted(self) -> int:
         if self.sampling:
             return self.length
-        return 0 if self.every_position else len(self.prompt) - 1
+        return len(self.prompt) - self.prompt_outputs
 
     @property
     def encoder_length(self) -> int:

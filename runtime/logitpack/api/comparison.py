@@ -1,0 +1,121 @@
+"""`compare`: how far one model's predictions are from another's, token by token."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitpack.api.logit_slices import Window, distributions
+from logitpack.api.scoring import fitted_contexts, windows
+from logitpack.arguments import listed
+from logitpack.arrays import Ids
+from logitpack.errors import InputError
+from logitpack.model import Model
+from logitpack.results import Comparison
+
+if TYPE_CHECKING:
+    from logitpack.text.inputs import Input
+
+
+def compare(
+    base: Model, other: Model, inputs: "Iterable[Input | tuple[Input, Input]]"
+) -> list[Comparison]:
+    """Compare two models on documents, or on the continuations of (context, continuation) pairs.
+
+    Both are fed the tokens that `base` would score, within the shorter of their `max_length`s.
+    """
+    _check_models(base, other)
+    length = min(base.max_length, other.max_length)
+    frontend = replace(base._frontend, max_length=length)
+    items = listed("inputs", inputs)
+    about: dict[int, dict[str, Any]] = {}
+    parts, scored = list[Window](), {}
+
+    indices = [index for index, item in enumerate(items) if _is_pair(item)]
+    pairs = _renumbered(frontend.inputs.pairs, items, indices)
+    contexts = _renumbered(lambda _: fitted_contexts(frontend, pairs), items, indices)
+    for index, pair, context in zip(indices, pairs, contexts, strict=True):
+        parts.append(Window(index, context, pair.continuation))
+        cut = context is not pair.context
+        about[index] = {"context_ids": context, "truncated": cut, "find_offsets": pair.offsets}
+    frontend.warn_of_truncation(sum(each["truncated"] for each in about.values()), len(items), 3)
+
+    indices = [index for index in range(len(items)) if index not in about]
+    documents = _renumbered(frontend.inputs.documents, items, indices)
+    for index, document in zip(indices, documents, strict=True):
+        parts += (Window(index, *each) for each in windows(document.context, document.ids, length))
+        about[index] = {"context_ids": document.context, "find_offsets": document.offsets}
+        scored[index] = document.scored
+
+    nothing = torch.empty(0, base.vocab_size, dtype=torch.float64)
+    found = [[_measures(np.empty(0, np.int32), nothing, nothing)] for _ in items]
+    for index, tokens, (ours, theirs) in distributions([frontend, other._frontend], parts):
+        found[index].append(_measures(tokens, ours, theirs))
+    return [
+        Comparison(**about[index] | dict(_joined(pieces, scored.get(index))))
+        for index, pieces in enumerate(found)
+    ]
+
+
+def _check_models(base: Any, other: Any) -> None:
+    if not isinstance(base, Model) or not isinstance(other, Model):
+        raise InputError("compare takes two models; get them from logitpack.load")
+    if base.is_encoder_decoder != other.is_encoder_decoder:
+        raise InputError("only one of these models has an encoder; compare two of one kind")
+    remedy = "their distributions cannot be compared; compare their perplexity per byte instead"
+    if base.vocab_size != other.vocab_size:
+        raise InputError(
+            f"the vocabularies differ, with {base.vocab_size} and {other.vocab_size} tokens, "
+            f"so {remedy}"
+        )
+    if None not in (base.tokenizer, other.tokenizer) and base.tokenizer is not other.tokenizer:
+        ours, theirs = base.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+        names = {index: token for token, index in theirs.items()}
+        # One tokenizer may name ids that the other leaves unused, such as GGUF's padding.
+        if clashes := [(i, t) for t, i in ours.items() if names.get(i, t) != t]:
+            index, token = min(clashes)
+            raise InputError(
+                f"the vocabularies differ: id {index} is {token!r} in one and {names[index]!r} in "
+                f"the other, so {remedy}"
+            )
+
+
+def _is_pair(item: Any) -> bool:
+    """Two ids, and a chat of two messages, are documents."""
+    if not isinstance(item, tuple | list) or len(item) != 2 or isinstance(item[0], Mapping):
+        return False
+    return isinstance(item[0], str | tuple | list) or getattr(item[0], "ndim", 0) > 0
+
+
+def _renumbered(read: Any, items: list[Any], indices: list[int]) -> list[Any]:
+    """Apply `read` to some of the items. An error names the item by its index among all."""
+    try:
+        return list(read([items[index] for index in indices]))
+    except InputError as error:
+        request = None if error.request is None else indices[error.request]
+        raise InputError(error.reason, request) from None
+
+
+def _measures(tokens: Ids, base: Tensor, other: Tensor) -> dict[str, np.ndarray]:
+    # A token that the base model bans adds nothing, where 0 * inf would be NaN.
+    terms = torch.where(base > -torch.inf, base.exp() * (base - other), 0.0)
+    rows = np.arange(len(tokens)), tokens
+    return {
+        "token_ids": tokens,
+        "token_kl": terms.sum(1).clamp(min=0).float().numpy(),
+        "base_logprobs": base.numpy()[rows].astype(np.float32),
+        "other_logprobs": other.numpy()[rows].astype(np.float32),
+        "base_top_ids": base.argmax(1).int().numpy(),
+        "other_top_ids": other.argmax(1).int().numpy(),
+    }
+
+
+def _joined(
+    pieces: list[dict[str, np.ndarray]], scored: np.ndarray | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    for name in pieces[0]:
+        whole = np.concatenate([piece[name] for piece in pieces])
+        yield name, whole if scored is None else whole[scored]
