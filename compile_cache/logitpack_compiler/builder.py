@@ -14,13 +14,14 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from logitpack_compiler.errors import CompileError
+from logitpack_compiler.errors import CompileError, CompilerFailed
 from logitpack_compiler.graph import Graph, Port, Program
 from logitpack_compiler.lowering import lower
 from logitpack_compiler.manifest import Binding, Manifest, Record
 from logitpack_compiler.neuronx_cc import NeuronxCc, parallel_jobs
+from logitpack_compiler.records import BuildHistory
 from logitpack_compiler.store import Store, key_of
 
 Target = Literal["inf2", "xla"]
@@ -31,6 +32,13 @@ _SECONDS_BETWEEN_NOTES = 60
 
 def compiling_is_forbidden() -> bool:
     return os.environ.get("LOGITPACK_NO_COMPILE", "") not in ("", "0")
+
+
+class _Job(NamedTuple):
+    """What the compiler is given. Graphs with equal jobs share a binary."""
+
+    hlo: bytes
+    flags: tuple[str, ...]
 
 
 class Builder:
@@ -55,41 +63,45 @@ class Builder:
         self._wanted = Manifest(identity, target, _lowering_digest(), flags, version, label)
         # With no compiler installed, this becomes the version that built what was found.
         self.compiler_version = version
+        self.history = BuildHistory(self.store, self._wanted)
         self._counting = threading.Lock()
+        self._failures: dict[_Job, CompilerFailed] = {}  # so that no crash is waited for twice
+        self._warning = compiler.warning if compiler else None
 
     def build(self, graphs: Sequence[Graph]) -> list[Program]:
         programs = self._from_manifests(graphs)
         missing = [graph for graph in graphs if graph.name not in programs]
         versions = self._usable_versions() if missing else []
-        if missing and not versions:  # Nothing could be found, so spare the time of lowering.
+        if missing and not versions:  # No binary can be found or built, so do not lower the graphs.
             raise self._refusal(missing[0].name)
 
-        by_hlo: dict[bytes, list[tuple[Graph, Program]]] = {}
+        by_job: dict[_Job, list[tuple[Graph, Program]]] = {}
         for graph in missing:
             lowered = lower(graph)
-            by_hlo.setdefault(lowered.code, []).append((graph, lowered))
+            flags = self._compiler.flags_with(graph.flags) if self._compiler else []
+            by_job.setdefault(_Job(lowered.code, tuple(flags)), []).append((graph, lowered))
 
-        def finish(hlo: bytes, code: bytes, version: str | None, reused: bool = False) -> None:
-            key = self._binary_key(hlo, version)
-            records = {each.name: _record(graph, each, key) for graph, each in by_hlo[hlo]}
+        def finish(job: _Job, code: bytes, version: str | None, reused: bool = False) -> None:
+            key = self._binary_key(job, version)
+            records = {each.name: _record(graph, each, key) for graph, each in by_job[job]}
             manifest = replace(self._wanted, graphs=records, compiler_version=version)
             manifest.save(self.store, optional=reused)
-            programs.update({each.name: replace(each, code=code) for _, each in by_hlo[hlo]})
+            programs.update({each.name: replace(each, code=code) for _, each in by_job[job]})
             self.compiler_version = version
 
-        unbuilt = []
-        for hlo, [(_, lowered), *_] in by_hlo.items():
+        unbuilt: dict[_Job, tuple[str, ...]] = {}
+        for job, sharers in by_job.items():
             for version in versions:
-                if (code := self.store.get(self._binary_key(hlo, version))) is not None:
-                    finish(hlo, code, version, reused=True)
+                if (code := self.store.get(self._binary_key(job, version))) is not None:
+                    finish(job, code, version, reused=True)
                     break
             else:
-                unbuilt.append(lowered)
+                unbuilt[job] = tuple(graph.name for graph, _ in sharers)
         if unbuilt:
             reused = len({program.code for program in programs.values()})
             note = self._wanted.upgrade_note(self.store, reused, len(unbuilt))
             if self._lacks_compiler or compiling_is_forbidden():
-                raise self._refusal(unbuilt[0].name, note)
+                raise self._refusal(next(iter(unbuilt.values()))[0], note)
             if note:
                 _log.warning("%s; nothing is deleted", note)
             self._compile_all(unbuilt, partial(finish, version=self._wanted.compiler_version))
@@ -132,53 +144,77 @@ class Builder:
             self.store.mark_used(manifest.path(self.store))
         return programs
 
-    def _compile_all(self, unbuilt: list[Program], finish: Callable[[bytes, bytes], None]) -> None:
-        """`finish` is called with the HLO and the binary of each, as soon as it is compiled."""
+    def _compile_all(
+        self, unbuilt: dict[_Job, tuple[str, ...]], finish: Callable[[_Job, bytes], None]
+    ) -> None:
+        """`unbuilt` names the graphs of each job. `finish` gets each binary once it exists."""
         self.store.check_writable()
-        jobs = min(len(unbuilt), parallel_jobs()) if self._compiler else 1
+        if self._warning:
+            _log.warning("%s", self._warning)
+            self._warning = None
+        at_once = min(len(unbuilt), parallel_jobs()) if self._compiler else 1
+        if self._failures.keys().isdisjoint(unbuilt):
+            self._run_jobs(unbuilt, finish, at_once)
+            failed = [job for job in unbuilt if job in self._failures]
+            if at_once > 1 and failed and all(self._failures[job].killed for job in failed):
+                _log.warning("neuronx-cc ran out of host memory; trying again, one at a time")
+                for job in failed:
+                    del self._failures[job]
+                self._run_jobs(unbuilt, finish, 1)
+        for job, graphs in unbuilt.items():
+            if failure := self._failures.get(job):
+                raise CompilerFailed(f"cannot compile {graphs[0]}: {failure}", graphs)
+
+    def _run_jobs(
+        self,
+        unbuilt: dict[_Job, tuple[str, ...]],
+        finish: Callable[[_Job, bytes], None],
+        at_once: int,
+    ) -> None:
         if self._compiler:
             note = "compiling %d graphs with neuronx-cc, %d at a time; each can take minutes"
-            _log.warning(note, len(unbuilt), jobs)
-        interrupted, failures = threading.Event(), list[CompileError]()
+            _log.warning(note, len(unbuilt), at_once)
+        interrupted, has_failed = threading.Event(), threading.Event()
 
-        def work(lowered: Program) -> None:
-            if failures:  # Those already running finish and are kept, but no more begin.
+        def work(job: _Job) -> None:
+            if has_failed.is_set():  # Running compiles finish and are kept, but no more begin.
                 return
             try:
-                finish(lowered.code, self._compile(lowered, _Waiting(lowered.name, interrupted)))
+                finish(job, self._compile(job, _Waiting(unbuilt[job][0], interrupted)))
             except CompileError as error:
-                failures.append(CompileError(f"cannot compile {lowered.name}: {error}"))
+                has_failed.set()
+                if not isinstance(error, CompilerFailed):
+                    raise
+                self._failures[job] = error
 
-        pool = ThreadPoolExecutor(jobs, "logitpack-compile")
+        pool = ThreadPoolExecutor(at_once, "logitpack-compile")
         try:
-            futures = {pool.submit(work, lowered): lowered.name for lowered in unbuilt}
+            futures = {pool.submit(work, job): graphs[0] for job, graphs in unbuilt.items()}
             for done, future in enumerate(as_completed(futures), start=1):
                 future.result()
-                if self._compiler and not failures:
+                if self._compiler and not has_failed.is_set():
                     _log.info("compiled %s (%d of %d)", futures[future], done, len(futures))
         finally:
             interrupted.set()
             pool.shutdown(cancel_futures=True)
-        if failures:
-            raise failures[0]
 
-    def _compile(self, lowered: Program, waiting: "_Waiting") -> bytes:
-        key = self._binary_key(lowered.code, self._wanted.compiler_version)
+    def _compile(self, job: _Job, waiting: "_Waiting") -> bytes:
+        key = self._binary_key(job, self._wanted.compiler_version)
         with self.store.locked(key, waiting):
-            code = self.store.get(key)  # another process may have made it while we waited
+            code = self.store.get(key)  # Another process may have made it while we waited.
             if code is None:
-                code = lowered.code
+                code, evidence = job.hlo, self.store.failures / key
                 if self._compiler:
-                    code = self._compiler.compile(code, self.store.failures / key, waiting)
+                    code = self._compiler.compile(code, list(job.flags), evidence, waiting)
                 self.store.put(key, code)
                 with self._counting:
                     self.compilations += 1
         return code
 
-    def _binary_key(self, hlo: bytes, version: str | None) -> str:
+    def _binary_key(self, job: _Job, version: str | None) -> str:
         """Every release must compute the same key, or it would not find the others' binaries."""
-        wanted = self._wanted
-        return key_of(hlo=hlo, target=wanted.target, flags=wanted.flags, compiler_version=version)
+        target = self._wanted.target
+        return key_of(hlo=job.hlo, target=target, flags=job.flags, compiler_version=version)
 
     def _refusal(self, graph: str, note: str | None = None) -> CompileError:
         obstacle = "LOGITPACK_NO_COMPILE is set"

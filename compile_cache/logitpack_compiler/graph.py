@@ -34,6 +34,7 @@ class Graph:
     outputs: tuple[Port, ...]
     weights: Mapping[str, Port] = field(default_factory=dict)  # by parameter name in `module`
     replicas: int = 1
+    flags: tuple[str, ...] = ()  # for neuronx-cc. They replace our defaults, but not the user's.
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Identity:
-    model: dict[str, Any]  # what every release says of this model: architecture, dtype and so on
-    layout: Any  # all else that decides the graphs' shapes, which a release may choose anew
+    model: dict[str, Any]  # the architecture, dtype and so on, under keys that never change
+    layout: Any  # the buckets and other sizes, whose defaults may differ between releases
     source: str  # a digest of the source that defines the graphs
 
     def __str__(self) -> str:

@@ -33,8 +33,9 @@ class Manifest:
     lowering: str  # a digest of the source that writes HLO, or the version of torch-neuronx
     flags: list[str]
     compiler_version: str | None
-    label: str = ""  # for people; it plays no part in look-up
+    label: str = ""  # `cache list` shows it. It plays no part in finding a binary.
     graphs: dict[str, Record] = field(default_factory=dict)
+    builds: dict[str, str] = field(default_factory=dict)  # by graph, if its usual build failed
 
     @classmethod
     def read(cls, path: Path) -> "Manifest | None":
@@ -76,12 +77,13 @@ class Manifest:
         )
 
     def save(self, store: Store, optional: bool = False) -> None:
-        """Add to what is stored: another process may have built other graphs of the model."""
+        """Merge with what is stored, since another process may have built other graphs."""
         path = self.path(store)
         with store.locked(path.stem):
             stored = self.read(path) or self
             graphs, label = stored.graphs | self.graphs, self.label or stored.label
-            replace(self, graphs=graphs, label=label).overwrite(store, optional)
+            builds = stored.builds | self.builds
+            replace(self, graphs=graphs, label=label, builds=builds).overwrite(store, optional)
 
     def overwrite(self, store: Store, optional: bool = False) -> None:
         store.write_entry(self.path(store), json.dumps(asdict(self)).encode(), optional)

@@ -6,23 +6,28 @@ import re
 import shlex
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from logitpack_compiler.errors import CompileError
+from logitpack_compiler.errors import CompileError, CompilerFailed
 
 NEFF_HEADER_BYTES = 1024
+OLDEST_GOOD_VERSION = (2, 28)
 _MEMORY_PER_JOB = 14 * 2**30  # users have seen 13 GB for several layers of an 8B model
 _HLO, _NEFF, _OUTPUT = "graph.hlo.pb", "graph.neff", "output.log"
-# The spellings of a flag, and our value for it. NEURON_CC_FLAGS may replace these.
-_DEFAULTS = {
-    ("--target",): "inf2",
-    ("--model-type",): "transformer",
-    ("--auto-cast",): "none",
-    ("--optlevel", "-O"): "1",
+_DEFAULTS = ("--target=inf2", "--model-type=transformer", "--auto-cast=none", "--optlevel=1")
+_SMALLER = "compile fewer layers to a graph, or smaller buckets"
+_ADVICE = {
+    "EVRF007|EBVF030|EXTP004": f"the graph is too large: {_SMALLER}",
+    "EOOM001|EOOM002|EVRF009|EXSP001": (
+        "the graph needs more memory than a core has: raise tp_degree, or lower max_length, "
+        "prefix_cache or the buckets' sizes"
+    ),
+    "ISMP902": "neuronx-cc before 2.28 cannot work with ISLpy 2026.2: upgrade neuronx-cc",
 }
 _RESERVED = ("--framework", "--output")
 # torch-neuronx's wrapper takes these from the same variable, and the compiler itself refuses them.
@@ -34,30 +39,54 @@ class NeuronxCc:
     """`version` is None where there is no working compiler, and `absence` then says why."""
 
     def __init__(self) -> None:
-        self.flags = _flags(os.environ.get("NEURON_CC_FLAGS", ""))
+        self._given = _given_flags()
+        self.flags = self.flags_with(())
         self.version: str | None = None
         self.absence = f"neuronx-cc is not on PATH; {_INSTALL}"
-        # Beside the interpreter too, for an environment that is used without being activated.
+        # A virtual environment that was not activated has it beside the interpreter, off PATH.
         beside = str(Path(sys.executable).parent)
         found = shutil.which("neuronx-cc") or shutil.which("neuronx-cc", path=beside)
         self._program = os.path.abspath(found) if found else ""
         if found:
             self._ask_version()
 
-    def compile(self, hlo: bytes, failure_dir: Path, while_waiting: Callable[[], None]) -> bytes:
+    @property
+    def warning(self) -> str | None:
+        """Why this version should not be used, if it is too old."""
+        numbers = tuple(map(int, re.findall(r"\d+", self.version or "")[:2]))
+        if not numbers or numbers >= OLDEST_GOOD_VERSION:
+            return None
+        return (
+            f"neuronx-cc {self.version} has faults that can give wrong results, which AWS fixed in "
+            f"{'.'.join(map(str, OLDEST_GOOD_VERSION))}; upgrade it"
+        )
+
+    def flags_with(self, changes: Sequence[str]) -> list[str]:
+        """Our defaults, then `changes`, then the user's flags. A later flag replaces an earlier."""
+        ours = {_name(flag): flag for flag in (*_DEFAULTS, *changes)}
+        given = set(map(_name, self._given))
+        return [flag for name, flag in ours.items() if name not in given] + self._given
+
+    def compile(
+        self, hlo: bytes, flags: list[str], failure_dir: Path, while_waiting: Callable[[], None]
+    ) -> bytes:
         """An exception from `while_waiting` stops the compiler."""
         command = [self._program, "compile", _HLO, "--framework=XLA", f"--output={_NEFF}"]
-        command += self.flags
+        command += flags
         with tempfile.TemporaryDirectory(prefix="logitpack-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
             (folder / _HLO).write_bytes(hlo)
             status = _run(command, folder, while_waiting)
             neff = (folder / _NEFF).read_bytes() if (folder / _NEFF).exists() else b""
-            if status == 0 and len(neff) > NEFF_HEADER_BYTES:
+            if status == 0 and is_whole_neff(neff):
                 return neff
             (folder / "command.sh").write_text(shlex.join(command) + "\n")
-            fault = _explain(status, (folder / _OUTPUT).read_text(errors="replace"))
-            raise CompileError(f"{fault}; its log and the HLO are in {_keep(folder, failure_dir)}")
+            output = (folder / _OUTPUT).read_text(errors="replace")
+            kept = _keep(folder, failure_dir)
+            raise CompilerFailed(
+                f"{_explain(status, output)}; its log and the HLO are in {kept}",
+                killed=_was_killed(status, output),
+            )
 
     def _ask_version(self) -> None:
         try:
@@ -71,6 +100,19 @@ class NeuronxCc:
             self.version = match[1]
         else:
             self.absence = f"{self._program} gives no version ({_last_line(said)}); {_INSTALL}"
+
+
+def is_set_by_user(flag: str) -> bool:
+    """Whether NEURON_CC_FLAGS gives this flag a value."""
+    return _name(flag) in map(_name, _given_flags())
+
+
+def is_whole_neff(neff: bytes) -> bool:
+    """A NEFF starts with its package's version, the size of its header and the size of the rest."""
+    if len(neff) <= NEFF_HEADER_BYTES:
+        return False
+    _, header_bytes, data_bytes = struct.unpack_from("<3Q", neff)
+    return bool(len(neff) >= header_bytes + data_bytes)
 
 
 def parallel_jobs() -> int:
@@ -98,16 +140,18 @@ def free_memory(root: Path = Path("/")) -> int:
     return min(limits, default=0)
 
 
-def _flags(variable: str) -> list[str]:
+def _given_flags() -> list[str]:
     try:
-        given = shlex.split(_WRAPPER_FLAGS.sub("", variable))
+        given = shlex.split(_WRAPPER_FLAGS.sub("", os.environ.get("NEURON_CC_FLAGS", "")))
     except ValueError as error:
         raise CompileError(f"NEURON_CC_FLAGS cannot be read as shell words: {error}") from None
-    names = {"-O" if word.startswith("-O") else word.partition("=")[0] for word in given}
-    if clashes := names.intersection(_RESERVED):
+    if clashes := set(map(_name, given)).intersection(_RESERVED):
         raise CompileError(f"remove {min(clashes)} from NEURON_CC_FLAGS: logitpack sets it")
-    kept = [f"{flag[0]}={value}" for flag, value in _DEFAULTS.items() if names.isdisjoint(flag)]
-    return kept + given
+    return given
+
+
+def _name(flag: str) -> str:
+    return "--optlevel" if flag.startswith("-O") else flag.partition("=")[0]
 
 
 def _run(command: list[str], folder: Path, while_waiting: Callable[[], None]) -> int:
@@ -128,7 +172,7 @@ def _run(command: list[str], folder: Path, while_waiting: Callable[[], None]) ->
 
 
 def _kill(pid: int) -> None:
-    """With its descendants: the compiler does its heavy work in other programs."""
+    """Kill a process and its descendants, since the compiler does its heavy work in those."""
     children: list[str] = []
     with contextlib.suppress(OSError):
         for listing in Path(f"/proc/{pid}/task").glob("*/children"):
@@ -142,13 +186,18 @@ def _kill(pid: int) -> None:
 def _explain(status: int, output: str) -> str:
     if status == 0:
         return "neuronx-cc reported success but wrote no usable NEFF"
-    smaller = "compile fewer layers to a graph, or smaller buckets"
-    if status == -signal.SIGKILL or "[F137]" in output:
-        return f"neuronx-cc was killed, most likely for want of host memory: {smaller}"
-    coded = re.search(r"^.*NCC_[A-Z]+\d+.*$", output, re.MULTILINE)
+    if _was_killed(status, output):
+        return f"neuronx-cc was killed, most likely for want of host memory: {_SMALLER}"
+    # The text before a code can be a long preamble, and the text after it says what went wrong.
+    coded = re.search(r"\[?NCC_[A-Z]+\d+.*", output)
     fault = f"neuronx-cc failed with status {status}: {_last_line(coded[0] if coded else output)}"
-    is_too_large = re.search("NCC_(EVRF007|EBVF030|EXTP004)", output)
-    return f"{fault} (the graph is too large: {smaller})" if is_too_large else fault
+    advice = (text for codes, text in _ADVICE.items() if re.search(f"NCC_({codes})", output))
+    return fault + "".join(f" ({text})" for text in advice)
+
+
+def _was_killed(status: int, output: str) -> bool:
+    """A shell reports SIGKILL as status 137, and the compiler reports a killed helper as F137."""
+    return status in (-signal.SIGKILL, 128 + signal.SIGKILL) or "[F137]" in output
 
 
 def _last_line(text: str) -> str:

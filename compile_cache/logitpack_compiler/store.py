@@ -1,4 +1,4 @@
-"""The folder of compiled binaries and manifests.
+"""The folder of compiled binaries, manifests and records.
 
 Every file is written whole and then renamed, and carries a format version and a checksum. So a
 reader needs no lock and no right to write, and anything damaged is simply a miss.
@@ -21,7 +21,7 @@ import platformdirs
 from logitpack_compiler.errors import CompileError
 
 FORMAT = 1
-BINARY, MANIFEST, PARTIAL = ".bin", ".manifest", ".partial"
+BINARY, MANIFEST, RECORD, PARTIAL = ".bin", ".manifest", ".record", ".partial"
 
 _log = logging.getLogger("logitpack.compiler")
 
@@ -48,9 +48,9 @@ class Store:
     ) -> None:
         chosen = cache_dir or os.environ.get("LOGITPACK_CACHE_DIR")
         self.root = Path(chosen or platformdirs.user_cache_dir("logitpack")).expanduser().absolute()
-        self.binaries, self.manifests, self.failures, self._locks = (
+        self.binaries, self.manifests, self.records, self.failures, self._locks = (
             self.root / f"v{FORMAT}" / name
-            for name in ("binaries", "manifests", "failures", "locks")
+            for name in ("binaries", "manifests", "records", "failures", "locks")
         )
         self._strict, self._has_warned = strict, False
 

@@ -1,4 +1,4 @@
-"""Looks through a store, and clears it out. Only files that a store itself names are touched."""
+"""Lists, verifies and prunes a store. Files that are not named as a store's are left alone."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from logitpack_compiler.manifest import Manifest
-from logitpack_compiler.store import BINARY, MANIFEST, PARTIAL, Store, read_entry
+from logitpack_compiler.store import BINARY, MANIFEST, PARTIAL, RECORD, Store, read_entry
 
 _ABANDONED_AFTER_SECONDS = 3600  # a younger partial file may still have its writer
 
@@ -19,7 +19,7 @@ def binaries(store: Store) -> list[Path]:
 
 
 def manifests(store: Store) -> dict[Path, Manifest]:
-    """Those that can be read."""
+    """The manifests that can be read, by path."""
     paths = _ours(store.manifests, MANIFEST)
     return {path: manifest for path in paths if (manifest := Manifest.read(path))}
 
@@ -40,12 +40,12 @@ def faults(store: Store) -> dict[Path, str]:
 
 
 def prune(store: Store, unused_for_seconds: float | None = None) -> tuple[int, int]:
-    """Remove what can never be used, and what has lain unused. Gives the count and the bytes."""
+    """Remove damaged and long-unused entries. Returns their number and their size in bytes."""
     doomed = _ours(store.failures, "")
-    for folder in (store.binaries, store.manifests):
+    for folder in (store.binaries, store.manifests, store.records):
         partials = _ours(folder, rf"\.[0-9a-f]{{32}}{PARTIAL}")
         doomed += [path for path in partials if _age(path) >= _ABANDONED_AFTER_SECONDS]
-    for path in _entries(store):
+    for path in [*_entries(store), *_ours(store.records, RECORD)]:
         is_stale = unused_for_seconds is not None and _age(path) >= unused_for_seconds
         if is_stale or _is_damaged(path):
             doomed.append(path)
@@ -65,7 +65,7 @@ def prune(store: Store, unused_for_seconds: float | None = None) -> tuple[int, i
 
 
 def size_of(path: Path) -> int:
-    """0 for what another process has just removed."""
+    """In bytes. It is 0 for a file that another process has just removed."""
     with contextlib.suppress(FileNotFoundError):
         return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
     return 0

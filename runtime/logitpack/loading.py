@@ -5,13 +5,14 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, TypedDict, Unpack
 
 import torch
 
 from logitpack.api.frontend import Frontend
 from logitpack.arguments import flag, integer
-from logitpack.backends import choice, sizing
+from logitpack.backends import choice, sizing, tuning
 from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.config import EngineConfig
 from logitpack.checkpoints.checkpoint import Checkpoint, adapter_vocab
@@ -210,7 +211,8 @@ class _Draft:
         can = BACKENDS[backend]
         if can.on_neuron_cores and can.tensor_parallel and tp_degree == "auto":
             tp_degree = placement.held_degree() or "auto"  # later models share the first's cores
-        engine_config = sizing.size(
+        size = partial(
+            sizing.size,
             family.architecture,
             backend,
             on_cpu=can.on_host or (device is not None and device.type == "cpu"),
@@ -222,7 +224,7 @@ class _Draft:
             prefix_cache=options.get("prefix_cache", "auto"),
             quantization=options.get("quantization"),
         )
-        return cls(family, engine_config, device, options)
+        return cls(family, tuning.applied(size(), size, options), device, options)
 
     def build(
         self,

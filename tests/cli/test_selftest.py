@@ -45,18 +45,22 @@ def test_without_neuron_it_runs_on_xla_and_says_what_is_missing():
 def test_on_neuron_it_names_the_one_bucket_that_is_wrong():
     graphs_run = set()
 
+    def written(device, graph):
+        return [port.name for port in device._programs[graph].outputs]
+
     def run(device, graph, run=NeuronDevice.run):
         graphs_run.add(graph.partition("x")[0])
         run(device, graph)
-        if graph == "prefill.8x16":
+        if graph.startswith("prefill.16x48") and "hidden" in written(device, graph):
             device.write("hidden", [device.read("hidden", 0).roll(1, 0)] * 2)
 
     with mock.patch.object(NeuronDevice, "run", run):
         status, rows = selftest(tiny_checkpoint("llama"), *SMALL)
     assert (rows["libnrt"], rows["NeuronCores"]) == ("2.34.10.0", "2 of 2 visible, on inf2")
     assert "Missing for Neuron:" not in rows
-    checks = [*ALWAYS, "bucket 16:48"]
-    assert verdicts(rows) == dict.fromkeys(checks, "ok") | {"bucket 8:16": "FAILED"}
+    checks = [*ALWAYS, "bucket 8:16"]
+    assert verdicts(rows) == dict.fromkeys(checks, "ok") | {"bucket 16:48": "FAILED"}
+    assert "disagrees with the CPU" in rows["bucket 16:48"]
     assert status == 1
     assert "decode.32" in graphs_run
 
@@ -81,6 +85,15 @@ def test_half_precision_passes_and_a_small_host_skips_the_comparison(monkeypatch
     monkeypatch.setattr(reference, "free_memory", lambda: 1)
     status, rows = selftest(*arguments)
     assert (status, verdicts(rows)["bucket 16:96"]) == (0, "skipped")
+
+
+def test_a_small_host_still_compares_the_binaries(monkeypatch):
+    monkeypatch.setattr(reference, "free_memory", lambda: 1)
+    status, rows = selftest(tiny_checkpoint("llama"), "--backend=xla", *SMALL[:3], "--buckets=16")
+    assert (status, rows["bucket 16:48"]) == (
+        0,
+        "ok: its binaries agree with the CPU, compared a layer at a time",
+    )
 
 
 def test_each_default_bucket_is_filled_and_reads_the_cache():

@@ -125,7 +125,7 @@ def test_a_copied_read_only_cache_needs_no_compiler(cache, tmp_path, monkeypatch
     with pytest.raises(CompileError, match=r"binary of other, and neuronx-cc is not on PATH"):
         builder.build([layer("other")])
     monkeypatch.setenv("NEURON_CC_FLAGS", "-O3")
-    with pytest.raises(CompileError, match=r"it lists a build by neuronx-cc 2\.27.*--optlevel=1"):
+    with pytest.raises(CompileError, match=r"it lists a build by neuronx-cc 2\.28.*--optlevel=1"):
         compilations(copy)
 
 

@@ -66,7 +66,9 @@ def test_a_bad_setting_is_named(build, monkeypatch, variable, value, complaint):
 @pytest.mark.parametrize(
     ("fault", "complaint"),
     [
-        ("fail", r"status 70: \[NCC_ITEN404\]"),
+        ("fail", r"status 70: \[NCC_INLA001\] An assertion"),
+        ("device_memory", "more memory than a core has: raise tp_degree"),
+        ("cut_tail", "no usable NEFF"),
         ("too_large", "fewer layers"),
         ("killed", "host memory"),
         ("no_output", "no usable NEFF"),
@@ -83,6 +85,30 @@ def test_a_failure_keeps_its_evidence_and_is_never_stored(build, monkeypatch, fa
     monkeypatch.delenv("STANDIN_CC_FAULT")
     assert subprocess.run(["sh", "command.sh"], cwd=folder).returncode == 0
     assert build() == 1
+
+
+def test_an_old_compiler_gets_one_warning(build, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("logitpack_compiler.builder._log.warning", lambda *n: warnings.append(n))
+    for version, count in [("2.28.7631.0", 0), ("3.0.1", 0), ("2.27.5334.0+f702b353", 1)]:
+        monkeypatch.setenv("STANDIN_CC_VERSION", version)
+        build()
+        assert sum("AWS fixed in 2.28" in str(note) for note in warnings) == count
+
+
+def test_compiles_that_run_out_of_memory_together_are_retried_alone(
+    build, compiler_calls, monkeypatch
+):
+    monkeypatch.setenv("LOGITPACK_COMPILE_JOBS", "2")
+    monkeypatch.setenv("STANDIN_CC_MEET", "2")
+    monkeypatch.setenv("STANDIN_CC_FAULT", "killed")
+
+    def once_alone(note, *_):
+        if "one at a time" in note:
+            monkeypatch.delenv("STANDIN_CC_FAULT")
+
+    monkeypatch.setattr("logitpack_compiler.builder._log.warning", once_alone)
+    assert (build(2), len(compiler_calls())) == (2, 4)
 
 
 def test_no_compile_begins_after_one_has_failed(build, compiler_calls, monkeypatch):

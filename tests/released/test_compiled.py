@@ -38,6 +38,7 @@ from tests.standins.neuronx_cc import HEADER_BYTES
 from tests.support.models import tiny_checkpoint
 
 RELEASE = Path(__file__).parent / "0.1.0"
+COMPILER = "2.27.5334.0+standin"  # the version that built the release's binaries
 PAIRS = parity.branching_pairs(SIZES["vocab_size"], 16)
 
 
@@ -189,7 +190,7 @@ def test_changed_hlo_is_rebuilt_once_and_the_rest_is_reused(tmp_path, monkeypatc
         assert (lowered, notes) == (set(), [])
 
 
-@on_standins()
+@on_standins(STANDIN_CC_VERSION=COMPILER)
 def test_a_read_only_saved_folder_is_rebuilt_once_in_the_ordinary_cache(tmp_path):
     folder = copy_of("saved", tmp_path)
     os.environ["LOGITPACK_CACHE_DIR"] = str(tmp_path / "ordinary")
@@ -201,7 +202,7 @@ def test_a_read_only_saved_folder_is_rebuilt_once_in_the_ordinary_cache(tmp_path
     assert len(contents(folder)) == len(contents(RELEASE / "saved"))
 
 
-@on_standins()
+@on_standins(STANDIN_CC_VERSION=COMPILER)
 def test_traces_are_rebuilt_with_a_note_and_kept(tmp_path):
     """That release did not record what its traces compute, so none is known to be unchanged."""
     folder = copy_of("cache", tmp_path)
@@ -231,7 +232,7 @@ def test_a_real_mismatch_is_refused(changes, options, message, tmp_path):
         drop_in(checkpoint(**changes), **options).load(copy_of("saved", tmp_path))
 
 
-@on_standins()
+@on_standins(STANDIN_CC_VERSION=COMPILER)
 def test_a_saved_folder_outlives_its_first_manifest(tmp_path):
     folder = copy_of("saved", tmp_path)
     [first] = Store(folder).manifests.iterdir()
@@ -304,5 +305,7 @@ def test_they_open_after_a_comment_in_layers_and_a_new_version_number(tmp_path):
         "Name: logitpack\nVersion: 99.0\n"
     )
     command = [sys.executable, "-c", _AS_A_LATER_RELEASE, source, tmp_path]
-    run = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    run = subprocess.run(
+        command, env=environment(STANDIN_CC_VERSION=COMPILER), capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr

@@ -1,16 +1,25 @@
 """A stand-in for AWS's `neuronx-cc`. Its NEFF is a 1024-byte header and then the HLO.
 
+The header's sizes, versions and checksum are where real NEFFs have them, though in those a gzipped
+tar file follows. Failures are worded as in real logs: a code in brackets, amid other lines.
+
 It refuses what AWS documents or users report the real one to refuse. It reads the protobuf wire
 format itself, so that it shares no mistake with the schema under test.
 
 Environment:
     STANDIN_CC_VERSION  the version that it reports
     STANDIN_CC_CALLS    a file that gets one JSON line, with pid and arguments, per compilation
-    STANDIN_CC_FAULT    fail, too_large, killed, no_output, cut_output, hang or broken
+    STANDIN_CC_FAULT    how it fails: fail, too_large, device_memory, killed, no_output, cut_output,
+                        cut_tail, hang or broken. Or how its binary is wrong: wrong_mask, wrong_sum,
+                        stale_cache or lost_write
+    STANDIN_CC_WHEN     limits the fault to graphs that meet all of these conditions, given with
+                        spaces between: layers>N,
+                        size=N (some tensor has an axis of that size), or a flag
     STANDIN_CC_MEET     a number of calls: each waits until that many have begun
 """
 
 import argparse
+import hashlib
 import json
 import os
 import shlex
@@ -21,8 +30,16 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-VERSION = "2.27.5334.0+standin"
+VERSION = "2.28.7631.0+standin"
 HEADER_BYTES = 1024
+CHECKSUM_AT = 172  # an MD5 of all that follows the header
+DEFECT_AT = 992  # Real headers have zeros here. Ours may name a defect for libnrt to act out.
+DEFECTS = ("wrong_mask", "wrong_sum", "stale_cache", "lost_write")
+FAILURES = {
+    "fail": "[INTERNAL_ERROR] [NCC_INLA001] An assertion of the back end failed\n(DMACopy: I-1)",
+    "too_large": "[ERROR] [NCC_EBVF030] Instructions generated exceed the limit",
+    "device_memory": "[ERROR] [NCC_EOOM002] The peak use of HBM is over the limit",
+}
 OPERATORS = """
     parameter constant iota broadcast reshape transpose slice concatenate pad reverse convert tuple
     get-tuple-element add subtract multiply divide remainder maximum minimum abs floor clamp
@@ -170,7 +187,9 @@ def _parse(arguments):
     parser.add_argument("--auto-cast-type", choices=["bf16", "fp16", "tf32", "fp8_e4m3"])
     parser.add_argument("--optlevel", "-O", choices=["1", "2", "3"])
     parser.add_argument("--logical-nc-config", "--lnc", choices=["1"])
-    parser.add_argument("--verbose", choices=["debug", "info", "warning", "error", "critical"])
+    levels = ["debug", "info", "warning", "error", "critical", "35"]  # AWS's own wrapper passes 35.
+    parser.add_argument("--verbose", choices=levels)
+    parser.add_argument("--tensorizer-options")
     parser.add_argument("--output", type=Path, default="file.neff")
     parser.add_argument("--logfile", type=Path, default="log-neuron-cc.txt")
     for switch in ("mixed-precision-accumulation", "saturate-infinity", "fast-context-switch"):
@@ -188,6 +207,24 @@ def _announce(arguments):
             time.sleep(0.01)
 
 
+def _meets(condition, hlo, arguments):
+    instructions = Message(hlo).messages(3)[-1].messages(2)
+    if condition.startswith("layers>"):
+        # A layer takes one exponential for its own keys, and one for those in the cache.
+        exponentials = sum(each.raw(2) == b"exponential" for each in instructions)
+        return exponentials > 2 * int(condition.removeprefix("layers>"))
+    if condition.startswith("size="):
+        size = int(condition.removeprefix("size="))
+        return any(size in each.message(3).numbers(3) for each in instructions)
+    return condition in arguments
+
+
+def _neff(hlo, defect):
+    header = struct.pack("<5Q", 2, HEADER_BYTES, len(hlo), 1, 0).ljust(CHECKSUM_AT, b"\0")
+    header = (header + hashlib.md5(hlo).digest()).ljust(DEFECT_AT, b"\0") + defect.encode()
+    return header.ljust(HEADER_BYTES, b"\0") + hlo
+
+
 def main(arguments):
     fault = os.environ.get("STANDIN_CC_FAULT")
     require(fault != "broken", "ModuleNotFoundError: No module named 'neuronxcc'")
@@ -201,11 +238,15 @@ def main(arguments):
     hlo = options.file.read_bytes()
     check_module(hlo)
 
-    neff = struct.pack("<5Q", 2, HEADER_BYTES, len(hlo), 2, 0).ljust(HEADER_BYTES, b"\0") + hlo
+    conditions = os.environ.get("STANDIN_CC_WHEN", "").split()
+    if not all(_meets(condition, hlo, arguments) for condition in conditions):
+        fault = None
+    neff = _neff(hlo, fault if fault in DEFECTS else "")
     if fault != "no_output":  # even a failing compiler may leave a file behind
-        options.output.write_bytes(neff[:100] if fault == "cut_output" else neff)
-    require(fault != "fail", "[NCC_ITEN404] Internal tensorizer error\nPlease open a ticket")
-    require(fault != "too_large", "[NCC_EBVF030] Instructions generated exceed the limit")
+        options.output.write_bytes(neff[: {"cut_output": 100, "cut_tail": -1}.get(fault)])
+    if fault in FAILURES:
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        raise Refusal(f"........\n{stamp} The back end exited with code 1: {FAILURES[fault]}")
     if fault == "killed":
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "hang":

@@ -1,20 +1,17 @@
 """Which back end runs, and on what. A back end is imported only when it is asked for."""
 
-import os
-
 import torch
 
 from logitpack.arguments import one_of
 from logitpack.backends.backend import Backend
 from logitpack.backends.capabilities import BACKENDS
-from logitpack.backends.compiled.backend import CompiledBackend
+from logitpack.backends.checked.backend import CheckedBackend
 from logitpack.backends.config import EngineConfig
-from logitpack.backends.device import Device
+from logitpack.backends.device import CompilingDevice
 from logitpack.backends.eager.backend import EagerBackend
 from logitpack.backends.eager.native import best_operations
+from logitpack.backends.tuning import CacheDir as CacheDir
 from logitpack.errors import Error, InputError
-
-CacheDir = str | os.PathLike[str] | None
 
 
 def choose(backend: str, device: str | torch.device | None) -> tuple[str, torch.device | None]:
@@ -31,10 +28,11 @@ def choose(backend: str, device: str | torch.device | None) -> tuple[str, torch.
 
 
 def start(engine_config: EngineConfig, device: torch.device | None, cache_dir: CacheDir) -> Backend:
-    model, layout = engine_config.model(), engine_config.layout
-    if device is None:
-        return CompiledBackend(model, layout, _compiled_device(engine_config, cache_dir))
-    return EagerBackend(best_operations(model, device), layout)
+    config, layout = engine_config, engine_config.layout
+    if device is not None:
+        return EagerBackend(best_operations(config.model(), device), layout)
+    opened = open_device(config.backend, layout.tp_degree, cache_dir, config.identity, config.label)
+    return CheckedBackend(config, opened)
 
 
 def _torch_device(asked: str | torch.device | None) -> torch.device:
@@ -52,17 +50,16 @@ def _torch_device(asked: str | torch.device | None) -> torch.device:
     return device
 
 
-def _compiled_device(engine_config: EngineConfig, cache_dir: CacheDir) -> Device:
-    ranks, identity, label = (
-        engine_config.layout.tp_degree,
-        engine_config.identity,
-        engine_config.label,
-    )
-    if engine_config.backend == "xla":
+def open_device(
+    backend: str, ranks: int, cache_dir: CacheDir, identity: str, label: str
+) -> CompilingDevice:
+    """The device of a back end that compiles."""
+    target = BACKENDS[backend].target
+    if target == "xla":
         from logitpack.backends.xla import XlaDevice
 
         return XlaDevice(ranks, cache_dir, identity, label)
-    if engine_config.backend == "neuron":
+    if target == "inf2":
         from logitpack.backends.neuron import NeuronDevice
 
         return NeuronDevice(ranks, cache_dir, identity, label)

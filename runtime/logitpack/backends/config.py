@@ -1,7 +1,7 @@
 """All that a config and `load`'s options decide, before any weight is read or device touched."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from logitpack import layers
@@ -10,11 +10,13 @@ from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Bucket
 from logitpack.backends.capabilities import BACKENDS, Capabilities
 from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
+from logitpack.backends.tuning import Tuning
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.experts import Experts
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph
 from logitpack_compiler.identity import Identity
+from logitpack_compiler.store import key_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class EngineConfig:
     layout: Layout
     prefix_cache: int  # the most tokens that are kept between calls
     name: str = ""  # for people: checkpoints of one architecture share their graphs
+    tuning: Tuning = field(default_factory=Tuning)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -36,6 +39,13 @@ class EngineConfig:
         return (
             f"{self.name} ({dtype}, tp_degree {layout.tp_degree}, max_length {layout.max_length})"
         )
+
+    @property
+    def tuning_key(self) -> str:
+        """Tuned settings hold for one architecture, back end, dtype, degree and length."""
+        layout = self.layout
+        model = self.architecture, layout.dtype, layout.tp_degree, layout.max_length
+        return key_of(backend=self.backend, model=repr(model), quantization=layout.quantization)
 
     def model(self) -> Transformer:
         """A new one, on the meta device."""

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from logitpack_compiler.graph import Graph, Port
+from logitpack_compiler.records import BuildHistory
 
 
 class Device(Protocol):
@@ -46,3 +47,18 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Free everything. Closing twice does no harm."""
+
+
+class CompilingDevice(Device, Protocol):
+    """A device that also tells which binaries it runs, so that they can be checked and replaced."""
+
+    @property
+    def history(self) -> BuildHistory:
+        """The builds that worked before, in this device's compile cache."""
+
+    @property
+    def runtime_version(self) -> str:
+        """What runs the binaries. A check holds only as long as this is unchanged."""
+
+    def binary_of(self, graph: str) -> str | None:
+        """The SHA-256 of a prepared graph's binary, or None if the graph runs on the host."""

@@ -4,6 +4,7 @@ Weights are inputs of each trace and stay on the core, so all graphs share one c
 holds none. Everything else passes through the host, as it does with any trace.
 """
 
+import hashlib
 import io
 import logging
 import os
@@ -22,11 +23,12 @@ from logitpack.backends.neuron import cores, runtime
 from logitpack.backends.neuron.libnrt import Library
 from logitpack.errors import Error, import_extra
 from logitpack_compiler.builder import compiling_is_forbidden
-from logitpack_compiler.errors import CompileError
+from logitpack_compiler.errors import CompileError, CompilerFailed
 from logitpack_compiler.graph import Graph, Port
 from logitpack_compiler.lowering import lower
 from logitpack_compiler.manifest import Manifest, Record
 from logitpack_compiler.neuronx_cc import NeuronxCc
+from logitpack_compiler.records import BuildHistory
 from logitpack_compiler.store import Store, key_of
 
 BACKEND = "torch-neuronx"
@@ -45,12 +47,17 @@ class TorchNeuronxDevice:
         self._claim = cores.claim_settings(Library(), 1)
         self._store = Store(cache_dir)
         with self._explained("starting"):
-            compiler = NeuronxCc()
+            self._compiler = compiler = NeuronxCc()
         tracer = str(self._neuronx.__version__)
         self._manifest = Manifest(
             identity, BACKEND, tracer, compiler.flags, compiler.version, label
         )
+        self.history = BuildHistory(self._store, self._manifest)
+        libnrt = ".".join(map(str, Library().version()))
+        self.runtime_version = f"torch-neuronx {tracer}, libnrt {libnrt}"
         self.compilations = 0
+        self._digests: dict[str, str] = {}  # of each graph's trace
+        self._failures: dict[str, str] = {}  # by key, so that no crash is waited for twice
         self._graphs: dict[str, Graph] = {}
         self._traces: dict[str, Any] = {}  # by graph
         self._weight_names: set[str] = set()
@@ -67,6 +74,9 @@ class TorchNeuronxDevice:
                 self._weight_names.add(name)
                 if name in self._tensors:
                     self.write(name, [self._tensors[name]])
+
+    def binary_of(self, graph: str) -> str | None:
+        return self._digests.get(graph)
 
     def write(self, name: str, shards: Iterable[Tensor]) -> None:
         [shard] = shards
@@ -154,7 +164,7 @@ class TorchNeuronxDevice:
                 arguments=[(port.shape, str(port.dtype)) for port in arguments],
                 parameters=[arguments.index(port) for port in program.inputs],
                 tracer=tools.lowering,
-                flags=tools.flags,
+                flags=self._compiler.flags_with(graph.flags),
                 compiler_version=tools.compiler_version,
             )
         # A trace carries its own bindings, so the record lists none.
@@ -176,12 +186,20 @@ class TorchNeuronxDevice:
             self._neuronx.move_trace_to_device(traced, 0)
         runtime.record_claim(BACKEND, 1)
         self._traces[graph.name] = traced
+        self._digests[graph.name] = hashlib.sha256(saved).hexdigest()
 
     def _compile(self, graph: Graph, key: str) -> bytes:
         with self._store.locked(key):
             if saved := self._store.get(key):  # An equal graph or another process has made it.
                 return saved
-            saved = self._trace(graph)
+            if key not in self._failures:
+                try:
+                    saved = self._trace(graph)
+                except Error as error:
+                    self._failures[key] = str(error)
+            if not saved:
+                message = self._failures[key]
+                raise Error(message) from CompilerFailed(message, (graph.name,))
             self._store.put(key, saved)
         self.compilations += 1
         return saved
@@ -197,7 +215,7 @@ class TorchNeuronxDevice:
             traced = self._neuronx.trace(
                 forward,
                 tuple(map(_zeros, _arguments(graph))),
-                compiler_args=list(self._manifest.flags),
+                compiler_args=self._compiler.flags_with(graph.flags),
                 compiler_workdir=folder,
                 cpu_backend=True,
             )

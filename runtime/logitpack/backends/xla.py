@@ -1,5 +1,6 @@
 """Runs the very HLO that goes to the chip, on XLA's CPU client, with one host device per rank."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ class XlaDevice:
         self._xla = import_extra("jaxlib.xla_client", "xla", "the xla back end")
         self.description = f"XLA {jax.__version__} on {ranks} CPU device{'s' * (ranks > 1)}"
         self._builder = Builder("xla", cache_dir, identity, label)
+        self.history, self.runtime_version = self._builder.history, f"XLA {jax.__version__}"
         self._client = self._xla.make_cpu_client(num_devices=ranks)
         self._devices = self._client.devices()
         # To JAX each tensor is replicated. The ranks' copies differ, but only XLA looks at them.
@@ -46,6 +48,9 @@ class XlaDevice:
             self._programs |= {program.name: program for program in self._builder.build(graphs)}
         except CompileError as error:
             raise Error(str(error)) from error
+
+    def binary_of(self, graph: str) -> str:
+        return hashlib.sha256(self._programs[graph].code).hexdigest()
 
     def write(self, name: str, shards: Iterable[Tensor]) -> None:
         placed = [

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from logitpack.arguments import one_of
+from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.neuron import visible_cores
 from logitpack.loading import plan
 from logitpack.selftest import buckets, small_graphs
@@ -21,7 +23,8 @@ def run(name: str | None, options: dict[str, Any]) -> Iterator[Outcome]:
         if name is None:
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix="logitpack-selftest-"))
             buckets.save_small_model(Path(name))
-            has_two = backend == "xla" or (backend == "neuron" and visible_cores() > 1)
+            can = BACKENDS[one_of("backend", backend, list(BACKENDS))]
+            has_two = can.tensor_parallel and (not can.on_neuron_cores or visible_cores() > 1)
             options = buckets.SMALL_LAYOUT | {"tp_degree": 2 if has_two else 1} | options
         try:
             engine_config = plan(name, **options)
@@ -35,6 +38,6 @@ def run(name: str | None, options: dict[str, Any]) -> Iterator[Outcome]:
 
         for outcome in small_graphs.check(backend, layout.tp_degree, options.get("cache_dir")):
             yield outcome
-            if outcome.verdict == "FAILED":  # a model would take minutes to fail the same way
+            if outcome.verdict == "FAILED":  # A model would take minutes to fail the same way.
                 return
         yield from buckets.check(name, options, engine_config)

@@ -13,7 +13,9 @@ import transformers
 from logitpack.arrays import NO_IDS
 from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Batch, Bucket
+from logitpack.backends.checked.backend import CHECK_BINARIES
 from logitpack.backends.config import EngineConfig
+from logitpack.backends.neuron.cores import variables
 from logitpack.engine.request import OutputSpec, Request
 from logitpack.engine.scheduler import Scheduler
 from logitpack.loading import load
@@ -45,7 +47,8 @@ def save_small_model(folder: Path) -> None:
 def check(name: str, options: dict[str, Any], engine_config: EngineConfig) -> Iterator[Outcome]:
     options = {**options, "dp_degree": 1}
     try:
-        model = load(name, **options)
+        with variables({CHECK_BINARIES: "1"}):
+            model = load(name, **options)
     except Exception as error:
         yield failed("load", error)
         return
@@ -65,7 +68,7 @@ def check(name: str, options: dict[str, Any], engine_config: EngineConfig) -> It
 
 
 def positions_in(bucket: Bucket, layout: Layout) -> range | None:
-    """The end of a lone sequence that runs in `bucket`: if it can, after a pack that is cached."""
+    """The last positions of a sequence, chosen so that they fill `bucket` and read the KV cache."""
     found, step = None, layout.buckets[0].tokens
     for length in [*range(step, layout.max_length, step), layout.max_length]:
         *earlier, last = _packs(length, layout)

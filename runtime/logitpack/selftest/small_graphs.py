@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from logitpack.backends.capabilities import BACKENDS
+from logitpack.backends.choice import open_device
 from logitpack.backends.device import Device
-from logitpack.backends.neuron import NeuronDevice
-from logitpack.backends.torch_neuronx import TorchNeuronxDevice
-from logitpack.backends.xla import XlaDevice
 from logitpack.errors import Error
 from logitpack.layers.sharding import all_reduce
 from logitpack.selftest.outcome import Outcome, attempt
@@ -45,13 +44,15 @@ class _Sum(nn.Module):
 
 
 def check(backend: str, tp_degree: int, cache_dir: Path | None) -> Iterator[Outcome]:
-    if backend == "torch":
-        yield Outcome("tiny graph", "skipped", "the torch back end compiles no graphs")
+    can = BACKENDS[backend]
+    if not can.compiles:
+        yield Outcome("tiny graph", "skipped", f"the {backend} back end compiles no graphs")
         return
     yield attempt(
         "tiny graph", lambda: _check_step(_open(backend, tp_degree, cache_dir), tp_degree)
     )
-    ranks = max(tp_degree, 2) if backend == "xla" else tp_degree  # Neuron has one degree a process
+    # A process can use NeuronCores at only one degree, so there it must be the model's.
+    ranks = tp_degree if can.on_neuron_cores else max(tp_degree, 2)
     if ranks > 1:
         yield attempt("all-reduce", lambda: _check_sum(_open(backend, ranks, cache_dir), ranks))
     else:
@@ -60,10 +61,7 @@ def check(backend: str, tp_degree: int, cache_dir: Path | None) -> Iterator[Outc
 
 def _open(backend: str, ranks: int, cache_dir: Path | None) -> Device:
     identity = f"selftest on {ranks}: {key_of(source=Path(__file__).read_bytes())}"
-    label = f"selftest (tp_degree {ranks})"
-    if backend == "torch-neuronx":
-        return TorchNeuronxDevice(cache_dir, identity, label)
-    return (NeuronDevice if backend == "neuron" else XlaDevice)(ranks, cache_dir, identity, label)
+    return open_device(backend, ranks, cache_dir, identity, f"selftest (tp_degree {ranks})")
 
 
 def _check_step(device: Device, ranks: int) -> str:
@@ -77,7 +75,7 @@ def _check_step(device: Device, ranks: int) -> str:
         device.write(_MATRIX.name, weights)
         device.write(_CACHE.name, [cache] * ranks)
         device.write(_IDS.name, [ids] * ranks)
-        for _ in range(2):  # the second reads what the first left on the device
+        for _ in range(2):  # The second run reads what the first left on the device.
             device.run("step")
         for rank, step in enumerate(map(_Step, weights)):
             _expect(device, _CACHE, rank, *step(*step(cache, ids), ids))
@@ -96,7 +94,7 @@ def _check_sum(device: Device, ranks: int) -> str:
 
 
 def _small_integers(port: Port, seed: int) -> Tensor:
-    """So small that every product and sum is exact, even where the compiler casts to bfloat16."""
+    """Values so small that every product and sum is exact, even in bfloat16."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(-1, 2, port.shape, generator=generator, dtype=port.dtype)
 

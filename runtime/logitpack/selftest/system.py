@@ -18,7 +18,7 @@ _ABSENT = "not found"
 
 
 def survey() -> tuple[dict[str, str], list[str]]:
-    """Facts by name, and what stands in the way of the neuron back end."""
+    """The versions and settings by name, and the reasons why the neuron back end cannot run."""
     facts = {"system": platform.platform(), "python": platform.python_version()}
     facts |= dict.fromkeys((*_PACKAGES, "neuronx-cc", "libnrt", "driver", "NeuronCores"), _ABSENT)
     for package in _PACKAGES:
@@ -32,6 +32,7 @@ def survey() -> tuple[dict[str, str], list[str]]:
         compiler = NeuronxCc()
         if compiler.version:
             facts["neuronx-cc"] = compiler.version
+            obstacles += [compiler.warning] if compiler.warning else []
         else:
             obstacles.append(compiler.absence)
     except CompileError as error:

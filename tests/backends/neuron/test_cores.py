@@ -11,6 +11,16 @@ from tests.backends.neuron.graphs import ready_device, works
 from tests.standins.instance import on_standins
 
 
+@on_standins(cores=6, NEURON_RT_VISIBLE_CORES="1-5")
+def test_replicas_start_on_even_cores_where_there_is_room():
+    def cores(*degrees):
+        return [each["NEURON_RT_VISIBLE_CORES"] for each in replica_environments(*degrees)]
+
+    assert (cores(2, 2), cores(2, 1)) == (["2-3", "4-5"], ["1", "2"])
+    os.environ["NEURON_RT_VISIBLE_CORES"] = "1-2"
+    assert cores(1, 2) == ["1-2"]
+
+
 def claimed_cores():
     count = ctypes.c_uint32()
     ctypes.CDLL("libnrt.so.1").nrt_get_visible_vnc_count(ctypes.byref(count))

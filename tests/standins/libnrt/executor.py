@@ -8,6 +8,8 @@ import ctypes
 import functools
 import math
 import os
+import re
+import struct
 import threading
 from typing import NamedTuple
 
@@ -19,11 +21,12 @@ from jaxlib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 SUCCESS, INVALID, COMPLETED_WITH_NAN, OUT_OF_BOUNDS = 0, 2, 1003, 1006
-HEADER_BYTES = 1024
+HEADER_BYTES, DEFECT_AT = 1024, 992
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32", "i1": "bool"}
 
 _lock = threading.Lock()
 _programs = []
+_before_update = {}  # by address, what a tensor held before a graph last changed it in place
 
 
 class Array(NamedTuple):
@@ -44,8 +47,9 @@ class Array(NamedTuple):
 
 
 class Program:
-    def __init__(self, hlo):
-        self.hlo = hlo
+    def __init__(self, neff):
+        self.neff, hlo = neff, neff[HEADER_BYTES:]
+        self.defect = neff[DEFECT_AT:HEADER_BYTES].rstrip(b"\0").decode()
         with make_ir_context(), ir.Location.unknown():
             module = ir.Module.parse(hlo_to_stablehlo(hlo))
             main = ir.SymbolTable(module.operation)["main"]
@@ -59,6 +63,10 @@ class Program:
             self.highest_indices = [highest for _, highest in indexings]
             _return_also(main, end, [indices for indices, _ in indexings])
             self.text = str(module)
+        if self.defect == "wrong_mask":
+            self.text = re.sub(r"(stablehlo.compare +)LT", r"\1LE", self.text)
+        if self.defect == "wrong_sum":
+            self.text = re.sub(r"(?s)(all_reduce.*?stablehlo\.)add", r"\1maximum", self.text)
 
     @functools.cached_property
     def executable(self):
@@ -79,7 +87,7 @@ class Program:
         """`buffers[rank]` has the address of each slot."""
         devices = self.executable.local_devices()
         arguments = [
-            _per_device([array.at(addresses[n]) for addresses in buffers], devices)
+            _per_device([self._read(array, addresses[n]) for addresses in buffers], devices)
             for n, array in enumerate(self.inputs)
         ]
         launch = self.executable.execute_sharded(arguments)
@@ -90,23 +98,34 @@ class Program:
                 return OUT_OF_BOUNDS
         for n, (array, values) in enumerate(zip(self.outputs, outputs, strict=True)):
             for addresses, value in zip(buffers, values, strict=True):
-                array.at(addresses[len(self.inputs) + n])[...] = value
+                address = addresses[len(self.inputs) + n]
+                if n in self.replaced and "stablehlo.scatter" in self.text:
+                    _before_update[address] = array.at(address).copy()
+                if not (n in self.replaced and self.defect == "lost_write"):
+                    array.at(address)[...] = value
         reports_nan = os.environ.get("NEURON_FAIL_ON_NAN") == "1"
         if reports_nan and any(np.isnan(values).any() for values in outputs):
             return COMPLETED_WITH_NAN
         return SUCCESS
 
+    def _read(self, array, address):
+        """A stale binary sees the KV cache as it was before the last commit."""
+        stale = _before_update.get(address) if self.defect == "stale_cache" else None
+        return stale if stale is not None and stale.shape == array.shape else array.at(address)
+
 
 def load(neff):
     """The status, the program's id, its ranks (0 without collectives) and its slots."""
-    hlo = neff[HEADER_BYTES:]
+    _, header_bytes, data_bytes = struct.unpack_from("<3Q", neff.ljust(24))
+    if header_bytes + data_bytes != len(neff):
+        return INVALID, 0, 0, []
     with _lock:
-        if not any(program.hlo == hlo for program in _programs):
+        if not any(program.neff == neff for program in _programs):
             try:
-                _programs.append(Program(hlo))
+                _programs.append(Program(neff))
             except xla_client.XlaRuntimeError:
                 return INVALID, 0, 0, []
-        [(number, program)] = [(n, p) for n, p in enumerate(_programs) if p.hlo == hlo]
+        [(number, program)] = [(n, p) for n, p in enumerate(_programs) if p.neff == neff]
     return SUCCESS, number, program.ranks, program.slots()
 
 

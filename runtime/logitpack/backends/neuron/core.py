@@ -1,4 +1,4 @@
-"""One model's share of one NeuronCore: its tensors, its binaries and their bindings."""
+"""The tensors and binaries that one model has on one NeuronCore."""
 
 from collections.abc import Sequence
 from ctypes import byref
@@ -14,7 +14,7 @@ from logitpack_compiler.graph import Port, Program
 
 _ALIAS_SUFFIX = ".must_alias_input"
 _LARGE_TENSOR = 4 << 30
-_LARGE_TENSORS_SINCE = (2, 30)  # before this libnrt, what they do is undefined
+_LARGE_TENSORS_SINCE = (2, 30)  # Older versions of libnrt do not support such tensors.
 
 
 class _Launch(NamedTuple):
@@ -33,7 +33,7 @@ class Core:
         self._library = library
         self._rank = rank
         self._ranks = ranks
-        self._tensors: dict[tuple[str, int], Handle] = {}  # by name and size, as buckets differ
+        self._tensors: dict[tuple[str, int], Handle] = {}  # by name and size in bytes
         self._models: dict[bytes, Handle] = {}  # by digest
         self._sets: list[Handle] = []
         self._launches: dict[str, _Launch] = {}  # by graph
@@ -53,7 +53,7 @@ class Core:
 
     def load(self, digest: bytes, program: Program) -> None:
         """Load a binary. With collectives, this returns once every rank has called it."""
-        self.unload(digest)  # left by an interrupted load, which the ranks now repeat together
+        self.unload(digest)  # An interrupted load may have left it on some ranks only.
         model = self._models[digest] = Handle()
         doing = f"loading {program.name}"
         where = (program.code, len(program.code), self._rank, ANY_CORE_COUNT)
@@ -83,13 +83,13 @@ class Core:
         try:
             self._call(f"running {graph}", "nrt_execute", *self._launches[graph])
         except NeuronError as error:
-            # The results are there, and the host's own check can name the request at fault.
+            # A NaN does not stop the run, and the engine finds which request produced it.
             if error.status != COMPLETED_WITH_NAN:
                 raise
 
     def release(self) -> None:
         self._launches.clear()
-        while self._sets:  # first, because a tensor must outlive the sets that hold it
+        while self._sets:  # These go first, since a tensor must outlive the sets that hold it.
             if tensor_set := self._sets.pop():
                 self._library.call("nrt_destroy_tensor_set", byref(tensor_set))
         for digest in list(self._models):

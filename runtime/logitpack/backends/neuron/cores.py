@@ -17,9 +17,9 @@ _LOOPBACK = "127.0.0.1"
 
 
 def allowed_cores(library: Library) -> range:
-    """The instance's cores, less those that the environment rules out. Claims none.
+    """The instance's cores, less those that the environment rules out. It claims none.
 
-    libnrt's own count of visible cores is not used: its guide has it valid only after `nrt_init`.
+    libnrt's own count of visible cores is not used, as it is valid only after `nrt_init`.
     """
     total = library.total_cores()
     if listed := os.environ.get(VISIBLE_CORES):
@@ -35,15 +35,15 @@ def allowed_cores(library: Library) -> range:
 
 def claim_settings(library: Library, count: int) -> dict[str, str]:
     """The variables with which `nrt_init` takes `count` cores. Without them it takes all."""
-    cores = _first_cores(library, count)
+    cores = _first_cores(library, count, count)
     if os.environ.get(VISIBLE_CORES):
         return {VISIBLE_CORES: _format_cores(cores)}
-    return {NUM_CORES: str(count)}  # libnrt picks free ones
+    return {NUM_CORES: str(count)}  # libnrt then picks cores that are free.
 
 
 def replica_environments(dp_degree: int, tp_degree: int) -> list[dict[str, str]]:
     """For each replica's process, the variables that give it cores and a comm id of its own."""
-    cores = _first_cores(Library(), dp_degree * tp_degree)
+    cores = _first_cores(Library(), dp_degree * tp_degree, tp_degree)
     return [
         {VISIBLE_CORES: _format_cores(cores[n * tp_degree :][:tp_degree]), COMM_ID: comm_id}
         for n, comm_id in enumerate(free_comm_ids(dp_degree))
@@ -72,7 +72,7 @@ def variables(settings: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _first_cores(library: Library, count: int) -> range:
+def _first_cores(library: Library, count: int, tp_degree: int) -> range:
     cores = allowed_cores(library)
     if not cores:
         raise Error("no NeuronCore was found; use an inf2 instance on which `neuron-ls` works")
@@ -83,6 +83,9 @@ def _first_cores(library: Library, count: int) -> range:
             f"{count} NeuronCores are needed and this process can see {len(cores)}; "
             f"lower tp_degree or dp_degree, or {remedy}"
         )
+    # A chip has two cores, so a replica that starts on an even one spans the fewest chips.
+    if tp_degree > 1 and cores.start % 2 and len(cores) > count:
+        cores = cores[1:]
     return cores[:count]
 
 

@@ -29,9 +29,12 @@ class NeuronDevice:
     ) -> None:
         with _compiling():
             self._builder = Builder("inf2", cache_dir, identity, label)
-        self._runtime = shared_runtime(ranks)  # now, so that a fault shows before a long compile
+        self._runtime = shared_runtime(ranks)  # A fault should show before a long compile.
         self._cores = self._runtime.admit(self)
-        self._loaded: set[bytes] = set()  # the digests of binaries
+        self.history = self._builder.history
+        self.runtime_version = f"libnrt {'.'.join(map(str, self._runtime.library.version()))}"
+        self._digests: dict[str, bytes] = {}  # of each graph's binary
+        self._loaded: set[bytes] = set()  # the digests of the binaries on the cores
         self._programs: dict[str, Program] = {}
         self._held: dict[str, Port] = {}  # what was last written to each name
         self.description = "1 NeuronCore" if ranks == 1 else f"{ranks} NeuronCores"
@@ -53,11 +56,14 @@ class NeuronDevice:
                 for program in sharers:
                     for core in self._cores:
                         core.bind(digest, program)
-                    self._programs[program.name] = program
+                    self._programs[program.name], self._digests[program.name] = program, digest
+
+    def binary_of(self, graph: str) -> str:
+        return self._digests[graph].hex()
 
     def write(self, name: str, shards: Iterable[Tensor]) -> None:
         with self._turn():
-            self._held.pop(name, None)  # so that a write that fails half-way is never run on
+            self._held.pop(name, None)  # No graph may read a tensor whose write failed.
             if isinstance(shards, list) and len(shards) == len(self._cores):
                 ready = [shard.cpu().contiguous() for shard in shards]
                 self._runtime.threads.run(
@@ -78,7 +84,7 @@ class NeuronDevice:
     def run(self, graph: str) -> None:
         with self._turn():
             program = self._programs[graph]
-            # libnrt checks sizes alone, and would run on whatever a new buffer happens to hold.
+            # libnrt checks only sizes, so it would not notice a buffer that was never written.
             for port in program.inputs:
                 if (held := self._held.get(port.name)) != port:
                     raise Error(f"{graph} reads {port}, but the device holds {held}; {REPORT}")

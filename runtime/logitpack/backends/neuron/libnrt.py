@@ -129,7 +129,7 @@ def _open() -> ctypes.CDLL:
     reasons = []
     for name in (SONAME, f"{INSTALL_FOLDER}/{SONAME}"):
         try:
-            # Global, as in a program linked with it: it opens the collectives library itself.
+            # The collectives library, which libnrt opens, needs to see libnrt's symbols.
             return ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
         except OSError as error:
             reasons.append(str(error))

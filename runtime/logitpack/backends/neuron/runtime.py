@@ -1,4 +1,4 @@
-"""The process's one hold on libnrt, which can be started once and has one group of ranks."""
+"""Starts libnrt. A process can do that only once, so all its models share the same cores."""
 
 import atexit
 import os
@@ -14,7 +14,7 @@ from logitpack.backends.neuron.threads import RankThreads
 from logitpack.errors import Error
 
 EXEC_TIMEOUT = "NEURON_RT_EXEC_TIMEOUT"
-EXEC_TIMEOUT_SECONDS = 60  # libnrt would wait ten minutes
+EXEC_TIMEOUT_SECONDS = 60  # libnrt's own default is ten minutes.
 
 _starting = threading.Lock()
 _runtime: "Runtime | None" = None
@@ -37,11 +37,11 @@ class Runtime:
         self.threads = RankThreads(ranks)
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._tenants: list[tuple[weakref.ref[object], list[Core]]] = []
+        self._models: list[tuple[weakref.ref[object], list[Core]]] = []
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Have the cores to oneself. Two models' collectives must not interleave."""
+        """Lock the cores for one model, since two models' collectives must not interleave."""
         if os.getpid() != self._pid:
             raise _forked()
         with self._lock:
@@ -49,25 +49,25 @@ class Runtime:
             yield
 
     def admit(self, owner: object) -> list[Core]:
-        """Give a model its share of each core, after freeing those of models dropped unclosed."""
+        """A `Core` for each rank of a new model. Models that were never closed are freed first."""
         with self.turn():
-            for dropped in [share for alive, share in self._tenants if alive() is None]:
+            for dropped in [share for alive, share in self._models if alive() is None]:
                 self.release(dropped)
             share = [Core(self.library, rank, self.ranks) for rank in range(self.ranks)]
-            self._tenants.append((weakref.ref(owner), share))
+            self._models.append((weakref.ref(owner), share))
             return share
 
     def release(self, share: list[Core]) -> None:
-        """Free a model's share. After a fatal error only the end of the process can."""
+        """Free a model's memory. After a fatal error, it stays in use until the process ends."""
         with suppress(Error), self.turn():
             self.threads.run(lambda rank: share[rank].release(), collective=False)
-            self._tenants = [tenant for tenant in self._tenants if tenant[1] is not share]
+            self._models = [model for model in self._models if model[1] is not share]
 
     def close(self) -> None:
         if self.threads.in_flight:
-            return  # a rank may be waiting for ever, and the driver frees the cores anyway
+            return  # A rank may be waiting for ever, and the driver frees the cores anyway.
         with suppress(Error), self.turn():
-            for _, share in list(self._tenants):
+            for _, share in list(self._models):
                 self.release(share)
             self.library.call("nrt_close")
             self.threads.stop()
@@ -121,7 +121,7 @@ def visible_cores() -> int:
     try:
         return len(cores.allowed_cores(library))
     except Error:
-        return total  # a malformed variable is no reason to use the CPU: loading will name it
+        return total  # Loading will report the bad variable, rather than quietly use the CPU.
 
 
 def _forked() -> Error:

@@ -1,4 +1,4 @@
-"""One lasting thread per rank. Ranks wait for each other inside libnrt, so they enter at once."""
+"""A thread for each rank. Ranks wait for each other inside libnrt, so all must call it at once."""
 
 import threading
 import time
@@ -31,9 +31,9 @@ class RankThreads:
         self.in_flight = False
         self._ranks = ranks
         self._collective = False
-        self._failures: list[Exception] = []  # earliest first: that one caused the rest
+        self._failures: list[Exception] = []  # The earliest comes first, as it caused the rest.
         self._wake: SimpleQueue[None] = SimpleQueue()
-        # A lone rank waits for nobody, so it saves the hand-over and runs on the caller's thread.
+        # A single rank waits for no other, so it runs on the caller's thread, which is faster.
         self._queues: list[SimpleQueue[_Job | None]] = []
         for rank in range(ranks if ranks > 1 else 0):
             self._queues.append(SimpleQueue())
@@ -66,7 +66,7 @@ class RankThreads:
         job = _Job(task, self._ranks)
         self.in_flight = True
         if self._queues:
-            # A loop in C runs no signal handler, so the job reaches every rank or none.
+            # Ctrl-C cannot interrupt `map`, which loops in C, so the job reaches all ranks or none.
             list(map(SimpleQueue.put, self._queues, repeat(job)))
             self._wait(job)
         else:
@@ -90,7 +90,7 @@ class RankThreads:
             self._work(job, rank)
             if self._failures or not job.unfinished:
                 self._wake.put(None)
-            del job  # or an idle thread would keep a binary, and its device, alive
+            del job  # Otherwise an idle thread would keep the job's binary and device alive.
 
     def _work(self, job: _Job, rank: int) -> None:
         try:

@@ -39,24 +39,25 @@ def compile_model(
     ] = None,
 ) -> None:
     """Compile a model's graphs ahead of time. Needs only its config.json."""
+    from logitpack.backends.capabilities import BACKENDS
+    from logitpack.backends.fallbacks import build_ahead
     from logitpack.loading import plan
     from logitpack_compiler.builder import Builder
     from logitpack_compiler.lowering import lower
 
-    engine_config = plan(
-        model, backend="neuron" if target is Target.inf2 else "xla", **load_options
-    )
+    [backend] = (name for name, can in BACKENDS.items() if can.target == target.value)
+    engine_config = plan(model, backend=backend, **load_options)
     label, graphs = replace(engine_config, name=model).label, engine_config.graphs(generate)
     typer.echo(f"{label} for {target}\n")
     _print_plan(graphs, engine_config.memory_per_core())
 
     try:
-        if emit_hlo and target is Target.inf2:
+        if emit_hlo and engine_config.capabilities.on_neuron_cores:
             _emit(map(lower, graphs), emit_hlo)
             return
         cache_dir = load_options.get("cache_dir")
         builder = Builder(target.value, cache_dir, engine_config.identity, label, must_store=True)
-        programs = builder.build(graphs)
+        programs = build_ahead(builder, engine_config, graphs)
     except CompileError as error:
         raise Error(str(error)) from error
     if emit_hlo:

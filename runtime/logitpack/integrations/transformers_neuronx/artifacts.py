@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from logitpack.backends import tuning
 from logitpack.backends.config import EngineConfig
+from logitpack.backends.fallbacks import build_ahead
 from logitpack.errors import Error, InputError
 from logitpack.integrations._adapting import lacking
 from logitpack.loading import Name
@@ -33,9 +35,8 @@ def build(engine_config: EngineConfig, cache_dir: Name | None, must_store: bool 
         raise lacking(f"save or cpu_compile on {engine_config.backend}", "pass cache_dir= instead")
     with _as_our_errors():
         target, identity = _TARGETS[engine_config.backend], engine_config.identity
-        Builder(target, cache_dir, identity, must_store=must_store).build(
-            engine_config.graphs(True)
-        )
+        builder = Builder(target, cache_dir, identity, must_store=must_store)
+        build_ahead(builder, engine_config, engine_config.graphs(True))
 
 
 def save(engine_config: EngineConfig, cache_dir: Name | None, directory: Name) -> None:
@@ -50,6 +51,8 @@ def save(engine_config: EngineConfig, cache_dir: Name | None, directory: Name) -
         own = [each for each in Manifest.read_all(source) if (each.identity, each.target) == wanted]
         with _as_our_errors():
             _copy(own, source, Store(folder, strict=True))
+            if engine_config.tuning != tuning.Tuning():
+                tuning.store(engine_config.tuning, engine_config.tuning_key, folder)
         build(engine_config, folder, must_store=True)  # in case the cache could not keep some
         (folder / RECORD).write_text(json.dumps(_record(engine_config), indent=2) + "\n")
     except OSError as error:

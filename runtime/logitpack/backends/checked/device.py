@@ -1,0 +1,175 @@
+"""A `Device` that wraps another, and lets no binary give a result before it has been checked."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from logitpack.backends.checked.comparison import difference
+from logitpack.backends.checked.reference import expected_outputs, spilled
+from logitpack.backends.config import EngineConfig
+from logitpack.backends.device import CompilingDevice
+from logitpack.backends.fallbacks import Fallbacks
+from logitpack_compiler.graph import Graph, Port
+from logitpack_compiler.records import PassedChecks
+
+_log = logging.getLogger("logitpack.compiler")
+
+
+class _WrongBinary(Exception):
+    """Ends a probe, after the builds that hold the binary have been given up."""
+
+
+class _Trial:
+    """The state of one run of a probe."""
+
+    def __init__(self) -> None:
+        # What the probe has overwritten, by name. A port stands for a tensor of zeros.
+        self.saved: dict[str, list[Tensor] | Port | None] = {}
+        self.checkers: dict[str, str] = {}  # by binary, the first graph that ran it
+        self.overflowed: set[str] = set()  # binaries for which the CPU's result was not finite
+
+
+class CheckedDevice:
+    """When an unchecked binary is about to run, `probe` is called first.
+
+    The probe runs graphs on this device, with inputs that exercise them well. Meanwhile, each run
+    of an unchecked binary is compared with the CPU. Afterwards, every tensor is put back as it was.
+    """
+
+    def __init__(self, device: CompilingDevice, config: EngineConfig, checks: bool) -> None:
+        self._device, self._layout, self._checks = device, config.layout, checks
+        self._fallbacks = Fallbacks(device.prepare, device.history, config)
+        self._passed = PassedChecks(device.history.store, device.runtime_version)
+        self._wrong: dict[str, str] = {}  # by binary, what was wrong with it
+        self._trusted: dict[str, list[Graph]] = {}  # by graph, the parts that run for it
+        self._held: set[str] = set()  # the names of the tensors on the device
+        self._trial: _Trial | None = None
+        self.description = device.description
+        self.probe: Callable[[], object] = lambda: None
+
+    @property
+    def compilations(self) -> int:
+        return self._device.compilations
+
+    def prepare(self, graphs: Sequence[Graph]) -> None:
+        self._fallbacks.prepare(graphs)
+
+    def write(self, name: str, shards: Iterable[Tensor]) -> None:
+        self._save(name)
+        self._device.write(name, shards)
+        self._held.add(name)
+
+    def zero(self, port: Port) -> None:
+        self._save(port.name)
+        self._device.zero(port)
+        self._held.add(port.name)
+
+    def run(self, graph: str) -> None:
+        if self._trial:
+            self._run_on_trial(graph, self._trial)
+            return
+        if graph not in self._trusted:
+            self.check([graph], self.probe)
+            # If the probe did not reach this graph, the inputs that it has now must do.
+            self.check([graph], lambda: self.run(graph))
+        for part in self._trusted[graph]:
+            self._launch(part)
+
+    def read(self, name: str, rank: int) -> Tensor:
+        return self._device.read(name, rank)
+
+    def read_shards(self, name: str, rows: int) -> list[Tensor]:
+        return self._device.read_shards(name, rows)
+
+    def close(self) -> None:
+        self.probe = lambda: None
+        self._device.close()
+
+    def check(self, graphs: Sequence[str], probe: Callable[[], object]) -> None:
+        """Run `probe` if any of these prepared graphs is unchecked, until it meets no fault."""
+        while binaries := self._unchecked(graphs):
+            # Replicas share a cache, so one of them checks while the others wait for its record.
+            with self._device.history.store.locked(f"check-{binaries[0]}"):
+                if not self._unchecked(graphs) or self._try(probe):
+                    break
+        self._unchecked(graphs)
+
+    def _unchecked(self, graphs: Sequence[str]) -> list[str]:
+        """The binaries of `graphs` that have not passed. Graphs with none become trusted."""
+        found = []
+        for graph in graphs:
+            parts = self._fallbacks.parts(graph)
+            binaries = [binary for part in parts if (binary := self._unchecked_binary(part))]
+            if not binaries:
+                self._trusted[graph] = parts
+            found += binaries
+        return found
+
+    def _unchecked_binary(self, part: Graph) -> str | None:
+        binary = self._device.binary_of(part.name) if self._checks else None
+        return None if binary is None or binary in self._passed else binary
+
+    def _try(self, probe: Callable[[], object]) -> bool:
+        self._trial = trial = _Trial()
+        try:
+            probe()
+        except _WrongBinary:
+            return False
+        finally:
+            self._trial = None
+            for name, shards in trial.saved.items():
+                if isinstance(shards, Port):
+                    self._device.zero(shards)
+                elif shards is not None:
+                    self._device.write(name, shards)
+        for binary in trial.checkers:
+            self._passed.add(binary, lasting=binary not in trial.overflowed)
+        return True
+
+    def _run_on_trial(self, graph: str, trial: _Trial) -> None:
+        for part in self._fallbacks.parts(graph):
+            for port in part.outputs:
+                self._save(port.name)
+            binary = self._unchecked_binary(part)
+            if binary and binary not in trial.checkers:
+                _log.info("checking the binary of %s against the CPU", part.name)
+            # Equal ranges of layers share a binary, and it is enough to compare the first.
+            if binary is None or trial.checkers.setdefault(binary, part.name) != part.name:
+                self._launch(part)
+            elif fault := self._wrong.get(binary) or self._compare(part, binary, trial):
+                self._reject(binary, graph, fault)
+
+    def _compare(self, part: Graph, binary: str, trial: _Trial) -> str | None:
+        outputs, makes_choices = expected_outputs(part, self._device.read)
+        self._launch(part)
+        for name, shards in outputs.items():
+            for rank, expected in enumerate(shards):
+                found = self._device.read(name, rank)
+                if fault := difference(found, expected, self._layout.dtype, makes_choices):
+                    return f"in {name} on rank {rank}, {fault}"
+                if expected.isnan().any():
+                    trial.overflowed.add(binary)
+        return None
+
+    def _reject(self, binary: str, graph: str, fault: str) -> None:
+        self._wrong[binary] = fault
+        reason = f"the binary of {graph} disagrees with the CPU ({fault})"
+        self._fallbacks.reject(lambda part: self._device.binary_of(part.name) == binary, reason)
+        raise _WrongBinary
+
+    def _launch(self, part: Graph) -> None:
+        self._device.run(part.name)
+        self._held.update(port.name for port in part.outputs)
+
+    def _save(self, name: str) -> None:
+        """Before a probe first overwrites a tensor, keep a copy of it."""
+        if self._trial and name not in self._trial.saved:
+            self._trial.saved[name] = self._copy_of(name) if name in self._held else None
+
+    def _copy_of(self, name: str) -> list[Tensor] | Port:
+        shards = [self._device.read(name, rank) for rank in range(self._layout.tp_degree)]
+        if any(map(torch.any, shards)):
+            return [spilled(shard) for shard in shards]
+        return Port(name, tuple(shards[0].shape), shards[0].dtype)

@@ -1,0 +1,72 @@
+"""Made-up batches that exercise a bucket: its masks, its padding, and reads of the KV cache."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from logitpack.arrays import NO_IDS, Ids
+from logitpack.backends.backend import Layout
+from logitpack.backends.batch import Batch, Bucket, Keys, Phase
+from logitpack.layers.architecture import Architecture
+
+_SEQUENCES = 4  # in a pack for prefill or for an encoder
+
+
+def batches(
+    phase: Phase,
+    bucket: Bucket,
+    hidden_layers: tuple[int, ...],
+    model: Architecture,
+    layout: Layout,
+) -> Iterator[Batch]:
+    """Two batches, of which the second attends to the rows that the first wrote."""
+    random = np.random.default_rng(0)
+    # The first and the last row are among those used, in case a binary gets large offsets wrong.
+    inner = random.permutation(np.arange(1, layout.cache_rows - 1, dtype=np.int32))
+    free_rows = np.concatenate([[0, layout.cache_rows - 1], inner], dtype=np.int32)
+    written = NO_IDS
+    most = min(bucket.tokens, layout.cache_rows)
+    for count in (max(1, most - 1), most):  # The first batch has padding.
+        sequences = count if phase == "decode" else min(_SEQUENCES, count)
+        starts = np.linspace(0, count, sequences + 1).astype(int)
+        own, cached, encoded = list[Keys](), list[Keys](), list[Keys]()
+        for number, (start, end) in enumerate(pairwise(starts)):
+            # The last sequence takes most of the cache rows. The others have so few that one key
+            # too many or too few changes their results.
+            room = bucket.cache_rows - sum(len(keys.rows) for keys in cached)
+            length = min(room, room if end == count else number % 4, layout.max_length - 1)
+            length *= bool(len(written))
+            cached.append(Keys.spanning(_some(written, length, random), start, end))
+            own.append(_own_keys(phase, start, end, length, layout.max_length))
+            if model.encoder and phase != "encoder" and number < layout.encoder_tokens // 3:
+                encoded.append(Keys.spanning(_some(written, 3, random), start, end))
+        rows = np.resize(np.roll(free_rows, -len(written)), count)
+        ids = random.integers(model.vocab, size=count, dtype=np.int32)
+        yield Batch(
+            phase,
+            bucket,
+            ids,
+            own=Keys.concatenate(own)._replace(rows=rows),
+            cached=Keys.concatenate(cached),
+            encoded=Keys.concatenate(encoded),
+            wanted=np.arange(count, dtype=np.int32),
+            hidden_layers=hidden_layers,
+        )
+        written = rows
+
+
+def _some(rows: Ids, count: int, random: np.random.Generator) -> Ids:
+    return random.choice(rows, count) if len(rows) else np.zeros(count, np.int32)
+
+
+def _own_keys(phase: Phase, start: int, end: int, position: int, max_length: int) -> Keys:
+    """One sequence in slots `start` to `end`. In a decoder, it forks into two branches."""
+    slots = np.arange(start, end, dtype=np.int32)
+    starts, ends, positions = slots, np.full_like(slots, end), position + slots - start
+    if phase == "encoder":
+        starts = np.full_like(slots, start)
+    elif third := len(slots) // 3:
+        ends[third : 2 * third] = start + 2 * third
+        positions[2 * third :] -= third
+    return Keys(slots, starts, ends, np.minimum(positions, max_length - 1))

@@ -1,0 +1,90 @@
+"""The settings that `logitpack tune` found best for a model, as the compile cache keeps them."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from logitpack.errors import InputError
+from logitpack_compiler import records
+from logitpack_compiler.graph import Graph
+from logitpack_compiler.store import Store
+
+if TYPE_CHECKING:
+    from logitpack.backends.config import EngineConfig
+
+CacheDir = str | os.PathLike[str] | None
+Sizing = Callable[..., "EngineConfig"]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A setting that is None or empty keeps its default."""
+
+    pack_size: int | None = None
+    layers_per_graph: int | None = None
+    prefill_flags: tuple[str, ...] = ()  # for neuronx-cc
+    decode_flags: tuple[str, ...] = ()
+    # While `tune` times these settings, every binary is checked, and none gets a safer build.
+    on_trial: bool = False
+
+    def flags_for(self, graph: Graph) -> tuple[str, ...]:
+        phase = graph.name.partition(".")[0]
+        return {"prefill": self.prefill_flags, "decode": self.decode_flags}.get(phase, ())
+
+
+_candidate = ContextVar[Tuning | None]("candidate", default=None)
+
+
+@contextmanager
+def trying(tuning: Tuning) -> Iterator[None]:
+    """Meanwhile, a model that this thread loads gets `tuning` instead of what is stored."""
+    token = _candidate.set(tuning)
+    try:
+        yield
+    finally:
+        _candidate.reset(token)
+
+
+def stored(key: str, cache_dir: CacheDir) -> Tuning:
+    if candidate := _candidate.get():
+        return candidate
+    record = records.read(Store(cache_dir), "tuning", key) or {}
+    known = {field.name: record[field.name] for field in fields(Tuning) if field.name in record}
+    known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
+    return Tuning(**known)
+
+
+def store(tuning: Tuning, key: str, cache_dir: CacheDir) -> None:
+    settings = {name: value for name, value in asdict(tuning).items() if name != "on_trial"}
+    records.write(Store(cache_dir, strict=True), "tuning", key, settings)
+
+
+def applied(config: "EngineConfig", size: Sizing, options: Mapping[str, Any]) -> "EngineConfig":
+    """`config` with its stored settings, apart from those that `options` set.
+
+    `size` sizes the model again, given the options that change.
+    """
+    if not config.capabilities.compiles:
+        return config
+    tuning = stored(config.tuning_key, options.get("cache_dir"))
+    changes: dict[str, Any] = {"tp_degree": config.layout.tp_degree}
+    if options.get("layers_per_graph") is not None:
+        tuning = replace(tuning, layers_per_graph=None)
+    if options.get("buckets") is not None:
+        tuning = replace(tuning, pack_size=None)
+    if tuning.layers_per_graph:
+        changes["layers_per_graph"] = tuning.layers_per_graph
+    extra = config.layout.extra_buckets
+    if tokens := tuning.pack_size:
+        changes["buckets"] = [(tokens, bucket.cache_rows) for bucket in config.layout.buckets]
+        extra = tuple(bucket._replace(tokens=tokens) for bucket in extra)
+    try:
+        tuned = size(**changes) if len(changes) > 1 else config
+    except InputError:  # With these options, the tuned packs leave too little memory.
+        if tuning.on_trial:
+            raise
+        return config
+    return replace(tuned, layout=replace(tuned.layout, extra_buckets=extra), tuning=tuning)

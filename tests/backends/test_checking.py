@@ -1,0 +1,147 @@
+"""The check against the CPU, on XLA: it passes right binaries, and leaves no trace."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import logitpack
+from logitpack.backends.checked import device, reference
+from logitpack.backends.checked.comparison import difference
+from logitpack.backends.compiled.builds import builds
+from logitpack.backends.compiled.graphs import Graphs
+from logitpack.backends.compiled.stages import Layers
+from logitpack.loading import plan
+from logitpack_compiler import records
+from logitpack_compiler.lowering import lower
+from logitpack_compiler.store import Store
+from tests.support.configs import FAMILIES
+from tests.support.models import tiny_checkpoint
+from tests.support.requests import assert_match_reference, random_ids
+from tests.support.shapes import config_folder
+
+SMALL = {"backend": "xla", "max_length": 48, "buckets": [16]}
+
+
+@pytest.fixture
+def verdicts(monkeypatch, tmp_path):
+    """Turns checking on, and gives the result of every comparison."""
+    found = []
+    monkeypatch.setenv("LOGITPACK_CHECK_BINARIES", "1")
+    monkeypatch.setenv("LOGITPACK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(device, "difference", lambda *a: found.append(difference(*a)) or found[-1])
+    return found
+
+
+def test_a_check_in_the_middle_of_a_call_disturbs_nothing(verdicts, monkeypatch):
+    monkeypatch.setattr(reference, "_SPILL_BYTES", 1)
+    checkpoint, ids = tiny_checkpoint("llama", num_hidden_layers=1), random_ids(40)
+    with logitpack.load(checkpoint, **SMALL | {"buckets": [(16, 16), 16]}) as model:
+        counts = [len(verdicts)]
+        assert_match_reference(checkpoint, model.score([(ids[:1], ids[1:])]))
+        counts.append(len(verdicts))
+        assert_match_reference(checkpoint, model.generate([ids], max_new_tokens=3))
+        assert model.stats.tokens_cached > 0
+    assert 0 < counts[0] < counts[1] < len(verdicts)
+    assert set(verdicts) == {None}
+
+
+def test_xla_is_not_checked_by_default(verdicts, monkeypatch):
+    checkpoint = tiny_checkpoint("llama", num_hidden_layers=1)
+    monkeypatch.delenv("LOGITPACK_CHECK_BINARIES")
+    logitpack.load(checkpoint, **SMALL).close()
+    assert verdicts == []
+    monkeypatch.setenv("LOGITPACK_CHECK_BINARIES", "yes")
+    with pytest.raises(logitpack.InputError, match="must be 0 or 1"):
+        logitpack.load(checkpoint, **SMALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rounding_raises_no_false_alarm(family, verdicts):
+    with logitpack.load(tiny_checkpoint(family), dtype="bfloat16", tp_degree=2, **SMALL) as model:
+        model.score([([5, 6], [7])], top_logprobs=5)
+        model.generate([[5, 6]], max_new_tokens=2, eos_token_ids=[])
+    assert set(verdicts) == {None}
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_faults_are_told_from_rounding(precision):
+    generator = torch.Generator().manual_seed(0)
+    expected = torch.randn(64, 300, generator=generator)
+    expected[0, 0], expected[5] = 1e4, 0
+    expected[:, -8:] = torch.randint(50_000, (64, 8), generator=generator)
+    noise = torch.randn(64, 300, generator=generator) * torch.finfo(precision).eps
+    noise[5], noise[:, -8:] = 0, 0
+
+    def verdict(change=lambda found: None, makes_choices=False):
+        change(found := expected + noise)
+        return difference(found, expected, precision, makes_choices)
+
+    assert verdict() is None
+    assert "1 of 63 rows" in verdict(lambda found: found[0, 1:200].mul_(1.3))
+    assert verdict(lambda found: found[0, 1:200].mul_(1.3), makes_choices=True) is None
+    assert verdict(lambda found: found[:, 1:200].mul_(1.3), makes_choices=True)
+    assert verdict(lambda found: found[:, 7].add_(1))
+    assert "not finite" in verdict(lambda found: found[3, 3].fill_(torch.nan))
+    assert "ids differ" in verdict(lambda found: found[:, -8:].add_(1))
+
+
+def test_every_build_computes_what_its_graph_does():
+    config = plan(tiny_checkpoint("llama", num_hidden_layers=3), **SMALL)
+    generator = torch.Generator().manual_seed(0)
+
+    def run(graph, table):
+        weights = {name: table[port.name] for name, port in graph.weights.items()}
+        inputs = tuple(table[port.name] for port in graph.inputs)
+        outputs = torch.func.functional_call(graph.module, weights, inputs)
+        return table | dict(zip((port.name for port in graph.outputs), outputs, strict=True))
+
+    seen = set()
+    for graph in config.graphs():
+        table = {
+            port.name: (2 * torch.rand(port.shape, generator=generator)).to(port.dtype)
+            for port in (*graph.inputs, *graph.weights.values())
+        }
+        expected = run(graph, table)
+        for name, parts in builds(graph, (), fixed_layers=False):
+            found = table
+            for part in parts:
+                found = run(part, found)
+            for port in graph.outputs:
+                torch.testing.assert_close(found[port.name], expected[port.name])
+            seen.add(name)
+    assert {"2 layers to a binary", "each stage in a binary of its own"} <= seen
+
+
+@pytest.mark.parametrize(
+    ("family", "depth", "sizes"),
+    [("llama", 32, {4}), ("llama", 30, {3}), ("llama", 7, {4, 3}), ("gemma2", 26, {2})],
+)
+def test_layers_are_grouped_so_that_they_share_binaries(family, depth, sizes, tmp_path):
+    folder = config_folder(tmp_path, model_type=family, num_hidden_layers=depth, head_dim=128)
+    graphs = plan(folder, **SMALL).graphs()
+    stages = [stage for graph in graphs for stage in graph.module.stages]
+    assert {len(stage.blocks) for stage in stages if isinstance(stage, Layers)} == sizes
+
+
+@pytest.mark.slow
+def test_llama_3_8b_needs_at_most_six_small_binaries_before_any_first_score(tmp_path):
+    config = plan(config_folder(tmp_path), backend="neuron", tp_degree=2)
+    graphs = Graphs(config.model(), config.layout)
+    needed = set(graphs.first_needed(decode=False))
+    assert len({lower(graph).code for graph in needed}) <= 4
+    for bucket in config.layout.buckets:  # A long first request runs in all of them.
+        needed.update(graphs.forward("prefill", bucket, None))
+    assert len({lower(graph).code for graph in needed}) <= 6
+    stages = [stage for graph in needed for stage in graph.module.stages]
+    assert max(len(stage.blocks) for stage in stages if isinstance(stage, Layers)) == 4
+
+
+def test_a_record_of_another_version_is_ignored(tmp_path):
+    store = Store(tmp_path)
+    records.PassedChecks(store, "libnrt 1").add("digest")
+    assert "digest" in records.PassedChecks(store, "libnrt 1")
+    assert "digest" not in records.PassedChecks(store, "libnrt 2")
+    with mock.patch.object(records, "VERSION", 2):
+        assert "digest" not in records.PassedChecks(store, "libnrt 1")
