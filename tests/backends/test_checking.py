@@ -46,6 +46,16 @@ def test_a_check_in_the_middle_of_a_call_disturbs_nothing(verdicts, monkeypatch)
     assert set(verdicts) == {None}
 
 
+@pytest.mark.slow
+def test_warming_up_leaves_nothing_to_check(verdicts):
+    with logitpack.load(tiny_checkpoint("llama", num_hidden_layers=1), **SMALL) as model:
+        model.warm_up(generate=True)
+        count, compilations = len(verdicts), model.stats.compilations
+        model.score([([5, 6], [7])], top_logprobs=5, entropy=True)
+        model.generate([[5, 6]], max_new_tokens=2, eos_token_ids=[], temperature=1.0)
+        assert (len(verdicts), model.stats.compilations) == (count, compilations)
+
+
 def test_xla_is_not_checked_by_default(verdicts, monkeypatch):
     checkpoint = tiny_checkpoint("llama", num_hidden_layers=1)
     monkeypatch.delenv("LOGITPACK_CHECK_BINARIES")
@@ -79,8 +89,8 @@ def test_faults_are_told_from_rounding(precision):
         return difference(found, expected, precision, makes_choices)
 
     assert verdict() is None
-    assert "1 of 63 rows" in verdict(lambda found: found[0, 1:200].mul_(1.3))
-    assert verdict(lambda found: found[0, 1:200].mul_(1.3), makes_choices=True) is None
+    assert "2 of 63 rows" in verdict(lambda found: found[:2, 1:200].mul_(1.3))
+    assert verdict(lambda found: found[:2, 1:200].mul_(1.3), makes_choices=True) is None
     assert verdict(lambda found: found[:, 1:200].mul_(1.3), makes_choices=True)
     assert verdict(lambda found: found[:, 7].add_(1))
     assert "not finite" in verdict(lambda found: found[3, 3].fill_(torch.nan))

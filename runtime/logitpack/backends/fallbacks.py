@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from logitpack.backends.compiled.builds import USUAL, Build, builds
+from logitpack.backends.compiled.builds import Build, builds
 from logitpack.backends.config import EngineConfig
 from logitpack.errors import Error
 from logitpack_compiler.builder import Builder
@@ -43,7 +43,9 @@ class Fallbacks:
         if new := [graph for graph in graphs if graph.name not in self._choices]:
             remembered = self._history.read()
             for graph in new:
-                self._choices[graph.name] = self._first_choice(graph, remembered.get(graph.name))
+                self._choices[graph.name] = self._first_choice(
+                    graph, remembered.get(self._key(graph))
+                )
         self._compile_all([self._choices[graph.name] for graph in graphs])
 
     def parts(self, graph: str) -> list[Graph]:
@@ -57,6 +59,10 @@ class Fallbacks:
         """Give up every compiled build that has a wrong part. The next is compiled when needed."""
         compiled = [choice for choice in self._choices.values() if choice.is_compiled]
         self._give_up([each for each in compiled if any(map(is_wrong, each.build.graphs))], reason)
+
+    def _key(self, graph: Graph) -> str:
+        """In the history. What failed without tuned flags says nothing of a build with them."""
+        return " ".join([graph.name, *self._tuning.flags_for(graph)])
 
     def _first_choice(self, graph: Graph, remembered: str | None) -> _Choice:
         """The build that worked last time, if there is one and the options still allow it."""
@@ -87,7 +93,7 @@ class Fallbacks:
                 continue
             for choice in pending:
                 choice.is_compiled = True
-            self._history.add({c.graph.name: c.build.name for c in pending if c.failures})
+            self._history.add({self._key(c.graph): c.build.name for c in pending if c.failures})
 
     def _give_up(self, choices: Sequence[_Choice], reason: str) -> None:
         for choice in choices:
@@ -99,8 +105,8 @@ class Fallbacks:
                 choice.build = build
             else:
                 choice.error = self._no_build_left(choice)
-                # The fault may pass, so the next start should not begin with the last resort.
-                self._history.add({choice.graph.name: USUAL})
+                # The fault may be temporary, so the next start begins with the usual build.
+                self._history.add({self._key(choice.graph): ""})
         if choices and not choices[0].error:
             _log.warning("%s; trying again with %s", reason, choices[0].build.name)
 

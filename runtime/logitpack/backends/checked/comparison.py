@@ -33,8 +33,10 @@ def difference(
     is_id = ((both == both.round()) & (both >= 0)).all(0) & (expected != 0).any(0)
     # Rounding tips close choices in a few rows, and in more of them at a lower precision.
     tipped = 1 / 16 if precision == torch.float32 else 1 / 3
+    # In 16 bits, it also upsets the odd row of a model whose attention scores are large.
+    allowed = tipped if makes_choices else 0 if precision == torch.float32 else 1 / 32
     return _ids_differ(found[:, is_id], expected[:, is_id], precision, tipped) or _numbers_differ(
-        found[:, ~is_id], expected[:, ~is_id], _TOLERANCES[precision], tipped * makes_choices
+        found[:, ~is_id], expected[:, ~is_id], _TOLERANCES[precision], allowed
     )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from logitpack.backends.checked.comparison import difference
 from logitpack.backends.checked.reference import expected_outputs, spilled
 from logitpack.backends.config import EngineConfig
-from logitpack.backends.device import CompilingDevice
+from logitpack.backends.device import CompilingDevice, Device
 from logitpack.backends.fallbacks import Fallbacks
 from logitpack_compiler.graph import Graph, Port
 from logitpack_compiler.records import PassedChecks
@@ -47,7 +47,7 @@ class CheckedDevice:
         self._held: set[str] = set()  # the names of the tensors on the device
         self._trial: _Trial | None = None
         self.description = device.description
-        self.probe: Callable[[], object] = lambda: None
+        self.probe: Callable[[Device], object] = lambda device: None
 
     @property
     def compilations(self) -> int:
@@ -73,7 +73,7 @@ class CheckedDevice:
         if graph not in self._trusted:
             self.check([graph], self.probe)
             # If the probe did not reach this graph, the inputs that it has now must do.
-            self.check([graph], lambda: self.run(graph))
+            self.check([graph], lambda device: device.run(graph))
         for part in self._trusted[graph]:
             self._launch(part)
 
@@ -84,10 +84,9 @@ class CheckedDevice:
         return self._device.read_shards(name, rows)
 
     def close(self) -> None:
-        self.probe = lambda: None
         self._device.close()
 
-    def check(self, graphs: Sequence[str], probe: Callable[[], object]) -> None:
+    def check(self, graphs: Sequence[str], probe: Callable[[Device], object]) -> None:
         """Run `probe` if any of these prepared graphs is unchecked, until it meets no fault."""
         while binaries := self._unchecked(graphs):
             # Replicas share a cache, so one of them checks while the others wait for its record.
@@ -111,10 +110,10 @@ class CheckedDevice:
         binary = self._device.binary_of(part.name) if self._checks else None
         return None if binary is None or binary in self._passed else binary
 
-    def _try(self, probe: Callable[[], object]) -> bool:
+    def _try(self, probe: Callable[[Device], object]) -> bool:
         self._trial = trial = _Trial()
         try:
-            probe()
+            probe(self)
         except _WrongBinary:
             return False
         finally:

@@ -1,6 +1,7 @@
 """Made-up batches that exercise a bucket: its masks, its padding, and reads of the KV cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -8,18 +9,54 @@ import numpy as np
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Batch, Bucket, Keys, Phase
+from logitpack.backends.compiled.backend import CompiledBackend
+from logitpack.backends.compiled.graphs import TARGETS
+from logitpack.backends.device import Device
 from logitpack.layers.architecture import Architecture
+from logitpack.layers.transformer import Transformer
 
 _SEQUENCES = 4  # in a pack for prefill or for an encoder
 
+Head = Callable[[CompiledBackend, Ids], object]  # It reads some slots of the last forward.
 
-def batches(
-    phase: Phase,
-    bucket: Bucket,
-    hidden_layers: tuple[int, ...],
-    model: Architecture,
-    layout: Layout,
-) -> Iterator[Batch]:
+
+@dataclass(frozen=True)
+class Probe:
+    """Runs one bucket's graphs on a device, and then `heads` over all its slots."""
+
+    model: Transformer
+    layout: Layout
+    phase: Phase
+    bucket: Bucket
+    hidden_layers: tuple[int, ...] = ()
+    heads: tuple[Head, ...] = ()
+
+    def __call__(self, device: Device) -> None:
+        # A probe may interrupt a forward, whose back end must keep its state, so it has its own.
+        backend = CompiledBackend(self.model, self.layout, device)
+        for batch in _batches(self.phase, self.bucket, self.model.architecture, self.layout):
+            backend.forward(replace(batch, hidden_layers=self.hidden_layers))
+        for head in self.heads:
+            head(backend, batch.wanted)
+
+
+def last_hidden_states(backend: CompiledBackend, slots: Ids) -> None:
+    backend.hidden_states(slots, None)
+
+
+def summary(top_k: int, entropy: bool) -> Head:
+    def head(backend: CompiledBackend, slots: Ids) -> None:
+        rows, random = (
+            np.arange(len(slots), dtype=np.int32).repeat(TARGETS),
+            np.random.default_rng(0),
+        )
+        targets = random.integers(backend.vocab_size, size=len(rows), dtype=np.int32)
+        backend.summarise(slots, top_k, rows, targets, entropy)
+
+    return head
+
+
+def _batches(phase: Phase, bucket: Bucket, model: Architecture, layout: Layout) -> Iterator[Batch]:
     """Two batches, of which the second attends to the rows that the first wrote."""
     random = np.random.default_rng(0)
     # The first and the last row are among those used, in case a binary gets large offsets wrong.
@@ -51,7 +88,6 @@ def batches(
             cached=Keys.concatenate(cached),
             encoded=Keys.concatenate(encoded),
             wanted=np.arange(count, dtype=np.int32),
-            hidden_layers=hidden_layers,
         )
         written = rows
 

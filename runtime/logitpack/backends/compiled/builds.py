@@ -18,7 +18,6 @@ from logitpack_compiler.hlo.schema import ELEMENT_TYPES
 from logitpack_compiler.neuronx_cc import is_set_by_user
 from logitpack_compiler.store import key_of
 
-USUAL = "the usual build"
 _SAFER_FLAGS = ("--optlevel=2", "--model-type=generic")
 # The stages that repeat their work for each layer, and the attribute that lists those layers.
 _LAYER_LISTS: dict[type[Stage], str] = {Layers: "blocks", Commit: "indices"}
@@ -33,7 +32,7 @@ def builds(graph: Graph, flags: tuple[str, ...], fixed_layers: bool) -> Iterator
     """`flags` are tuned flags, which are tried first. `fixed_layers` keeps the layers together."""
     if flags:
         yield Build(" ".join(flags), _with_flags([graph], flags))
-    yield Build(USUAL, [graph])
+    yield Build("the usual build", [graph])
 
     stages = list(graph.module.stages) if isinstance(graph.module, Staged) else []
     layers = max(map(_layer_count, stages), default=0)
