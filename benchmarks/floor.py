@@ -45,11 +45,14 @@ def necessary_flops(architecture: Architecture, tree: Tree) -> int:
     for experts in (module for module in model.modules() if isinstance(module, Experts)):
         stacked = sum(each.weight.numel() for each in (experts.gate, experts.up, experts.down))
         matrices -= stacked // experts.count * (experts.count - experts.top_k)  # those not chosen
-    keys = sum(
-        layers * int((tree.positions + 1).clip(1, window).sum(dtype=np.int64))
-        for window, layers in Counter(layer.window for layer in architecture.layers).items()
-    )
-    attention = 2 * architecture.heads * architecture.head_dim * keys  # scores, then values
+    if model.layer_embedding:
+        matrices += model.layer_embedding.projection.weight.numel()
+    kinds = Counter((each.window, each.head_dim) for each in architecture.layers)
+    attention = 0
+    for (window, head_dim), layers in kinds.items():
+        keys = layers * int((tree.positions + 1).clip(1, window).sum(dtype=np.int64))
+        # Each key takes one product for its score, and one for its value.
+        attention += 2 * architecture.heads * (head_dim or architecture.head_dim) * keys
     head = model.head.weight.numel() * tree.wanted_rows
     return 2 * (matrices * len(tree.positions) + attention + head)
 

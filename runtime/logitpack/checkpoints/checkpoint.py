@@ -35,7 +35,7 @@ _NOT_WEIGHTS = re.compile(
 
 
 class Checkpoint:
-    """It is immutable: `updated` returns a new one.
+    """A model's stored tensors. It is immutable, and `updated` returns a new one.
 
     Tensors have transformers' names, without the base model's prefix.
     """
@@ -43,9 +43,10 @@ class Checkpoint:
     def __init__(self, family: Family, model: Transformer, tensors: Mapping[str, Stored]) -> None:
         self._family, self._weights = family, model.weights
         self._quantization = model.sharding.quantization
-        self._sources: dict[str, tuple[str, Source]] = {}  # by our weight's name
+        # For each of our weights, the name of the tensor that holds it, and how it is stored.
+        self._sources: dict[str, tuple[str, Source]] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._outputs_first: set[str] = set()  # the matrices that are stored [out, in]
+        self._outputs_first: set[str] = set()  # The matrices that are stored as [out, in].
         self._inputs_first: set[str] = set()
         self._experts = StoredExperts()
         for ours, weight in model.weights.items():
@@ -85,7 +86,7 @@ class Checkpoint:
 
     @classmethod
     def of(cls, family: Family, tensors: Mapping[str, Stored]) -> Self:
-        """For checking and converting tensors, where no back end's layout matters."""
+        """A checkpoint that only checks and converts tensors, and so needs no back end."""
         return cls(family, Transformer(family.architecture, 1, torch.float32, 1), tensors)
 
     @classmethod
@@ -153,7 +154,7 @@ class Checkpoint:
         replaced = self._renamed(base, self._ties)
         other._tensors = self._tensors | replaced
         changed = {*replaced, *(head for head, tied in self._ties.items() if tied in replaced)}
-        if adapter is None:  # the new values may include the adapter, so it is not added again
+        if adapter is None:  # The new values may include the adapter, so it is not added again.
             other._adapter = self._adapter.without(changed)
         else:
             other._adapter = self._checked(adapter)

@@ -1,4 +1,4 @@
-"""One file per family, named for its `model_type`, maps a checkpoint onto the shared layers."""
+"""Each family has a file, named for its `model_type`, that describes it in the shared layers."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -28,9 +28,8 @@ def describe(settings: Mapping[str, Any]) -> Family:
     family: Family = import_module(f"{__name__}.{model_type}").describe(config)
     config.check_unread()
     architecture = family.architecture
-    for kv_heads in sorted(
-        {each.kv_heads or architecture.kv_heads for each in architecture.layers}
-    ):
+    for layer in architecture.layers:
+        kv_heads = layer.kv_heads or architecture.kv_heads
         if architecture.heads % kv_heads:
             raise InputError(
                 f"config.json has {architecture.heads} attention heads, which do not divide into "

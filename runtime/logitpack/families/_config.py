@@ -1,4 +1,4 @@
-"""Reads config.json with types checked, and notices the settings that nobody read."""
+"""Reads config.json, checks the type of each setting, and refuses those that no family read."""
 
 import math
 import warnings
@@ -71,14 +71,18 @@ def is_positive(value: Any) -> bool:
 
 
 class Config:
-    """Where a default is given, it is that of transformers' class for the family."""
+    """The settings of a config.json, with a record of which have been read.
+
+    Each default that a family passes must be that of transformers' config class for the family.
+    `within` goes before a key in messages, to say which section of the file holds it.
+    """
 
     def __init__(self, settings: Mapping[str, Any], within: str = "") -> None:
         self._settings, self._within = settings, within
         self.read: set[str] = set()
 
     def assume(self, **defaults: Any) -> None:
-        """A family's own defaults, for the settings that shared code reads."""
+        """Give absent settings this family's defaults, before shared code reads them."""
         self._settings = {**defaults, **self._settings}
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -86,7 +90,7 @@ class Config:
         return self._settings.get(key, default)
 
     def size(self, *synonyms: str, default: int | None = None) -> int:
-        """A positive integer. Null counts as absent."""
+        """The first of `synonyms` that is set, as a positive integer. Null counts as absent."""
         for key in synonyms:
             if (size := self.optional_size(key)) is not None:
                 return size
@@ -111,7 +115,7 @@ class Config:
         return float(number)
 
     def optional_number(self, key: str, default: float | None = None) -> float | None:
-        """Null and 0 give None."""
+        """A positive number, or None if the setting is null or 0."""
         return self.number(key, default) if self.get(key, default) else None
 
     def flag(self, key: str, default: bool) -> bool:
@@ -140,7 +144,7 @@ class Config:
         return self.choice(key, _ACTIVATIONS, default)
 
     def head_dim(self, width: int, heads: int) -> int:
-        """For the families whose heads always share out the width."""
+        """The size of a head, for the families in which it is always width / heads."""
         if width % heads:
             raise InputError(
                 f"config.json's width of {width} does not divide into {heads} heads; correct one"
@@ -158,6 +162,7 @@ class Config:
         warnings.warn(message, stacklevel=1)
 
     def check_unread(self) -> None:
+        """Refuse a setting that would change the results and that the family did not read."""
         for key, harmless in _MEANINGFUL.items():
             if key not in self.read and self._settings.get(key) not in (None, harmless):
                 if key == "auto_map":

@@ -17,23 +17,25 @@ class Fused(NamedTuple):
     """The one tensor that may hold a projection of all of a layer's experts."""
 
     name: str
-    outputs: slice  # those of each expert's outputs that are this projection's
-    projections: int  # how many it holds
+    outputs: slice  # Which of each expert's outputs belong to this projection.
+    projections: int  # How many projections the tensor holds.
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A module in a checkpoint, when its name is not all that differs from ours."""
+    """The checkpoint's module that holds one of ours, and how its layout differs."""
 
     module: str
-    outputs: Tensor | None = None  # which of its outputs (or table rows) are ours, in our order
-    stored_outputs: int = 0  # how many it has
-    inputs_first: bool = False  # its matrix is [in, out], where torch's usual one is [out, in]
-    offset: float = 0.0  # added to its values
-    fused: Fused | None = None  # set for experts, whose `module` has {} for the expert's number
+    # The indices of its outputs, or of a table's rows, that our module takes, in our order.
+    outputs: Tensor | None = None
+    stored_outputs: int = 0  # How many outputs it has in all, if `outputs` is set.
+    inputs_first: bool = False  # Its matrix is [in, out], where torch's usual one is [out, in].
+    offset: float = 0.0  # This is added to each of its values.
+    # This is set for experts, whose `module` has {} in place of the expert's number.
+    fused: Fused | None = None
 
 
-Sources = Mapping[str, Source | str]  # by our module's name
+Sources = Mapping[str, Source | str]  # The keys are the names of our modules.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,7 +48,7 @@ class Family:
     synonyms: Mapping[str, str] = field(default_factory=dict)  # Other names for the same module.
     unused: tuple[str, ...] = ()  # Patterns for the checkpoint's modules that text never reaches.
     media_ids: frozenset[int] = frozenset()  # The tokens that stand for an image or a sound.
-    decoder_start: int | None = None
+    decoder_start: int | None = None  # The decoder's first token, if there is an encoder.
 
     def source(self, module: str) -> Source:
         return _as_source(self.sources[module])
@@ -78,7 +80,7 @@ def fused(module: str, outputs: Mapping[str, Tensor], inputs_first: bool = False
 
 
 def fused_by_head(module: str, heads: int, head_dim: int) -> Sources:
-    """Each head's query, key and value lie together."""
+    """For a fused projection that stores each head's query, key and value side by side."""
     outputs = torch.arange(heads * 3 * head_dim).view(heads, 3, head_dim)
     return fused(module, dict(zip(QUERY_KEY_VALUE, outputs.unbind(1), strict=True)))
 

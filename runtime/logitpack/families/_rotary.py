@@ -10,7 +10,7 @@ from logitpack.families._config import Config, is_positive
 from logitpack.layers.architecture import Rotary
 
 _TRAINED = "original_max_position_embeddings"
-_FACTORS = ("factor", "partial_rotary_factor")  # a value of 1 means the same as none
+_FACTORS = ("factor", "partial_rotary_factor")  # For these, 1 is the same as absent.
 _KINDS = {
     kind: kind
     for kind in ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
@@ -19,8 +19,8 @@ _KINDS = {
 
 class Rotation(NamedTuple):
     rotary: Rotary
-    limit: int  # the number of positions that it covers
-    stretches: bool  # whether it is defined beyond `limit` too
+    limit: int  # The number of positions that the rotation covers.
+    stretches: bool  # Whether it is defined beyond `limit` too.
 
 
 def both_forms(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -62,9 +62,10 @@ def read_rotary(
     share: float | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Rotation:
-    """`theta` and `share`, the part of a head that rotates, apply if `settings` lack them.
+    """The rotation that `settings` describe. By default they are the config's own.
 
-    Without `share`, the family rotates whole heads.
+    `theta` and `share`, the fraction of a head that rotates, apply if `settings` lack them. A
+    family that passes no `share` always rotates whole heads.
     """
     settings = rotary_settings(config) if settings is None else settings
     own = Config(settings, within="the rotary setting ")
@@ -72,7 +73,7 @@ def read_rotary(
     if kind == "proportional":
         own_share = 1.0  # Its pairs span the whole head, and the share says how many of them turn.
     elif share is None and kind == "default":
-        own_share = 1.0  # transformers then rotates whole heads, whatever the config says
+        own_share = 1.0  # transformers then rotates whole heads, whatever the config says.
     else:
         general = config.number("partial_rotary_factor", 1.0) if share is None else share
         own_share = own.number("partial_rotary_factor", general)
@@ -95,7 +96,8 @@ def read_rotary(
         rotary = _llama3(own, rotary, trained)
     elif kind == "yarn":
         rotary = _yarn(own, rotary, own.number("factor", limit / trained), trained)
-    # Past a length, the next two change every angle, so a prefix's logits depend on what follows.
+    # Past the trained length, the next two kinds change the angles of earlier positions too. A
+    # prefix's logits would then depend on what follows it, so that length is their limit.
     elif kind == "dynamic":
         own.number("factor")
     elif kind == "longrope":
@@ -142,7 +144,7 @@ def _yarn(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotary:
 
 
 def _longrope(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotary:
-    own.get("long_factor")  # for sequences beyond `trained`
+    own.get("long_factor")  # It applies only past `trained`, which `read_rotary` rules out.
     factors, pairs = own.get("short_factor"), rotary.dims // 2
     if not isinstance(factors, list) or list(map(is_positive, factors)) != [True] * pairs:
         own.refuse("short_factor", f"it must list {pairs} positive numbers")

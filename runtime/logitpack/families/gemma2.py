@@ -9,7 +9,7 @@ from logitpack.families._config import Config
 from logitpack.families._family import Family, Source
 from logitpack.layers.architecture import Architecture
 
-# Gemma stores each norm's weight less one.
+# Gemma 2 and 3 store each of these norms' weights minus 1.
 NORMS = {
     "attention_norms.input": "input_layernorm",
     "attention_norms.output": "post_attention_layernorm",

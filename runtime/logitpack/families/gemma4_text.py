@@ -12,10 +12,11 @@ from logitpack.families._family import Family, Sources
 from logitpack.families._rotary import by_layer_type, read_rotary
 from logitpack.layers.architecture import Architecture, Layer
 
-_ROTARY = {
-    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
-    "sliding_attention": {},
-}
+# The default rotary settings of the layers without a window, and of those with one.
+_ROTARY: tuple[dict[str, Any], dict[str, Any]] = (
+    {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    {"rope_theta": 1e4},
+)
 _BLOCK = {
     **llama.BLOCK,
     **gemma2.NORMS,
@@ -38,7 +39,7 @@ _LAYER_EMBEDDING = {
 
 def describe(config: Config) -> Family:
     config.assume(head_dim=256, num_key_value_heads=4, max_position_embeddings=131072)
-    config.assume(rope_parameters=_ROTARY, vocab_size_per_layer_input=262144)
+    config.assume(vocab_size_per_layer_input=262144)
     if config.get("use_bidirectional_attention") not in (None, "vision"):
         config.refuse("use_bidirectional_attention", "logitpack computes only causal attention")
     base = llama.architecture(config, rotary_settings={})
@@ -90,7 +91,10 @@ def _layers(config: Config, base: Architecture) -> tuple[list[Layer], int]:
     if not keys_as_values:
         wide["num_key_value_heads"] = None
     sizes = _per_layer_config(config, [{} if slides else wide for slides in sliding])
-    rotary_settings = by_layer_type(config, 1e6, 1e4)
+    if config.get("rope_scaling"):
+        config.refuse("rope_scaling", "this family's scaling belongs in rope_parameters")
+    is_given = config.get("rope_parameters") is not None
+    rotary_settings = by_layer_type(config, 1e6, 1e4) if is_given else _ROTARY
     layers, limit = [], base.max_positions
     for index, (slides, settings) in enumerate(zip(sliding, sizes, strict=True)):
         own = Config(settings, within=f"per_layer_config.{index}.")

@@ -44,7 +44,7 @@ def describe(config: Config) -> Family:
 
 
 def _layers(config: Config, depth: int) -> tuple[Layer, ...]:
-    """`attention_layers` is `attention_types` spelled out, and it decides if they differ."""
+    """`attention_layers` lists what `attention_types` abbreviates, and wins if they differ."""
     windows = {"global": None, "local": config.size("window_size", default=256)}
     runs = config.get("attention_types") or [[["global", "local"], 12]]
     listed = config.get("attention_layers")

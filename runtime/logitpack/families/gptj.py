@@ -52,7 +52,10 @@ def architecture(config: Config) -> Architecture:
 
 
 def in_halves(architecture: Architecture, outputs: Tensor) -> Tensor:
-    """Reorder each head from neighbouring pairs to ours. Query-key products stay the same."""
+    """GPT-J rotates entry 2i with 2i + 1, and we rotate entry i with i + dims / 2.
+
+    Reordering the queries and the keys alike leaves their products the same.
+    """
     rotary = architecture.layers[0].rotary
     dims, heads = rotary.dims if rotary else 0, outputs.reshape(architecture.heads, -1)
     return torch.cat([heads[:, 0:dims:2], heads[:, 1:dims:2], heads[:, dims:]], 1).flatten()

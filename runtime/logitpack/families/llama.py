@@ -26,7 +26,7 @@ BLOCK = {
 
 
 def describe(config: Config) -> Family:
-    config.assume(max_position_embeddings=2048)  # early conversions of Llama 1 lack it
+    config.assume(max_position_embeddings=2048)  # Early conversions of Llama 1 lack it.
     return family(config, replace(architecture(config), biases=all_biases(config)))
 
 
@@ -78,7 +78,7 @@ def all_biases(config: Config) -> tuple[Bias, ...]:
 
 
 def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:
-    """Which layers have a window."""
+    """Whether each layer has a window, from `layer_types` or else from `default`."""
     kinds = config.get("layer_types")
     if kinds is None:
         return default

@@ -9,10 +9,11 @@ from logitpack.families._rotary import rotary_settings
 
 
 def describe(config: Config) -> Family:
-    config.get("auto_map")  # published checkpoints name code that transformers has since taken in
+    # Published checkpoints name remote code, which transformers has since taken in.
+    config.get("auto_map")
     config.assume(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
     settings = rotary_settings(config)
-    if settings.get("rope_type", settings.get("type")) in ("su", "yarn"):  # its earlier names
+    if settings.get("rope_type", settings.get("type")) in ("su", "yarn"):  # Old names of longrope.
         settings["rope_type"] = "longrope"
     share = config.number("partial_rotary_factor", 1.0)
     base = llama.architecture(config, share, settings)

@@ -9,7 +9,7 @@ from logitpack.layers.architecture import Architecture
 
 
 def describe(config: Config) -> Family:
-    config.get("attention_bias")  # some tools add it, but the biases are always there
+    config.get("attention_bias")  # Some tools add this, but the biases are always there.
     return llama.family(config, replace(architecture(config), biases=("qkv",)))
 
 
@@ -19,6 +19,6 @@ def architecture(config: Config) -> Architecture:
     first_sliding = config.optional_number("max_window_layers", 28) or 0
     sliding = llama.sliding_layers(config, [i >= first_sliding for i in range(len(base.layers))])
     if not config.flag("use_sliding_window", False):
-        config.get("sliding_window")  # published configs give a size that is switched off
+        config.get("sliding_window")  # Published configs give a size even when it is off.
         return base
     return llama.with_window(base, config.optional_size("sliding_window", 4096), sliding)

@@ -17,7 +17,7 @@ ENDS = {
 
 
 def describe(config: Config) -> Family:
-    config.get("is_encoder_decoder")  # it always is
+    config.get("is_encoder_decoder")  # T5 has an encoder whatever this says.
     kind = str(config.get("feed_forward_proj", "relu"))
     activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     heads = config.size("num_attention_heads", "num_heads")
@@ -41,7 +41,8 @@ def describe(config: Config) -> Family:
         gated=config.flag("is_gated_act", kind.startswith("gated-")),
         relative_bias=RelativeBias(buckets, farthest, bidirectional=True),
     )
-    # transformers 5 always writes a tie, and says separately whether to scale.
+    # The original T5 ties its head and scales the head's input. transformers 5 always writes that
+    # the head is tied, and has a setting of its own for the scaling.
     tied = config.get("tie_word_embeddings") is not False
     decoder = replace(
         encoder,

@@ -14,7 +14,7 @@ class Rotary:
     dims: int
     theta: float
     magnitude: float = 1.0
-    # Slows the rotation: one factor, or one per pair.
+    # Each pair's speed is divided by this, or by its own entry of it.
     factor: float | tuple[float, ...] = 1.0
     # Pairs that turn more often than `turns[1]` in `trained_length` positions keep their speed,
     # and those below `turns[0]` get the whole factor. `blend` says what happens between.
@@ -80,10 +80,10 @@ class Mixture:
 class Layer:
     """What may differ between the layers of one model."""
 
-    scale: float  # of attention scores
+    scale: float  # Multiplies the attention scores.
     rotary: Rotary | None = None
-    window: int | None = None  # positions seen, a token's own included
-    cap: float | None = None  # attention scores are squashed into (-cap, cap)
+    window: int | None = None  # How many positions a token sees, its own included.
+    cap: float | None = None  # Attention scores are squashed into (-cap, cap).
     query_growth: QueryGrowth | None = None
     # Each of these sizes, if set, replaces the architecture's.
     kv_heads: int | None = None
@@ -91,7 +91,7 @@ class Layer:
     inner: int | None = None
     keys_as_values: bool = False  # The values are the keys, taken before their norm and rotation.
     kv_source: int | None = None  # The earlier layer whose keys and values this one attends to.
-    routed: bool = False  # it has the architecture's mixture of experts
+    routed: bool = False  # Whether it has the architecture's mixture of experts.
     linear: bool = False  # Whether gated DeltaNet takes the place of attention.
 
 
@@ -101,13 +101,13 @@ class Architecture:
 
     vocab: int
     width: int
-    inner: int  # the width inside the feed-forward network
+    inner: int  # The width inside the feed-forward network.
     heads: int
     kv_heads: int
     head_dim: int
     layers: tuple[Layer, ...]
     max_positions: int
-    stretches: bool = False  # the model is defined beyond `max_positions` too
+    stretches: bool = False  # Whether the model is defined beyond `max_positions` too.
 
     norm: Literal["rms", "layer"]
     norm_eps: float
@@ -131,7 +131,7 @@ class Architecture:
 
     embedding_scale: float = 1.0
     embedding_norm: bool = False
-    embedding_width: int | None = None  # if not `width`, it is projected in and out
+    embedding_width: int | None = None  # If set, projections lead to `width` and back.
     layer_input_width: int | None = None  # If set, a token also has an embedding for each layer.
     learned_positions: bool = False
     alibi: bool = False

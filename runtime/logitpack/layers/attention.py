@@ -73,7 +73,7 @@ class _Projections(nn.Module):
         self.output = Linear(sharding, "query", width, "output" in architecture.biases)
 
     def _heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
-        if norm is not None:  # its size says whether it covers one head or all
+        if norm is not None:  # Its size says whether it covers one head or all of them.
             x = norm(x.unflatten(1, (-1, norm.weight.shape[0]))).flatten(1).to(x.dtype)
         return torch.unflatten(x, 1, (-1, self.head_dim))
 

@@ -59,12 +59,12 @@ class Positions(nn.Module):
         return {growth: table.index_select(0, positions)[:, None] for growth, table in tables}
 
     def bias(self, distances: Tensor) -> Tensor | None:
-        """[queries, keys] of query position minus key position -> [heads, queries, keys]."""
+        """[heads, queries, keys], from each query's position minus each key's."""
         if self.slopes is not None:
             return self.slopes[:, None, None] * -distances.float()
         if self.weight is None or self.bounds is None:
             return None
-        # A one-hot product, because the chip would gather these entries one at a time.
+        # The chip would gather these entries one at a time, so a one-hot product looks them up.
         flat = distances.reshape(1, -1)
         one_hot = (flat >= self.bounds[0][:, None]) & (flat <= self.bounds[1][:, None])
         return (self.weight.transpose(0, 1) @ one_hot.float()).view(-1, *distances.shape)
@@ -80,7 +80,7 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 
 def _angle_table(rotary: Rotary, length: int) -> Tensor:
-    # float32 throughout, as in training: more precise angles would be different ones.
+    # This is float32 throughout, as in training. More precise angles would be different ones.
     periods = rotary.theta ** (torch.arange(0, rotary.dims, 2).float() / rotary.dims)
     speeds = 1.0 / periods
     slowed = speeds / torch.tensor(rotary.factor, dtype=torch.float32)
@@ -92,7 +92,7 @@ def _angle_table(rotary: Rotary, length: int) -> Tensor:
 
 
 def _share_kept(rotary: Rotary, speeds: Tensor) -> Tensor:
-    """For each pair, how far its speed stays the unscaled one."""
+    """For each pair, the weight of its unscaled speed against its slowed one, from 0 to 1."""
     fewest, most = rotary.turns
     if rotary.blend is None:
         return torch.zeros_like(speeds)
@@ -116,7 +116,7 @@ def _gains(growth: QueryGrowth, length: int) -> Tensor:
 
 
 def _alibi_slopes(heads: int) -> Tensor:
-    """A geometric series for a power of two of the heads; the rest fall between its terms."""
+    """The slopes are a geometric series. Heads past a power of two fall between its terms."""
     whole = 1 << (heads.bit_length() - 1)
     steps = torch.cat([torch.arange(1, whole + 1), torch.arange(heads - whole).double() + 0.5])
     return torch.exp2(-8 / whole * steps.double()).float()
@@ -130,6 +130,6 @@ def _bucket_bounds(relative: RelativeBias, length: int) -> Tensor:
     spread = torch.log(apart.clamp(min=1).float() / exact) / math.log(relative.max_distance / exact)
     coarse = (exact + (spread * (per_side - exact)).long()).clamp(max=per_side - 1)
     buckets = torch.where(apart < exact, apart, coarse) + per_side * (distances < 0)
-    beyond = torch.full((relative.buckets,), length + 1)  # unused buckets get an empty range
+    beyond = torch.full((relative.buckets,), length + 1)  # Unused buckets get an empty range.
     least = beyond.scatter_reduce(0, buckets, distances, "amin")
     return torch.stack([least, (-beyond).scatter_reduce(0, buckets, distances, "amax")])
