@@ -3,9 +3,8 @@ import pytest
 import torch
 
 import logitpack
-from tests.support.configs import FAMILIES
 from tests.support.models import reference_logprobs, reference_model, tiny_checkpoint, tiny_model
-from tests.support.requests import assert_match_reference, branching_pairs, random_ids
+from tests.support.requests import branching_pairs, random_ids
 
 CUDA = pytest.param(
     {"device": "cuda"},
@@ -16,19 +15,10 @@ CPU = pytest.param({"device": "cpu"}, id="cpu")
 XLA = pytest.param({"backend": "xla", "tp_degree": 2}, id="xla")
 
 
-@pytest.mark.parametrize("where", [CPU, CUDA])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_pytorchs_own_kernels(family, where, monkeypatch):
-    monkeypatch.setenv("LOGITPACK_KERNELS", "off")
-    checkpoint = tiny_checkpoint(family)
-    with logitpack.load(checkpoint, dtype="float32", buckets=[16], **where) as model:
-        assert "avx" not in model.info["device"]
-        assert_match_reference(checkpoint, model.score(branching_pairs(4)))
-        assert_match_reference(checkpoint, model.generate([random_ids(20), [5]], max_new_tokens=3))
-
-
 @pytest.mark.parametrize("where", [CPU, XLA, CUDA])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "qwen3_5_text", "t5"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma4_text", "gpt2", "gpt_oss", "qwen3_5_text", "t5"]
+)
 def test_bfloat16_is_about_as_close_as_transformers(family, where):
     checkpoint, pairs = tiny_checkpoint(family), branching_pairs(12)
     with logitpack.load(checkpoint, dtype="bfloat16", buckets=[32], **where) as model:

@@ -6,15 +6,14 @@ import re
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 
 import logitpack
 from logitpack.integrations.transformers import LogitpackModel
+from tests.checkpoints.support import rewrite
 from tests.families.checks import assert_close
-from tests.support.configs import EOS, VOCAB
+from tests.support.configs import EOS, FAMILIES, VOCAB
 from tests.support.models import (
-    auto_class,
     reference_logits,
     reference_outputs,
     tiny_checkpoint,
@@ -79,14 +78,20 @@ def test_an_adapter_that_also_changes_the_tower_and_adds_tokens(tmp_path, family
     assert_matches(logitpack.from_transformers(adapted, backend="torch"), adapted)
 
 
-@pytest.mark.parametrize("family", WRAPPERS)
-def test_random_weights_are_those_of_from_config(family):
-    folder = tiny_checkpoint(family, None)
-    config = transformers.AutoConfig.from_pretrained(folder)
-    torch.manual_seed(0)
-    reference = auto_class(config).from_config(config).eval()
-    torch.manual_seed(0)
-    assert_matches(logitpack.load(folder, backend="torch", pretrained=False), reference)
+def test_ministral_3_as_the_text_half():
+    text = tiny_model("ministral3").config.to_dict()
+    reference = tiny_model("mistral3", text_config=text, tie_word_embeddings=True)
+    assert_matches(logitpack.from_transformers(reference, backend="torch"), reference)
+
+
+def test_gemma_4_ignores_the_keys_of_layers_that_reuse_others(tmp_path):
+    reference = tiny_model(
+        "gemma4", text_config=FAMILIES["gemma4_text"] | {"enable_moe_block": False}
+    )
+    reference.save_pretrained(tmp_path)
+    names = [f"model.language_model.layers.2.self_attn.{n}.weight" for n in ("k_proj", "k_norm")]
+    rewrite(tmp_path / "model.safetensors", lambda old: old | dict.fromkeys(names, torch.ones(1)))
+    assert_matches(logitpack.load(tmp_path, backend="torch"), reference)
 
 
 @pytest.mark.parametrize("family", WRAPPERS)

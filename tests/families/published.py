@@ -73,6 +73,50 @@ def _longrope(pairs):
     return {"type": "longrope", "short_factor": [1, *factors[1:]], "long_factor": factors[::-1]}
 
 
+def _types(period, depth, full_at=-1):
+    """One layer in every `period` has no window."""
+    is_full = [index % period == full_at % period for index in range(depth)]
+    return ["full_attention" if each else "sliding_attention" for each in is_full]
+
+
+def _gemma_4(width, inner, depth, period, heads, kv_heads, model_type="gemma4", **others):
+    text = {
+        "model_type": f"{model_type}_text",
+        "vocab_size": 262144,
+        "vocab_size_per_layer_input": 262144,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": depth,
+        "layer_types": _types(period, depth),
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "final_logit_softcapping": 30.0,
+        "num_experts": None,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "rope_theta": 1e6}
+            | {"partial_rotary_factor": 0.25},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    }
+    return {"model_type": model_type, "tie_word_embeddings": True, "text_config": text | others}
+
+
+def _ministral_3(*sizes, **rotary):
+    settings = _llama("ministral3", *sizes, 1e-5, None, head_dim=128, sliding_window=None)
+    del settings["rope_theta"], settings["rope_scaling"]
+    yarn = {"rope_type": "yarn", "type": "yarn", "beta_slow": 1.0, "mscale": 1.0}
+    return settings | {"rope_parameters": yarn | rotary}
+
+
+_GEMMA_4_LARGE = {
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "use_bidirectional_attention": "vision",
+}
 _LLAMA_3_2 = _llama("llama", 128256, 2048, 8192, 16, 32, 8, 131072, 1e-5, 500000.0) | {
     "head_dim": 64,
     "attention_bias": False,
@@ -139,6 +183,68 @@ PUBLISHED = {
     "gemma-3-1b": _llama("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 32768, 1e-6, 1e6, **_GEMMA)
     | {"attn_logit_softcapping": None, "final_logit_softcapping": None}
     | {"rope_local_base_freq": 10000, "sliding_window": 512, "sliding_window_pattern": 6},
+    "gemma-3-27b": {
+        "model_type": "gemma3",
+        "text_config": {"model_type": "gemma3_text", "hidden_size": 5376, "head_dim": 128}
+        | {"intermediate_size": 21504, "num_hidden_layers": 62, "sliding_window": 1024}
+        | {"num_attention_heads": 32, "num_key_value_heads": 16, "query_pre_attn_scalar": 168}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    },
+    "gemma-4-E2B": _gemma_4(
+        1536, 6144, 35, 5, 8, 1, num_kv_shared_layers=20, use_double_wide_mlp=True
+    ),
+    "gemma-4-12B": _gemma_4(
+        3840, 15360, 48, 6, 16, 8, "gemma4_unified", num_global_key_value_heads=1, **_GEMMA_4_LARGE
+    ),
+    "gemma-4-26B-A4B": _gemma_4(
+        *(2816, 2112, 30, 6, 16, 8),
+        **_GEMMA_4_LARGE,
+        num_global_key_value_heads=2,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    "gemma-4-31B": _gemma_4(
+        5376, 21504, 60, 6, 32, 16, num_global_key_value_heads=4, **_GEMMA_4_LARGE
+    ),
+    "Ministral-8B-2410": _llama("ministral", 131072, 4096, 12288, 36, 32, 8, 32768, 1e-5, 1e8)
+    | {"head_dim": 128, "sliding_window": 32768, "layer_types": _types(4, 36, full_at=0)},
+    # Both Devstrals are published in fp8, whose settings are left out here.
+    "Devstral-2-123B": _ministral_3(
+        *(131072, 12288, 28672, 88, 96, 8, 262144),
+        rope_theta=1e6,
+        factor=64.0,
+        beta_fast=4.0,
+        mscale_all_dim=0.0,
+        llama_4_scaling_beta=0.0,
+        original_max_position_embeddings=4096,
+    ),
+    "Devstral-Small-2-24B": {
+        "model_type": "mistral3",
+        "tie_word_embeddings": False,
+        "text_config": _ministral_3(
+            *(131072, 5120, 32768, 40, 32, 8, 393216),
+            rope_theta=1e8,
+            factor=48.0,
+            beta_fast=32.0,
+            mscale_all_dim=1.0,
+            llama_4_scaling_beta=0.1,
+            original_max_position_embeddings=8192,
+        ),
+    },
+    "granite-3.1-2b": _llama("granite", 49152, 2048, 8192, 40, 32, 8, 131072, 1e-5, 5e6)
+    | {"attention_multiplier": 0.015625, "embedding_multiplier": 12.0, "logits_scaling": 8.0}
+    | {"residual_multiplier": 0.22, "tie_word_embeddings": True},
+    "SmolLM3-3B": _llama("smollm3", 128256, 2048, 11008, 36, 16, 4, 65536, 1e-6, 5e6)
+    | {"no_rope_layers": [1, 1, 1, 0] * 9, "layer_types": _types(1, 36), "max_window_layers": 28}
+    | {"use_sliding_window": False, "sliding_window": None, "pretraining_tp": 2},
+    "Olmo-3.1-32B": _llama("olmo3", 100278, 5120, 27648, 64, 40, 8, 65536, 1e-6, 500000)
+    | {"sliding_window": 4096, "layer_types": _types(4, 64)}
+    | {
+        "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "beta_fast": 32, "beta_slow": 1}
+        | {"attention_factor": 1.2079441541679836, "original_max_position_embeddings": 8192}
+    },
     "OLMo-2-7B": _llama("olmo2", 100352, 4096, 11008, 32, 32, 32, 4096, 1e-6, 500000),
     "Mixtral-8x7B": _llama("mixtral", 32000, 4096, 14336, 32, 32, 8, 32768, 1e-5, 1e6)
     | {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": None},

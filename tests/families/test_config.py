@@ -109,6 +109,11 @@ LINEAR = {"rope_type": "linear", "factor": 8.0}
             },
         ),
         (
+            "gemma4_unified_text",
+            {"global_head_dim": 24, "num_global_key_value_heads": 2, "rope_parameters": None},
+            {"per_layer_config": {"01": {"head_dim": 24, "num_key_value_heads": 2}}},
+        ),
+        (
             "t5",
             {"tie_word_embeddings": False},
             {"tie_word_embeddings": True, "scale_decoder_outputs": False},
@@ -128,6 +133,16 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
 @pytest.mark.parametrize(
     ("family", "overrides", "message"),
     [
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
+        ("gemma4_text", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "1.rms_norm_eps"),
+        ("gemma4_text", {"per_layer_config": {"9": {}}}, "per_layer_config"),
+        ("gemma4_text", {"rope_scaling": LINEAR}, "rope_scaling"),
+        ("gemma4_unified_text", {"num_global_key_value_heads": 4}, "4 key/value heads"),
+        ("gemma4_unified_text", {"enable_moe_block": True}, "enable_moe_block"),
+        ("olmo3", {"rope_theta": 1e4}, "rope_theta"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("gemma3_text", {"vision_config": {"a": 1}}, "vision_config"),
         ("gemma3_text", {"model_type": "gemma3"}, "lacks text_config"),
         ("gemma3", {"text_config": {"clip_qkv": 8}}, "text_config.clip_qkv = 8"),

@@ -1,10 +1,11 @@
 """Every family goes through the same checks. A new one needs only its entry in FAMILIES."""
 
 import pytest
+import torch
 
 import logitpack
 from logitpack.families import MODEL_TYPES
-from tests.families.checks import BUCKET, check_everything, check_logits
+from tests.families.checks import BUCKET, check_everything, check_logits, check_prefill
 from tests.support.configs import FAMILIES, VARIANTS
 from tests.support.models import reference_model, tiny_checkpoint
 
@@ -13,24 +14,48 @@ COMPILED_VARIANTS = ["llama-tied-biased", "olmo2-biased", "opt-350m", "t5-v1.1"]
 
 
 def load(folder, backend, **options):
-    return logitpack.load(folder, backend=backend, buckets=[BUCKET], max_length=64, **options)
+    # A compiled decode step has 32 slots too, so it shares the graphs around the layers.
+    size = BUCKET if backend == "torch" else 32
+    return logitpack.load(
+        folder, backend=backend, dtype="float32", buckets=[size], max_length=64, **options
+    )
 
 
 def test_every_family_has_a_config():
     assert sorted(FAMILIES) == sorted(MODEL_TYPES)
 
 
-# Degree 1 has one graph for all layers, and degree 2 one for each, which compiles sooner.
-@pytest.mark.parametrize(
-    ("backend", "options"),
-    [("torch", {}), ("xla", {}), ("xla", {"tp_degree": 2, "layers_per_graph": 1})],
-    ids=["torch", "xla-1", "xla-2"],
-)
+@pytest.mark.parametrize("where", ["kernels", "no-kernels", "cuda", "xla-1", "xla-2"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family(family, backend, options):
+def test_family(family, where, monkeypatch):
+    """Compiling is most of the cost, and families of equal tiny architectures share that."""
+    if where == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if where == "no-kernels":
+        monkeypatch.setenv("LOGITPACK_KERNELS", "none")
+    backend, options = {
+        "cuda": ("torch", {"device": "cuda"}),
+        "xla-1": ("xla", {}),
+        "xla-2": ("xla", {"tp_degree": 2, "layers_per_graph": 1}),
+    }.get(where, ("torch", {"device": "cpu"}))
     folder = tiny_checkpoint(family, None)
     with load(folder, backend, **options) as model:
+        assert where != "no-kernels" or "PyTorch" in model.info["device"]
+        # Degree 1 has one graph for all layers, and degree 2 covers the graphs that it would add.
+        (check_prefill if where == "xla-1" else check_everything)(model, reference_model(folder))
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_generation_with_one_graph_for_all_layers(family):
+    folder = tiny_checkpoint(family, None)
+    with load(folder, "xla") as model:
         check_everything(model, reference_model(folder))
+
+
+def test_keys_are_reused_within_a_graph_and_across_graphs():
+    folder = tiny_checkpoint("gemma4_text", None)
+    with load(folder, "xla", tp_degree=3, layers_per_graph=3) as model:
+        check_logits(model, reference_model(folder))
 
 
 @pytest.mark.parametrize("name", VARIANTS)

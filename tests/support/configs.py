@@ -141,7 +141,7 @@ FAMILIES = {
     "ministral3": _MINISTRAL3,
     "mistral": _ROTARY | {"sliding_window": 5},
     "mistral3": {
-        "text_config": _ROTARY | {"model_type": "mistral", "head_dim": 8, "sliding_window": None},
+        "text_config": _ROTARY | {"model_type": "mistral", "sliding_window": 5},
         "vision_config": _TOWER,
         "image_token_index": VOCAB,
         "tie_word_embeddings": False,
@@ -254,6 +254,7 @@ VARIANTS = {
         "gemma3_text",
         _scaled(rope_type="linear", factor=8.0) | {"final_logit_softcapping": 4.0},
     ),
+    "gemma4-biased": ("gemma4_text", {"attention_bias": True, "attention_k_eq_v": True}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
     "gpt_neox-serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
     "gpt_neox-20b": ("gpt_neox", {"hidden_act": "gelu_fast", "rotary_pct": 0.5}),
