@@ -15,10 +15,6 @@ from logitpack.layers.architecture import Architecture
 from logitpack.layers.experts import Experts
 from logitpack.layers.transformer import Transformer
 
-# One NeuronCore of Inferentia2, from AWS's data sheet.
-INF2_FLOPS = {"bfloat16": 95e12, "float16": 95e12, "float32": 23.75e12}
-INF2_BYTES_PER_SECOND = 410 * 2**30
-
 _SQUARE = 2048
 
 

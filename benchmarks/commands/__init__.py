@@ -16,6 +16,7 @@ _COMMANDS = (
     parts.estimate,
     parts.scheduler,
     parts.host,
+    parts.sampling,
     parts.startup,
     models.draw,
     agent.agent,

@@ -26,14 +26,15 @@ def estimate(
     tokens: Annotated[int, typer.Option(min=1, help="Distinct ones, at least.")] = 100_000,
     json: options.Json = None,
 ) -> None:
-    """Count the work in the inf2 graphs, without a chip: useful share, and a roofline bound."""
-    from benchmarks.parts.estimate import Estimator, engine_config_of, requests_of
+    """Count the work in the inf2 graphs, without a chip: useful share, and time at peak rates."""
+    from benchmarks.parts.estimate import engine_config_of, estimate_of, requests_of
     from benchmarks.workloads.generated import SHAPES
+    from logitpack.planning.estimate import Estimator
 
     names = options.among("shape", shapes or SHAPES, SHAPES)
     engine_config = engine_config_of(model, **load_options)
     estimator, layout = Estimator(engine_config), engine_config.layout
-    found = [estimator(name, requests_of(name, tokens)) for name in names]
+    found = [estimate_of(estimator, name, requests_of(name, tokens)) for name in names]
     about = {
         "model": model or "Llama-3-8B shapes",
         "dtype": str(layout.dtype).removeprefix("torch."),
@@ -49,15 +50,14 @@ def estimate(
             *(f"{n:,}" for n in (each.tokens_asked, each.tokens_distinct, each.forwards)),
             f"{each.tokens_padded / (each.tokens_padded + each.tokens_distinct):.1%}",
             f"{each.useful_share:.1%}",
-            f"{each.roofline_seconds:.2f}",
-            f"{each.tokens_asked / each.roofline_seconds:,.0f}",
+            f"{each.seconds.total:.2f}",
+            f"{each.tokens_asked / each.seconds.total:,.0f}",
         ]
         for each in found
     ]
     counts = ["tokens asked", "distinct", "forwards", "padding"]
-    print_table(["workload"], [*counts, "useful share", "least seconds", "most tokens/s"], rows)
-    typer.echo("\nThe bound has matrix products and memory traffic at the published peak rates. It")
-    typer.echo("leaves out vector work, all-reduces and launches, so a chip will be slower.")
+    print_table(["workload"], [*counts, "useful share", "seconds", "tokens/s"], rows)
+    typer.echo("\nThese are at peak rates, so a chip will be slower: see docs/planning.md.")
 
 
 def scheduler(
@@ -121,6 +121,19 @@ def host(
         for each in found
     ]
     print_table(["workload"], ["tokens asked", "forwards", "seconds", "spread", "tokens/s"], rows)
+
+
+def sampling(repeats: options.Repeats = 50, json: options.Json = None) -> None:
+    """Time the host's part of a decode step of 32 sequences, with Llama-3-8B's shapes."""
+    from benchmarks.parts.sampling import SETTINGS, measure
+
+    found = [measure(name, repeats) for name in SETTINGS]
+    reports.publish("sampling", {"steps": list(map(asdict, found))}, json)
+    rows = [
+        [each.setting, f"{1000 * each.seconds.median:.1f}", f"{each.bytes_to_host:,.0f}"]
+        for each in found
+    ]
+    print_table(["sampling"], ["host ms a step", "mean bytes to the host"], rows)
 
 
 @load_flags(without=options.UNSHARED)

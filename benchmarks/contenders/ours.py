@@ -15,6 +15,7 @@ from logitpack import Model, Stats
 from logitpack.backends.choice import choose
 from logitpack.errors import import_extra
 from logitpack.families import describe
+from logitpack.planning import hardware
 
 NAME = "logitpack"
 
@@ -44,7 +45,7 @@ class Ours(Contender):
         """The FLOPS that set the floor. For NeuronCores that is their published peak."""
         info = self._model.info
         if "neuron" in info["backend"]:
-            return floor.INF2_FLOPS[info["dtype"]] * int(info["tp_degree"] * info["dp_degree"])
+            return hardware.FLOPS[info["dtype"]] * int(info["tp_degree"] * info["dp_degree"])
         return floor.product_rate(getattr(torch, info["dtype"]), self._device)
 
     def census(self, workload: Workload) -> Census:

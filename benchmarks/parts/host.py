@@ -6,7 +6,6 @@ from typing import Any
 from unittest import mock
 
 import logitpack
-from benchmarks.parts.idle import IdleDevice
 from benchmarks.timing import Seconds, timed
 from benchmarks.workloads.workload import Workload
 from logitpack.backends import choice
@@ -14,6 +13,7 @@ from logitpack.backends.backend import Backend
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.config import EngineConfig
 from logitpack.errors import InputError
+from logitpack.planning.counting import CountingDevice
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def idle_model(name: str, **options: Any) -> logitpack.Model:
     """Laid out as for one Inferentia2 chip. Its scores mean nothing."""
 
     def start(engine_config: EngineConfig, *_: object) -> Backend:
-        return CompiledBackend(engine_config.model(), engine_config.layout, IdleDevice())
+        return CompiledBackend(engine_config.model(), engine_config.layout, CountingDevice())
 
     options.setdefault("tp_degree", 2)
     with mock.patch.object(choice, "start", start):

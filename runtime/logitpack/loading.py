@@ -12,7 +12,7 @@ import torch
 
 from logitpack.api.frontend import Frontend
 from logitpack.arguments import flag, integer
-from logitpack.backends import choice, sizing, tuning
+from logitpack.backends import choice, fitting, sizing, tuning
 from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.config import EngineConfig
 from logitpack.checkpoints.checkpoint import Checkpoint, adapter_vocab
@@ -252,6 +252,8 @@ class _Draft:
         inputs = Inputs(architecture.vocab, wrapped, start_id, layout.max_length, media_ids)
 
         degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
+        if warning := fitting.memory_warning(self.engine_config):
+            _log.warning(warning)
         named = replace(self.engine_config, name=str(about["name"]))
         engine, replicas = placement.start(named, self.device, degree, cache_dir)
         origin = replace(

@@ -52,6 +52,18 @@ def test_a_window_counts_positions_and_not_slots(backend):
     assert ((before - after).abs().amax(1) > 1e-4).tolist() == [True] * 4 + [False] * 8
 
 
+def test_shards_are_padded_to_whole_tiles():
+    """The last rank's share of the vocabulary and of the inner width ends in padding."""
+    checkpoint = tiny_checkpoint(
+        "llama", num_hidden_layers=1, vocab_size=481, intermediate_size=235
+    )
+    options = {"backend": "xla", "tp_degree": 2, "buckets": [32]}
+    sharding = plan(checkpoint, **options).model().sharding
+    assert (sharding.size("vocab"), sharding.size("inner")) == (256, 128)
+    with logitpack.load(checkpoint, **options) as model:
+        assert_match_reference(checkpoint, model.score([([480, 255], [256, 480, 3])]))
+
+
 def test_equal_ranges_of_layers_share_a_binary(tmp_path):
     def compilations(depth):
         checkpoint, cache = tiny_checkpoint("llama", num_hidden_layers=depth), tmp_path / str(depth)

@@ -1,16 +1,14 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from benchmarks.floor import Tree, necessary_flops
+from benchmarks.floor import Tree
 from benchmarks.parts import first_score, startup
-from benchmarks.parts.estimate import Estimator, engine_config_of, requests_of
+from benchmarks.parts.estimate import engine_config_of, estimate_of, requests_of
 from benchmarks.parts.scheduler import sequences_of
 from benchmarks.workloads.generated import SHAPES
 from benchmarks.workloads.window import Window
 from logitpack import Error
-from logitpack_compiler import costs
+from logitpack.planning.estimate import Estimator
 from tests.support.models import tiny_checkpoint
 
 
@@ -19,33 +17,22 @@ def test_a_full_pack_wastes_only_its_masked_attention():
         tiny_checkpoint("llama"), tp_degree=1, max_length=16, buckets=[16]
     )
     ids, shape = np.arange(16, dtype=np.int32), engine_config.architecture
-    estimate = Estimator(engine_config)("one", [Window(ids, 0)])
+    estimate = estimate_of(Estimator(engine_config), "one", [Window(ids, 0)])
     masked = 16 * (16 + 16) - sum(range(1, 17))
     waste = len(shape.layers) * 4 * shape.heads * shape.head_dim * masked
     assert estimate.executed_flops == estimate.necessary_flops + waste
     assert (estimate.forwards, estimate.tokens_padded) == (1, 0)
 
 
-def test_the_default_buckets_are_nine_tenths_useful_on_llama_3_8b(monkeypatch):
-    """Lowering all 32 layers is slow, so one is lowered and counted 32 times."""
-    whole = engine_config_of(None)
-    shallow = replace(whole.architecture, layers=whole.architecture.layers[:1])
-    estimator = Estimator(replace(whole, architecture=shallow))
-    count = costs.count
-
-    def count_all_layers(code):
-        cost = count(code)
-        return replace(cost, flops=cost.flops * 32) if cost.bytes_all_reduced else cost
-
-    monkeypatch.setattr(costs, "count", count_all_layers)
+def test_the_default_buckets_are_nine_tenths_useful_on_llama_3_8b():
+    estimator = Estimator(engine_config_of(None, layers_per_graph=1))
     for name in SHAPES:
         requests = requests_of(name, 100_000)
-        estimate = estimator(name, requests)
+        estimate = estimate_of(estimator, name, requests)
         assert estimate.tokens_distinct >= 100_000
-        necessary = necessary_flops(whole.architecture, Tree.of(requests))
-        assert 0.9 <= necessary / estimate.executed_flops < 1
+        assert 0.9 <= estimate.useful_share < 1
     rows = [Window(ids, 204) for ids in np.arange(410, dtype=np.int32).reshape(2, 205)]
-    assert estimator("two rows", rows).forwards == 1
+    assert estimate_of(estimator, "two rows", rows).forwards == 1
 
 
 def test_the_estimate_says_that_it_is_one(bench):
@@ -75,6 +62,12 @@ def test_host_work_runs_the_whole_call(bench, rows_file):
     report, _ = bench("host", rows_file("rows.jsonl", rows), "--model", model, "--repeats", 1)
     counts = [(each["tokens_asked"], each["forwards"]) for each in report["workloads"]]
     assert counts == [(3 + 2, 1), (3, 1)]
+
+
+def test_a_decode_step_brings_under_100_kb_to_the_host(bench):
+    report, _ = bench("sampling", "--repeats", 2)
+    sizes = {step["setting"]: step["bytes_to_host"] for step in report["steps"]}
+    assert sizes["greedy"] < 32 * 128 * 8 < sizes["top_k=50"] == sizes["top_p=0.9"] < 100_000
 
 
 def test_start_up_is_timed_beside_hf_only_if_they_agree(bench, monkeypatch):

@@ -12,6 +12,21 @@ LLAMA_3_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+LLAMA_2_13B = LLAMA_3_8B | {
+    "vocab_size": 32000,
+    "hidden_size": 5120,
+    "intermediate_size": 13824,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 40,
+    "max_position_embeddings": 4096,
+}
+LLAMA_3_70B = LLAMA_3_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 
 
 def config_folder(folder, **changes):

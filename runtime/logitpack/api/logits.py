@@ -123,7 +123,8 @@ def _sequences(
         if len(ids) > frontend.max_length:
             raise InputError(
                 f"it has {len(ids)} tokens, but max_length is {frontend.max_length}; "
-                "shorten it, or load the model with a larger max_length"
+                "shorten it, or load the model with a larger max_length "
+                f"(--max-length {len(ids)})"
             )
         if not len(ids) and mask is None:
             raise InputError("it has no tokens; give it at least one")

@@ -72,7 +72,8 @@ def checked_prompt(
     if room < 1 or budget > frontend.max_length:
         raise InputError(
             f"max_new_tokens={budget} leaves no room for a prompt within "
-            f"max_length={frontend.max_length}; lower the first or raise the second"
+            f"max_length={frontend.max_length}; lower the first or raise the second "
+            f"(--max-length {budget + len(context)})"
         )
     kept = context if len(context) <= room else context[-room:]
     temperature = number("temperature", temperature, "of 0 or more", lambda value: value >= 0)

@@ -96,7 +96,7 @@ def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
         if count > limit:
             raise InputError(
                 f"the continuation has {count} tokens, but max_length is {limit}; "
-                "raise that, or use score_documents"
+                f"raise that (--max-length {count}), or use score_documents"
             )
         room = limit + 1 - count if frontend.decoder_start is None else limit
         if len(pair.context) <= room:

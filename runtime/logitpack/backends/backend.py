@@ -24,6 +24,7 @@ class Layout:
     decode_buckets: tuple[Bucket, ...]
     cache_rows: int  # the size of the KV cache
     layers_per_graph: int | None
+    pads_shards: bool = False  # to whole tiles of the chip's array, as in `Sharding`
     quantization: Quantization | None = None
     # A compiled back end may run a pack in one of these, to read fewer rows than its bucket does.
     extra_buckets: tuple[Bucket, ...] = ()

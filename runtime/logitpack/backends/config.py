@@ -48,7 +48,7 @@ class EngineConfig:
         return key_of(backend=self.backend, model=repr(model), quantization=layout.quantization)
 
     def model(self) -> Transformer:
-        """A new one, on the meta device."""
+        """A new model, on the meta device."""
         layout = self.layout
         return Transformer(
             self.architecture,
@@ -56,6 +56,7 @@ class EngineConfig:
             layout.dtype,
             layout.max_length,
             layout.quantization,
+            layout.pads_shards,
         )
 
     def graphs(self, generate: bool = False) -> list[Graph]:

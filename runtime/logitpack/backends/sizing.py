@@ -1,6 +1,7 @@
-"""Turns `load`'s options into a engine_config, choosing what was left open."""
+"""Turns `load`'s options into an `EngineConfig`, choosing what was left open."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,6 +11,7 @@ from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Bucket
 from logitpack.backends.capabilities import BACKENDS, Capabilities
 from logitpack.backends.config import EngineConfig, cache_row_bytes
+from logitpack.backends.fitting import DEGREES, GIB, Fitter, setting
 from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.quantization import Quantization
@@ -19,15 +21,24 @@ Degree = int | Literal["auto"]
 Buckets = Sequence[int | tuple[int, int]]
 
 DEFAULT_MAX_LENGTH = 8192
-NEURON_DEGREES = (1, 2, 4, 8, 12, 24)
-GIB = 2**30
 MOST_CACHED_TOKENS = 2**24
-CORE_BYTES = 15 * GIB  # of 16: the rest is for code and the runtime's queues
-_TENSOR_BYTES = 4 * GIB  # larger tensors are undefined in older Neuron runtimes
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def size(
+def size(architecture: Architecture, backend: str, on_cpu: bool, **options: Any) -> EngineConfig:
+    """`options` are those of `configure`. On Inferentia2, the result fits the cores' memory."""
+    fitter = Fitter(partial(configure, architecture, backend=backend, on_cpu=on_cpu, **options))
+    asked = fitter.configure()
+    if not asked.capabilities.on_neuron_cores:
+        return asked
+    any_degree = options.get("tp_degree", "auto") == "auto"
+    if fitted := fitter.fit(any_degree):
+        return fitted
+    takes_most = any_degree and asked.capabilities.tensor_parallel
+    raise fitter.refusal(DEGREES[-1] if takes_most else asked.layout.tp_degree)
+
+
+def configure(
     architecture: Architecture,
     backend: str,
     on_cpu: bool,
@@ -39,7 +50,10 @@ def size(
     layers_per_graph: int | None = None,
     prefix_cache: int | Literal["auto"] = "auto",
     quantization: Quantization | None = None,
+    most_spare_rows: int = MOST_CACHED_TOKENS,
+    pads_shards: bool = True,
 ) -> EngineConfig:
+    """The last two options save memory. Spare rows are those beyond the least that can work."""
     can = BACKENDS[backend]
     name = one_of("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])
     chosen = _DTYPES.get(name, torch.float32 if on_cpu else torch.bfloat16)
@@ -51,7 +65,7 @@ def size(
     if degree > 1 and not can.tensor_parallel:
         raise InputError(
             f"the {backend} back end runs on one device, so tp_degree must be 1, not {tp_degree}; "
-            "the neuron and xla back ends split a model"
+            "the neuron and xla back ends split a model (--backend neuron)"
         )
     if layers_per_graph is not None:
         layers_per_graph = integer("layers_per_graph", layers_per_graph, 1)
@@ -81,6 +95,7 @@ def size(
             dtype=chosen,
             tp_degree=ranks,
             max_length=length,
+            pads_shards=pads_shards and ranks > 1,
             buckets=packs,
             extra_buckets=_extra_buckets(can, packs) if buckets is None else (),
             decode_buckets=tuple(decode),
@@ -91,20 +106,17 @@ def size(
         capacity = next(each for each in (asked, kept, layout.cache_rows) if each is not None)
         return EngineConfig(backend, architecture, layout, capacity)
 
-    if not can.on_neuron_cores:
-        return with_rows(degree, least + spare)
-    degree = _fitting_degree(lambda ranks: with_rows(ranks, least), degree, tp_degree == "auto")
-    # The KV cache shrinks to what the weights leave, so a model that loads can also generate.
-    while not _fits(engine_config := with_rows(degree, least + spare)):
-        spare //= 2
-    return engine_config
+    return with_rows(degree, least + min(spare, most_spare_rows))
 
 
 def _max_length(architecture: Architecture, asked: int | None) -> int:
     limit = architecture.max_positions
     length = min(limit, DEFAULT_MAX_LENGTH) if asked is None else integer("max_length", asked, 1)
     if length > limit and not architecture.stretches:
-        raise InputError(f"max_length is {length}, but this model has {limit} positions; lower it")
+        raise InputError(
+            f"max_length is {length}, but this model has {limit} positions; "
+            f"lower it to {setting('max_length', limit)}"
+        )
     return length
 
 
@@ -137,36 +149,5 @@ def _buckets(asked: Any, max_length: int) -> tuple[Bucket, ...]:
         rows = min(integer("a bucket's cache rows", rows, 0), max_length)
         buckets.add(Bucket(integer("a bucket's size", tokens, 1, 2**16), rows))
     if all(bucket.cache_rows < max_length - 1 for bucket in buckets):
-        buckets.add(Bucket(max(buckets).tokens, max_length))  # or long sequences could not run
+        buckets.add(Bucket(max(buckets).tokens, max_length))  # Long sequences need one.
     return tuple(sorted(buckets))
-
-
-def _fitting_degree(at_degree: Callable[[int], EngineConfig], degree: int, any_degree: bool) -> int:
-    """`degree` if the model fits Inferentia2's cores with it, or else the least that does."""
-    engine_config = at_degree(degree)
-    if degree in NEURON_DEGREES and _fits(engine_config):
-        return degree
-    usable = [each for each in NEURON_DEGREES if _fits(at_degree(each))]
-    if usable and any_degree and engine_config.capabilities.tensor_parallel:
-        return usable[0]
-    if degree not in NEURON_DEGREES:
-        cause = f"Inferentia2 cannot run tp_degree={degree}"
-    else:
-        needed = sum(engine_config.memory_per_core().values()) / GIB
-        cause = (
-            f"at tp_degree={degree} this model needs {needed:.1f} GiB a core, and a core has "
-            f"{CORE_BYTES // GIB} GiB for tensors of up to {_TENSOR_BYTES // GIB} GiB each"
-        )
-    degrees = ", ".join(map(str, usable))
-    remedy = (
-        f"the neuron back end fits it at tp_degree {degrees}" if usable else "no tp_degree fits it"
-    )
-    layout = engine_config.layout
-    caching = " or prefix_cache" * (layout.cache_rows > layout.decode_buckets[-1].cache_rows)
-    halving = " or dtype=bfloat16" * (engine_config.layout.dtype == torch.float32)
-    raise InputError(f"{cause}; {remedy}. A smaller max_length{caching}{halving} needs less")
-
-
-def _fits(engine_config: EngineConfig) -> bool:
-    largest = max(weight.nbytes for weight in engine_config.model().parameters())
-    return largest < _TENSOR_BYTES and sum(engine_config.memory_per_core().values()) <= CORE_BYTES

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from logitpack.backends.choice import choose
-from logitpack.backends.sizing import CORE_BYTES
+from logitpack.backends.fitting import CORE_BYTES
 from logitpack.checkpoints.location import Hub
 from logitpack.errors import InputError
 from logitpack.loading import load_from_hub, plan

@@ -11,6 +11,8 @@ from logitpack.layers.architecture import Architecture, DeltaNet
 from logitpack.layers.quantization import Quantization
 
 Axis = str | int  # the name of an axis that is split, or the size of one that is not
+# Inferentia2 multiplies tiles of this width, and its compiler is safest with whole ones.
+TILE = 128
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Sharding:
         ranks: int,
         dtype: torch.dtype,
         quantization: Quantization | None = None,
+        pads_shards: bool = False,
     ) -> None:
         self.ranks, self.dtype, self.quantization = ranks, dtype, quantization
         self.kv_copies, heads, kv_heads = _split_heads(
@@ -46,12 +49,12 @@ class Sharding:
             "heads": (architecture.heads, heads),
             "query": (architecture.heads * head_dim, _spread(heads, head_dim)),
             "key": (architecture.kv_heads * head_dim, _spread(kv_heads, head_dim)),
-            "inner": (architecture.inner, _deal(torch.arange(architecture.inner), ranks)),
-            "vocab": (architecture.vocab, _deal(torch.arange(architecture.vocab), ranks)),
+            "inner": (architecture.inner, _split(architecture.inner, ranks, pads_shards)),
+            "vocab": (architecture.vocab, _split(architecture.vocab, ranks, pads_shards)),
             "ranks": (ranks, _deal(torch.arange(ranks), ranks)),
         }
         if mixture := architecture.mixture:
-            self._axes["expert_inner"] = (mixture.inner, _deal(torch.arange(mixture.inner), ranks))
+            self._axes["expert_inner"] = (mixture.inner, _split(mixture.inner, ranks, pads_shards))
         if architecture.delta_net:
             self._axes |= _delta_net_axes(architecture.delta_net, ranks)
         self._weights: dict[Tensor, Weight] = {}
@@ -139,6 +142,15 @@ def _split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[int, Tensor, Te
     queries = torch.cat([_deal(members, copies) for members in groups])  # [copy, its heads]
     keys = torch.arange(kv_heads).repeat_interleave(copies)
     return copies, _deal(queries, ranks), _deal(keys, ranks)
+
+
+def _split(size: int, ranks: int, pads_shards: bool) -> Tensor:
+    """Consecutive shards. `pads_shards` makes them whole tiles, if that adds at most an eighth."""
+    width = ceil(size / ranks)
+    if pads_shards and -width % TILE <= width // 8:
+        width += -width % TILE
+    indices = torch.arange(ranks * width).view(ranks, width)
+    return indices.where(indices < size, -1)
 
 
 def _deal(items: Tensor, hands: int) -> Tensor:

@@ -50,10 +50,11 @@ class Transformer(nn.Module):
         dtype: torch.dtype,
         max_length: int,
         quantization: Quantization | None = None,
+        pads_shards: bool = False,
     ) -> None:
         super().__init__()
         self.architecture = architecture
-        self.sharding = sharding = Sharding(architecture, ranks, dtype, quantization)
+        self.sharding = sharding = Sharding(architecture, ranks, dtype, quantization, pads_shards)
         self.embedding = Embedding(architecture, sharding)
         narrow = architecture.layer_input_width
         self.layer_embedding = LayerEmbedding(architecture, sharding, narrow) if narrow else None

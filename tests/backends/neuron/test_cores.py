@@ -74,6 +74,19 @@ def replica(variables, all_running):
     all_running.wait(120)
 
 
+@on_standins(cores=8)
+def test_replicas_of_several_cores_start_on_even_ones_if_they_can():
+    def cores(dp_degree, tp_degree):
+        return [each[visible] for each in replica_environments(dp_degree, tp_degree)]
+
+    visible = "NEURON_RT_VISIBLE_CORES"
+    os.environ[visible] = "1-6"
+    assert (cores(2, 2), cores(2, 1)) == (["2-3", "4-5"], ["1", "2"])
+    assert cores(3, 2) == ["1-2", "3-4", "5-6"]
+    with pytest.raises(Error, match="--dp-degree 3"):
+        cores(4, 2)
+
+
 @on_standins(cores=4)
 def test_replicas_get_cores_and_comm_ids_of_their_own():
     processes = multiprocessing.get_context("fork")  # safe before this process has claimed cores

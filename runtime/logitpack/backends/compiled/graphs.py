@@ -1,7 +1,8 @@
 """The graphs of a model: which stages each holds, and the tensors that pass between them."""
 
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
@@ -51,6 +52,17 @@ class Graphs:
         if self._model.encoder:
             graphs += self.forward("encoder", Bucket(layout.encoder_tokens, 0), split)
         return [*graphs, *self.reduce(bucket.tokens, TOP_KS[0])]
+
+    def binary_key(self, graph: Graph) -> Hashable:
+        """Graphs with equal keys share a binary. This says so without exporting them."""
+        layers: tuple[Layer, ...] = ()
+        if span := re.search(r"\.layers(\d+)-(\d+)$", graph.name):
+            whole = self._model.architecture
+            stack = whole.encoder if whole.encoder and graph.name.startswith("encoder") else whole
+            layers = stack.layers[int(span[1]) : int(span[2]) + 1]
+        ports = (*graph.inputs, *graph.outputs, *graph.weights.values())
+        shapes = tuple((port.shape, port.dtype) for port in ports)
+        return re.sub(r"\.(layers|launch).*", "", graph.name), layers, shapes
 
     def batch_parts(self, phase: Phase, bucket: Bucket) -> dict[str, tuple[int, ...]]:
         """The shapes of the parts of `batch`, in order. views.py says what they hold."""

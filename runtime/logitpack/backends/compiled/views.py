@@ -14,9 +14,9 @@ from logitpack.layers.attention import join
 from logitpack.layers.delta_rule import Ancestry, DeltaInputs, delta_rule
 from logitpack.layers.masking import AttentionMask, attend
 from logitpack.layers.positions import Positions, rotate
+from logitpack.layers.sharding import TILE
 
 Table = dict[str, Tensor]
-_TILE = 128  # The chip computes on this many rows at a time.
 
 
 class StaticView:
@@ -29,7 +29,7 @@ class StaticView:
         self._angles = tables.angles_at(pack[3])
         self.gains = tables.gains_at(pack[3])
         # No slot sees a later one, so the first half of a pack need not attend to the second.
-        size = tokens // 2 if is_causal and tokens % (2 * _TILE) == 0 else tokens
+        size = tokens // 2 if is_causal and tokens % (2 * TILE) == 0 else tokens
         blocks = (slice(start, start + size) for start in range(0, tokens, size))
         self._query_blocks = [(block, self._masks(block)) for block in blocks]
         self._ancestry: Ancestry | None = None  # The graph's first DeltaNet layer makes it.

@@ -1,5 +1,6 @@
 """Which cores a process may use, and the variables that tell libnrt so."""
 
+import logging
 import os
 import re
 import socket
@@ -14,6 +15,7 @@ VISIBLE_CORES = "NEURON_RT_VISIBLE_CORES"
 NUM_CORES = "NEURON_RT_NUM_CORES"
 COMM_ID = "NEURON_RT_ROOT_COMM_ID"
 _LOOPBACK = "127.0.0.1"
+_log = logging.getLogger("logitpack")
 
 
 def allowed_cores(library: Library) -> range:
@@ -35,7 +37,7 @@ def allowed_cores(library: Library) -> range:
 
 def claim_settings(library: Library, count: int) -> dict[str, str]:
     """The variables with which `nrt_init` takes `count` cores. Without them it takes all."""
-    cores = _first_cores(library, count, count)
+    cores = _first_cores(library, count)
     if os.environ.get(VISIBLE_CORES):
         return {VISIBLE_CORES: _format_cores(cores)}
     return {NUM_CORES: str(count)}  # libnrt then picks cores that are free.
@@ -43,7 +45,7 @@ def claim_settings(library: Library, count: int) -> dict[str, str]:
 
 def replica_environments(dp_degree: int, tp_degree: int) -> list[dict[str, str]]:
     """For each replica's process, the variables that give it cores and a comm id of its own."""
-    cores = _first_cores(Library(), dp_degree * tp_degree, tp_degree)
+    cores = _first_cores(Library(), tp_degree, dp_degree)
     return [
         {VISIBLE_CORES: _format_cores(cores[n * tp_degree :][:tp_degree]), COMM_ID: comm_id}
         for n, comm_id in enumerate(free_comm_ids(dp_degree))
@@ -72,20 +74,32 @@ def variables(settings: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _first_cores(library: Library, count: int, tp_degree: int) -> range:
-    cores = allowed_cores(library)
+def _first_cores(library: Library, tp_degree: int, dp_degree: int = 1) -> range:
+    cores, count = allowed_cores(library), tp_degree * dp_degree
     if not cores:
         raise Error("no NeuronCore was found; use an inf2 instance on which `neuron-ls` works")
     if len(cores) < count:
         limits = [name for name in (VISIBLE_CORES, NUM_CORES) if os.environ.get(name)]
         remedy = f"widen {limits[0]}" if limits else "use a larger instance"
+        fewer = (
+            f"set dp_degree={len(cores) // tp_degree} (--dp-degree {len(cores) // tp_degree})"
+            if len(cores) >= tp_degree
+            else "see with `logitpack plan` which options fit fewer cores"
+        )
         raise Error(
             f"{count} NeuronCores are needed and this process can see {len(cores)}; "
-            f"lower tp_degree or dp_degree, or {remedy}"
+            f"{fewer}, or {remedy}"
         )
-    # A chip has two cores, so a replica that starts on an even one spans the fewest chips.
-    if tp_degree > 1 and cores.start % 2 and len(cores) > count:
-        cores = cores[1:]
+    # A chip has cores 2n and 2n + 1, and a replica of several cores should lie on whole chips.
+    if tp_degree > 1 and cores.start % 2:
+        if len(cores) > count:
+            return cores[1 : count + 1]
+        _log.warning(
+            "%s starts on the odd core %d, so a replica spans parts of chips and its collectives "
+            "may be slow or fail; start it on an even core",
+            VISIBLE_CORES,
+            cores.start,
+        )
     return cores[:count]
 
 

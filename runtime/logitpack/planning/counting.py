@@ -1,4 +1,4 @@
-"""A device that computes nothing and takes no time, under the real compiled back end."""
+"""A device that computes nothing, and counts the graphs that it is asked to run."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,8 +9,8 @@ from torch import Tensor
 from logitpack_compiler.graph import Graph, Port
 
 
-class IdleDevice:
-    """Counts the graphs that it is asked to run. Every result is all ones."""
+class CountingDevice:
+    """Every result is all ones, so that an engine can run over it."""
 
     description = "nothing"
     compilations = 0
@@ -18,7 +18,7 @@ class IdleDevice:
     def __init__(self) -> None:
         self.graphs: dict[str, Graph] = {}
         self.runs: Counter[str] = Counter()
-        self._ports: dict[str, Port] = {}
+        self.ports: dict[str, Port] = {}
 
     def prepare(self, graphs: Sequence[Graph]) -> None:
         self.graphs |= {graph.name: graph for graph in graphs}
@@ -31,10 +31,10 @@ class IdleDevice:
 
     def run(self, graph: str) -> None:
         self.runs[graph] += 1
-        self._ports |= {port.name: port for port in self.graphs[graph].outputs}
+        self.ports |= {port.name: port for port in self.graphs[graph].outputs}
 
     def read(self, name: str, rank: int) -> Tensor:
-        return torch.ones(self._ports[name].shape, dtype=self._ports[name].dtype)
+        return torch.ones(self.ports[name].shape, dtype=self.ports[name].dtype)
 
     def read_shards(self, name: str, rows: int) -> list[Tensor]:
         return [self.read(name, 0)[:rows]] * next(iter(self.graphs.values())).replicas

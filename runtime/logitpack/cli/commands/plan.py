@@ -1,0 +1,103 @@
+"""`logitpack plan`: whether a model fits an instance, and what it would cost there."""
+
+import json
+import textwrap
+from typing import Annotated, Any
+
+import typer
+
+from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.tables import print_table, readable_size
+
+app = typer.Typer()
+
+
+@app.command("plan")
+@load_flags(without=("backend", "cache_dir", "tokenizer", "add_bos", "device"))
+def plan_model(
+    model: ModelArgument,
+    load_options: LoadOptions,
+    instance: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Such as inf2.xlarge. By default, the smallest that fits."
+        ),
+    ] = None,
+    price: Annotated[
+        float | None, typer.Option(metavar="DOLLARS", help="What the instance costs an hour.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say whether a model fits Inferentia2, and estimate speed and cost. Needs only config.json."""
+    from logitpack.planning.plan import make_plan
+
+    report = make_plan(model, instance, price, **load_options)
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+    elif report["fits"]:
+        _print_sizes(report)
+        _print_estimate(report["estimate"])
+    else:
+        typer.echo(f"{model} does not fit an {report['instance']}: {report['reason']}.")
+        smallest = report["smallest_instance"]
+        typer.echo(
+            f"The smallest instance that fits it as it is: {smallest} (--instance {smallest})"
+            if smallest
+            else "No inf2 instance fits it with these options."
+        )
+    raise typer.Exit(0 if report["fits"] else 1)
+
+
+def _print_sizes(report: dict[str, Any]) -> None:
+    host, binaries = report["host_bytes"], report["binaries"]
+    uses = ", ".join(f"{use} {readable_size(size)}" for use, size in report["core_bytes"].items())
+    longest = f"{report['largest_max_length']:,}"
+    if report["largest_safe_max_length"] < report["largest_max_length"]:
+        longest += f", with a warning above {report['largest_safe_max_length']:,}"
+    rows = {
+        "dtype": ", ".join(filter(None, [report["dtype"], report["quantization"]])),
+        "tp_degree": report["tp_degree"],
+        "Copies (dp_degree)": report["dp_degree"],
+        "max_length": f"{report['max_length']:,}",
+        "Largest max_length": longest,
+        "Memory per core": f"{readable_size(sum(report['core_bytes'].values()))}: {uses}",
+        "Host memory": f"about {readable_size(host['to_run'])} to run, and up to "
+        f"{readable_size(host['to_compile'])} to compile, of {readable_size(host['available'])}",
+        "Binaries at load": f"{len(binaries['at_load'])}: {', '.join(binaries['at_load'])}",
+        "Binaries in all": f"{len(binaries['all'])}; the others are built when first needed",
+    }
+    typer.echo(f"{report['model']} fits an {report['instance']}.\n")
+    for name, value in rows.items():
+        typer.echo(f"{name:<20}{value}")
+    if report["warning"]:
+        typer.echo(f"\nWarning: {report['warning']}")
+
+
+def _print_estimate(estimate: dict[str, Any]) -> None:
+    prefill, reference = estimate["prefill"], estimate["reference"]
+    times = {f"Prefill of {prefill['tokens']:,} tokens": prefill["seconds"]}
+    times |= {f"Decode step, batch of {e['sequences']}": e["seconds"] for e in estimate["decode"]}
+    typer.echo("\nESTIMATE, not measured\n")
+    rows = [[name, *(f"{1000 * s:,.1f}" for s in each.values())] for name, each in times.items()]
+    print_table(["One copy, in ms"], list(prefill["seconds"]), rows)
+
+    gaps = {phase: each["measured_ms"] / each["estimated_ms"] for phase, each in reference.items()}
+    dollars, rows = estimate["dollars_per_million_tokens"], []
+    for kind, rate in estimate["tokens_per_second"].items():
+        gap = gaps["prefill" if kind == "scored" else "decode"]
+        rows.append([f"Tokens {kind} a second", f"{rate:,.0f}", f"{rate / gap:,.0f}"])
+        if dollars:
+            cost = dollars[kind]
+            rows.append([f"Dollars a million {kind}", f"{cost:.3g}", f"{cost * gap:.3g}"])
+    typer.echo()
+    print_table(["All copies"], ["at peak rates", "at NxD's share of peak"], rows)
+    prefills, decodes = (
+        f"{each['measured_ms']} ms, {gaps[phase]:.1f} times this method's {each['estimated_ms']} ms"
+        for phase, each in reference.items()
+    )
+    note = (
+        "A chip will not reach its peak rates. With Llama-3.1-8B on an inf2.xlarge, AWS's NxD "
+        f"Inference was measured to prefill 1,024 tokens in {prefills}, and to take a decode step "
+        f"of 32 sequences in {decodes}."
+    )
+    typer.echo(f"\n{textwrap.fill(note, 88)}")

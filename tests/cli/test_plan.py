@@ -1,0 +1,130 @@
+"""`logitpack plan`, and the refusals of models that do not fit."""
+
+import json
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+import logitpack
+from logitpack.backends import fitting
+from logitpack.backends.compiled.graphs import Graphs
+from logitpack.cli import build_app
+from logitpack.loading import plan
+from logitpack.planning.plan import make_plan
+from logitpack_compiler.lowering import lower
+from tests.support.configs import FAMILIES
+from tests.support.models import tiny_checkpoint
+from tests.support.shapes import LLAMA_2_13B, LLAMA_3_70B, config_folder
+
+LONG = {"max_position_embeddings": 131072}
+
+
+def run(*arguments):
+    return CliRunner().invoke(build_app(), ["plan", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_llama_3_8b_on_one_chip_with_no_sdk(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    result = run(config_folder(tmp_path), "--instance", "inf2.xlarge", "--price", 0.72, "--json")
+    report = json.loads(result.stdout)
+    assert (report["fits"], report["tp_degree"], report["dp_degree"]) == (True, 2, 1)
+    assert (report["largest_max_length"], report["warning"]) == (8192, None)
+    assert report["core_bytes"]["weights"] == pytest.approx(8.03e9, rel=0.01)
+    assert report["host_bytes"]["to_run"] < report["host_bytes"]["available"]
+    assert len(report["binaries"]["at_load"]) == 4
+
+    estimate = report["estimate"]
+    times = {"prefill": estimate["prefill"]["seconds"], "decode": estimate["decode"][1]["seconds"]}
+    assert estimate["decode"][1]["sequences"] == 32
+    for phase, reference in estimate["reference"].items():
+        assert 1000 * times[phase]["total"] == pytest.approx(reference["estimated_ms"], abs=1)
+    # The layers have 7 billion weights, and a step reads those and the head's half billion.
+    assert times["prefill"]["tensor"] == pytest.approx(2 * 7e9 * 1024 / 190e12, rel=0.1)
+    assert times["decode"]["memory"] == pytest.approx(15e9 / 880e9, rel=0.2)
+    rate, dollars = (estimate[key] for key in ("tokens_per_second", "dollars_per_million_tokens"))
+    assert dollars["scored"] * rate["scored"] == pytest.approx(0.72 / 3600 * 1e6)
+
+
+def test_a_score_of_any_length_needs_at_most_six_binaries(tmp_path):
+    config = plan(config_folder(tmp_path), backend="neuron")
+    graphs = Graphs(config.model(), config.layout)
+    needed = graphs.first_needed(decode=False)
+    for bucket in config.layout.buckets:
+        needed += graphs.forward("prefill", bucket, None)
+    assert len(set(map(graphs.binary_key, needed))) == 6
+
+
+def test_the_report_says_that_speed_is_an_estimate():
+    checkpoint = tiny_checkpoint("t5", num_layers=1, num_decoder_layers=1)
+    result = run(checkpoint, "--instance", "inf2.24xlarge", "--price", 6, "--buckets", 16)
+    assert re.search(r"Copies \(dp_degree\) +12\n", result.stdout)
+    assert all(text in result.stdout for text in ("ESTIMATE, not measured", "399", "Dollars"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_planned_with_the_binaries_that_it_builds(family):
+    options = {"tp_degree": 2, "buckets": [16], "layers_per_graph": 1}
+    report = make_plan(str(tiny_checkpoint(family)), None, None, **options)
+    config = plan(tiny_checkpoint(family), backend="neuron", **options)
+    graphs = Graphs(config.model(), config.layout).first_needed(decode=False)
+    assert len(report["binaries"]["at_load"]) == len({lower(graph).code for graph in graphs})
+    assert report["estimate"]["tokens_per_second"]["generated"] > 0
+
+
+def test_a_model_that_does_not_fit_is_told_the_smallest_instance(tmp_path):
+    folder = config_folder(tmp_path, **LLAMA_3_70B)
+    result = run(folder, "--instance", "inf2.xlarge")
+    assert (result.exit_code, "--instance inf2.24xlarge" in result.stdout) == (1, True)
+    report = make_plan(str(config_folder(tmp_path)), "inf2.8xlarge", None, tp_degree=8)
+    assert (report["fits"], report["smallest_instance"]) == (False, "inf2.24xlarge")
+    assert "--tp-degree 2" in report["reason"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--instance", "inf2.large"], "one of inf2.xlarge, "),
+        (["--price", "nan"], "--price must be"),
+        (["--tp-degree", "3"], "cannot run .*--tp-degree 2"),
+        (["--dp-degree", "0"], "dp_degree must be"),
+    ],
+)
+def test_bad_options_are_refused(flags, message, tmp_path):
+    with pytest.raises(logitpack.InputError, match=message):
+        run(config_folder(tmp_path), *flags)
+
+
+def test_each_value_that_a_refusal_gives_works(tmp_path):
+    folder = config_folder(tmp_path, **LLAMA_2_13B | LONG)
+    options = {"backend": "neuron", "tp_degree": 4, "dtype": "float32", "max_length": 8000}
+    with pytest.raises(logitpack.InputError) as refusal:
+        plan(folder, **options)
+    remedies = dict(re.findall(r"\(--([\w-]+) (\w+)\)", str(refusal.value)))
+    assert remedies.keys() >= {"tp-degree", "max-length", "dtype"}
+    for flag, value in remedies.items():
+        change = {flag.replace("-", "_"): int(value) if value.isdecimal() else value}
+        plan(folder, **options | change)
+    with pytest.raises(logitpack.InputError):
+        plan(folder, **options | {"max_length": int(remedies["max-length"]) + 1})
+
+
+# Each is the largest `max_length` that release 0.1.0 took with those options.
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({}, {"tp_degree": 2, "max_length": 59859}),
+        (LLAMA_2_13B, {"tp_degree": 2, "max_length": 5699}),
+        (LLAMA_2_13B, {"tp_degree": 12, "max_length": 91154, "buckets": [2048]}),
+    ],
+)
+def test_what_the_first_release_loaded_still_loads_with_a_warning(changes, options, tmp_path):
+    config = plan(config_folder(tmp_path, **changes | LONG), backend="neuron", **options)
+    assert "if the device runs out of memory, use" in fitting.memory_warning(config)
+
+
+def test_the_kv_cache_shrinks_to_leave_the_runtime_room(tmp_path):
+    config = plan(config_folder(tmp_path, **LONG), backend="neuron", max_length=45000)
+    assert 45000 + 512 < config.layout.cache_rows < 45000 + 8192
+    assert sum(config.memory_per_core().values()) <= 13.5 * 2**30
