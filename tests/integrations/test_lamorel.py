@@ -98,6 +98,18 @@ def context_ids(outputs, minibatch, contexts, column):
     return torch.tensor([[each["input_ids"], each["attention_mask"]] for each in contexts])
 
 
+def test_a_head_on_a_multimodal_model_is_given_the_text_halfs_config():
+    class Width(BaseModuleFunction):
+        def initialize(self):
+            self.width = self.llm_config.hidden_size
+
+    head = Width()
+    caller = Caller(config("gemma3"), custom_module_functions={"width": head})
+    (scores,) = caller.score(CONTEXTS[:1], CANDIDATES[:1])
+    close(scores, expected_scores(reference("gemma3"), CONTEXTS[0], CANDIDATES[0]))
+    assert head.width == 48
+
+
 @pytest.mark.parametrize("pre_encoded", [True, False])
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_scores_and_heads_match_transformers(family, pre_encoded):

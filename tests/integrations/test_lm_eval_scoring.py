@@ -49,6 +49,13 @@ def test_special_tokens_and_white_space_follow_hf(family, tokenizer, arguments):
 
 
 @pytest.mark.filterwarnings("ignore:.* requests ")
+def test_a_multimodal_checkpoint_follows_hf():
+    pair = both(tiny_checkpoint("gemma3"))
+    assert pair[0].max_length == pair[1].max_length
+    compare(pair, "loglikelihood", [("the cat sat", " on the mat")])
+    compare(pair, "generate_until", [("the cat", {"until": ["\n"], "max_gen_toks": 3})])
+
+
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_random_pairs_on_both_sides_of_the_limit_follow_hf(family):
     draw = random.Random(0)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from logitpack.arguments import each_request, integer, listed
 from logitpack.errors import InputError
-from logitpack.families import text_settings
 from logitpack.integrations._adapting import NO_GRADIENTS, depth, naming, refuse
 from logitpack.integrations.lamorel import generating
 from logitpack.integrations.lamorel.minibatch import Minibatch, Pair
@@ -55,7 +54,7 @@ class Caller:
             self._model, self._depth = LogitpackModel(self.runtime), depth(self.runtime)
             with self._own_randomness():
                 for head in self._heads.values():
-                    head.device, head.llm_config = "cpu", text_settings(self._model.config)
+                    head.device, head.llm_config = "cpu", self._model.config.get_text_config()
                     head.initialize()
         except BaseException:
             self.close()
