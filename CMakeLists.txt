@@ -12,14 +12,15 @@ install(TARGETS _planner DESTINATION logitpack/engine)
 
 # The CPU kernels are optional: without them, the torch back end uses PyTorch's.
 find_package(OpenMP COMPONENTS C)
-if(OpenMP_C_FOUND AND CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME STREQUAL "Linux"
-    AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  set(flags_avx2 -mavx2 -mfma)
-  set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw)
+if(OpenMP_C_FOUND AND CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_C_COMPILER_VERSION VERSION_GREATER 10
+    AND CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set(flags_avx2 -mavx2 -mfma -mf16c)
+  # The one BF16 instruction runs only after a check that the processor has it.
+  set(flags_avx512 ${flags_avx2} -DKERNELS_AVX512
+    -mavx512f -mavx512dq -mavx512vl -mavx512bw -mavx512bf16)
+  file(GLOB kernel_sources kernels/cpu/*.c)
   foreach(isa avx2 avx512)
-    python_add_library(_kernels_${isa} MODULE USE_SABI 3.11 WITH_SOABI
-      kernels/cpu/delta_rule.c
-      kernels/cpu/module.c kernels/cpu/attention.c kernels/cpu/linear.c kernels/cpu/rows.c)
+    python_add_library(_kernels_${isa} MODULE USE_SABI 3.11 WITH_SOABI ${kernel_sources})
     target_compile_options(_kernels_${isa} PRIVATE -ffp-contract=fast ${flags_${isa}})
     target_compile_definitions(_kernels_${isa} PRIVATE MODULE_INIT=PyInit__kernels_${isa})
     # GCC's OpenMP library is the one that PyTorch loads, so both use the same threads.

@@ -35,12 +35,7 @@ INLINE float dot(const float *a, const float *b, int64_t count) {
     Floats sums = all(0);
     for (int64_t i = 0; i < count; i += LANES)
         sums += load_some(a + i, count - i, 0) * load_some(b + i, count - i, 0);
-    UNROLLED (int half = LANES / 2; half > 0; half /= 2) {
-        Ints across;
-        UNROLLED (int lane = 0; lane < LANES; lane++) across[lane] = lane ^ half;
-        sums += __builtin_shuffle(sums, across);
-    }
-    return sums[0];
+    return sum_lanes(sums);
 }
 
 INLINE void normalise(float *x, int64_t count, float length) {

@@ -3,43 +3,42 @@
 
 #include "vector.h"
 
-enum { WORTH_THREADS = 1 << 15 }; /* floats; below this, waking a thread costs more than it saves */
-
-void norm(const Norm *job, int threads) {
-    int64_t width = job->width;
-#pragma omp parallel for num_threads(threads) if (job->rows * width > WORTH_THREADS)
-    for (int64_t row = 0; row < job->rows; row++) {
-        const float *x = job->x + row * width;
+void apply_norm(const Norm *norm, const float *xs, float *ys, int64_t rows) {
+    int64_t width = norm->width;
+#pragma omp for schedule(static)
+    for (int64_t row = 0; row < rows; row++) {
+        const float *x = xs + row * width;
         Floats sum = {0}, squares = {0};
-        if (job->bias)
+        if (norm->bias)
             for (int64_t i = 0; i < width; i += LANES) sum += load_some(x + i, width - i, 0);
         float mean = sum_lanes(sum) / width;
         for (int64_t i = 0; i < width; i += LANES) {
             Floats centred = load_some(x + i, width - i, mean) - mean;
             squares += centred * centred;
         }
-        float scale = 1 / sqrtf(sum_lanes(squares) / width + job->eps);
-        float *restrict y = job->y + row * width;
-        for (int64_t i = 0; i < width; i++)
-            y[i] = (x[i] - mean) * scale * job->weight[i] + (job->bias ? job->bias[i] : 0);
+        float scale = 1 / sqrtf(sum_lanes(squares) / width + norm->eps);
+        for (int64_t i = 0; i < width; i += LANES) {
+            Floats y = (load_some(x + i, width - i, 0) - mean) * scale;
+            y *= load_some(norm->weight + i, width - i, 0);
+            if (norm->bias) y += load_some(norm->bias + i, width - i, 0);
+            save_some(ys + row * width + i, width - i, y);
+        }
     }
 }
 
-void store_rows(const Heads *key, const float *value, const int32_t *rows, float *store,
-                int threads) {
+void store_rows(const Heads *key, const float *value, const int32_t *rows, float *store) {
     int64_t width = key->heads * key->head_dim;
-#pragma omp parallel for num_threads(threads) if (key->tokens * width > WORTH_THREADS)
+#pragma omp for schedule(static)
     for (int64_t token = 0; token < key->tokens; token++) {
-        float *row = store + rows[token] * 2 * width;
+        float *row = store + rows[token] * (2 * width);
         for (int64_t head = 0; head < key->heads; head++)
             rotate(key, token, head, row + head * key->head_dim);
         memcpy(row + width, value + token * width, width * sizeof(float));
     }
 }
 
-void summarise(const float *logits, int64_t rows, int64_t columns, float *moments, int32_t *best,
-               int threads) {
-#pragma omp parallel for num_threads(threads) if (rows * columns > WORTH_THREADS)
+void summarise(const float *logits, int64_t rows, int64_t columns, float *moments, int32_t *best) {
+#pragma omp for schedule(static)
     for (int64_t row = 0; row < rows; row++) {
         const float *x = logits + row * columns;
         Floats peaks = all(-INFINITY), sum = {0}, weighted = {0};

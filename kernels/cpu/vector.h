@@ -3,22 +3,49 @@
 #ifndef LOGITPACK_VECTOR_H
 #define LOGITPACK_VECTOR_H
 
+#include <immintrin.h>
 #include <string.h>
 
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define APART static __attribute__((noinline)) /* so that a loop has every register to itself */
-#define UNROLLED _Pragma("GCC unroll 16") for
+#define UNROLLED _Pragma("GCC unroll 32") for
 #define MASK_VALUE (-1e30f)
 
 typedef float Floats __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t Ints __attribute__((vector_size(LANES * sizeof(int32_t))));
+typedef uint32_t Words __attribute__((vector_size(LANES * sizeof(uint32_t))));
 
-INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
+/* What portable vectors cannot say. `load_halves` widens float16 and `load_bytes` int8. Where
+   `can_add_pairs`, `add_pairs` adds the products of both bfloat16 halves of each lane. */
+#ifdef KERNELS_AVX512
+INLINE Floats load_halves(const void *from) {
+    return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+INLINE Ints load_bytes(const void *from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+INLINE bool can_add_pairs(void) { return __builtin_cpu_supports("avx512bf16"); }
+INLINE Floats add_pairs(Floats sums, Floats left, Floats right) {
+    return (Floats)_mm512_dpbf16_ps((__m512)sums, (__m512bh)left, (__m512bh)right);
+}
+#else
+INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE Ints load_bytes(const void *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
+INLINE bool can_add_pairs(void) { return false; }
+#define add_pairs(sums, left, right) (sums)
+#endif
+
+INLINE void prefetch(const void *from, const int bytes) {
+    UNROLLED (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const char *)from + i);
+}
 
 INLINE Floats all(float value) { return value - (Floats){0}; }
+/* Like `all`, for a word that may not be a float. */
+INLINE Floats all_bits(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return (Floats)(word + (Words){0});
+}
 INLINE Floats choose(Ints mask, Floats yes, Floats no) {
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
@@ -45,10 +72,41 @@ INLINE void save_some(float *to, int64_t count, Floats x) {
         for (int lane = 0; lane < count; lane++) to[lane] = x[lane];
 }
 
+/* Rounds to the nearest bfloat16, and ties to even. */
+INLINE void save_bfloat16(uint16_t *to, Floats x) {
+    typedef uint16_t Halves __attribute__((vector_size(LANES * sizeof(uint16_t))));
+    Words bits = (Words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    rounded = (Words)choose(x == x, (Floats)rounded, all(__builtin_nanf("")));
+    Halves halves = __builtin_convertvector(rounded >> 16, Halves);
+    memcpy(to, &halves, sizeof halves);
+}
+
+INLINE Ints lane_numbers(void) {
+    Ints numbers;
+    UNROLLED (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
 INLINE float sum_lanes(Floats x) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-    return sum;
+    UNROLLED (int apart = LANES / 2; apart; apart /= 2)
+        x += __builtin_shuffle(x, lane_numbers() ^ apart);
+    return x[0];
+}
+
+INLINE float greatest_lane(Floats x) {
+    UNROLLED (int apart = LANES / 2; apart; apart /= 2)
+        x = at_least(x, __builtin_shuffle(x, lane_numbers() ^ apart));
+    return x[0];
+}
+
+/* Lane i gets the sum of the lanes of vectors[i]. It overwrites them. */
+INLINE Floats sum_each(Floats vectors[LANES]) {
+    Ints even = 2 * lane_numbers();
+    UNROLLED (int count = LANES / 2; count; count /= 2)
+        UNROLLED (int i = 0; i < count; i++)
+            vectors[i] = __builtin_shuffle(vectors[2 * i], vectors[2 * i + 1], even) +
+                         __builtin_shuffle(vectors[2 * i], vectors[2 * i + 1], even + 1);
+    return vectors[0];
 }
 
 /* 2^n * exp(r) with |r| <= ln(2) / 2, where a Taylor series of degree 7 is good to 1e-8. It gives

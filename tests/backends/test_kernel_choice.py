@@ -11,7 +11,7 @@ from tests.support.models import tiny_checkpoint
 
 FLAGS = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []
 pytestmark = pytest.mark.skipif("avx2" not in FLAGS, reason="the kernels need Linux and AVX2")
-NAMES = ("linear", "norm", "store", "attend", "summarise")
+NAMES = ("linear", "norm", "columns", "blocks", "store", "attend", "summarise")
 
 
 @pytest.mark.parametrize(
@@ -20,10 +20,11 @@ NAMES = ("linear", "norm", "store", "attend", "summarise")
         ("", "auto", "avx512" if "avx512vl" in FLAGS else "avx2"),
         ("avx2", "float32", "avx2"),
         ("none", "float32", None),
-        ("", "bfloat16", None),
+        ("avx2", "bfloat16", "avx2"),
+        ("", "float16", None),
     ],
 )
-def test_a_float32_model_on_the_cpu_runs_the_best_kernels(monkeypatch, setting, dtype, chosen):
+def test_a_model_on_the_cpu_runs_the_best_kernels(monkeypatch, setting, dtype, chosen):
     monkeypatch.setenv("LOGITPACK_KERNELS", setting)
     called = set()
     for name in NAMES if (found := find_kernels()) else ():

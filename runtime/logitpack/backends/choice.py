@@ -30,7 +30,7 @@ def choose(backend: str, device: str | torch.device | None) -> tuple[str, torch.
 def start(engine_config: EngineConfig, device: torch.device | None, cache_dir: CacheDir) -> Backend:
     config, layout = engine_config, engine_config.layout
     if device is not None:
-        return EagerBackend(best_operations(config.model(), device), layout)
+        return EagerBackend(best_operations(config, device), layout)
     opened = open_device(config.backend, layout.tp_degree, cache_dir, config.identity, config.label)
     return CheckedBackend(config, opened)
 

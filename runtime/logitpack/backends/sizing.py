@@ -80,7 +80,9 @@ def configure(
         kept = None  # All of it is allocated anyway.
     else:
         # A CPU commits only the rows that are used, so a smaller prefix cache saves memory.
-        row = cache_row_bytes(Transformer(architecture, 1, chosen, length))
+        # Its kernels keep the KV cache in float32, whatever the dtype.
+        held = torch.float32 if on_cpu else chosen
+        row = cache_row_bytes(Transformer(architecture, 1, held, length))
         spare = min(2 * GIB // row, 65536)
         kept = min(max(GIB // 2 // row, length), spare)
 

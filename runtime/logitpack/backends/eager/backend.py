@@ -17,7 +17,7 @@ from logitpack.backends.backend import Layout, ShardSummaries
 from logitpack.backends.batch import Batch
 from logitpack.backends.eager.operations import Operations
 from logitpack.backends.eager.view import EagerView
-from logitpack.layers.quantization import NamedWeights, dense, untied
+from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Stack
 
 
@@ -38,8 +38,7 @@ class EagerBackend:
         self._wanted, self._states = NO_IDS, dict[int | None, Tensor]()
 
     def load(self, weights: NamedWeights) -> None:
-        for name, whole in untied(weights):
-            self._operations.install(name, dense(whole, self._model.weights[name].dtype))
+        self._operations.load(weights)
 
     def prepare(self, decode: bool, everything: bool = False) -> None:
         pass
@@ -53,15 +52,7 @@ class EagerBackend:
             cache = self._allocate(stack, len(slots))[:1] * len(stack.layers)
             rows, batch = batch.own.rows, replace(batch, own=batch.own._replace(rows=slots))
         with self._without_autocast():
-            view = EagerView(self._operations, stack, batch, cache)
-            ids = self._tensor(batch.input_ids)
-            hidden = model.embedding(ids, self._tensor(batch.own.cache_ids))
-            inputs = model.layer_embedding(ids, hidden) if model.layer_embedding else None
-            for index, block in enumerate(stack.layers):
-                if index in batch.hidden_layers:
-                    self._states[index] = view.select(hidden)
-                hidden = block(hidden, view, inputs and inputs[index])
-            self._states[None] = last = stack.final(hidden)
+            self._states[None] = last = stack.final(self._layers(stack, batch, cache))
             if stack is model.encoder:
                 for block, layer_cache in zip(model.decoder.layers, self._cache, strict=True):
                     assert block.cross
@@ -92,6 +83,27 @@ class EagerBackend:
     def close(self) -> None:
         self._states, self._cache = {}, []
         del self._operations, self._model
+
+    def _layers(self, stack: Stack, batch: Batch, cache: list[Tensor]) -> Tensor:
+        """Layers are fused where they can be, up to those that compute only the wanted slots."""
+        model, ids = self._model, self._tensor(batch.input_ids)
+        hidden: Tensor = model.embedding(ids, self._tensor(batch.own.cache_ids))
+        inputs = model.layer_embedding(ids, hidden) if model.layer_embedding else None
+        depth, index, view = len(stack.layers), 0, None
+        is_pruned = batch.phase == "prefill" and len(batch.wanted) < len(hidden)
+        fusible = max(stack.cache_rows) if is_pruned else depth
+        while index < depth:
+            if index in batch.hidden_layers:
+                is_selected = len(hidden) == len(batch.wanted)
+                self._states[index] = hidden if is_selected else hidden[self._tensor(batch.wanted)]
+            start, stop = index, min([fusible, *(i for i in batch.hidden_layers if i > index)])
+            if stack is self._model.decoder:
+                index, hidden = self._operations.run_fused(start, stop, hidden, batch, cache)
+            if index == start:
+                view = view or EagerView(self._operations, stack, batch, cache)
+                hidden = stack.layers[index](hidden, view, inputs and inputs[index])
+                index += 1
+        return hidden
 
     def _allocate(self, stack: Stack, rows: int) -> list[Tensor]:
         """The KV cache of each layer. A row is written before it is read, so none is cleared."""

@@ -1,34 +1,101 @@
 """The C kernels for this processor. kernels/cpu/kernels.h gives the shapes of their arrays."""
 
 import os
+from enum import IntEnum
 from importlib import import_module
-from typing import Protocol, cast
+from typing import NewType, Protocol, cast
 
+import numpy as np
 import torch
 
 from logitpack.arrays import Floats, Ids
+from logitpack.layers.architecture import Layer
 
-ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu", "silu")  # in the order that C numbers them
+# These are in the order in which C numbers them.
+ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu", "silu")
+ARRANGEMENTS = (None, "one_norm", "two_norms")
+
+
+class Storage(IntEnum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    INT8 = 3
+    FLOAT8 = 4
+    INT4 = 5
+    TABLE4 = 6
+
+    @property
+    def inputs_per_step(self) -> int:
+        return (1, 2, 2, 4, 4, 8, 8)[self]
+
+
+STRIP, STEP_BYTES = 32, 128
+_NO_WINDOW = 2**31 - 1
+
+Handle = NewType("Handle", object)  # A matrix or a block that C has checked, and keeps alive.
+NormArrays = tuple[Floats, Floats | None, float]  # The weight, the bias and epsilon.
 
 
 class Kernels(Protocol):
-    PANEL: int
+    def matrix(
+        self,
+        storage: Storage,
+        depth: int,
+        columns: int,
+        codes: np.ndarray,
+        scales: Floats | None,
+        levels: Floats | None,
+        group_size: int,
+        bias: Floats | None,
+        rounds_inputs: bool,
+        /,
+    ) -> Handle: ...
 
     def linear(
         self,
         x: Floats,
-        panels: Floats,
-        bias: Floats | None,
+        matrix: Handle,
+        gated: Handle | None,
         y: Floats,
+        first_column: int,
         activation: int,
-        gated: bool,
         threads: int,
         /,
     ) -> None: ...
 
-    def norm(
-        self, x: Floats, weight: Floats, bias: Floats | None, y: Floats, eps: float, threads: int, /
+    def columns(self, matrix: Handle, ids: Ids, y: Floats, threads: int, /) -> None: ...
+
+    def norm(self, x: Floats, norm: NormArrays, y: Floats, threads: int, /) -> None: ...
+
+    def block(
+        self,
+        matrices: tuple[Handle | None, ...],
+        norms: tuple[NormArrays | None, ...],
+        activation: int,
+        arrangement: int,
+        store: Floats,
+        angles: Floats | None,
+        head_dim: int,
+        window: int,
+        scale: float,
+        cap: float,
+        /,
+    ) -> Handle: ...
+
+    def blocks(
+        self,
+        blocks: tuple[Handle | None, ...],
+        hidden: Floats,
+        rows: Ids,
+        queries: Ids,
+        keys: Ids,
+        bias: Floats | None,
+        threads: int,
+        /,
     ) -> None: ...
+
+    def multiply_add(self, count: int, threads: int, /) -> None: ...
 
     def store(
         self,
@@ -49,12 +116,12 @@ class Kernels(Protocol):
         queries: Ids,
         keys: Ids,
         bias: Floats | None,
+        sinks: Floats | None,
         y: Floats,
         window: int,
         scale: float,
         cap: float,
         threads: int,
-        sinks: Floats | None = None,
         /,
     ) -> None: ...
 
@@ -74,6 +141,10 @@ class Kernels(Protocol):
     ) -> None: ...
 
     def summarise(self, logits: Floats, moments: Floats, best: Ids, threads: int, /) -> None: ...
+
+
+def window_of(layer: Layer) -> int:
+    return min(layer.window or _NO_WINDOW, _NO_WINDOW)
 
 
 def instruction_sets() -> list[str]:

@@ -34,9 +34,12 @@ def is_known_module(module: nn.Module, kind: type[nn.Module], settings: Set[str]
 
 def is_known_attention(layer: Layer, settings: Set[str]) -> bool:
     """Whether every field of `layer` that attention reads is among `settings` or at its default."""
+    return has_only(layer, settings | _OUTSIDE_ATTENTION)
+
+
+def has_only(layer: Layer, settings: Set[str]) -> bool:
+    """Whether every field of `layer` is among `settings` or at its default."""
     return all(
-        field.name in settings
-        or field.name in _OUTSIDE_ATTENTION
-        or getattr(layer, field.name) == field.default
+        field.name in settings or getattr(layer, field.name) == field.default
         for field in fields(layer)
     )

@@ -1,44 +1,83 @@
-"""The `torch` back end's operations on a CPU in float32, through the C kernels."""
+"""The `torch` back end's operations on a CPU, through the C kernels."""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from logitpack.backends.batch import Batch
+from logitpack.backends.config import EngineConfig
 from logitpack.backends.eager.attention import BlockedAttention, Visibility
 from logitpack.backends.eager.delta_rule import DeltaRule, NativeDeltaRule
 from logitpack.backends.eager.experts import PackedExpertLinear
-from logitpack.backends.eager.kernels import Kernels, find_kernels
+from logitpack.backends.eager.fused import FusedLayers
+from logitpack.backends.eager.kernels import Kernels, find_kernels, window_of
 from logitpack.backends.eager.known import is_known_attention
+from logitpack.backends.eager.matrix import pack
 from logitpack.backends.eager.operations import Attention, Operations
-from logitpack.backends.eager.packed import PackedLinear, array, optional_array, replace_layers
+from logitpack.backends.eager.packed import (
+    PackedHead,
+    PackedLinear,
+    PackedTable,
+    array,
+    bias_by_distance,
+    optional_array,
+    replace_layers,
+)
 from logitpack.layers.architecture import DeltaNet, Layer
+from logitpack.layers.quantization import HEAD, NamedWeights, Tied, Values
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary, with_runners_up
 
-_NO_WINDOW = 2**31 - 1
 
-
-def best_operations(model: Transformer, device: torch.device) -> Operations:
-    found = device.type == "cpu" and model.sharding.dtype == torch.float32 and find_kernels()
-    return NativeOperations(model, *found) if found else Operations(model, device)
+def best_operations(config: EngineConfig, device: torch.device) -> Operations:
+    layout = config.layout
+    found = device.type == "cpu" and layout.dtype != torch.float16 and find_kernels()
+    if not found:
+        return Operations(config.model(), device)
+    # In bfloat16, only the operands of matrix products are rounded. The rest stays in float32.
+    model = replace(config, layout=replace(layout, dtype=torch.float32)).model()
+    return NativeOperations(model, *found, in_bfloat16=layout.dtype == torch.bfloat16)
 
 
 class NativeOperations(Operations):
-    def __init__(self, model: Transformer, instruction_set: str, kernels: Kernels) -> None:
+    def __init__(
+        self, model: Transformer, instruction_set: str, kernels: Kernels, in_bfloat16: bool = False
+    ) -> None:
         super().__init__(model, torch.device("cpu"), kernels)
         self.name, self._kernels = f"{instruction_set} kernels", kernels
+        self._in_bfloat16 = in_bfloat16
+        self._fused: FusedLayers | None = None
         replace_layers(model, kernels)
 
-    def install(self, name: str, weight: Tensor) -> None:
+    def load(self, weights: NamedWeights) -> None:
+        head, table = self.model.get_submodule("head"), self.model.get_submodule("embedding.tokens")
+        for name, values in weights:
+            if isinstance(values, Tied) and type(head) is PackedHead and type(table) is PackedTable:
+                self.install(HEAD, values.embedding.mT)
+                table.install(head.panels.matrices[0])
+            else:
+                super().load([(name, values)])
+
+    def install(self, name: str, values: Values) -> None:
+        self._fused = None
         path, _, kind = name.rpartition(".")
         module = self.model.get_submodule(path)
         if isinstance(module, PackedLinear):
-            module.panels.install(kind, module.part, weight)
+            module.panels.install(kind, module.part, values, self._in_bfloat16)
         elif isinstance(module, PackedExpertLinear):
-            module.install(kind, weight)
+            module.install(kind, values, self._in_bfloat16)
+        elif isinstance(module, PackedTable):
+            module.install(pack(values, self._in_bfloat16))
         else:
-            super().install(name, weight)
+            super().install(name, values)
+
+    def run_fused(
+        self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
+    ) -> tuple[int, Tensor]:
+        self._fused = self._fused or FusedLayers(self._kernels, self.model.decoder, cache)
+        return self._fused.run(start, stop, hidden, batch)
 
     def attention(self, visibility: Visibility) -> Attention:
         return _NativeAttention(self._kernels, visibility)
@@ -60,10 +99,7 @@ class _NativeAttention:
     def __init__(self, kernels: Kernels, visibility: Visibility) -> None:
         self._kernels, self._plain = kernels, BlockedAttention(visibility, torch.device("cpu"))
         self._queries, self._keys = map(np.ascontiguousarray, (visibility.queries, visibility.keys))
-        reach = int(self._keys[3].max())  # each query is among the keys
-        distances = torch.arange(-reach, reach + 1, dtype=torch.int32)[None]
-        bias = None if visibility.positions is None else visibility.positions.bias(distances)
-        self._bias = None if bias is None else array(bias[:, 0])
+        self._bias = bias_by_distance(visibility.positions, self._keys[3])
 
     def __call__(
         self,
@@ -84,12 +120,12 @@ class _NativeAttention:
             self._queries,
             self._keys,
             self._bias,
+            optional_array(sinks),
             mixed.numpy(),
-            min(layer.window or _NO_WINDOW, _NO_WINDOW),
+            window_of(layer),
             layer.scale,
             layer.cap or 0.0,
             torch.get_num_threads(),
-            *([] if sinks is None else [array(sinks)]),
         )
         return mixed
 

@@ -11,6 +11,7 @@ from logitpack.backends.eager.delta_rule import BlockedDeltaRule, DeltaRule
 from logitpack.backends.eager.experts import replace_experts
 from logitpack.backends.eager.kernels import Kernels
 from logitpack.layers.architecture import DeltaNet, Layer
+from logitpack.layers.quantization import NamedWeights, Values, dense, untied
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary, summarise
 
@@ -44,10 +45,25 @@ class Operations:
         # Rows and columns of logits at a time: a tile stays in a CPU's cache.
         self.tile = (256, 4096) if device.type == "cpu" else (1024, 65536)
 
-    def install(self, name: str, weight: Tensor) -> None:
+    def load(self, weights: NamedWeights) -> None:
+        for name, values in untied(weights):
+            self.install(name, values)
+
+    def install(self, name: str, values: Values) -> None:
         module, _, attribute = name.rpartition(".")
-        parameter = nn.Parameter(weight.to(self.device, copy=True), requires_grad=False)
+        weight = dense(values, self.model.weights[name].dtype)
+        is_shared = weight is values  # It may then be the memory of a file or of the caller.
+        parameter = nn.Parameter(weight.to(self.device, copy=is_shared), requires_grad=False)
         setattr(self.model.get_submodule(module), attribute, parameter)
+
+    def run_fused(
+        self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
+    ) -> tuple[int, Tensor]:
+        """Run as many of the decoder's layers from `start` to `stop` as one call can, on all slots.
+
+        Returns the next layer and its input.
+        """
+        return start, hidden
 
     def attention(self, visibility: Visibility) -> Attention:
         return BlockedAttention(visibility, self.device)

@@ -1,14 +1,20 @@
 """Stand in for the shared layers on a CPU in float32, with weights packed for the C kernels."""
 
+from functools import cached_property
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from logitpack.arrays import Floats
-from logitpack.backends.eager.kernels import ACTIVATIONS, Kernels
+from logitpack.arrays import Floats, Ids
+from logitpack.backends.eager.kernels import ACTIVATIONS, Handle, Kernels, NormArrays
 from logitpack.backends.eager.known import is_known_module
+from logitpack.backends.eager.matrix import PackedMatrix, in_strips, pack
 from logitpack.layers.architecture import Activation
 from logitpack.layers.basic import FeedForward, Linear, Norm, soft_cap
-from logitpack.layers.vocabulary import Head
+from logitpack.layers.positions import Positions
+from logitpack.layers.quantization import Values, dense
+from logitpack.layers.vocabulary import Head, Table
 
 
 def array(tensor: Tensor) -> Floats:
@@ -19,48 +25,84 @@ def optional_array(tensor: Tensor | None) -> Floats | None:
     return None if tensor is None else array(tensor)
 
 
+def bias_by_distance(positions: Positions | None, key_positions: Ids) -> Floats | None:
+    """[heads, 2 * reach + 1], where the reach is the last position. Each query is also a key."""
+    if positions is None or (positions.slopes is None and positions.weight is None):
+        return None
+    reach = int(key_positions.max())
+    bias = positions.bias(torch.arange(-reach, reach + 1, dtype=torch.int32, device="cpu")[None])
+    return None if bias is None else array(bias[:, 0])
+
+
 class Panels:
-    """The weights of one projection, or of a gate and what it gates, interleaved."""
+    """The weights of one projection, or of a gate and what it gates. Each keeps its own storage."""
 
     def __init__(self, kernels: Kernels, like: Linear | Head, parts: int = 1) -> None:
-        self._kernels, self._gated = kernels, parts == 2
-        (depth, self.columns), self._width = like.weight.shape, kernels.PANEL // parts
-        count = -(-self.columns // self._width)
-        weights, bias = (
-            _floats(count, depth, parts, self._width),
-            _floats(count, 1, parts, self._width),
-        )
-        self._places = {"weight": weights, "bias": bias}
-        self._weights = weights.flatten(2).numpy()
-        self._bias = None if like.bias is None else bias.flatten(1).numpy()
+        self._kernels, self.columns = kernels, like.weight.shape[1]
+        self.matrices: dict[int, PackedMatrix] = {}
+        self._biases: list[Floats | None] = [None] * parts
+        self._rounds_inputs = False
 
-    def install(self, kind: str, part: int, values: Tensor) -> None:
-        place, values = self._places[kind][:, :, part], values.reshape(-1, self.columns)
-        whole, rest = divmod(self.columns, self._width)
-        place[:whole] = (
-            values[:, : self.columns - rest].unflatten(1, (whole, self._width)).transpose(0, 1)
-        )
-        place[whole:] = 0
-        place[whole:, :, :rest] = values[:, self.columns - rest :]
+    def install(self, kind: str, part: int, values: Values, in_bfloat16: bool = False) -> None:
+        """A weight is [inputs, outputs]. `in_bfloat16` lets products round both their operands."""
+        if kind == "bias":
+            self._biases[part] = in_strips(dense(values, torch.float32).cpu()).numpy().flatten()
+        else:
+            self.matrices[part] = pack(values.mT, in_bfloat16)
+            self._rounds_inputs = in_bfloat16
+        vars(self).pop("handles", None)
+
+    @cached_property
+    def handles(self) -> list[Handle]:
+        return [
+            self.matrices[part].handle(self._kernels, bias, self._rounds_inputs)
+            for part, bias in enumerate(self._biases)
+        ]
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether every part takes its inputs as they come."""
+        return all(matrix.order is None for matrix in self.matrices.values())
 
     def multiply(
         self, x: Tensor, activation: Activation | None = None, columns: slice | None = None
     ) -> Tensor:
-        """`columns` must start at the start of a panel."""
+        """`columns` must start at the start of a strip."""
         start, stop, _ = (columns or slice(None)).indices(self.columns)
-        panels = slice(start // self._width, -(-stop // self._width))
-        bias = None if self._bias is None else self._bias[panels]
-        y, number = x.new_empty(len(x), stop - start), ACTIVATIONS.index(activation)
-        self._kernels.linear(
-            array(x),
-            self._weights[panels],
-            bias,
-            y.numpy(),
-            number,
-            self._gated,
-            torch.get_num_threads(),
-        )
-        return y
+
+        def product(part: int, gated: Handle | None, activation: Activation | None) -> Tensor:
+            order = self.matrices[part].order
+            inputs = array(x if order is None else x.index_select(1, order))
+            y, threads = x.new_empty(len(inputs), stop - start), torch.get_num_threads()
+            number = ACTIVATIONS.index(activation)
+            self._kernels.linear(
+                inputs, self.handles[part], gated, y.numpy(), start, number, threads
+            )
+            return y
+
+        if len(self.handles) == 1:
+            return product(0, None, activation)
+        if self.is_in_order:
+            return product(0, self.handles[1], activation)
+        return product(0, None, activation).mul_(product(1, None, None))
+
+
+class PackedTable(nn.Module):
+    """An embedding is packed like a head, so that a tied one can be the head's own matrix."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+
+    def install(self, matrix: PackedMatrix) -> None:
+        self.matrix, self.handle = matrix, matrix.handle(self.kernels)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = np.empty((len(ids), self.matrix.inputs), np.float32)
+        indices = np.ascontiguousarray(ids.numpy(), np.int32)
+        self.kernels.columns(self.handle, indices, rows, torch.get_num_threads())
+        found, order = torch.from_numpy(rows), self.matrix.order
+        return found if order is None else found.index_select(1, order.argsort())
 
 
 class PackedLinear(nn.Module):
@@ -105,9 +147,11 @@ class FusedNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = array(x).reshape(-1, x.shape[-1])
         y = x.new_empty(rows.shape)
-        weight, bias = array(self.weight), optional_array(self.bias)
-        self.kernels.norm(rows, weight, bias, y.numpy(), self.eps, torch.get_num_threads())
+        self.kernels.norm(rows, self.arrays(), y.numpy(), torch.get_num_threads())
         return y.view(x.shape)
+
+    def arrays(self) -> NormArrays:
+        return array(self.weight), optional_array(self.bias), self.eps
 
 
 def replace_layers(parent: nn.Module, kernels: Kernels) -> None:
@@ -121,6 +165,8 @@ def replace_layers(parent: nn.Module, kernels: Kernels) -> None:
             setattr(parent, name, PackedHead(kernels, child))
         elif isinstance(child, Norm) and _is_plain_norm(child):
             setattr(parent, name, FusedNorm(kernels, child))
+        elif is_known_module(child, Table, {"weight", "ranks"}):
+            setattr(parent, name, PackedTable(kernels))
         else:
             replace_layers(child, kernels)
 
@@ -129,7 +175,7 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return (
         is_known_module(module, Linear, {"weight", "bias", "partial_sums"})
         and module.weight.dtype == torch.float32
-        and module.partial_sums == 1
+        and vars(module)["partial_sums"] == 1
     )
 
 
@@ -149,7 +195,3 @@ def _is_plain_head(module: Head) -> bool:
 def _is_plain_norm(module: Norm) -> bool:
     settings = {"weight", "bias", "eps", "ranks", "entries"}
     return is_known_module(module, Norm, settings) and module.ranks == 1
-
-
-def _floats(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
