@@ -248,7 +248,7 @@ def test_the_config_may_be_read_by_attribute():
 @pytest.mark.parametrize(
     ("llm_args", "named"),
     [
-        ({"load_in_4bit": True}, "load_in_4bit"),
+        ({"load_in_4bit": "no"}, "load_in_4bit"),
         ({"pretrained": "no"}, "pretrained"),
         ({"model_type": "seq2seq"}, "set model_type to causal"),
         ({"model_path": None}, "lamorel_args"),
@@ -257,6 +257,10 @@ def test_the_config_may_be_read_by_attribute():
 def test_a_config_that_cannot_be_honoured_is_named(llm_args, named):
     with pytest.raises(logitpack.InputError, match=named):
         Caller(config("gpt2", **llm_args))
+
+
+def test_load_in_4bit_rounds_the_weights():
+    assert Caller(config("gpt2", load_in_4bit=True)).runtime.info["quantization"] == "int4"
 
 
 @pytest.mark.parametrize(

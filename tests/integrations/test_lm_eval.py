@@ -129,9 +129,9 @@ def test_the_command_records_how_the_model_ran(tmp_path):
 def test_the_command_reports_bad_arguments_in_a_line():
     outcome = run(
         *("eval", "--model", "logitpack", "--tasks", "pets_rolling", "--include_path", FOLDER),
-        *("--model_args", "pretrained=x,load_in_4bit=True"),
+        *("--model_args", "pretrained=x,parallelize=True"),
     )
-    assert outcome.error.startswith("logitpack: logitpack does not support load_in_4bit")
+    assert outcome.error.startswith("logitpack: logitpack does not support parallelize")
 
 
 def evaluate(folder, *arguments):

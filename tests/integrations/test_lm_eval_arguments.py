@@ -12,6 +12,7 @@ from logitpack.integrations.lm_eval import LogitpackLM
 from tests.checkpoints.support import trained
 from tests.integrations.lm_eval_support import REFERENCE, ask, both, compare
 from tests.support.configs import VOCAB
+from tests.support.gguf_files import write_gguf
 from tests.support.models import reference_model, tiny_checkpoint, tiny_model, tiny_tokenizer
 
 PAIRS = [("the cat sat on", " the mat"), ("", "hello")]
@@ -37,10 +38,22 @@ def test_all_of_hfs_own_defaults_are_accepted():
         ("tp_degree=1,low_cpu_mem_usage=True,add_bos_token=False", {"add_bos": False}),
         ("dtype=half,softmax_dtype=float,parallelize=False", {"dtype": "float16"}),
         ("torch_dtype=bfloat16,max_length=20", {"dtype": "bfloat16", "max_length": 20}),
+        ("load_in_8bit=True,load_in_4bit=False,gptqmodel=True", {"quantization": "int8"}),
+        ("load_in_4bit=True,bnb_4bit_quant_type=nf4", {"quantization": "int4"}),
     ],
 )
 def test_arguments_reach_the_model(arguments, expected):
     assert create(arguments).model.info.items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    "arguments", ["{},gguf_file=model.gguf,add_bos_token=True", "{}/model.gguf,add_bos_token=True"]
+)
+def test_a_gguf_file_with_its_own_tokenizer(arguments, tmp_path):
+    reference = write_gguf(tmp_path / "model.gguf")
+    lm = LogitpackLM.create_from_arg_string(f"pretrained={arguments.format(tmp_path)}")
+    theirs = HFLM(reference, tokenizer=tiny_tokenizer("bos"), add_bos_token=True)
+    compare((lm, theirs), "loglikelihood", PAIRS)
 
 
 def test_degrees_and_numeric_revisions_reach_load(monkeypatch):
@@ -59,7 +72,7 @@ def test_degrees_and_numeric_revisions_reach_load(monkeypatch):
     [
         ("delta=other", "delta"),
         ("parallelize=True", "parallelize=True; use tp_degree"),
-        ("load_in_8bit=True", "load_in_8bit"),
+        ("load_in_8bit=True,load_in_4bit=True", "disagree"),
         ("softmax_dtype=bfloat16", "softmax_dtype"),
         ("max_lenght=20", "max_lenght"),
         ("backend=seq2seq", "this model is causal"),

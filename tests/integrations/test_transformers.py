@@ -123,8 +123,18 @@ def test_what_the_model_cannot_do_is_named(tmp_path):
         model.save_pretrained(tmp_path)
     with pytest.raises(logitpack.InputError, match="get_encoder"):
         pair("t5")[0].get_encoder()
-    with pytest.raises(logitpack.InputError, match="load_in_8bit"):
-        LogitpackModel.from_pretrained(tiny_checkpoint("gpt2"), load_in_8bit=True)
+    with pytest.raises(logitpack.InputError, match="other than BitsAndBytesConfig"):
+        LogitpackModel.from_pretrained(tiny_checkpoint("gpt2"), quantization_config={"bits": 4})
+
+
+def test_the_ways_to_ask_for_bitsandbytes_round_the_weights():
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    for options, kind in (
+        ({"load_in_8bit": True}, "int8"),
+        ({"quantization_config": config}, "int4"),
+    ):
+        model = LogitpackModel.from_pretrained(tiny_checkpoint("gpt2"), **options)
+        assert model.runtime.info["quantization"] == kind
 
 
 def test_from_pretrained_takes_the_keywords_of_both_libraries():

@@ -233,7 +233,8 @@ def test_keywords_become_those_of_load():
     ("attempt", "named"),
     [
         (lambda: tnx.NeuronConfig(log_softmax_scores=True), "log_softmax_scores"),
-        (lambda: tnx.NeuronConfig(quant=tnx.QuantizationConfig()), "QuantizationConfig"),
+        (lambda: tnx.QuantizationConfig(quant_dtype="f8e4m3fn"), "quant_dtype"),
+        (lambda: tnx.QuantizationConfig(quantize_attn=False), "quantize_attn"),
         (lambda: tnx.GenerationConfig(do_sample=True), "on_device_generation"),
         (lambda: tnx.NeuronConfig(output_al_logits=True), "output_al_logits"),
         (lambda: loaded("llama", {"prefixed_length": 4}), "prefixed_length"),

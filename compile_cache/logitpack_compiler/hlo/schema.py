@@ -11,6 +11,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 ELEMENT_TYPES = {
     torch.bool: 1,
+    torch.int8: 2,  # only for weights, which are converted before any arithmetic
     torch.int32: 4,
     torch.float16: 10,
     torch.float32: 11,

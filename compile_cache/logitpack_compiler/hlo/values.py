@@ -66,6 +66,8 @@ def parameter(shape: Sequence[int], dtype: torch.dtype) -> Value:
 
 
 def constant(numbers: Number | torch.Tensor, dtype: torch.dtype) -> Value:
+    if dtype == torch.int8:
+        raise CompileError("int8 is only stored; convert it before computing with it")
     wide = torch.as_tensor(numbers, dtype=torch.float64, device="cpu")
     exact = wide.to(dtype)
     if dtype == torch.int32 and not torch.equal(exact.double(), wide.trunc()):

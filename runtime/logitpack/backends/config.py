@@ -36,6 +36,7 @@ class EngineConfig:
     def label(self) -> str:
         """What `logitpack cache list` shows."""
         layout, dtype = self.layout, str(self.layout.dtype).removeprefix("torch.")
+        dtype += f", {layout.quantization} weights" if layout.quantization else ""
         return (
             f"{self.name} ({dtype}, tp_degree {layout.tp_degree}, max_length {layout.max_length})"
         )
@@ -57,6 +58,7 @@ class EngineConfig:
             layout.max_length,
             layout.quantization,
             layout.pads_shards,
+            keeps_int8=layout.quantization == "int8" and self.capabilities.compiles,
         )
 
     def graphs(self, generate: bool = False) -> list[Graph]:
@@ -73,6 +75,8 @@ class EngineConfig:
         # Later releases recognise the model by these keys, so they must keep their names.
         model = {key: getattr(self.layout, key) for key in ("dtype", "tp_degree", "max_length")}
         model["architecture"] = self.architecture
+        if self.layout.quantization:
+            model["quantization"] = self.layout.quantization
         return str(Identity(model, self.layout, source.hexdigest()))
 
     def memory_per_core(self) -> dict[str, int]:

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from logitpack.arguments import flag
 from logitpack.errors import Error, InputError
 from logitpack.loading import Options
 from logitpack.model import Model
@@ -31,6 +32,15 @@ HARMLESS = frozenset(
         "weights_only",
     }
 )
+_LOAD_IN = {"load_in_8bit": "int8", "load_in_4bit": "int4"}
+# These tune bitsandbytes' own rounding, which ours replaces.
+_BITSANDBYTES_DETAILS = {
+    "bnb_4bit_compute_dtype",
+    "bnb_4bit_quant_storage",
+    "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant",
+    "llm_int8_threshold",
+}
 NO_GRADIENTS = (
     "logitpack computes no gradients; train a transformers copy of the model, and pass its "
     "state_dict to update_weights"
@@ -48,8 +58,25 @@ def refuse(options: Mapping[str, Any], remedy: str = "leave it out") -> None:
             raise lacking(name, remedy)
 
 
+def with_quantization(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options`, with the ways to ask for bitsandbytes turned into `quantization`."""
+    rest = {name: value for name, value in options.items() if name not in _BITSANDBYTES_DETAILS}
+    if (config := rest.pop("quantization_config", None)) is not None:
+        settings = config.to_dict() if hasattr(config, "to_dict") else config
+        if not isinstance(settings, Mapping) or not settings.keys() & _LOAD_IN.keys():
+            remedy = "a quantised checkpoint needs none, and quantization= rounds any other"
+            raise lacking("a quantization_config other than BitsAndBytesConfig", remedy)
+        refuse({"llm_int8_skip_modules": settings.get("llm_int8_skip_modules") or None})
+        rest |= {name: True for name in _LOAD_IN if settings.get(name)}
+    asked = [_LOAD_IN[name] for name in _LOAD_IN if flag(name, rest.pop(name, None) or False)]
+    if asked and any(other not in (None, asked[0]) for other in (*asked, rest.get("quantization"))):
+        raise InputError("load_in_8bit, load_in_4bit and quantization disagree; keep one")
+    return rest | ({"quantization": asked[0]} if asked else {})
+
+
 def load_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that `load` takes. Any other is refused, unless it is switched off."""
+    options = with_quantization(options)
     refuse({name: value for name, value in options.items() if name not in LOAD_KEYWORDS})
     return {name: value for name, value in options.items() if name in LOAD_KEYWORDS}
 

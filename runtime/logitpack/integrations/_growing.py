@@ -15,7 +15,17 @@ from logitpack.loading import load_from_hub, plan
 from logitpack.model import Model
 
 _log = logging.getLogger("logitpack")
-_PLANNING = ("revision", "backend", "device", "dtype", "tp_degree", "buckets", "layers_per_graph")
+_PLANNING = (
+    "revision",
+    "backend",
+    "device",
+    "dtype",
+    "tp_degree",
+    "buckets",
+    "layers_per_graph",
+    "gguf_file",
+    "quantization",
+)
 
 
 class GrowingModel:

@@ -21,7 +21,7 @@ def split_hub(
     """
     token, folder = options.get("token", options.get("use_auth_token")), options.get("cache_dir")
     hub = Hub(token, folder, options.get("local_files_only") or False)
-    wanted = name, filename, options.get("revision")
+    wanted = name, str(options.get("gguf_file") or filename), options.get("revision")
     if folder is not None and not _is_cached(*wanted, folder) and _is_cached(*wanted, None):
         hub = replace(hub, cache_dir=None)
     return hub, {key: value for key, value in options.items() if key not in HUB_KEYWORDS}

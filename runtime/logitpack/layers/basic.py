@@ -1,6 +1,7 @@
 """Projections, norms and the feed-forward network."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -27,15 +28,45 @@ def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
     return left.to(right.dtype).float() @ right.float()
 
 
+class Int8Product(nn.Module):
+    """Multiplies by a matrix of int8, whose columns' scales it holds.
+
+    The integers are exact in any float type. Until they are scaled, the sums could overflow
+    float16, so they are kept in float32.
+    """
+
+    def __init__(self, sharding: Sharding, matrix: Weight) -> None:
+        super().__init__()
+        self.dtype = sharding.dtype
+        self.scale = sharding.declare(matrix.scale)
+
+    def forward(self, x: Tensor, integers: Tensor, experts: Tensor | None = None) -> Tensor:
+        """`experts` are those whose matrices `integers` holds, if it does not hold them all."""
+        scale = self.scale if experts is None else self.scale.index_select(0, experts)
+        return wide_matmul(x, integers.to(self.dtype)) * scale.unsqueeze(-2)
+
+
+def declare_matrix(sharding: Sharding, *axes: Axis) -> tuple[nn.Parameter, Int8Product | None]:
+    """A projection's weight, [..., in, out], and what multiplies by it if it is kept in int8."""
+    matrix = Weight(axes, sharding.dtype, is_matrix=True)
+    if sharding.keeps_int8 and matrix.is_rounded:
+        return sharding.declare(replace(matrix, dtype=torch.int8)), Int8Product(sharding, matrix)
+    return sharding.declare(matrix), None
+
+
 class Linear(nn.Module):
     def __init__(self, sharding: Sharding, inputs: Axis, outputs: Axis, bias: bool = False) -> None:
         super().__init__()
-        self.weight = sharding.declare(Weight((inputs, outputs), sharding.dtype, is_matrix=True))
+        self.weight, self.int8 = declare_matrix(sharding, inputs, outputs)
         self.bias = sharding.declare(Weight((outputs,), sharding.dtype)) if bias else None
         self.partial_sums = sharding.ranks if isinstance(inputs, str) else 1
 
     def forward(self, x: Tensor) -> Tensor:
-        y = all_reduce(x.to(self.weight.dtype) @ self.weight, self.partial_sums)
+        if self.int8 is None:
+            y = x.to(self.weight.dtype) @ self.weight
+        else:
+            y = self.int8(x, self.weight).to(self.int8.dtype)
+        y = all_reduce(y, self.partial_sums)
         return y if self.bias is None else y + self.bias
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from logitpack.layers import dispatch
 from logitpack.layers.architecture import Activation, Architecture, ClampedGate, Mixture
-from logitpack.layers.basic import ACTIVATIONS, Linear, optional_norm, wide_matmul
+from logitpack.layers.basic import ACTIVATIONS, Linear, declare_matrix, optional_norm, wide_matmul
 from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
 
 
@@ -53,12 +53,18 @@ class ExpertLinear(nn.Module):
     def __init__(self, mixture: Mixture, sharding: Sharding, inputs: Axis, outputs: Axis) -> None:
         super().__init__()
         count, dtype = mixture.experts, sharding.dtype
-        self.weight = sharding.declare(Weight((count, inputs, outputs), dtype, is_matrix=True))
+        self.weight, self.int8 = declare_matrix(sharding, count, inputs, outputs)
         self.bias = sharding.declare(Weight((count, outputs), dtype)) if mixture.biased else None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that it computes in."""
+        return self.weight.dtype if self.int8 is None else self.int8.dtype
 
     def product(self, x: Tensor, experts: Tensor | None) -> Tensor:
         """Block i of `x` goes through expert `experts[i]`, or by default through expert i."""
-        return x @ (self.weight if experts is None else self.weight.index_select(0, experts))
+        weight = self.weight if experts is None else self.weight.index_select(0, experts)
+        return x @ weight if self.int8 is None else self.int8(x, weight, experts).to(x.dtype)
 
     def forward(self, x: Tensor, experts: Tensor | None) -> Tensor:
         y = self.product(x, experts)
@@ -89,7 +95,7 @@ class Experts(nn.Module):
         self.down = ExpertLinear(mixture, sharding, "expert_inner", architecture.width)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        dtype, count = self.down.weight.dtype, self.count
+        dtype, count = self.down.dtype, self.count
         blocks = dispatch.cheapest_blocks(len(x), count, self.top_k)
         outputs = dispatch.run(self._run_blocks, blocks, x.to(dtype), chosen, count)
         partial = (outputs.float() * weights[..., None]).sum(1)
@@ -106,7 +112,7 @@ class Experts(nn.Module):
         _, inner, width = self.down.weight.shape
         rows = (blocks.fixed + blocks.gathered) * blocks.rows
         entries = blocks.gathered * inner * width + rows * 2 * (inner + width)
-        return entries * self.down.weight.dtype.itemsize
+        return entries * self.down.dtype.itemsize
 
     def _run_blocks(self, x: Tensor, experts: Tensor | None) -> Tensor:
         inner = gated(

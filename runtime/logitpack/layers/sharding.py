@@ -21,6 +21,12 @@ class Weight:
     dtype: torch.dtype
     is_matrix: bool = False  # multiplies its input, and is laid out [in, out]
     compute: Callable[[], Tensor] | None = None  # for tables that no checkpoint holds
+    is_scale: bool = False  # It comes with an int8 matrix, and has no name in a checkpoint.
+
+    @property
+    def scale(self) -> "Weight":
+        """For an int8 matrix: one factor for each output."""
+        return Weight((*self.axes[:-2], self.axes[-1]), torch.float32, is_scale=True)
 
     @property
     def is_rounded(self) -> bool:
@@ -38,8 +44,10 @@ class Sharding:
         dtype: torch.dtype,
         quantization: Quantization | None = None,
         pads_shards: bool = False,
+        keeps_int8: bool = False,
     ) -> None:
         self.ranks, self.dtype, self.quantization = ranks, dtype, quantization
+        self.keeps_int8 = keeps_int8  # Rounded matrices are int8 parameters, with scales.
         self.kv_copies, heads, kv_heads = _split_heads(
             architecture.heads, architecture.kv_heads, ranks
         )
@@ -88,7 +96,9 @@ class Sharding:
         return parameter
 
     def weights_of(self, module: nn.Module) -> dict[str, Weight]:
-        return {name: self._weights[parameter] for name, parameter in module.named_parameters()}
+        """Those that a back end is given, which leaves out the scales."""
+        weights = {name: self._weights[parameter] for name, parameter in module.named_parameters()}
+        return {name: weight for name, weight in weights.items() if not weight.is_scale}
 
     def shards(self, weight: Weight, whole: Tensor) -> Iterator[Tensor]:
         """Each rank's share, one at a time. A share may be a view of `whole`."""

@@ -51,10 +51,13 @@ class Transformer(nn.Module):
         max_length: int,
         quantization: Quantization | None = None,
         pads_shards: bool = False,
+        keeps_int8: bool = False,
     ) -> None:
         super().__init__()
         self.architecture = architecture
-        self.sharding = sharding = Sharding(architecture, ranks, dtype, quantization, pads_shards)
+        self.sharding = sharding = Sharding(
+            architecture, ranks, dtype, quantization, pads_shards, keeps_int8
+        )
         self.embedding = Embedding(architecture, sharding)
         narrow = architecture.layer_input_width
         self.layer_embedding = LayerEmbedding(architecture, sharding, narrow) if narrow else None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from logitpack.layers.architecture import Architecture
-from logitpack.layers.basic import Linear, optional_norm, soft_cap, wide_matmul
+from logitpack.layers.basic import Linear, declare_matrix, optional_norm, soft_cap, wide_matmul
 from logitpack.layers.masking import MASK_VALUE
 from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
 
@@ -59,8 +59,7 @@ class Head(nn.Module):
         super().__init__()
         self.vocab = architecture.vocab
         self.scale, self.cap = architecture.logit_scale, architecture.logit_cap
-        axes = (architecture.output_width, "vocab")
-        self.weight = sharding.declare(Weight(axes, sharding.dtype, is_matrix=True))
+        self.weight, self.int8 = declare_matrix(sharding, architecture.output_width, "vocab")
         biased = "head" in architecture.biases
         self.bias = sharding.declare(Weight(("vocab",), torch.float32)) if biased else None
         self.first_id = _declare_first_id(sharding)
@@ -69,7 +68,9 @@ class Head(nn.Module):
         """Float32 logits for this rank's share of the vocabulary, or for some `columns` of it."""
         weight = self.weight if columns is None else self.weight[:, columns]
         hidden = hidden if self.scale == 1 else hidden * self.scale
-        if weight.is_cuda:  # widening first would give up the tensor cores
+        if self.int8 is not None:  # Only compiled graphs keep int8, and they take all columns.
+            logits: Tensor = self.int8(hidden, weight)
+        elif weight.is_cuda:  # widening first would give up the tensor cores
             logits = (hidden.to(weight.dtype) @ weight).float()
         else:
             logits = wide_matmul(hidden, weight)

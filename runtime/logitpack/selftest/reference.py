@@ -28,7 +28,8 @@ class Reference:
 
     def __init__(self, name: str, options: dict[str, Any], engine_config: EngineConfig) -> None:
         self._name, self._layout = name, engine_config.layout
-        self._options = {key: options[key] for key in ("revision", "adapter") if key in options}
+        weight_options = ("revision", "adapter", "gguf_file", "quantization")
+        self._options = {key: options[key] for key in weight_options if key in options}
         weights = sum(weight.numel() for weight in engine_config.model().parameters())
         self._entries = weights * self._layout.tp_degree
         self._binaries_are_checked = engine_config.capabilities.compiles

@@ -11,7 +11,6 @@ import transformers
 
 import logitpack
 from logitpack.checkpoints.gguf.blocks import block_type
-from logitpack.families import MODEL_TYPES
 from logitpack.layers.quantization import QuantizedMatrix, dense
 from tests.checkpoints.support import assert_same_model
 from tests.support.configs import LIMIT
@@ -71,11 +70,29 @@ FAMILIES = {
     ),
     "mixtral": (EXPERTS | {"{}.rope.freq_base": 1e6}, {"sliding_window": None}),
     "olmo2": ({}, {}),
+    "olmo3": (
+        WINDOW | {"{}.rope.freq_base": 5e5, "{}.attention.sliding_window_pattern": [True, False]},
+        {
+            "sliding_window": 5,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": None,
+            "rope_scaling": None,
+        },
+    ),
     "olmoe": ({"{}.expert_count": 7}, {}),
     "phi3": (WINDOW | {"{}.rope.dimension_count": 8}, {}),
     "qwen2": (
         YARN | {"{}.rope.scaling.factor": 8.0},
         {"use_sliding_window": False, "rope_scaling": SCALED},
+    ),
+    "smollm3": (
+        {"{}.rope.freq_base": 2e6},
+        {
+            "num_hidden_layers": 4,
+            "no_rope_layers": [1, 1, 1, 0],
+            "use_sliding_window": False,
+            "sliding_window": None,
+        },
     ),
     "qwen3": ({}, {"use_sliding_window": False}),
     "qwen3_moe": (
@@ -105,7 +122,7 @@ def test_any_bytes_decode_exactly_as_in_the_gguf_package(name):
 
 
 @pytest.mark.filterwarnings("error:.*logitpack ignores")
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family in MODEL_TYPES])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_families(family, path):
     keys, settings = FAMILIES[family]
     reference = write_gguf(path, family, keys=keys, **settings)

@@ -1,5 +1,6 @@
 """`quantization=` scores the model whose matrices were rounded as the manual says."""
 
+import json
 import pickle
 
 import pytest
@@ -7,12 +8,33 @@ import torch
 
 import logitpack
 from logitpack.engine.replicas.messages import Weight
+from logitpack.integrations import transformers_neuronx as tnx
+from logitpack.layers.basic import Linear
 from logitpack.layers.quantization import Tied, quantize
+from logitpack.layers.sharding import Sharding
+from logitpack.loading import plan
 from tests.checkpoints.support import assert_same_model, trained
+from tests.standins.instance import on_standins
 from tests.support.models import tiny_checkpoint, tiny_model
+
+SHALLOW = {"num_hidden_layers": 1}
+ON_XLA = {"backend": "xla", "tp_degree": 2, "buckets": [8], "max_length": 8}
+QWEN3_14B = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 40960,
+}
 
 
 def rounded(model, quantization):
+    for weight in model.parameters():
+        if weight.ndim == 3:  # Mixtral's experts
+            weight.data = quantize(weight.data, quantization).dequantize()
     for name, module in model.named_modules():
         weight = getattr(module, "weight", None)
         if name == "lm_head" or isinstance(module, torch.nn.Linear):
@@ -47,6 +69,43 @@ def test_scores_the_rounded_model(family, quantization):
     assert model.info["quantization"] == quantization
     assert model.fingerprint() != logitpack.load(tiny_checkpoint(family)).fingerprint()
     assert_same_model(model, rounded(tiny_model(family), quantization))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_compiled_graphs_keep_int8(family):
+    folder, options = tiny_checkpoint(family, **SHALLOW), {"quantization": "int8", **ON_XLA}
+    reference = rounded(tiny_model(family, **SHALLOW), "int8")
+    assert_same_model(logitpack.load(folder, **options), reference)
+    ports = [port for graph in plan(folder, **options).graphs() for port in graph.weights.values()]
+    for module in "head", "attention.output", "down":
+        assert {p.dtype for p in ports if p.name.endswith(f"{module}.weight")} == {torch.int8}
+
+
+def test_unscaled_sums_do_not_overflow_float16():
+    sharding = Sharding(plan(tiny_checkpoint("gpt2")).architecture, 1, torch.float16, "int8", True)
+    weights = {"weight": torch.full((48, 48), 127).char(), "int8.scale": torch.full((48,), 2**-10)}
+    x = torch.full((1, 48), 64.0)
+    assert torch.func.functional_call(Linear(sharding, 48, "query"), weights, x).unique() == 381
+
+
+@on_standins()
+def test_quantization_config_keeps_int8_on_neuron():
+    folder, quant = tiny_checkpoint("llama", **SHALLOW), tnx.QuantizationConfig(dequant_dtype="f32")
+    model = tnx.LlamaForSampling.from_pretrained(
+        folder, neuron_config=tnx.NeuronConfig(quant=quant), tp_degree=2, n_positions=8, buckets=[8]
+    )
+    model.to_neuron()
+    assert model.runtime.backend == "neuron"
+    assert_same_model(model.runtime, rounded(tiny_model("llama", **SHALLOW), "int8"))
+
+
+def test_a_14b_model_fits_one_chip_in_int8(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_14B))
+    with pytest.raises(logitpack.InputError, match="quantization=int8"):
+        plan(tmp_path, backend="neuron", tp_degree=2)
+    planned = plan(tmp_path, backend="neuron", tp_degree=2, quantization="int8")
+    assert planned.layout.max_length == 8192
+    assert planned.memory_per_core()["weights"] < 7.5 * 2**30
 
 
 def test_adapters_and_updates_are_merged_and_then_rounded(tmp_path):

@@ -22,7 +22,14 @@ from jaxlib.mlir.dialects import stablehlo
 
 SUCCESS, INVALID, COMPLETED_WITH_NAN, OUT_OF_BOUNDS = 0, 2, 1003, 1006
 HEADER_BYTES, DEFECT_AT = 1024, 992
-_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32", "i1": "bool"}
+_DTYPES = {
+    "f32": "float32",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "i32": "int32",
+    "i8": "int8",
+    "i1": "bool",
+}
 
 _lock = threading.Lock()
 _programs = []

@@ -23,7 +23,7 @@ CORE = "privateuseone:0"
 bytes_sent = 0  # to the core, by moving a tensor or by passing a CPU tensor to a trace
 
 _is_dry_run = False
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.bool)
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int8, torch.bool)
 
 
 def trace(func, example_inputs, *, compiler_args, cpu_backend=False, compiler_workdir=None):

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.backend import Layout, ShardSummaries
@@ -15,7 +16,8 @@ from logitpack.backends.batch import Batch, Bucket, Phase
 from logitpack.backends.compiled.graphs import TARGETS, TOP_KS, Graphs
 from logitpack.backends.device import Device
 from logitpack.errors import Error
-from logitpack.layers.quantization import NamedWeights, dense, untied
+from logitpack.layers.quantization import NamedWeights, QuantizedMatrix, dense, untied
+from logitpack.layers.sharding import Weight
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph
 
@@ -53,8 +55,18 @@ class CompiledBackend:
     def load(self, weights: NamedWeights) -> None:
         for name, whole in untied(weights):
             weight = self._model.weights[name]
-            shards = self._model.sharding.shards(weight, dense(whole, weight.dtype))
-            self._device.write(name, (shard.contiguous() for shard in shards))
+            if weight.dtype == torch.int8:
+                assert isinstance(whole, QuantizedMatrix)
+                assert whole.is_int8_by_row
+                scale = f"{name.removesuffix('weight')}int8.scale"
+                self._write_weight(scale, weight.scale, whole.scales[..., 0])
+                self._write_weight(name, weight, whole.integers().mT)
+            else:
+                self._write_weight(name, weight, dense(whole, weight.dtype))
+
+    def _write_weight(self, name: str, weight: Weight, whole: Tensor) -> None:
+        shards = self._model.sharding.shards(weight, whole)
+        self._device.write(name, (shard.contiguous() for shard in shards))
 
     def prepare(self, decode: bool, everything: bool = False) -> None:
         if not everything:

@@ -17,7 +17,15 @@ from logitpack.errors import InputError, import_extra
 
 _log = logging.getLogger("logitpack")
 # `hf` would fail on these too, with a less helpful message.
-_NOT_FOR_HF = {"adapter", "add_bos", "buckets", "dp_degree", "layers_per_graph", "tp_degree"}
+_NOT_FOR_HF = {
+    "adapter",
+    "add_bos",
+    "buckets",
+    "dp_degree",
+    "layers_per_graph",
+    "quantization",
+    "tp_degree",
+}
 
 app = typer.Typer()
 

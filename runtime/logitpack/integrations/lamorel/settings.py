@@ -7,7 +7,8 @@ from typing import Any
 from logitpack.arguments import flag, integer, one_of
 from logitpack.backends.choice import choose
 from logitpack.backends.sizing import DEFAULT_MAX_LENGTH
-from logitpack.checkpoints.location import Hub, Location
+from logitpack.checkpoints.location import Hub
+from logitpack.checkpoints.saved import SavedModel
 from logitpack.errors import InputError
 from logitpack.families import describe
 from logitpack.integrations._adapting import load_keywords, refuse
@@ -32,11 +33,11 @@ class Settings:
 
         if setting("model_path") is None:
             raise InputError("the config has no llm_args.model_path; pass its lamorel_args part")
-        refuse({"load_in_4bit": setting("load_in_4bit")}, 'pass dtype="bfloat16" instead')
         several = _find(config, "distributed_setup_args.n_rl_processes", 1) != 1
         refuse({"n_rl_processes above 1": several}, "batch all the environments in one process")
 
-        options = {"pretrained": setting("pretrained", True)} | load_keywords(load_options)
+        own = {"pretrained": setting("pretrained", True), "load_in_4bit": setting("load_in_4bit")}
+        options = load_keywords({**own, **load_options})
         backend, _ = choose(options.get("backend", "auto"), options.get("device"))
         if backend == "torch" and not setting("parallelism.use_gpu", True):
             options.setdefault("device", "cpu")
@@ -54,8 +55,9 @@ class Settings:
 
 def _max_length(name: str, options: Mapping[str, Any], backend: str) -> int | None:
     """lamorel never cuts a context, and T5 or Bloom can read more than their configs state."""
-    location = Location(name, options.get("revision"), "config.json", Hub(options.get("token")))
-    architecture = describe(location.read_json("config.json")).architecture
+    hub = Hub(options.get("token"))
+    saved = SavedModel(name, options.get("revision"), hub, options.get("gguf_file"))
+    architecture = describe(saved.config).architecture
     longer = DEFAULT_MAX_LENGTH if backend == "torch" else _COMPILED_MAX_LENGTH
     return longer if architecture.stretches and architecture.max_positions < longer else None
 

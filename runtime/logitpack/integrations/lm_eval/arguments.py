@@ -9,8 +9,9 @@ from lm_eval.models.utils import resolve_max_length
 
 import logitpack
 from logitpack.checkpoints.location import Location
+from logitpack.checkpoints.saved import is_gguf
 from logitpack.errors import InputError
-from logitpack.integrations._adapting import HARMLESS, LOAD_KEYWORDS
+from logitpack.integrations._adapting import HARMLESS, LOAD_KEYWORDS, with_quantization
 from logitpack.integrations._hub import HUB_KEYWORDS, split_hub
 from logitpack.loading import load_from_hub
 from logitpack.text.loading import load_tokenizer
@@ -19,17 +20,16 @@ _OURS = {*LOAD_KEYWORDS, *HUB_KEYWORDS, "subfolder", "use_fast_tokenizer"}
 _RENAMED = {"peft": "adapter", "torch_dtype": "dtype"}
 # These change how `hf` works, but not what it answers.
 _IGNORED = HARMLESS | {"batch_size", "logits_cache", "max_batch_size"}
+_GPTQ_LOADERS = ("autogptq", "gptqmodel")  # A GPTQ checkpoint needs no package to load it.
 # These are refused, unless they are switched off.
 _REMEDIES = {
+    "autogptq": "name the weights model.safetensors, and leave it out",
     "delta": "add the delta to the base weights, and save them",
     "mixed_precision_dtype": "use dtype=",
     "parallelize": "use tp_degree= or dp_degree=",
     "softmax_dtype": "softmax is always in float32",
     "tp_plan": "use tp_degree=",
-} | dict.fromkeys(
-    ("autogptq", "gguf_file", "gptqmodel", "load_in_4bit", "load_in_8bit"),
-    "use a checkpoint that is not quantised",
-)
+}
 _DTYPES = {"float": "float32", "half": "float16", torch.float32: "float32"}
 _KINDS = ("default", "causal", "seq2seq")  # what `backend` means to `hf`
 
@@ -62,11 +62,13 @@ def hf_max_length(model: logitpack.Model) -> int:
 
 def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
     options = {}
-    for given, value in arguments.items():
+    for given, value in with_quantization(arguments).items():
         name = _RENAMED.get(given, given)
         if name in ("dtype", "softmax_dtype"):
             value = _DTYPES.get(value, value)
         if value is None or name in _IGNORED or (name, value) == ("softmax_dtype", "float32"):
+            continue
+        if name in _GPTQ_LOADERS and isinstance(value, bool):
             continue
         if name in options:
             raise InputError(f"{name} was given twice, under two names; keep one")
@@ -103,7 +105,9 @@ def _load(
     tokenizer_hub, _ = split_hub(tokenizer or name, options, "tokenizer_config.json")
     hub, options = split_hub(name, options)
     revision = options.pop("revision", None)
-    if not callable(tokenizer):
+    if tokenizer is None and (options.get("gguf_file") or is_gguf(name)):
+        options.setdefault("add_bos", add_bos)  # The file has its own tokenizer.
+    elif not callable(tokenizer):
         if add_bos is not None or not fast or in_memory:
             location = Location(tokenizer or name, revision, None, tokenizer_hub)
             tokenizer = _tokenizer(location, fast, add_bos)

@@ -75,7 +75,7 @@ def options_for(
             cause = f"with {key} {saved.get(key)}, not {wanted}"
             raise InputError(f"{directory} was saved {cause}; match that, or {_REMEDY}")
 
-    for key in ("backend", "dtype", "max_length"):
+    for key in ("backend", "dtype", "max_length", "quantization"):
         require(key, saved.get(key), _record(engine_config)[key])
     _check_model(engine_config, directory, saved.get("identity"))
     # The saved settings are planned again, as this release may round or complete them differently.
@@ -152,6 +152,7 @@ def _record(engine_config: EngineConfig) -> dict[str, Any]:
         "format": FORMAT,
         "backend": engine_config.backend,
         "dtype": str(layout.dtype).removeprefix("torch."),
+        "quantization": layout.quantization,  # Older records lack it, which means None.
         "tp_degree": layout.tp_degree,
         "max_length": layout.max_length,
         "buckets": [list(bucket) for bucket in layout.buckets],

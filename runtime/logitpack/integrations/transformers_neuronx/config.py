@@ -66,6 +66,28 @@ class ContinuousBatchingConfig:
         self.batch_size_for_shared_caches, self.max_model_len = self.max_num_seqs, max_model_len
 
 
+class QuantizationConfig:
+    """Keeps the weights in int8. They are widened to the type that `amp` names."""
+
+    def __init__(
+        self,
+        quant_dtype: str = "s8",
+        dequant_dtype: str = "f16",
+        quantize_method: str = "vector_dynamic",
+        quantize_attn: bool = True,
+        no_quantize_list: list[str] | None = None,
+    ) -> None:
+        self.quant_dtype = one_of("quant_dtype", quant_dtype, ["s8"])
+        self.dequant_dtype = one_of("dequant_dtype", dequant_dtype, ["f32", "bf16", "f16"])
+        self.quantize_method = one_of("quantize_method", quantize_method, ["vector_dynamic"])
+        self.quantize_attn = quantize_attn
+        partial = {
+            "quantize_attn=False": not quantize_attn,
+            "no_quantize_list": bool(no_quantize_list),
+        }
+        refuse(partial, "leave it out, and every projection is rounded")
+
+
 class NeuronConfig:
     def __init__(
         self,
@@ -75,11 +97,14 @@ class NeuronConfig:
         cast_logits_dtype: str = "float32",
         continuous_batching: ContinuousBatchingConfig | None = None,
         has_pre_attention_norm: bool = True,
+        quant: QuantizationConfig | None = None,
         **others: Any,
     ) -> None:
         refuse({"NeuronConfig(has_pre_attention_norm=False)": not has_pre_attention_norm})
         if not isinstance(continuous_batching or None, ContinuousBatchingConfig | None):
             raise InputError("continuous_batching must be a ContinuousBatchingConfig")
+        if not isinstance(quant or None, QuantizationConfig | None):
+            raise InputError("quant must be a QuantizationConfig")
         for older_name in ("lhs_aligned", "use_2d_cache_ids"):
             if others.pop(older_name, False):
                 padding_side = "right"
@@ -90,7 +115,7 @@ class NeuronConfig:
         self.padding_side = "right" if continuous_batching else side
         dtypes = ["float32", "float16", "bfloat16"]
         self.cast_logits_dtype = one_of("cast_logits_dtype", cast_logits_dtype, dtypes)
-        self.continuous_batching = continuous_batching
+        self.continuous_batching, self.quant = continuous_batching, quant
 
     @property
     def use_2d_cache_ids(self) -> bool:
@@ -108,10 +133,6 @@ class _Lacking:
 
 class GenerationConfig(_Lacking):
     remedy = "in place of on_device_generation, pass the options to sample or generate"
-
-
-class QuantizationConfig(_Lacking):
-    remedy = 'use amp="bf16", with a higher tp_degree if the model does not fit'
 
 
 class SparseAttnConfig(_Lacking):

@@ -157,7 +157,7 @@ class NeuronAutoModelForCausalLM:
     def from_pretrained(pretrained_model_name_or_path: Name, **options: Any) -> _Sampling:
         """A family that only logitpack has behaves as Llama does."""
         name = pretrained_model_name_or_path
-        family = read_config(name, options.get("revision"), split_hub(name, options)[0]).model_type
+        family = read_config(name, options, split_hub(name, options)[0]).model_type
         return _CLASSES.get(family, LlamaForSampling).from_pretrained(name, **options)
 
 

@@ -1,12 +1,14 @@
 """What every family's class has: loading, saving and the call."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 
 from logitpack.backends.config import EngineConfig
-from logitpack.checkpoints.location import Hub, Location
+from logitpack.checkpoints.location import Hub
+from logitpack.checkpoints.saved import SavedModel
 from logitpack.errors import Error, InputError
 from logitpack.families import describe
 from logitpack.integrations._adapting import lacking, padded, refuse, transformers_config
@@ -19,8 +21,8 @@ from logitpack.loading import Name, load_from_hub, plan
 from logitpack.model import Model
 
 
-def read_config(name: Name, revision: str | None, hub: Hub) -> Any:
-    contents = Location(name, revision, "config.json", hub).read_json("config.json")
+def read_config(name: Name, options: Mapping[str, Any], hub: Hub) -> Any:
+    contents = SavedModel(name, options.get("revision"), hub, options.get("gguf_file")).config
     if describe(contents).architecture.encoder is not None:
         raise lacking("models with an encoder in these classes", "use logitpack.load")
     return transformers_config(contents).get_text_config()
@@ -35,7 +37,9 @@ class NeuronModelBase(torch.nn.Module):
         if not isinstance(self.neuron_config, NeuronConfig):
             raise InputError(f"neuron_config must be the NeuronConfig of {__package__}")
         self._hub, options = split_hub(name, options)
-        self.config = read_config(name, options.get("revision"), self._hub)
+        self.config = read_config(name, options, self._hub)
+        if self.neuron_config.quant:
+            options.setdefault("quantization", "int8")
         self._name, self._options = name, translated(self.config, **options)
         self._from_folder: dict[str, Any] = {}  # the options that `load` adds
         self._history = History(self.neuron_config)
