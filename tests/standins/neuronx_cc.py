@@ -47,7 +47,7 @@ OPERATORS = """
     reduce-window gather scatter dynamic-slice dynamic-update-slice sort all-reduce all-gather
     reduce-scatter all-to-all
 """
-FLOATS, OTHER_TYPES, TUPLE = {10, 11, 16}, {1, 4, 8}, 13
+FLOATS, OTHER_TYPES, TUPLE = {10, 11, 16}, {1, 2, 4, 8}, 13
 DEGREES = {1, 2, 4, 8, 12, 24}
 
 

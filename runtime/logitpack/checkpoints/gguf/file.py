@@ -7,7 +7,7 @@ a large vocabulary, and it keeps every page that it has read mapped. So the head
 import os
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, BinaryIO
 
@@ -38,9 +38,17 @@ class Entry:
     def read(self) -> Values:
         return self.kind.decode(self.file.mapped(self.start, self.size), self.shape)
 
-    def expert(self, index: int) -> "Entry":
-        start = self.start + index * self.size // self.shape[0]
-        return Entry(self.file, start, self.shape[1:], self.kind)
+    def cut(self, rows: int) -> tuple["Entry", "Entry"]:
+        """Its first `rows` rows, and the rest."""
+        first = replace(self, shape=(rows, *self.shape[1:]))
+        rest = (self.shape[0] - rows, *self.shape[1:])
+        return first, replace(self, start=self.start + first.size, shape=rest)
+
+    def pieces(self, shape: tuple[int, ...]) -> list["Entry"]:
+        """The consecutive tensors of `shape` that it consists of, such as one for each expert."""
+        first = replace(self, shape=shape)
+        starts = range(self.start, self.start + self.size, first.size)
+        return [replace(first, start=start) for start in starts]
 
 
 @dataclass(frozen=True)

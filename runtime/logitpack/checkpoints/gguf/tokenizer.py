@@ -22,10 +22,11 @@ from tokenizers import (
 from logitpack.checkpoints.gguf.file import Contents
 from logitpack.errors import InputError
 
+_Pairs = list[tuple[str, str]]  # the merges, best first
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of token
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # ours: GGUF's
-_ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|end|>", "<|return|>")
+_ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<turn|>", "<|end|>", "<|return|>")
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _GAPS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -68,11 +69,11 @@ _SPLITTINGS = {
 }
 
 
-def read_tokenizer(contents: Contents) -> Any:
+def read_tokenizer(contents: Contents, add_bos: bool | None = None) -> Any:
     """A transformers tokenizer, or None if the file has no vocabulary."""
     from transformers import PreTrainedTokenizerFast
 
-    own = _settings(contents)
+    own = _settings(contents) | ({} if add_bos is None else {"add_bos_token": add_bos})
     if not own.get("tokens"):
         return None
     try:
@@ -119,9 +120,12 @@ def _build(own: Mapping[str, Any], architecture: str) -> tuple[Tokenizer, dict[s
     if own.get("model") == "gpt2":
         if (splitting := _SPLITTINGS.get(own.get("pre", ""))) is None:
             raise InputError(f"splits text by the rule {own.get('pre')!r}, which logitpack lacks")
-        core, adds_bos = _byte_level(vocab, own["merges"], splitting), splitting.adds_bos
+        core, adds_bos = _byte_level(vocab, _pairs(own), splitting), splitting.adds_bos
     elif own.get("model") == "llama":
-        core, adds_bos = _sentencepiece(vocab, types, own, special.get("unk")), True
+        pairs, prefixed = _pairs_by_score(vocab, types, own), own.get("add_space_prefix", True)
+        core, adds_bos = _with_spaces(vocab, pairs, special.get("unk"), prefixed), True
+    elif own.get("model") == "gemma4":
+        core, adds_bos = _with_spaces(vocab, _pairs(own), special.get("unk"), prefixed=False), True
     else:
         raise InputError(f"is of the kind {own.get('model')!r}, which logitpack lacks")
 
@@ -149,8 +153,11 @@ def _build(own: Mapping[str, Any], architecture: str) -> tuple[Tokenizer, dict[s
     return core, special
 
 
-def _byte_level(vocab: dict[str, int], merges: list[str], splitting: _Splitting) -> Tokenizer:
-    pairs = [(left, right) for left, right in (merge.split(" ") for merge in merges)]
+def _pairs(own: Mapping[str, Any]) -> _Pairs:
+    return [(left, right) for left, right in (merge.split(" ") for merge in own["merges"])]
+
+
+def _byte_level(vocab: dict[str, int], pairs: _Pairs, splitting: _Splitting) -> Tokenizer:
     core = Tokenizer(models.BPE(vocab, pairs, ignore_merges=splitting.whole_words))
     if splitting.composes:
         core.normalizer = normalizers.NFC()
@@ -161,23 +168,27 @@ def _byte_level(vocab: dict[str, int], merges: list[str], splitting: _Splitting)
     return core
 
 
-def _sentencepiece(
-    vocab: dict[str, int], types: dict[str, int], own: Mapping[str, Any], unknown: str | None
-) -> Tokenizer:
+def _pairs_by_score(vocab: dict[str, int], types: dict[str, int], own: Mapping[str, Any]) -> _Pairs:
     """SentencePiece joins the two neighbours that make the best-scored token, so any way to cut a
     token into two others is a merge."""
     normal = [token for token in vocab if types[token] == _NORMAL]
     normal.sort(key=lambda token: -own["scores"][vocab[token]])
-    pairs = [
+    return [
         (token[:cut], token[cut:])
         for token in normal
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in vocab and token[cut:] in vocab
     ]
+
+
+def _with_spaces(
+    vocab: dict[str, int], pairs: _Pairs, unknown: str | None, prefixed: bool
+) -> Tokenizer:
+    """Merges run over the whole text, with a mark for each space, and if `prefixed` before it."""
     core = Tokenizer(models.BPE(vocab, pairs, unk_token=unknown, byte_fallback=True))
     encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if own.get("add_space_prefix", True):
+    if prefixed:
         encoding.append(normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
     core.normalizer, core.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)

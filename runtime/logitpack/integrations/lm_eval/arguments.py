@@ -8,8 +8,9 @@ import transformers
 from lm_eval.models.utils import resolve_max_length
 
 import logitpack
+from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
 from logitpack.checkpoints.location import Location
-from logitpack.checkpoints.saved import is_gguf
+from logitpack.checkpoints.saved import SavedModel, is_gguf
 from logitpack.errors import InputError
 from logitpack.integrations._adapting import HARMLESS, LOAD_KEYWORDS, with_quantization
 from logitpack.integrations._hub import HUB_KEYWORDS, split_hub
@@ -106,7 +107,9 @@ def _load(
     hub, options = split_hub(name, options)
     revision = options.pop("revision", None)
     if tokenizer is None and (options.get("gguf_file") or is_gguf(name)):
-        options.setdefault("add_bos", add_bos)  # The file has its own tokenizer.
+        if add_bos is not None:  # Otherwise `load` reads the file's own tokenizer as it is.
+            contents = SavedModel(name, revision, hub, options.get("gguf_file")).gguf
+            tokenizer = contents and read_tokenizer(contents, add_bos)
     elif not callable(tokenizer):
         if add_bos is not None or not fast or in_memory:
             location = Location(tokenizer or name, revision, None, tokenizer_hub)

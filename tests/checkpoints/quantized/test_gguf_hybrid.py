@@ -1,0 +1,85 @@
+"""Qwen3.5 and Gemma 4, whose layers llama.cpp's converter rearranges the most."""
+
+import gguf
+import pytest
+import torch
+
+import logitpack
+from tests.checkpoints.support import assert_same_model
+from tests.support.configs import INSTALLED, VOCAB
+from tests.support.gguf_files import Type, finish
+from tests.support.models import tiny_model
+
+pytestmark = [
+    pytest.mark.filterwarnings("error:.*logitpack ignores"),
+    pytest.mark.skipif("gemma4_text" not in INSTALLED, reason="transformers is too old"),
+]
+MERGED = [("attn_qkv_gate", "attn_qkv", "attn_gate"), ("ssm_beta_alpha", "ssm_beta", "ssm_alpha")]
+COMMON = {"context_length": 96, "embedding_length": 48, "attention.head_count": 6}
+COMMON |= {"attention.head_count_kv": 3, "attention.layer_norm_rms_epsilon": 1e-6}
+
+
+def named(model, architecture):
+    """The model's tensors under the gguf package's names. They share its memory."""
+    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
+    state = {name.replace("dt_bias", "dt_proj.bias"): t for name, t in model.state_dict().items()}
+    state = {name.replace("layer_scalar", "layer_scalar.weight"): t for name, t in state.items()}
+    return {names.get_name(name, (".weight", ".bias")): each for name, each in state.items()}
+
+
+def write(path, architecture, keys, tensors):
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in (COMMON | keys).items():
+        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        kind = Type.Q4_1 if "ssm_out" in name else Type.F32
+        writer.add_tensor(name, gguf.quantize(tensor.contiguous().numpy(), kind), raw_dtype=kind)
+    finish(writer)
+    return path
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_qwen3_5(merged, tmp_path):
+    model = tiny_model("qwen3_5_text", linear_value_head_dim=32)
+    output = model.model.layers[0].linear_attn.out_proj.weight.data
+    output.copy_(torch.tensor(gguf.dequantize(gguf.quantize(output.numpy(), Type.Q4_1), Type.Q4_1)))
+    tensors = named(model, gguf.MODEL_ARCH.QWEN35)
+
+    def in_turn(rows, before=0):
+        """Three key heads have two value heads each."""
+        values = rows[before:].unflatten(0, (3, 2, -1)).transpose(0, 1).flatten(0, 2)
+        return torch.cat([rows[:before], values])
+
+    for name, tensor in tensors.items():
+        module = name.removeprefix("blk.0.").split(".")[0]
+        if name.endswith("norm.weight"):
+            tensors[name] = tensor + (module != "ssm_norm")
+        elif module in ("attn_qkv", "ssm_conv1d"):
+            tensors[name] = in_turn(tensor.squeeze(), before=2 * 3 * 8)
+        elif module == "ssm_out":
+            tensors[name] = in_turn(tensor.T).T
+        elif module == "attn_gate" or module.startswith("ssm_"):
+            tensors[name] = in_turn(-tensor.exp() if module == "ssm_a" else tensor)
+    for name, *parts in MERGED if merged else []:
+        halves = [tensors.pop(f"blk.0.{part}.weight") for part in parts]
+        tensors[f"blk.0.{name}.weight"] = torch.cat(halves)
+    keys = {"block_count": 3, "nextn_predict_layers": 1, "feed_forward_length": 70}
+    keys |= {"attention.key_length": 16, "rope.dimension_count": 4, "full_attention_interval": 2}
+    keys |= {"ssm.conv_kernel": 4, "ssm.state_size": 8, "ssm.group_count": 3}
+    keys |= {"ssm.time_step_rank": 6, "ssm.inner_size": 6 * 32}
+    tensors["blk.2.nextn.enorm.weight"] = torch.ones(48)
+    assert_same_model(logitpack.load(write(tmp_path / "a.gguf", "qwen35", keys, tensors)), model)
+
+
+def test_gemma4(tmp_path):
+    model = tiny_model("gemma4_text", vocab_size_per_layer_input=VOCAB)
+    tensors = named(model, gguf.MODEL_ARCH.GEMMA4)
+    tensors.pop(None, None)  # The tied head has no name.
+    tensors.pop("output.weight", None)
+    tensors["rope_freqs.weight"] = torch.tensor([1.0] * 2 + [1e30] * 6)
+    keys = {"block_count": 4, "feed_forward_length": [70, 70, 140, 140]}
+    keys |= {"attention.key_length": 16, "attention.key_length_swa": 8}
+    keys |= {"attention.sliding_window": 5, "attention.sliding_window_pattern": [True, False] * 2}
+    keys |= {"attention.shared_kv_layers": 2, "embedding_length_per_layer_input": 6}
+    keys |= {"final_logit_softcapping": 4.0}
+    assert_same_model(logitpack.load(write(tmp_path / "a.gguf", "gemma4", keys, tensors)), model)
