@@ -23,4 +23,4 @@ def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
     # A number may straddle two bytes.
     pairs = raw.short() | (functional.pad(raw[..., 1:], (0, 1)).short() << 8)
     starts = torch.arange(count, device="cpu") * bits
-    return ((pairs[..., starts // 8] >> (starts % 8).short()) & (2**bits - 1)).byte()
+    return (pairs[..., starts // 8] >> (starts % 8).short()).bitwise_and_(2**bits - 1).byte()

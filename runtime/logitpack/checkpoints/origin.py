@@ -31,7 +31,7 @@ class Origin:
     def fingerprint(self, tokenizer: Any) -> str:
         weights = [mark if isinstance(mark, str) else mark.digest() for mark in self.marks]
         rules = None if tokenizer is None else _rules(tokenizer)
-        facts = [self.config, self.generation_config, weights, rules]
+        facts: list[Any] = [self.config, self.generation_config, weights, rules]
         facts += [self.quantization] if self.quantization else []
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 

@@ -182,4 +182,4 @@ def _grouped(matrix: Tensor, size: int) -> Tensor:
     """[..., groups, size]. A short last group is filled out with copies of its last entry."""
     if lacking := -matrix.shape[-1] % size:
         matrix = functional.pad(matrix, (0, lacking), mode="replicate")
-    return matrix.unflatten(-1, (-1, size))
+    return torch.unflatten(matrix, -1, (-1, size))

@@ -82,7 +82,9 @@ def test_compiled_graphs_keep_int8(family):
 
 
 def test_unscaled_sums_do_not_overflow_float16():
-    sharding = Sharding(plan(tiny_checkpoint("gpt2")).architecture, 1, torch.float16, "int8", True)
+    sharding = Sharding(
+        plan(tiny_checkpoint("gpt2")).architecture, 1, torch.float16, "int8", keeps_int8=True
+    )
     weights = {"weight": torch.full((48, 48), 127).char(), "int8.scale": torch.full((48,), 2**-10)}
     x = torch.full((1, 48), 64.0)
     assert torch.func.functional_call(Linear(sharding, 48, "query"), weights, x).unique() == 381
@@ -101,7 +103,7 @@ def test_quantization_config_keeps_int8_on_neuron():
 
 def test_a_14b_model_fits_one_chip_in_int8(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_14B))
-    with pytest.raises(logitpack.InputError, match="quantization=int8"):
+    with pytest.raises(logitpack.InputError, match=r"quantization=.?int8"):
         plan(tmp_path, backend="neuron", tp_degree=2)
     planned = plan(tmp_path, backend="neuron", tp_degree=2, quantization="int8")
     assert planned.layout.max_length == 8192

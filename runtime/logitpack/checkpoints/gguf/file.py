@@ -115,7 +115,7 @@ class _Header:
                 "convert the model again"
             )
         metadata = {self._string(): self._value(*self._numbers("I")) for _ in self._times(settings)}
-        table = {}
+        table: dict[str, tuple[Any, ...]] = {}
         for _ in self._times(tensors):
             name, (rank,) = self._string(), self._numbers("I")
             table[name] = self._numbers("Q", rank)[::-1], *self._numbers("IQ")

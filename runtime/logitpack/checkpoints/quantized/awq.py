@@ -43,5 +43,5 @@ def decoders(config: Config) -> Decoders:
 
 def _by_output(packed: Tensor) -> Tensor:
     """[n, outputs / 8] to [outputs, n]. An int32 holds outputs in the order 0 2 4 6 1 3 5 7."""
-    stored = planes(packed.contiguous().view(torch.uint8), 4, 1).unflatten(1, (-1, 2, 4))
+    stored: Tensor = planes(packed.contiguous().view(torch.uint8), 4, 1).unflatten(1, (-1, 2, 4))
     return stored.permute(1, 3, 2, 0).reshape(-1, len(packed))

@@ -152,7 +152,7 @@ def _take_weight(parts: Parts, scheme: _Scheme) -> tuple[tuple[int, ...], Read]:
     shape, signed = parts.shape(".weight", 2), parts.take(".weight", [torch.int8])
 
     def read() -> Tensor:
-        codes = signed().view(torch.uint8) + 2 ** (bits - 1)
+        codes: Tensor = signed().view(torch.uint8) + 2 ** (bits - 1)
         if int(codes.max()) >= 2**bits:
             raise inconsistent(f"{parts.stem}.weight has values of more than {bits} bits")
         return codes
@@ -169,7 +169,7 @@ def _take_zeros(parts: Parts, scheme: _Scheme, blocks: Blocks) -> Read:
     def read() -> Tensor:
         zeros = stored()
         if zeros.dtype == torch.int32 and zeros.ndim == 2:
-            return unpack(zeros.T, bits, rows).T.float() - 2 ** (bits - 1)
+            return unpack(zeros.T, bits, rows).T.float() - (1 << (bits - 1))
         return zeros.float()
 
     return read
