@@ -5,8 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import logitpack
+from logitpack.backends.eager.kernels import find_kernels
+from logitpack.backends.eager.native import best_operations
 from logitpack.families import describe
 from logitpack.layers import dispatch
 from logitpack.layers.dispatch import Blocks
@@ -89,13 +92,35 @@ def test_a_full_pack_on_one_expert_where_an_index_out_of_range_faults():
 
 
 def test_grouped_tokens_and_padded_ranks_match_transformers():
-    reference = tiny_model("olmoe", num_hidden_layers=1, num_experts=48, num_experts_per_tok=4)
+    sizes = {"num_hidden_layers": 1, "num_experts": 48, "num_experts_per_tok": 4}
+    reference = tiny_model("olmoe", **sizes)
     reference.model.layers[0].mlp.gate.weight.data[:3] *= 9  # These get over a block of tokens.
     ids = torch.tensor([[start, *random_ids(63, start)] for start in range(8)])
     assert dispatch.cheapest_blocks(512, 48, 4) == Blocks(128, 48, 15)
     options = {"backend": "xla", "tp_degree": 3, "max_length": 64, "buckets": [512]}
     with logitpack.from_transformers(reference, **options) as model:
         assert_close(model.logits(ids), reference(ids).logits.detach())
+        other = tiny_model("olmoe", seed=1, **sizes)
+        model.update_weights(other.state_dict())
+        assert_close(model.logits(ids), other(ids).logits.detach())
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "mixtral"])
+def test_the_torch_back_end_computes_only_the_chosen_experts(family, monkeypatch):
+    def pytorchs_flops():
+        operations = best_operations(model := Transformer(*settings), torch.device("cpu"))
+        for name, weight in model.weights.items():
+            operations.install(name, torch.randn([*map(model.sharding.size, weight.axes)]))
+        experts, chosen = model.decoder.layers[0].mixture.experts, torch.tensor([[0, 3]] * 9)
+        with FlopCounterMode(display=False) as counter:
+            experts(torch.randn(9, 48), chosen, torch.rand(9, 2))
+        return counter.get_total_flops()
+
+    settings = describe(tiny_settings(family)).architecture, 1, torch.float32, 8
+    if find_kernels():
+        assert pytorchs_flops() == 0
+    monkeypatch.setenv("LOGITPACK_KERNELS", "off")
+    assert pytorchs_flops() == 9 * 2 * 3 * (2 * 48 * 40)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +170,7 @@ def test_one_token_reads_only_its_own_experts(name, top_k):
     [("OLMoE-1B-7B", 1), ("gpt-oss-20b", 4), ("Qwen3-30B-A3B", 4), ("Mixtral-8x7B", 8)],
 )
 def test_published_models_fit_inferentia2(tmp_path, name, degree):
-    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    mxfp4 = {"quantization_config": {"quant_method": "mxfp4"}} if "oss" in name else {}
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name] | mxfp4))
     layout = plan(tmp_path, backend="neuron").layout
     assert (layout.tp_degree, layout.decode_buckets[0].tokens) == (degree, 1)

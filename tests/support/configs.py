@@ -31,6 +31,8 @@ _T5 = {
     "decoder_start_token_id": 7,
     "n_positions": LIMIT,
 }
+# At 1, many gates are clamped. transformers 4 clamps at 7, whatever the config says.
+_GATE_LIMIT = 1.0 if hasattr(transformers.GptOssConfig, "swiglu_limit") else 7.0
 _EXPERTS = _ROTARY | {"intermediate_size": 40, "num_experts_per_tok": 2}
 
 _GEMMA3 = _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -126,7 +128,7 @@ FAMILIES = {
         "max_position_embeddings": LIMIT,
     },
     "gpt_oss": _EXPERTS
-    | {"num_local_experts": 5, "head_dim": 16, "sliding_window": 5, "swiglu_limit": 1.0},
+    | {"num_local_experts": 5, "head_dim": 16, "sliding_window": 5, "swiglu_limit": _GATE_LIMIT},
     "gptj": _GPT | {"rotary_dim": 8},
     "granite": _ROTARY
     | {
