@@ -1,9 +1,7 @@
 /* logitpack.engine._planner: checks the arguments, then plans with the GIL released. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "plan.h"
 
@@ -53,15 +51,6 @@ static bool check(const Sequences *sequences, int64_t tokens) {
         }
     }
     return true;
-}
-
-/* With small pages, the faults on a large plan's new memory take as long as the planning. */
-static void prefer_huge_pages(void *data, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-    const size_t huge = 1 << 21, skip = -(uintptr_t)data % huge;
-    if (bytes < 2 * huge) return;
-    madvise((char *)data + skip, (bytes - skip) / huge * huge, MADV_HUGEPAGE);
-#endif
 }
 
 /* Adds an int32 array to `arrays`, which keeps it alive, and points `data` at it. */

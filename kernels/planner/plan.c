@@ -3,10 +3,23 @@
 #include "plan.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 enum { AHEAD = 8 }; /* sequences between asking for one's memory and reading it */
 
-static int32_t *allocate(int64_t count) { return calloc((size_t)count + 1, sizeof(int32_t)); }
+void prefer_huge_pages(void *data, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const size_t huge = 1 << 21, skip = -(uintptr_t)data % huge;
+    if (bytes < 2 * huge) return;
+    madvise((char *)data + skip, (bytes - skip) / huge * huge, MADV_HUGEPAGE);
+#endif
+}
+
+static int32_t *allocate(int64_t count) {
+    int32_t *zeros = calloc((size_t)count + 1, sizeof(int32_t));
+    if (zeros) prefer_huge_pages(zeros, (size_t)count * sizeof(int32_t));
+    return zeros;
+}
 
 void measure_tree(const Sequences *sequences, Plan *plan) {
     plan->nodes = plan->reads = plan->longest = 0;

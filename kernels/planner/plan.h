@@ -4,6 +4,7 @@
 #define LOGITPACK_PLAN_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* A sequence is a prompt and then a continuation, so that many can point at one stored prompt. */
@@ -42,6 +43,9 @@ typedef struct {
        sequence, and number read_indices[i] is the output of node read_nodes[i]. */
     int32_t *read_nodes, *read_indices;
 } Plan;
+
+/* With small pages, the faults on a large plan's new memory take as long as the planning. */
+void prefer_huge_pages(void *data, size_t bytes);
 
 void measure_tree(const Sequences *sequences, Plan *plan);
 

@@ -59,6 +59,7 @@ bool sort_sequences(const Sequences *sequences, Plan *plan) {
     if (count == 0) return true;
     Entry *entries = malloc(2 * (size_t)count * sizeof(Entry));
     if (!entries) return false;
+    prefer_huge_pages(entries, 2 * (size_t)count * sizeof(Entry));
 
     Entry *from = entries, *to = entries + count;
     for (int32_t i = 0; i < count; i++)

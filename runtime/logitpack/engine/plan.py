@@ -67,9 +67,9 @@ class Plan:
 def _flattened(requests: Sequence[Request]) -> tuple[Ids, Ids]:
     """All tokens end to end, and [requests, 5]: the fields of `Sequence` in plan.h."""
     sequences = np.empty((len(requests), 5), np.int32)
-    blocks, size = [NO_IDS], 0
+    tokens, size = NO_IDS, 0
     for first in range(0, len(requests), _BLOCK):
-        arrays, rows, starts = [], list[int](), dict[int, int]()
+        arrays, rows, starts, filled = [], list[int](), dict[int, int](), size
         for request in requests[first : first + _BLOCK]:
             prompt = request.prompt
             if (start := starts.get(id(prompt))) is None:
@@ -80,5 +80,11 @@ def _flattened(requests: Sequence[Request]) -> tuple[Ids, Ids]:
             arrays.append(request.continuation)
             size += len(request.continuation)
         sequences[first : first + _BLOCK] = np.array(rows, np.int32).reshape(-1, 5)
-        blocks.append(np.concatenate(arrays))
-    return np.concatenate(blocks), sequences
+        if size > len(tokens):
+            # Room is made for the requests to come, at the rate so far. Unused pages cost nothing.
+            blocks_left = (len(requests) - first - 1) // _BLOCK
+            ahead = min(2 * blocks_left * size // (first // _BLOCK + 1), 64 * size)
+            tokens, earlier = np.empty(size + ahead, np.int32), tokens[:filled]
+            tokens[:filled] = earlier
+        np.concatenate(arrays, out=tokens[filled:size])
+    return tokens[:size], sequences
