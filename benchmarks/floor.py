@@ -43,7 +43,10 @@ def necessary_flops(architecture: Architecture, tree: Tree) -> int:
         matrices -= stacked // experts.count * (experts.count - experts.top_k)  # those not chosen
     if model.layer_embedding:
         matrices += model.layer_embedding.projection.weight.numel()
-    kinds = Counter((each.window, each.head_dim) for each in architecture.layers)
+    if shape := architecture.delta_net:  # A token reads the state twice, and adds to it once.
+        state = shape.value_heads * shape.key_dim * shape.value_dim
+        matrices += 3 * state * sum(layer.linear for layer in architecture.layers)
+    kinds = Counter((each.window, each.head_dim) for each in architecture.layers if not each.linear)
     attention = 0
     for (window, head_dim), layers in kinds.items():
         keys = layers * int((tree.positions + 1).clip(1, window).sum(dtype=np.int64))

@@ -85,9 +85,13 @@ class EngineConfig:
         row = cache_row_bytes(model)
         shapes = [*layout.buckets, *layout.decode_buckets]
         shapes += [Bucket(layout.encoder_tokens, 0)] * bool(model.encoder)
-        scores = max(tokens * (tokens + rows) for tokens, rows in shapes) * model.sharding.size(
-            "heads"
-        )
+        heads, gathered = model.sharding.size("heads"), 0
+        if self.architecture.delta_net:
+            # A DeltaNet head weighs each key twice, and its cache rows are too wide to ignore.
+            heads = max(heads, 2 * model.sharding.size("delta_value_heads"))
+            widest = max(each.width for each in model.decoder.cache_rows.values())
+            gathered = max(rows for _, rows in shapes) * widest * layout.dtype.itemsize
+        scores = max(tokens * (tokens + rows) for tokens, rows in shapes) * heads
         logits = min(HEAD_ROWS, layout.widest) * model.sharding.size("vocab")
         widths = {tokens for tokens, _ in shapes}
         mixtures = [each for each in model.modules() if isinstance(each, Experts)][:1]
@@ -95,7 +99,8 @@ class EngineConfig:
         return {
             "weights": sum(weight.nbytes for weight in model.parameters()),
             "KV cache": row * (layout.cache_rows + 2 + sum(widths)),
-            "working memory": 2 * 4 * (scores + logits) + experts,  # two float32 copies of each
+            # It holds two float32 copies of the scores and of the logits.
+            "working memory": 2 * 4 * (scores + logits) + experts + gathered,
         }
 
 
