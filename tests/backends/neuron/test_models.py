@@ -35,6 +35,15 @@ def test_scores_at_degree_8_with_a_graph_for_each_layer():
     parity.check_scores(model, folder, PAIRS)
 
 
+@pytest.mark.slow
+@on_standins(cores=4)
+def test_a_hybrid_at_degree_4():
+    folder = tiny_checkpoint("qwen3_5_text")
+    model = logitpack.load(folder, backend="neuron", tp_degree=4, **SMALL)
+    parity.check_scores(model, folder, PAIRS)
+    parity.check_greedy_generation(model, folder, PROMPTS)
+
+
 @on_standins()
 def test_an_encoder_decoder_model():
     folder = tiny_checkpoint("t5", num_layers=1, num_decoder_layers=1)
