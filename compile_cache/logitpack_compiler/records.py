@@ -37,14 +37,16 @@ class PassedChecks:
     If the cache is read-only, passes are recorded in the user's default cache instead.
     """
 
-    def __init__(self, store: Store, runtime: str) -> None:
+    def __init__(self, store: Store, runtime: str, afresh: bool = False) -> None:
+        """With `afresh`, the passes that were recorded earlier do not count."""
         self._stores, self._runtime = (store, Store()), runtime
+        self._searched = () if afresh else self._stores
         self._known: set[str] = set()
 
     def __contains__(self, binary: str) -> bool:
         """`binary` is the SHA-256 of the binary's bytes."""
         if binary not in self._known and any(
-            read(store, "check", self._key(binary)) for store in self._stores
+            read(store, "check", self._key(binary)) for store in self._searched
         ):
             self._known.add(binary)
         return binary in self._known

@@ -62,7 +62,7 @@ def test_xla_is_not_checked_by_default(verdicts, monkeypatch):
     logitpack.load(checkpoint, **SMALL).close()
     assert verdicts == []
     monkeypatch.setenv("LOGITPACK_CHECK_BINARIES", "yes")
-    with pytest.raises(logitpack.InputError, match="must be 0 or 1"):
+    with pytest.raises(logitpack.InputError, match="must be 0, 1 or again"):
         logitpack.load(checkpoint, **SMALL)
 
 
@@ -153,5 +153,6 @@ def test_a_record_of_another_version_is_ignored(tmp_path):
     records.PassedChecks(store, "libnrt 1").add("digest")
     assert "digest" in records.PassedChecks(store, "libnrt 1")
     assert "digest" not in records.PassedChecks(store, "libnrt 2")
+    assert "digest" not in records.PassedChecks(store, "libnrt 1", afresh=True)
     with mock.patch.object(records, "VERSION", 2):
         assert "digest" not in records.PassedChecks(store, "libnrt 1")

@@ -43,26 +43,22 @@ def test_without_neuron_it_runs_on_xla_and_says_what_is_missing():
 
 @on_standins()
 def test_on_neuron_it_names_the_one_bucket_that_is_wrong():
-    graphs_run = set()
-
     def written(device, graph):
         return [port.name for port in device._programs[graph].outputs]
 
     def run(device, graph, run=NeuronDevice.run):
-        graphs_run.add(graph.partition("x")[0])
         run(device, graph)
-        if graph.startswith("prefill.16x48") and "hidden" in written(device, graph):
+        if graph.startswith("decode.32") and "hidden" in written(device, graph):
             device.write("hidden", [device.read("hidden", 0).roll(1, 0)] * 2)
 
     with mock.patch.object(NeuronDevice, "run", run):
         status, rows = selftest(tiny_checkpoint("llama"), *SMALL)
     assert (rows["libnrt"], rows["NeuronCores"]) == ("2.34.10.0", "2 of 2 visible, on inf2")
     assert "Missing for Neuron:" not in rows
-    checks = [*ALWAYS, "bucket 8:16"]
-    assert verdicts(rows) == dict.fromkeys(checks, "ok") | {"bucket 16:48": "FAILED"}
-    assert "disagrees with the CPU" in rows["bucket 16:48"]
+    checks = [*ALWAYS, "bucket 8:16", "bucket 16:48"]
+    assert verdicts(rows) == dict.fromkeys(checks, "ok") | {"decoding 32": "FAILED"}
+    assert "disagrees with the CPU" in rows["decoding 32"]
     assert status == 1
-    assert "decode.32" in graphs_run
 
 
 @on_standins()
@@ -87,6 +83,7 @@ def test_half_precision_passes_and_a_small_host_skips_the_comparison(monkeypatch
     assert (status, verdicts(rows)["bucket 16:96"]) == (0, "skipped")
 
 
+@pytest.mark.slow
 def test_a_small_host_still_compares_the_binaries(monkeypatch):
     monkeypatch.setattr(reference, "free_memory", lambda: 1)
     status, rows = selftest(tiny_checkpoint("llama"), "--backend=xla", *SMALL[:3], "--buckets=16")

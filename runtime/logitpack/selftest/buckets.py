@@ -47,7 +47,7 @@ def save_small_model(folder: Path) -> None:
 def check(name: str, options: dict[str, Any], engine_config: EngineConfig) -> Iterator[Outcome]:
     options = {**options, "dp_degree": 1}
     try:
-        with variables({CHECK_BINARIES: "1"}):
+        with variables({CHECK_BINARIES: "again"}):
             model = load(name, **options)
     except Exception as error:
         yield failed("load", error)

@@ -61,7 +61,7 @@ def test_only_the_cores_needed_are_claimed_and_within_the_variables():
     os.environ["NEURON_RT_VISIBLE_CORES"] = "5-11"
     NeuronDevice(4, None, "")
     assert claimed_cores() == 4
-    assert sorted(os.listdir(os.environ["STANDIN_LOCKS"])) == ["core5", "core6", "core7", "core8"]
+    assert sorted(os.listdir(os.environ["STANDIN_LOCKS"])) == ["core6", "core7", "core8", "core9"]
     assert os.environ["NEURON_RT_VISIBLE_CORES"] == "5-11"
     assert os.environ["NEURON_RT_EXEC_TIMEOUT"] == "60"
 

@@ -8,7 +8,7 @@ from functools import partial
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.backend import ShardSummaries
 from logitpack.backends.batch import Batch, Bucket
-from logitpack.backends.checked.device import CheckedDevice
+from logitpack.backends.checked.device import CheckedDevice, Checking
 from logitpack.backends.checked.probe import Probe, last_hidden_states, summary
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.compiled.graphs import TOP_KS
@@ -22,18 +22,20 @@ CHECK_BINARIES = "LOGITPACK_CHECK_BINARIES"
 _log = logging.getLogger("logitpack.compiler")
 
 
-def checks_binaries(config: EngineConfig) -> bool:
+def _checking(config: EngineConfig) -> Checking:
     """By default only on NeuronCores, since XLA's compiler for CPUs is not in doubt."""
     setting = os.environ.get(CHECK_BINARIES, "")
-    if setting not in ("", "0", "1"):
-        raise InputError(f"{CHECK_BINARIES} must be 0 or 1, not {setting!r}")
+    if setting not in ("", "0", "1", "again"):
+        raise InputError(f"{CHECK_BINARIES} must be 0, 1 or again, not {setting!r}")
+    if setting == "again":
+        return "again"
     asked = setting == "1" if setting else config.capabilities.on_neuron_cores
-    return asked or config.tuning.on_trial
+    return "once" if asked or config.tuning.on_trial else "never"
 
 
 class CheckedBackend(CompiledBackend):
     def __init__(self, config: EngineConfig, device: CompilingDevice) -> None:
-        self._checked = CheckedDevice(device, config, checks_binaries(config))
+        self._checked = CheckedDevice(device, config, _checking(config))
         super().__init__(config.model(), config.layout, self._checked)
         # It has the shape of the last forward, since the head's graphs depend on that too.
         self._probe = Probe(self._model, self._layout, "prefill", self._layout.buckets[0])

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from logitpack.backends.device import CompilingDevice, Device
 from logitpack.backends.fallbacks import Fallbacks
 from logitpack_compiler.graph import Graph, Port
 from logitpack_compiler.records import PassedChecks
+
+Checking = Literal["never", "once", "again"]  # "again" ignores the passes of earlier starts.
 
 _log = logging.getLogger("logitpack.compiler")
 
@@ -38,10 +41,12 @@ class CheckedDevice:
     of an unchecked binary is compared with the CPU. Afterwards, every tensor is put back as it was.
     """
 
-    def __init__(self, device: CompilingDevice, config: EngineConfig, checks: bool) -> None:
-        self._device, self._layout, self._checks = device, config.layout, checks
+    def __init__(self, device: CompilingDevice, config: EngineConfig, checking: Checking) -> None:
+        self._device, self._layout, self._checks = device, config.layout, checking != "never"
         self._fallbacks = Fallbacks(device.prepare, device.history, config)
-        self._passed = PassedChecks(device.history.store, device.runtime_version)
+        self._passed = PassedChecks(
+            device.history.store, device.runtime_version, checking == "again"
+        )
         self._wrong: dict[str, str] = {}  # by binary, what was wrong with it
         self._trusted: dict[str, list[Graph]] = {}  # by graph, the parts that run for it
         self._held: set[str] = set()  # the names of the tensors on the device
