@@ -140,8 +140,9 @@ def load_from_hub(
         if vocab not in (None, family.architecture.vocab):  # its tokenizer has the added tokens
             tokenizer_places.insert(0, adapter_location)
     weights = read_model(saved, family) if pretrained else draw_model(config)
-    if tokenizer is None and saved.gguf and tokenizer_places == [location]:
-        tokenizer = read_tokenizer(saved.gguf)
+    if tokenizer is None and saved.gguf:  # Its own comes after an adapter's.
+        tokenizer = load_tokenizer(None, *tokenizer_places[:-1])
+        tokenizer = read_tokenizer(saved.gguf) if tokenizer is None else tokenizer
     tokenizer = load_tokenizer(tokenizer, *tokenizer_places, revision=tokenizer_revision, hub=hub)
     if vocab is None and resize_to_tokenizer and tokenizer is not None:
         vocab = len(tokenizer)

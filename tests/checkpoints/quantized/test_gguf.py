@@ -210,7 +210,7 @@ def test_split_files_from_the_hub(tmp_path):
     (folder / "split-00002-of-00002.gguf").rename(folder / "renamed.gguf")
     with pytest.raises(logitpack.InputError, match="has no split-00002-of-00002"):
         logitpack.load(folder / "split-00001-of-00002.gguf")
-    with pytest.raises(logitpack.InputError, match="part 2 of 2"):
+    with pytest.raises(logitpack.InputError, match=r"split\.no 1 and split\.count 2"):
         logitpack.load(folder / "renamed.gguf")
 
 
@@ -247,7 +247,8 @@ def test_a_damaged_header_is_refused(at, damage, message, path):
     [
         ({"keys": {"general.type": "adapter"}}, "type 'adapter'"),
         ({"keys": {"{}.block_count": None}}, "llama.block_count as None"),
-        ({"keys": {"{}.block_count": 2**30}}, "lacks its embedding or layers"),
+        ({"keys": {"{}.block_count": 3}}, "lacks its embedding or layers"),
+        ({"keys": {"{}.feed_forward_length": 2**30}}, "no tensor is that large"),
         ({"keys": {"{}.block_count": 1}}, r"tensor blk\.1\..*no place"),
         ({"keys": {"{}.feed_forward_length": 64}}, r"gate_proj\.weight has shape \[96, 64\]"),
         ({"keys": {"{}.attention.causal": False}}, "is_causal"),
@@ -260,6 +261,23 @@ def test_inconsistent_files_are_refused(changes, message, path):
     write_gguf(path, **changes)
     with pytest.raises(logitpack.InputError, match=message):
         logitpack.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*logitpack ignores")
+def test_any_damage_to_the_header_loads_or_is_refused(path):
+    untokenized = dict.fromkeys(
+        f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "merges")
+    )
+    write_gguf(path, keys=untokenized | {"tokenizer.chat_template": None}, num_hidden_layers=1)
+    whole, random = path.read_bytes(), np.random.default_rng(0)
+    end, refused = gguf.GGUFReader(path).data_offset, 0
+    for at, byte in zip(random.integers(0, end, 150), random.integers(0, 256, 150), strict=True):
+        path.write_bytes(whole[:at] + bytes([byte]) + whole[at + 1 :])
+        try:
+            logitpack.load(path).close()
+        except logitpack.InputError:
+            refused += 1
+    assert refused > 100
 
 
 def test_other_refusals_and_warnings(path, monkeypatch):

@@ -90,6 +90,7 @@ def test_unscaled_sums_do_not_overflow_float16():
     assert torch.func.functional_call(Linear(sharding, 48, "query"), weights, x).unique() == 381
 
 
+@pytest.mark.slow
 @on_standins()
 def test_quantization_config_keeps_int8_on_neuron():
     folder, quant = tiny_checkpoint("llama", **SHALLOW), tnx.QuantizationConfig(dequant_dtype="f32")

@@ -14,7 +14,6 @@ _RENAMED = {
     "attention.scale": "attention_multiplier",
     "attn_logit_softcapping": "attn_logit_softcapping",
     "embedding_scale": "embedding_multiplier",
-    "expert_count": "num_local_experts",
     "expert_used_count": "num_experts_per_tok",
     "final_logit_softcapping": "final_logit_softcapping",
     "logit_scale": "logits_scaling",
@@ -62,6 +61,8 @@ def read_config(contents: Contents) -> Settings:
     }
     for token in ("bos", "eos"):
         config[f"{token}_token_id"] = contents.metadata.get(f"tokenizer.ggml.{token}_token_id")
+    if metadata.get("expert_count"):
+        config["num_local_experts"] = metadata.size("expert_count")
     config["pad_token_id"] = None  # A family's default may lie outside this vocabulary.
     if metadata.architecture not in ("gemma4", "gpt2"):  # These have two rotations, and none.
         config |= _rotary(metadata, config)

@@ -69,17 +69,16 @@ def read_contents(location: Location, filename: str) -> Contents:
         if (path := location.find(name)) is None:
             raise location.missing(f"{location.name} has no {name}; check the name, or download it")
         parts.append(own := _read_file(WeightFile(path)))
-        place = own.metadata.get("split.no", 0), own.metadata.get("split.count") or 1
-        if place != (index, len(names)):
+        number, count = own.metadata.get("split.no", 0), own.metadata.get("split.count") or 1
+        if (number, count) != (index, len(names)):
             raise InputError(
-                f"{path} says that it is part {place[0] + 1} of {place[1]}, unlike its name; keep "
-                "all the parts in one folder, with names such as model-00001-of-00002.gguf"
+                f"{path} has split.no {number} and split.count {count}, unlike its name; keep all "
+                "the parts in one folder, with names such as model-00001-of-00002.gguf"
             )
     entries = {name: entry for own in parts for name, entry in own.entries.items()}
     found = sum(len(own.entries) for own in parts)
-    if {len(entries), *(own.metadata.get("split.tensors.count", found) for own in parts)} != {
-        found
-    }:
+    counts = [len(entries), *(own.metadata.get("split.tensors.count", found) for own in parts)]
+    if any(count != found for count in counts):
         raise InputError(f"the parts of {filename} are not of one model; download them all again")
     return Contents(tuple(own.files[0] for own in parts), parts[0].metadata, entries)
 
@@ -118,6 +117,8 @@ class _Header:
         table: dict[str, tuple[Any, ...]] = {}
         for _ in self._times(tensors):
             name, (rank,) = self._string(), self._numbers("I")
+            if not 0 < rank <= 4:
+                raise ValueError(f"it gives {name!r:.60} {rank} axes")
             table[name] = self._numbers("Q", rank)[::-1], *self._numbers("IQ")
         alignment = metadata.get("general.alignment", 32)
         if len(table) < tensors or type(alignment) is not int or alignment < 1:
@@ -127,7 +128,7 @@ class _Header:
         for name, (shape, number, offset) in sorted(table.items(), key=lambda item: item[1][2]):
             kind = block_type(number, f"{name} of {path}")
             entries[name] = entry = Entry(self._file, first + offset, shape, kind)
-            if not entry.size or not shape or shape[-1] % kind.entries or entry.start < end:
+            if not entry.size or shape[-1] % kind.entries or entry.start < end:
                 raise ValueError(f"the shape, type and place of {name} disagree")
             end = entry.start + entry.size
         if entries and end > self._length:

@@ -28,6 +28,7 @@ class Metadata:
             k[len(prefix) :]: v for k, v in contents.metadata.items() if k.startswith(prefix)
         }
         self._read = set(_REDUNDANT)
+        self._longest_axis = max((max(each.shape) for each in self.entries.values()), default=1)
 
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
@@ -41,6 +42,12 @@ class Metadata:
             raise InputError(
                 f"{self.path} gives {self.architecture}.{key} as {size!r:.60}, where logitpack "
                 "needs a positive integer; convert the model again"
+            )
+        # Describing a model takes memory in proportion to its sizes, before any shape is checked.
+        if size > self._longest_axis and "context_length" not in key:
+            raise InputError(
+                f"{self.path} gives {self.architecture}.{key} as {size}, but no tensor is that "
+                "large; copy or convert it again"
             )
         return size
 
