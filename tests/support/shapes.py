@@ -2,16 +2,8 @@
 
 import json
 
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
+from benchmarks.parts.estimate import LLAMA_3_8B
+
 LLAMA_2_13B = LLAMA_3_8B | {
     "vocab_size": 32000,
     "hidden_size": 5120,

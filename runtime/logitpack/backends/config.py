@@ -25,7 +25,7 @@ class EngineConfig:
     architecture: Architecture
     layout: Layout
     prefix_cache: int  # the most tokens that are kept between calls
-    name: str = ""  # for people: checkpoints of one architecture share their graphs
+    name: str = ""  # It is only shown, since checkpoints of one architecture share their graphs.
     tuning: Tuning = field(default_factory=Tuning)
 
     @property

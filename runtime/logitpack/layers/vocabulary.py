@@ -1,4 +1,4 @@
-"""The two ends of a model. Each rank holds a consecutive share of the vocabulary."""
+"""The embedding and the head. Each rank holds a consecutive shard of the vocabulary."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class Table(nn.Module):
         if self.first_id is None:
             return self.weight.index_select(0, ids).float()
         local = ids - self.first_id
-        held = local.clamp(0, self.weight.shape[0] - 1)  # the chip faults on an index out of range
+        held = local.clamp(0, self.weight.shape[0] - 1)  # An index out of range faults.
         rows = torch.where((local == held)[:, None], self.weight.index_select(0, held), 0.0)
         return all_reduce(rows, self.ranks).float()
 
@@ -70,7 +70,7 @@ class Head(nn.Module):
         hidden = hidden if self.scale == 1 else hidden * self.scale
         if self.int8 is not None:  # Only compiled graphs keep int8, and they take all columns.
             logits: Tensor = self.int8(hidden, weight)
-        elif weight.is_cuda:  # widening first would give up the tensor cores
+        elif weight.is_cuda:  # Widening first would give up the tensor cores.
             logits = (hidden.to(weight.dtype) @ weight).float()
         else:
             logits = wide_matmul(hidden, weight)
@@ -96,13 +96,14 @@ def summarise(logits: Tensor, top_k: int) -> Summary:
     peak, best = logits.max(-1, keepdim=True)
     below = logits - peak
     weights = torch.exp(below)
-    weighted = weights * below.clamp_min(MASK_VALUE)  # 0 * -inf would be NaN
+    weighted = weights * below.clamp_min(MASK_VALUE)  # 0 * -inf would be NaN.
     sums = [weights.sum(-1, keepdim=True), weighted.sum(-1, keepdim=True)]
     first = Summary(torch.cat([peak, *sums], 1), peak, best.to(torch.int32))
     return with_runners_up(first, logits, top_k)
 
 
 def with_runners_up(first: Summary, logits: Tensor, top_k: int) -> Summary:
+    """Extend a summary that holds only the best logit to the best `top_k`."""
     moments, peak, best = first
     runners_up = min(top_k, logits.shape[1]) - 1
     if runners_up == 0:

@@ -19,6 +19,8 @@ def test_replicas_start_on_even_cores_where_there_is_room():
     assert (cores(2, 2), cores(2, 1)) == (["2-3", "4-5"], ["1", "2"])
     os.environ["NEURON_RT_VISIBLE_CORES"] = "1-2"
     assert cores(1, 2) == ["1-2"]
+    with pytest.raises(Error, match="--dp-degree 1"):
+        cores(4, 2)
 
 
 def claimed_cores():
@@ -72,19 +74,6 @@ def replica(variables, all_running):
     all_running.wait(120)
     assert works(device, 2)
     all_running.wait(120)
-
-
-@on_standins(cores=8)
-def test_replicas_of_several_cores_start_on_even_ones_if_they_can():
-    def cores(dp_degree, tp_degree):
-        return [each[visible] for each in replica_environments(dp_degree, tp_degree)]
-
-    visible = "NEURON_RT_VISIBLE_CORES"
-    os.environ[visible] = "1-6"
-    assert (cores(2, 2), cores(2, 1)) == (["2-3", "4-5"], ["1", "2"])
-    assert cores(3, 2) == ["1-2", "3-4", "5-6"]
-    with pytest.raises(Error, match="--dp-degree 3"):
-        cores(4, 2)
 
 
 @on_standins(cores=4)

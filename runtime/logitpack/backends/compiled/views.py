@@ -1,7 +1,8 @@
 """The attention of one forward inside a graph, where masks are built by comparison.
 
-It reads and writes a table of tensors, under the names that the device knows them by. `pack`,
-`cached` and `encoded` are [4, keys]: the fields of `Keys`, but `pack` has ids in place of rows.
+The view reads and writes a table of tensors, under the names that the device knows them by. `pack`,
+`cached` and `encoded` are [4, keys]: the fields of `Keys`, but `pack` has token ids in place
+of rows. `rows` lists the rows of the KV cache that the pack's own keys and values are written to.
 """
 
 from dataclasses import replace
