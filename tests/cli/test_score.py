@@ -4,7 +4,8 @@ import math
 import pytest
 
 from logitpack.jobs.rows import Columns, Row
-from logitpack.jobs.scoring import BATCH_SIZE, Scoring
+from logitpack.jobs.task import BATCH_SIZE
+from logitpack.jobs.tasks.scoring import Scoring
 from tests.jobs.support import PAIRS, as_csv, as_jsonl, many_rows, run, save
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
 
@@ -189,7 +190,7 @@ def test_the_table_shows_text_as_it_is(score):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["-o", "out.csv"], "outputs are .jsonl"),
+        (["-o", "out.xlsx"], "outputs are .jsonl"),
         (["-o", "no/such/out.jsonl"], "does not exist"),
         (["--resume"], "name it with -o"),
         (["--table", "--tokens"], "leave out"),

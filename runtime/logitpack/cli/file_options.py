@@ -1,17 +1,22 @@
-"""The input file and the flags that describe it, declared once for the commands that read one."""
+"""The flags for a job's input and output, declared once for the commands that work on files."""
 
 import functools
 import inspect
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from logitpack.cli.options import Command
+from logitpack.errors import InputError
 
 if TYPE_CHECKING:
     from logitpack.jobs.reading.source import Source
+
+_EXTRA = ("messages_column", "chosen_column", "rejected_column", "labels", "region_columns")
+_WITH_CONTEXT = ("context_column", "continuation_column", "choices_column")
 
 logger = logging.getLogger("logitpack")
 
@@ -24,6 +29,20 @@ def _column(description: str) -> Any:
     return _flag(description, metavar="NAME")
 
 
+def output_flag(description: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=description, rich_help_panel="Output", **settings)
+
+
+Output = Annotated[
+    Path | None,
+    output_flag("A .jsonl, .jsonl.gz, .csv or .parquet file.", "--output", "-o", metavar="OUT"),
+]
+Resume = Annotated[bool, output_flag("Go on with OUT from where it stopped.", "--resume")]
+Overwrite = Annotated[bool, output_flag("Replace OUT if it exists.", "--overwrite")]
+OutputKey = Annotated[str, output_flag("The key that each row gains.", metavar="NAME")]
+BatchRows = Annotated[
+    int, typer.Option(help="Rows that are scored and saved together.", metavar="N", min=1)
+]
 SkipInvalid = Annotated[bool, _flag("Report bad rows and go on.", "--skip-invalid")]
 BosPerWindow = Annotated[
     bool, typer.Option("--bos-per-window", help="Start each window of a long text with a BOS.")
@@ -39,7 +58,9 @@ def _source(
             help="JSON Lines, JSON, CSV, TSV, Parquet or text; - for standard input.",
         ),
     ],
-    context_column: Annotated[list[str] | None, _column("The contexts, if not 'context'.")] = None,
+    context_column: Annotated[
+        list[str] | None, _column("If not 'context', or 'prompt' before two replies.")
+    ] = None,
     continuation_column: Annotated[
         list[str] | None, _column("What is scored after the context, if not 'continuation'.")
     ] = None,
@@ -47,6 +68,19 @@ def _source(
         list[str] | None, _column("Lists of choices, if not 'choices'; or repeat it per choice.")
     ] = None,
     text_column: Annotated[list[str] | None, _column("Whole documents, if not 'text'.")] = None,
+    messages_column: Annotated[list[str] | None, _column("Chats, if not 'messages'.")] = None,
+    chosen_column: Annotated[
+        list[str] | None, _column("Preferred replies, if not 'chosen'.")
+    ] = None,
+    rejected_column: Annotated[
+        list[str] | None, _column("The other replies, if not 'rejected'.")
+    ] = None,
+    labels: Annotated[
+        str | None, _flag("The choices of every row, such as yes,no.", metavar="A,B,...")
+    ] = None,
+    region_columns: Annotated[
+        str | None, _flag("The columns that hold a sentence's parts, in order.", metavar="A,B,...")
+    ] = None,
     lines: Annotated[bool, _flag("Take each line of plain text as a document.", "--lines")] = False,
     format: Annotated[
         str | None, _flag("jsonl, json, csv, tsv, parquet or text.", metavar="NAME")
@@ -54,15 +88,23 @@ def _source(
     encoding: Annotated[str | None, _flag("If not UTF-8 or UTF-16.", metavar="NAME")] = None,
     delimiter: Annotated[str | None, _flag("What separates cells.", metavar="CHAR")] = None,
     no_quotes: Annotated[bool, _flag("Take quotes in a table as text.", "--no-quotes")] = False,
+    documents_only: bool = False,
 ) -> "Source":
     from logitpack.jobs.reading.source import Dialect, Source
     from logitpack.jobs.rows import Columns
 
+    chosen = _last("--chosen-column", chosen_column)
+    rejected = _last("--rejected-column", rejected_column)
     columns = Columns(
         _last("--context-column", context_column),
         _last("--continuation-column", continuation_column),
         tuple(choices_column or ()),
         _last("--text-column", text_column),
+        _last("--messages-column", messages_column),
+        (chosen or "chosen", rejected or "rejected") if chosen or rejected else (),
+        _listed("--region-columns", region_columns, at_least=1),
+        _listed("--labels", labels, at_least=2),
+        documents_only,
     )
     delimiter = "\t" if delimiter == r"\t" else delimiter
     return Source(file, columns, Dialect(format, lines, encoding, delimiter, not no_quotes))
@@ -80,18 +122,40 @@ def _last(flag: str, names: list[str] | None) -> str | None:
     return names[-1]
 
 
-def file_flags(command: Command) -> Command:
-    """Give a command the FILE argument and its flags. It receives them as its `source` argument."""
-    flags = inspect.signature(_source).parameters
+def _listed(flag: str, given: str | None, at_least: int) -> tuple[str, ...]:
+    """Spaces around the commas are dropped, unless every name starts with one."""
+    if given is None:
+        return ()
+    names = given.split(",")
+    if not all(name.startswith(" ") for name in names):
+        names = [name.strip() for name in names]
+    if len(names) < at_least or len(set(names)) < len(names) or not all(map(str.strip, names)):
+        raise InputError(
+            f"{flag} takes {at_least} or more different names with commas between, not {given!r}"
+        )
+    return tuple(names)
 
-    @functools.wraps(command)
-    def with_flags(**arguments: Any) -> None:
-        with _source(**{name: arguments.pop(name) for name in flags}) as source:
-            command(**arguments, source=source)
 
-    own = dict(inspect.signature(command).parameters)
-    del own["source"]
-    parameters = [*own.values(), *flags.values()]
-    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
-    return with_flags
+def file_flags(*extra: str, documents_only: bool = False) -> Callable[[Command], Command]:
+    """Give a command the FILE argument and its flags. It receives them as its `source` argument.
+
+    `extra` names the flags of `_EXTRA` that it takes. With `documents_only`, rows have no context.
+    """
+    left_out = {"documents_only", *_EXTRA, *(_WITH_CONTEXT if documents_only else ())} - {*extra}
+    flags = {n: p for n, p in inspect.signature(_source).parameters.items() if n not in left_out}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_flags(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in flags}
+            with _source(**given, documents_only=documents_only) as source:
+                command(**arguments, source=source)
+
+        own = dict(inspect.signature(command).parameters)
+        del own["source"]
+        parameters = [*own.values(), *flags.values()]
+        with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_flags
+
+    return decorate

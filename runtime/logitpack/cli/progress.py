@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from logitpack.jobs.job import Job
-    from logitpack.jobs.scoring import Scored
+    from logitpack.jobs.task import Scored
     from logitpack.model import Model
 
 _LOG_EVERY = 60  # seconds between lines, where there is no terminal for a bar

@@ -7,14 +7,15 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 import logitpack
 from logitpack.errors import Error, InputError, import_extra
 from logitpack.jobs.reading.parquet import to_fields
-from logitpack.jobs.reports import Report
 from logitpack.jobs.rows import Columns, Request, Row
-from logitpack.jobs.scoring import BATCH_ROWS, Scoring
+from logitpack.jobs.task import BATCH_ROWS
+from logitpack.jobs.tasks.scoring import Scoring
 
 __all__ = ["score_dataset"]
 
@@ -58,8 +59,15 @@ def score_dataset(
             raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
     choices = (choices_column,) if isinstance(choices_column, str) else tuple(choices_column)
     columns = Columns(context_column, continuation_column, choices, text_column)
-    scoring = Scoring(top_logprobs, entropy, bos_per_window, skip_invalid, batch_rows)
-    report = Report(output_key, tokens or entropy or top_logprobs > 0)
+    scoring = Scoring(
+        key=output_key,
+        skip_invalid=skip_invalid,
+        batch_rows=batch_rows,
+        tokens=tokens,
+        top_logprobs=top_logprobs,
+        entropy=entropy,
+        bos_per_window=bos_per_window,
+    )
     if not (names := dataset.columns()):
         return dataset
     columns.find(tuple(names))
@@ -84,7 +92,7 @@ def score_dataset(
     takes_every_cpu = cluster.get("CPU", 0) - workers * needs["CPU"] < 1
     scored = (grouped.materialize() if takes_every_cpu else grouped).map_batches(
         _Scorer,
-        fn_constructor_args=(model, load_options, columns, scoring, report),
+        fn_constructor_args=(model, load_options, columns, scoring),
         batch_format="pyarrow",
         batch_size=None,
         compute=ray_data.ActorPoolStrategy(size=workers),
@@ -139,6 +147,15 @@ def _workers_that_fit(needs: dict[str, float], cluster: dict[str, float]) -> int
     return max(min(int(spare[name] // amount) for name, amount in needs.items() if amount), 1)
 
 
+def _with_lists(value: Any) -> Any:
+    """Arrow does not take NumPy arrays of two dimensions."""
+    if isinstance(value, dict):
+        return {key: _with_lists(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_lists, value))
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
 def _requests(block: pa.Table, columns: Columns) -> Iterator[Request]:
     """A Dataset's rows have no numbers, so each is named by an excerpt."""
     for fields in to_fields(block):
@@ -165,19 +182,17 @@ class _Scorer:
         options: dict[str, Any],
         columns: Columns,
         scoring: Scoring,
-        report: Report,
     ) -> None:
         self._model = logitpack.load(model, **options)
         self._columns = columns
         self._scoring = scoring
-        self._report = report
 
     def __call__(self, block: pa.Table) -> pa.Table:
         block = block.drop_columns(_ORDER)
         scores = [
-            self._report.describe(scored, self._model.tokenizer)
+            _with_lists(self._scoring.result(scored, self._model))
             for batch in self._scoring.batches(_requests(block, self._columns))
-            for scored in self._scoring.score(self._model, batch)
+            for scored in self._scoring.run(self._model, batch)
         ]
-        column = pa.array(scores, self._report.arrow_type(self._scoring))
-        return block.append_column(self._report.key, column)
+        column = pa.array(scores, self._scoring.arrow_type(self._columns.match(block.column_names)))
+        return block.append_column(self._scoring.key, column)

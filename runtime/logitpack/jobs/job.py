@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from logitpack.errors import InputError
 from logitpack.jobs.reading.source import Source
-from logitpack.jobs.rows import Request
-from logitpack.jobs.scoring import Advance, RowError, Scored, Scoring
+from logitpack.jobs.rows import Kind, Request
+from logitpack.jobs.task import Advance, RowError, Scored, Task
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -38,7 +38,7 @@ class Counts:
     def add(self, scored: Scored) -> None:
         self.rows += 1
         self.requests += len(scored.scores)
-        self.truncated += sum(score.truncated for score in scored.scores)
+        self.truncated += sum(getattr(score, "truncated", False) for score in scored.scores)
         if scored.request.fault is not None:
             self.skipped += 1
             self.first_fault = self.first_fault or scored.request.complaint
@@ -51,10 +51,14 @@ class Job:
     """
 
     def __init__(
-        self, source: Source, scoring: Scoring, objection: Callable[[Request], str | None]
+        self,
+        source: Source,
+        task: Task,
+        objection: Callable[[Request], str | None] = lambda _: None,
     ) -> None:
         self.source = source
-        self.scoring = scoring
+        self.task = task
+        self.kinds: set[Kind] = set()  # of the rows that have been read
         self.counts = Counts()
         self.end: Position | None = None  # not known for a pipe
         self._objection = objection
@@ -80,9 +84,9 @@ class Job:
         return bool(following)
 
     def run(self, model: Model, advance: Advance) -> Iterator[list[Scored]]:
-        for batch in self.scoring.batches(self._requests):
+        for batch in self.task.batches(self._requests):
             try:
-                results = self.scoring.score(model, batch, advance)
+                results = self.task.run(model, batch, advance)
             except RowError as error:
                 raise self._with_remedy(error) from None
             for scored in results:
@@ -94,13 +98,14 @@ class Job:
     def _read(self) -> Iterator[Request]:
         self._rows, self._digest = 0, hashlib.sha256()
         for request in self.source.requests():
-            if objection := self._objection(request) or self.scoring.excess(request):
+            if objection := self._objection(request) or self.task.objection(request):
                 raise InputError(f"{self.source.name}: {request.place}: {objection}")
             try:
-                self.scoring.check(request)
+                self.task.check(request)
             except RowError as error:
                 raise self._with_remedy(error) from None
             self._rows += 1
+            self.kinds.add(request.kind)
             # Resume records store this digest, so what goes into it must never change.
             self._digest.update(repr((request.fields, request.fault)).encode())
             yield request

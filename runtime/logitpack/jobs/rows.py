@@ -1,13 +1,22 @@
 """A row of a file, and what it asks of the model."""
 
-import ast
-import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from logitpack.errors import InputError
+from logitpack.jobs.cells import (
+    Content,
+    chat_or_content_in,
+    choices_in,
+    content_in,
+    is_chat,
+    length,
+    shorten,
+)
+from logitpack.jobs.preferences import split_preference
 
 MAX_ROW_SIZE = 10_000_000  # characters
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
@@ -16,8 +25,14 @@ TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
 _LIKELY_CONTEXTS = frozenset({"question", "prompt", "query", "input", "ctx", "instruction"})
 
 Fields = dict[str, Any]
-Content = str | list[int]  # text, or token ids
-Kind = Literal["continuation", "choices", "text"]  # named for the column that is scored
+Kind = Literal["continuation", "choices", "text", "preference", "messages", "regions"]
+# A row that fits one of the other kinds is read as that, whatever else it holds.
+FALLBACK_KINDS: tuple[Kind, ...] = ("preference", "messages")
+
+_EMPTY: tuple[Any, ...] = (None, "", [])
+_LABELLED = ("context", "prompt", "messages", "text")  # the columns that labels may follow
+_WORD_START = re.compile(r"[^\W\u0e00-\u0eff\u2e80-\U0003ffff]")  # in scripts that use spaces
+_WORD_END = re.compile(rf"{_WORD_START.pattern}|[.,:;?!)]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +61,14 @@ class Request:
         return f"{self.place}: {self.fault}"
 
     @property
+    def is_document(self) -> bool:
+        """Whether its one target is scored by itself, with no context."""
+        return self.kind in ("text", "messages", "regions")
+
+    @property
     def size(self) -> int:
         """About how many characters it holds, with the context counted once per target."""
-        return len(repr(self.fields)) + len(self.context) * max(len(self.targets) - 1, 0)
+        return len(repr(self.fields)) + length(self.context) * max(len(self.targets) - 1, 0)
 
 
 @dataclass(frozen=True)
@@ -59,51 +79,81 @@ class Columns:
     continuation: str | None = None
     choices: tuple[str, ...] = ()  # one column of lists, or one column per choice
     text: str | None = None
+    messages: str | None = None
+    preference: tuple[str, ...] = ()  # the chosen reply's column, and the rejected one's
+    regions: tuple[str, ...] = ()  # one column for each part of a sentence
+    labels: tuple[str, ...] = ()  # These are not columns: they are the choices of every row.
+    documents_only: bool = False  # The job has no use for a context.
 
     def __post_init__(self) -> None:
-        named = (self.continuation, self.choices or None, self.text)
-        if sum(name is not None for name in named) > 1 or None not in (self.context, self.text):
+        alone = self.text is not None or self.messages or self.regions
+        if len(self._named) > 1 or (alone and self.context is not None):
             raise InputError(
-                "name the columns for one kind of row: a context and a continuation, "
-                "a context and choices, or a text"
+                "name the columns for one kind of row: a context and a continuation, a context "
+                "and choices, a chosen and a rejected reply, messages, regions or a text"
             )
+        if self.labels and self._named not in ([], ["text"], ["messages"]):
+            raise InputError("--labels are the choices of every row; name only --context-column")
+
+    @property
+    def _named(self) -> list[Kind]:
+        return [kind for kind in get_args(Kind) if getattr(self, kind) not in (None, ())]
+
+    @property
+    def are_named(self) -> bool:
+        return self.context is not None or bool(self._named)
 
     @property
     def wanted(self) -> dict[Kind, tuple[str, ...]]:
         """The columns of each kind of row that may occur, the context first."""
         context = self.context or "context"
+        if self.labels:
+            return {"choices": (self.text or self.messages or context,)}
+        if self.regions:
+            return {"regions": self.regions}
         kinds: dict[Kind, tuple[str, ...]] = {
             "continuation": (context, self.continuation or "continuation"),
             "choices": (context, *(self.choices or ["choices"])),
             "text": (self.text or "text",),
+            "preference": (self.context or "prompt", *(self.preference or ["chosen", "rejected"])),
+            "messages": (self.messages or "messages",),
         }
         if self.context is not None:
-            del kinds["text"]
+            del kinds["text"], kinds["messages"]
+        if self.documents_only:
+            del kinds["continuation"], kinds["choices"], kinds["preference"]
         return {kind: names for kind, names in kinds.items() if getattr(self, kind)} or kinds
 
     def match(self, header: Iterable[str]) -> dict[Kind, tuple[str, ...]]:
         """The kinds of row for which `header` has all the columns."""
         found = set(map(_plain, header))
         wanted = self.wanted
+        if self.labels and not self.are_named:
+            wanted = {"choices": (next((n for n in _LABELLED if n in found), "context"),)}
         kinds = {kind: names for kind, names in wanted.items() if found >= set(map(_plain, names))}
-        if kinds or self.context is not None or "choices" not in wanted:
+        if self.context is not None or self.labels:
             return kinds
-        choices = wanted["choices"][1:]  # they need no context
-        if found >= set(map(_plain, choices)) and (self.choices or not found & _LIKELY_CONTEXTS):
-            return {"choices": choices}
-        return {}
+        # Choices need no context, and replies may hold their own prompt.
+        if "choices" in wanted and set(kinds) <= set(FALLBACK_KINDS):
+            choices = wanted["choices"][1:]
+            may_lack_context = self.choices or not found & _LIKELY_CONTEXTS
+            if found >= set(map(_plain, choices)) and may_lack_context:
+                kinds["choices"] = choices
+        if "preference" in wanted and found >= set(map(_plain, wanted["preference"][1:])):
+            kinds.setdefault("preference", wanted["preference"][1:])
+        return kinds
 
     def has_context(self, header: Iterable[str]) -> bool:
-        return _plain(self.context or "context") in map(_plain, header)
+        return bool(self.labels) or _plain(self.context or "context") in map(_plain, header)
 
     def lacking(self, header: Iterable[str]) -> str:
         """Say that `header` does not fit, and what to do."""
         wanted = ", or ".join(" and ".join(map(repr, names)) for names in self.wanted.values())
-        found = _shorten(", ".join(map(repr, header)), 200) or "none"
-        return (
-            f"expected the columns {wanted}, but found {found}; name yours with "
-            "--context-column, --continuation-column, --choices-column or --text-column"
-        )
+        found = shorten(", ".join(map(repr, header)), 200) or "none"
+        flags = "--context-column, --continuation-column, --choices-column or --text-column"
+        if self.labels or self.documents_only:
+            flags = "--context-column" if self.labels else "--text-column"
+        return f"expected the columns {wanted}, but found {found}; name yours with {flags}"
 
     def find(self, header: tuple[str, ...]) -> dict[Kind, tuple[str, ...]]:
         """The kinds of row that `header` allows, with their columns as it spells them."""
@@ -114,6 +164,7 @@ class Columns:
             return Request(row.place, row.fields, row.fault)
         try:
             request = self._interpret(row)
+            _refuse_template_arguments(request)
         except InputError as error:
             return Request(row.place, row.fields, error.reason)
         return request if request.size <= MAX_ROW_SIZE else Request(row.place, {}, TOO_LARGE)
@@ -121,19 +172,36 @@ class Columns:
     def _interpret(self, row: Row) -> Request:
         fields = row.fields
         kinds = self.find(tuple(fields))
+        if self.labels:
+            [name] = kinds["choices"]
+            context = chat_or_content_in(fields[name], name)
+            labels = tuple(_as_continuation(label, context) for label in self.labels)
+            return Request(row.place, fields, None, "choices", context, labels)
         kind = _choose_kind(kinds, fields)
         if kind == "choices":
             return self._interpret_choices(row, kinds[kind])
+        if kind == "preference":
+            return _interpret_preference(row, kinds[kind])
+        if kind == "regions":
+            regions = [content_in("" if fields[n] is None else fields[n], n) for n in kinds[kind]]
+            return Request(row.place, fields, kind=kind, targets=(regions,))
+        if kind == "messages":
+            [name] = kinds[kind]
+            if not is_chat(chat := chat_or_content_in(fields[name], name)):
+                raise InputError(
+                    f"{name!r} must hold a list of messages, not {shorten(repr(chat))}"
+                )
+            return Request(row.place, fields, kind=kind, targets=(chat,))
         first, last = kinds[kind][0], kinds[kind][-1]
-        content = _content(fields[first], first)
+        content = content_in(fields[first], first)
         if kind == "text":
-            if self.text is None and _context_is_filled(fields):
+            if self.text is None and not self.documents_only and _context_is_filled(fields):
                 raise InputError(
                     f"the row has a context and {first!r}; pass --continuation-column {first} to "
                     f"score that after the context, or --text-column {first} to score it alone"
                 )
             return Request(row.place, fields, targets=(content,))
-        if not (target := _content(fields[last], last)):
+        if not (target := content_in(fields[last], last)):
             raise InputError(f"{last!r} is empty")
         return Request(row.place, fields, kind=kind, context=content, targets=(target,))
 
@@ -141,16 +209,31 @@ class Columns:
         fields = row.fields
         context: Content = ""
         if len(names) > max(len(self.choices), 1):
-            context, names = _content(fields[names[0]], names[0]), names[1:]
+            context, names = content_in(fields[names[0]], names[0]), names[1:]
         places: tuple[int, ...] = ()
         if len(names) == 1:
-            targets = _choices(fields[names[0]], names[0])
+            targets = choices_in(fields[names[0]], names[0])
         else:
             places = tuple(i for i, name in enumerate(names) if fields[name] not in (None, "", []))
-            targets = tuple(_content(fields[names[i]], names[i]) for i in places)
+            targets = tuple(content_in(fields[names[i]], names[i]) for i in places)
         if not targets or not all(targets):
             raise InputError("a choice is empty" if targets else "every choice is empty")
         return Request(row.place, fields, None, "choices", context, targets, places)
+
+
+def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
+    fields = row.fields
+    chosen, rejected = (chat_or_content_in(fields[name], name) for name in names[-2:])
+    prompt = None
+    if len(names) == 3 and fields[names[0]] not in _EMPTY:
+        prompt = chat_or_content_in(fields[names[0]], names[0])
+    context, *replies = split_preference(prompt, chosen, rejected)
+    if len(names) == 2 and not is_chat(context):
+        for name, value in fields.items():
+            is_likely = _plain(name) in _LIKELY_CONTEXTS | {"context"} and value not in _EMPTY
+            if is_likely and str(value).strip() not in str(chosen):
+                raise InputError(f"{name!r} looks like the prompt; pass --context-column {name}")
+    return Request(row.place, fields, None, "preference", context, tuple(replies))
 
 
 def _plain(name: str) -> str:
@@ -158,8 +241,21 @@ def _plain(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def _shorten(text: str, limit: int = 40) -> str:
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+def _as_continuation(label: str, context: Content) -> str:
+    """A label that follows a word or a sentence of text is a new word, so it gets its space."""
+    follows_word = isinstance(context, str) and _WORD_END.fullmatch(context[-1:])
+    return f" {label}" if follows_word and _WORD_START.match(label) else label
+
+
+def _refuse_template_arguments(request: Request) -> None:
+    """TRL passes these columns to the chat template, so ignoring them would change the scores."""
+    for name in ("tools", "chat_template_kwargs"):
+        is_given = request.fields.get(name) not in (*_EMPTY, {}, "[]", "{}")
+        if is_given and any(map(is_chat, (request.context, *request.targets))):
+            raise InputError(
+                f"{name!r} would change how the chat is rendered, and is not supported; "
+                "apply the chat template yourself and give text, or remove that column"
+            )
 
 
 @lru_cache(maxsize=64)
@@ -183,6 +279,8 @@ def _context_is_filled(fields: Fields) -> bool:
 def _choose_kind(kinds: dict[Kind, tuple[str, ...]], fields: Fields) -> Kind:
     """In a table of mixed rows, the columns that a row does not use are null or empty."""
     filled = [kind for kind, names in kinds.items() if fields[names[-1]] not in (None, "")]
+    fallbacks = [kind for kind in FALLBACK_KINDS if kind in filled]
+    filled = [kind for kind in filled if kind not in fallbacks]
     if len(filled) > 1:
         one, other = filled[:2]
         raise InputError(
@@ -191,40 +289,7 @@ def _choose_kind(kinds: dict[Kind, tuple[str, ...]], fields: Fields) -> Kind:
         )
     if filled:
         return filled[0]
-    return "text" if "text" in kinds and not _context_is_filled(fields) else next(iter(kinds))
-
-
-def _content(value: Any, name: str) -> Content:
-    if isinstance(value, list) and all(type(each) is int for each in value):
-        return value
-    if not isinstance(value, str):
-        found = "null" if value is None else _shorten(repr(value))
-        raise InputError(f"{name!r} must hold text or a list of token ids, not {found}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{name!r} holds half a character, {value[error.start]!a}") from None
-    return value
-
-
-def _choices(value: Any, name: str) -> tuple[Content, ...]:
-    choices = _list_in_cell(value) if isinstance(value, str) else value
-    if not isinstance(choices, list) or not choices:
-        raise InputError(
-            f'{name!r} must hold a list such as [" yes", " no"], not {_shorten(repr(value))}'
-        )
-    return tuple(_content(choice, f"{name}[{index}]") for index, choice in enumerate(choices))
-
-
-def _list_in_cell(cell: str) -> Any:
-    """A list as JSON spells it, or as Python does (pandas writes those)."""
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        value = ast.literal_eval(cell)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
-    # Python would read NumPy's ['a' 'b'] as the single choice 'ab'.
-    return value if repr(value).replace(" ", "") == cell.replace(" ", "") else None
+    is_text = "text" in kinds and not _context_is_filled(fields)
+    if fallbacks and not (is_text and fields[kinds["text"][0]] == ""):  # That is an empty document.
+        return fallbacks[0]
+    return "text" if is_text else next(iter(kinds))

@@ -3,20 +3,21 @@
 import math
 from dataclasses import dataclass
 
-from logitpack.jobs.reports import perplexity
 from logitpack.jobs.rows import Request
-from logitpack.jobs.scoring import Scored
+from logitpack.jobs.task import Scored
+from logitpack.jobs.tasks.scoring import perplexity
 
 
 def not_a_corpus(request: Request) -> str | None:
-    if request.kind != "choices":
+    if request.kind not in ("choices", "preference"):
         return None
-    return "the row has choices, which have no one perplexity; use logitpack score"
+    held = "choices" if request.kind == "choices" else "two replies"
+    return f"the row has {held}, which have no one perplexity; use logitpack score"
 
 
 @dataclass
 class Totals:
-    """Sums over all rows. Words and bytes are unknown once a row is given as token ids."""
+    """Sums over all rows. Words and bytes are unknown once a row is given as ids or a chat."""
 
     logprob: float = 0.0
     documents: int = 0
@@ -31,8 +32,8 @@ class Totals:
         for score, target in zip(scored.scores, scored.request.targets, strict=False):
             self.logprob += score.logprob
             self.tokens += len(score.token_ids)
-            self.documents += scored.request.kind == "text"
-            self.continuations += scored.request.kind != "text"
+            self.documents += scored.request.is_document
+            self.continuations += not scored.request.is_document
             if isinstance(target, str) and self.words is not None and self.bytes is not None:
                 self.words += len(target.split())
                 self.bytes += len(target.encode())

@@ -118,7 +118,7 @@ def _as_chat(text: str, tokenizer: Any) -> list[dict[str, str]]:
 
 
 def _describe(result: "Generation", tokenizer: Any) -> dict[str, Any]:
-    from logitpack.jobs.reports import token_fields
+    from logitpack.jobs.tasks.scoring import token_fields
 
     return {
         "text": result.text,

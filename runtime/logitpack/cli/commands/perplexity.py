@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import logitpack
 from logitpack.cli.file_options import BosPerWindow, SkipInvalid, file_flags
+from logitpack.cli.jobs import loaded
 from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
-from logitpack.cli.progress import run_with_progress, summarising
+from logitpack.cli.progress import run_with_progress
 from logitpack.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _REMEDY = "--overwrite replaces it"
 
 @app.command()
 @load_flags()
-@file_flags
+@file_flags("messages_column")
 def perplexity(
     *,
     name: ModelArgument,
@@ -41,7 +41,7 @@ def perplexity(
 ) -> None:
     """Measure the token, word and byte perplexity of all the text in a file."""
     from logitpack.jobs.job import Job
-    from logitpack.jobs.scoring import Scoring
+    from logitpack.jobs.tasks.scoring import Scoring
     from logitpack.jobs.totals import Totals, labelled, not_a_corpus
     from logitpack.jobs.writing.files import check_target
     from logitpack.jobs.writing.page import Page
@@ -50,7 +50,7 @@ def perplexity(
         check_target(html, source, may_exist=overwrite, remedy=_REMEDY)
     scoring = Scoring(bos_per_window=bos_per_window, skip_invalid=skip_invalid)
     job = Job(source, scoring, not_a_corpus)
-    with logitpack.load(name, **load_options) as model, summarising(job, model):
+    with loaded(job, name, load_options) as model:
         totals, page = Totals(), Page(model.tokenizer)
         for batch in run_with_progress(job, model):
             for scored in batch:

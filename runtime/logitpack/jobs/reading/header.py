@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from logitpack.errors import InputError
-from logitpack.jobs.rows import Columns
+from logitpack.jobs.rows import FALLBACK_KINDS, Columns
 
 DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
@@ -33,6 +33,8 @@ def find_header(head: str, columns: Columns, delimiters: str, quotes: bool) -> H
     fitting = [each for each in _candidates(lines, delimiters, quotes) if columns.match(each.names)]
     if not fitting:
         return None
+    usual = [each for each in fitting if set(columns.match(each.names)) - set(FALLBACK_KINDS)]
+    fitting = usual or fitting
     header = fitting[0]
     for later in fitting:
         if later.line > header.last_line and _is_title(header, later, columns, lines):
@@ -114,7 +116,9 @@ def _count_filled(cells: list[str]) -> int:
 
 def _count_matched(header: Header, columns: Columns) -> int:
     """How many of the wanted columns the header names. Two are hardly a coincidence."""
-    return max(map(len, columns.match(header.names).values()))
+    kinds = columns.match(header.names)
+    usual = [names for kind, names in kinds.items() if kind not in FALLBACK_KINDS]
+    return max(map(len, usual or kinds.values()))
 
 
 def _is_title(first: Header, later: Header, columns: Columns, lines: list[str]) -> bool:
@@ -127,6 +131,8 @@ def _is_title(first: Header, later: Header, columns: Columns, lines: list[str]) 
 
 
 def _may_be_prose(header: Header, columns: Columns, lines: list[str]) -> bool:
+    if list(columns.match(header.names)) == ["messages"]:
+        return "role" not in "".join(lines[header.last_line : header.last_line + _SAMPLE])
     if len(header.names) == 1:
         # A heading has a capital or other text above it, and paragraphs have blank lines between.
         records = csv.reader("".join(lines).strip().splitlines(keepends=True))

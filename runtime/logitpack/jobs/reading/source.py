@@ -151,7 +151,7 @@ class Source:
             return "csv"
         header = find_header(head, self.columns, self._delimiters("csv"), self.dialect.quotes)
         if header is not None and header.may_be_prose:
-            if stated is None and self.columns == Columns() and not _JSON_ROWS.match(head):
+            if stated is None and not self.columns.are_named and not _JSON_ROWS.match(head):
                 self._note(f"line {header.line} could be a header; pass --format csv if it is one")
             header = None
         if stated == "text":
@@ -166,7 +166,7 @@ class Source:
             return "text"
         if _JSON_ROWS.match(head) or _NO_ROWS.match(head):
             return "json"
-        if self.columns != Columns():  # only a table has columns to name
+        if self.columns.are_named:  # only a table has columns to name
             return "csv"
         format = "csv" if header else "text"
         self._note(f"reading it as {format}; pass --format if it is something else")

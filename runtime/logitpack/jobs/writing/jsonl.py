@@ -11,9 +11,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from logitpack.jobs.reports import Report
 from logitpack.jobs.rows import Fields
-from logitpack.jobs.scoring import Scored
+from logitpack.jobs.task import Scored, Task
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -22,41 +21,46 @@ _PIECE = 1 << 16  # the most numbers of one array that are Python objects at a t
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # legal in JSON, but some readers split at them
 
 
-def _as_text(value: Any) -> str:
-    """Parquet's bytes, decimals and times, which JSON lacks."""
+def _jsonable(value: Any) -> Any:
+    """Arrays become lists. Parquet's bytes, decimals and times, which JSON lacks, become text."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_text)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_jsonable)
 
 
 def write_stream(
-    stream: IO[bytes], batches: Iterable[list[Scored]], report: Report, model: Model
+    stream: IO[bytes], batches: Iterable[list[Scored]], task: Task, model: Model
 ) -> None:
     for batch in batches:
-        stream.writelines(encode_batch(batch, report, model))
+        stream.writelines(encode_batch(batch, task, model))
         stream.flush()
 
 
-def encode_batch(batch: list[Scored], report: Report, model: Model) -> Iterator[bytes]:
+def encode_batch(batch: list[Scored], task: Task, model: Model) -> Iterator[bytes]:
     """The batch's lines, in small pieces: as JSON, a number takes many times its own memory."""
     for scored in batch:
-        fields = scored.request.fields
-        arrays = (
-            each.token_ids if each.top_ids is None else each.top_ids for each in scored.scores
-        )
-        if not report.tokens or sum(array.size for array in arrays) <= _PIECE:
-            yield encode_rows([fields | {report.key: report.describe(scored, model.tokenizer)}])
+        fields, result = scored.request.fields, task.result(scored, model)
+        if _count_numbers(result) <= _PIECE:
+            yield encode_rows([fields | {task.key: result}])
             continue
-        described = report.describe(scored, model.tokenizer, np.asarray)
-        start = to_json(fields | {report.key: None}).removesuffix("null}")
+        start = to_json(fields | {task.key: None}).removesuffix("null}")
         yield start.encode(errors="backslashreplace")
-        yield from (piece.encode(errors="backslashreplace") for piece in _pieces(described))
+        yield from (piece.encode(errors="backslashreplace") for piece in _pieces(result))
         yield b"}\n"
 
 
+def _count_numbers(value: Any) -> int:
+    """The total size of the arrays in a result."""
+    if isinstance(value, dict | list):
+        return sum(map(_count_numbers, value.values() if isinstance(value, dict) else value))
+    return value.size if isinstance(value, np.ndarray) else 0
+
+
 def _pieces(value: Any) -> Iterator[str]:
-    """What `to_json` would give for a score, if its arrays were lists."""
+    """What `to_json` would give for a result, a part at a time."""
     if isinstance(value, dict):
         for index, (key, each) in enumerate(value.items()):
             yield f"{', ' if index else '{'}{to_json(key)}: "
@@ -91,6 +95,8 @@ def to_json(value: Any) -> str:
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, np.ndarray):
+        return _finite(value.tolist())
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -20,8 +20,9 @@ from logitpack.errors import Error, InputError
 from logitpack.jobs.job import Job
 from logitpack.jobs.reading.parquet import read_batches
 from logitpack.jobs.reading.source import Source
-from logitpack.jobs.reports import Report
-from logitpack.jobs.scoring import RowError, Scored
+from logitpack.jobs.rows import Fields
+from logitpack.jobs.task import RowError, Scored
+from logitpack.jobs.writing.csv import write_csv
 from logitpack.jobs.writing.files import check_target, locked, replacing, stamp
 from logitpack.jobs.writing.jsonl import encode_batch, encode_rows
 from logitpack.jobs.writing.parquet import write_parquet
@@ -30,7 +31,7 @@ from logitpack.jobs.writing.record import START_AGAIN, Record, settings_of
 if TYPE_CHECKING:
     from logitpack.model import Model
 
-_NOT_WRITTEN = (".csv", ".tsv", ".xlsx", ".arrow", ".parquet.gz", ".zst", ".xz", ".bz2", ".zip")
+_NOT_WRITTEN = (".csv.gz", ".tsv", ".xlsx", ".arrow", ".parquet.gz", ".zst", ".xz", ".bz2", ".zip")
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REMEDY = "pass --resume to go on with it, or --overwrite to replace it"
 
@@ -41,17 +42,20 @@ class OutputFile:
     """Each batch is appended and synced before the record counts it. So whenever a run dies, the
     record describes a whole prefix of the file, and the next run cuts off whatever follows.
 
-    Rows for Parquet are appended to a JSON Lines file beside it, which is converted at the end.
+    Rows for Parquet or CSV go to a JSON Lines file beside it, which is converted at the end.
     """
 
     def __init__(self, path: Path, source: Source, *, resume: bool, overwrite: bool) -> None:
         name = path.name.lower()
         if name.endswith(_NOT_WRITTEN) or name.removesuffix(".gz").endswith(_NOT_WRITTEN):
-            raise InputError(f"cannot write {path}: outputs are .jsonl, .jsonl.gz or .parquet")
+            raise InputError(
+                f"cannot write {path}: outputs are .jsonl, .jsonl.gz, .csv or .parquet"
+            )
         self.path = path
         self._gzipped = name.endswith(".gz")
-        self._parquet = name.endswith((".parquet", ".pq"))
-        self._rows_path = Path(f"{path}.partial") if self._parquet else path
+        self._csv = name.endswith(".csv")
+        self._converts = self._csv or name.endswith((".parquet", ".pq"))
+        self._rows_path = Path(f"{path}.partial") if self._converts else path
         self._record_path = Path(f"{path}.resume")
         self._overwrite = overwrite
         self._stamps = {each: stamp(each) for each in (path, self._rows_path, self._record_path)}
@@ -70,9 +74,11 @@ class OutputFile:
 
     @property
     def _is_converted(self) -> bool:
-        """Whether the earlier run got as far as making its Parquet file."""
+        """Whether the earlier run made its Parquet or CSV file, and the rows are only there."""
+        if self._csv and self._stamps[self._rows_path]:
+            return False
         finished = self._earlier is not None and self._earlier.finished
-        return self._parquet and finished and self._stamps[self.path] is not None
+        return self._converts and finished and self._stamps[self.path] is not None
 
     def catch_up(self, job: Job) -> None:
         """Move `job` past the rows that are done, if it reads the same input as before."""
@@ -80,7 +86,7 @@ class OutputFile:
             return
         # A row's digest covers the words of its fault, which another release may have changed.
         compare_rows = (
-            earlier.is_from_another_release and job.scoring.skip_invalid and not self._is_converted
+            earlier.is_from_another_release and job.task.skip_invalid and not self._is_converted
         )
         if earlier.end is not None and job.end is not None:
             same = earlier.end.rows == job.end.rows if compare_rows else earlier.end == job.end
@@ -116,24 +122,24 @@ class OutputFile:
         if job.position.rows != earlier.done.rows:
             raise _another_input(job)
 
-    def write(
-        self, job: Job, batches: Iterable[list[Scored]], report: Report, model: Model
-    ) -> None:
-        settings = settings_of(job, report, model)
+    def write(self, job: Job, batches: Iterable[list[Scored]], model: Model) -> None:
+        settings = settings_of(job, model)
         record = self._earlier or Record.begin(settings, job.end)
         if self._earlier is not None:
             record.require(settings)
             logger.info("%s rows were done by an earlier run", f"{record.done.rows:,}")
         with self._explaining_failure(), self._open_rows() as file:
             if self._is_converted:
-                if (reopened := self._read_back(file, record, job, report.key)) is None:
+                if (reopened := self._read_back(file, record, job)) is None:
                     return
                 record = reopened
+            elif self._csv and record.finished and self.path.exists():
+                self._check_converted(record)
             # What follows the rows of a finished job was put there by someone else.
             added_to = record.finished and file.seek(0, os.SEEK_END) > record.size
             if added_to or _checksum(file, record.size) != record.checksum:
                 raise _changed(self._rows_path)
-            if record.is_closed and not self._parquet:
+            if record.is_closed and not self._converts:
                 return
             # A pipe may have ended early, so even a finished job may get more rows.
             record = replace(record, end=job.end, finished=False)
@@ -141,18 +147,28 @@ class OutputFile:
             file.truncate(record.size)
             try:
                 for batch in batches:
-                    record = self._append(file, encode_batch(batch, report, model), record)
+                    record = self._append(file, encode_batch(batch, job.task, model), record)
                     record = replace(record, done=job.position)
                     record.save(self._record_path)
             except RowError:
                 replace(record, end=None).save(self._record_path)  # the row may now be mended
                 raise
-            if self._parquet:
-                self._convert(pa.field(report.key, report.arrow_type(job.scoring)), job.source)
+            if self._converts:
+                self._convert(file, job)
                 record = replace(record, parquet_checksum=_file_checksum(self.path))
             replace(record, finished=True).save(self._record_path)
-            if self._parquet:
+            # A CSV file cannot be read back, so its rows stay while a pipe may yet bring more.
+            if self._converts and not (self._csv and job.end is None):
                 self._rows_path.unlink()
+
+    def results(self, key: str) -> Iterator[Fields]:
+        """What each row of a finished job gained, whichever run wrote it. It cannot read CSV."""
+        if self._converts:
+            for batch in read_batches(self.path):
+                yield from batch[key].to_pylist()
+        else:
+            with (gzip.open if self._gzipped else open)(self.path, "rb") as lines:
+                yield from (json.loads(line)[key] for line in lines)
 
     @contextmanager
     def _open_rows(self) -> Iterator[IO[bytes]]:
@@ -163,7 +179,7 @@ class OutputFile:
                     raise Error(f"another run wrote {self.path} as this one started; {_REMEDY}")
                 yield file
             finally:
-                if self._parquet and not os.fstat(file.fileno()).st_size:
+                if self._converts and not os.fstat(file.fileno()).st_size:
                     self._rows_path.unlink(missing_ok=True)
 
     def _was_written(self, path: Path) -> bool:
@@ -178,23 +194,36 @@ class OutputFile:
         os.fsync(file.fileno())
         return replace(record, size=size, checksum=checksum)
 
-    def _convert(self, score: pa.Field, source: Source) -> None:
+    def _convert(self, lines: IO[bytes], job: Job) -> None:
         with replacing(self.path) as target:
-            write_parquet(target, self._rows_path, score, source.parquet)
+            if self._csv:
+                write_csv(target, lines, job.task)
+            else:
+                added = pa.field(job.task.key, job.task.arrow_type(job.kinds))
+                write_parquet(target, self._rows_path, added, job.source.parquet)
             if not self._overwrite and self._was_written(self.path):
                 raise Error(
                     f"something else wrote {self.path} during this run; "
                     "move it away, then run the same command with --resume"
                 )
 
-    def _read_back(self, file: IO[bytes], record: Record, job: Job, key: str) -> Record | None:
-        """Make the file of rows again from a finished Parquet file. None if no more rows follow."""
+    def _check_converted(self, record: Record) -> None:
         if _file_checksum(self.path) != record.parquet_checksum:
             raise _changed(self.path)
+
+    def _read_back(self, file: IO[bytes], record: Record, job: Job) -> Record | None:
+        """Make the file of rows again from a finished Parquet file. None if no more rows follow."""
+        self._check_converted(record)
         file.truncate(0)
         if job.end == record.done:
             return None
-        scores = (score for batch in read_batches(self.path) for score in batch[key].to_pylist())
+        if self._csv:
+            for _ in job.skip(record.done.rows):
+                pass
+            if job.position != record.done or job.has_more():
+                raise _another_input(job)
+            return None
+        key, scores = job.task.key, self.results(job.task.key)
         lines = (
             encode_rows([request.fields | {key: score}])
             for request, score in zip(job.skip(record.done.rows), scores, strict=False)

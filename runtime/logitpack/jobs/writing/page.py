@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from logitpack.jobs.scoring import Scored
+from logitpack.jobs.task import Scored
 from logitpack.jobs.writing.files import replacing
 
 MAX_TOKENS = 100_000  # browsers grow slow beyond this many elements
@@ -61,7 +61,7 @@ class Page:
         if self._is_cut or not scored.scores:
             return
         request, [score] = scored.request, scored.scores
-        context = [] if request.kind == "text" else score.context_ids.tolist()
+        context = [] if request.is_document else score.context_ids.tolist()
         ids = score.token_ids[: max(self._room - len(context), 0)].tolist()
         self._is_cut = len(ids) < len(score.token_ids)
         if not ids:

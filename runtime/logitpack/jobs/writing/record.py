@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from logitpack.errors import InputError
 from logitpack.jobs.job import Job, Position
-from logitpack.jobs.reports import Report
 from logitpack.jobs.writing.files import replacing
 
 if TYPE_CHECKING:
@@ -24,22 +23,22 @@ START_AGAIN = "pass --overwrite in place of --resume to start again"
 _MODEL_SETTINGS = ("dtype", "max_length", "add_bos", "quantization")
 
 
-def settings_of(job: Job, report: Report, model: Model) -> dict[str, Any]:
+def settings_of(job: Job, model: Model) -> dict[str, Any]:
     """What must stay the same, besides the input, for all rows of an output to be comparable.
 
     Older records lack a setting that is added later. They are taken to have had it switched off,
     so a new setting's default must be None, False, zero or empty.
     """
-    info, scoring, columns = model.info, job.scoring, job.source.columns
+    info, columns = model.info, asdict(job.source.columns)
+    del columns["documents_only"]
     return {
         "fingerprint": model.fingerprint(),  # in place of the name, so that a checkpoint may move
         **{name: info[name] for name in _MODEL_SETTINGS},
-        "top_logprobs": scoring.top_logprobs,
-        "entropy": scoring.entropy,
-        "bos_per_window": scoring.bos_per_window,
-        "output_key": report.key,
-        "tokens": report.tokens,
-        **{f"{name}_column": value for name, value in asdict(columns).items()},
+        "job": None,  # Every task but scoring gives its name here.
+        **job.task.settings(),
+        "output_key": job.task.key,
+        "labels": columns.pop("labels"),
+        **{f"{name}_column": value for name, value in columns.items()},
     }
 
 
@@ -51,7 +50,7 @@ class Record:
     size: int = 0  # the bytes written for the rows done
     checksum: int = 0  # their CRC-32
     finished: bool = False
-    parquet_checksum: int | None = None  # the CRC-32 of the Parquet file made from them
+    parquet_checksum: int | None = None  # the CRC-32 of the Parquet or CSV file made of them
 
     @classmethod
     def begin(cls, settings: dict[str, Any], end: Position | None) -> Self:

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from logitpack.jobs.reports import best_choice, perplexity
-from logitpack.jobs.rows import Content
-from logitpack.jobs.scoring import Scored
+from logitpack.jobs.cells import Content, is_chat
+from logitpack.jobs.task import Scored
+from logitpack.jobs.tasks.scoring import best_choice, perplexity
 
 _FIGURES = ("logprob", "tokens", "perplexity")
 _EXCERPT = 40  # characters
@@ -45,7 +45,8 @@ def _lines(scored: Scored) -> Iterator[tuple[str, ...]]:
         text = _printable(target)
         per_token = perplexity(score.logprob, len(score.token_ids))
         notes = {
-            "best": request.kind == "choices" and index == best,
+            ("chosen", "rejected")[index > 0]: request.kind == "preference",
+            "best": request.kind in ("choices", "preference") and index == best,
             "greedy": score.is_greedy and len(score.token_ids),
             "truncated": score.truncated,
         }
@@ -61,4 +62,6 @@ def _lines(scored: Scored) -> Iterator[tuple[str, ...]]:
 
 def _printable(content: Content) -> str:
     """On one line, and with nothing that a terminal would obey."""
+    if not isinstance(content, str) and is_chat(content):
+        content = " ".join(f"{each['role']}: {each.get('content')}" for each in content)
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(content))
