@@ -23,7 +23,7 @@ from tests.families.checks import assert_close
 from tests.families.published import PUBLISHED
 from tests.standins.instance import on_standins
 from tests.support.configs import tiny_settings
-from tests.support.models import tiny_model
+from tests.support.models import tiny_checkpoint, tiny_model
 from tests.support.requests import assert_match_reference, random_ids
 
 
@@ -108,7 +108,8 @@ def test_grouped_tokens_and_padded_ranks_match_transformers():
 @pytest.mark.parametrize("family", ["gpt_oss", "mixtral"])
 def test_the_torch_back_end_computes_only_the_chosen_experts(family, monkeypatch):
     def pytorchs_flops():
-        operations = best_operations(model := Transformer(*settings), torch.device("cpu"))
+        operations = best_operations(config, torch.device("cpu"))
+        model = operations.model
         for name, weight in model.weights.items():
             operations.install(name, torch.randn([*map(model.sharding.size, weight.axes)]))
         experts, chosen = model.decoder.layers[0].mixture.experts, torch.tensor([[0, 3]] * 9)
@@ -116,7 +117,7 @@ def test_the_torch_back_end_computes_only_the_chosen_experts(family, monkeypatch
             experts(torch.randn(9, 48), chosen, torch.rand(9, 2))
         return counter.get_total_flops()
 
-    settings = describe(tiny_settings(family)).architecture, 1, torch.float32, 8
+    config = plan(tiny_checkpoint(family, None), backend="torch", device="cpu")
     if find_kernels():
         assert pytorchs_flops() == 0
     monkeypatch.setenv("LOGITPACK_KERNELS", "off")

@@ -1,7 +1,5 @@
 """Experts on the `torch` back end, where each one computes only the tokens that chose it."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,7 +10,7 @@ from logitpack.backends.eager.packed import Panels
 from logitpack.layers.architecture import Activation
 from logitpack.layers.basic import Linear
 from logitpack.layers.experts import ExpertLinear, Experts, MixtureOfExperts, gated
-from logitpack.layers.quantization import Values
+from logitpack.layers.quantization import Values, select_expert
 from logitpack.layers.sharding import Sharding
 from logitpack.layers.transformer import Transformer
 
@@ -65,15 +63,7 @@ class PackedExpertLinear(nn.Module):
 
     def install(self, kind: str, stacked: Values, in_bfloat16: bool) -> None:
         for expert, panels in enumerate(self.panels):
-            panels.install(kind, self.part, _of_expert(stacked, expert), in_bfloat16)
-
-
-def _of_expert(stacked: Values, expert: int) -> Values:
-    if isinstance(stacked, Tensor):
-        return stacked[expert]
-    codes, scales = stacked.codes[expert], stacked.scales[expert]
-    offsets = None if stacked.offsets is None else stacked.offsets[expert]
-    return replace(stacked, codes=codes, scales=scales, offsets=offsets)
+            panels.install(kind, self.part, select_expert(stacked, expert), in_bfloat16)
 
 
 class PackedExperts(_SortedExperts):
