@@ -83,7 +83,7 @@ def read_tensors(contents: Contents, family: Family) -> dict[str, Stored]:
     architecture, sizes = contents.metadata["general.architecture"], family.architecture
     drafts = contents.metadata.get(f"{architecture}.nextn_predict_layers") or 0
     drafting = tuple(f"blk.{len(sizes.layers) + index}." for index in range(drafts))
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for name, entry in _unmerged(contents.entries, sizes.delta_net):
         if name in ROTARY_TENSORS or name.startswith(drafting):
             continue
