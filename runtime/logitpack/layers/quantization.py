@@ -1,7 +1,9 @@
 """Matrices of small integers with their scales, and rounding a matrix to one."""
 
+import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import ceil
 from typing import Literal, NamedTuple, Self
 
@@ -130,11 +132,11 @@ def stack_experts(experts: Sequence[Values]) -> Values:
         for each in matrices
     }
     if len(matrices) < len(experts) or len(forms) > 1 or any(m.order is not None for m in matrices):
-        return torch.stack([dense(each) for each in experts])
+        return _stack([dense(each) for each in experts])
     offsets = [each.offsets for each in matrices if each.offsets is not None]
     return replace(
         matrices[0],
-        codes=torch.stack([each.codes for each in matrices]),
+        codes=_stack([each.codes for each in matrices]),
         scales=torch.stack([each.scales for each in matrices]),
         offsets=torch.stack(offsets) if offsets else None,
     )
@@ -170,6 +172,17 @@ def quantize(matrix: Values, quantization: Quantization) -> QuantizedMatrix:
     if offsets is None:
         return QuantizedMatrix(codes=codes, bits=8, group_size=size, scales=scales, zero=128)
     return QuantizedMatrix(codes=codes, bits=4, group_size=size, scales=scales, offsets=offsets)
+
+
+def _stack(parts: Sequence[Tensor]) -> Tensor:
+    """The result has pages of its own. `malloc` would keep each layer's stack after it was freed,
+    which adds up to a second copy of the experts."""
+    dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+    pages = mmap.mmap(-1, len(parts) * parts[0].numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
+    stacked = torch.frombuffer(pages, dtype=dtype).view(len(parts), *parts[0].shape)
+    for place, part in zip(stacked, parts, strict=True):
+        place.copy_(part)
+    return stacked
 
 
 def _chunks(matrix: Tensor) -> Iterator[slice]:
