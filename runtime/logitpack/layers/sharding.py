@@ -47,6 +47,7 @@ class Sharding:
         keeps_int8: bool = False,
     ) -> None:
         self.ranks, self.dtype, self.quantization = ranks, dtype, quantization
+        self._pads_shards = pads_shards
         self.keeps_int8 = keeps_int8  # Rounded matrices are int8 parameters, with scales.
         self.kv_copies, heads, kv_heads = _split_heads(
             architecture.heads, architecture.kv_heads, ranks
@@ -73,7 +74,8 @@ class Sharding:
         """The sharding for `Architecture.of_layer`. Its weights are declared in this one."""
         sizes = _layer_sizes(architecture)
         if sizes not in self._by_sizes:
-            own = Sharding(architecture, self.ranks, self.dtype, self.quantization)
+            options = self.quantization, self._pads_shards, self.keeps_int8
+            own = Sharding(architecture, self.ranks, self.dtype, *options)
             own._weights = self._weights
             for axis in ("heads", "query", "key", "inner"):
                 own._renamed[axis] = name = f"{axis}.{len(self._by_sizes)}"

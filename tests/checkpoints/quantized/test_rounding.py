@@ -8,13 +8,16 @@ import torch
 
 import logitpack
 from logitpack.engine.replicas.messages import Weight
+from logitpack.families import describe
 from logitpack.integrations import transformers_neuronx as tnx
 from logitpack.layers.basic import Linear
 from logitpack.layers.quantization import Tied, quantize
 from logitpack.layers.sharding import Sharding
+from logitpack.layers.transformer import Transformer
 from logitpack.loading import plan
 from tests.checkpoints.support import assert_same_model, trained
 from tests.standins.instance import on_standins
+from tests.support.configs import tiny_settings
 from tests.support.models import tiny_checkpoint, tiny_model
 
 SHALLOW = {"num_hidden_layers": 1}
@@ -79,6 +82,17 @@ def test_compiled_graphs_keep_int8(family):
     ports = [port for graph in plan(folder, **options).graphs() for port in graph.weights.values()]
     for module in "head", "attention.output", "down":
         assert {p.dtype for p in ports if p.name.endswith(f"{module}.weight")} == {torch.int8}
+
+
+def test_layers_with_sizes_of_their_own_are_split_and_rounded_like_the_rest():
+    """Gemma 4's layers differ in their heads. Its experts' shards of 120 are padded to 128."""
+    settings = tiny_settings("gemma4", text_config={"moe_intermediate_size": 240})
+    architecture = describe(settings).architecture
+    model = Transformer(architecture, 2, torch.float32, 8, "int8", True, keeps_int8=True)
+    for name, weight in model.weights.items():
+        assert weight.is_rounded == (weight.dtype == torch.int8), name
+        whole = torch.empty([model.sharding.whole_size(axis) for axis in weight.axes])
+        assert next(model.sharding.shards(weight, whole)).shape == model.get_parameter(name).shape
 
 
 def test_unscaled_sums_do_not_overflow_float16():
