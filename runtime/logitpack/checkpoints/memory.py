@@ -32,6 +32,11 @@ def snapshot(state_dict: Any) -> dict[str, Stored]:
 
 def config_of(model: Any) -> dict[str, Any]:
     config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
+    if (method := (config.get("quantization_config") or {}).get("quant_method")) in ("awq", "gptq"):
+        raise InputError(
+            f"this model is quantised with {method}, whose kernels rearrange the weights in memory "
+            "without saying how; give its checkpoint to logitpack.load, with any adapter="
+        )
     if config.get("model_type") == "mistral":
         # Mistral's class ignores these. Only a saved config with them is loaded as Ministral.
         config.pop("layer_types", None)

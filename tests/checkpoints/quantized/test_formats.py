@@ -139,6 +139,47 @@ def test_gptqs_newer_format_stores_the_zeros_themselves():
     torch.testing.assert_close(matrix.dequantize(), expected)
 
 
+def test_a_gptq_zero_of_0_borrows_from_its_neighbour():
+    """GPTQModel turns its newer format into the older one by subtracting from whole words."""
+    tensors, settings, _ = written("gptq-4")
+    zeros = torch.full_like(tensors["qzeros"], 0x70900580)
+    newer = decode(tensors | {"qzeros": zeros}, settings | {"checkpoint_format": "gptq_v2"})
+    older = decode(tensors | {"qzeros": zeros - 0x11111111}, settings)
+    assert torch.equal(older.dequantize(), newer.dequantize())
+
+
+def test_symmetric_gptq_must_have_its_zeros_in_the_middle():
+    tensors, settings, _ = written("gptq-4")
+    tensors["qzeros"] = torch.full_like(tensors["qzeros"], 0x77777777)
+    assert decode(tensors, settings | {"sym": True}).offsets is None
+    with pytest.raises(logitpack.InputError, match="sym and checkpoint_format"):
+        decode(tensors, settings | {"sym": True, "checkpoint_format": "gptq_v2"})
+
+
+def in_memory(name):
+    """A model whose state dict has that matrix's parts, and the matrix's plain twin."""
+    tensors, settings, expected = written(name)
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
+    model, reference = (tiny_model("llama", num_key_value_heads=2, **sizes) for _ in range(2))
+    reference.get_submodule(UP).weight.data = expected
+    del model.get_submodule(UP).weight
+    state = model.state_dict() | {f"{UP}.{key}": each for key, each in tensors.items()}
+    model.state_dict, model.config.quantization_config = lambda: state, settings
+    return model, reference
+
+
+@pytest.mark.parametrize("name", ["bitsandbytes-nf4", "fp8-blocks", "compressed-tensors-int4"])
+def test_a_quantised_model_in_memory(name):
+    model, reference = in_memory(name)
+    assert_same_model(logitpack.from_transformers(model), reference)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-4"])
+def test_a_model_in_memory_is_refused_if_its_kernels_rearrange_weights(name):
+    with pytest.raises(logitpack.InputError, match=r"rearrange.*logitpack\.load"):
+        logitpack.from_transformers(in_memory(name)[0])
+
+
 def test_a_gptq_module_may_have_settings_of_its_own():
     tensors, settings, expected = written("gptq-3")
     own = {"bits": 4, "group_size": 128, "dynamic": {"+:module": {"bits": 3, "group_size": 32}}}

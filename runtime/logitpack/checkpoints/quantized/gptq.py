@@ -3,6 +3,7 @@
 from math import ceil
 
 import torch
+from torch import Tensor
 
 from logitpack.checkpoints.bits import unpack
 from logitpack.checkpoints.files import Stored
@@ -30,6 +31,7 @@ def decoders(config: Config) -> Decoders:
     if (usual_bits := config.size("bits")) not in _BITS:
         config.refuse("bits", "logitpack reads 2, 3, 4 or 8")
     usual_size = None if config.get("group_size") == -1 else config.size("group_size", default=128)
+    symmetric = config.flag("sym", False) and not config.get("dynamic")
 
     def decode(parts: Parts, ending: str) -> dict[str, Stored]:
         (height, rows), bits, size = parts.shape(".qweight", 2), usual_bits, usual_size
@@ -50,9 +52,22 @@ def decoders(config: Config) -> Decoders:
 
         def read() -> QuantizedMatrix:
             codes = unpack(packed().T, bits, columns)
-            zeros = (unpack(packed_zeros(), bits, rows) + shift) & (2**bits - 1)
+            zeros = _zeros(packed_zeros(), bits, rows, shift)
+            if symmetric and (zeros != 2 ** (bits - 1)).any():
+                raise inconsistent(
+                    f"the config sets sym, but {parts.stem}.qzeros does not hold the middle code; "
+                    "check sym and checkpoint_format"
+                )
             return integer_matrix(codes, bits, size, scales().T, zeros.T, groups and groups())
 
         return parts.weight((rows, columns), read)
 
     return {".qweight": decode}
+
+
+def _zeros(packed: Tensor, bits: int, count: int, shift: int) -> Tensor:
+    """GPTQModel subtracts the shift from whole words, so a zero of 0 borrows from its neighbour."""
+    if bits == 3:  # These straddle words, and are shifted one by one.
+        return (unpack(packed, bits, count) + shift) & 7
+    in_every_field = shift * (2**32 - 1) // (2**bits - 1)
+    return unpack(packed + in_every_field, bits, count)
