@@ -10,7 +10,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-_PACKAGES = ("logitpack", "torch", "transformers", "lm-eval", "neuronx-cc", "transformers-neuronx")
+_PACKAGES: tuple[str, ...] = (
+    "logitpack",
+    "torch",
+    "transformers",
+    "lm-eval",
+    "neuronx-cc",
+    "transformers-neuronx",
+)
+_PACKAGES += ("llama-cpp-python", "openvino")
 
 
 def describe() -> dict[str, Any]:
@@ -33,6 +41,12 @@ def peak_memory() -> int:
         return int(peak.split()[0]) * 1024
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def resident_memory() -> int:
+    """The bytes that this process holds now. Away from Linux it is the most that it has held."""
+    held = _field("/proc/self/status", "VmRSS")
+    return int(held.split()[0]) * 1024 if held else peak_memory()
 
 
 def reset_peak_memory() -> None:

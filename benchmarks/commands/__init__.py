@@ -6,13 +6,14 @@ import sys
 
 import typer
 
-from benchmarks.commands import agent, models, parts, races
+from benchmarks.commands import agent, cpu, models, parts, races
 from logitpack.errors import Error
 
 _COMMANDS = (
     races.compare,
     races.logits,
     races.chart,
+    cpu.cpu,
     parts.estimate,
     parts.scheduler,
     parts.host,

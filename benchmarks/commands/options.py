@@ -42,7 +42,7 @@ Workloads = Annotated[
     typer.Argument(
         metavar="[WORKLOAD]...",
         help="Request files, lm-eval tasks, or generated ones: like_hellaswag, like_arc_10shot, "
-        "like_mmlu_5shot, like_winogrande, like_lambada, like_wikitext.",
+        "like_mmlu_5shot, like_winogrande, like_lambada, like_wikitext, like_gsm8k.",
     ),
 ]
 Shapes = Annotated[

@@ -1,16 +1,25 @@
 """What all contenders have in common."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, ClassVar, get_args
 
 import torch
 from torch import Tensor
 
+from benchmarks.workloads import generated
 from benchmarks.workloads.workload import Kind, Workload
 
 
 class Absent(Exception):
     """Says why a peer cannot run here."""
+
+
+def peer_module(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise Absent(f"{name} failed to import ({error})") from error
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,12 @@ class Contender:
     sampled: ClassVar[bool] = False  # too slow for whole workloads
     needs_neuron: ClassVar[bool] = False
     batch_sizes: ClassVar[tuple[int, ...]] = (1,)  # in the order to try them
+
+    def warm_up(self) -> None:
+        self.answer(Workload("warm-up", "loglikelihood", [(generated.WORDS[0], " and")]), 1)
+
+    def forget(self) -> None:
+        """Drop what earlier runs have cached, so that a timed run computes everything."""
 
     def answer(self, workload: Workload, batch_size: int) -> list[Any]:
         if workload.kind == "logits":

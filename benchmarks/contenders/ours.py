@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks import floor
+from benchmarks import arithmetic
 from benchmarks.contenders.contender import Contender
 from benchmarks.workloads.census import Census
 from benchmarks.workloads.window import Window
@@ -15,7 +15,6 @@ from logitpack import Model, Stats
 from logitpack.backends.choice import choose
 from logitpack.errors import import_extra
 from logitpack.families import describe
-from logitpack.planning import hardware
 
 NAME = "logitpack"
 
@@ -41,19 +40,23 @@ class Ours(Contender):
     def stats(self) -> Stats:
         return self._model.stats
 
-    def rate(self) -> float:
-        """The FLOPS that set the floor. For NeuronCores that is their published peak."""
+    def forget(self) -> None:
+        self._model.reset_prefix_cache()
+
+    def rate(self) -> float | None:
+        """The peak FLOPS: published for NeuronCores, and measured for a CPU in float32."""
         info = self._model.info
         if "neuron" in info["backend"]:
-            return hardware.FLOPS[info["dtype"]] * int(info["tp_degree"] * info["dp_degree"])
-        return floor.product_rate(getattr(torch, info["dtype"]), self._device)
+            return arithmetic.INF2_FLOPS[info["dtype"]] * int(info["tp_degree"] * info["dp_degree"])
+        is_measured = self._device.type == "cpu" and info["dtype"] == "float32"
+        return arithmetic.peak_flops() if is_measured else None
 
     def census(self, workload: Workload) -> Census:
         windows = [self._windows(workload.kind, each) for each in workload.requests]
         flops = None
         if workload.kind != "generate_until" and not self._model.is_encoder_decoder:
-            tree = floor.Tree.of([window for own in windows for window in own])
-            flops = floor.necessary_flops(describe(self._model.config).architecture, tree)
+            tree = arithmetic.Tree.of([window for own in windows for window in own])
+            flops = arithmetic.necessary_flops(describe(self._model.config).architecture, tree)
         return Census.of(workload.kind, windows, flops)
 
     def _windows(self, kind: Kind, arguments: Arguments) -> list[Window]:

@@ -6,31 +6,23 @@ ids becomes logits.
 
 import inspect
 from collections.abc import Iterator
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.contenders.contender import Absent, Contender, Setup
+from benchmarks.contenders.contender import Absent, Contender, Setup, peer_module
 
 _SCORING = ("loglikelihood", "loglikelihood_rolling", "logits")
 _AMPS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
-
-
-def _module(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise Absent(f"{name} failed to import ({error})") from error
 
 
 class Hf(Contender):
     batch_sizes = (1, 2, 4, 8, 16, 32, 64)
 
     def __init__(self, setup: Setup) -> None:
-        self.lm = _module("lm_eval.models.huggingface").HFLM(
+        self.lm = peer_module("lm_eval.models.huggingface").HFLM(
             setup.model, dtype=setup.dtype, device=setup.device, max_length=setup.max_length
         )
 
@@ -59,7 +51,7 @@ class TokenLoop(Hf):
 def steps(model: Any, ids: Tensor) -> Iterator[Tensor]:
     """The logits [batch, 1, vocabulary] of each position in turn."""
     is_renamed = "cache" in inspect.signature(model.forward).parameters  # in late transformers 5
-    cache = _module("transformers").DynamicCache(config=model.config)
+    cache = peer_module("transformers").DynamicCache(config=model.config)
     keywords = {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}
     return (model(column, **keywords).logits for column in ids.split(1, dim=1))
 
@@ -70,7 +62,7 @@ class _Neuronx(Contender):
     kinds, needs_neuron = _SCORING, True  # type: ignore[assignment]
 
     def __init__(self, setup: Setup, all_logits: bool) -> None:
-        library = _module("transformers_neuronx")
+        library = peer_module("transformers_neuronx")
         if "neuron" not in setup.backend:
             raise Absent(f"logitpack is on the {setup.backend} back end, not on NeuronCores")
         # It finishes a context that is longer than its buckets one token at a time, so none may be.
@@ -86,10 +78,10 @@ class _Neuronx(Contender):
             neuron_config=library.NeuronConfig(output_all_logits=all_logits),
         )
         self._model.to_neuron()
-        config = _module("transformers").AutoConfig.from_pretrained(setup.model)
+        config = peer_module("transformers").AutoConfig.from_pretrained(setup.model)
         self._vocab = config.vocab_size
         shell = SimpleNamespace(config=config, device=torch.device("cpu"), name_or_path=setup.model)
-        self.lm = _module("lm_eval.models.huggingface").HFLM(shell, max_length=setup.max_length)
+        self.lm = peer_module("lm_eval.models.huggingface").HFLM(shell, max_length=setup.max_length)
         self.lm._model_call = self.logits
 
     @torch.no_grad()

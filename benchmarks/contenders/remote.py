@@ -15,7 +15,6 @@ from benchmarks import machine
 from benchmarks.contenders.contender import Contender
 from benchmarks.processes import fresh_process
 from benchmarks.timing import timed
-from benchmarks.workloads import generated
 from benchmarks.workloads.workload import Workload
 from logitpack.errors import Error
 
@@ -78,7 +77,7 @@ def _load(build: Callable[[], Contender], threads: int | None) -> float:
         torch.set_num_threads(threads)
     with redirect_stderr(io.StringIO()):
         seconds, _contender = timed(build)
-    _run(_contender, Workload("warm-up", "loglikelihood", [(generated.WORDS[0], " and")]), 1)
+        _contender.warm_up()
     return seconds
 
 
@@ -87,6 +86,7 @@ def _call(method: Callable[..., T], *arguments: Any) -> T:
 
 
 def _run(contender: Contender, workload: Workload, batch_size: int) -> Pass:
+    contender.forget()
     machine.reset_peak_memory()
     with redirect_stderr(io.StringIO()):  # some of lm-eval's progress bars have no switch
         seconds, answers = timed(lambda: contender.answer(workload, batch_size))

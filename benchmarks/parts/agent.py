@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import floor
+from benchmarks import arithmetic
 from benchmarks.timing import Seconds, timed
 from benchmarks.workloads.window import Window
 from logitpack import Model
@@ -51,5 +51,5 @@ def measure(model: Model, steps: Steps, keeps_prefixes: bool, repeats: int) -> E
         runs.append(timed(play)[0])
         computed = model.stats.tokens_computed - before
     fed = [np.array(context + action[:-1], np.int32) for each in steps for context, action in each]
-    tree = floor.Tree.of(list(map(partial(Window, first_wanted=0), fed)))
+    tree = arithmetic.Tree.of(list(map(partial(Window, first_wanted=0), fed)))
     return Episode(len(tree.positions), computed, Seconds.of(runs[1:]))

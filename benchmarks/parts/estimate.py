@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from benchmarks import floor
+from benchmarks import arithmetic
 from benchmarks.workloads import generated
 from benchmarks.workloads.window import Window
 from logitpack.backends.config import EngineConfig
@@ -56,7 +56,7 @@ def requests_of(shape: str, distinct: int) -> list[Window]:
     """A few more than it takes to reach `distinct` distinct tokens."""
     source = generated.as_ids(shape)
     requests = list(islice(source, 4))
-    while (found := len(floor.Tree.of(requests).positions)) < distinct:
+    while (found := len(arithmetic.Tree.of(requests).positions)) < distinct:
         requests += islice(source, max(4, len(requests) * (distinct - found) // found))
     return requests
 
@@ -70,7 +70,7 @@ def estimate_of(estimator: Estimator, name: str, requests: list[Window]) -> Esti
     steps = list(estimator.steps([each.request() for each in requests]))
     runs, stats = launches_of(steps), steps[-1].stats
     flops = layout.tp_degree * sum(n * estimator.cost(graph).flops for graph, n in runs.items())
-    necessary = floor.necessary_flops(architecture, floor.Tree.of(requests))
+    necessary = arithmetic.necessary_flops(architecture, arithmetic.Tree.of(requests))
     return Estimate(
         workload=name,
         tokens_asked=sum(len(request.ids) for request in requests),

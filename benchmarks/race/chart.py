@@ -39,7 +39,7 @@ def draw(report: Report, path: Path) -> None:
         axes.set_title(conditions(report), loc="left", fontsize=9, wrap=True)
         axes.tick_params(axis="y", length=0)
         axes.spines[["top", "right"]].set_visible(False)
-        labels = sorted(legend, key=lambda label: label == "floor")
+        labels = sorted(legend, key=lambda label: label == "at the peak")
         handles = [legend[label] for label in labels]
         figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
         figure.savefig(path, dpi=150, metadata={"Date": None} if path.suffix == ".svg" else None)
@@ -58,9 +58,9 @@ def _draw_workload(axes: Any, workload: dict[str, Any], top: float) -> dict[str,
         drawn[name] = axes.barh(y, length, 0.85, color=_COLOURS.get(name, _OTHER))
         ends = [length * seconds["median"] / pick(seconds["runs"]) for pick in (max, min)]
         axes.plot(ends, [y, y], color=_INK, linewidth=1)
-        if place == 0 and result["share_of_floor"]:
-            ends.append(length / result["share_of_floor"])
-            drawn["floor"] = axes.barh(y, ends[-1], 0.85, color="#d6e7f5", zorder=0)
+        if place == 0 and result.get("share_of_peak"):
+            ends.append(length / result["share_of_peak"])
+            drawn["at the peak"] = axes.barh(y, ends[-1], 0.85, color="#d6e7f5", zorder=0)
         axes.annotate(
             label, (max(ends), y), (5, 0), textcoords="offset points", va="center", size=9
         )

@@ -17,7 +17,7 @@ class Heat:
 
     ours: Entry
     peers: list[Entry] = field(default_factory=list)
-    rates: list[float] = field(default_factory=list)  # FLOPS, just before each of our passes
+    rates: list[float] = field(default_factory=list)  # peak FLOPS, just before each of our passes
     stats: tuple[Stats, Stats] = (Stats(), Stats())  # before and after our last
 
 
@@ -26,11 +26,11 @@ def of(heat: Heat, price: float | None) -> dict[str, Any]:
     workload, census, (before, after) = heat.ours.workload, heat.ours.census, heat.stats
     computed = after.tokens_computed - before.tokens_computed
     padded = after.tokens_padded - before.tokens_padded
-    rate = statistics.median(heat.rates) if heat.rates else None
-    floor = census.flops / rate if census.flops and rate else None
+    rate = max(heat.rates, default=None)
+    least = census.flops / rate if census.flops and rate else None
     finished = [entry for entry in (heat.ours, *heat.peers) if not entry.failure]
     differences = {each.remote.name: each.disagreement for each in heat.peers if each.disagreement}
-    results = [] if differences else [_result(entry, heat, floor, price) for entry in finished]
+    results = [] if differences else [_result(entry, heat, least, price) for entry in finished]
     if results:
         results[0]["padding"] = padded / max(computed + padded, 1)
     return {
@@ -41,15 +41,15 @@ def of(heat: Heat, price: float | None) -> dict[str, Any]:
         "tokens_computed": computed,
         "forwards": after.forwards - before.forwards,
         "necessary_flops": census.flops,
-        "floor_flops_per_second": rate,
-        "floor_seconds": floor,
+        "peak_flops_per_second": rate,
+        "seconds_at_peak": least,
         "results": results,
         "differences": differences,
         "failures": {each.remote.name: each.failure for each in heat.peers if each.failure},
     }
 
 
-def _result(entry: Entry, heat: Heat, floor: float | None, price: float | None) -> dict[str, Any]:
+def _result(entry: Entry, heat: Heat, least: float | None, price: float | None) -> dict[str, Any]:
     """A sample is compared by tokens a second."""
     seconds, speed = Seconds.of(entry.seconds), _speed(entry)
     figures = {
@@ -57,7 +57,7 @@ def _result(entry: Entry, heat: Heat, floor: float | None, price: float | None) 
         "requests": len(entry.indices),
         "seconds": asdict(seconds),
         "tokens_per_second": speed,
-        "share_of_floor": floor and floor * speed / sum(entry.census.fed),
+        "share_of_peak": least and least * speed / sum(entry.census.fed),
         "peak_host_bytes": entry.peak_bytes,
         "cost_per_million_tokens": price / 3600 * 1e6 / speed if price and speed else None,
     }

@@ -129,8 +129,8 @@ class _Race:
 
     def _run_ours(self, heat: Heat) -> None:
         self._make_room(self._ours)
-        if heat.ours.census.flops:
-            heat.rates.append(self._ours.call(Ours.rate))
+        if heat.ours.census.flops and (rate := self._ours.call(Ours.rate)):
+            heat.rates.append(rate)
         before = self._ours.call(Ours.stats)
         heat.ours.run()
         heat.stats = before, self._ours.call(Ours.stats)

@@ -15,7 +15,7 @@ _COLUMNS = {
     "spread": ("spread", ".0%"),
     "tokens/s": ("tokens_per_second", ",.0f"),
     "speed-up": ("logitpack_speedup", ".2f"),
-    "of floor": ("share_of_floor", ".0%"),
+    "of peak": ("share_of_peak", ".0%"),
     "padding": ("padding", ".1%"),
     "peak memory": ("memory", "s"),
     "cost/M tokens": ("cost_per_million_tokens", ".3g"),
@@ -66,8 +66,10 @@ def print_race(report: Report) -> None:
 
 def _notes(workload: dict[str, Any]) -> Iterator[str]:
     counts = "{tokens_asked:,} tokens asked, {tokens_computed:,} computed in {forwards:,} forwards"
-    if floor := workload["floor_seconds"]:
-        counts += f"; floor {floor:.2f} s at {workload['floor_flops_per_second'] / 1e9:,.0f} GFLOPS"
+    if least := workload["seconds_at_peak"]:
+        counts += (
+            f"; {least:.2f} s at the peak, {workload['peak_flops_per_second'] / 1e9:,.0f} GFLOPS"
+        )
     yield counts.format(**workload)
     for name, difference in workload["differences"].items():
         yield f"NO TIMES, because {name} disagrees with logitpack: {difference}"

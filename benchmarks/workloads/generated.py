@@ -107,6 +107,7 @@ SHAPES = {
     "like_lambada": Shape(_lambada, 100),
     "like_wikitext": Shape(_wikitext, 8),
 }
+GENERATION = "like_gsm8k"
 
 
 def as_text(name: str, questions: int | None) -> Workload:
@@ -123,6 +124,14 @@ def as_ids(name: str) -> Iterator[Window]:
     for context, targets in chain.from_iterable(SHAPES[name].questions()):
         before = context if len(context) else np.zeros(1, np.int32)
         yield Window(np.concatenate([before, targets[:-1]]), len(before) - 1)
+
+
+def generation(questions: int | None) -> Workload:
+    """Questions without examples, each answered greedily in at most 64 tokens."""
+    write, options = _Writer(seed=0), {"until": ["Question:"], "max_gen_toks": 64}
+    prompts = (write.words(60, 20) for _ in range(questions or 32))
+    texts = ("Question:" + "".join(f" {WORDS[i]}" for i in ids) + "\nAnswer:" for ids in prompts)
+    return Workload(GENERATION, "generate_until", [(text, options) for text in texts])
 
 
 def logits_batch(batch: int, length: int) -> Workload:

@@ -19,6 +19,8 @@ def find(name: str, limit: int | None = None, include_path: Path | None = None) 
     """`name` is a generated shape, file or task. `limit` counts questions, rows or documents."""
     if name in generated.SHAPES:
         return [generated.as_text(name, limit)]
+    if name == generated.GENERATION:
+        return [generated.generation(limit)]
     path = Path(name)
     if path.is_file() or path.suffix or path.name != name:
         workloads = by_kind(path.name.split(".")[0], _from_file(path, limit))
@@ -51,7 +53,7 @@ def _from_task(name: str, limit: int | None, include_path: Path | None) -> _Requ
     if name not in manager.all_tasks:
         raise InputError(
             f"{name} is not a file, an lm-eval task (see --include-path), or one of "
-            + ", ".join(generated.SHAPES)
+            + ", ".join([*generated.SHAPES, generated.GENERATION])
         )
     random.seed(0)
     for task in manager.load(name)["tasks"].values():

@@ -21,4 +21,4 @@ def test_transformers_neuronx_takes_turns_with_us_on_the_cores():
     (found,) = report["workloads"]
     assert (report["absent"], found["failures"], found["differences"]) == ({}, {}, {})
     assert [each["contender"] for each in found["results"]] == ["logitpack", *rules.peers]
-    assert found["floor_flops_per_second"] == 47.5e12
+    assert found["peak_flops_per_second"] == 47.5e12

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.floor import Tree
+from benchmarks.arithmetic import Tree
 from benchmarks.parts import first_score, startup
 from benchmarks.parts.estimate import engine_config_of, estimate_of, requests_of
 from benchmarks.parts.scheduler import sequences_of

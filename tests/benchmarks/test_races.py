@@ -62,7 +62,7 @@ def test_a_race_counts_checks_and_reports(bench, tiny, pairs_file, rows_file, ta
     assert max(hf["largest_gap"], loop["largest_gap"]) < 1e-4
     seconds = ours["seconds"]["median"]
     assert hf["logitpack_speedup"] == pytest.approx(hf["seconds"]["median"] / seconds)
-    assert ours["share_of_floor"] == pytest.approx(pairs["floor_seconds"] / seconds)
+    assert ours["share_of_peak"] == pytest.approx(pairs["seconds_at_peak"] / seconds)
     assert ours["cost_per_million_tokens"] == pytest.approx(1000 * seconds / pairs["tokens_asked"])
     assert ours["peak_host_bytes"] > 0
 

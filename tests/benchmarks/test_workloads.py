@@ -2,7 +2,7 @@ from itertools import islice
 
 import pytest
 
-from benchmarks.floor import Tree
+from benchmarks.arithmetic import Tree
 from benchmarks.workloads import generated, sources
 from logitpack import InputError
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.arithmetic import Tree, necessary_flops
 from benchmarks.contenders.peers import steps
-from benchmarks.floor import Tree, necessary_flops
 from benchmarks.workloads.window import Window
 from logitpack.families import describe
 from tests.support.models import tiny_model
@@ -26,7 +26,7 @@ def test_the_tree_counts_each_prefix_once():
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mixtral"])
-def test_the_floor_is_what_transformers_multiplies_when_nothing_is_masked(family):
+def test_the_count_is_what_transformers_multiplies_when_nothing_is_masked(family):
     """One token at a time, it attends only to visible keys, within a sliding window too."""
     model, ids, first_wanted = tiny_model(family), np.arange(20, dtype=np.int32), 15
     model.config._experts_implementation = "eager"  # The counter misses grouped products.

@@ -1,21 +1,24 @@
 """The arithmetic that no implementation can avoid, and how fast a machine can do arithmetic."""
 
-import statistics
-import time
+import os
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 
+from benchmarks.timing import timed
 from benchmarks.workloads.window import Window
+from logitpack.backends.eager.kernels import find_kernels
 from logitpack.engine.plan import Plan
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.experts import Experts
 from logitpack.layers.transformer import Transformer
 
-_SQUARE = 2048
+_MULTIPLY_ADDS, _STREAMED_BYTES = 2**31, 2**30
 
 
 class Tree(NamedTuple):
@@ -56,15 +59,21 @@ def necessary_flops(architecture: Architecture, tree: Tree) -> int:
     return 2 * (matrices * len(tree.positions) + attention + head)
 
 
-def product_rate(dtype: torch.dtype, device: torch.device) -> float:
-    """The FLOPS of a large square product, just now: the median of five, after one to warm up."""
-    left, right, out = torch.randn(3, _SQUARE, _SQUARE, device=device).to(dtype)
-    products = 1 if device.type == "cpu" else 200  # enough to hide the cost of a launch
-    seconds = []
-    for _ in range(6):
-        start = time.perf_counter()
-        for _ in range(products):
-            torch.mm(left, right, out=out)
-        out[0, 0].item()  # waits for a GPU
-        seconds.append(time.perf_counter() - start)
-    return products * 2 * _SQUARE**3 / statistics.median(seconds[1:])
+def peak_flops() -> float | None:
+    """Of this CPU in float32, just now: the best of some loops of fused multiply-adds.
+
+    It uses the widest vectors, whichever the model uses, and is None without the C kernels.
+    """
+    with mock.patch.dict(os.environ, LOGITPACK_KERNELS=""):
+        found = find_kernels()
+    if found is None:
+        return None
+    threads = torch.get_num_threads()
+    loop = partial(found[1].multiply_add, _MULTIPLY_ADDS, threads)
+    return 2 * _MULTIPLY_ADDS * threads / min(timed(loop)[0] for _ in range(5))
+
+
+def memory_bandwidth() -> float:
+    """The bytes that this CPU's threads read in a second, from an array larger than its caches."""
+    values = torch.from_numpy(np.ones(_STREAMED_BYTES // 4, np.float32))  # NumPy has huge pages.
+    return _STREAMED_BYTES / min(timed(values.sum)[0] for _ in range(5))

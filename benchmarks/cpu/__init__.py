@@ -1,0 +1,1 @@
+"""logitpack on a CPU, beside the processor's peak, llama.cpp and OpenVINO."""
