@@ -50,6 +50,8 @@ def attended_keys(sequences: Sequence[RunningSequence]) -> tuple[Keys, Keys]:
     Neighbours that share rows share those keys. Others get keys of their own, which is slower but
     just as right.
     """
+    if len(sequences) == 1 and not sequences[0].request.encoder_length:
+        return Keys.spanning(sequences[0].rows, 0, 1), Keys()
     parts, previous, places, count = [], NO_IDS, NO_IDS, 0
     end_ids = np.empty(sum(len(sequence.rows) for sequence in sequences), np.int32)
     for slot, sequence in enumerate(sequences):

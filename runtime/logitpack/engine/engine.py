@@ -110,7 +110,8 @@ class LocalEngine:
         self._backend.close()
 
     def _run(self, step: Step) -> None:
-        self._stats += Stats(tokens_cached=sum(chunk.tokens_cached for chunk in step.chunks))
+        if step.chunks:
+            self._stats += Stats(tokens_cached=sum(chunk.tokens_cached for chunk in step.chunks))
         for batch in step.batches:
             self._backend.forward(batch)
             tokens = len(batch.input_ids)

@@ -49,9 +49,9 @@ class KVCacheManager:
 
     def allocate(self, count: int) -> Ids:
         """Hold `count` rows. The lowest free ones come first, so that little memory is touched."""
-        if (missing := count - (len(free := self._free_rows()))) > 0:
+        if (missing := count - (len(free := self._free_rows(count)))) > 0:
             self._evict(missing)
-            free = self._free_rows()
+            free = self._free_rows(count)
         rows = free[:count].astype(np.int32)
         assert len(rows) == count, "the scheduler asked for more rows than are available"
         self._holders[rows] = 1
@@ -124,8 +124,14 @@ class KVCacheManager:
         own = np.where(ids[:, 1] == targets, logprobs[:, 1], logprobs[:, 0])
         return TokenOutputs(targets, own, ids[:, 1:], logprobs[:, 1:])
 
-    def _free_rows(self) -> np.ndarray:
-        return np.flatnonzero((self._holders == 0) & ~self._is_cached)
+    def _free_rows(self, count: int) -> np.ndarray:
+        """The lowest free rows: at least `count`, or all. A decode step seldom looks far."""
+        end = 1024 + count
+        while True:
+            (free,) = ((self._holders[:end] == 0) & ~self._is_cached[:end]).nonzero()
+            if len(free) >= count or end >= self.rows:
+                return free
+            end *= 4
 
     def _idle_rows(self) -> np.ndarray:
         return np.flatnonzero((self._holders == 0) & self._is_cached)

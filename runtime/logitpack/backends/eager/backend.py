@@ -4,9 +4,7 @@ No weight requires a gradient, so nothing here needs `torch.no_grad`, which Ctrl
 """
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -46,12 +44,15 @@ class EagerBackend:
     def forward(self, batch: Batch) -> None:
         model, self._wanted, self._states = self._model, batch.wanted, {}
         stack, cache = model.decoder, self._cache
+        if batch.phase == "decode" and (last := self._operations.decode(batch, cache)) is not None:
+            self._states[None] = last
+            return
         if batch.phase == "encoder" and model.encoder:
             # An encoder's own keys and values are needed only within each layer.
             stack, slots = model.encoder, np.arange(len(batch.input_ids), dtype=np.int32)
             cache = self._allocate(stack, len(slots))[:1] * len(stack.layers)
             rows, batch = batch.own.rows, replace(batch, own=batch.own._replace(rows=slots))
-        with self._without_autocast():
+        with self._operations.without_autocast():
             self._states[None] = last = stack.final(self._layers(stack, batch, cache))
             if stack is model.encoder:
                 for block, layer_cache in zip(model.decoder.layers, self._cache, strict=True):
@@ -62,7 +63,7 @@ class EagerBackend:
         return self._select(slots, layer).cpu().numpy()
 
     def logits(self, slots: Ids) -> Floats:
-        with self._without_autocast():
+        with self._operations.without_autocast():
             logits: Tensor = self._model.head(self._select(slots))
         return logits.cpu().numpy()
 
@@ -70,14 +71,16 @@ class EagerBackend:
         self, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
     ) -> ShardSummaries:
         """The logits are made a tile at a time, and never held whole."""
-        height, width = self._operations.tile
-        width *= max(height // len(slots), 1)  # Few rows can take more columns at a time.
+        (height, width), hidden = self._operations.tile, self._select(slots)
+        if len(slots) <= height:  # Few rows can take more columns at a time.
+            width *= height // len(slots)
+            return self._operations.summarise_tiles(hidden, width, top_k, rows, targets)
         parts, start = [], 0
-        with self._without_autocast():
-            for hidden in self._select(slots).tensor_split(-(-len(slots) // height)):
-                own = slice(*rows.searchsorted([start, start + len(hidden)]))
-                parts.append(self._tiles(hidden, width, top_k, rows[own] - start, targets[own]))
-                start += len(hidden)
+        for part in hidden.tensor_split(-(-len(slots) // height)):
+            own = slice(*rows.searchsorted([start, start + len(part)]))
+            wanted = rows[own] - start, targets[own]
+            parts.append(self._operations.summarise_tiles(part, width, top_k, *wanted))
+            start += len(part)
         return ShardSummaries.concatenate(parts)
 
     def close(self) -> None:
@@ -113,30 +116,11 @@ class EagerBackend:
         }
         return [tensors[index] for index in stack.cache_indices]
 
-    def _tiles(
-        self, hidden: Tensor, width: int, top_k: int, rows: Ids, targets: Ids
-    ) -> ShardSummaries:
-        shards, target_logits = [], np.empty(len(targets), np.float32)
-        tiles, columns = np.divmod(targets, width)
-        for tile, first in enumerate(range(0, self._model.architecture.vocab, width)):
-            logits = self._model.head(hidden, slice(first, first + width))
-            shards.append(self._operations.summarise(logits, top_k))
-            if len(here := np.flatnonzero(tiles == tile)):
-                found = logits[self._tensor(rows[here]), self._tensor(columns[here])]
-                target_logits[here] = found.cpu().numpy()
-        return ShardSummaries.of(shards, width, target_logits)
-
     def _select(self, slots: Ids, layer: int | None = None) -> Tensor:
         states = self._states[layer]
-        if len(slots) == len(states):
+        if len(slots) == len(self._wanted):
             return states
         return states[self._tensor(self._wanted.searchsorted(slots))]
-
-    def _without_autocast(self) -> AbstractContextManager[Any]:
-        """A caller's autocast would change the precision that was asked for."""
-        kind = self._device.type
-        is_on = torch.is_autocast_enabled(kind)
-        return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)

@@ -6,20 +6,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from logitpack.backends.batch import Batch, Keys
-from logitpack.backends.eager.kernels import ACTIVATIONS, ARRANGEMENTS, Handle, Kernels, window_of
+from logitpack.arrays import Floats
+from logitpack.backends.batch import Batch
+from logitpack.backends.eager.kernels import (
+    ACTIVATIONS,
+    ARRANGEMENTS,
+    Handle,
+    Kernels,
+    NormArrays,
+    window_of,
+)
 from logitpack.backends.eager.known import has_only, is_known_module
 from logitpack.backends.eager.packed import (
     FusedNorm,
     PackedFeedForward,
     PackedLinear,
+    PackedTable,
     array,
     bias_by_distance,
 )
 from logitpack.layers.attention import SelfAttention
 from logitpack.layers.block import Block, Residual
 from logitpack.layers.positions import Positions
-from logitpack.layers.transformer import Stack
+from logitpack.layers.transformer import Final, Transformer
+from logitpack.layers.vocabulary import Embedding
 
 _PROJECTIONS = ("query", "key", "value", "output")
 _HEAD_NORMS = ("query_norm", "key_norm")
@@ -31,27 +41,66 @@ _BLOCK = {"index", "parallel", "cross_norms", *_BRANCHES}
 
 
 class FusedLayers:
-    """It holds the weights that the layers had when it was made."""
+    """The decoder, with the weights that it had when this was made.
 
-    def __init__(self, kernels: Kernels, stack: Stack, cache: list[Tensor]) -> None:
-        self._kernels, self._positions = kernels, stack.positions
-        self._blocks = [
+    It stays in NumPy: a step streams the weights through the CPU's caches, so each PyTorch call
+    that follows must fetch its code from memory again.
+    """
+
+    def __init__(self, kernels: Kernels, model: Transformer, cache: list[Tensor]) -> None:
+        stack, self._kernels = model.decoder, kernels
+        self._positions = stack.positions
+        self._blocks = tuple(
             _fuse(kernels, block, stack.positions, store) if _is_known(block) else None
             for block, store in zip(stack.layers, cache, strict=True)
-        ]
+        )
+        self._ends = _ends(model) if all(self._blocks) else None
+        self.is_whole_model = self._ends is not None
 
-    def run(self, start: int, stop: int, hidden: Tensor, batch: Batch) -> tuple[int, Tensor]:
+    def run(self, start: int, stop: int, hidden: Floats, batch: Batch) -> tuple[int, Floats]:
         """Run layers from `start` until `stop`, or one that is not fused. Returns where it ends."""
-        blocks = tuple(takewhile(bool, self._blocks[start:stop]))
-        if not blocks:
-            return start, hidden
-        own, states = batch.own, hidden.numpy().copy()
-        queries = np.array([np.arange(len(states), dtype=np.int32), own.cache_ids])
-        keys = np.array(Keys.concatenate([batch.cached, own]))
+        if blocks := tuple(takewhile(bool, self._blocks[start:stop])):
+            self._run_in_place(blocks, hidden := hidden.copy(), batch)
+        return start + len(blocks), hidden
+
+    def run_whole(self, batch: Batch) -> Floats:
+        """From the tokens to the last hidden state of every slot."""
+        assert self._ends
+        (table, scale, norm), threads = self._ends, torch.get_num_threads()
+        hidden = np.empty((len(batch.input_ids), len(norm[0])), np.float32)
+        self._kernels.columns(table, np.ascontiguousarray(batch.input_ids), hidden, threads)
+        if scale != 1:
+            hidden *= scale
+        self._run_in_place(self._blocks, hidden, batch)
+        self._kernels.norm(hidden, norm, hidden, threads)
+        return hidden
+
+    def _run_in_place(
+        self, blocks: tuple[Handle | None, ...], hidden: Floats, batch: Batch
+    ) -> None:
+        own = batch.own
+        queries = np.array([np.arange(len(hidden), dtype=np.int32), own.cache_ids])
+        keys = np.concatenate([batch.cached, own], 1)
         bias = bias_by_distance(self._positions, keys[3])
         rows = np.ascontiguousarray(own.rows)
-        self._kernels.blocks(blocks, states, rows, queries, keys, bias, torch.get_num_threads())
-        return start + len(blocks), torch.from_numpy(states)
+        self._kernels.blocks(blocks, hidden, rows, queries, keys, bias, torch.get_num_threads())
+
+
+def _ends(model: Transformer) -> tuple[Handle, float, NormArrays] | None:
+    """The embedding's table and scale and the last norm, if nothing else surrounds the layers."""
+    embedding, final = model.embedding, model.decoder.final
+    table: object = embedding.tokens
+    if (
+        is_known_module(embedding, Embedding, {"scale", "tokens", "projection", "norm"})
+        and is_known_module(final, Final, {"norm", "projection"})
+        and {type(embedding.projection), type(embedding.norm), type(final.projection)}
+        == {nn.Identity}
+        and type(table) is PackedTable
+        and table.matrix.order is None
+        and type(final.norm) is FusedNorm
+    ):
+        return table.handle, embedding.scale, final.norm.arrays()
+    return None
 
 
 def _is_known(block: Block) -> bool:

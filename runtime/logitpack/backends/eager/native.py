@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitpack.arrays import Ids
+from logitpack.backends.backend import ShardSummaries
 from logitpack.backends.batch import Batch
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.eager.attention import BlockedAttention, Visibility
@@ -50,9 +52,10 @@ class NativeOperations(Operations):
         self._in_bfloat16 = in_bfloat16
         self._fused: FusedLayers | None = None
         replace_layers(model, kernels)
+        self._head = model.get_submodule("head")
 
     def load(self, weights: NamedWeights) -> None:
-        head, table = self.model.get_submodule("head"), self.model.get_submodule("embedding.tokens")
+        head, table = self._head, self.model.get_submodule("embedding.tokens")
         for name, values in weights:
             if isinstance(values, Tied) and type(head) is PackedHead and type(table) is PackedTable:
                 self.install(HEAD, values.embedding.mT)
@@ -76,8 +79,18 @@ class NativeOperations(Operations):
     def run_fused(
         self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
     ) -> tuple[int, Tensor]:
-        self._fused = self._fused or FusedLayers(self._kernels, self.model.decoder, cache)
-        return self._fused.run(start, stop, hidden, batch)
+        end, states = self._layers(cache).run(start, stop, hidden.numpy(), batch)
+        return end, torch.from_numpy(states)
+
+    def decode(self, batch: Batch, cache: list[Tensor]) -> Tensor | None:
+        layers = self._layers(cache)
+        if not layers.is_whole_model or batch.hidden_layers:
+            return None
+        return torch.from_numpy(layers.run_whole(batch))
+
+    def _layers(self, cache: list[Tensor]) -> FusedLayers:
+        self._fused = self._fused or FusedLayers(self._kernels, self.model, cache)
+        return self._fused
 
     def attention(self, visibility: Visibility) -> Attention:
         return _NativeAttention(self._kernels, visibility)
@@ -93,6 +106,31 @@ class NativeOperations(Operations):
         return with_runners_up(
             Summary(moments, moments[:, :1], torch.from_numpy(best)), logits, top_k
         )
+
+    def summarise_tiles(
+        self, hidden: Tensor, width: int, top_k: int, rows: Ids, targets: Ids
+    ) -> ShardSummaries:
+        """In the common case, it stays in NumPy and reuses one tile's memory."""
+        head, kernels = self._head, self._kernels
+        if top_k > 1 or not (type(head) is PackedHead and head.is_bare):
+            return super().summarise_tiles(hidden, width, top_k, rows, targets)
+        x, vocab, threads = array(hidden), head.panels.columns, torch.get_num_threads()
+        firsts, count = range(0, vocab, width), len(x)
+        moments = np.empty((len(firsts), count, 3), np.float32)
+        best = np.empty((len(firsts), count, 1), np.int32)
+        memory = np.empty(count * min(width, vocab), np.float32)
+        target_logits = np.empty(len(targets), np.float32)
+        for tile, first in enumerate(firsts):
+            logits = memory[: count * min(width, vocab - first)].reshape(count, -1)
+            kernels.linear(x, head.panels.handles[0], None, logits, first, 0, threads)
+            kernels.summarise(logits, moments[tile], best[tile], threads)
+            if first:
+                best[tile] += first
+            if len(targets):
+                here = targets // width == tile
+                target_logits[here] = logits[rows[here], targets[here] - first]
+        moments = moments.swapaxes(0, 1)
+        return ShardSummaries(moments, moments[:, :, 0], best[:, :, 0].T, target_logits)
 
 
 class _NativeAttention:

@@ -1,10 +1,14 @@
 """The operations of the `torch` back end for which a processor may have faster kernels."""
 
-from typing import Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from logitpack.arrays import Ids
+from logitpack.backends.backend import ShardSummaries
 from logitpack.backends.batch import Batch
 from logitpack.backends.eager.attention import BlockedAttention, Visibility
 from logitpack.backends.eager.delta_rule import BlockedDeltaRule, DeltaRule
@@ -56,6 +60,10 @@ class Operations:
         parameter = nn.Parameter(weight.to(self.device, copy=is_shared), requires_grad=False)
         setattr(self.model.get_submodule(module), attribute, parameter)
 
+    def decode(self, batch: Batch, cache: list[Tensor]) -> Tensor | None:
+        """The last hidden states of a decode step, if it can be run whole without the modules."""
+        return None
+
     def run_fused(
         self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
     ) -> tuple[int, Tensor]:
@@ -73,3 +81,24 @@ class Operations:
 
     def summarise(self, logits: Tensor, top_k: int) -> Summary:
         return summarise(logits, top_k)
+
+    def summarise_tiles(
+        self, hidden: Tensor, width: int, top_k: int, rows: Ids, targets: Ids
+    ) -> ShardSummaries:
+        """Run the head `width` columns at a time. The other arguments are `Backend.summarise`'s."""
+        shards, target_logits = [], np.empty(len(targets), np.float32)
+        tiles, columns = np.divmod(targets, width)
+        with self.without_autocast():
+            for tile, first in enumerate(range(0, self.model.architecture.vocab, width)):
+                logits = self.model.head(hidden, slice(first, first + width))
+                shards.append(self.summarise(logits, top_k))
+                if len(here := np.flatnonzero(tiles == tile)):
+                    places = torch.from_numpy(np.stack([rows[here], columns[here]])).to(self.device)
+                    target_logits[here] = logits[places[0], places[1]].cpu().numpy()
+        return ShardSummaries.of(shards, width, target_logits)
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        """A caller's autocast would change the precision that was asked for."""
+        kind = self.device.type
+        is_on = torch.is_autocast_enabled(kind)
+        return torch.autocast(kind, enabled=False) if is_on else nullcontext()

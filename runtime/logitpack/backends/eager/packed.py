@@ -134,6 +134,11 @@ class PackedHead(PackedLinear):
         super().__init__(Panels(kernels, like))
         self.scale, self.cap = like.scale, like.cap
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether the logits are the matrix product and nothing more."""
+        return self.scale == 1 and self.cap is None and self.panels.is_in_order
+
     def forward(self, x: Tensor, columns: slice | None = None) -> Tensor:
         scaled = x if self.scale == 1 else x * self.scale
         return soft_cap(self.panels.multiply(scaled, None, columns), self.cap)
