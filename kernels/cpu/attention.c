@@ -50,30 +50,44 @@ APART void multiply_keys(Queries *block, int count, int64_t head_dim) {
     }
 }
 
-/* Turns the scores in one vector of lanes into weights. Returns how much earlier ones fade. */
-INLINE Floats weigh(const Attention *job, Queries *block, int count, int v) {
-    const int32_t *first = job->keys + job->key_count, *end = first + job->key_count;
-    const int32_t *position = end + job->key_count;
-    Floats peak = block->peak[v], total = {0};
+/* Turns the scores into weights. `fade` gets how much the earlier ones fade. */
+APART void weigh(const Attention *shared, Queries *block, int count, Floats *fade) {
+    const Attention job = *shared;
+    const int32_t *first = job.keys + job.key_count, *end = first + job.key_count;
+    const int32_t *position = end + job.key_count;
+    int32_t first_slot = block->slots[0][0], last_slot = block->slots[VECTORS - 1][LANES - 1];
+    bool is_plain = !job.cap && !job.bias && job.window == INT32_MAX;
+    Row peak, total = {0};
+    UNROLLED (int v = 0; v < VECTORS; v++) peak[v] = block->peak[v];
     for (int i = 0; i < count; i++) {
         int32_t key = block->keys[i];
-        Ints slots = block->slots[v], distances = block->positions[v] - position[key];
-        Floats scores = adjust(job, block->scores[i][v], block->heads[v], distances);
-        Ints visible = (slots >= first[key]) & (slots < end[key]) & (distances < job->window);
-        block->scores[i][v] = choose(visible, scores, all(MASK_VALUE));
-        peak = at_least(peak, block->scores[i][v]);
+        Floats *scores = block->scores[i];
+        if (is_plain && first[key] <= first_slot && last_slot < end[key]) { /* every lane sees it */
+            UNROLLED (int v = 0; v < VECTORS; v++) scores[v] *= job.scale;
+        } else {
+            for (int v = 0; v < VECTORS; v++) {
+                Ints slots = block->slots[v], distances = block->positions[v] - position[key];
+                Ints visible =
+                    (slots >= first[key]) & (slots < end[key]) & (distances < job.window);
+                Floats adjusted = adjust(&job, scores[v], block->heads[v], distances);
+                scores[v] = choose(visible, adjusted, all(MASK_VALUE));
+            }
+        }
+        UNROLLED (int v = 0; v < VECTORS; v++) peak[v] = at_least(peak[v], scores[v]);
     }
     for (int i = 0; i < count; i++)
-        total += block->scores[i][v] = exponential(block->scores[i][v] - peak);
-    Floats fade = exponential(block->peak[v] - peak);
-    block->peak[v] = peak;
-    block->total[v] = block->total[v] * fade + total;
-    return fade;
+        UNROLLED (int v = 0; v < VECTORS; v++)
+            total[v] += block->scores[i][v] = exponential(block->scores[i][v] - peak[v]);
+    UNROLLED (int v = 0; v < VECTORS; v++) {
+        fade[v] = exponential(block->peak[v] - peak[v]);
+        block->peak[v] = peak[v];
+        block->total[v] = block->total[v] * fade[v] + total[v];
+    }
 }
 
 /* Entries `d` to `d + height` of the result gain those of the values, which lie at `offset`. */
-INLINE void mix_values(const int height, Queries *block, int count, int64_t offset,
-                       int64_t d, const Floats *fade) {
+INLINE void mix_values(const int height, Queries *block, int count, int64_t offset, int64_t d,
+                       const Floats *fade) {
     Floats tile[VALUE_ROWS][VECTORS] = {0};
     for (int i = 0; i < count; i++)
         UNROLLED (int r = 0; r < height; r++)
@@ -84,11 +98,11 @@ INLINE void mix_values(const int height, Queries *block, int count, int64_t offs
             block->mixed[d + r][v] = block->mixed[d + r][v] * fade[v] + tile[r][v];
 }
 
-INLINE void take_chunk(const Attention *job, Queries *block, int count) {
+APART void take_chunk(const Attention *job, Queries *block, int count) {
     int64_t head_dim = job->query.head_dim, values = job->kv_heads * head_dim, d = 0;
     multiply_keys(block, count, head_dim);
     Row fade;
-    for (int v = 0; v < VECTORS; v++) fade[v] = weigh(job, block, count, v);
+    weigh(job, block, count, fade);
     for (; d + VALUE_ROWS <= head_dim; d += VALUE_ROWS)
         mix_values(VALUE_ROWS, block, count, values, d, fade);
     for (; d < head_dim; d++) mix_values(1, block, count, values, d, fade);
@@ -96,8 +110,7 @@ INLINE void take_chunk(const Attention *job, Queries *block, int count) {
 
 /* Lane i is pair `first + i`, counting (query, head in its group) pairs. Spare ones repeat the
  * last. */
-INLINE void attend_block(const Attention *job, Queries *block, int64_t kv_head,
-                         int64_t first) {
+INLINE void attend_block(const Attention *job, Queries *block, int64_t kv_head, int64_t first) {
     const Heads *query = &job->query;
     int64_t head_dim = query->head_dim, group = query->heads / job->kv_heads;
     int lanes = (int)smaller(PANEL, query->tokens * group - first);
@@ -169,7 +182,8 @@ static void find_visible(const Attention *job, int64_t token, Visible *visible) 
     for (int64_t start = 0; start < total; start += CHUNK) {
         int64_t stop = smaller(start + CHUNK, total);
         int any = 0; /* Most keys belong to other sequences, and this loop is vectorised. */
-        for (int64_t key = start; key < stop; key++) any |= (first[key] <= slot) & (slot < end[key]);
+        for (int64_t key = start; key < stop; key++)
+            any |= (first[key] <= slot) & (slot < end[key]);
         for (int64_t key = start; any && key < stop; key++) {
             int32_t distance = position - end[total + key];
             visible->rows[count] = rows[key], visible->distances[count] = distance;
@@ -204,7 +218,8 @@ APART void attend_head(const Attention *job, const Visible *visible, int64_t tok
                 __builtin_prefetch(next + d), __builtin_prefetch(next + values + d);
         }
         for (int64_t v = 0; v < vectors; v++)
-            UNROLLED (int i = 0; i < LANES; i++) products[i] += query[v] * load(rows[i] + v * LANES);
+            UNROLLED (int i = 0; i < LANES; i++)
+                products[i] += query[v] * load(rows[i] + v * LANES);
 
         Ints distances, is_key = lane_numbers() < (int32_t)(visible->count - first);
         memcpy(&distances, visible->distances + first, sizeof distances);

@@ -8,14 +8,20 @@ typedef struct {
 
 /* Places the activations from `memory` on, if there is any, and returns their bytes. */
 static int64_t lay_out(const Block *block, int64_t tokens, char *memory, Activations *to) {
-    int64_t width = block->query->depth, queries = block->query->columns, keys = block->key->columns;
+    int64_t width = block->query->depth, queries = block->query->columns,
+            keys = block->key->columns;
     struct {
         float **place;
         int64_t width;
     } parts[] = {
-        {&to->normed, width}, {&to->branch, width},  {&to->query, queries},
-        {&to->key, keys},     {&to->value, keys},    {&to->mixed, queries},
-        {&to->inner, block->up->columns}, {&to->angles, block->dims},
+        {&to->normed, width},
+        {&to->branch, width},
+        {&to->query, queries},
+        {&to->key, keys},
+        {&to->value, keys},
+        {&to->mixed, queries},
+        {&to->inner, block->up->columns},
+        {&to->angles, block->dims},
     };
     int64_t bytes = 0;
     for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
@@ -77,7 +83,9 @@ static void self_attend(const Block *block, const Forward *forward, const float 
             memcpy(held->angles + token * dims, block->angles + job.queries[tokens + token] * dims,
                    dims * sizeof(float));
     }
-    Linear projections = {x, tokens, 3,
+    Linear projections = {x,
+                          tokens,
+                          3,
                           {product(block->query, held->query, IDENTITY, ASSIGN),
                            product(block->key, held->key, IDENTITY, ASSIGN),
                            product(block->value, held->value, IDENTITY, ASSIGN)}};
@@ -98,7 +106,9 @@ static void self_attend(const Block *block, const Forward *forward, const float 
 static void expand(const Block *block, const float *x, int64_t tokens, float *inner,
                    Scratch scratch) {
     const Matrix *activated = block->gate ? block->gate : block->up;
-    Linear job = {x, tokens, block->gate ? 2 : 1,
+    Linear job = {x,
+                  tokens,
+                  block->gate ? 2 : 1,
                   {product(activated, inner, block->activation, ASSIGN),
                    product(block->up, inner, IDENTITY, MULTIPLY)}};
     linear(&job, scratch);

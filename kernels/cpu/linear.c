@@ -25,28 +25,29 @@ INLINE int64_t block_depth(int64_t depth) {
     return round_up(pieces(depth, pieces(depth, BLOCK_DEPTH)), 8);
 }
 
-/* Applies the bias, the activation and the update to `vectors` sums of one row. */
-INLINE void finish(const Product *product, int64_t row, int64_t column, const Floats *sums,
+/* Applies the bias, the activation and the update to [rows, vectors] sums, which it overwrites.
+   Each step is a loop of its own, so that its long chains of arithmetic overlap. */
+INLINE void finish(const Product *product, int64_t row, int64_t rows, int64_t column, Floats *sums,
                    const int vectors) {
-    const float *bias = product->matrix->bias;
-    UNROLLED (int v = 0; v < vectors; v++, column += LANES) {
-        int64_t count = product->columns - column;
-        if (count <= 0) break;
-        float *to = product->y + row * product->columns + column;
-        Floats y = bias ? sums[v] + load(bias + product->first + column) : sums[v];
-        y = activate(product->activation, y);
-        if (product->update == MULTIPLY) y *= load_some(to, count, 0);
-        if (product->update == ADD) y += load_some(to, count, 0);
-        save_some(to, count, y);
-    }
+    const Product own = *product;
+    const float *bias = own.matrix->bias;
+    for (int v = 0; bias && v < vectors && column + v * LANES < own.columns; v++)
+        for (int64_t r = 0; r < rows; r++)
+            sums[r * vectors + v] += load(bias + own.first + column + v * LANES);
+    UNROLLED (Activation known = IDENTITY + 1; known < ACTIVATION_COUNT; known++)
+        if (known == own.activation)
+            for (int64_t i = 0; i < rows * vectors; i++) sums[i] = activate(known, sums[i]);
+    for (int v = 0; v < vectors && column < own.columns; v++, column += LANES)
+        for (int64_t r = 0, count = own.columns - column; r < rows; r++) {
+            float *to = own.y + (row + r) * own.columns + column;
+            Floats y = sums[r * vectors + v];
+            if (own.update == MULTIPLY) y *= load_some(to, count, 0);
+            if (own.update == ADD) y += load_some(to, count, 0);
+            save_some(to, count, y);
+        }
 }
 
 /* ---- A few rows ---- */
-
-APART void finish_strip(const Product *product, int64_t rows, int64_t column,
-                        Floats sums[][STRIP_VECTORS]) {
-    for (int64_t r = 0; r < rows; r++) finish(product, r, column, sums[r], STRIP_VECTORS);
-}
 
 /* Integer levels are summed over a group and then scaled, which saves scaling each weight.
    `x_sums` is [groups, height]. Rows from `rows` up to `height` repeat the last. */
@@ -96,7 +97,7 @@ APART void multiply_strip(const Linear *job, const Product *product, int64_t col
         if (height / 2 < job->rows && job->rows <= height)
             FOR_STORAGE(matrix->storage, add_strip(known, height, matrix, product->first + column,
                                                    job->x, job->rows, x_sums, sums));
-    finish_strip(product, job->rows, column, sums);
+    finish(product, 0, job->rows, column, (Floats *)sums, STRIP_VECTORS);
 }
 
 /* The sum of each group of each row, which that group's offsets multiply: [groups, FEW_ROWS]. */
@@ -116,7 +117,7 @@ static void sum_groups(const Linear *job, const Matrix *matrix, float *x_sums) {
 static void multiply_few(const Linear *job, float *x_sums) {
     for (const Product *product = job->products; product < job->products + job->count; product++) {
         if (product->matrix->terms == 2) sum_groups(job, product->matrix, x_sums);
-        /* A static schedule gives a strip of a gate and of what it gates to the same thread. */
+            /* A static schedule gives a strip of a gate and of what it gates to the same thread. */
 #pragma omp for schedule(static) nowait
         for (int64_t strip = 0; strip < pieces(product->columns, STRIP); strip++)
             multiply_strip(job, product, strip * STRIP, x_sums);
@@ -132,18 +133,39 @@ typedef struct {
     int64_t pace;
 } Ahead;
 
-/* Adds `rows` x `depth` of x times `depth` x PANEL of weights. If `paired`, each entry of both
-   holds two inputs in bfloat16. */
-INLINE void add_tile(const bool paired, const int rows, const float *x, int64_t stride,
-                     const Sums *weights, int64_t depth, bool fresh, Sums *sums, Ahead ahead) {
+/* Where a tile finds its weights. Widening bfloat16 is so cheap that it is done in registers. */
+typedef enum {
+    WIDENED, /* in the panel, as floats */
+    HALVES,  /* in a BFLOAT16 matrix */
+    PAIRS,   /* the same, and x is in bfloat16 too, so that two inputs count as one */
+    SOURCE_COUNT
+} Source;
+
+/* Adds `rows` x `depth` of x times `depth` x PANEL of weights. These start at `weights`, or in a
+   matrix, at `weights` and `second` for the two halves of the panel. */
+INLINE void add_tile(const Source source, const int rows, const float *x, int64_t stride,
+                     const uint8_t *weights, const uint8_t *second, int64_t depth, bool fresh,
+                     Sums *sums, Ahead ahead) {
+    const int inputs = source == HALVES ? 2 : 1, half = VECTORS / 2;
+    const int64_t step = source == WIDENED ? sizeof(Sums) : STEP_BYTES, apart = second - weights;
     Floats tile[TILE_ROWS][VECTORS] = {0};
-    for (int64_t k = 0; k < depth; k++, ahead.at += ahead.pace) {
+    for (int64_t k = 0; k < depth; k += inputs, weights += step, ahead.at += inputs * ahead.pace) {
         __builtin_prefetch(ahead.at, 0, 2);
-        UNROLLED (int r = 0; r < rows; r++) {
-            Floats value = all_bits(x + r * stride + k);
-            UNROLLED (int v = 0; v < VECTORS; v++)
-                tile[r][v] = paired ? add_pairs(tile[r][v], value, weights[k][v])
-                                    : tile[r][v] + value * weights[k][v];
+        UNROLLED (int input = 0; input < inputs; input++) {
+            Sums w;
+            UNROLLED (int v = 0; v < VECTORS; v++) {
+                bool is_apart = source != WIDENED && v >= half;
+                w[v] = unpack(source == HALVES ? BFLOAT16 : FLOAT32, weights + is_apart * apart,
+                              input, (v - is_apart * half) * LANES, NULL);
+            }
+            UNROLLED (int r = 0; r < rows; r++) {
+                Floats value = all_bits(x + r * stride + k + input);
+                UNROLLED (int v = 0; v < VECTORS; v++)
+                    tile[r][v] = source == PAIRS ? add_pairs(tile[r][v], value, w[v])
+                                                 : tile[r][v] + value * w[v];
+            }
+            /* Words that were kept for their second halves would push sums out of registers. */
+            if (source == HALVES) __asm__("" : "+r"(weights));
         }
     }
     UNROLLED (int r = 0; r < rows; r++)
@@ -151,54 +173,60 @@ INLINE void add_tile(const bool paired, const int rows, const float *x, int64_t 
             sums[r][v] = fresh ? tile[r][v] : sums[r][v] + tile[r][v];
 }
 
-APART void add_rows(bool paired, int64_t rows, const float *x, int64_t stride, const Sums *weights,
-                    int64_t depth, bool fresh, Sums *sums, Ahead ahead) {
-    UNROLLED (int known = 1; known <= TILE_ROWS; known++) { /* each height gets its own code */
-        if (rows != known) continue;
-        if (LANES == 16 && paired)
-            add_tile(true, known, x, stride, weights, depth, fresh, sums, ahead);
-        else
-            add_tile(false, known, x, stride, weights, depth, fresh, sums, ahead);
-    }
+APART void add_rows(Source source, int64_t rows, const float *x, int64_t stride,
+                    const uint8_t *weights, const uint8_t *second, int64_t depth, bool fresh,
+                    Sums *sums, Ahead ahead) {
+    UNROLLED (Source from = 0; from < (LANES == 16 ? SOURCE_COUNT : 1); from++)
+        UNROLLED (int height = 1; height <= TILE_ROWS; height++) /* each gets its own code */
+            if (from == source && height == rows)
+                add_tile(from, height, x, stride, weights, second, depth, fresh, sums, ahead);
 }
 
-APART void widen_panel(Storage storage, const Matrix *matrix, int64_t column, int64_t first,
-                       int64_t end, Sums *weights) {
+APART void widen_panel(const Matrix *matrix, int64_t column, int64_t first, int64_t end,
+                       Sums *weights) {
     for (int v = 0; v < VECTORS; v++) {
         int64_t own = smaller(column + v * LANES, matrix->strips * STRIP - LANES);
-        FOR_STORAGE(storage, widen(known, matrix, own, first, end, (Floats *)weights + v, VECTORS));
+        FOR_STORAGE(matrix->storage,
+                    widen(known, matrix, own, first, end, (Floats *)weights + v, VECTORS));
     }
 }
 
-static bool is_paired(const Matrix *matrix) {
-    return matrix->rounds_inputs && matrix->storage == BFLOAT16 && matrix->depth % 2 == 0 &&
-           can_add_pairs();
+/* AVX2 has no registers to spare for widening. */
+static Source source_of(const Matrix *matrix) {
+    if (LANES < 16 || matrix->storage != BFLOAT16 || matrix->depth % 2) return WIDENED;
+    return matrix->rounds_inputs && can_add_pairs() ? PAIRS : HALVES;
 }
 
-/* `pairs` is x in bfloat16. With it, a step's words are copied whole, as FLOAT32's are. */
+/* `pairs` is x in bfloat16, where the matrix needs that. */
 static void multiply_panel(const Product *product, const float *x, const float *pairs,
                            int64_t first, int64_t rows, int64_t column, Panel *panel) {
     const Matrix *matrix = product->matrix;
-    bool paired = is_paired(matrix);
-    int64_t total = matrix->depth >> paired, span = block_depth(total);
+    Source source = source_of(matrix);
+    int64_t total = matrix->depth / (source == PAIRS ? 2 : 1), span = block_depth(total);
     int64_t own = product->first + column, column_bytes = matrix->steps * STEP_BYTES / STRIP;
     Ahead ahead = {matrix->codes + (own + larger(PANEL, STRIP)) * column_bytes,
                    pieces(PANEL * column_bytes, total * pieces(rows, TILE_ROWS))};
-    ahead.pace = smaller(ahead.pace, CACHE_LINE);
-    x = (paired ? pairs : x) + first * total;
+    ahead.pace = smaller(ahead.pace, CACHE_LINE / (source == HALVES ? 2 : 1));
+    x = (source == PAIRS ? pairs : x) + first * total;
     for (int64_t k = 0; k < total; k += span) {
         int64_t depth = smaller(span, total - k);
-        widen_panel(paired ? FLOAT32 : matrix->storage, matrix, own, k, k + depth, panel->weights);
+        const uint8_t *weights = (const uint8_t *)panel->weights, *second = weights;
+        if (source == WIDENED) {
+            widen_panel(matrix, own, k, k + depth, panel->weights);
+        } else {
+            int64_t skipped = k / (source == HALVES ? 2 : 1) * STEP_BYTES;
+            weights = strip_at(matrix, own) + skipped;
+            second = strip_at(matrix, smaller(own + STRIP, matrix->columns - 1)) + skipped;
+        }
         for (int64_t r = 0; r < rows; r += TILE_ROWS, ahead.at += depth * ahead.pace) {
             int64_t height = smaller(TILE_ROWS, rows - r), row = first + r;
             bool is_last = k + depth == total;
             for (int64_t i = 0; is_last && i < height; i++)
                 prefetch(product->y + (row + i) * product->columns + column, sizeof(Sums));
             Sums *sums = panel->sums + (span < total ? r : 0);
-            add_rows(paired, height, x + r * total + k, total, panel->weights, depth, k == 0, sums,
+            add_rows(source, height, x + r * total + k, total, weights, second, depth, k == 0, sums,
                      ahead);
-            for (int64_t i = 0; is_last && i < height; i++)
-                finish(product, row + i, column, sums[i], VECTORS);
+            if (is_last) finish(product, row, height, column, (Floats *)sums, VECTORS);
         }
     }
 }
@@ -209,7 +237,7 @@ static void multiply_many(const Linear *job, Scratch scratch) {
     int64_t panels = 0, size = job->rows * products->matrix->depth;
     for (int i = 0; i < job->count; i++) {
         panels += gated && i ? 0 : pieces(products[i].columns, PANEL);
-        paired |= is_paired(products[i].matrix);
+        paired |= source_of(products[i].matrix) == PAIRS;
     }
     if (paired) {
 #pragma omp for schedule(static)
@@ -230,7 +258,7 @@ static void multiply_many(const Linear *job, Scratch scratch) {
 }
 
 Needs linear_needs(const Matrix *matrix, int64_t rows) {
-    int64_t pairs = is_paired(matrix) ? round_up(rows * matrix->depth, LANES) * 2 : 0;
+    int64_t pairs = source_of(matrix) == PAIRS ? round_up(rows * matrix->depth, LANES) * 2 : 0;
     return (Needs){pairs, larger(sizeof(Panel), matrix->groups * FEW_ROWS * sizeof(float))};
 }
 
@@ -256,7 +284,8 @@ void look_up(const Matrix *matrix, const int32_t *ids, int64_t count, float *y) 
             int64_t end = smaller(first + AT_ONCE, matrix->depth), lane = ids[i] % LANES;
             FOR_STORAGE(matrix->storage,
                         widen(known, matrix, ids[i] - lane, first, end, weights, 1));
-            for (int64_t k = first; k < end; k++) y[i * matrix->depth + k] = weights[k - first][lane];
+            for (int64_t k = first; k < end; k++)
+                y[i * matrix->depth + k] = weights[k - first][lane];
         }
 }
 

@@ -58,7 +58,8 @@ static void *borrow(Arrays *arrays, PyObject *object, const char *format, int fl
     if (!arrays->faulty) {                                                                         \
         int size = (int)larger(team, 1);                                                           \
         Needs bytes = needs;                                                                       \
-        int64_t shared = round_up(bytes.shared, CACHE_LINE), own = round_up(bytes.own, CACHE_LINE); \
+        int64_t shared = round_up(bytes.shared, CACHE_LINE),                                       \
+                own = round_up(bytes.own, CACHE_LINE);                                             \
         char *memory = malloc(shared + size * own + CACHE_LINE);                                   \
         if (memory) {                                                                              \
             char *start = memory + -(uintptr_t)memory % CACHE_LINE;                                \
@@ -250,7 +251,8 @@ static PyObject *call_store(PyObject *Py_UNUSED(module), PyObject *args) {
     float *stored = OUTPUT(store, "f", &capacity, SIZE(2 * keys.heads * keys.head_dim));
     const int32_t *places = INTS(rows, &keys.tokens);
     require_below(arrays, places, 0, keys.tokens, capacity);
-    RUN_ON_ROWS(keys.tokens * keys.heads * keys.head_dim, store_rows(&keys, values, places, stored));
+    RUN_ON_ROWS(keys.tokens * keys.heads * keys.head_dim,
+                store_rows(&keys, values, places, stored));
     return give_back(arrays);
 }
 
@@ -305,11 +307,12 @@ static PyObject *make_block(PyObject *Py_UNUSED(module), PyObject *args) {
     Block b = {.capacity = ANY, .positions = ANY, .dims = ANY};
     PyObject *norms[8], *store, *angles;
     int activation, arrangement, head_dim;
-    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&O&O&)(OOOOOOOO)iiOOiiff", as_matrix, &b.query, as_matrix,
-                          &b.key, as_matrix, &b.value, as_matrix, &b.output, as_optional_matrix,
-                          &b.gate, as_matrix, &b.up, as_matrix, &b.down, norms, norms + 1, norms + 2,
-                          norms + 3, norms + 4, norms + 5, norms + 6, norms + 7, &activation,
-                          &arrangement, &store, &angles, &head_dim, &b.window, &b.scale, &b.cap))
+    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&O&O&)(OOOOOOOO)iiOOiiff", as_matrix, &b.query,
+                          as_matrix, &b.key, as_matrix, &b.value, as_matrix, &b.output,
+                          as_optional_matrix, &b.gate, as_matrix, &b.up, as_matrix, &b.down, norms,
+                          norms + 1, norms + 2, norms + 3, norms + 4, norms + 5, norms + 6,
+                          norms + 7, &activation, &arrangement, &store, &angles, &head_dim,
+                          &b.window, &b.scale, &b.cap))
         return NULL;
     Kept *kept = PyMem_Calloc(1, sizeof *kept);
     if (!kept) return PyErr_NoMemory();
@@ -376,7 +379,8 @@ static PyObject *call_blocks(PyObject *Py_UNUSED(module), PyObject *args) {
     Needs needs = {0};
     for (Py_ssize_t i = 0; i < count && !arrays->faulty; i++)
         needs = either(needs, block_needs(blocks[i], &forward));
-    RUN(threads, needs, for (Py_ssize_t i = 0; i < count; i++) run_block(blocks[i], &forward, scratch));
+    RUN(threads, needs,
+        for (Py_ssize_t i = 0; i < count; i++) run_block(blocks[i], &forward, scratch));
     PyMem_Free(blocks);
     return give_back(arrays);
 }
@@ -448,7 +452,8 @@ static PyObject *call_multiply_add(PyObject *Py_UNUSED(module), PyObject *args) 
     int threads;
     if (!PyArg_ParseTuple(args, "Li", &count, &threads)) return NULL;
     Arrays *arrays = &(Arrays){0};
-    RUN(threads, (Needs){.own = sizeof(float)}, *(volatile float *)scratch.own = multiply_add(count));
+    RUN(threads, (Needs){.own = sizeof(float)},
+        *(volatile float *)scratch.own = multiply_add(count));
     return give_back(arrays);
 }
 

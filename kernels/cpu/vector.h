@@ -23,14 +23,22 @@ typedef uint32_t Words __attribute__((vector_size(LANES * sizeof(uint32_t))));
 INLINE Floats load_halves(const void *from) {
     return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(from));
 }
-INLINE Ints load_bytes(const void *from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+INLINE Ints load_bytes(const void *from) {
+    return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+}
+INLINE Floats at_least(Floats x, Floats least) { return _mm512_max_ps(least, x); }
+INLINE Floats at_most(Floats x, Floats most) { return _mm512_min_ps(most, x); }
 INLINE bool can_add_pairs(void) { return __builtin_cpu_supports("avx512bf16"); }
 INLINE Floats add_pairs(Floats sums, Floats left, Floats right) {
     return (Floats)_mm512_dpbf16_ps((__m512)sums, (__m512bh)left, (__m512bh)right);
 }
 #else
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE Ints load_bytes(const void *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
+INLINE Ints load_bytes(const void *from) {
+    return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
+}
+INLINE Floats at_least(Floats x, Floats least) { return _mm256_max_ps(least, x); }
+INLINE Floats at_most(Floats x, Floats most) { return _mm256_min_ps(most, x); }
 INLINE bool can_add_pairs(void) { return false; }
 #define add_pairs(sums, left, right) (sums)
 #endif
@@ -49,7 +57,6 @@ INLINE Floats all_bits(const void *from) {
 INLINE Floats choose(Ints mask, Floats yes, Floats no) {
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
-INLINE Floats at_least(Floats x, Floats least) { return choose(x < least, least, x); }
 
 INLINE Floats load(const float *from) {
     Floats x;
@@ -112,16 +119,17 @@ INLINE Floats sum_each(Floats vectors[LANES]) {
 /* 2^n * exp(r) with |r| <= ln(2) / 2, where a Taylor series of degree 7 is good to 1e-8. It gives
    0 below e^-60: no sum of ours notices, and products stay clear of slow subnormal numbers. */
 INLINE Floats exponential(Floats x) {
-    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    const float rounder =
+        0x1.8p23f + 127; /* adding it leaves the biased exponent in the low bits */
     Ints vanishes = x < -60.0f;
-    x = choose(x > 88.0f, all(88.0f), choose(vanishes, all(0), x));
+    x = at_most(at_least(x, all(-60.0f)), all(88.0f));
     Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
     Floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln(2) in two parts, the first exact */
     Floats series = all(1.0f / 5040);
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     UNROLLED (int i = 0; i < 7; i++) series = series * r + terms[i];
-    Floats power = (Floats)((((Ints)shifted + 127) & 255) << 23);
-    return choose(vanishes, all(0), series * power);
+    Floats power = (Floats)((Words)shifted << 23);
+    return (Floats)(~vanishes & (Ints)(series * power));
 }
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }

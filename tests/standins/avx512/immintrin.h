@@ -1,14 +1,16 @@
 /* Takes the place of the compiler's header, so that the AVX-512 kernels run on AVX2. GCC splits
-   their portable vectors itself. The three intrinsics that they use are made here from SIMDe's. */
+   their portable vectors itself. The few intrinsics that they use are made here from SIMDe's. */
 #pragma once
 #include_next <immintrin.h>
-#include <simde/x86/f16c.h>
 #include <simde/x86/avx512/and.h>
 #include <simde/x86/avx512/cast.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/insert.h>
+#include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/set1.h>
 #include <simde/x86/avx512/slli.h>
+#include <simde/x86/f16c.h>
 
 static inline simde__m512i emulated_join(simde__m256i low, simde__m256i high) {
     return simde_mm512_inserti64x4(simde_mm512_castsi256_si512(low), high, 1);
@@ -33,6 +35,8 @@ static inline simde__m512 emulated_dpbf16_ps(simde__m512 sums, simde__m512i a, s
                                 (simde__m512)simde_mm512_slli_epi32(b, 16), sums);
 }
 
+#define _mm512_max_ps simde_mm512_max_ps
+#define _mm512_min_ps simde_mm512_min_ps
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
 #define _mm512_dpbf16_ps(sums, a, b) emulated_dpbf16_ps(sums, (simde__m512i)a, (simde__m512i)b)
