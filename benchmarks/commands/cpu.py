@@ -16,7 +16,7 @@ _MANUAL = Path(__file__).parents[2] / "docs" / "files.md"
 
 def cpu(
     model: options.Model = options.MODEL,
-    peers: Peers = ",".join(_PEERS),
+    peers: Peers = "llama.cpp,openvino",
     length: Annotated[int, typer.Option(min=8, help="Of the prefill, in tokens.")] = 512,
     text: Annotated[
         Path, typer.Option(exists=True, dir_okay=False, help="For int8's perplexity.")

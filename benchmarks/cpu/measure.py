@@ -17,7 +17,6 @@ from benchmarks.cpu.openvino import OpenVino
 from benchmarks.cpu.ours import Ours
 from benchmarks.cpu.runner import Job, Runner, jobs
 from benchmarks.timing import Seconds
-from logitpack.errors import Error
 
 _log = logging.getLogger("benchmarks")
 _ALL = ("passages", "documents", "prefill", "decode")
@@ -31,7 +30,6 @@ _EXACT, _ROUNDED = 1e-3, 0.5
 class _Entry:
     remote: Remote
     job: Job
-    tolerance: float
     setting: Any = None
     gap: float = 0.0
     seconds: list[float] = field(default_factory=list)
@@ -40,12 +38,10 @@ class _Entry:
         return self.remote.call(Runner.time, self.job, setting)
 
     def tune(self, expected: np.ndarray | None) -> np.ndarray:
-        """Warm up, check the answer against `expected`, and find the fastest setting."""
+        """Warm up, measure the gap from `expected`, and find the fastest setting."""
         settings = self.remote.call(methodcaller("settings", self.job))
         _, answer = self.time(settings[0])
         self.gap = 0.0 if expected is None else float(abs(answer - expected).mean())
-        if not self.gap <= self.tolerance:
-            raise Error(f"{self.remote.name} differs from float32 by {self.gap:.2g} nats a token")
         self.setting = settings[0]
         if len(settings) > 1:
             self.setting = min(settings, key=lambda each: min(self.time(each)[0] for _ in range(2)))
@@ -91,8 +87,12 @@ def measure(
                 absent[name] = str(reason)
                 continue
             for job in job_names:
-                entry = entries.setdefault(job, {})[name] = _Entry(remote, work[job], tolerance)
+                entry = _Entry(remote, work[job])
                 expected.setdefault(job, entry.tune(expected.get(job)))
+                if entry.gap <= tolerance:
+                    entries.setdefault(job, {})[name] = entry
+                else:
+                    absent[f"{name} on {job}"] = f"it differs by {entry.gap:.2g} nats a token"
 
         ours, limits = remotes["float32"], []
         for number in range(repeats):

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 import logitpack
 from benchmarks import arithmetic, machine
@@ -24,7 +25,10 @@ class Ours(Runner):
         self._held_bytes = machine.resident_memory() - before
 
     def info(self) -> dict[str, Any]:
-        return self._model.info | {"held_bytes": self._held_bytes}
+        return self._model.info | {
+            "held_bytes": self._held_bytes,
+            "threads": torch.get_num_threads(),
+        }
 
     def flops(self, job: Job) -> int:
         architecture = describe(self._model.config).architecture

@@ -40,7 +40,8 @@ def _comparisons(report: Report) -> Iterator[list[str]]:
 
     def against(job: str, ours: str, *others: str) -> Iterator[list[str]]:
         speeds = {name: each["tokens_per_second"] for name, each in jobs[job]["results"].items()}
-        if best := max(speeds.keys() & others, key=speeds.__getitem__, default=None):
+        best = max(speeds.keys() & others, key=speeds.__getitem__, default=None)
+        if best and ours in speeds:
             yield [f"{job} in {ours}, against {best}", f"{speeds[ours] / speeds[best]:.2f}x"]
 
     for job in _UNSHARED if peak else ():

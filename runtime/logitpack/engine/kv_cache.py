@@ -130,7 +130,7 @@ class KVCacheManager:
         while True:
             (free,) = ((self._holders[:end] == 0) & ~self._is_cached[:end]).nonzero()
             if len(free) >= count or end >= self.rows:
-                return free
+                return np.asarray(free)
             end *= 4
 
     def _idle_rows(self) -> np.ndarray:

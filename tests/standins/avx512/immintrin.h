@@ -2,6 +2,8 @@
    their portable vectors itself. The few intrinsics that they use are made here from SIMDe's. */
 #pragma once
 #include_next <immintrin.h>
+#include <simde/x86/avx512/setzero.h> /* insert.h needs it first */
+
 #include <simde/x86/avx512/and.h>
 #include <simde/x86/avx512/cast.h>
 #include <simde/x86/avx512/fmadd.h>

@@ -22,8 +22,8 @@ from logitpack.backends.eager.packed import (
     PackedFeedForward,
     PackedLinear,
     PackedTable,
-    array,
     bias_by_distance,
+    optional_array,
 )
 from logitpack.layers.attention import SelfAttention
 from logitpack.layers.block import Block, Residual
@@ -137,14 +137,14 @@ def _fuse(kernels: Kernels, block: Block, positions: Positions, store: Tensor) -
     assert isinstance(feed_forward, PackedFeedForward)
     layer, (*gate, up) = attention.layer, feed_forward.up.panels.handles
     projections = (getattr(attention, name).panels.handles[0] for name in _PROJECTIONS)
-    rotary = layer.rotary and positions.angles[positions.rotaries.index(layer.rotary)]
+    rotary = positions.angles[positions.rotaries.index(layer.rotary)] if layer.rotary else None
     return kernels.block(
-        (*projections, *(gate or [None]), up, *feed_forward.down.panels.handles),
+        (*projections, gate[0] if gate else None, up, *feed_forward.down.panels.handles),
         tuple(norm.arrays() if isinstance(norm, FusedNorm) else None for norm in _norms(block)),
         ACTIVATIONS.index(feed_forward.activation),
         ARRANGEMENTS.index(block.parallel),
         store.numpy(),
-        None if rotary is None else array(rotary),
+        optional_array(rotary),
         attention.head_dim,
         window_of(layer),
         layer.scale,
