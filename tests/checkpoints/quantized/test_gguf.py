@@ -138,6 +138,14 @@ def test_agrees_with_transformers_reading_of_the_file_on_xla_at_degree_two(path)
     assert_same_model(model, reference)
 
 
+def test_it_updates_the_model_that_it_was_made_from(path):
+    """The file holds the norms' epsilon in float32, and config.json holds it in decimal."""
+    write_gguf(path, kind=Type.F32).save_pretrained(path.parent / "original")
+    model, reference = logitpack.load(path.parent / "original"), write_gguf(path, kind=Type.Q4_0)
+    model.update_weights(path)
+    assert_same_model(model, reference)
+
+
 def test_llama3s_rotary_factors_come_as_a_tensor(path):
     scaling = SCALED | {"rope_type": "llama3", "low_freq_factor": 0.3, "high_freq_factor": 4.0}
     scaled = write_gguf(path, rope_scaling=scaling).model.rotary_emb.inv_freq

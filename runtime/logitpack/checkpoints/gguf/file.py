@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from logitpack.checkpoints.files import WeightFile
 from logitpack.checkpoints.gguf.blocks import BlockType, block_type
 from logitpack.checkpoints.location import Location
@@ -162,4 +164,6 @@ class _Header:
             return [self._value(kind) for _ in self._times(count)]
         if kind not in _NUMBERS:
             raise ValueError(f"its metadata has a value of the unknown type {kind}")
-        return self._numbers(_NUMBERS[kind])[0]
+        (number,) = self._numbers(_NUMBERS[kind])
+        # The shortest decimal of a float32 is what config.json had, such as 1e-05.
+        return float(str(np.float32(number))) if _NUMBERS[kind] == "f" else number
