@@ -35,11 +35,13 @@ QWEN3_14B = {
 
 
 def rounded(model, quantization):
-    for weight in model.parameters():
-        if weight.ndim == 3:  # Mixtral's experts
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
             weight.data = quantize(weight.data, quantization).dequantize()
     for name, module in model.named_modules():
         weight = getattr(module, "weight", None)
+        if name.endswith(("router.proj", "shared_expert_gate")) or "per_layer" in name:
+            continue
         if name == "lm_head" or isinstance(module, torch.nn.Linear):
             kind = "int8" if name == "lm_head" else quantization
             weight.data = quantize(weight.data, kind).dequantize()
@@ -66,7 +68,9 @@ def test_rounding_errors_are_small(shape, quantization, error):
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "gpt_neox", "gemma4", "gemma4_text", "qwen3_5_moe"]
+)
 def test_scores_the_rounded_model(family, quantization):
     model = logitpack.load(tiny_checkpoint(family), quantization=quantization)
     assert model.info["quantization"] == quantization
