@@ -156,6 +156,12 @@ def test_symmetric_gptq_must_have_its_zeros_in_the_middle():
         decode(tensors, settings | {"sym": True, "checkpoint_format": "gptq_v2"})
 
 
+def test_gptqmodels_ambiguous_3_bit_zeros_are_refused():
+    tensors, settings, _ = written("gptq-3")
+    with pytest.raises(logitpack.InputError, match=r"3-bit.*gptq_v2"):
+        decode(tensors, settings | {"meta": {"quantizer": ["gptqmodel:1.7.0"]}})
+
+
 def in_memory(name):
     """A model whose state dict has that matrix's parts, and the matrix's plain twin."""
     tensors, settings, expected = written(name)

@@ -40,6 +40,12 @@ def decoders(config: Config) -> Decoders:
             if bits not in _BITS:
                 raise inconsistent(f"{parts.stem}.qzeros holds numbers of {bits} bits")
             size = ceil(height * 32 // bits / parts.shape(".scales", 2)[0])
+        if bits == 3 and shift and not symmetric and "gptqmodel" in repr(config.get("meta")):
+            config.refuse(
+                "meta",
+                "GPTQModel's releases store 3-bit zeros in differing ways unless they are "
+                "symmetric; save the model in its gptq_v2 format",
+            )
         columns = height * 32 // bits
         size = min(size or columns, columns)
         count = ceil(columns / size)
