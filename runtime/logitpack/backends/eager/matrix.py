@@ -1,5 +1,6 @@
 """Packs a matrix for the C kernels, in the type in which its weights were stored."""
 
+import ctypes
 import mmap
 import threading
 import weakref
@@ -58,6 +59,12 @@ def pack(values: Values, in_bfloat16: bool = False) -> PackedMatrix:
     dtype = torch.bfloat16 if in_bfloat16 else values.dtype if is_kept else torch.float32
     codes = _pack_codes(values, _FLOATS[dtype], dtype)
     return PackedMatrix(_FLOATS[dtype], values.shape[0], values.shape[1], codes)
+
+
+def release_freed_memory() -> None:
+    """Reading and rounding weights frees many large buffers, which glibc would otherwise keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def in_strips(values: Tensor) -> Tensor:

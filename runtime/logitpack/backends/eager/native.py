@@ -16,7 +16,7 @@ from logitpack.backends.eager.experts import PackedExpertLinear
 from logitpack.backends.eager.fused import FusedLayers
 from logitpack.backends.eager.kernels import Kernels, find_kernels, window_of
 from logitpack.backends.eager.known import is_known_attention
-from logitpack.backends.eager.matrix import pack
+from logitpack.backends.eager.matrix import pack, release_freed_memory
 from logitpack.backends.eager.operations import Attention, Operations
 from logitpack.backends.eager.packed import (
     PackedHead,
@@ -62,6 +62,7 @@ class NativeOperations(Operations):
                 table.install(head.panels.matrices[0])
             else:
                 super().load([(name, values)])
+        release_freed_memory()
 
     def install(self, name: str, values: Values) -> None:
         self._fused = None
