@@ -43,6 +43,19 @@ def test_a_banned_token_is_no_fault(load):
     assert model.score([([5], [9])])[0].logprob == -torch.inf
 
 
+def test_the_top_k_lists_each_token_once_when_nearly_all_are_banned(load):
+    source = tiny_model("gptj")
+    source.lm_head.bias.data[3:] = -torch.inf
+    model = load(source)
+    (score,) = model.score([([5], [1])], top_logprobs=5)
+    (generation,) = model.generate([[5]], max_new_tokens=1, top_logprobs=5, temperature=1.0)
+    expected = source(torch.tensor([[5]])).logits[0, 0].detach().log_softmax(0)
+    expected, ids = expected.sort(descending=True, stable=True)
+    for result in (score, generation):
+        assert result.top_ids[0].tolist() == ids[:5].tolist()
+        assert result.top_logprobs[0].tolist() == pytest.approx(expected[:5].tolist(), abs=1e-4)
+
+
 @pytest.fixture(scope="module")
 def poisoned(load):
     source = tiny_model("llama")

@@ -12,6 +12,7 @@ from logitpack.engine.decode import RunningSequence
 from logitpack.engine.request import OutputSpec, TokenOutputs
 from logitpack.engine.sampler import Candidates, sample, sample_candidates
 from logitpack.layers import vocabulary
+from logitpack.layers.masking import MASK_VALUE
 
 # When the back end cannot find the top k itself, the host takes this many rows of logits at a time.
 _HOST_ROWS = 256
@@ -39,7 +40,10 @@ class Distributions(NamedTuple):
         # Both `argmax` and a stable sort give a tie to the earlier shard, which has the lower ids.
         order = logits.argmax(1)[:, None] if top_k == 1 else np.argsort(-logits, 1, kind="stable")
         best = np.arange(len(logits))[:, None], order[:, :top_k]
-        return cls(log_totals, entropies.astype(np.float32), logits[best], shards.top_ids[best])
+        top_logits, top_ids = logits[best], shards.top_ids[best]
+        for row in np.flatnonzero(top_logits[:, -1] <= MASK_VALUE):
+            _list_banned_tokens(top_logits[row], top_ids[row])
+        return cls(log_totals, entropies.astype(np.float32), top_logits, top_ids)
 
     def outputs(
         self, spec: OutputSpec, rows: np.ndarray, tokens: Ids, token_logits: Floats
@@ -51,6 +55,17 @@ class Distributions(NamedTuple):
             top_logprobs = (self.top_logits[top] - totals[:, None]).astype(np.float32)
         entropies = self.entropies[rows] if spec.entropy else None
         return TokenOutputs(tokens, logprobs, self.top_ids[top], top_logprobs, entropies)
+
+
+def _list_banned_tokens(top_logits: Floats, top_ids: Ids) -> None:
+    """End a top k with the lowest banned ids, in place, when fewer than k tokens are allowed.
+
+    A shard masks its padding and its best token with a finite value, which outranks a logit of
+    -inf. Its own list may therefore end with a repeated id, or with one outside the vocabulary.
+    """
+    is_banned = top_logits <= MASK_VALUE
+    unlisted = np.setdiff1d(np.arange(len(top_ids)), top_ids[~is_banned])
+    top_logits[is_banned], top_ids[is_banned] = -np.inf, unlisted[: is_banned.sum()]
 
 
 def read(backend: Backend, spec: OutputSpec, slots: Ids, targets: Ids) -> TokenOutputs:
