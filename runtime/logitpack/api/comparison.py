@@ -1,6 +1,6 @@
 """`compare`: how far one model's predictions are from another's, token by token."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +55,7 @@ def compare(
     for index, tokens, (ours, theirs) in distributions([frontend, other._frontend], parts):
         found[index].append(_measures(tokens, ours, theirs))
     return [
-        Comparison(**about[index] | dict(_joined(pieces, scored.get(index))))
+        Comparison(**about[index], **_joined(pieces, scored.get(index)))
         for index, pieces in enumerate(found)
     ]
 
@@ -113,9 +113,7 @@ def _measures(tokens: Ids, base: Tensor, other: Tensor) -> dict[str, np.ndarray]
     }
 
 
-def _joined(
-    pieces: list[dict[str, np.ndarray]], scored: np.ndarray | None
-) -> Iterator[tuple[str, np.ndarray]]:
-    for name in pieces[0]:
-        whole = np.concatenate([piece[name] for piece in pieces])
-        yield name, whole if scored is None else whole[scored]
+def _joined(pieces: list[dict[str, np.ndarray]], scored: np.ndarray | None) -> dict[str, Any]:
+    """Each field's pieces end to end. For a chat, only the `scored` tokens are kept."""
+    kept = slice(None) if scored is None else scored
+    return {name: np.concatenate([piece[name] for piece in pieces])[kept] for name in pieces[0]}
