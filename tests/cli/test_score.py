@@ -6,6 +6,7 @@ import pytest
 from logitpack.jobs.rows import Columns, Row
 from logitpack.jobs.task import BATCH_SIZE
 from logitpack.jobs.tasks.scoring import Scoring
+from logitpack.text.tokenizer import Tokenizer
 from tests.jobs.support import PAIRS, as_csv, as_jsonl, many_rows, run, save
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
 
@@ -164,6 +165,22 @@ def test_bad_rows_are_reported_in_their_places(score):
             assert found["error"].startswith(f"line {index + 1}: ")
         else:
             assert found["logprob"] == pytest.approx(expected[index], abs=1e-4)
+
+
+def test_a_huge_row_is_refused_or_cut_without_being_tokenised(score, monkeypatch):
+    def counting(self, texts, real=Tokenizer._encode_batch):
+        sizes.extend(map(len, texts))
+        return real(self, texts)
+
+    sizes, text = [], " the cat sat" * 250_000
+    monkeypatch.setattr(Tokenizer, "_encode_batch", counting)
+    for row in ({"continuation": text}, {"choices": [" a", text]}):
+        error = score([{"context": "a", **row}]).error
+        assert "line 1: " in error
+        assert "max_length" in error
+    (row,) = score([{"context": text, "continuation": " a"}]).rows
+    assert row["score"]["truncated"]
+    assert 1000 < sum(sizes) < 50_000
 
 
 def test_a_clash_of_keys_is_refused_even_when_skipping(score):
