@@ -108,6 +108,27 @@ def test_ctrl_c_in_an_update_leaves_the_fingerprint_true_to_the_weights(checkpoi
     assert outcomes == {(True, old[1]), (False, round(model.score([pair])[0].logprob, 3))}
 
 
+def test_ctrl_c_while_a_call_is_submitted_leaves_no_work_behind(model, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(model._client, "count_requested", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            model.score([(random_ids(20, seed), [5]) for seed in range(8)])
+    model.score([([5], [6])])
+    assert model.stats.tokens_computed == 1
+
+
+def test_an_update_does_not_wait_for_a_request_that_is_aborted_meanwhile(model, monkeypatch):
+    stream = model.stream([9], max_new_tokens=50, eos_token_ids=[])
+    next(stream)
+    before = model.stats.forwards
+    before_each_forward(monkeypatch, lambda _: stream.close())
+    model.update_weights(tiny_model("llama", seed=1, num_hidden_layers=1).state_dict())
+    assert model.stats.forwards - before == 1
+
+
 def test_a_failed_forward_fails_its_call_and_empties_the_cache(model, checkpoint, monkeypatch):
     def lose_the_device(_):
         raise logitpack.Error("the device lost a buffer")

@@ -37,9 +37,13 @@ class Call:
         self._generated: dict[int, list[int]] = defaultdict(list)
 
     def __enter__(self) -> Self:
-        self._submit()
-        requests = self.unfinished.values()
-        self._client.count_requested(sum(each.length + each.encoder_length for each in requests))
+        tokens = sum(each.length + each.encoder_length for each in self.unfinished.values())
+        try:
+            self._submit()
+            self._client.count_requested(tokens)
+        except BaseException:  # Python does not call `__exit__` after Ctrl-C in here.
+            self.abort()
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:

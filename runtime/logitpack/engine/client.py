@@ -58,6 +58,8 @@ class EngineClient:
         self._survives_fork, self._pid = survives_fork, os.getpid()
         self._calls: dict[int, Receiver] = {}  # by number
         self._inbox: deque[Callable[[], None]] = deque()  # submissions and aborts, for the engine
+        # Aborts are also put here while `update_weights` or `close` keeps the inbox waiting.
+        self._early_aborts: deque[Callable[[], None]] = deque()
         self._waiters: list[SimpleQueue[Any]] = []
         # Only the holder of `_engine_lock` touches the engine. A thread that needs the engine to
         # itself takes `_priority_lock` first, which keeps the others from starting new steps.
@@ -156,7 +158,10 @@ class EngineClient:
             self._calls.pop(call.number, None)
         if not indices or self._weights is None or os.getpid() != self._pid:
             return
-        self._inbox.append(partial(self.engine.abort, [(call.number, i) for i in indices]))
+        abort = partial(self.engine.abort, [(call.number, index) for index in indices])
+        self._inbox.append(abort)
+        if self._priority_lock.locked():
+            self._early_aborts.append(abort)
         if not self._is_busy:  # Nobody may ever step again, and replicas would work on meanwhile.
             with self._engine_lock:
                 self._step(run=False)
@@ -188,6 +193,8 @@ class EngineClient:
             self._reset(error)
 
     def _admit(self, admit: bool) -> None:
+        while self._early_aborts:  # The engine ignores an abort that it gets twice.
+            self._early_aborts.popleft()()
         while admit and self._inbox:
             self._inbox.popleft()()
 
