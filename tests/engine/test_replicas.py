@@ -128,6 +128,15 @@ def test_faults_weights_and_death(monkeypatch):
     model.update_weights(trained.state_dict())
     assert_match_reference(trained, model.score(PAIRS))
 
+    # Both replicas fail before the parent hears of either, and only one call may pay for that.
+    engine = model._client.engine
+    engine._tell([0, 1], "submit", None)
+    while engine._steps.qsize() < 2:
+        time.sleep(0.01)
+    with pytest.raises(logitpack.Error, match="a replica failed"):
+        model.score(PAIRS)
+    assert_match_reference(trained, model.score(PAIRS))
+
     os.kill(min(replica_pids() - before), signal.SIGKILL)
     with pytest.raises(logitpack.Error, match=r"signal 9.*load it again"):
         model.score(PAIRS)

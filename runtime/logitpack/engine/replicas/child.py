@@ -25,6 +25,7 @@ class Child:
         self._connection, self._sending = connection, threading.Lock()
         self._commands = SimpleQueue[bytes]()
         self._engines: dict[int, LocalEngine] = {}
+        self._resets: dict[int, int] = {}  # by model
         self._cancelled = self._interruptible = False
 
     def serve(self) -> None:
@@ -84,7 +85,8 @@ class Child:
         except Exception as raised:  # It might not survive pickling.
             error = Error(f"a replica failed with {raised!r:.300}; try dp_degree=1 to see more")
             error.add_note(traceback.format_exc())
-        report = Report(command.model, command.ticket, outputs or (), error)
+        resets = self._resets.get(command.model, 0)
+        report = Report(command.model, command.ticket, outputs or (), error, resets=resets)
         if engine := self._engines.get(command.model):
             if error and command.ticket is None:
                 engine.reset()
@@ -101,6 +103,9 @@ class Child:
         elif method == "close":
             if engine := self._engines.pop(model, None):
                 engine.close()
+        elif method == "reset":
+            (self._resets[model],) = arguments
+            self._engines[model].reset()
         elif method == "load":
             self._engines[model].load((weight.name, weight.values()) for weight in arguments)
         else:

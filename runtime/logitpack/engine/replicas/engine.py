@@ -40,6 +40,7 @@ class ReplicatedEngine:
         self._routes: dict[RequestId, tuple[int, int]] = {}  # the replica and the cost
         self._steps, self._answers = SimpleQueue[Report](), SimpleQueue[Report]()
         self._latest = [Report(self._number)] * len(processes)  # each replica's totals
+        self._resets = 0
         self._prepared = set[tuple[bool, bool]]()
         for replica, process in enumerate(processes):
             listener = partial(_sort_report, self._latest, replica, self._steps, self._answers)
@@ -93,7 +94,8 @@ class ReplicatedEngine:
         self._routes.clear()
         self._router.loads = [0] * len(self._replicas)
         self._router.clear()
-        self._tell(range(len(self._processes)), "reset")
+        self._resets += 1
+        self._tell(range(len(self._processes)), "reset", self._resets)
 
     def reset_prefix_cache(self) -> None:
         self._router.clear()
@@ -147,7 +149,11 @@ class ReplicatedEngine:
             if death := process.death:
                 raise death
         with suppress(Empty):
-            if (report := reports.get(timeout=_POLL_SECONDS)).ticket == ticket:
+            report = reports.get(timeout=_POLL_SECONDS)
+            # When several replicas fail at once, the first error ends the calls and resets them
+            # all. The other errors must not end later calls.
+            is_stale = report.ticket is None and report.resets < self._resets
+            if report.ticket == ticket and not is_stale:
                 if report.error:
                     raise report.error
                 return report

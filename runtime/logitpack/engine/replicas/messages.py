@@ -31,6 +31,7 @@ class Report(NamedTuple):
     error: Error | None = None
     description: str = ""
     stats: Stats | None = None
+    resets: int = 0  # The number of the last "reset" command that the replica had received.
 
 
 class Weight(NamedTuple):
