@@ -12,7 +12,7 @@ from logitpack.errors import InputError
 from logitpack.results import Generation, GenerationChunk
 from logitpack.text.detokenizer import Detokenizer
 
-MOST_SAMPLES = 1_000_000  # of one prompt
+MOST_SAMPLES = 1_000_000  # for one prompt
 MOST_SAMPLES_IN_A_CALL = 10_000_000
 
 

@@ -45,7 +45,7 @@ def distributions(
                 own = slice(first, first + _ROWS_IN_FLOAT64)
                 logprobs = [each[own].double().log_softmax(1) for each in logits]
                 yield window.owner, window.tokens[start:stop][own], logprobs
-            del logits  # Or it would be held while the next batch is computed.
+            del logits  # Otherwise they stay in memory while the next batch is computed.
 
 
 def _batched(windows: Sequence[Window], rows: int) -> Iterator[list[_Slice]]:
@@ -69,7 +69,8 @@ def _logits(frontend: Frontend, slices: Sequence[_Slice]) -> list[Tensor]:
         scoring = frontend.request(window.context, OutputSpec())
         fed = np.concatenate([scoring.prompt, window.tokens[: stop - 1]])
         request = Request(fed, NO_IDS, OutputSpec(logits=True), stop - start)
-        request.encoder_ids, request.goes_on = scoring.encoder_ids, stop < len(window.tokens)
+        request.encoder_ids = scoring.encoder_ids
+        request.will_be_extended = stop < len(window.tokens)
         requests.append(request)
     with Call(frontend.client, requests) as call:
         outputs = call.outputs(lambda index: slices[index].window.owner)

@@ -50,7 +50,7 @@ class Call:
         self.abort()
 
     def outputs(self, input_of: Callable[[int], int] = int) -> Iterator[RequestOutput]:
-        """Wait for each output. A request's error is raised under the index `input_of` gives."""
+        """Wait for each output. For errors, `input_of` maps a request's index to its input's."""
         while self.unfinished:
             for output in self.receive(self._client.wait(self._mailbox)):
                 if output.error:
@@ -61,7 +61,7 @@ class Call:
         self._deliver(message)
 
     def receive(self, message: Message) -> Iterator[RequestOutput]:
-        """The outputs in a message, but for those of requests that have been aborted."""
+        """The outputs in a message, except those of requests that have been aborted."""
         if isinstance(message, Exception):
             raise message
         if message is None:
@@ -86,7 +86,7 @@ class Call:
         return self.unfinished.pop(index, None) is not None
 
     def _submit(self) -> None:
-        """Under a new number, so that no output of an earlier submission is mistaken for ours."""
+        """Submit the unfinished requests under a new number, so that old outputs are ignored."""
         self.number, requests = next(_numbers), []
         for index, request in self.unfinished.items():
             if request.id[0]:  # An engine may still point at the one that was submitted before.

@@ -42,11 +42,12 @@ class Receiver(Protocol):
 
 
 class ModelWeights(NamedTuple):
-    """One value, so that Ctrl-C cannot leave a fingerprint that belongs to other weights."""
+    """These change in one assignment, so Ctrl-C cannot leave the fingerprint of other weights."""
 
     checkpoint: Checkpoint
     origin: Origin
-    uncopied: Sequence[str]  # If Ctrl-C interrupts the copy to the device, the next step ends it.
+    # The weights that the device still lacks. After Ctrl-C, the next step finishes copying them.
+    uncopied: Sequence[str]
 
 
 class EngineClient:
@@ -162,7 +163,8 @@ class EngineClient:
         self._inbox.append(abort)
         if self._priority_lock.locked():
             self._early_aborts.append(abort)
-        if not self._is_busy:  # Nobody may ever step again, and replicas would work on meanwhile.
+        # Pass the abort on now. There may be no next step, and replicas would keep working.
+        if not self._is_busy:
             with self._engine_lock:
                 self._step(run=False)
 
@@ -174,10 +176,10 @@ class EngineClient:
         return self._engine_lock.locked() or self._priority_lock.locked()
 
     def _step(self, run: bool = True, admit: bool = True) -> None:
-        """Call this only with the engine's lock."""
+        """Pass on the inbox if `admit` is set, and step if `run` is. Hold the engine's lock."""
         try:
             self._recover()
-            self._interrupted = True
+            self._interrupted = True  # Only Ctrl-C leaves this set.
             if run:
                 self._copy_weights()
             self._admit(admit)

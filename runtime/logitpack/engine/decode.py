@@ -47,8 +47,8 @@ class RunningSequence:
 def attended_keys(sequences: Sequence[RunningSequence]) -> tuple[Keys, Keys]:
     """The cached keys and the encoder's keys for a step in which sequence i has slot i.
 
-    Neighbours that share rows share those keys. Others get keys of their own, which is slower but
-    just as right.
+    A row that neighbouring sequences share is listed once. Any other shared row is listed again,
+    which is slower but gives the same result.
     """
     if len(sequences) == 1 and not sequences[0].request.encoder_length:
         return Keys.spanning(sequences[0].rows, 0, 1), Keys()

@@ -25,7 +25,7 @@ class Engine(Protocol):
 
     @property
     def stats(self) -> Stats:
-        """The totals, but for `tokens_requested`, which the client counts."""
+        """The totals, except `tokens_requested`, which the client counts."""
 
     @property
     def has_requests(self) -> bool: ...
@@ -153,7 +153,7 @@ class LocalEngine:
         return outputs
 
     def _isolate(self, suspects: set[RequestId]) -> list[RequestOutput]:
-        """Find the request behind a NaN, which even a mask does not keep from its neighbours.
+        """Find the request behind a NaN, which spreads to others even through the mask.
 
         Any cached row may be spoilt, so all requests start again, and the suspects run alone. One
         that fails alone is at fault.

@@ -25,14 +25,15 @@ class KVCacheManager:
     def __init__(self, rows: int, capacity: int) -> None:
         self.rows = rows
         self.capacity = capacity  # the most idle rows that are kept
-        self.overdraft = 0  # It may keep this many instead, for a request that goes on.
-        self._holders = np.zeros(rows, np.int32)
+        # This replaces `capacity`, if it is larger, while a request is about to be extended.
+        self.temporary_capacity = 0
+        self._holders = np.zeros(rows, np.int32)  # the reference count of each row
         self._is_cached = np.zeros(rows, np.bool_)
         self._last_used = np.zeros(rows, np.int64)
         self._clock = 0
         self._children: dict[tuple[Hashable, int], int] = {}
         self._edges: dict[int, tuple[Hashable, int]] = {}  # the inverse of `_children`
-        self._prefixes = np.zeros(rows, np.int64)
+        self._prefixes = np.zeros(rows, np.int64)  # the number of the prefix that ends at each row
         # What the model predicted at each row: the token that was last scored there, and its first
         # choice. With these, scoring a cached prompt again needs no forward.
         self._predicted_ids = np.full((rows, 2), _NO_TOKEN, np.int32)
@@ -64,13 +65,13 @@ class KVCacheManager:
         return rows
 
     def release(self, rows: Ids) -> None:
-        """`rows` list each parent before its children, which are therefore evicted first."""
+        """Give up one hold on each row. List parents first, so that children are evicted first."""
         self._holders[rows] -= 1
         self._last_used[rows] = self._ticks(len(rows))[::-1]
 
     def trim(self) -> None:
         """Evict the least recently used idle rows, down to the capacity."""
-        if len(self._edges) > (most := max(self.capacity, self.overdraft)):
+        if len(self._edges) > (most := max(self.capacity, self.temporary_capacity)):
             self._evict(self.idle - most)
 
     def clear(self) -> None:
@@ -99,7 +100,7 @@ class KVCacheManager:
         A row takes the place and the number of an older one for the same prefix, so that the older
         one's children stay in reach.
         """
-        if not (self.capacity or self.overdraft):
+        if not (self.capacity or self.temporary_capacity):
             return
         for depth, token, row in zip(depths, tokens, rows.tolist(), strict=True):
             edge = path[depth], token
@@ -147,5 +148,6 @@ class KVCacheManager:
         self._is_cached[row] = False
 
     def _ticks(self, count: int) -> np.ndarray:
+        """Ascending numbers that were never used before, as timestamps or to name prefixes."""
         self._clock += count
         return np.arange(self._clock - count, self._clock)

@@ -22,13 +22,13 @@ _CACHED_SPEC = OutputSpec(top_k=1)  # the outputs that the prefix cache keeps
 class Budget:
     """What is left of one pack, for the groups that share it."""
 
-    tokens: int
-    cached_keys: int
-    encoded_keys: int
-    rows: int  # of the KV cache
-    spared_rows: int  # Generation leaves this many rows, so that a short request never waits.
-    sequences: int  # that may start to decode
-    first_slot: int = 0
+    tokens: int  # the free slots
+    cached_keys: int  # how many more cached tokens the pack may attend to
+    encoded_keys: int  # how many more tokens of encoder output it may attend to
+    rows: int  # the rows of the KV cache that may be taken
+    spared_rows: int  # Generation leaves this many rows, so that a short score never waits.
+    sequences: int  # how many more sequences may start to decode
+    first_slot: int = 0  # the slot at which the next chunk starts
 
     def rows_for(self, group: "PrefillGroup") -> int:
         return self.rows - self.spared_rows * group.generates
@@ -39,10 +39,10 @@ class Chunk:
     """A run of a plan's nodes, led by those of their ancestors that earlier chunks computed."""
 
     group: "PrefillGroup"
-    nodes: Ids
+    nodes: Ids  # indices into the plan
     keys: Keys  # one for each node. The span of a node that no new token sees is empty.
     is_new: Mask  # the nodes that this forward computes
-    ancestors: int
+    ancestors: int  # how many of `nodes`, at the start, come from earlier chunks
     stop: int  # the plan's next node
     completed: int  # how many of the sorted requests are done after this chunk
     # One for each read: the index of its node in `nodes`, its request, and the token to score.
@@ -51,7 +51,7 @@ class Chunk:
     read_targets: Ids
     encoded: Keys  # the encoder's output, seen from all of this chunk's slots
     to_encode: Ids  # the encoder's input, if this step must compute that output
-    tokens_cached: int
+    tokens_cached: int  # the tokens that the prefix cache saved from being computed
 
     @property
     def input_ids(self) -> Ids:
@@ -86,12 +86,15 @@ class PrefillGroup:
         self.requests, self.plan, self._cache = requests, Plan(requests), cache
         first = requests[0]
         self.spec, self.generates = first.spec, first.sampling is not None
-        self.isolated, self._goes_on = first.isolated, any(each.goes_on for each in requests)
+        self.isolated = first.isolated
+        self._will_be_extended = any(each.will_be_extended for each in requests)
         self.encoder_ids = NO_IDS if first.encoder_ids is None else first.encoder_ids
         self._encoder_rows = NO_IDS
-        self.root: Hashable = object() if self.isolated else None  # names the empty prefix
+        # The prefix cache's name for the empty prefix. A new object can match nothing there.
+        self.root: Hashable = object() if self.isolated else None
         self._next_node = self._completed = 0
         self._path_nodes, self._path_rows = NO_IDS, NO_IDS
+        # By request, the outputs that earlier chunks gave.
         self._partial: dict[int, list[TokenOutputs]] = defaultdict(list)
         # The rows that the group must be able to hold at once if it is to finish.
         self.most_rows = first.encoder_length + int(self.plan.lengths.max())
@@ -115,6 +118,7 @@ class PrefillGroup:
     def schedule(self, budget: Budget) -> Chunk | None:
         """Take from `budget` as much as fits. The result is None if no progress is possible."""
         plan, start, ancestors = self.plan, self._next_node, len(self._path_nodes)
+        # The encoder's output needs this many rows, until the group's first chunk takes them.
         missing = len(self.encoder_ids) - len(self._encoder_rows)
         if not self.may_use(budget) or missing > max(budget.rows_for(self), 0):
             return None
@@ -128,6 +132,7 @@ class PrefillGroup:
         known = self._cache.has_predictions(hits[read_nodes - start], targets)
         is_new[read_nodes[~(known & (self.spec == _CACHED_SPEC))] - start] = True
 
+        # Give the new tokens slots, and stop where the pack or its list of cached keys is full.
         nodes = np.append(self._path_nodes, np.arange(start, start + len(hits), dtype=np.int32))
         is_new = np.append(np.zeros(ancestors, np.bool_), is_new)
         slots = np.append(0, is_new.cumsum())  # how many new tokens come before each node
@@ -139,6 +144,7 @@ class PrefillGroup:
         if (stop, completed) == (start, self._completed) and not missing:
             return None
 
+        # Hold the cached rows before allocating new ones, since allocation may evict.
         count = ancestors + stop - start
         nodes, is_new, tokens = nodes[:count], is_new[:count], int(slots[count])
         rows = np.append(self._path_rows, hits[: stop - start])
@@ -203,8 +209,8 @@ class PrefillGroup:
         """Cache what the forward computed, and let go of all but the path to the next node."""
         plan, cache = self.plan, self._cache
         nodes, rows = chunk.nodes[chunk.ancestors :], chunk.keys.rows[chunk.ancestors :]
-        cache.overdraft = (len(plan) + len(self.encoder_ids)) * self._goes_on
-        if len(plan) > max(cache.capacity, cache.overdraft) and not self.generates:
+        cache.temporary_capacity = (len(plan) + len(self.encoder_ids)) * self._will_be_extended
+        if len(plan) > max(cache.capacity, cache.temporary_capacity) and not self.generates:
             # The leaves of a large call would only push each other out of the cache.
             shared = plan.is_shared(nodes)
             nodes, rows = nodes[shared], rows[shared]

@@ -28,24 +28,29 @@ class OutputSpec(NamedTuple):
 class Request:
     """One sequence to score, to generate from, or to take logits or hidden states of."""
 
-    prompt: Ids  # requests that point at the same array are planned without copying it
+    prompt: Ids  # Requests that share this array are planned without a copy for each.
     continuation: Ids  # the tokens to score, or those that have been generated so far
     spec: OutputSpec
     prompt_outputs: int = 1  # Outputs are wanted at this many of the prompt's last positions.
     sampling: SamplingParams | None = None  # set for generation
     encoder_ids: Ids | None = None
     id: RequestId = (0, 0)
-    isolated: bool = field(default=False, kw_only=True)  # it runs alone, to trace a NaN
+    # An isolated request shares no forward and no cached prefix, to show whether it causes a NaN.
+    isolated: bool = field(default=False, kw_only=True)
     # The next request will extend this one, so it stays cached even beyond the cache's capacity.
-    goes_on: bool = field(default=False, kw_only=True)
+    will_be_extended: bool = field(default=False, kw_only=True)
 
     @property
     def length(self) -> int:
-        """The tokens to prefill. A continuation's last is only predicted; decode feeds its own."""
+        """The number of tokens to prefill.
+
+        Scoring only predicts its last token. Generation feeds its last in its first decode step.
+        """
         return len(self.prompt) + len(self.continuation) - (self.spec.top_k > 0)
 
     @property
     def first_wanted(self) -> int:
+        """The first position whose output is wanted. Generation wants none from prefill."""
         if self.sampling:
             return self.length
         return len(self.prompt) - self.prompt_outputs
@@ -88,7 +93,7 @@ class RequestOutput(NamedTuple):
     id: RequestId
     values: TokenOutputs
     finished: bool = True
-    error: str | None = None  # Why this request failed. The others go on.
+    error: str | None = None  # Why this request failed. Other requests are not affected.
 
     @property
     def request(self) -> int:

@@ -48,7 +48,8 @@ class Scheduler:
         # say whether the submission was large, and whether it generates.
         self._waiting = {kind: deque[PrefillGroup]() for kind in product((False, True), repeat=2)}
         self._isolated, self._started = deque[PrefillGroup](), deque[PrefillGroup]()
-        self._has_aborted = self._decode_is_due = False
+        self._has_aborted = False  # A planned group may still hold an aborted request.
+        self._decode_is_due = False  # The last step was a prefill.
 
     def add(self, requests: Sequence[Request]) -> None:
         self.requests.update((request.id, request) for request in requests)
@@ -97,6 +98,7 @@ class Scheduler:
         self.cache.trim()
 
     def _plan_submissions(self) -> None:
+        """Make groups of new requests. Only small submissions share a group with each other."""
         groups: dict[tuple[Any, ...], list[Request]] = defaultdict(list)
         for number, requests in enumerate(self._submissions):
             is_small = len(requests) <= _MOST_TO_MERGE and (
@@ -104,6 +106,7 @@ class Scheduler:
             )
             for request in requests:
                 if request.id in self.requests:
+                    # Requests with different values here are never planned together.
                     apart = request.id if request.isolated else None if is_small else number
                     source = None if request.encoder_ids is None else request.encoder_ids.tobytes()
                     groups[apart, request.sampling is None, request.spec, source].append(request)
@@ -156,7 +159,8 @@ class Scheduler:
         if self._isolated or any(group.isolated for group in older):
             yield from older[:1] or islice(self._start(self._isolated, budget, 0), 1)
             return
-        # Newcomers go first, but no more of them start once they have half of the pack.
+        # New groups go first, until they have half of the pack. Then come the started groups, and
+        # then more new ones if there is room.
         for groups, share in ((older, budget.tokens // 2), ([], 0)):
             for queue in self._waiting.values():
                 yield from self._start(queue, budget, share)
@@ -234,6 +238,7 @@ class Scheduler:
         )
 
     def _limits(self, bucket: Bucket) -> Bucket:
+        """Without static shapes, a forward may read any number of cached rows."""
         return bucket if self._static_shapes else Bucket(bucket.tokens, self._layout.cache_rows)
 
     def _smallest(self, buckets: Sequence[Bucket], own: Keys, cached: Keys) -> Bucket:

@@ -32,11 +32,11 @@ class Tail:
 
     text: str
     ids: list[int]
-    wrong: int  # The first ids, this many, are not those of the whole text. Zero if it is whole.
+    wrong: int  # How many ids at the start differ from the whole text's, because of the cut.
     is_whole: bool = False
 
     def leads_into(self, longer: list[int]) -> bool:
-        """Whether `longer`, the ids of this tail and more text, can be joined to the whole's."""
+        """Whether `longer`, the ids of this tail and more text, can follow the whole text's ids."""
         end = self.wrong + _OVERLAP_TOKENS
         return self.is_whole or longer[:end] == self.ids[:end]
 

@@ -19,7 +19,7 @@ _FILES = (
 def load_tokenizer(
     given: Any, *beside: Location, revision: str | None = None, hub: Hub = DEFAULT_HUB
 ) -> Any:
-    """`given` is a tokenizer, the name of one at `revision`, or None for the first one `beside`."""
+    """`given` is a tokenizer, or its name at `revision`. None takes the first one in `beside`."""
     if isinstance(given, str | os.PathLike):
         location = Location(given, revision, None, hub)
         if not _has_tokenizer(location):
@@ -48,7 +48,7 @@ def _load(location: Location, **overrides: Any) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(
             location.folder or location.name, trust_remote_code=False, **arguments
         )
-    except Exception as error:  # the tokenizers library raises nothing finer
+    except Exception as error:  # The tokenizers library raises plain `Exception`.
         if is_denial(error) and not arguments["local_files_only"]:
             return _load(location, local_files_only=True)
         cause = " ".join(str(error).split())

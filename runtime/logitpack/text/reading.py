@@ -26,7 +26,7 @@ class Context:
 
 
 class Rest(NamedTuple):
-    """The text after a context. The caller's own is `length` characters from `origin`."""
+    """The text after a context. The caller wrote `length` characters of it, from `origin` on."""
 
     text: str
     origin: int

@@ -44,7 +44,7 @@ class Tokenizer:
         self._raw_bytes: dict[int, bytes | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Replicas receive it with each request, so it is pickled once and rebuilt once."""
+        """The pickle and the rebuilt tokenizer are both cached, since they are slow to make."""
         return _unpickle, (self._pickled,)
 
     @cached_property

@@ -54,7 +54,7 @@ def evaluate(context: typer.Context) -> None:
 
 
 def _settings(arguments: Namespace) -> dict[str, Any]:
-    """What the command line sets, over what a --config file does."""
+    """The settings of the command line, which override those of a --config file."""
     from lm_eval.config.evaluate_config import EvaluatorConfig
 
     stored = EvaluatorConfig.load_yaml_config(arguments.config) if arguments.config else {}

@@ -106,8 +106,8 @@ def _samples(
         try:
             yield from model.generate([prompt], n=min(size, n - start), **options)
         except InputError as error:
-            raise InputError(error.reason) from error  # with one prompt, its index says nothing
-        if "seed" in options:  # the same seed would draw the same batch again
+            raise InputError(error.reason) from error  # There is one prompt, so drop its index.
+        if "seed" in options:  # The same seed would draw the same batch again.
             options = options | {"seed": seeds.getrandbits(63)}
 
 

@@ -69,7 +69,7 @@ def _automatic_count(engine_config: EngineConfig, joined: list[Process]) -> int:
 def _threads(count: int) -> dict[str, str]:
     """Each replica's part of the host's threads."""
     part = str(max(torch.get_num_threads() // count, 1))
-    return {"OMP_NUM_THREADS": part, "MKL_NUM_THREADS": part}  # PyTorch prefers the second
+    return {"OMP_NUM_THREADS": part, "MKL_NUM_THREADS": part}  # PyTorch obeys MKL's if set.
 
 
 def _devices(first: torch.device | None, count: int) -> list[torch.device | None]:

@@ -38,9 +38,9 @@ class Process:
                 [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *path],
                 env={**os.environ, **variables},
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # our standard output may hold results
+                stdout=2,  # Our standard output is kept for results.
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the parent to pass on
+                start_new_session=True,  # Only the parent gets Ctrl-C, and it passes it on.
             )
         ours.setblocking(True)
         self._line, self._parent = ours, os.getpid()
@@ -125,7 +125,7 @@ def _end(line: socket.socket, child: subprocess.Popen[bytes], parent: int) -> No
         return
     _hang_up(line)
     try:
-        child.wait(_EXIT_SECONDS)  # its cores are free only after that
+        child.wait(_EXIT_SECONDS)  # Its NeuronCores are free only once it has exited.
     except subprocess.TimeoutExpired:
         child.kill()
         child.wait()
