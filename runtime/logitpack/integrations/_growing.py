@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.choice import choose
 from logitpack.backends.fitting import CORE_BYTES
 from logitpack.checkpoints.location import Hub
@@ -66,9 +67,9 @@ class GrowingModel:
             return False
         uses = engine_config.memory_per_core()
         backend, device = choose(options.get("backend", "auto"), options.get("device"))
-        if "neuron" in backend:
+        if BACKENDS[backend].on_neuron_cores:
             return sum(uses.values()) <= CORE_BYTES
-        if backend == "torch":  # Its attention never holds all the scores at once.
+        if not BACKENDS[backend].compiles:  # Eager attention never holds all the scores at once.
             del uses["working memory"]
         copies = engine_config.layout.tp_degree * self.model.info["dp_degree"]
         return bool(copies * sum(uses.values()) <= 0.8 * _memory_bytes(device))

@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 import logitpack
+from logitpack.arguments import one_of
+from logitpack.backends.capabilities import BACKENDS
 from logitpack.errors import Error, InputError, import_extra
 from logitpack.jobs.reading.parquet import to_fields
 from logitpack.jobs.rows import Columns, Request, Row
@@ -122,12 +124,13 @@ def _needs(
     if options.get("backend", "auto") == "auto":
         options["backend"] = "neuron" if cluster.get("neuron_cores") else "torch"
     needs: dict[str, float] = {"CPU": 1}
-    if options["backend"] == "neuron":
+    can = BACKENDS[one_of("backend", options["backend"], list(BACKENDS))]
+    if can.on_neuron_cores and can.tensor_parallel:
         layout = plan(model, hub=Hub(options.get("token")), **options).layout
         options["tp_degree"] = needs["neuron_cores"] = layout.tp_degree
-    elif options["backend"] == "torch-neuronx":
+    elif can.on_neuron_cores:
         needs["neuron_cores"] = 1
-    elif options["backend"] == "torch":
+    elif not can.compiles:
         if options.get("device") is None:
             options["device"] = "cuda" if cluster.get("GPU") else "cpu"
         if str(options["device"]).startswith("cuda"):

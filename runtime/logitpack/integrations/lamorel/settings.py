@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from logitpack.arguments import flag, integer, one_of
+from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.choice import choose
 from logitpack.backends.sizing import DEFAULT_MAX_LENGTH
 from logitpack.checkpoints.location import Hub
@@ -39,7 +40,7 @@ class Settings:
         own = {"pretrained": setting("pretrained", True), "load_in_4bit": setting("load_in_4bit")}
         options = load_keywords({**own, **load_options})
         backend, _ = choose(options.get("backend", "auto"), options.get("device"))
-        if backend == "torch" and not setting("parallelism.use_gpu", True):
+        if not BACKENDS[backend].compiles and not setting("parallelism.use_gpu", True):
             options.setdefault("device", "cpu")
         if options.get("max_length") is None:
             options["max_length"] = _max_length(setting("model_path"), options, backend)
@@ -58,7 +59,7 @@ def _max_length(name: str, options: Mapping[str, Any], backend: str) -> int | No
     hub = Hub(options.get("token"))
     saved = SavedModel(name, options.get("revision"), hub, options.get("gguf_file"))
     architecture = describe(saved.config).architecture
-    longer = DEFAULT_MAX_LENGTH if backend == "torch" else _COMPILED_MAX_LENGTH
+    longer = _COMPILED_MAX_LENGTH if BACKENDS[backend].compiles else DEFAULT_MAX_LENGTH
     return longer if architecture.stretches and architecture.max_positions < longer else None
 
 

@@ -8,6 +8,7 @@ import transformers
 from lm_eval.models.utils import resolve_max_length
 
 import logitpack
+from logitpack.backends.capabilities import BACKENDS
 from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.saved import SavedModel, is_gguf
@@ -80,8 +81,9 @@ def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
         elif value:
             raise InputError(f"logitpack does not support {name}={value}; {_REMEDIES[name]}")
     # The command line sends cuda:0 when no device was chosen, so that leaves the choice to `load`.
+    can = BACKENDS.get(str(options.get("backend")))
     if options.get("device") == "cuda:0" or (
-        options.get("device") == "cpu" and options.get("backend") == "xla"
+        options.get("device") == "cpu" and can is not None and can.on_host
     ):
         del options["device"]
     if isinstance(options.get("buckets"), int):

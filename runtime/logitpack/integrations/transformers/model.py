@@ -83,7 +83,7 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         device = _mapped_device(options.pop("device_map", None))
         hub, others = split_hub(name, {k: v for k, v in options.items() if k not in HARMLESS})
         options = load_keywords(others)
-        if choose(options.get("backend", "auto"), options.get("device"))[0] == "torch":
+        if choose(options.get("backend", "auto"), options.get("device"))[1] is not None:
             options.setdefault("device", device)  # A chip is used whatever `device_map` says.
         model = cls(load_from_hub(name, hub, **options))
         if pad_id is not None:

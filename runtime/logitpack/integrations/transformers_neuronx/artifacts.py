@@ -29,7 +29,7 @@ _REMEDY = "call to_neuron without load, then save"
 
 def build(engine_config: EngineConfig, cache_dir: Name | None, must_store: bool = False) -> None:
     """Put all the model's graphs in a cache. It takes no device and no weights."""
-    if engine_config.backend == "torch":
+    if not engine_config.capabilities.compiles:
         return
     if engine_config.backend not in _TARGETS:
         raise lacking(f"save or cpu_compile on {engine_config.backend}", "pass cache_dir= instead")
@@ -67,7 +67,7 @@ def options_for(
     Refuses a folder that was saved for another model, or with other settings than `options`.
     """
     saved, engine_config = _read_record(directory), plan(options)
-    if engine_config.backend == "torch":  # It compiles nothing.
+    if not engine_config.capabilities.compiles:
         return {}
 
     def require(key: str, stored: Any, wanted: Any) -> None:

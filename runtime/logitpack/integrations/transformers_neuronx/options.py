@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from logitpack.arguments import integer, one_of
+from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.choice import choose
 from logitpack.integrations._adapting import HARMLESS, load_keywords, refuse
 
@@ -54,7 +55,7 @@ def translated(
 def placed(options: dict[str, Any]) -> dict[str, Any]:
     """With the back end settled, so that a script for many cores also runs where there are none."""
     backend, _ = choose(options.get("backend", "auto"), options.get("device"))
-    if backend == "torch" and options.get("tp_degree", "auto") not in ("auto", 1):
+    if not BACKENDS[backend].compiles and options.get("tp_degree", "auto") not in ("auto", 1):
         integer("tp_degree", options["tp_degree"], 1)
         _log.warning("running on the torch back end, where tp_degree does not apply")
         options = options | {"tp_degree": 1}
