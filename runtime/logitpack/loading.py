@@ -20,6 +20,7 @@ from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location
 from logitpack.checkpoints.memory import config_of, lora_config_of, snapshot
 from logitpack.checkpoints.origin import Origin
+from logitpack.checkpoints.pooling import Pooling, read_pooling
 from logitpack.checkpoints.quantized import decoded, decoders_for
 from logitpack.checkpoints.saved import SavedModel
 from logitpack.checkpoints.weights import (
@@ -155,7 +156,8 @@ def load_from_hub(
     origin, checkpoint = _with_adapter(adapter, Origin(config, weights.marks, hub=hub), checkpoint)
     generation = saved.generation_config()
     about = {"name": saved.name, "revision": location.revision}
-    return draft.build(origin, checkpoint, tokenizer, generation, about)
+    pooling = None if saved.gguf else read_pooling(location)
+    return draft.build(origin, checkpoint, tokenizer, generation, about, pooling)
 
 
 def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Options]) -> Model:
@@ -234,6 +236,7 @@ class _Draft:
         tokenizer: Any,
         generation: Mapping[str, Any],
         about: Mapping[str, Any],
+        pooling: Pooling | None = None,
     ) -> Model:
         architecture, layout = self.engine_config.architecture, self.engine_config.layout
         adapter = self.options.get("adapter")
@@ -286,8 +289,9 @@ class _Draft:
         }
         _log.info("running on the %(backend)s back end (%(device)s) in %(dtype)s", info)
         start, length = self.family.decoder_start, layout.max_length
+        eos, labels = frozenset(eos_ids), self.family.labels
         return Model(
-            Frontend(client, inputs, architecture, length, start, frozenset(eos_ids)), info
+            Frontend(client, inputs, architecture, length, start, eos, labels, pooling), info
         )
 
 

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from logitpack.api import generation, logits, scoring, surprisal
 from logitpack.api.frontend import Frontend, LogprobOptions
+from logitpack.api.pooling import classify, embed
 from logitpack.api.sampling_options import SAMPLING_OPTIONS
 from logitpack.arguments import flag
+from logitpack.arrays import Floats
 from logitpack.checkpoints.lora import checked_config
 from logitpack.checkpoints.memory import snapshot
 from logitpack.checkpoints.weights import read_update
@@ -44,6 +46,11 @@ class Model:
     @property
     def stats(self) -> Stats:
         return self._client.stats
+
+    @property
+    def labels(self) -> list[str] | None:
+        """A classifier's name for each column that `classify` gives. Other models have None."""
+        return list(self._frontend.labels) or None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -140,6 +147,23 @@ class Model:
         corrected = flag("bow_correction", bow_correction)
         return surprisal.surprisal(self._frontend, sentences, corrected)
 
+    def classify(self, inputs: Iterable[Input]) -> Floats:
+        """Float32 [inputs, labels]: the logits of a classifier or a reward model.
+
+        As in transformers, they are read at the last token that is not the config's padding.
+        """
+        return classify(self._frontend, inputs)
+
+    def embed(
+        self, inputs: Iterable[Any], pooling: str = "auto", normalize: bool = False
+    ) -> Floats:
+        """Float32 [inputs, width]: a vector for each input.
+
+        "auto" follows the checkpoint's sentence-transformers modules, and without any is "last",
+        the last token's state. "mean" averages all tokens. `normalize` scales to length 1.
+        """
+        return embed(self._frontend, inputs, pooling, normalize)
+
     def generate(
         self,
         prompts: Iterable[Input],
@@ -210,7 +234,8 @@ class Model:
         if isinstance(state_dict, str | os.PathLike):
             if lora_config is not None:
                 raise InputError("a saved adapter has its own config; leave out lora_config=")
-            weights, origin = read_update(self._client.origin, state_dict, revision)
+            has_head = self._client.checkpoint.has_lm_head
+            weights, origin = read_update(self._client.origin, has_head, state_dict, revision)
             tensors, config = weights.tensors, weights.lora_config
         else:
             if revision is not None:
@@ -230,6 +255,9 @@ class Model:
 
     def warm_up(self, *, generate: bool = False) -> None:
         """Do now what the first call would wait for, such as compiling the graphs for decoding."""
+        if not self._client.checkpoint.has_lm_head:
+            self.hidden_states([[0]], decoder_input_ids=[[0]] if self.is_encoder_decoder else None)
+            return
         self.logits([[0]], decoder_input_ids=[[0]] if self.is_encoder_decoder else None)
         self._client.prepare(decode=flag("generate", generate), everything=True)
 

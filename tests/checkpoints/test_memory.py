@@ -71,7 +71,6 @@ def test_refusals():
     for reference, message in [
         (several, "several adapters"),
         (peft.get_peft_model(tiny_model("llama"), prompted), "PROMPT_TUNING"),
-        (tiny_model("llama").model, "lacks lm_head.weight"),
         (tiny_model("llama").to("meta"), "holds all its data"),
         ("gpt2", "expected a transformers model, not str"),
     ]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from logitpack.arguments import flag, integer
 from logitpack.arrays import NO_IDS, Ids
+from logitpack.checkpoints.pooling import Pooling
 from logitpack.engine.client import EngineClient
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 from logitpack.engine.sampler import SamplingParams
@@ -25,6 +26,8 @@ class Frontend:
     max_length: int
     decoder_start: int | None  # The decoder's first token, if the model has an encoder.
     eos_ids: frozenset[int]
+    labels: tuple[str, ...] = ()  # A classifier has some.
+    pooling: Pooling | None = None  # The checkpoint's own, if it has one.
 
     def request(
         self,

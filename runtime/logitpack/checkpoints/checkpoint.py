@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from logitpack.arrays import Floats
 from logitpack.checkpoints.experts import StoredExperts
 from logitpack.checkpoints.files import Stored
 from logitpack.checkpoints.lora import Adapter, split_adapter
@@ -68,13 +70,23 @@ class Checkpoint:
                 self._sources[ours] = theirs, source
                 self._shapes |= dict.fromkeys(names, tuple(shape))
 
+        if projection := family.projection:
+            self._shapes[projection.name] = projection.outputs, family.architecture.output_width
+            self._outputs_first.add(projection.name)
         self._ties: dict[str, str] = {}
         self._adapter = Adapter()
         self._tensors = self._renamed(tensors)
         head, embedding = (self._sources[f"{m}.weight"][0] for m in ("head", "embedding.tokens"))
         self._embedding = embedding
+        is_absent = family.may_lack_head and not family.tied and head not in self._tensors
+        self.has_lm_head = not (projection or is_absent)
+        if not self.has_lm_head:
+            # Back ends always hold a head. The embedding fills its place, and is never read there.
+            self._ties = {head: embedding}
+            del self._shapes[head]
+            self._shapes.pop(head.removesuffix("weight") + "bias", None)
         # A stored head that differs is used, whatever the config says, as in transformers 5.
-        if family.tied and not _differ(self._tensors.get(head), self._tensors.get(embedding)):
+        elif family.tied and not _differ(self._tensors.get(head), self._tensors.get(embedding)):
             self._ties = {head: embedding}
             if head in self._tensors:
                 self._tensors.setdefault(embedding, self._tensors.pop(head))
@@ -83,6 +95,7 @@ class Checkpoint:
                 f"the checkpoint lacks {_some(missing)}; it must be a whole language model, "
                 "saved with the config.json beside it"
             )
+        self.projection = self._read_projection()
 
     @classmethod
     def of(cls, family: Family, tensors: Mapping[str, Stored]) -> Self:
@@ -103,6 +116,7 @@ class Checkpoint:
         # A bias that the adapter trains has no other copy, so it serves as the base model's too.
         checkpoint = cls(family, model, {**adapter.replacements, **base})
         checkpoint._adapter = checkpoint._checked(adapter)
+        checkpoint.projection = checkpoint._read_projection()
         return checkpoint
 
     def tensors(self, vocab: int | None = None) -> dict[str, Stored]:
@@ -111,7 +125,8 @@ class Checkpoint:
         for ours, (theirs, _) in self._sources.items():
             if vocab is not None and theirs in tensors and "vocab" in self._weights[ours].axes:
                 tensors[theirs] = _resized(tensors[theirs], vocab)
-        return tensors | {head: tensors[embedding] for head, embedding in self._ties.items()}
+        ties = self._ties if self.has_lm_head else {}
+        return tensors | {head: tensors[embedding] for head, embedding in ties.items()}
 
     def weights(self, names: Iterable[str]) -> Iterator[tuple[str, Values | Tied]]:
         """Whole weights, one at a time. They may share memory with the checkpoint."""
@@ -129,6 +144,8 @@ class Checkpoint:
         weight = self._weights[name]
         if weight.compute is not None:
             return weight.compute()
+        if name == "head.bias" and not self.has_lm_head:
+            return torch.zeros(self._family.architecture.vocab, device="cpu")
         theirs, source = self._sources[name]
         values = self._read(theirs)
         if weight.is_matrix and source.inputs_first:
@@ -164,7 +181,18 @@ class Checkpoint:
             if not dense(other._read(name)).isfinite().all():
                 raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
         changed |= {stack for stack, names in self._experts.stacks.items() if changed & {*names}}
+        other.projection = other._read_projection()
         return other, [ours for ours, (theirs, _) in self._sources.items() if theirs in changed]
+
+    def _read_projection(self) -> Floats:
+        """[outputs, width], or empty if the family has none. It is a copy of the file's values."""
+        if self._family.projection is None:
+            return np.empty((0, 0), np.float32)
+        name = self._family.projection.name
+        matrix = dense(self._read(name), torch.float32).numpy().copy()
+        if not np.isfinite(matrix).all():
+            raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
+        return matrix
 
     def _read(self, name: str) -> Values:
         if experts := self._experts.stacks.get(name):

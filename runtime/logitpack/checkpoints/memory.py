@@ -37,6 +37,11 @@ def config_of(model: Any) -> dict[str, Any]:
             f"this model is quantised with {method}, whose kernels rearrange the weights in memory "
             "without saying how; give its checkpoint to logitpack.load, with any adapter="
         )
+    # The config names the class that was saved, which need not be the one that loaded it.
+    classes = (kind for module in model.modules() for kind in type(module).__mro__)
+    names = (kind.__name__ for kind in classes if kind.__module__.startswith("transformers.models"))
+    if name := next(names, None):
+        config["architectures"] = [name]
     if config.get("model_type") == "mistral":
         # Mistral's class ignores these. Only a saved config with them is loaded as Ministral.
         config.pop("layer_types", None)

@@ -66,6 +66,8 @@ def draw_model(config: Mapping[str, Any]) -> Weights:
     auto: Any = transformers.AutoModelForCausalLM
     if family.architecture.encoder is not None:
         auto = transformers.AutoModelForSeq2SeqLM
+    elif family.labels:
+        auto = transformers.AutoModelForSequenceClassification
     elif type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         auto = transformers.AutoModelForImageTextToText
     with torch.device("cpu"):
@@ -77,7 +79,9 @@ def draw_model(config: Mapping[str, Any]) -> Weights:
     return Weights({name: Stored.of(each) for name, each in tensors.items()}, (digest.hexdigest(),))
 
 
-def read_update(origin: Origin, name: Name, revision: str | None) -> tuple[Weights, Origin]:
+def read_update(
+    origin: Origin, has_lm_head: bool, name: Name, revision: str | None
+) -> tuple[Weights, Origin]:
     """The whole model or the adapter saved as `name`, and the origin of a model that takes it."""
     saved = SavedModel(name, revision, origin.hub, marker=None)
     location = saved.location
@@ -93,11 +97,14 @@ def read_update(origin: Origin, name: Name, revision: str | None) -> tuple[Weigh
         for field, value in vars(theirs.architecture).items()
         if field not in ("vocab", "max_positions") and value != getattr(ours.architecture, field)
     ]
+    differing += ["labels"] * (theirs.labels != ours.labels)
     if differing:
         raise InputError(
             f"the config.json of {location.name} describes another model (its "
             f"{', '.join(differing)} differ), so new weights are not enough; use logitpack.load"
         )
     weights = read_model(saved, theirs)
-    tensors = Checkpoint.of(theirs, weights.tensors).tensors()
-    return replace(weights, tensors=tensors), replace(origin, marks=weights.marks)
+    checkpoint = Checkpoint.of(theirs, weights.tensors)
+    if has_lm_head and not checkpoint.has_lm_head:
+        raise InputError(f"{location.name} has no language-model head; use logitpack.load")
+    return replace(weights, tensors=checkpoint.tensors()), replace(origin, marks=weights.marks)

@@ -13,6 +13,7 @@ from logitpack.engine.client import EngineClient, Message
 from logitpack.engine.request import Request, RequestOutput
 from logitpack.errors import Error
 
+Transform = Callable[[Message], Message]
 _numbers = itertools.count(1)
 
 
@@ -21,6 +22,7 @@ class Call:
 
     An event loop cannot block, so it gives a `deliver` function instead, which is called on the
     stepping thread. The loop passes each message on to `receive`, and some other thread steps.
+    `transform` is applied to each message on the stepping thread, before it is delivered.
     """
 
     def __init__(
@@ -29,7 +31,9 @@ class Call:
         requests: Sequence[Request],
         deliver: Callable[[Message], object] | None = None,
         is_stream: bool = False,
+        transform: Transform | None = None,
     ) -> None:
+        self._transform = transform
         self._client, self.is_stream = client, is_stream
         self._mailbox = SimpleQueue[Message]()
         self._deliver = deliver or self._mailbox.put
@@ -58,7 +62,7 @@ class Call:
                 yield output
 
     def deliver(self, message: Message) -> None:
-        self._deliver(message)
+        self._deliver(self._transform(message) if self._transform else message)
 
     def receive(self, message: Message) -> Iterator[RequestOutput]:
         """The outputs in a message, except those of requests that have been aborted."""

@@ -21,7 +21,7 @@ from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.origin import Origin
 from logitpack.engine.engine import Engine
 from logitpack.engine.request import Request, RequestOutput
-from logitpack.errors import Error
+from logitpack.errors import Error, InputError
 from logitpack.results import Stats
 
 # A call is sent one step's outputs, or an error that ended it, or None if the engine was reset.
@@ -77,6 +77,10 @@ class EngineClient:
     def origin(self) -> Origin:
         weights = self._weights
         return self._last_origin if weights is None else weights.origin
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._open_weights().checkpoint
 
     def wait(self, mailbox: SimpleQueue[Any]) -> Any:
         """Step the engine, whenever it has work, until `mailbox` has a message to return."""
@@ -149,7 +153,11 @@ class EngineClient:
 
     def submit(self, call: Receiver, requests: Sequence[Request]) -> None:
         self._check_process()
-        self._open_weights()
+        if not self.checkpoint.has_lm_head and any(r.spec.top_k or r.spec.logits for r in requests):
+            raise InputError(
+                "this checkpoint has no language-model head, so it cannot score or generate text; "
+                "use classify for a classifier, or else embed or hidden_states"
+            )
         self._calls[call.number] = call
         self._inbox.append(partial(self.engine.submit, requests))
         self._wake()

@@ -8,6 +8,7 @@ from typing import Any
 from logitpack.errors import InputError
 from logitpack.families._config import Config
 from logitpack.families._family import Family, Source
+from logitpack.families._heads import with_saved_head
 from logitpack.families._multimodal import text_settings, with_vocab
 
 __all__ = ["MODEL_TYPES", "Family", "Source", "describe", "text_settings", "with_vocab"]
@@ -35,4 +36,4 @@ def describe(settings: Mapping[str, Any]) -> Family:
                 f"config.json has {architecture.heads} attention heads, which do not divide into "
                 f"its {kv_heads} key/value heads; correct num_key_value_heads"
             )
-    return family
+    return with_saved_head(config, family)

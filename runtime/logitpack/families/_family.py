@@ -21,6 +21,13 @@ class Fused(NamedTuple):
     projections: int  # How many projections the tensor holds.
 
 
+class Projection(NamedTuple):
+    """A matrix that the host applies to one hidden state of each input, as a classifier's is."""
+
+    name: str
+    outputs: int
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """The checkpoint's module that holds one of ours, and how its layout differs."""
@@ -49,6 +56,9 @@ class Family:
     unused: tuple[str, ...] = ()  # Patterns for the checkpoint's modules that text never reaches.
     media_ids: frozenset[int] = frozenset()  # The tokens that stand for an image or a sound.
     decoder_start: int | None = None  # The decoder's first token, if there is an encoder.
+    may_lack_head: bool = False  # It was saved as a base model, such as `LlamaModel`.
+    projection: Projection | None = None  # It takes the place of the language-model head.
+    labels: tuple[str, ...] = ()  # A classifier's name for each output of the projection.
 
     def source(self, module: str) -> Source:
         return _as_source(self.sources[module])

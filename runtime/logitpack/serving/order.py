@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import fastapi
 from starlette.requests import ClientDisconnect
 
+from logitpack.engine.call import Transform
 from logitpack.engine.client import Message
 from logitpack.engine.request import Request, RequestOutput, TokenOutputs
 from logitpack.errors import Error
@@ -25,12 +26,17 @@ class Order:
         self._cleanup.callback(self._departure.cancel)
 
     async def outputs(
-        self, requests: Sequence[Request], prompt_of: Callable[[int], int] = int
+        self,
+        requests: Sequence[Request],
+        prompt_of: Callable[[int], int] = int,
+        transform: Transform | None = None,
     ) -> AsyncIterator[RequestOutput]:
         """Each output as it comes. A request's error names the prompt that `prompt_of` gives."""
         if not requests:
             return
-        self._call = call = self._cleanup.enter_context(self._stepper.call(requests, self._inbox))
+        self._call = call = self._cleanup.enter_context(
+            self._stepper.call(requests, self._inbox, transform)
+        )
         while call.unfinished:
             message = await self._inbox.get()
             if self._departure.done():

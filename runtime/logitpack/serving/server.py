@@ -93,8 +93,9 @@ def serve(
 def _warm_up(model: Model) -> None:
     """Compile every graph, and pay for the first use of each kind of call."""
     model.warm_up(generate=True)
-    model.score([([0], [0])], top_logprobs=1)
-    model.generate([[0]], max_new_tokens=1)
+    if model._frontend.client.checkpoint.has_lm_head:
+        model.score([([0], [0])], top_logprobs=1)
+        model.generate([[0]], max_new_tokens=1)
     if tokenizer := model._frontend.inputs.tokenizer:
         tokenizer.token_name(0)
 

@@ -1,6 +1,6 @@
 """What every route needs: the model, its text, and a place in the queue."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -24,7 +24,12 @@ class Service:
         return await bodies.read(request, form, self.limits.body_mib)
 
     async def admit(
-        self, request: Request, prompts: Sequence[Any], samples: int = 1, truncate: bool = False
+        self,
+        request: Request,
+        prompts: Sequence[Any],
+        samples: int = 1,
+        truncate: bool = False,
+        encode: Callable[[Sequence[Any], bool], list[Ids]] | None = None,
     ) -> tuple[Order, list[Ids]]:
         """Hold places in the queue until the request ends, and tokenise its prompts."""
         count, most = len(prompts) * samples, min(self.limits.prompts, self.limits.queue)
@@ -44,7 +49,9 @@ class Service:
         self.queued += count
         request.state.cleanup.callback(self._release, count)
         order, size = Order(request, self.stepper), sum(map(size_of, prompts))
-        return order, await sized_work(size, lambda: self.text.encode(prompts, truncate))
+        return order, await sized_work(
+            size, lambda: (encode or self.text.encode)(prompts, truncate)
+        )
 
     def require_decoder_only(self, feature: str) -> None:
         if self.model.is_encoder_decoder:

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from queue import SimpleQueue
 
-from logitpack.engine.call import Call
+from logitpack.engine.call import Call, Transform
 from logitpack.engine.client import EngineClient, Message
 from logitpack.engine.request import Request
 
@@ -57,10 +57,15 @@ class Stepper:
             await asyncio.to_thread(thread.join)
 
     @contextmanager
-    def call(self, requests: Sequence[Request], inbox: asyncio.Queue[Message]) -> Iterator[Call]:
+    def call(
+        self,
+        requests: Sequence[Request],
+        inbox: asyncio.Queue[Message],
+        transform: Transform | None = None,
+    ) -> Iterator[Call]:
         """Submit from the event loop. Leaving aborts the requests that have not finished."""
         deliver = partial(self._deliver, asyncio.get_running_loop(), inbox)
-        call = Call(self._client, requests, deliver)
+        call = Call(self._client, requests, deliver, transform=transform)
         self.calls_made += 1
         self._calls.add(call)
         try:

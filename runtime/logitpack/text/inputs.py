@@ -82,6 +82,18 @@ class Inputs:
         """Prompts, which are never empty. Unless `truncate` is set, they must fit whole."""
         return each_request(self._or_start, self._sequences(items, truncate))
 
+    def wholes(self, items: list[Any], closes: bool, truncate: bool = False) -> list[Ids]:
+        """Finished texts and chats, which are never empty. No reply is opened after a chat.
+
+        With `closes`, text also gets the tokens that the tokenizer puts after it, such as an EOS.
+        """
+        sequences = self._sequences(items, truncate, prompt=False)
+        if closes and self.tokenizer and self.tokenizer.own_closing:
+            closing = self._array(self.tokenizer.own_closing)
+            pairs = zip(items, sequences, strict=True)
+            sequences = [np.append(ids, closing) if isinstance(i, str) else ids for i, ids in pairs]
+        return each_request(self._or_start, sequences)
+
     def documents(self, items: list[Any]) -> list[Document]:
         sources = each_request(partial(Reader(self.ids, self.tokenizer).read, prompt=False), items)
         encoded = self._encode([each.text for each in sources if isinstance(each, Text)], False)
@@ -155,11 +167,11 @@ class Inputs:
     def _chunker(self) -> Chunker:
         return Chunker(required(self.tokenizer))
 
-    def _sequences(self, items: list[Any], truncate: bool) -> list[Ids]:
+    def _sequences(self, items: list[Any], truncate: bool, prompt: bool = True) -> list[Ids]:
         reader = Reader(self.ids, self.tokenizer)
 
         def read(item: Any) -> Text | Ids:
-            source = reader.read(item)
+            source = reader.read(item, prompt=prompt)
             if isinstance(source, Text) and not truncate:
                 remedy = "shorten it, or load the model with a larger max_length"
                 self._refuse_long(source.text, "it", remedy)

@@ -34,7 +34,8 @@ class Tokenizer:
         full = hf("a")["input_ids"]
         start = next((i for i in range(len(full)) if full[i : i + len(plain)] == plain), 0)
         self.opening: list[int] = full[:start]
-        self.closing: list[int] = full[start + len(plain) :] if for_encoder else []
+        self.own_closing: list[int] = full[start + len(plain) :]
+        self.closing = self.own_closing if for_encoder else []
         if add_bos is False:
             self.opening = []
         elif add_bos and not self.opening:

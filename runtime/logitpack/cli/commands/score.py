@@ -75,4 +75,6 @@ def score(
         return
     job = Job(source, task)
     with loaded(job, name, load_options) as model:
+        if model.labels:
+            raise InputError("--table shows log-probabilities, which a classifier lacks; omit it")
         print_table(run_with_progress(job, model))

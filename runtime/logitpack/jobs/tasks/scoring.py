@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from logitpack.errors import InputError
 from logitpack.jobs.cells import Content, length
 from logitpack.jobs.rows import Fields, Kind, Request
 from logitpack.jobs.task import OnResult, Scored, Task
+from logitpack.jobs.tasks.classifying import Classifying
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -56,6 +58,16 @@ class Scoring(Task):
     @property
     def is_per_token(self) -> bool:
         return self.tokens or self.entropy or self.top_logprobs > 0
+
+    def for_model(self, model: Model) -> Task:
+        if not model.labels:
+            return self
+        if self.is_per_token or self.labels or self.bos_per_window:
+            raise InputError(
+                "this model is a classifier, with labels of its own and no scores for tokens; "
+                "leave out --labels, --bos-per-window and the per-token flags"
+            )
+        return Classifying(key=self.key, skip_invalid=self.skip_invalid, batch_rows=self.batch_rows)
 
     def settings(self) -> dict[str, Any]:
         return {

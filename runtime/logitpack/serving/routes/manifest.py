@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
 from logitpack.api.frontend import LogprobOptions
+from logitpack.api.pooling import Embedder
 from logitpack.arrays import Ids
 from logitpack.results import Generation
 from logitpack.serving import embedding
@@ -104,10 +105,12 @@ async def score_sequence(request: Request, service: Serving) -> Response:
 
 @router.post("/embed")
 async def embed(request: Request, service: Serving) -> Response:
-    body, most = await service.read(request, EmbedBody), service.model.max_length
+    body = await service.read(request, EmbedBody)
     service.require_decoder_only("embed")
-    order, prompts = await service.admit(request, body.prompt, truncate=True)
-    vectors = await embedding.embed(order, _ends(prompts, most), normalize=False)
+    embedder = Embedder(service.frontend)
+    most = embedder.max_length
+    order, prompts = await service.admit(request, body.prompt, truncate=True, encode=embedder.ids)
+    vectors = await embedding.embed(order, embedder, _ends(prompts, most))
     choices = (
         {"array": vector.tolist(), "logprob": None, "truncated": len(ids) > most}
         for vector, ids in zip(vectors, prompts, strict=True)

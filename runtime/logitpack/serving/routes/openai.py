@@ -7,6 +7,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
+from logitpack.api.pooling import Embedder
 from logitpack.serving.bodies import Body, Prompts
 from logitpack.serving.chatting import ChatBody, ChatCompletion
 from logitpack.serving.completing import CompletionBody, TextCompletion
@@ -70,10 +71,11 @@ async def embeddings(request: Request, service: Serving) -> Response:
 
     body = await service.read(request, EmbeddingBody)
     service.require_decoder_only("/v1/embeddings")
-    width, limit = service.frontend.architecture.output_width, service.model.max_length
+    embedder = Embedder(service.frontend, normalize=True)
+    width, limit = embedder.width, embedder.max_length
     if body.dimensions not in (None, width):
         raise Refusal(400, f"dimensions: this model gives {width}; leave it out", "dimensions")
-    order, prompts = await service.admit(request, body.input)
+    order, prompts = await service.admit(request, body.input, encode=embedder.ids)
     for index, ids in enumerate(prompts):
         if len(ids) > limit:
             raise Refusal(
@@ -82,7 +84,7 @@ async def embeddings(request: Request, service: Serving) -> Response:
                 f"{limit}; shorten it, or raise --max-length",
                 "input",
             )
-    vectors, tokens = await embed(order, prompts, normalize=True), sum(map(len, prompts))
+    vectors, tokens = await embed(order, embedder, prompts), sum(map(len, prompts))
     reply = {
         "object": "list",
         "data": map(entry, range(len(vectors))),

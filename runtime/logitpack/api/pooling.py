@@ -1,0 +1,136 @@
+"""`classify` and `embed`: one row of numbers for each input, pooled from its last hidden states."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from logitpack.api.frontend import Frontend
+from logitpack.arguments import each_request, flag, listed, one_of
+from logitpack.arrays import NO_IDS, Floats, Ids
+from logitpack.checkpoints.pooling import Pooling
+from logitpack.engine.call import Call
+from logitpack.engine.client import EngineClient, Message
+from logitpack.engine.request import OutputSpec, Request, RequestOutput, TokenOutputs
+from logitpack.errors import InputError
+from logitpack.families import text_settings
+
+LAST_STATE = OutputSpec(hidden_layers=(None,))
+# A mean needs every token's state, even of a shared prefix. One call asks for this many numbers.
+_CALL_NUMBERS = 2**25
+
+
+class Pooler:
+    """Turns each request's hidden states into one vector, as soon as they leave the engine."""
+
+    def __init__(self, client: EngineClient, pooling: Pooling, projects: bool) -> None:
+        self._client, self._pooling, self._projects = client, pooling, projects
+
+    def __call__(self, message: Message) -> Message:
+        """It runs within the engine's step, so `update_weights` cannot come between the two."""
+        return list(map(self._pooled, message)) if isinstance(message, list) else message
+
+    def _pooled(self, output: RequestOutput) -> RequestOutput:
+        if output.error:
+            return output
+        states = output.values.hidden_states[:, 0].astype(np.float64)  # [positions, width]
+        is_weighted = self._pooling.mode == "weightedmean"
+        vector = np.average(states, 0, np.arange(1, len(states) + 1) if is_weighted else None)
+        if self._projects:
+            vector = np.einsum("oi,i", self._client.checkpoint.projection, vector)
+        if self._pooling.normalize:
+            vector /= max(np.linalg.norm(vector), 1e-12)
+        return output._replace(values=TokenOutputs(hidden_states=vector.astype(np.float32)))
+
+
+class Embedder:
+    """The steps of `embed` for text, which the server also takes."""
+
+    def __init__(self, frontend: Frontend, pooling: Any = "auto", normalize: Any = False) -> None:
+        if frontend.decoder_start is not None:
+            raise InputError("embed needs a model without an encoder; use hidden_states")
+        self._frontend, chosen = frontend, Pooling(pooling)
+        if one_of("pooling", pooling, ["auto", "last", "mean"]) == "auto":
+            chosen = frontend.pooling or Pooling()
+        if chosen.refusal:
+            raise InputError(
+                f"this checkpoint's own pooling cannot be followed: {chosen.refusal}; "
+                'for plain hidden states, set pooling to "last" or "mean"'
+            )
+        self.pooling = replace(chosen, normalize=flag("normalize", normalize) or chosen.normalize)
+        self.max_length = min(frontend.max_length, chosen.max_tokens or frontend.max_length)
+        self.width = frontend.architecture.output_width
+        self.pooler = Pooler(frontend.client, self.pooling, projects=False)
+
+    def ids(self, items: Sequence[Any], truncate: bool = False) -> list[Ids]:
+        """The caller applies `max_length` to them."""
+        frontend, pooling = self._frontend, self.pooling
+
+        def framed(text: str) -> Any:
+            text = pooling.prompt + text
+            return [{"role": "user", "content": text}] if pooling.as_chat else text
+
+        # A plain language model reads text as it does in `score`, with no EOS after it.
+        closes = frontend.pooling is not None or not frontend.client.checkpoint.has_lm_head
+        items = [framed(each) if isinstance(each, str) else each for each in items]
+        return frontend.inputs.wholes(items, closes, truncate)
+
+    def batches(self, sequences: Sequence[Ids]) -> Iterator[tuple[int, list[Request]]]:
+        """The requests of each call to the engine, with the index of the first."""
+        first, size, requests = 0, 0, []
+        for index, ids in enumerate(sequences):
+            wanted = 1 if self.pooling.mode == "last" else len(ids)
+            requests.append(Request(ids, NO_IDS, LAST_STATE, wanted))
+            size += wanted * self.width
+            if size >= _CALL_NUMBERS or index == len(sequences) - 1:
+                yield first, requests
+                first, size, requests = index + 1, 0, []
+
+
+def embed(frontend: Frontend, inputs: Any, pooling: Any, normalize: Any) -> Floats:
+    embedder = Embedder(frontend, pooling, normalize)
+    sequences = _fitting(embedder.ids(listed("inputs", inputs)), embedder.max_length, frontend)
+    vectors = np.empty((len(sequences), embedder.width), np.float32)
+    for first, requests in embedder.batches(sequences):
+        _fill(vectors, first, Call(frontend.client, requests, transform=embedder.pooler))
+    return vectors
+
+
+def classify(frontend: Frontend, inputs: Any) -> Floats:
+    if not frontend.labels:
+        raise InputError(
+            "classify needs a checkpoint that was saved as a ...ForSequenceClassification; "
+            "with a language model, score each label as a continuation"
+        )
+    client = frontend.client
+    config = client.origin.config
+    padding = text_settings(config.get("text_config") or config).get("pad_token_id")
+    sequences = frontend.inputs.wholes(listed("inputs", inputs), closes=True)
+    requests = []
+    for ids in _fitting(sequences, frontend.max_length, frontend):
+        # transformers reads the last token that is not padding, or else the first token.
+        last = int(np.flatnonzero(ids != padding).max(initial=0))
+        requests.append(Request(ids[: last + 1], NO_IDS, LAST_STATE))
+    logits = np.empty((len(requests), len(frontend.labels)), np.float32)
+    _fill(logits, 0, Call(client, requests, transform=Pooler(client, Pooling(), projects=True)))
+    return logits
+
+
+def _fill(rows: Floats, first: int, call: Call) -> None:
+    with call:
+        for output in call.outputs(lambda index: first + index):
+            rows[first + output.request] = output.values.hidden_states
+
+
+def _fitting(sequences: list[Ids], limit: int, frontend: Frontend) -> list[Ids]:
+    def check(ids: Ids) -> Ids:
+        if len(ids) <= limit:
+            return ids
+        if limit < frontend.max_length:
+            cause = f"the checkpoint's max_seq_length is {limit}; shorten or split it"
+        else:
+            cause = f"max_length is {limit}; shorten it, or load the model with a larger max_length"
+        raise InputError(f"it has {len(ids)} tokens, but {cause}")
+
+    return each_request(check, sequences)
