@@ -39,7 +39,7 @@ def greedy(family, ids, count, **options):
     ].tolist()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral"])
 def test_all_logits_of_a_left_padded_batch_take_one_forward(family):
     options = {"tp_degree": 8, "n_positions": [32, 64], "batch_size": 3, "amp": "f32"}
     tuning = {"attention_layout": "BSH", "group_query_attention": tnx.GQA.REPLICATED_HEADS}
