@@ -14,6 +14,9 @@ from logitpack.serving.limits import Refusal
 from logitpack.serving.order import Order
 from logitpack.serving.service import Service
 
+# The seeds of a prompt's samples lie this far apart, so nearby seeds have no samples in common.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
 
 class Sampling:
     """A request's options, checked against the model. Sample s of prompt p has index p * n + s."""
@@ -49,7 +52,7 @@ class Sampling:
         """A sample and its index, each time that it has gained a token."""
         n, running = self._body.n, dict[int, Completion]()
         requests = [
-            prompt.request(self._frontend, self.options, sample)
+            _for_sample(prompt, sample).request(self._frontend, self.options)
             for prompt in prompts
             for sample in range(n)
         ]
@@ -82,3 +85,10 @@ class Sampling:
             "frequency_penalty": body.frequency_penalty,
             "logit_bias": tuple((int(token), bias) for token, bias in body.logit_bias.items()),
         }
+
+
+def _for_sample(prompt: Prompt, sample: int) -> Prompt:
+    """`Model.generate` seeds later samples differently. Each keeps what release 0.1.0 gave."""
+    seed, *rest = prompt.sampling.seed
+    sampling = replace(prompt.sampling, seed=((seed + sample * _SEED_STRIDE) % 2**64, *rest))
+    return replace(prompt, sampling=sampling)
