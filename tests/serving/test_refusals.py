@@ -99,6 +99,15 @@ def test_no_mix_of_values_is_the_server_s_fault(server):
     assert {200, 400} <= statuses
 
 
+def test_a_request_that_is_too_long_is_told_sizes_that_work(server):
+    status, reply = server.ask("/v1/completions", {"prompt": [5] * (LIMIT - 2), "max_tokens": 9})
+    assert status == 400
+    assert "ask for 7 fewer" in reply["error"]["message"]
+    assert f"--max-length {LIMIT + 7}" in reply["error"]["message"]
+    [choice] = server.choices(prompt=[5] * (LIMIT - 2), max_tokens=9 - 7)
+    assert not choice["truncated"]
+
+
 def test_unknown_routes_and_ids(server):
     assert server.ask("/v1/responses", {})[0] == 404
     assert server.ask("/embed", method="GET") == (405, {"message": "this server has no GET /embed"})
@@ -110,7 +119,7 @@ def test_a_body_that_is_declared_too_large_is_refused_unread(server):
     connection.request("POST", "/v1/completions", b"", {"Content-Length": str((32 << 20) + 1)})
     status, reply = answer(connection)
     assert status == 413
-    assert "--max-body-mib" in reply["error"]["message"]
+    assert "--max-body-mib 33" in reply["error"]["message"]
 
 
 def test_limits_answer_while_the_model_is_busy(model, monkeypatch):

@@ -86,10 +86,15 @@ B = TypeVar("B", bound=Body)
 
 async def read(request: Request, form: type[B], most_mib: int) -> B:
     """The body is JSON whatever its content type says."""
+    declared = int(request.headers.get("content-length", 0))
+    # A body that is sent in chunks declares no length.
+    remedy = f"serve with --max-body-mib {-(-declared // 2**20)}"
     too_large = Refusal(
-        413, f"the body is over {most_mib} MiB; send fewer prompts at once, or raise --max-body-mib"
+        413,
+        f"the body is over {most_mib} MiB; send fewer prompts at once, "
+        f"or {remedy if declared else 'raise --max-body-mib'}",
     )
-    if int(request.headers.get("content-length", 0)) > most_mib << 20:
+    if declared > most_mib << 20:
         raise too_large
     content = bytearray()
     try:

@@ -10,7 +10,7 @@ from logitpack.arrays import Ids
 from logitpack.results import Generation, GenerationChunk
 from logitpack.serving.bodies import Body, OpenAIBody
 from logitpack.serving.generating import Sampling
-from logitpack.serving.limits import MAX_LOGPROBS, Refusal, check_reply_size
+from logitpack.serving.limits import MAX_LOGPROBS, Refusal, check_reply_size, longer_model
 from logitpack.serving.order import Order
 from logitpack.serving.replies import Envelope, EventStream, alternatives, json_logprobs, usage
 from logitpack.serving.service import Service
@@ -63,11 +63,13 @@ class ChatCompletion:
         room = limit if service.model.is_encoder_decoder else limit - len(ids)
         max_tokens = body.max_tokens or max(room, 1)
         if max_tokens > room or len(ids) > limit:
+            shorter = f"set max_tokens to {room}" if 0 < room < max_tokens else "shorten them"
+            needed = max(len(ids), limit + max_tokens - room)
             raise Refusal(
                 400,
                 f"the messages have {len(ids)} tokens, and with {max_tokens} more for the reply "
-                f"they exceed the model's max_length of {limit}; shorten them, lower max_tokens, "
-                "or raise --max-length",
+                f"they exceed the model's max_length of {limit}; {shorter}, "
+                f"or {longer_model(needed)}",
                 "messages",
             )
         if body.logprobs:

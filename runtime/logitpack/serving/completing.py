@@ -14,7 +14,13 @@ from logitpack.engine.request import RequestOutput, TokenOutputs
 from logitpack.results import Generation, GenerationChunk
 from logitpack.serving.bodies import OpenAIBody, Prompts
 from logitpack.serving.generating import Sampling
-from logitpack.serving.limits import MAX_LOGPROBS, Refusal, check_reply_size, sized_work
+from logitpack.serving.limits import (
+    MAX_LOGPROBS,
+    Refusal,
+    check_reply_size,
+    longer_model,
+    sized_work,
+)
 from logitpack.serving.order import Order
 from logitpack.serving.replies import Envelope, EventStream, alternatives, json_logprobs, usage
 from logitpack.serving.service import Service
@@ -106,15 +112,18 @@ class TextCompletion:
             self._service.require_decoder_only("echo with logprobs")
         for index, ids in enumerate(self._ids):
             if model.is_encoder_decoder:
-                fits = max(len(ids), body.max_tokens) <= model.max_length
+                needed = max(len(ids), body.max_tokens)
             else:  # The last token is never fed, and a lone new token does not hinder scoring.
-                fits = len(ids) + body.max_tokens * (body.max_tokens > 1) <= model.max_length + 1
-            if not fits:
+                needed = len(ids) + body.max_tokens * (body.max_tokens > 1) - 1
+            if needed > model.max_length:
+                # At exactly that length, generating would drop the prompt's first token.
+                needed += body.max_tokens > 1 and not model.is_encoder_decoder
                 raise Refusal(
                     400,
                     f"prompt {index} has {len(ids)} tokens and max_tokens is {body.max_tokens}, "
-                    f"too many for the model's max_length of {model.max_length}; ask for fewer (in "
-                    "lm-eval, set max_length), or raise --max-length",
+                    f"too many for the model's max_length of {model.max_length}; ask for "
+                    f"{needed - model.max_length} fewer (in lm-eval, set "
+                    f"max_length={model.max_length}), or {longer_model(needed)}",
                     "prompt",
                 )
         if body.logprobs is not None:

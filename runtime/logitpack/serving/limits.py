@@ -28,12 +28,17 @@ class Refusal(Exception):
         self.status, self.message, self.param = status, message, param
 
 
+def longer_model(needed: int) -> str:
+    """The remedy for a request that needs a `max_length` of `needed`."""
+    return f"serve with --max-length {needed}, if the model has that many positions"
+
+
 def check_reply_size(tokens: int, alternatives: int) -> None:
-    if tokens * (alternatives + 1) > MAX_REPLY_LOGPROBS:
+    if tokens > (most := MAX_REPLY_LOGPROBS // (alternatives + 1)):
         raise Refusal(
             413,
             f"the reply could hold over {MAX_REPLY_LOGPROBS} log-probabilities; "
-            "send fewer prompts at once, or ask for fewer alternatives",
+            f"ask for those of at most {most} tokens at once, or for fewer alternatives",
             "logprobs",
         )
 

@@ -37,14 +37,16 @@ class Service:
             raise Refusal(
                 413,
                 f"the request has {count} prompts, counting each sample, but the limit is {most}; "
-                "send fewer at once, or raise --max-prompts and --max-queue",
+                "send fewer at once, or serve with "
+                f"--max-prompts {max(count, self.limits.prompts)} "
+                f"and --max-queue {max(count, self.limits.queue)}",
                 "prompt",
             )
         if self.queued + count > self.limits.queue:
             raise Refusal(
                 429,
                 f"{self.queued} prompts are waiting, and the limit is {self.limits.queue}; "
-                "try again later, or raise --max-queue",
+                f"try again later, or serve with --max-queue {self.queued + count} or more",
             )
         self.queued += count
         request.state.cleanup.callback(self._release, count)

@@ -10,7 +10,7 @@ import numpy as np
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.model import Model
-from logitpack.serving.limits import Refusal
+from logitpack.serving.limits import Refusal, longer_model
 from logitpack.text.chat import is_chat
 from logitpack.text.detokenizer import detokenize
 from logitpack.text.offsets import token_spans
@@ -46,11 +46,12 @@ class Text:
         for index, prompt in enumerate(prompts):
             if not isinstance(prompt, str) and len(prompt) > self._max_length + 1:
                 unit = "messages" if is_chat(prompt) else "tokens"
+                remedy = "raise --max-length" if is_chat(prompt) else longer_model(len(prompt))
                 raise Refusal(
                     400,
                     f"prompt {index} has {len(prompt)} {unit}, too many for the model's "
                     f"max_length of {self._max_length}; send fewer (in "
-                    "lm-eval, set max_length), or raise --max-length",
+                    f"lm-eval, set max_length={self._max_length}), or {remedy}",
                     "prompt",
                 )
         return self._inputs.contexts(list(prompts), truncate=False)

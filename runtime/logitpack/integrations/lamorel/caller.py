@@ -178,7 +178,7 @@ class Caller:
         if needed > limit:
             raise InputError(
                 f"a context of {context} tokens and a candidate of {candidate} exceed "
-                f"max_length={limit}; shorten the context, or give Caller a larger max_length="
+                f"max_length={limit}; shorten the context, or give Caller max_length={needed}"
             )
 
     def _scores(self, pairs: list[Pair], owners: list[int]) -> Tensor:

@@ -176,7 +176,7 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
             if len(targets) > self.max_length:
                 raise InputError(
                     f"the continuation has {len(targets)} tokens, but max_length is "
-                    f"{self.max_length}; raise that in --model_args"
+                    f"{self.max_length}; put max_length={len(targets)} in --model_args"
                 )
             room = self.max_length + (1 - len(targets) if self.backend == "causal" else 0)
             return context[-room:], targets

@@ -86,7 +86,8 @@ class Recipe:
         if room < 1:
             raise InputError(
                 f"max_gen_toks={self.max_gen_toks} leaves no room for a prompt within "
-                f"max_length={max_length}; lower the first in --gen_kwargs, or raise the second"
+                f"max_length={max_length}; put max_gen_toks={max_length // 2} in --gen_kwargs, "
+                f"or max_length={self.max_gen_toks + len(prompt)} in --model_args"
             )
         kept = prompt[-room:]
         wanted = self._budget(len(kept), is_encoder_decoder)

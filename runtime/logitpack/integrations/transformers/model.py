@@ -210,10 +210,11 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         if not all(prompts):
             raise InputError("it has no tokens; give it at least one", prompts.index([]))
         longest, limit = max(map(len, prompts), default=0), self.runtime.max_length
-        if (max(longest, budget) if self.runtime.is_encoder_decoder else longest + budget) > limit:
+        needed = max(longest, budget) if self.runtime.is_encoder_decoder else longest + budget
+        if needed > limit:
             raise InputError(
                 f"a prompt of {longest} tokens and {budget} new ones exceed max_length={limit}; "
-                "lower max_new_tokens, or load the model with a larger max_length"
+                f"lower max_new_tokens, or load the model with max_length={needed}"
             )
 
     def train(self, mode: bool = True) -> Self:

@@ -13,7 +13,7 @@ from logitpack.results import Generation
 from logitpack.serving import embedding
 from logitpack.serving.bodies import Body, Prompts, SamplingBody
 from logitpack.serving.generating import Sampling
-from logitpack.serving.limits import Refusal
+from logitpack.serving.limits import Refusal, longer_model
 from logitpack.serving.replies import Envelope, json_logprobs
 from logitpack.serving.service import Serving
 
@@ -69,7 +69,11 @@ async def completions(request: Request, service: Serving) -> Response:
     body = await service.read(request, GenerateBody)
     if body.max_tokens >= service.model.max_length:
         limit = service.model.max_length
-        raise Refusal(400, f"max_tokens must be below the model's max_length of {limit}")
+        raise Refusal(
+            400,
+            f"max_tokens must be below the model's max_length of {limit}; lower it, "
+            f"or {longer_model(body.max_tokens + 1)}",
+        )
     sampling = Sampling(service, body)
     order, given = await service.admit(request, body.prompt, body.n, truncate=True)
     prompts = [sampling.prompt(ids, body.max_tokens) for ids in given]

@@ -12,7 +12,7 @@ from logitpack.serving.bodies import Body, Prompts
 from logitpack.serving.chatting import ChatBody, ChatCompletion
 from logitpack.serving.completing import CompletionBody, TextCompletion
 from logitpack.serving.embedding import embed
-from logitpack.serving.limits import Refusal, sized_work
+from logitpack.serving.limits import Refusal, longer_model, sized_work
 from logitpack.serving.service import Serving
 
 router = APIRouter()
@@ -81,7 +81,7 @@ async def embeddings(request: Request, service: Serving) -> Response:
             raise Refusal(
                 400,
                 f"prompt {index} has {len(ids)} tokens, too many for the model's max_length of "
-                f"{limit}; shorten it, or raise --max-length",
+                f"{limit}; shorten it, or {longer_model(len(ids))}",
                 "input",
             )
     vectors, tokens = await embed(order, embedder, prompts), sum(map(len, prompts))
