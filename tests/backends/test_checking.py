@@ -1,11 +1,13 @@
 """The check against the CPU, on XLA: it passes right binaries, and leaves no trace."""
 
+from itertools import islice
 from unittest import mock
 
 import pytest
 import torch
 
 import logitpack
+from logitpack.backends import fallbacks
 from logitpack.backends.checked import device, reference
 from logitpack.backends.checked.comparison import difference
 from logitpack.backends.compiled.builds import builds
@@ -52,8 +54,43 @@ def test_warming_up_leaves_nothing_to_check(verdicts):
         model.warm_up(generate=True)
         count, compilations = len(verdicts), model.stats.compilations
         model.score([([5, 6], [7])], top_logprobs=5, entropy=True)
+        model.hidden_states([[5, 6]])
         model.generate([[5, 6]], max_new_tokens=2, eos_token_ids=[], temperature=1.0)
         assert (len(verdicts), model.stats.compilations) == (count, compilations)
+
+
+def spoil(monkeypatch, is_spoilt):
+    """The CPU disagrees with each run of a graph whose name `is_spoilt` accepts."""
+
+    def expected_outputs(graph, read):
+        expected = reference.expected_outputs(graph, read)
+        if is_spoilt(graph.name):
+            expected.outputs["hidden"][0].mul_(2)
+        return expected
+
+    monkeypatch.setattr(device, "expected_outputs", expected_outputs)
+
+
+def test_a_bucket_that_is_wrong_in_every_build_gives_way_to_a_larger(verdicts, monkeypatch, caplog):
+    spoil(monkeypatch, lambda name: name.startswith("prefill.16x32"))
+    monkeypatch.setattr(fallbacks, "builds", lambda *given: islice(builds(*given), 1))
+    checkpoint, ids = tiny_checkpoint("llama", num_hidden_layers=1), random_ids(40)
+    with logitpack.load(checkpoint, **SMALL | {"buckets": [(16, 16), (16, 32), 16]}) as model:
+        for tokens in (ids, ids[::-1]):
+            assert_match_reference(checkpoint, model.score([(tokens[:1], tokens[1:])]))
+    assert caplog.text.count("going on with the larger bucket 16:48") == 1
+
+
+@pytest.mark.parametrize("spoilt", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_graph_for_one_token_may_tip_a_choice_of_experts(spoilt, verdicts, monkeypatch, caplog):
+    runs = iter(range(100))
+    spoil(monkeypatch, lambda name: name.startswith("decode.1x") and next(runs) < spoilt)
+    checkpoint = tiny_checkpoint("mixtral", num_hidden_layers=1)
+    with logitpack.load(checkpoint, **SMALL) as model:
+        results = model.generate([[5, 6]], max_new_tokens=3, eos_token_ids=[])
+    assert_match_reference(checkpoint, results)
+    assert sum(map(bool, verdicts)) == spoilt
+    assert ("disagrees with the CPU" in caplog.text) == (spoilt == 3)
 
 
 def test_xla_is_not_checked_by_default(verdicts, monkeypatch):
@@ -67,9 +104,12 @@ def test_xla_is_not_checked_by_default(verdicts, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_rounding_raises_no_false_alarm(family, verdicts):
-    with logitpack.load(tiny_checkpoint(family), dtype="bfloat16", tp_degree=2, **SMALL) as model:
+@pytest.mark.parametrize(
+    ("family", "quantization"), [*((name, None) for name in FAMILIES), ("qwen3_5_moe_text", "int8")]
+)
+def test_rounding_raises_no_false_alarm(family, quantization, verdicts):
+    options = SMALL | {"dtype": "bfloat16", "tp_degree": 2, "quantization": quantization}
+    with logitpack.load(tiny_checkpoint(family), **options) as model:
         model.score([([5, 6], [7])], top_logprobs=5)
         model.generate([[5, 6]], max_new_tokens=2, eos_token_ids=[])
     assert set(verdicts) == {None}

@@ -1,13 +1,15 @@
 """A compiled back end that tells its device how to probe the graphs that are about to run."""
 
 import logging
+import operator
 import os
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.backend import ShardSummaries
-from logitpack.backends.batch import Batch, Bucket
+from logitpack.backends.batch import Batch, Bucket, Phase
 from logitpack.backends.checked.device import CheckedDevice, Checking
 from logitpack.backends.checked.probe import Probe, last_hidden_states, summary
 from logitpack.backends.compiled.backend import CompiledBackend
@@ -35,11 +37,15 @@ def _checking(config: EngineConfig) -> Checking:
 
 class CheckedBackend(CompiledBackend):
     def __init__(self, config: EngineConfig, device: CompilingDevice) -> None:
-        self._checked = CheckedDevice(device, config, _checking(config))
+        checking = _checking(config)
+        self._checked = CheckedDevice(device, config, checking)
+        # `selftest` and `tune` must hear of a bucket that fails.
+        self._replaces_buckets = checking != "again" and not config.tuning.on_trial
         super().__init__(config.model(), config.layout, self._checked)
         # It has the shape of the last forward, since the head's graphs depend on that too.
         self._probe = Probe(self._model, self._layout, "prefill", self._layout.buckets[0])
         self._has_weights = False
+        self._replacements: dict[tuple[Phase, Bucket], Bucket] = {}  # for buckets that failed
 
     def load(self, weights: NamedWeights) -> None:
         """A check needs the weights, so graphs that were compiled earlier are checked now."""
@@ -72,14 +78,38 @@ class CheckedBackend(CompiledBackend):
         self._checked.probe = replace(self._probe, heads=(summary(top_k, entropy),))
         return super().summarise(slots, top_k, rows, targets, entropy)
 
+    def _bucket_of(self, batch: Batch) -> Bucket:
+        """If a bucket has no right binary, a larger one does its work."""
+        bucket = super()._bucket_of(batch)
+        if batch.phase == "encoder" or batch.hidden_layers or not self._replaces_buckets:
+            return bucket
+        bucket = self._replacements.get((batch.phase, bucket), bucket)
+        try:
+            self._graphs_of(batch, bucket)
+        except Error as error:
+            layout = self._layout
+            for larger in layout.decode_buckets if batch.phase == "decode" else layout.buckets:
+                if larger != bucket and all(map(operator.ge, larger, bucket)):
+                    with suppress(Error):
+                        self._graphs_of(batch, larger)
+                        _log.warning("%s; going on with the larger bucket %d:%d", error, *larger)
+                        self._replacements[batch.phase, batch.bucket] = larger
+                        return larger
+            raise
+        return bucket
+
     def _graphs_of(self, batch: Batch, bucket: Bucket) -> list[Graph]:
+        """They are checked here, while the batch can still move to another bucket."""
         probe = Probe(self._model, self._layout, batch.phase, bucket, batch.hidden_layers)
         self._probe = self._checked.probe = probe
-        return super()._graphs_of(batch, bucket)
+        graphs = super()._graphs_of(batch, bucket)
+        self._checked.check([graph.name for graph in graphs], probe)
+        return graphs
 
     def _probe_all(self, decode: bool, device: Device) -> None:
         model, layout = self._model, self._layout
-        heads = (CompiledBackend.logits, *(summary(top_k, entropy=False) for top_k in TOP_KS))
+        summaries = [summary(top_k, entropy=False) for top_k in TOP_KS]
+        heads = (CompiledBackend.logits, last_hidden_states, *summaries)
         if model.encoder:
             Probe(model, layout, "encoder", Bucket(layout.encoder_tokens, 0))(device)
         for bucket in (*layout.buckets, *layout.extra_buckets):

@@ -7,6 +7,9 @@ from torch import Tensor
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 # One column of a wide row barely moves that mean, so each column's median error has a limit too.
 _COLUMN_FACTOR = 5
+# A graph for fewer tokens than this is run more often, and judged by all its runs together.
+FEW_TOKENS = 4
+NOT_FINITE = "values are not finite"
 
 
 def difference(
@@ -24,7 +27,7 @@ def difference(
     if is_exact and not makes_choices:
         return f"{int((found != expected).sum()):,} whole numbers differ"
     if lost := int((expected.isfinite() & ~found.isfinite()).sum()):
-        return f"{lost:,} values are not finite"
+        return f"{lost:,} {NOT_FINITE}"
     if not len(expected):
         return None
 

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from logitpack.backends.checked.comparison import difference
+from logitpack.backends.checked.comparison import FEW_TOKENS, NOT_FINITE, difference
 from logitpack.backends.checked.reference import expected_outputs, spilled
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.device import CompilingDevice, Device
@@ -32,6 +32,8 @@ class _Trial:
         self.saved: dict[str, list[Tensor] | Port | None] = {}
         self.checkers: dict[str, str] = {}  # by binary, the first graph that ran it
         self.overflowed: set[str] = set()  # binaries for which the CPU's result was not finite
+        # By binary and graph, what was wrong in each run that is too small to be judged alone.
+        self.small_runs: dict[tuple[str, str], list[str | None]] = {}
 
 
 class CheckedDevice:
@@ -93,6 +95,7 @@ class CheckedDevice:
 
     def check(self, graphs: Sequence[str], probe: Callable[[Device], object]) -> None:
         """Run `probe` if any of these prepared graphs is unchecked, until it meets no fault."""
+        graphs = [graph for graph in graphs if graph not in self._trusted]
         while binaries := self._unchecked(graphs):
             # Replicas share a cache, so one of them checks while the others wait for its record.
             with self._device.history.store.locked(f"check-{binaries[0]}"):
@@ -119,6 +122,9 @@ class CheckedDevice:
         self._trial = trial = _Trial()
         try:
             probe(self)
+            for (binary, graph), runs in trial.small_runs.items():
+                if len(faults := list(filter(None, runs))) > len(runs) / 3:
+                    self._reject(binary, graph, faults[0])
         except _WrongBinary:
             return False
         finally:
@@ -148,6 +154,16 @@ class CheckedDevice:
     def _compare(self, part: Graph, binary: str, trial: _Trial) -> str | None:
         outputs, makes_choices = expected_outputs(part, self._device.read)
         self._launch(part)
+        fault = self._fault_in(outputs, makes_choices, binary, trial)
+        # With one token, a choice of experts that rounding has tipped spoils the only row.
+        if makes_choices and part.outputs[0].shape[0] < FEW_TOKENS and NOT_FINITE not in str(fault):
+            trial.small_runs.setdefault((binary, part.name), []).append(fault)
+            return None
+        return fault
+
+    def _fault_in(
+        self, outputs: dict[str, list[Tensor]], makes_choices: bool, binary: str, trial: _Trial
+    ) -> str | None:
         for name, shards in outputs.items():
             for rank, expected in enumerate(shards):
                 found = self._device.read(name, rank)

@@ -9,6 +9,7 @@ import numpy as np
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Batch, Bucket, Keys, Phase
+from logitpack.backends.checked.comparison import FEW_TOKENS
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.compiled.graphs import TARGETS
 from logitpack.backends.device import Device
@@ -57,14 +58,15 @@ def summary(top_k: int, entropy: bool) -> Head:
 
 
 def _batches(phase: Phase, bucket: Bucket, model: Architecture, layout: Layout) -> Iterator[Batch]:
-    """Two batches, of which the second attends to the rows that the first wrote."""
+    """Two batches, or six tiny ones. Each attends to the rows that the earlier ones wrote."""
     random = np.random.default_rng(0)
     # The first and the last row are among those used, in case a binary gets large offsets wrong.
     inner = random.permutation(np.arange(1, layout.cache_rows - 1, dtype=np.int32))
     free_rows = np.concatenate([[0, layout.cache_rows - 1], inner], dtype=np.int32)
     written = NO_IDS
     most = min(bucket.tokens, layout.cache_rows)
-    for count in (max(1, most - 1), most):  # The first batch has padding.
+    later = 5 if most < FEW_TOKENS else 1
+    for count in (max(1, most - 1), *[most] * later):  # The first batch has padding.
         sequences = count if phase == "decode" else min(_SEQUENCES, count)
         starts = np.linspace(0, count, sequences + 1).astype(int)
         own, cached, encoded = list[Keys](), list[Keys](), list[Keys]()
@@ -89,7 +91,7 @@ def _batches(phase: Phase, bucket: Bucket, model: Architecture, layout: Layout) 
             encoded=Keys.concatenate(encoded),
             wanted=np.arange(count, dtype=np.int32),
         )
-        written = rows
+        written = np.concatenate([written, rows])
 
 
 def _some(rows: Ids, count: int, random: np.random.Generator) -> Ids:
