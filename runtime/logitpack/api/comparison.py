@@ -65,14 +65,19 @@ def _check_models(base: Any, other: Any) -> None:
         raise InputError("compare takes two models; get them from logitpack.load")
     if base.is_encoder_decoder != other.is_encoder_decoder:
         raise InputError("only one of these models has an encoder; compare two of one kind")
+    check_vocabularies((base.vocab_size, base.tokenizer), (other.vocab_size, other.tokenizer))
+
+
+def check_vocabularies(base: tuple[int, Any], other: tuple[int, Any]) -> None:
+    """Each side is the size of a vocabulary, and its tokenizer or None."""
+    (base_size, base_tokenizer), (other_size, other_tokenizer) = base, other
     remedy = "their distributions cannot be compared; compare their perplexity per byte instead"
-    if base.vocab_size != other.vocab_size:
+    if base_size != other_size:
         raise InputError(
-            f"the vocabularies differ, with {base.vocab_size} and {other.vocab_size} tokens, "
-            f"so {remedy}"
+            f"the vocabularies differ, with {base_size} and {other_size} tokens, so {remedy}"
         )
-    if None not in (base.tokenizer, other.tokenizer) and base.tokenizer is not other.tokenizer:
-        ours, theirs = base.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+    if None not in (base_tokenizer, other_tokenizer) and base_tokenizer is not other_tokenizer:
+        ours, theirs = base_tokenizer.get_vocab(), other_tokenizer.get_vocab()
         names = {index: token for token, index in theirs.items()}
         # One tokenizer may name ids that the other leaves unused, such as GGUF's padding.
         if clashes := [(i, t) for t, i in ours.items() if names.get(i, t) != t]:

@@ -1,12 +1,13 @@
 """What the methods of one model have in common."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from logitpack.api.spacing import SpacingCheck
 from logitpack.arguments import flag, integer
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.checkpoints.pooling import Pooling
@@ -28,6 +29,7 @@ class Frontend:
     eos_ids: frozenset[int]
     labels: tuple[str, ...] = ()  # A classifier has some.
     pooling: Pooling | None = None  # The checkpoint's own, if it has one.
+    check_spacing: SpacingCheck = field(default_factory=SpacingCheck, kw_only=True)
 
     def request(
         self,

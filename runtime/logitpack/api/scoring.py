@@ -21,7 +21,10 @@ def score(
     frontend: Frontend, given: Any, options: LogprobOptions, on_result: OnScore
 ) -> list[Score]:
     check_callback(on_result)
-    pairs = frontend.inputs.pairs(listed("pairs", given))
+    items = listed("pairs", given)
+    pairs = frontend.inputs.pairs(items)
+    if frontend.decoder_start is None:  # An encoder's text is not joined to the decoder's.
+        frontend.check_spacing(items)
     contexts = fitted_contexts(frontend, pairs)
     cut = [context is not pair.context for context, pair in zip(contexts, pairs, strict=True)]
     frontend.warn_of_truncation(sum(cut), len(cut))

@@ -37,20 +37,39 @@ _FLAGS: dict[str, tuple[Any, str | None, str]] = {
 }
 
 
-def load_flags(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Give a command `load`'s flags. It receives them as its `load_options` argument."""
-    names = [name for name in _FLAGS if name not in without]
+# The keywords in which the two sides of a comparison may differ.
+_PER_SIDE = (
+    "backend",
+    "dtype",
+    "quantization",
+    "tp_degree",
+    "dp_degree",
+    "buckets",
+    "revision",
+    "gguf_file",
+    "adapter",
+    "device",
+)
+
+
+def load_flags(*, without: tuple[str, ...] = (), side: str = "") -> Callable[[Command], Command]:
+    """Give a command `load`'s flags. It receives them as its `load_options` argument.
+
+    With a `side` such as "other", they are --other-dtype and so on, received as `other_options`.
+    """
+    names = [name for name in (_PER_SIDE if side else _FLAGS) if name not in without]
+    prefix, argument = f"{side}_" if side else "", f"{side or 'load'}_options"
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> None:
-            flags = {name: arguments.pop(name) for name in names}
+            flags = {name: arguments.pop(prefix + name) for name in names}
             given = {name: _parse(name, flag) for name, flag in flags.items() if flag is not None}
-            command(**arguments, load_options=given)
+            command(**arguments, **{argument: given})
 
         own = dict(inspect.signature(command).parameters)
-        del own["load_options"]
-        parameters = [*own.values(), *map(_parameter, names)]
+        del own[argument]
+        parameters = [*own.values(), *(_parameter(name, side) for name in names)]
         with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
         return with_flags
@@ -58,9 +77,13 @@ def load_flags(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]
     return decorate
 
 
-def _parameter(name: str) -> inspect.Parameter:
+def _parameter(name: str, side: str) -> inspect.Parameter:
     kind, metavar, description = _FLAGS[name]
-    option = typer.Option(metavar=metavar, help=description, rich_help_panel="Model")
+    if side:
+        description = f"As --{name.replace('_', '-')}, for {side.upper()} alone."
+        name = f"{side}_{name}"
+    panel = "One side" if side else "Model"
+    option = typer.Option(metavar=metavar, help=description, rich_help_panel=panel)
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

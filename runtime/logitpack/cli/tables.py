@@ -17,6 +17,13 @@ def print_table(
         typer.echo("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
 
 
+def print_figures(lines: Sequence[tuple[str, str, str]]) -> None:
+    """Each line is a label, a value and its definition."""
+    left, middle = (max(len(line[index]) for line in lines) for index in (0, 1))
+    for label, value, definition in lines:
+        typer.echo(f"{label:<{left}}  {value:>{middle}}  {definition}".rstrip())
+
+
 def readable_size(nbytes: int) -> str:
     power = min(3, max(1, (nbytes.bit_length() - 1) // 10))
     return f"{nbytes / 1024**power:.1f} {' KMG'[power]}iB"

@@ -10,6 +10,7 @@ from logitpack.cli.file_options import BosPerWindow, SkipInvalid, file_flags
 from logitpack.cli.jobs import loaded
 from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
 from logitpack.cli.progress import run_with_progress
+from logitpack.cli.tables import print_figures
 from logitpack.errors import InputError
 
 if TYPE_CHECKING:
@@ -66,9 +67,7 @@ def perplexity(
         if as_json:
             print(json.dumps(figures))
         else:
-            width = max(len(value) for _, value, _ in lines)
-            for label, value, definition in lines:
-                print(f"{label:<16}  {value:>{width}}  {definition}")
+            print_figures(lines)
         if html is not None:
             # Another run may have written the page while this one was scoring.
             check_target(html, source, may_exist=overwrite, remedy=_REMEDY)

@@ -47,6 +47,9 @@ def score(
         int, output_flag("Add the K likeliest tokens at each position.", metavar="K", min=0)
     ] = 0,
     entropy: Annotated[bool, output_flag("Add the entropy at each position.", "--entropy")] = False,
+    add_eos: Annotated[
+        bool, typer.Option("--add-eos", help="Score an EOS after each reply of text, as TRL does.")
+    ] = False,
     skip_invalid: SkipInvalid = False,
     bos_per_window: BosPerWindow = False,
     batch_rows: BatchRows = BATCH_ROWS,
@@ -65,6 +68,7 @@ def score(
         top_logprobs=top_logprobs,
         entropy=entropy,
         bos_per_window=bos_per_window,
+        add_eos=add_eos,
         labels=source.columns.labels,
     )
     if table and (str(output or "-") != "-" or task.is_per_token):

@@ -47,12 +47,22 @@ def token_fields(result: TokenScores, tokenizer: Any) -> Fields:
     } | {name: array for name in optional if (array := getattr(result, name)) is not None}
 
 
+def _ended(target: Content, tokenizer: Any) -> Content:
+    """As in TRL, text gets one EOS, and a chat's turn has its own marker."""
+    if not isinstance(target, str):
+        return target
+    if (eos := getattr(tokenizer, "eos_token", None)) is None:
+        raise InputError("this model has no EOS token; leave out --add-eos")
+    return target.removesuffix(eos) + str(eos)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scoring(Task):
     tokens: bool = False
     top_logprobs: int = 0
     entropy: bool = False
     bos_per_window: bool = False
+    add_eos: bool = False
     labels: tuple[str, ...] = ()  # the names of every row's choices
 
     @property
@@ -75,6 +85,7 @@ class Scoring(Task):
             "entropy": self.entropy,
             "bos_per_window": self.bos_per_window,
             "tokens": self.is_per_token,
+            "add_eos": self.add_eos,
         }
 
     def output_size(self, request: Request) -> int:
@@ -99,6 +110,8 @@ class Scoring(Task):
             texts = [request.targets[0] for request in requests]
             return model.score_documents(texts, bos_per_window=self.bos_per_window, **options)
         pairs = [(request.context, target) for request in requests for target in request.targets]
+        if self.add_eos:
+            pairs = [(context, _ended(target, model.tokenizer)) for context, target in pairs]
         with warnings.catch_warnings():
             # Each row says whether it was truncated, and a job counts them once, not per batch.
             warnings.filterwarnings("ignore", message=".*lost the start")

@@ -23,17 +23,22 @@ START_AGAIN = "pass --overwrite in place of --resume to start again"
 _MODEL_SETTINGS = ("dtype", "max_length", "add_bos", "quantization")
 
 
+def model_settings(model: Model) -> dict[str, Any]:
+    """The fingerprint stands in for the name, so that a checkpoint may move."""
+    info = model.info
+    return {"fingerprint": model.fingerprint()} | {name: info[name] for name in _MODEL_SETTINGS}
+
+
 def settings_of(job: Job, model: Model) -> dict[str, Any]:
     """What must stay the same, besides the input, for all rows of an output to be comparable.
 
     Older records lack a setting that is added later. They are taken to have had it switched off,
     so a new setting's default must be None, False, zero or empty.
     """
-    info, columns = model.info, asdict(job.source.columns)
+    columns = asdict(job.source.columns)
     del columns["documents_only"]
     return {
-        "fingerprint": model.fingerprint(),  # in place of the name, so that a checkpoint may move
-        **{name: info[name] for name in _MODEL_SETTINGS},
+        **model_settings(model),
         "job": None,  # Every task but scoring gives its name here.
         **job.task.settings(),
         "output_key": job.task.key,
@@ -96,6 +101,6 @@ class Record:
         for name, now in json.loads(json.dumps(settings)).items():  # as they would be stored
             if (before := self.settings.get(name)) != now and (before or now):
                 change = "the model or tokenizer files are not those of the earlier run"
-                if name != "fingerprint":
+                if not name.endswith("fingerprint"):
                     change = f"{name} was {before!r} in the earlier run, and is now {now!r}"
                 raise InputError(f"cannot resume: {change}; go back to that, or {START_AGAIN}")

@@ -1,0 +1,34 @@
+"""The command that measures preference pairs."""
+
+from typing import Annotated
+
+import typer
+
+from benchmarks import reports
+from benchmarks.commands import options
+from logitpack.cli.options import LoadOptions, load_flags
+from logitpack.cli.tables import print_figures
+
+
+@load_flags(without=options.UNSHARED)
+def preferences(
+    *,
+    load_options: LoadOptions,
+    model: options.Model = options.MODEL,
+    rows: Annotated[int, typer.Option(min=1)] = 2,
+    prompt: Annotated[int, typer.Option(min=1, help="Tokens in each prompt.")] = 768,
+    reply: Annotated[int, typer.Option(min=1, help="Tokens in each reply.")] = 32,
+    repeats: options.Repeats = 3,
+    json: options.Json = None,
+) -> None:
+    """Time pairs of replies to long prompts, beside two forwards in transformers."""
+    from transformers import AutoModelForCausalLM
+
+    import logitpack
+    from benchmarks.parts.preferences import measure
+
+    with logitpack.load(model, **load_options) as loaded:
+        peer = AutoModelForCausalLM.from_pretrained(model, dtype=loaded.info["dtype"])
+        found = measure(loaded, peer, rows, prompt, reply, repeats)
+        reports.publish("preferences", {"model": loaded.info, **found}, json)
+    print_figures([(name.replace("_", " "), f"{value:.3g}", "") for name, value in found.items()])
