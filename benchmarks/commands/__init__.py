@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from benchmarks.commands import agent, cpu, models, parts, races
+from benchmarks.commands import agent, cpu, models, parts, preferences, races
 from logitpack.errors import Error
 
 _COMMANDS = (
@@ -21,6 +21,7 @@ _COMMANDS = (
     parts.startup,
     models.draw,
     agent.agent,
+    preferences.preferences,
 )
 
 app = typer.Typer(

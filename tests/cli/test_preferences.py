@@ -9,7 +9,6 @@ import logitpack
 from tests.jobs.support import run, save
 from tests.support.models import (
     reference_logprobs,
-    reference_model,
     tiny_checkpoint,
     tiny_tokenizer,
 )
@@ -43,14 +42,17 @@ def test_pairs_have_trls_reference_log_probabilities(tmp_path, name):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     name = name or tiny_checkpoint("llama")
     rows = score(tmp_path, FORMS, "--add-eos", "--dtype", "float32", model=name).rows
-    model, tokenizer = reference_model(name), transformers.AutoTokenizer.from_pretrained(name)
+    model, frozen = (
+        transformers.AutoModelForCausalLM.from_pretrained(name).float() for _ in range(2)
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     settings = trl.DPOConfig(
         str(tmp_path), use_cpu=True, bf16=False, report_to=[], gradient_checkpointing=False
     )
     for form, row in zip(FORMS, rows, strict=True):
         data = datasets.Dataset.from_list([form])
         trainer = trl.DPOTrainer(
-            model, reference_model(name), settings, train_dataset=data, processing_class=tokenizer
+            model, frozen, settings, train_dataset=data, processing_class=tokenizer
         )
         batch = trainer.data_collator([trainer.train_dataset[0]])
         expected = [each.item() for each in trainer.compute_ref_log_probs(trainer.ref_model, batch)]
