@@ -80,7 +80,8 @@ def test_a_row_with_a_text_is_still_a_document(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "why", "chosen": " a", "rejected": " b"}, "--context-column question"),
+        ({"question": "why", "chosen": "I a", "rejected": "I b"}, "--context-column question"),
+        (FORMS[2] | {"prompt": None}, "has no prompt"),
         (FORMS[0] | {"tools": [{"name": "f"}]}, "'tools' would change"),
         (FORMS[0] | {"rejected": "ran"}, "one reply is a chat"),
         ({"messages": [{"role": "user", "content": "x" * 10_000_001}]}, "over the limit"),

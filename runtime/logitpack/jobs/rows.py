@@ -228,6 +228,11 @@ def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
     if len(names) == 3 and fields[names[0]] not in _EMPTY:
         prompt = chat_or_content_in(fields[names[0]], names[0])
     context, *replies = split_preference(prompt, chosen, rejected)
+    if not context and (len(names) == 2 or fields[names[0]] is None):
+        raise InputError(
+            "the replies start differently, so the row has no prompt; name its column with "
+            '--context-column, or give an empty "prompt" to score each reply by itself'
+        )
     if len(names) == 2 and not is_chat(context):
         for name, value in fields.items():
             is_likely = _plain(name) in _LIKELY_CONTEXTS | {"context"} and value not in _EMPTY
