@@ -11,9 +11,12 @@ from typing import Any, Literal, TypedDict, Unpack
 import torch
 
 from logitpack.api.frontend import Frontend
+from logitpack.api.vision import ImageTower
 from logitpack.arguments import flag, integer
 from logitpack.backends import choice, fitting, sizing, tuning
+from logitpack.backends.batch import Bucket
 from logitpack.backends.capabilities import BACKENDS
+from logitpack.backends.compiled.graphs import MOST_LAYERS
 from logitpack.backends.config import EngineConfig
 from logitpack.checkpoints.checkpoint import Checkpoint, adapter_vocab
 from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
@@ -35,12 +38,14 @@ from logitpack.engine.replicas import placement
 from logitpack.errors import InputError
 from logitpack.families import Family, describe, text_settings, with_vocab
 from logitpack.layers.quantization import Quantization
+from logitpack.layers.sharding import TILE
 from logitpack.model import Model
 from logitpack.text.inputs import Inputs
 from logitpack.text.loading import load_tokenizer
 from logitpack.text.tokenizer import Tokenizer
 
 Name = str | os.PathLike[str]
+_IMAGE_PACK = 1024  # A pack holds as many whole images as fit in this many tokens.
 _log = logging.getLogger("logitpack")
 
 
@@ -132,6 +137,10 @@ def load_from_hub(
     location, config = saved.location, saved.config
     draft = _Draft.of(config, options)  # refuses what it can before any large download
     family, adapter, vocab, tokenizer_places = draft.family, None, None, [location]
+    if family.vision and (options.get("adapter") is not None or not pretrained):
+        raise InputError(
+            "CLIP takes neither adapter= nor pretrained=False; load a whole checkpoint"
+        )
     if (adapter_name := options.get("adapter")) is None:
         warn_of_unused_adapter(location)
     else:
@@ -156,6 +165,15 @@ def load_from_hub(
     origin, checkpoint = _with_adapter(adapter, Origin(config, weights.marks, hub=hub), checkpoint)
     generation = saved.generation_config()
     about = {"name": saved.name, "revision": location.revision}
+    if family.vision:
+        vision = read_model(saved, family.vision)
+        origin = origin.marked(*vision.marks, json.dumps(saved.preprocessing(), sort_keys=True))
+        images = draft.image_tower(family.vision, origin, vision, saved.preprocessing())
+        try:
+            return draft.build(origin, checkpoint, tokenizer, generation, about, images=images)
+        except BaseException:
+            images.client.close()
+            raise
     pooling = None if saved.gguf else read_pooling(location)
     return draft.build(origin, checkpoint, tokenizer, generation, about, pooling)
 
@@ -237,6 +255,7 @@ class _Draft:
         generation: Mapping[str, Any],
         about: Mapping[str, Any],
         pooling: Pooling | None = None,
+        images: ImageTower | None = None,
     ) -> Model:
         architecture, layout = self.engine_config.architecture, self.engine_config.layout
         adapter = self.options.get("adapter")
@@ -255,27 +274,18 @@ class _Draft:
         start_id, media_ids = starts[0] if starts else None, self.family.media_ids
         inputs = Inputs(architecture.vocab, wrapped, start_id, layout.max_length, media_ids)
 
-        degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
         if warning := fitting.memory_warning(self.engine_config):
             _log.warning(warning)
         named = replace(self.engine_config, name=str(about["name"]))
-        engine, replicas = placement.start(named, self.device, degree, cache_dir)
         origin = replace(
             origin, generation_config=dict(generation), quantization=layout.quantization
         )
-        weights = ModelWeights(checkpoint, origin, list(self.engine_config.model().weights))
-        on_cpu = self.device is not None and self.device.type == "cpu"
-        client = EngineClient(engine, weights, survives_fork=on_cpu and replicas == 1)
-        try:
-            client.prepare(decode=False)
-        except BaseException:
-            client.close()
-            raise
+        client, replicas = self._start(named, checkpoint, origin)
         info = {
             **about,
             "adapter": adapter and os.fspath(adapter),
             "backend": self.engine_config.backend,
-            "device": engine.description,
+            "device": client.engine.description,
             "dtype": str(layout.dtype).removeprefix("torch."),
             "quantization": layout.quantization,
             "tp_degree": layout.tp_degree,
@@ -289,10 +299,47 @@ class _Draft:
         }
         _log.info("running on the %(backend)s back end (%(device)s) in %(dtype)s", info)
         start, length = self.family.decoder_start, layout.max_length
-        eos, labels = frozenset(eos_ids), self.family.labels
+        eos, family = frozenset(eos_ids), self.family
         return Model(
-            Frontend(client, inputs, architecture, length, start, eos, labels, pooling), info
+            Frontend(client, inputs, architecture, length, start, eos, family, pooling, images),
+            info,
         )
+
+    def image_tower(
+        self, family: Family, origin: Origin, weights: Weights, preprocessing: Mapping[str, Any]
+    ) -> ImageTower:
+        """It has an engine of its own, with the text tower's back end, dtype and degrees."""
+        text, length = self.engine_config.layout, family.architecture.max_positions
+        pack = Bucket(-(-max(_IMAGE_PACK // length, 1) * length // TILE) * TILE, 0)
+        layout = replace(
+            text,
+            max_length=length,
+            buckets=(pack,),
+            extra_buckets=(),
+            decode_buckets=(pack,),
+            cache_rows=pack.tokens,
+            layers_per_graph=text.layers_per_graph or MOST_LAYERS,
+        )
+        backend = self.engine_config.backend
+        config = EngineConfig(backend, family.architecture, layout, 0, "CLIP's image tower")
+        client, _ = self._start(config, Checkpoint(family, config.model(), weights.tensors), origin)
+        return ImageTower(client, family.architecture, preprocessing)
+
+    def _start(
+        self, config: EngineConfig, checkpoint: Checkpoint, origin: Origin
+    ) -> tuple[EngineClient, int]:
+        """The client of a running engine, and its number of replicas."""
+        degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
+        engine, replicas = placement.start(config, self.device, degree, cache_dir)
+        weights = ModelWeights(checkpoint, origin, list(config.model().weights))
+        on_cpu = self.device is not None and self.device.type == "cpu"
+        client = EngineClient(engine, weights, survives_fork=on_cpu and replicas == 1)
+        try:
+            client.prepare(decode=False)
+        except BaseException:
+            client.close()
+            raise
+        return client, replicas
 
 
 def _with_adapter(

@@ -45,12 +45,13 @@ class Model:
 
     @property
     def stats(self) -> Stats:
-        return self._client.stats
+        images = self._frontend.images
+        return self._client.stats + images.client.stats if images else self._client.stats
 
     @property
     def labels(self) -> list[str] | None:
         """A classifier's name for each column that `classify` gives. Other models have None."""
-        return list(self._frontend.labels) or None
+        return list(self._frontend.family.labels) or None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -161,6 +162,7 @@ class Model:
 
         "auto" follows the checkpoint's sentence-transformers modules, and without any is "last",
         the last token's state. "mean" averages all tokens. `normalize` scales to length 1.
+        CLIP also takes images: PIL's, a `Path`, or a file's bytes.
         """
         return embed(self._frontend, inputs, pooling, normalize)
 
@@ -231,6 +233,8 @@ class Model:
         last adapter, and need `lora_config`, a `peft.LoraConfig` or a dict, unless that adapter's
         applies. A folder, or a hub id at `revision`, holds a whole model or a LoRA adapter.
         """
+        if self._frontend.family.vision:
+            raise InputError("CLIP's weights cannot be swapped; load the new checkpoint")
         if isinstance(state_dict, str | os.PathLike):
             if lora_config is not None:
                 raise InputError("a saved adapter has its own config; leave out lora_config=")
@@ -268,6 +272,8 @@ class Model:
     def close(self) -> None:
         """Free the device. Closing twice does no harm."""
         self._client.close()
+        if images := self._frontend.images:
+            images.client.close()
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,8 +15,12 @@ from logitpack.engine.client import EngineClient
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 from logitpack.engine.sampler import SamplingParams
 from logitpack.errors import InputError
+from logitpack.families import Family
 from logitpack.layers.architecture import Architecture
 from logitpack.text.inputs import Inputs
+
+if TYPE_CHECKING:
+    from logitpack.api.vision import ImageTower
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,10 @@ class Frontend:
     max_length: int
     decoder_start: int | None  # The decoder's first token, if the model has an encoder.
     eos_ids: frozenset[int]
-    labels: tuple[str, ...] = ()  # A classifier has some.
+    family: Family
     pooling: Pooling | None = None  # The checkpoint's own, if it has one.
     check_spacing: SpacingCheck = field(default_factory=SpacingCheck, kw_only=True)
+    images: "ImageTower | None" = None
 
     def request(
         self,

@@ -1,24 +1,27 @@
 """`classify` and `embed`: one row of numbers for each input, pooled from its last hidden states."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from logitpack.api.frontend import Frontend
+from logitpack.api.images import is_image
 from logitpack.arguments import each_request, flag, listed, one_of
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.checkpoints.pooling import Pooling
 from logitpack.engine.call import Call
 from logitpack.engine.client import EngineClient, Message
-from logitpack.engine.request import OutputSpec, Request, RequestOutput, TokenOutputs
-from logitpack.errors import InputError
+from logitpack.engine.request import LAST_STATE, Request, RequestOutput, TokenOutputs
+from logitpack.errors import Error, InputError
 from logitpack.families import text_settings
 
-LAST_STATE = OutputSpec(hidden_layers=(None,))
 # A mean needs every token's state, even of a shared prefix. One call asks for this many numbers.
 _CALL_NUMBERS = 2**25
+CALL_IMAGES = 32
+_CLIP_CHARS = 10_000  # CLIP reads 77 tokens, so truncation need not tokenise more than this.
 
 
 class Pooler:
@@ -53,6 +56,8 @@ class Embedder:
         self._frontend, chosen = frontend, Pooling(pooling)
         if one_of("pooling", pooling, ["auto", "last", "mean"]) == "auto":
             chosen = frontend.pooling or Pooling()
+        elif frontend.family.vision:
+            raise InputError('CLIP pools in its own way; leave pooling as "auto"')
         if chosen.refusal:
             raise InputError(
                 f"this checkpoint's own pooling cannot be followed: {chosen.refusal}; "
@@ -60,11 +65,13 @@ class Embedder:
             )
         self.pooling = replace(chosen, normalize=flag("normalize", normalize) or chosen.normalize)
         self.max_length = min(frontend.max_length, chosen.max_tokens or frontend.max_length)
-        self.width = frontend.architecture.output_width
-        self.pooler = Pooler(frontend.client, self.pooling, projects=False)
+        self._is_clip = frontend.family.vision is not None
+        projection = frontend.family.projection if self._is_clip else None
+        self.width = projection.outputs if projection else frontend.architecture.output_width
+        self.pooler = Pooler(frontend.client, self.pooling, projects=self._is_clip)
 
     def ids(self, items: Sequence[Any], truncate: bool = False) -> list[Ids]:
-        """The caller applies `max_length` to them."""
+        """The caller applies `max_length` to them, by refusing or with `cut`."""
         frontend, pooling = self._frontend, self.pooling
 
         def framed(text: str) -> Any:
@@ -74,12 +81,24 @@ class Embedder:
         # A plain language model reads text as it does in `score`, with no EOS after it.
         closes = frontend.pooling is not None or not frontend.client.checkpoint.has_lm_head
         items = [framed(each) if isinstance(each, str) else each for each in items]
+        if truncate and self._is_clip:
+            items = [each[:_CLIP_CHARS] if isinstance(each, str) else each for each in items]
+            return replace(frontend.inputs, max_length=4 * _CLIP_CHARS).wholes(items, closes)
         return frontend.inputs.wholes(items, closes, truncate)
+
+    def cut(self, ids: Ids) -> Ids:
+        """A text that is too long keeps its end. For CLIP it keeps its start, and its EOS."""
+        if self._is_clip and len(ids) > self.max_length:
+            return np.append(ids[: self.max_length - 1], ids[-1])
+        return ids[-self.max_length :]
 
     def batches(self, sequences: Sequence[Ids]) -> Iterator[tuple[int, list[Request]]]:
         """The requests of each call to the engine, with the index of the first."""
         first, size, requests = 0, 0, []
         for index, ids in enumerate(sequences):
+            if self._is_clip:
+                token = self._frontend.family.pooled_token
+                ids = ids[: (ids if token is None else ids == token).argmax() + 1]
             wanted = 1 if self.pooling.mode == "last" else len(ids)
             requests.append(Request(ids, NO_IDS, LAST_STATE, wanted))
             size += wanted * self.width
@@ -89,16 +108,41 @@ class Embedder:
 
 
 def embed(frontend: Frontend, inputs: Any, pooling: Any, normalize: Any) -> Floats:
-    embedder = Embedder(frontend, pooling, normalize)
-    sequences = _fitting(embedder.ids(listed("inputs", inputs)), embedder.max_length, frontend)
-    vectors = np.empty((len(sequences), embedder.width), np.float32)
+    embedder, items = Embedder(frontend, pooling, normalize), listed("inputs", inputs)
+    texts = [index for index, item in enumerate(items) if not is_image(item)]
+    images = [index for index, item in enumerate(items) if is_image(item)]
+    if images and frontend.images is None:
+        raise InputError("it is an image, which only CLIP embeds, when `load` loads it", images[0])
+    vectors = np.empty((len(items), embedder.width), np.float32)
+    with numbered(texts):
+        sequences = embedder.ids([items[index] for index in texts])
+        _fitting(sequences, embedder.max_length, frontend)
     for first, requests in embedder.batches(sequences):
-        _fill(vectors, first, Call(frontend.client, requests, transform=embedder.pooler))
+        call = Call(frontend.client, requests, transform=embedder.pooler)
+        _fill(vectors, texts[first : first + len(requests)], call)
+    for first in range(0, len(images), CALL_IMAGES):
+        assert frontend.images
+        places, client = images[first : first + CALL_IMAGES], frontend.images.client
+        with numbered(places):
+            requests = each_request(frontend.images.request, (items[index] for index in places))
+        pooler = Pooler(client, embedder.pooling, projects=True)
+        _fill(vectors, places, Call(client, requests, transform=pooler))
     return vectors
 
 
+@contextmanager
+def numbered(places: Sequence[int]) -> Iterator[None]:
+    """An error about the nth of some inputs is raised under its place among all."""
+    try:
+        yield
+    except Error as error:
+        if error.request is None:
+            raise
+        raise type(error)(error.reason, places[error.request]) from None
+
+
 def classify(frontend: Frontend, inputs: Any) -> Floats:
-    if not frontend.labels:
+    if not frontend.family.labels:
         raise InputError(
             "classify needs a checkpoint that was saved as a ...ForSequenceClassification; "
             "with a language model, score each label as a continuation"
@@ -112,15 +156,16 @@ def classify(frontend: Frontend, inputs: Any) -> Floats:
         # transformers reads the last token that is not padding, or else the first token.
         last = int(np.flatnonzero(ids != padding).max(initial=0))
         requests.append(Request(ids[: last + 1], NO_IDS, LAST_STATE))
-    logits = np.empty((len(requests), len(frontend.labels)), np.float32)
-    _fill(logits, 0, Call(client, requests, transform=Pooler(client, Pooling(), projects=True)))
+    logits = np.empty((len(requests), len(frontend.family.labels)), np.float32)
+    call = Call(client, requests, transform=Pooler(client, Pooling(), projects=True))
+    _fill(logits, range(len(requests)), call)
     return logits
 
 
-def _fill(rows: Floats, first: int, call: Call) -> None:
+def _fill(rows: Floats, places: Sequence[int], call: Call) -> None:
     with call:
-        for output in call.outputs(lambda index: first + index):
-            rows[first + output.request] = output.values.hidden_states
+        for output in call.outputs(places.__getitem__):
+            rows[places[output.request]] = output.values.hidden_states
 
 
 def _fitting(sequences: list[Ids], limit: int, frontend: Frontend) -> list[Ids]:
@@ -129,6 +174,8 @@ def _fitting(sequences: list[Ids], limit: int, frontend: Frontend) -> list[Ids]:
             return ids
         if limit < frontend.max_length:
             cause = f"the checkpoint's max_seq_length is {limit}; shorten or split it"
+        elif limit == frontend.architecture.max_positions:
+            cause = f"max_length is {limit}, all the model's positions; shorten or split it"
         else:
             cause = f"max_length is {limit}; shorten it, or load the model with a larger max_length"
         raise InputError(f"it has {len(ids)} tokens, but {cause}")

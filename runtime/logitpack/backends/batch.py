@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from logitpack.arrays import NO_IDS, Ids
+from logitpack.arrays import NO_IDS, Floats, Ids
 
 Phase = Literal["prefill", "decode", "encoder"]
 
@@ -56,3 +56,4 @@ class Batch:
     encoded: Keys  # the encoder's output, for cross-attention
     wanted: Ids  # the slots whose outputs will be read, ascending
     hidden_layers: tuple[int, ...] = ()  # the inner layers whose inputs will be read
+    input_embeds: Floats | None = None  # [slots, width], which take the embedding's place

@@ -28,11 +28,11 @@ from logitpack.layers.quantization import (
 from logitpack.layers.transformer import Transformer
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-# Constants that transformers used to save, an unused T5 table, and the value head of TRL.
+# Constants that transformers used to save, an unused T5 table, TRL's value head and CLIP's scale.
 _NOT_WEIGHTS = re.compile(
     r".*\.(attn|attention)\.(bias|masked_bias|causal_mask|embed_positions)"
     r"|.*rotary_emb\w*\.\w*inv_freq|.*EncDecAttention\.relative_attention_bias\.weight"
-    r"|.*decoder\.version|v_head\..*"
+    r"|.*decoder\.version|v_head\..*|logit_scale|.*\.embeddings\.position_ids"
 )
 
 
@@ -70,9 +70,14 @@ class Checkpoint:
                 self._sources[ours] = theirs, source
                 self._shapes |= dict.fromkeys(names, tuple(shape))
 
+        self._host_shapes = dict(family.on_host)
         if projection := family.projection:
-            self._shapes[projection.name] = projection.outputs, family.architecture.output_width
+            self._host_shapes[projection.name] = (
+                projection.outputs,
+                family.architecture.output_width,
+            )
             self._outputs_first.add(projection.name)
+        self._shapes |= self._host_shapes
         self._ties: dict[str, str] = {}
         self._adapter = Adapter()
         self._tensors = self._renamed(tensors)
@@ -95,7 +100,7 @@ class Checkpoint:
                 f"the checkpoint lacks {_some(missing)}; it must be a whole language model, "
                 "saved with the config.json beside it"
             )
-        self.projection = self._read_projection()
+        self.on_host = self._read_on_host()
 
     @classmethod
     def of(cls, family: Family, tensors: Mapping[str, Stored]) -> Self:
@@ -116,7 +121,7 @@ class Checkpoint:
         # A bias that the adapter trains has no other copy, so it serves as the base model's too.
         checkpoint = cls(family, model, {**adapter.replacements, **base})
         checkpoint._adapter = checkpoint._checked(adapter)
-        checkpoint.projection = checkpoint._read_projection()
+        checkpoint.on_host = checkpoint._read_on_host()
         return checkpoint
 
     def tensors(self, vocab: int | None = None) -> dict[str, Stored]:
@@ -181,18 +186,22 @@ class Checkpoint:
             if not dense(other._read(name)).isfinite().all():
                 raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
         changed |= {stack for stack, names in self._experts.stacks.items() if changed & {*names}}
-        other.projection = other._read_projection()
+        other.on_host = other._read_on_host()
         return other, [ours for ours, (theirs, _) in self._sources.items() if theirs in changed]
 
-    def _read_projection(self) -> Floats:
-        """[outputs, width], or empty if the family has none. It is a copy of the file's values."""
-        if self._family.projection is None:
-            return np.empty((0, 0), np.float32)
-        name = self._family.projection.name
-        matrix = dense(self._read(name), torch.float32).numpy().copy()
-        if not np.isfinite(matrix).all():
-            raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
-        return matrix
+    @property
+    def projection(self) -> Floats:
+        """[outputs, width], if the family has one."""
+        assert self._family.projection
+        return self.on_host[self._family.projection.name]
+
+    def _read_on_host(self) -> dict[str, Floats]:
+        """The tensors that the host computes with. They are copies of the file's values."""
+        arrays = {n: dense(self._read(n), torch.float32).numpy().copy() for n in self._host_shapes}
+        for name, values in arrays.items():
+            if not np.isfinite(values).all():
+                raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
+        return arrays
 
     def _read(self, name: str) -> Values:
         if experts := self._experts.stacks.get(name):

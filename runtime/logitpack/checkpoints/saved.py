@@ -63,6 +63,11 @@ class SavedModel:
             return {"eos_token_id": ids} if (ids := stop_ids(self.gguf)) else {}
         return self.location.read_json("generation_config.json")
 
+    def preprocessing(self) -> Mapping[str, Any]:
+        """The image processor's settings, which a whole processor saves within its own."""
+        nested = self.location.read_json("processor_config.json").get("image_processor")
+        return nested or self.location.read_json("preprocessor_config.json")
+
     def tensors(self, family: Family) -> tuple[dict[str, Stored], tuple[WeightFile, ...]]:
         """Under transformers' names, with the files that hold them."""
         if self.gguf:

@@ -15,7 +15,14 @@ from logitpack.errors import InputError
 if TYPE_CHECKING:
     from logitpack.jobs.reading.source import Source
 
-_EXTRA = ("messages_column", "chosen_column", "rejected_column", "labels", "region_columns")
+_EXTRA = (
+    "messages_column",
+    "chosen_column",
+    "rejected_column",
+    "labels",
+    "region_columns",
+    "image_column",
+)
 _WITH_CONTEXT = ("context_column", "continuation_column", "choices_column")
 
 logger = logging.getLogger("logitpack")
@@ -81,6 +88,9 @@ def _source(
     region_columns: Annotated[
         str | None, _flag("The columns that hold a sentence's parts, in order.", metavar="A,B,...")
     ] = None,
+    image_column: Annotated[
+        str | None, _column("Paths of images, from FILE's folder, in place of text.")
+    ] = None,
     lines: Annotated[bool, _flag("Take each line of plain text as a document.", "--lines")] = False,
     format: Annotated[
         str | None, _flag("jsonl, json, csv, tsv, parquet or text.", metavar="NAME")
@@ -93,18 +103,21 @@ def _source(
     from logitpack.jobs.reading.source import Dialect, Source
     from logitpack.jobs.rows import Columns
 
+    if image_column and text_column:
+        raise InputError("pass --image-column or --text-column, not both; run once for each")
     chosen = _last("--chosen-column", chosen_column)
     rejected = _last("--rejected-column", rejected_column)
     columns = Columns(
         _last("--context-column", context_column),
         _last("--continuation-column", continuation_column),
         tuple(choices_column or ()),
-        _last("--text-column", text_column),
+        image_column or _last("--text-column", text_column),
         _last("--messages-column", messages_column),
         (chosen or "chosen", rejected or "rejected") if chosen or rejected else (),
         _listed("--region-columns", region_columns, at_least=1),
         _listed("--labels", labels, at_least=2),
         documents_only,
+        images=bool(image_column),
     )
     delimiter = "\t" if delimiter == r"\t" else delimiter
     return Source(file, columns, Dialect(format, lines, encoding, delimiter, not no_quotes))

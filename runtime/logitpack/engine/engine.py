@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from logitpack.arrays import NO_IDS
 from logitpack.backends.backend import Backend, Layout
 from logitpack.engine import head
 from logitpack.engine.decode import RunningSequence
@@ -84,6 +85,7 @@ class LocalEngine:
         self._run(step)
         try:
             outputs = self._sample(step.sequences) if step.sequences else self._read(step.chunks)
+            outputs += self._read_images(step) if step.images else []
         except _NotFinite as fault:
             return self._isolate(fault.suspects)
         outputs = [output for output in outputs if output.id in self.scheduler.requests]
@@ -139,6 +141,12 @@ class LocalEngine:
                 finished = chunk.group.outputs(chunk, found.at(own))
                 outputs += [RequestOutput(request.id, values) for request, values in finished]
         return outputs
+
+    def _read_images(self, step: Step) -> list[RequestOutput]:
+        found = head.read(self._backend, step.images[0].spec, step.batches[0].wanted, NO_IDS)
+        if len(faulty := np.flatnonzero(head.is_faulty(found))):
+            raise _NotFinite(step.images[index] for index in faulty.tolist())
+        return [RequestOutput(r.id, found.at(slice(n, n + 1))) for n, r in enumerate(step.images)]
 
     def _sample(self, sequences: Sequence[RunningSequence]) -> list[RequestOutput]:
         found = list(zip(sequences, head.next_tokens(self._backend, sequences), strict=True))

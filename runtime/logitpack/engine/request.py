@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from logitpack.arrays import Ids
+from logitpack.arrays import Floats, Ids
 from logitpack.engine.sampler import SamplingParams
 
 RequestId = tuple[int, int]  # the number of a call, and the request's index in it
@@ -24,6 +24,9 @@ class OutputSpec(NamedTuple):
     hidden_layers: tuple[int | None, ...] = ()  # None is the last state, after the final norm
 
 
+LAST_STATE = OutputSpec(hidden_layers=(None,))
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     """One sequence to score, to generate from, or to take logits or hidden states of."""
@@ -39,6 +42,9 @@ class Request:
     isolated: bool = field(default=False, kw_only=True)
     # The next request will extend this one, so it stays cached even beyond the cache's capacity.
     will_be_extended: bool = field(default=False, kw_only=True)
+    # [tokens, width]: an image, as the first layer's input. Its tokens all see each other, so it is
+    # neither split nor cached. Its output is that of its first token.
+    input_embeds: Floats | None = field(default=None, kw_only=True)
 
     @property
     def length(self) -> int:

@@ -23,11 +23,12 @@ _MOST_TO_MERGE = 64
 
 @dataclass
 class Step:
-    """Either chunks to prefill or sequences to decode, and the forwards that do it."""
+    """Chunks to prefill, sequences to decode or images to encode, and the forwards for them."""
 
     batches: Sequence[Batch]
     chunks: Sequence[Chunk] = ()
     sequences: Sequence[RunningSequence] = ()
+    images: Sequence[Request] = ()
 
 
 class Scheduler:
@@ -50,6 +51,7 @@ class Scheduler:
         self._isolated, self._started = deque[PrefillGroup](), deque[PrefillGroup]()
         self._has_aborted = False  # A planned group may still hold an aborted request.
         self._decode_is_due = False  # The last step was a prefill.
+        self._images = deque[Request]()
 
     def add(self, requests: Sequence[Request]) -> None:
         self.requests.update((request.id, request) for request in requests)
@@ -71,6 +73,8 @@ class Scheduler:
         if self._has_aborted:
             self._drop_aborted()
         self._plan_submissions()
+        if self._images:
+            return self._schedule_images()
         step = None if self.running and self._decode_is_due else self._schedule_prefill()
         self._decode_is_due = step is not None
         return step or self._schedule_decode()
@@ -94,6 +98,7 @@ class Scheduler:
     def _release_unused(self) -> None:
         if not self.requests:
             self._submissions = []
+            self._images.clear()
             self._drop_aborted()
         self.cache.trim()
 
@@ -105,7 +110,9 @@ class Scheduler:
                 len(requests) == 1 or _tokens(requests) <= 8 * self._layout.widest
             )
             for request in requests:
-                if request.id in self.requests:
+                if request.input_embeds is not None:
+                    self._images.append(request)
+                elif request.id in self.requests:
                     # Requests with different values here are never planned together.
                     apart = request.id if request.isolated else None if is_small else number
                     source = None if request.encoder_ids is None else request.encoder_ids.tobytes()
@@ -202,6 +209,23 @@ class Scheduler:
                 np.unique(np.concatenate([chunk.read_slots for chunk in chunks])),
                 tuple(sorted(layer for layer in layers if layer is not None)),
             )
+
+    def _schedule_images(self) -> Step:
+        """As many whole images as fit in a pack. All images of one model have the same length."""
+        bucket, length = self._layout.buckets[-1], self._images[0].length
+        most = 1 if self._images[0].isolated else bucket.tokens // length
+        taken = [self._images.popleft() for _ in range(min(most, len(self._images)))]
+        if not (images := [each for each in taken if each.id in self.requests]):
+            return Step(())
+        rows = self.cache.allocate(len(images) * length)
+        self.cache.release(rows)  # No later forward reads them.
+        starts = np.arange(0, len(rows), length, dtype=np.int32)
+        spans = [Keys.spanning(rows[at : at + length], at, at + length) for at in starts.tolist()]
+        ids = np.concatenate([each.prompt for each in images])
+        embeds = np.concatenate([r.input_embeds for r in images if r.input_embeds is not None])
+        own = Keys.concatenate(spans)
+        batch = Batch("prefill", bucket, ids, own, Keys(), Keys(), starts, input_embeds=embeds)
+        return Step([batch], images=images)
 
     def _schedule_decode(self) -> Step:
         layout = self._layout

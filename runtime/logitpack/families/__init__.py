@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from logitpack.errors import InputError
+from logitpack.families import _clip
 from logitpack.families._config import Config
 from logitpack.families._family import Family, Source
 from logitpack.families._heads import with_saved_head
@@ -20,11 +21,15 @@ def describe(settings: Mapping[str, Any]) -> Family:
     """Read the contents of a config.json, or refuse it by naming the cause."""
     config = Config(settings)
     model_type = settings.get("model_type")
+    if model_type == _clip.MODEL_TYPE:
+        towers = _clip.describe(config)
+        config.check_unread()
+        return towers
     if model_type not in MODEL_TYPES:
         remote = ", and code from a checkpoint is never run" if settings.get("auto_map") else ""
         raise InputError(
             f"model_type {model_type!r} is not supported{remote}; "
-            f"use one of {', '.join(MODEL_TYPES)}"
+            f"use one of {', '.join(MODEL_TYPES)}, or clip"
         )
     family: Family = import_module(f"{__name__}.{model_type}").describe(config)
     config.check_unread()

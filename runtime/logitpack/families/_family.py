@@ -59,6 +59,10 @@ class Family:
     may_lack_head: bool = False  # It was saved as a base model, such as `LlamaModel`.
     projection: Projection | None = None  # It takes the place of the language-model head.
     labels: tuple[str, ...] = ()  # A classifier's name for each output of the projection.
+    # The shapes of other tensors that the host computes with, by name.
+    on_host: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    vision: "Family | None" = None  # CLIP's image tower.
+    pooled_token: int | None = None  # CLIP reads a text at this token, or else at its largest id.
 
     def source(self, module: str) -> Source:
         return _as_source(self.sources[module])

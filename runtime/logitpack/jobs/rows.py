@@ -84,6 +84,7 @@ class Columns:
     regions: tuple[str, ...] = ()  # one column for each part of a sentence
     labels: tuple[str, ...] = ()  # These are not columns: they are the choices of every row.
     documents_only: bool = False  # The job has no use for a context.
+    images: bool = False  # The text column holds the paths of images.
 
     def __post_init__(self) -> None:
         alone = self.text is not None or self.messages or self.regions

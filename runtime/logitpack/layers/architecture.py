@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 Bias = Literal["qkv", "output", "feed_forward", "head"]
 
 
@@ -121,6 +121,7 @@ class Architecture:
     attention_gate: bool = False  # A sigmoid of the layer's input scales attention's result.
     delta_net: DeltaNet | None = None  # For the layers that are `linear`.
     final_norm: bool = True
+    bidirectional: bool = False  # Each token also sees the later ones, as an image's patches do.
     # Attention and the feed-forward network read the same residual, through one norm or two.
     parallel: Literal["one_norm", "two_norms"] | None = None
 

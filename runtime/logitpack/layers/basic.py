@@ -11,9 +11,16 @@ from torch.nn import functional
 from logitpack.layers.architecture import Activation, Architecture
 from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
 
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    wide = x.float()
+    return (wide * torch.sigmoid(1.702 * wide)).to(x.dtype)
+
+
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": _quick_gelu,
     "relu": functional.relu,
     "silu": functional.silu,
 }

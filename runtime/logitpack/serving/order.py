@@ -39,8 +39,7 @@ class Order:
         )
         while call.unfinished:
             message = await self._inbox.get()
-            if self._departure.done():
-                raise ClientDisconnect
+            self.require_client()
             for output in call.receive(message):
                 if output.error:
                     raise Error(output.error, prompt_of(output.request))
@@ -52,6 +51,10 @@ class Order:
         """The outputs of requests that do not generate, in order."""
         found = {each.request: each.values async for each in self.outputs(requests, prompt_of)}
         return [found[index] for index in range(len(requests))]
+
+    def require_client(self) -> None:
+        if self._departure.done():
+            raise ClientDisconnect
 
     def abort(self, index: int) -> None:
         """Give up one of the requests that `outputs` is running."""

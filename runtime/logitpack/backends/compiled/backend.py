@@ -84,6 +84,11 @@ class CompiledBackend:
         graphs = self._graphs_of(batch, bucket)
         self._tokens, self._states = bucket.tokens, {}
         self._write("batch", self._flatten(batch, bucket))
+        if (embeds := batch.input_embeds) is not None:
+            # They replace the embedding's graph, and there are no keys and values to commit.
+            assert self._layout.layers_per_graph
+            self._write("hidden", np.pad(embeds, [(0, bucket.tokens - len(embeds)), (0, 0)]))
+            graphs = graphs[1:-1]
         for layers_done, graph in enumerate(graphs):
             self._device.run(graph.name)
             if layers_done in batch.hidden_layers:
@@ -216,5 +221,5 @@ class CompiledBackend:
             self._device.run(graphs[start // rows % len(graphs)].name)
             yield slice(start, start + rows)
 
-    def _write(self, name: str, values: Ids) -> None:
+    def _write(self, name: str, values: Ids | Floats) -> None:
         self._device.write(name, [torch.from_numpy(values)] * self._layout.tp_degree)

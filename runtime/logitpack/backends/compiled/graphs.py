@@ -109,7 +109,8 @@ class Graphs:
         unpack, reads_cache = stages.Unpack(shapes), "cached" in shapes or "encoded" in shapes
 
         def graph(name: str, span: range, embeds: bool) -> Graph:
-            layers = stages.Layers(stack, span, is_causal=not encoder)
+            is_causal = not (encoder or model.architecture.bidirectional)
+            layers = stages.Layers(stack, span, is_causal)
             parts = [unpack, *[stages.Embed(model)] * embeds, layers]
             used = sorted({stack.cache_indices[index] for index in span})
             reads = [batch, *[hidden] * (not embeds), *self.cache(used) * reads_cache]

@@ -90,7 +90,10 @@ class EagerBackend:
     def _layers(self, stack: Stack, batch: Batch, cache: list[Tensor]) -> Tensor:
         """Layers are fused where they can be, up to those that compute only the wanted slots."""
         model, ids = self._model, self._tensor(batch.input_ids)
-        hidden: Tensor = model.embedding(ids, self._tensor(batch.own.cache_ids))
+        if batch.input_embeds is None:
+            hidden: Tensor = model.embedding(ids, self._tensor(batch.own.cache_ids))
+        else:
+            hidden = self._tensor(batch.input_embeds)
         inputs = model.layer_embedding(ids, hidden) if model.layer_embedding else None
         depth, index, view = len(stack.layers), 0, None
         is_pruned = batch.phase == "prefill" and len(batch.wanted) < len(hidden)

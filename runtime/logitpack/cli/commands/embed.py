@@ -1,5 +1,6 @@
 """`logitpack embed`: each row of a file, with its vector added."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,7 +27,7 @@ app = typer.Typer()
 
 @app.command()
 @load_flags()
-@file_flags("messages_column", documents_only=True)
+@file_flags("messages_column", "image_column", documents_only=True)
 def embed(
     *,
     name: ModelArgument,
@@ -49,12 +50,14 @@ def embed(
     from logitpack.jobs.tasks.embedding import Embedding
     from logitpack.jobs.writing.destination import Destination
 
+    folder = source.path.parent if source.path and source.path.is_file() else Path()
     task = Embedding(
         key=output_key,
         skip_invalid=skip_invalid,
         batch_rows=batch_rows,
         pooling=one_of("--pooling", pooling, ["auto", "last", "mean"]),
         normalize=normalize,
+        image_folder=folder if source.columns.images else None,
     )
     destination = Destination(output, source, resume=resume, overwrite=overwrite)
     run_job(task, source, destination, name, load_options)

@@ -73,6 +73,9 @@ class Router:
 
 
 def _with_encoder_input(request: Request) -> Request:
+    if request.input_embeds is not None:  # Images share nothing, though their ids are the same.
+        mark = np.array([zlib.crc32(request.input_embeds.tobytes()) >> 1], np.int32)
+        return replace(request, prompt=np.concatenate([mark, request.prompt[1:]]))
     if request.encoder_ids is None:
         return request
     # An encoder shares whole inputs only, so different ones must differ from the first id.

@@ -39,7 +39,7 @@ class ScoreBody(Body):
 
 
 class EmbedBody(ScoreBody):
-    modality: Literal["text"] = "text"
+    modality: Literal["text", "image"] = "text"
 
 
 def error_body(refusal: Refusal) -> dict[str, Any]:
@@ -112,12 +112,20 @@ async def embed(request: Request, service: Serving) -> Response:
     body = await service.read(request, EmbedBody)
     service.require_decoder_only("embed")
     embedder = Embedder(service.frontend)
-    most = embedder.max_length
-    order, prompts = await service.admit(request, body.prompt, truncate=True, encode=embedder.ids)
-    vectors = await embedding.embed(order, embedder, _ends(prompts, most))
+    if body.modality == "image":
+        if service.frontend.images is None:
+            raise Refusal(400, "modality: this model embeds only text; serve CLIP for images")
+        order, _ = await service.admit(request, body.prompt, encode=lambda *_: [])
+        vectors = await embedding.embed_images(order, service.model, body.prompt)
+        are_cut = [False] * len(vectors)
+    else:
+        order, given = await service.admit(request, body.prompt, truncate=True, encode=embedder.ids)
+        are_cut = [len(ids) > embedder.max_length for ids in given]
+        _warn_of_truncation(sum(are_cut))
+        vectors = await embedding.embed(order, embedder, list(map(embedder.cut, given)))
     choices = (
-        {"array": vector.tolist(), "logprob": None, "truncated": len(ids) > most}
-        for vector, ids in zip(vectors, prompts, strict=True)
+        {"array": vector.tolist(), "logprob": None, "truncated": is_cut}
+        for vector, is_cut in zip(vectors, are_cut, strict=True)
     )
     envelope = Envelope("", "embedding_generation", service.info["name"])
     return await envelope.whole(vectors.size, choices)
