@@ -18,6 +18,7 @@ from tests.support.models import (
     tiny_checkpoint,
     tiny_tokenizer,
 )
+from tests.support.pooled import classifier
 
 encode = tiny_tokenizer().encode
 RECIPES = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
@@ -42,6 +43,7 @@ def test_each_recipe_runs(block):
     for line in re.sub(files, "", block, flags=re.S).splitlines():
         model = tiny_checkpoint("llama")
         words = [model if w.startswith("HuggingFaceTB/") else w for w in shlex.split(line)[1:]]
+        words = [classifier(labels=("reward",))[1] if w == "my-reward-model" else w for w in words]
         outcome = run(*words)
         assert outcome.error is None
         assert Path(words[words.index("-o") + 1]).read_bytes() if "-o" in words else outcome.out

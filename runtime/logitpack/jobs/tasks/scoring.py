@@ -72,10 +72,10 @@ class Scoring(Task):
     def for_model(self, model: Model) -> Task:
         if not model.labels:
             return self
-        if self.is_per_token or self.labels or self.bos_per_window:
+        if self.is_per_token or self.labels or self.bos_per_window or self.add_eos:
             raise InputError(
                 "this model is a classifier, with labels of its own and no scores for tokens; "
-                "leave out --labels, --bos-per-window and the per-token flags"
+                "leave out --labels, --add-eos, --bos-per-window and the per-token flags"
             )
         return Classifying(key=self.key, skip_invalid=self.skip_invalid, batch_rows=self.batch_rows)
 
