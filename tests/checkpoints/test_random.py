@@ -23,7 +23,9 @@ def test_the_weights_are_those_that_transformers_draws(tmp_path, family):
     shutil.copy(tiny_checkpoint(family, None) / "config.json", tmp_path)
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     torch.manual_seed(3)
-    reference = auto_class(config).from_config(config, attn_implementation="eager").eval()
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING  # Then no tower is drawn.
+    auto = transformers.AutoModelForCausalLM if is_causal else auto_class(config)
+    reference = auto.from_config(config, attn_implementation="eager").eval()
     assert_same_model(drawn(tmp_path, seed=3), reference)
 
 

@@ -25,8 +25,19 @@ def test_every_family_has_a_config():
     assert sorted(FAMILIES) == sorted(MODEL_TYPES)
 
 
-@pytest.mark.parametrize("where", ["kernels", "no-kernels", "cuda", "xla-1", "xla-2"])
-@pytest.mark.parametrize("family", FAMILIES)
+def cases():
+    """XLA's compiles are too slow for CI to repeat where the graphs hold nothing new."""
+    wrappers = {"mistral3", "gemma4_unified_text"} | {
+        family for family in FAMILIES if f"{family}_text" in FAMILIES
+    }
+    at_degree_1 = {"llama", "t5", "mixtral", "gemma4_text", "qwen3_5_text"}
+    for family in FAMILIES:
+        for where in ("kernels", "no-kernels", "cuda", "xla-1", "xla-2"):
+            repeats = {"xla-1": family not in at_degree_1, "xla-2": family in wrappers}.get(where)
+            yield pytest.param(family, where, marks=[pytest.mark.slow] if repeats else [])
+
+
+@pytest.mark.parametrize(("family", "where"), list(cases()))
 def test_family(family, where, monkeypatch):
     """Compiling is most of the cost, and families of equal tiny architectures share that."""
     if where == "cuda" and not torch.cuda.is_available():

@@ -14,11 +14,13 @@ from tests.support.models import tiny_checkpoint
 LISTS = sorted(Path(__file__).parent.glob("*/interface.json"))
 FIRST = Path(__file__).parent / "0.1.0"
 # Differences that no program can notice, each with its reason.
-HARMLESS = {
+HARMLESS = (
     # None stood for the default of `Model.generate`, which is 1.
     "$ logitpack generate: the default of --n was None, and is 1",
     "$ logitpack generate: the default of -n was None, and is 1",
-}
+    # It used to refuse every call, whatever the arguments.
+    "logitpack.integrations.transformers_neuronx.QuantizationConfig.__init__: ",
+)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,8 @@ def current():
 
 @pytest.mark.parametrize("path", LISTS, ids=lambda path: path.parent.name)
 def test_nothing_is_removed_or_changed(path, current):
-    found = [each for each in breaks(json.loads(path.read_text()), current) if each not in HARMLESS]
+    changes = breaks(json.loads(path.read_text()), current)
+    found = [each for each in changes if not each.startswith(HARMLESS)]
     assert not found, "\n".join(found)
 
 

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from torch import Tensor
+
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.backend import ShardSummaries
 from logitpack.backends.batch import Batch, Bucket, Phase
@@ -18,6 +20,7 @@ from logitpack.backends.config import EngineConfig
 from logitpack.backends.device import CompilingDevice, Device
 from logitpack.errors import Error, InputError
 from logitpack.layers.quantization import NamedWeights
+from logitpack.layers.sharding import Weight
 from logitpack_compiler.graph import Graph
 
 CHECK_BINARIES = "LOGITPACK_CHECK_BINARIES"
@@ -44,21 +47,21 @@ class CheckedBackend(CompiledBackend):
         super().__init__(config.model(), config.layout, self._checked)
         # It has the shape of the last forward, since the head's graphs depend on that too.
         self._probe = Probe(self._model, self._layout, "prefill", self._layout.buckets[0])
-        self._has_weights = False
+        self._missing_weights = set(self._model.weights)
         self._replacements: dict[tuple[Phase, Bucket], Bucket] = {}  # for buckets that failed
 
     def load(self, weights: NamedWeights) -> None:
-        """A check needs the weights, so graphs that were compiled earlier are checked now."""
+        """A check needs all the weights, and a replica is given them one at a time."""
+        had_all = not self._missing_weights
         super().load(weights)
-        if not self._has_weights:
+        if not (had_all or self._missing_weights):
             names = [graph.name for graph in self._graphs.first_needed(decode=False)]
             usual = replace(self._probe, heads=(summary(TOP_KS[0], entropy=False),))
             self._checked.check([name for name in names if name in self._prepared], usual)
-            self._has_weights = True
 
     def prepare(self, decode: bool, everything: bool = False) -> None:
         super().prepare(decode, everything)
-        if everything and self._has_weights:
+        if everything and not self._missing_weights:
             try:
                 self._checked.check(sorted(self._prepared), partial(self._probe_all, decode))
             except Error as error:
@@ -77,6 +80,10 @@ class CheckedBackend(CompiledBackend):
     ) -> ShardSummaries:
         self._checked.probe = replace(self._probe, heads=(summary(top_k, entropy),))
         return super().summarise(slots, top_k, rows, targets, entropy)
+
+    def _write_weight(self, name: str, weight: Weight, whole: Tensor) -> None:
+        super()._write_weight(name, weight, whole)
+        self._missing_weights.discard(name)
 
     def _bucket_of(self, batch: Batch) -> Bucket:
         """If a bucket has no right binary, a larger one does its work."""

@@ -73,7 +73,7 @@ class Child:
         outputs, error = None, None
         try:
             try:
-                self._interruptible = command.method in ("open", "prepare")
+                self._interruptible = command.method in ("open", "prepare", "load")
                 self._stop_if_cancelled()  # Its signal may have come already.
                 outputs = self._run(command)
             finally:
