@@ -24,6 +24,7 @@ def test_a_full_pack_wastes_only_its_masked_attention():
     assert (estimate.forwards, estimate.tokens_padded) == (1, 0)
 
 
+@pytest.mark.slow
 def test_the_default_buckets_are_nine_tenths_useful_on_llama_3_8b():
     estimator = Estimator(engine_config_of(None, layers_per_graph=1))
     for name in SHAPES:
@@ -51,6 +52,7 @@ def test_copies_of_the_schedulers_block_share_nothing(monkeypatch):
     assert len(trees[1].positions) / len(trees[0].positions) == pytest.approx(10, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_scheduler_plans_the_tokens_asked(bench):
     report, _ = bench("scheduler", "--tokens", "10_000,100_000", "--repeats", 2)
     assert [plan["tokens"] for plan in report["plans"]] == pytest.approx([1e4, 1e5], rel=0.02)

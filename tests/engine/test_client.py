@@ -66,14 +66,18 @@ class CtrlC:
 
 
 def interrupted(count, call):
-    """The exception with its traceback, as a notebook keeps it, or None if the call finished."""
-    sys.setprofile(CtrlC(count))
+    """Whether Ctrl-C came in time, and the exception with its traceback, as a notebook keeps it.
+
+    Python drops an exception that is raised in a finaliser, so Ctrl-C may come and go unnoticed.
+    """
+    sys.setprofile(ctrl_c := CtrlC(count))
     try:
         call()
     except KeyboardInterrupt as error:
-        return error
+        return True, error
     finally:
         sys.setprofile(None)
+    return ctrl_c.left <= 0, None
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -89,7 +93,7 @@ def test_ctrl_c_anywhere_harms_neither_the_model_nor_an_open_stream(model):
         assert [chunk.token_ids[0] for chunk in (first, *stream)] == out.token_ids.tolist()
         for found, expected in zip(model.score(pairs), scores, strict=True):
             assert found.logprob == pytest.approx(expected.logprob, abs=1e-4)
-        if kept[-1] is None:
+        if not kept[-1][0]:
             break
     assert len(kept) > 30
 
@@ -100,9 +104,9 @@ def test_ctrl_c_in_an_update_leaves_the_fingerprint_true_to_the_weights(checkpoi
     model, outcomes = logitpack.load(checkpoint, device="cpu"), set()
     old = model.fingerprint(), round(model.score([pair])[0].logprob, 3)
     for count in range(1, 100_000, 37):
-        error = interrupted(count, lambda: model.update_weights(new))
+        in_time, _ = interrupted(count, lambda: model.update_weights(new))
         outcomes.add((model.fingerprint() == old[0], round(model.score([pair])[0].logprob, 3)))
-        if error is None:
+        if not in_time:
             break
         model.update_weights(checkpoint)
     assert outcomes == {(True, old[1]), (False, round(model.score([pair])[0].logprob, 3))}

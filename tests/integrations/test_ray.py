@@ -50,6 +50,7 @@ def ray(tmp_path_factory):
         ray.shutdown()
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_same_scores_though_one_is_killed(ray, tmp_path, monkeypatch):
     """The two actors take all the cluster's CPUs, which must not hold up the sort or the write."""
 

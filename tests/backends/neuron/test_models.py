@@ -84,6 +84,7 @@ def score_smollm(tp_degree):
         return parity.check_scores(model, SMOLLM, parity.TEXT_PAIRS, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_real_checkpoint_at_degree_2():
     assert call(score_smollm, 2) < 1e-3
