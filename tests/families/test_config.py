@@ -44,6 +44,8 @@ def unread(given):
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_every_default_setting_is_read_or_known_to_be_harmless(family):
+    if family == "olmo3" and transformers.__version__.startswith("4."):
+        pytest.skip("transformers 4 defaults to a rope_theta that we refuse as ambiguous")
     given = spelled_out({"model_type": family, "decoder_start_token_id": 0})
     describe(given)
     assert not {key for key in unread(given) - _MEANINGFUL.keys() if not HARMLESS.fullmatch(key)}
@@ -211,6 +213,8 @@ def test_refusal_names_the_cause(family, overrides, message):
     ],
 )
 def test_a_rotary_key_that_transformers_ignores_only_warns(tmp_path, family, overrides, key):
+    if key in ("factor", "partial_rotary_factor") and transformers.__version__.startswith("4."):
+        pytest.skip("transformers 4 fails on this key, so there is no reference")
     shutil.copytree(tiny_checkpoint(family, None), tmp_path, dirs_exist_ok=True)
     (tmp_path / "config.json").write_text(json.dumps(settings(family, **overrides)))
     with pytest.warns(UserWarning, match=f"{key} = .* which transformers ignores"):
