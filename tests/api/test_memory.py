@@ -1,3 +1,4 @@
+import mmap
 import subprocess
 import sys
 
@@ -24,8 +25,12 @@ assert sum(len(score.token_logprobs) for score in scores) == documents.size
 
 
 def test_an_earlier_peak_does_not_hide_a_later_one():
-    np.ones(200 << 20, np.uint8)
-    assert 90 << 20 < added_peak(lambda: np.ones(100 << 20, np.uint8)) < 150 << 20
+    def touch(mib):
+        """These pages are new, whereas malloc may hand out some that the process already has."""
+        np.frombuffer(mmap.mmap(-1, mib << 20), np.uint8).fill(1)
+
+    touch(200)
+    assert 90 << 20 < added_peak(lambda: touch(100)) < 150 << 20
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import logitpack
 from logitpack.backends.neuron import NeuronDevice
@@ -49,7 +50,7 @@ def test_a_model_matches_transformers_and_takes_new_weights():
 
 
 @needs_torch_xla
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [f for f in FAMILIES if f in transformers.CONFIG_MAPPING])
 @on_standins()
 def test_every_family_can_be_traced_by_torch_xla(family):
     folder = tiny_checkpoint(family)

@@ -127,6 +127,7 @@ def test_what_the_model_cannot_do_is_named(tmp_path):
         LogitpackModel.from_pretrained(tiny_checkpoint("gpt2"), quantization_config={"bits": 4})
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its config needs bitsandbytes itself")
 def test_the_ways_to_ask_for_bitsandbytes_round_the_weights():
     config = transformers.BitsAndBytesConfig(load_in_4bit=True)
     for options, kind in (

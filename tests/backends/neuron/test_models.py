@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import transformers
 
 import logitpack
 from logitpack.backends.neuron import threads
@@ -36,6 +37,7 @@ def test_scores_at_degree_8_with_a_graph_for_each_layer():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif("qwen3_5_text" not in transformers.CONFIG_MAPPING, reason="it needs Qwen3.5")
 @on_standins(cores=4)
 def test_a_hybrid_at_degree_4():
     folder = tiny_checkpoint("qwen3_5_text")

@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -104,6 +105,7 @@ def test_gpt2_stores_its_other_matrices_the_other_way_round(tmp_path):
     assert_same_model(logitpack.load(tmp_path), reference)
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="the reference needs fused experts")
 @pytest.mark.parametrize("name", ["awq", "gptq-4-reordered", "fp8-blocks"])
 def test_experts(name, tmp_path):
     modules = [f"model.layers.0.block_sparse_moe.experts.{index}.w1" for index in range(4)]

@@ -40,10 +40,11 @@ def rounded(model, quantization):
             weight.data = quantize(weight.data, quantization).dequantize()
     for name, module in model.named_modules():
         weight = getattr(module, "weight", None)
-        if name.endswith(("router.proj", "shared_expert_gate")) or "per_layer" in name:
+        if name.endswith(("router.proj", "shared_expert_gate", "moe.gate")) or "per_layer" in name:
             continue
-        if name == "lm_head" or isinstance(module, torch.nn.Linear):
-            kind = "int8" if name == "lm_head" else quantization
+        is_head = name in ("lm_head", "embed_out")
+        if is_head or isinstance(module, torch.nn.Linear):
+            kind = "int8" if is_head else quantization
             weight.data = quantize(weight.data, kind).dequantize()
         elif type(module).__name__ == "Conv1D":
             weight.data = quantize(weight.data.T, quantization).dequantize().T
