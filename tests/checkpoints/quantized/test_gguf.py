@@ -124,6 +124,8 @@ def test_any_bytes_decode_exactly_as_in_the_gguf_package(name):
 @pytest.mark.filterwarnings("error:.*logitpack ignores")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(family, path):
+    if family in ("mixtral", "olmoe", "qwen3_moe") and transformers.__version__ < "5":
+        pytest.skip("the test writes its file from transformers 5's experts")
     keys, settings = FAMILIES[family]
     reference = write_gguf(path, family, keys=keys, **settings)
     assert_same_model(logitpack.load(path), reference)
