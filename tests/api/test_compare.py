@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.api.scoring import windows
+from logitpack.api.windows import strided_windows
 from tests.support.configs import LIMIT
 from tests.support.models import (
     BOS,
@@ -43,7 +43,8 @@ def test_documents_and_pairs_match_transformers(model, checkpoint):
     )
     for found, pair in zip([first, *rest, two], [*pairs, ([BOS], [5, 6])], strict=True):
         assert_compares(found, folders, [pair])
-    assert_compares(long, folders, list(windows(np.array([BOS]), np.array(document), LIMIT - 9)))
+    parts = strided_windows(np.array([BOS]), np.array(document), LIMIT - 9, LIMIT - 9)
+    assert_compares(long, folders, list(parts))
     assert len(empty.token_kl) == len(empty.same_top) == 0
 
 

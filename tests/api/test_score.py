@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from logitpack.api.scoring import windows
+from logitpack.api.windows import strided_windows
 from tests.support.configs import LIMIT, VOCAB
 from tests.support.models import BOS, reference_distributions, reference_logprobs
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids
@@ -100,7 +100,7 @@ def lm_eval_windows(tokens, length):
 
 
 def our_windows(tokens, length, start_each=False):
-    found = windows(np.array([BOS]), np.array(tokens), length, start_each)
+    found = strided_windows(np.array([BOS]), np.array(tokens), length, length, start_each)
     return [(list(context), list(targets)) for context, targets in found]
 
 

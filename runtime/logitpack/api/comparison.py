@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from logitpack.api.logit_slices import Window, distributions
-from logitpack.api.scoring import fitted_contexts, windows
+from logitpack.api.scoring import fitted_contexts
+from logitpack.api.windows import windows
 from logitpack.arguments import listed
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
@@ -46,7 +47,8 @@ def compare(
     indices = [index for index in range(len(items)) if index not in about]
     documents = _renumbered(frontend.inputs.documents, items, indices)
     for index, document in zip(indices, documents, strict=True):
-        parts += (Window(index, *each) for each in windows(document.context, document.ids, length))
+        own = windows(frontend, document.context, document.ids, overlap=document.scored is not None)
+        parts += (Window(index, *each) for each in own)
         about[index] = {"context_ids": document.context, "find_offsets": document.offsets}
         scored[index] = document.scored
 

@@ -1,11 +1,12 @@
 """`score` and `score_documents`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from logitpack.api.frontend import Frontend, LogprobOptions, check_callback
+from logitpack.api.windows import windows
 from logitpack.arguments import each_request, listed
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.engine.call import Call
@@ -51,12 +52,14 @@ def score_documents(
     options: LogprobOptions,
     bos_per_window: bool,
     on_result: OnScore,
+    overlap: bool = False,
 ) -> list[Score]:
     check_callback(on_result)
     documents = frontend.inputs.documents(listed("texts", given))
     requests, owners, parts = list[Request](), list[int](), list[range]()
     for index, document in enumerate(documents):
-        own = list(windows(document.context, document.ids, frontend.max_length, bos_per_window))
+        how = {"overlap": overlap or document.scored is not None, "bos_per_window": bos_per_window}
+        own = list(windows(frontend, document.context, document.ids, **how))
         parts.append(range(len(requests), len(requests) + len(own)))
         requests += [frontend.request(context, options.spec, tokens) for context, tokens in own]
         owners += [index] * len(own)
@@ -107,17 +110,6 @@ def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
         return tails.setdefault((id(pair.context), room), pair.context[-room:])
 
     return each_request(fitted, pairs)
-
-
-def windows(
-    start: Ids, tokens: Ids, length: int, start_each: bool = False
-) -> Iterator[tuple[Ids, Ids]]:
-    """(context, targets) as in lm-eval: each token is a target once; the last window is full."""
-    stream = np.concatenate([start, tokens])
-    for first in range(0, len(tokens), length):
-        stop = min(first + length, len(tokens))
-        context = stream[max(stop - length, 0) : first + 1]
-        yield np.concatenate([start, context[1:]]) if start_each else context, tokens[first:stop]
 
 
 def as_score(

@@ -8,7 +8,8 @@ import numpy as np
 
 from logitpack.api.frontend import Frontend, LogprobOptions
 from logitpack.api.logit_slices import Window, distributions
-from logitpack.api.scoring import score_documents, windows
+from logitpack.api.scoring import score_documents
+from logitpack.api.windows import windows
 from logitpack.arguments import each_request, listed
 from logitpack.errors import InputError
 from logitpack.results import Surprisal
@@ -29,7 +30,7 @@ def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surp
         offsets = each_request(lambda each: each.offsets(), documents)
         logprobs = _corrected_logprobs(frontend, documents)
     else:
-        scores = score_documents(frontend, texts, LogprobOptions(), False, None)
+        scores = score_documents(frontend, texts, LogprobOptions(), False, None, overlap=True)
         offsets = each_request(lambda score: score.offsets, scores)
         logprobs = [score.token_logprobs for score in scores]
     return list(map(_by_region, sentences, offsets, logprobs))
@@ -71,7 +72,9 @@ def _corrected_logprobs(frontend: Frontend, documents: Sequence[Document]) -> li
     parts = [
         Window(index, *window)
         for index, each in enumerate(documents)
-        for window in windows(each.context, np.append(each.ids, np.int32(0)), frontend.max_length)
+        for window in windows(
+            frontend, each.context, np.append(each.ids, np.int32(0)), overlap=True
+        )
     ]
     own, boundaries = ([list[np.ndarray]() for _ in documents] for _ in range(2))
     for index, tokens, (logprobs,) in distributions([frontend], parts):
