@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 import tokenizers
@@ -8,8 +9,8 @@ import logitpack
 from logitpack.serving.text import Text
 from tests.serving.support import openai_client, serve_thread
 from tests.support.configs import VOCAB
-from tests.support.models import tiny_model
-from tests.support.tokenizers import encode, make
+from tests.support.models import tiny_checkpoint, tiny_model
+from tests.support.tokenizers import composing, encode, make
 
 
 def sentencepiece_like():
@@ -107,10 +108,85 @@ def test_served_text_leaves_out_special_tokens_but_can_stop_at_them(fallback, mo
         for options, text in [
             ({}, " ok ok ok"),
             ({"stop": "<|end|>"}, " ok ok"),
+            ({"stop": "<|end|> ok"}, " ok ok"),
+            ({"stop": "k<|end|>"}, " ok o"),
+            ({"stop": "<|en"}, " ok ok"),
+            ({"stop": "k o"}, " o"),
             ({"stop_token_ids": [unknown]}, " ok"),
             ({"skip_special_tokens": False}, " ok<unk> ok<|end|> ok"),
         ]:
             assert client.choices(path, prompt="the", **options)[0]["text"] == text
+
+
+@pytest.mark.parametrize(("stop", "text"), [("<|end|> the", " ok cat"), (" cat<|end|>", " ok")])
+def test_a_stop_string_spans_a_special_token_on_every_route(fallback, monkeypatch, stop, text):
+    kind, model, client = fallback
+    names = ["▁ok", "▁cat", "<|end|>", "▁the", "▁sat", "</s>"]
+    ids = make(kind).convert_tokens_to_ids(names)
+    monkeypatch.setattr("logitpack.engine.head.sample", lambda *given: ids[len(given[-1])])
+    assert model.generate(["the"], stop=stop, temperature=1)[0].text == text
+    assert "".join(chunk.text for chunk in model.stream("the", stop=stop, temperature=1)) == text
+    assert client.choices("/completions", prompt="the", stop=stop)[0]["text"] == text
+    with openai_client(client) as remote:
+        complete = partial(remote.completions.create, model="", prompt="the", stop=stop)
+        (choice,) = complete().choices
+        assert (choice.text, choice.finish_reason) == (text, "stop")
+        assert "".join(event.choices[0].text for event in complete(stream=True)) == text
+        messages = [{"role": "user", "content": "the"}]
+        chat = partial(remote.chat.completions.create, model="", messages=messages, stop=stop)
+        assert chat().choices[0].message.content == text
+        assert "".join(event.choices[0].delta.content for event in chat(stream=True)) == text
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+@pytest.mark.parametrize(
+    ("following", "max_tokens", "text", "offsets"),
+    [
+        (["<0x8C>", "<0xAB>", "▁sat"], 3, "the 猫 sat", [0, 3, 4, 4, 4, 5]),
+        (["<0x8C>"], 1, "the \ufffd", [0, 3, 4, 4]),
+        (["▁sat"], 1, "the \ufffd sat", [0, 3, 4, 5]),
+        (["</s>"], 2, "the \ufffd", [0, 3, 4, 5]),
+        ([], 0, "the \ufffd", [0, 3, 4]),
+    ],
+)
+def test_an_echo_that_ends_inside_a_character_has_it_once(
+    fallback, monkeypatch, logprobs, following, max_tokens, text, offsets
+):
+    kind, _, client = fallback
+    prompt, ids = map(make(kind).convert_tokens_to_ids, (["▁the", "▁", "<0xE7>"], following))
+    monkeypatch.setattr("logitpack.engine.head.sample", lambda *given: ids[len(given[-1])])
+    options = {"prompt": prompt, "echo": True, "max_tokens": max_tokens, "logprobs": logprobs}
+    with openai_client(client) as remote:
+        whole = remote.completions.create(model="", **options).choices
+        events = remote.completions.create(model="", stream=True, **options)
+        for choices in (whole, [event.choices[0] for event in events]):
+            assert "".join(each.text for each in choices) == text
+            if logprobs is not None:
+                assert [at for each in choices for at in each.logprobs.text_offset] == offsets
+
+
+def test_an_encoder_s_echo_keeps_its_incomplete_character():
+    with logitpack.load(tiny_checkpoint("t5")) as model, serve_thread(model) as client:
+        prompt = model.tokenizer.encode("the 猫", add_special_tokens=False)[:-1]
+        (new,) = client.choices(prompt=prompt, max_tokens=2, temperature=0)
+        (both,) = client.choices(prompt=prompt, max_tokens=2, temperature=0, echo=True)
+        assert both["text"] == "the \ufffd" + new["text"]
+
+
+def test_offsets_count_the_accents_that_a_normaliser_merges():
+    prompt, source = "the e\u0301 cate\u0301", tiny_model("llama", vocab_size=400)
+    with (
+        logitpack.from_transformers(source, composing()) as model,
+        serve_thread(model) as client,
+        openai_client(client) as remote,
+    ):
+        reply = remote.completions.create(
+            model="", prompt=prompt, echo=True, logprobs=0, max_tokens=0
+        )
+        (score,) = model.score([("the", prompt.removeprefix("the"))])
+    found = reply.choices[0].logprobs
+    assert (found.tokens, found.text_offset) == (["the", " é", " caté"], [0, 3, 6])
+    assert score.offsets.tolist() == [[0, 3], [3, 9]]
 
 
 def test_text_after_ids_is_scored_as_after_text(fallback):

@@ -49,6 +49,14 @@ def make(kind):
 
 
 @functools.cache
+def composing():
+    """Byte-level BPE after NFC, as Qwen's tokenizer is."""
+    core = _byte_level("gpt2")
+    core.normalizer = normalizers.NFC()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+
+
+@functools.cache
 def wrapped(kind):
     return Tokenizer(make(kind), None, False)
 

@@ -1,5 +1,6 @@
 import pickle
 import random
+from itertools import accumulate
 
 import pytest
 
@@ -47,6 +48,57 @@ def test_it_stops_at_the_token_that_completes_a_stop_string(kind):
         else:
             end = min(hit.find(each) for each in stop if each in hit)
             assert ("".join(got), taken, stopped) == (hit[:end], texts.index(hit) + 1, True)
+
+
+@each_kind
+def test_a_stop_string_is_found_with_and_without_the_skipped_tokens(kind):
+    rng, special = random.Random(3), wrapped(kind).special_ids
+    for _ in range(150):
+        text = "<|end|>".join(random_text(rng, rng.randint(0, 3)) for _ in range(3))
+        ids = encode(kind, text)
+        views = [decode(kind, ids, skip_special_tokens=skip) for skip in (False, True)]
+        view = rng.choice(views) or "?"
+        at = rng.randrange(len(view))
+        stop = view[at : at + rng.randint(1, 12)]
+        # Each view is decoded as far as its characters are whole.
+        spelled, shown = (
+            list(accumulate(run(kind, [], ids, skip_special_tokens=skip)[0]))
+            for skip in (False, True)
+        )
+        assert [spelled[-1], shown[-1]] == views
+        got, taken, stopped = run(kind, [], ids, stop=[stop], skip_special_tokens=True)
+        last = next((i for i in range(len(ids)) if stop in spelled[i] or stop in shown[i]), None)
+        if last is None:
+            assert ("".join(got), stopped) == (views[1], False)
+            continue
+        ends = [shown[last].find(stop)] if stop in shown[last] else []
+        if (start := spelled[last].find(stop)) >= 0:
+            first = next(i for i in range(len(ids)) if len(spelled[i]) > start)
+            within = 0 if ids[first] in special else len(spelled[first]) - start
+            ends.append(max(len(shown[first]) - within, 0))
+        assert ("".join(got), taken, stopped) == (shown[last][: min(ends)], last + 1, True)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "python"])
+@pytest.mark.parametrize("skip", [False, True])
+def test_an_echo_and_what_follows_it_spell_random_tokens_once(kind, skip):
+    rng = random.Random(4)
+    ordinary = sorted(set(range(len(make(kind)))) - wrapped(kind).special_ids)
+    for _ in range(40):
+        ids = encode(kind, random_text(rng, 4, special=False))
+        for _ in range(2):
+            ids.insert(rng.randint(0, len(ids)), rng.choice(ordinary))
+        for cut in range(len(ids) + 1):
+            echo, _ = detokenize(wrapped(kind), ids[:cut], final=False)
+            pieces, _, _ = run(kind, ids[:cut], ids[cut:], skip_special_tokens=skip, echo=True)
+            assert echo + "".join(pieces) == decode(kind, ids)
+
+
+def test_a_skipped_token_ends_an_incomplete_character():
+    first, *_ = encode("python", "猫")
+    ids = [first, *encode("python", "<|end|>x")]
+    pieces, taken, _ = run("python", [], ids, stop=["<|end|>"], skip_special_tokens=True)
+    assert ("".join(pieces), taken) == (decode("python", [first]), 2)
 
 
 def test_only_a_possible_start_of_a_stop_string_is_held_back():

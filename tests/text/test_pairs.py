@@ -142,7 +142,10 @@ def test_documents_in_chunks_get_the_ids_and_offsets_of_the_whole(kind, monkeypa
         assert document.ids.tolist() == encode(kind, text)
         if kind != "python":
             whole = make(kind)(text, add_special_tokens=False, return_offsets_mapping=True)
-            np.testing.assert_array_equal(document.offsets(), whole["offset_mapping"])
+            spans = np.array(whole["offset_mapping"])
+            if kind == "t5":  # The library's offsets leave out an accent that it has merged.
+                spans[:, 1] += [text.startswith("\u0301", end) for end in spans[:, 1]]
+            np.testing.assert_array_equal(document.offsets(), spans)
 
 
 def test_a_long_document_is_never_tokenised_whole():

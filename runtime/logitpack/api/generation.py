@@ -25,10 +25,11 @@ class Completion:
         prompt: Prompt,
         options: LogprobOptions,
         skip_special_tokens: bool = False,
+        echo: bool = False,
     ) -> None:
         self._prompt, self._options, tokenizer = prompt, options, frontend.inputs.tokenizer
         self.detokenizer = tokenizer and Detokenizer(
-            tokenizer, prompt.context, prompt.stop, skip_special_tokens
+            tokenizer, prompt.context, prompt.stop, skip_special_tokens, echo
         )
         self.finish_reason: Literal["stop", "length"] | None = None
         self._values, self._texts = list[TokenOutputs](), list[str]()

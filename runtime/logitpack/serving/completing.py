@@ -62,7 +62,7 @@ class TextCompletion:
     ) -> None:
         self._service, self._order, self._body, self._ids = service, order, body, prompts
         self._check()
-        self._sampling = Sampling(service, body, body.logprobs or 0)
+        self._sampling = Sampling(service, body, body.logprobs or 0, body.echo)
         self._envelope = Envelope("cmpl-", "text_completion", service.info["name"])
         self._scores: list[TokenOutputs] = []  # of each prompt, from its second token on
         self._prompt_tokens = sum(map(len, prompts))
@@ -177,16 +177,18 @@ class TextCompletion:
     def _echoes(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each choice as it is before its first new token."""
         body, text = self._body, self._service.text
+        # New tokens may complete the prompt's last character, so it is sent with them.
+        final = not body.max_tokens or self._service.model.is_encoder_decoder
         for number, (given, ids) in enumerate(zip(body.prompt, self._ids, strict=True)):
             echo, columns = "", None
             if self._scores:
-                echo, offsets = text.echo_with_offsets(given, ids)
+                echo, offsets = text.echo_with_offsets(given, ids, final)
                 values = self._scores[number].at(slice(len(ids) - 1))
                 names, logprobs, top = self._columns(values, values.logprobs)
                 # Nothing predicts the first token.
                 columns = [text.name(ids.item(0)), *names], [None, *logprobs], [None, *top], offsets
             elif body.echo:
-                echo = text.echo(given)
+                echo = text.echo(given, final)
             for index in range(number * body.n, (number + 1) * body.n):
                 choice = self._empty(index) | {"text": echo}
                 if columns:

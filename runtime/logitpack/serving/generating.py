@@ -21,9 +21,11 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 class Sampling:
     """A request's options, checked against the model. Sample s of prompt p has index p * n + s."""
 
-    def __init__(self, service: Service, body: SamplingBody, top_logprobs: int = 0) -> None:
-        self._service, self._body, self._frontend = service, body, service.frontend
-        vocab = service.model.vocab_size
+    def __init__(
+        self, service: Service, body: SamplingBody, top_logprobs: int = 0, echo: bool = False
+    ) -> None:
+        self._body, self._frontend = body, service.frontend
+        self._echo, vocab = echo, service.model.vocab_size
         self.options = LogprobOptions(min(top_logprobs, vocab))
         self._stop = [string for string in body.stop if string]
         for name in ("logit_bias", "stop_token_ids"):
@@ -44,7 +46,8 @@ class Sampling:
         return replace(prompt, sampling=replace(prompt.sampling, **self._shared))
 
     def completion(self, prompt: Prompt) -> Completion:
-        return Completion(self._frontend, prompt, self.options, self._body.skip_special_tokens)
+        skip = self._body.skip_special_tokens
+        return Completion(self._frontend, prompt, self.options, skip, self._echo)
 
     async def tokens(
         self, order: Order, prompts: Sequence[Prompt]
@@ -72,11 +75,9 @@ class Sampling:
     @cached_property
     def _shared(self) -> dict[str, Any]:
         """The fields of `SamplingParams` that are the same for every prompt."""
-        body, special = self._body, self._service.text.special_tokens
-        # A special token is left out of the text, where a stop string could never match it.
-        named = [special[string] for string in self._stop if string in special]
+        body = self._body
         return {
-            "eos_ids": self._frontend.eos_ids.union(body.stop_token_ids, named),
+            "eos_ids": self._frontend.eos_ids.union(body.stop_token_ids),
             "top_k": max(body.top_k, 0),
             "top_p": body.top_p,
             "min_p": body.min_p,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,17 +58,20 @@ class Text:
     def check(self, ids: list[int]) -> None:
         self._inputs.ids(ids, "tokens")
 
-    def echo(self, prompt: str | list[int]) -> str:
+    def echo(self, prompt: str | list[int], final: bool = True) -> str:
+        """The prompt as text. Unless it is `final`, an incomplete last character is left out."""
         if isinstance(prompt, str):
             return prompt
-        return detokenize(self._tokenizer, prompt)[0] if self._tokenizer else ""
+        return detokenize(self._tokenizer, prompt, final=final)[0] if self._tokenizer else ""
 
-    def echo_with_offsets(self, prompt: str | list[int], ids: Ids) -> tuple[str, list[int]]:
-        """The prompt as text, and the character at which each of its `ids` starts."""
+    def echo_with_offsets(
+        self, prompt: str | list[int], ids: Ids, final: bool = True
+    ) -> tuple[str, list[int]]:
+        """The `echo`, and the character at which each of the prompt's `ids` starts."""
         if self._tokenizer is None or not prompt:
             return "", [0] * len(ids)
         if not isinstance(prompt, str):
-            return detokenize(self._tokenizer, prompt)
+            return detokenize(self._tokenizer, prompt, final=final)
         starts, ends = token_spans(self._tokenizer, prompt).T
         # Some tokenizers leave a token's leading space out of its offsets.
         starts = np.minimum(starts, np.append(0, ends)[:-1])
@@ -77,11 +79,3 @@ class Text:
 
     def name(self, token: int) -> str:
         return self._tokenizer.token_name(token) if self._tokenizer else f"token_id:{token}"
-
-    @cached_property
-    def special_tokens(self) -> dict[str, int]:
-        """Their ids, by their text."""
-        tokenizer = self._tokenizer
-        if tokenizer is None:
-            return {}
-        return {tokenizer.decode([token]): token for token in tokenizer.special_ids}

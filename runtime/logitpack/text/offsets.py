@@ -1,5 +1,6 @@
 """Finds each token's characters in the text that it came from."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,8 @@ from logitpack.text.tokenizer import Tokenizer
 
 Spans = NDArray[np.int32]  # [tokens, 2]: the first character, and the one after the last
 Offsets = Callable[[], Spans]
+
+_NOT_SPACE = re.compile(r"\S*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +57,20 @@ def token_spans(tokenizer: Tokenizer, text: str) -> Spans:
         mapping = tokenizer.offset_mapping(text[chunk.start : chunk.stop])
         own = np.array(mapping[chunk.skip : chunk.skip + len(chunk.ids)], np.int32)
         parts.append(own.reshape(-1, 2) + chunk.start)
-    return np.concatenate(parts)
+    return _with_merged_characters(text, np.concatenate(parts))
+
+
+def _with_merged_characters(text: str, spans: Spans) -> Spans:
+    """Give each token the characters that a normaliser merged into its last, such as an accent.
+
+    The tokenizers library leaves those out of every token's offsets.
+    """
+    starts, ends = spans.T
+    # The tokens that share a character's bytes all end with it, and so they all grow.
+    following = np.append(starts, len(text))[ends.searchsorted(ends, "right")]
+    for index in np.flatnonzero(ends < following):
+        ends[index] = next(_NOT_SPACE.finditer(text, ends[index], following[index])).end()
+    return spans
 
 
 def _spans_by_decoding(tokenizer: Tokenizer, text: str, ids: list[int]) -> Spans:
