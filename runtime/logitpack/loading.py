@@ -174,7 +174,7 @@ def load_from_hub(
         except BaseException:
             images.client.close()
             raise
-    pooling = None if saved.gguf else read_pooling(location)
+    pooling = read_pooling(saved)
     return draft.build(origin, checkpoint, tokenizer, generation, about, pooling)
 
 

@@ -156,15 +156,21 @@ class Model:
         return classify(self._frontend, inputs)
 
     def embed(
-        self, inputs: Iterable[Any], pooling: str = "auto", normalize: bool = False
+        self,
+        inputs: Iterable[Any],
+        pooling: str = "auto",
+        normalize: bool = False,
+        *,
+        prompt_name: str | None = None,
     ) -> Floats:
         """Float32 [inputs, width]: a vector for each input.
 
-        "auto" follows the checkpoint's sentence-transformers modules, and without any is "last",
-        the last token's state. "mean" averages all tokens. `normalize` scales to length 1.
+        "auto" is the checkpoint's own pooling, and without one is "last", the last token's state.
+        "mean" averages all tokens. `normalize` scales to length 1, as the checkpoint may do anyway.
+        `prompt_name` picks one of the checkpoint's prompts, as in sentence-transformers' `encode`.
         CLIP also takes images: PIL's, a `Path`, or a file's bytes.
         """
-        return embed(self._frontend, inputs, pooling, normalize)
+        return embed(self._frontend, inputs, pooling, normalize, prompt_name)
 
     def generate(
         self,

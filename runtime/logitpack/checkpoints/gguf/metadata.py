@@ -15,6 +15,7 @@ _REDUNDANT = {
     "rope.scaling.finetuned",
     "vocab_size",
 }
+_READ_ELSEWHERE = {"pooling_type"}  # It is no part of the config, since only `embed` needs it.
 
 
 class Metadata:
@@ -27,7 +28,7 @@ class Metadata:
         self._own = {
             k[len(prefix) :]: v for k, v in contents.metadata.items() if k.startswith(prefix)
         }
-        self._read = set(_REDUNDANT)
+        self._read = _REDUNDANT | _READ_ELSEWHERE
         self._longest_axis = max((max(each.shape) for each in self.entries.values()), default=1)
 
     def get(self, key: str, default: Any = None) -> Any:

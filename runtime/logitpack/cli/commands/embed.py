@@ -43,6 +43,10 @@ def embed(
     normalize: Annotated[
         bool, output_flag("Scale each vector to length 1.", "--normalize")
     ] = False,
+    prompt_name: Annotated[
+        str | None,
+        output_flag("One of the checkpoint's prompts, such as query or document.", metavar="NAME"),
+    ] = None,
     skip_invalid: SkipInvalid = False,
     batch_rows: BatchRows = 1024,
 ) -> None:
@@ -57,6 +61,7 @@ def embed(
         batch_rows=batch_rows,
         pooling=one_of("--pooling", pooling, ["auto", "last", "mean"]),
         normalize=normalize,
+        prompt_name=prompt_name,
         image_folder=folder if source.columns.images else None,
     )
     destination = Destination(output, source, resume=resume, overwrite=overwrite)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,23 +22,63 @@ if TYPE_CHECKING:
 class Embedding(Task):
     pooling: str = "auto"
     normalize: bool = False
-    resolved: dict[str, Any] = field(default_factory=dict)  # what those two mean for the model
+    prompt_name: str | None = None
+    resolved: dict[str, Any] = field(default_factory=dict)  # what those three mean for the model
     image_folder: Path | None = None  # If it is set, rows hold the paths of images, from there.
 
     def for_model(self, model: Model) -> Task:
         if self.image_folder and model._frontend.images is None:
             raise InputError("this model embeds only text; --image-column needs CLIP")
-        embedder = Embedder(model._frontend, self.pooling, self.normalize)
-        return replace(self, resolved=asdict(embedder.pooling))
+        embedder = Embedder(model._frontend, self.pooling, self.normalize, self.prompt_name)
+        pooling, tokenizer = embedder.pooling, model._frontend.inputs.tokenizer
+        resolved = {
+            "mode": pooling.mode,
+            "normalize": pooling.normalize,
+            "prompt": embedder.prompt,
+            "as_chat": pooling.as_chat,
+            "include_prompt": pooling.include_prompt,
+            "max_tokens": pooling.max_tokens,
+            "add_eos": bool(embedder.closes and tokenizer and tokenizer.own_closing),
+        }
+        return replace(self, resolved=resolved)
 
     def settings(self) -> dict[str, Any]:
-        return {"job": "embed", "pooling": self.resolved}
+        """The fingerprint does not cover sentence-transformers' files, so "embedding" does."""
+        return {
+            "job": "embed",
+            "prompt_name": self.prompt_name,
+            "pooling": self.pooling,
+            "normalize": self.normalize,
+            "embedding": self.resolved,
+        }
+
+    def upgraded(self, recorded: dict[str, Any], model: Model) -> tuple[dict[str, Any], bool]:
+        """A record's settings in today's form, and whether its vectors are those of today.
+
+        An earlier release recorded only how it pooled, as an object under "pooling". If it would
+        not have recorded that for this task's options, the settings are left to be refused.
+        """
+        before, now = recorded.get("pooling"), self.resolved
+        if not isinstance(before, dict):
+            return recorded, True
+        own, keys = model._frontend.pooling, ("mode", "normalize", "prompt", "as_chat")
+        has_modules = own is not None and not own.from_gguf
+        then, today = [before[key] for key in keys], [now[key] for key in keys]
+        # That release followed only modules.json, and only if no pooling was chosen.
+        plain = ["last" if self.pooling == "auto" else self.pooling, self.normalize, "", False]
+        if then != (today if has_modules and self.pooling == "auto" else plain):
+            return recorded, True
+        had_eos = has_modules or not model._frontend.client.checkpoint.has_lm_head
+        longest = model.max_length
+        limits = {min(each["max_tokens"] or longest, longest) for each in (before, now)}
+        is_same = then == today and len(limits) == 1 and (had_eos or not now["add_eos"])
+        return recorded | self.settings() | {"prompt_name": None}, is_same
 
     def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
         inputs: list[Any] = [request.targets[0] for request in requests]
         if self.image_folder:
             inputs = [self.image_folder / str(each) for each in inputs]
-        vectors = model.embed(inputs, self.pooling, self.normalize)
+        vectors = model.embed(inputs, self.pooling, self.normalize, prompt_name=self.prompt_name)
         for index, vector in enumerate(vectors):
             on_result(index, vector)
         return list(vectors)
