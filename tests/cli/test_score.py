@@ -85,11 +85,20 @@ def test_choices_without_a_context_are_scored_from_the_start(score):
 
 
 @pytest.mark.parametrize("flag", ["--text-column", "--context-column", "--continuation-column"])
-def test_a_repeated_column_flag_is_pointed_out(score, flag):
+def test_a_repeated_column_flag_is_refused(score, flag):
     rows = [{"context": "a", "continuation": "b", "one": "the", "two": "the cat"}]
     outcome = score(rows, flag, "one", flag, "two")
-    assert f"{flag} takes one column, so only 'two' is used" in outcome.notes
-    assert outcome.rows == score(rows, flag, "two").rows
+    assert f"{flag} takes one column, and was given 'one', 'two'; run once" in outcome.error
+    assert score(rows, flag, "two", flag, "two").rows == score(rows, flag, "two").rows
+
+
+def test_a_flag_settles_what_doubtful_quotes_mean(tmp_path):
+    path = tmp_path / "rows.tsv"
+    path.write_text('id\ttext\n1\t"the\n2\tcat"\n')
+    command = "score", tiny_checkpoint("llama"), path
+    assert "quotes join lines" in run(*command).error
+    assert [row["text"] for row in run(*command, "--no-quotes").rows] == ['"the', 'cat"']
+    assert [row["text"] for row in run(*command, "--quotes").rows] == ["the\n2\tcat"]
 
 
 def test_batches_are_sized_by_their_output():

@@ -18,6 +18,9 @@ HARMLESS = (
     # None stood for the default of `Model.generate`, which is 1.
     "$ logitpack generate: the default of --n was None, and is 1",
     "$ logitpack generate: the default of -n was None, and is 1",
+    # The switch gained its opposite, --quotes. With neither, quotes still enclose cells.
+    "$ logitpack perplexity: the default of --no-quotes was False, and is None",
+    "$ logitpack score: the default of --no-quotes was False, and is None",
     # It used to refuse every call, whatever the arguments.
     "logitpack.integrations.transformers_neuronx.QuantizationConfig.__init__: ",
 )

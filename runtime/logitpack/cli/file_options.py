@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,8 +23,6 @@ _EXTRA = (
     "image_column",
 )
 _WITH_CONTEXT = ("context_column", "continuation_column", "choices_column")
-
-logger = logging.getLogger("logitpack")
 
 
 def _flag(description: str, *names: str, metavar: str | None = None) -> Any:
@@ -97,7 +94,10 @@ def _source(
     ] = None,
     encoding: Annotated[str | None, _flag("If not UTF-8 or UTF-16.", metavar="NAME")] = None,
     delimiter: Annotated[str | None, _flag("What separates cells.", metavar="CHAR")] = None,
-    no_quotes: Annotated[bool, _flag("Take quotes in a table as text.", "--no-quotes")] = False,
+    quotes: Annotated[
+        bool | None,
+        _flag("Whether quotes in a table enclose cells, or are text.", "--quotes/--no-quotes"),
+    ] = None,
     documents_only: bool = False,
 ) -> "Source":
     from logitpack.jobs.reading.source import Dialect, Source
@@ -105,14 +105,14 @@ def _source(
 
     if image_column and text_column:
         raise InputError("pass --image-column or --text-column, not both; run once for each")
-    chosen = _last("--chosen-column", chosen_column)
-    rejected = _last("--rejected-column", rejected_column)
+    chosen = _only("--chosen-column", chosen_column)
+    rejected = _only("--rejected-column", rejected_column)
     columns = Columns(
-        _last("--context-column", context_column),
-        _last("--continuation-column", continuation_column),
+        _only("--context-column", context_column),
+        _only("--continuation-column", continuation_column),
         tuple(choices_column or ()),
-        image_column or _last("--text-column", text_column),
-        _last("--messages-column", messages_column),
+        image_column or _only("--text-column", text_column),
+        _only("--messages-column", messages_column),
         (chosen or "chosen", rejected or "rejected") if chosen or rejected else (),
         _listed("--region-columns", region_columns, at_least=1),
         _listed("--labels", labels, at_least=2),
@@ -120,19 +120,19 @@ def _source(
         images=bool(image_column),
     )
     delimiter = "\t" if delimiter == r"\t" else delimiter
-    return Source(file, columns, Dialect(format, lines, encoding, delimiter, not no_quotes))
+    return Source(file, columns, Dialect(format, lines, encoding, delimiter, quotes))
 
 
-def _last(flag: str, names: list[str] | None) -> str | None:
-    """The last value wins, as with any flag. But whoever repeats one of these may expect both."""
+def _only(flag: str, names: list[str] | None) -> str | None:
+    """Whoever repeats one of these flags may mean the last column or all of them."""
     if not names:
         return None
     if len(set(names)) > 1:
-        logger.warning(
-            f"warning: {flag} takes one column, so only {names[-1]!r} is used; "
-            "to score several columns, run once for each, or repeat --choices-column"
+        raise InputError(
+            f"{flag} takes one column, and was given {', '.join(map(repr, names))}; run once for "
+            "each, or to score them as the choices of one row, repeat --choices-column"
         )
-    return names[-1]
+    return names[0]
 
 
 def _listed(flag: str, given: str | None, at_least: int) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ MAX_ROW_SIZE = 10_000_000  # characters
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
 
 # Choices beside one of these columns are more likely to lack a flag than to lack a context.
-_LIKELY_CONTEXTS = frozenset({"question", "prompt", "query", "input", "ctx", "instruction"})
+LIKELY_CONTEXTS = frozenset({"question", "prompt", "query", "input", "ctx", "instruction"})
 
 Fields = dict[str, Any]
 Kind = Literal["continuation", "choices", "text", "preference", "messages", "regions"]
@@ -137,7 +137,7 @@ class Columns:
         # Choices need no context, and replies may hold their own prompt.
         if "choices" in wanted and set(kinds) <= set(FALLBACK_KINDS):
             choices = wanted["choices"][1:]
-            may_lack_context = self.choices or not found & _LIKELY_CONTEXTS
+            may_lack_context = self.choices or not found & LIKELY_CONTEXTS
             if found >= set(map(_plain, choices)) and may_lack_context:
                 kinds["choices"] = choices
         if "preference" in wanted and found >= set(map(_plain, wanted["preference"][1:])):
@@ -236,7 +236,7 @@ def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
         )
     if len(names) == 2 and not is_chat(context):
         for name, value in fields.items():
-            is_likely = _plain(name) in _LIKELY_CONTEXTS | {"context"} and value not in _EMPTY
+            is_likely = _plain(name) in LIKELY_CONTEXTS | {"context"} and value not in _EMPTY
             if is_likely and str(value).strip() not in str(chosen):
                 raise InputError(f"{name!r} looks like the prompt; pass --context-column {name}")
     return Request(row.place, fields, None, "preference", context, tuple(replies))

@@ -69,9 +69,35 @@ def test_a_cell_that_holds_a_columns_name_is_not_taken_for_the_header(read):
 
 
 @pytest.mark.parametrize("title", ["Text", "Text,,"])
-def test_what_may_be_a_title_above_unknown_columns_is_pointed_out(read, title):
-    with pytest.warns(UserWarning, match="line 1: 'Text' .* may be a title"):
-        read("a.csv", f"{title}\nid,prompt,answer\n1,a,b\n")
+def test_what_may_be_a_title_above_unknown_columns_is_refused(read, title):
+    table = f"{title}\nid,prompt,answer\n1,a,b\n"
+    with pytest.raises(InputError, match=r"line 1: 'Text' may be .* --text-column.* --delimiter"):
+        read("a.csv", table)
+    assert [each.targets for each in read("a.csv", table, Columns(text="answer"))] == [("b",)]
+
+
+@pytest.mark.parametrize(
+    ("table", "delimiter", "texts"),
+    [
+        ("text\na|b\nc|d\n", None, ["a|b", "c|d"]),
+        ("Text\na|b\nc|d\n", ",", ["a|b", "c|d"]),
+        ("Text,\na,1\nc,2\n", ",", ["a", "c"]),
+    ],
+)
+def test_an_exact_name_or_a_delimiter_settles_that_it_is_the_header(read, table, delimiter, texts):
+    assert [each.targets[0] for each in read("a.csv", table, delimiter=delimiter)] == texts
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_piped_table_of_unknown_columns_is_not_scored_as_a_document(read, delimiter):
+    table = "id,body\n1,a b\n2,c\n".replace(",", delimiter)
+    with pytest.raises(InputError, match=r"found 'id', 'body'.*--text-column.*--format text"):
+        read("nameless", table)
+    assert [each.targets[0] for each in read("nameless", table, Columns(text="body"))] == [
+        "a b",
+        "c",
+    ]
+    assert [each.targets for each in read("nameless", table, format="text")] == [(table,)]
 
 
 @pytest.mark.parametrize("table", ["text\na\n", "id,text\n1,a\n"])

@@ -116,10 +116,12 @@ def test_control_characters_as_separators_are_not_taken_for_utf16(read):
     assert [each.targets for each in requests] == [("a",)] * 9
 
 
-def test_rows_that_quotes_may_have_joined_are_pointed_out(read):
+def test_rows_that_quotes_may_have_joined_are_refused(read):
     table = 'context\tcontinuation\n"Hello\t there\nhe is 6"\t tall\n'
-    with pytest.warns(UserWarning, match="line 2: .*--no-quotes"):
-        assert len(read("a.tsv", table)) == 1
+    with pytest.raises(InputError, match=r"line 2: .*--no-quotes.* --quotes"):
+        read("a.tsv", table)
+    [joined] = read("a.tsv", table, quotes=True)
+    assert joined.context == "Hello\t there\nhe is 6"
     assert [each.context for each in read("a.tsv", table, quotes=False)] == ['"Hello', 'he is 6"']
 
 
@@ -131,13 +133,20 @@ def test_flags_for_a_table_are_not_ignored(read):
 
 
 @pytest.mark.parametrize(
-    ("content", "format"), [(JSONL, "json"), (CSV, "csv")], ids=["json", "csv"]
+    ("content", "format", "rows"),
+    [(JSONL, "json", PAIRS), (CSV, "csv", PAIRS), ("text\na\n", "csv", [{"text": "a"}])],
+    ids=["json", "csv", "one column"],
 )
-def test_rows_under_the_name_of_a_document_are_pointed_out(read, caplog, content, format):
-    with caplog.at_level("INFO", "logitpack"):
-        [request] = read("a.txt", content)
-    assert request.targets == (content,)
-    assert f"pass --format {format} if it holds rows" in caplog.text
+def test_rows_under_the_name_of_a_document_are_refused(read, content, format, rows):
+    with pytest.raises(InputError, match=f"--format {format} to score each row, or --format text"):
+        read("a.txt", content)
+    assert [each.fields for each in read("a.txt", content, format=format)] == rows
+    assert [each.targets for each in read("a.txt", content, format="text")] == [(content,)]
+
+
+def test_markdown_that_shows_a_table_is_a_document(read):
+    text = "| context | continuation |\n|---|---|\n| a | b |\n"
+    assert [each.targets for each in read("a.md", text)] == [(text,)]
 
 
 def test_header_case_and_padding_do_not_matter(read):
@@ -179,6 +188,15 @@ def test_choices_need_no_context(read, caplog, name, content, columns):
         [request] = read(name, content, columns)
     assert (request.kind, request.context, request.targets) == ("choices", "", ("a", "b"))
     assert "choices with no context" in caplog.text
+
+
+@pytest.mark.parametrize("choices", [("A", "B"), ("options",)])
+def test_named_choices_beside_a_question_are_not_scored_without_it(read, choices):
+    table = "Question,A,B,options\nq, a, b,\"[' a', ' b']\"\n"
+    with pytest.raises(InputError, match=r"line 2: .*--context-column 'Question'.* rename"):
+        read("rows.csv", table, Columns(choices=choices))
+    [request] = read("rows.csv", table, Columns(context="Question", choices=choices))
+    assert (request.context, request.targets) == ("q", (" a", " b"))
 
 
 @pytest.mark.parametrize(
@@ -232,6 +250,10 @@ def test_rows_over_the_limit_are_refused(read):
     large, next_one = read("a.jsonl", long + '\n{"text": "b"}\n')
     assert large.complaint == "line 1: the row is over the limit of 10,000,000 characters"
     assert (next_one.place, next_one.targets) == ("line 2", ("b",))
-    for name, content in {"a.json": f"[{long}]", "a.txt": long, "a.csv": f"text\n{long}"}.items():
+    for name, content in {
+        "a.json": f"[{long}]",
+        "a.txt": long[1:],
+        "a.csv": f"text\n{long}",
+    }.items():
         with pytest.raises(InputError, match="over the limit"):
             read(name, content)

@@ -17,12 +17,12 @@ _NO_DELIMITER = "\uffff"  # the csv module needs one, and Unicode keeps this out
 _QUOTE_REMEDY = "quote the cell and double the quotes in it, or pass --no-quotes if none is quoted"
 
 
-def read_table(head: str, text: IO[str], header: Header, *, quotes: bool) -> Iterator[Row]:
+def read_table(head: str, text: IO[str], header: Header, *, quotes: bool | None) -> Iterator[Row]:
+    """If `quotes` is None, they enclose cells, unless the file leaves that in doubt."""
     # A file with no bare \n at all has had every line end converted, those inside cells too.
     converted = re.search(r"(?<!\r)\n", head) is None
     line_end = "\r\n" if "\r\n" in head else "\r"
-    warned = False
-    for number, source, cells in _records(text, header, quotes):
+    for number, source, cells in _records(text, header, quotes is not False):
         place = f"line {number}"
         if cells is not None and _is_blank(cells, source, header):
             continue
@@ -30,12 +30,10 @@ def read_table(head: str, text: IO[str], header: Header, *, quotes: bool) -> Ite
             yield Row(place, {}, fault)
             continue
         assert cells is not None
-        if not warned and _may_be_several_rows(source, header):
-            warned = True
-            warnings.warn(
-                f"{place}: quotes join lines that could each be a row; "
-                "pass --no-quotes if quotes in this file are text",
-                stacklevel=1,
+        if quotes is None and _may_be_several_rows(source, header):
+            raise InputError(
+                f"{place}: quotes join lines that could each be a row; pass --no-quotes if quotes "
+                "in this file are text, or --quotes if they enclose cells"
             )
         if converted and any(line_end in cell for cell in cells):
             warnings.warn(f"line breaks in cells are {line_end!r}; reading '\\n'", stacklevel=1)

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -64,17 +63,26 @@ def require_header(head: str, columns: Columns, delimiters: str, quotes: bool) -
             f"--delimiter {header.delimiter!r} to score every space"
         )
     wider = _wider_table_below(header, lines)
-    if wider is not None:
-        warnings.warn(
-            f"line {header.line}: {header.names[0]!r} is taken as the header, but may be a title, "
-            f"since the lines below have more cells, separated by {wider!r}; if it is a title, "
-            "name a column of the real header with --text-column, and if not, pass a --delimiter "
-            "that the text does not hold",
-            stacklevel=1,
+    if wider is not None and not _is_exact(header, columns):
+        separator = "that the text does not hold"
+        if len(header.names) > 1:
+            separator = f"of {header.delimiter!r}"
+        raise InputError(
+            f"line {header.line}: {header.names[0]!r} may be the header or a title, since the "
+            f"lines below have more cells, separated by {wider!r}; if it is a title, name a column "
+            "of the real header with --text-column, and if it is the header, pass a --delimiter "
+            + separator
         )
     # Where spreadsheets separate cells with semicolons, they leave commas unquoted.
     one_column = len(header.names) == 1 and header.delimiter == ","
     return replace(header, commas_are_text=one_column and wider != ",")
+
+
+def first_cells(head: str) -> list[str] | None:
+    """The first record of a text that is laid out as a table, whatever its columns are called."""
+    lines = _lines(head)
+    delimiter = _regular_delimiter(lines)
+    return None if delimiter is None else _records(lines, delimiter)[0]
 
 
 def _lines(head: str) -> list[str]:
@@ -93,15 +101,15 @@ def _candidates(lines: list[str], delimiters: str, quotes: bool) -> Iterator[Hea
             yield Header(index + 1, index + count, names, delimiter)
 
 
-def _below(header: Header, lines: list[str], delimiter: str | None = None) -> list[list[str]]:
-    """The first records after the header that are not blank."""
-    reader = csv.reader(lines[header.last_line :], delimiter=delimiter or header.delimiter)
-    return list(islice(filter(any, reader), _SAMPLE))
+def _records(lines: list[str], delimiter: str) -> list[list[str]]:
+    """The first records that are not blank."""
+    return list(islice(filter(any, csv.reader(lines, delimiter=delimiter)), _SAMPLE))
 
 
 def _has_rows(header: Header, lines: list[str]) -> bool:
     """Whether most records below the header have as many cells as it has."""
-    fits = [len(cells) == len(header.names) for cells in _below(header, lines)]
+    below = _records(lines[header.last_line :], header.delimiter)
+    fits = [len(cells) == len(header.names) for cells in below]
     return sum(fits) > len(fits) / 2
 
 
@@ -121,6 +129,11 @@ def _count_matched(header: Header, columns: Columns) -> int:
     return max(map(len, usual or kinds.values()))
 
 
+def _is_exact(header: Header, columns: Columns) -> bool:
+    """Whether the header is just a wanted column's name, spelt as a title would not be."""
+    return len(header.names) == 1 and (header.names[0],) in columns.match(header.names).values()
+
+
 def _is_title(first: Header, later: Header, columns: Columns, lines: list[str]) -> bool:
     """Whether `first` only happens to hold a column's name, and `later` is the real header."""
     if _count_matched(later, columns) > _count_matched(first, columns):
@@ -138,8 +151,7 @@ def _may_be_prose(header: Header, columns: Columns, lines: list[str]) -> bool:
         records = csv.reader("".join(lines).strip().splitlines(keepends=True))
         has_paragraphs = not all(islice(records, _SAMPLE))
         is_first = not "".join(lines[: header.line - 1]).strip()
-        is_exact = (header.names[0],) in columns.match(header.names).values()
-        return has_paragraphs or not (is_first and is_exact)
+        return has_paragraphs or not (is_first and _is_exact(header, columns))
     if _is_padded(header.names) and _count_matched(header, columns) == 1:
         is_sentence = any(" " in name.strip() for name in header.names)
         return is_sentence or header.line > 1 or not _has_rows(header, lines)
@@ -150,8 +162,13 @@ def _wider_table_below(header: Header, lines: list[str]) -> str | None:
     """The delimiter of a table of several columns that starts below a header with one name."""
     if _count_filled(header.names) > 1 or not header.names[0].strip():
         return None
+    return _regular_delimiter(lines[header.last_line :])
+
+
+def _regular_delimiter(lines: list[str]) -> str | None:
+    """The delimiter that splits the first records into equal numbers of cells, more than one."""
     for delimiter in DELIMITERS:
-        records = _below(header, lines, delimiter)
+        records = _records(lines, delimiter)
         is_regular = len(records) > 1 and len(set(map(len, records))) == 1
         if is_regular and _count_filled(records[0]) > 1 and not _is_padded(records[0]):
             return delimiter

@@ -17,11 +17,11 @@ from typing import IO, Self
 
 from logitpack.errors import InputError
 from logitpack.jobs.reading import delimited, plain
-from logitpack.jobs.reading.header import DELIMITERS, find_header, require_header
+from logitpack.jobs.reading.header import DELIMITERS, find_header, first_cells, require_header
 from logitpack.jobs.reading.json_rows import read_json
 from logitpack.jobs.reading.parquet import read_parquet
 from logitpack.jobs.reading.streams import UNMARKED_UTF16, decode, fault_in, unpack
-from logitpack.jobs.rows import MAX_ROW_SIZE, Columns, Request, Row
+from logitpack.jobs.rows import LIKELY_CONTEXTS, MAX_ROW_SIZE, Columns, Request, Row
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
 _SUFFIXES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "txt": "text", "md": "text"}
@@ -39,7 +39,7 @@ class Dialect:
     lines: bool = False
     encoding: str | None = None
     delimiter: str | None = None
-    quotes: bool = True
+    quotes: bool | None = None
 
     def __post_init__(self) -> None:
         if self.format not in (None, *FORMATS):
@@ -92,6 +92,7 @@ class Source:
                     place = row.place
                     request = self.columns.request(row)
                     if request.kind == "choices" and not self.columns.has_context(row.fields):
+                        self._refuse_unnamed_context(row)
                         without_context = without_context or row.place
                         self._note(
                             f"{without_context}: scoring choices with no context; "
@@ -107,6 +108,18 @@ class Source:
             ) from error
         except UnicodeError as error:
             raise InputError(f"{self.name}: {error}; pass another --encoding") from error
+
+    def _refuse_unnamed_context(self, row: Row) -> None:
+        """Only a flag that names the default column says that the choices have no context."""
+        if self.columns.choices in ((), ("choices",)):
+            return
+        others = (name for name in row.fields if name not in self.columns.choices)
+        if likely := [name for name in others if name.strip().lower() in LIKELY_CONTEXTS]:
+            raise InputError(
+                f"{row.place}: {likely[0]!r} may be the context of the choices; pass "
+                f"--context-column {likely[0]!r} if it is, or rename that column to score the "
+                "choices with no context"
+            )
 
     def _read(self, stream: io.BufferedIOBase) -> Iterator[Row]:
         first_bytes, content = unpack(stream)
@@ -130,7 +143,8 @@ class Source:
     def _read_table(self, head: str, text: IO[str], format: str) -> Iterator[Row]:
         if not head.strip():
             return iter(())
-        header = require_header(head, self.columns, self._delimiters(format), self.dialect.quotes)
+        quotes = self.dialect.quotes is not False
+        header = require_header(head, self.columns, self._delimiters(format), quotes)
         if header.line > 1:
             self._note(f"taking line {header.line} as the header, and skipping what is above it")
         return delimited.read_table(head, text, header, quotes=self.dialect.quotes)
@@ -139,8 +153,12 @@ class Source:
         """The delimiters to try. A table of one column fits them all, and gets the first."""
         return self.dialect.delimiter or ("\t" if format == "tsv" else "") + DELIMITERS
 
+    @property
+    def _suffix(self) -> str:
+        return Path(self.name.lower().removesuffix(".gz")).suffix.removeprefix(".")
+
     def _stated_format(self) -> str | None:
-        suffix = Path(self.name.lower().removesuffix(".gz")).suffix.removeprefix(".")
+        suffix = self._suffix
         return self.dialect.format or (suffix if suffix in FORMATS else _SUFFIXES.get(suffix))
 
     def _choose_format(self, head: str) -> str:
@@ -149,7 +167,8 @@ class Source:
             return stated or "text"
         if self.dialect.delimiter:
             return "csv"
-        header = find_header(head, self.columns, self._delimiters("csv"), self.dialect.quotes)
+        quotes = self.dialect.quotes is not False
+        header = find_header(head, self.columns, self._delimiters("csv"), quotes)
         if header is not None and header.may_be_prose:
             if stated is None and not self.columns.are_named and not _JSON_ROWS.match(head):
                 self._note(f"line {header.line} could be a header; pass --format csv if it is one")
@@ -159,15 +178,23 @@ class Source:
             if header and header.delimiter == "\t":
                 self._note("reading it as a table; pass --format text if it is a document")
                 return "tsv"
-            is_table = header is not None and len(header.names) > 1
-            if is_table or _JSON_ROWS.match(head):
-                likely = "csv" if is_table else "json"
-                self._note(f"reading it as one document; pass --format {likely} if it holds rows")
+            # A Markdown document may well show a table.
+            if self._suffix != "md" and (header or _JSON_ROWS.match(head)):
+                likely = "json" if _JSON_ROWS.match(head) else "csv"
+                raise InputError(
+                    f"it is named as a document, but seems to hold rows; pass --format {likely} "
+                    "to score each row, or --format text to score it as one document"
+                )
             return "text"
         if _JSON_ROWS.match(head) or _NO_ROWS.match(head):
             return "json"
         if self.columns.are_named:  # only a table has columns to name
             return "csv"
+        if header is None and (cells := first_cells(head)) and not self.columns.match(cells):
+            raise InputError(
+                f"it seems to be a table: {self.columns.lacking(cells)}, "
+                "or pass --format text to score it as one document"
+            )
         format = "csv" if header else "text"
         self._note(f"reading it as {format}; pass --format if it is something else")
         return format
