@@ -28,9 +28,11 @@ class Completion:
         echo: bool = False,
     ) -> None:
         self._prompt, self._options, tokenizer = prompt, options, frontend.inputs.tokenizer
-        self.detokenizer = tokenizer and Detokenizer(
-            tokenizer, prompt.context, prompt.stop, skip_special_tokens, echo
-        )
+        self.detokenizer: Detokenizer | None = None
+        if tokenizer is not None:
+            self.detokenizer = Detokenizer(
+                tokenizer, prompt.context, prompt.stop, skip_special_tokens, echo
+            )
         self.finish_reason: Literal["stop", "length"] | None = None
         self._values, self._texts = list[TokenOutputs](), list[str]()
 
