@@ -142,8 +142,8 @@ class Model:
     ) -> list[Surprisal]:
         """The surprisal of each word of a text, or of each region where a list of them is given.
 
-        Regions are joined by single spaces, and may be empty. `bow_correction` charges the end of
-        each word to that word, as minicons' option of that name does.
+        Regions may be empty, and are joined by spaces except where writing has none, as before a
+        comma. `bow_correction` charges the end of each word to that word, as in minicons.
         """
         corrected = flag("bow_correction", bow_correction)
         return surprisal.surprisal(self._frontend, sentences, corrected)

@@ -1,22 +1,42 @@
+from itertools import chain, islice
+
 import numpy as np
 import pytest
 
 import logitpack
-from tests.support.models import reference_model, tiny_tokenizer
+from tests.support.models import (
+    BOS,
+    reference_distributions,
+    reference_logprobs,
+    reference_model,
+    tiny_checkpoint,
+    tiny_tokenizer,
+)
+from tests.support.tokenizers import decode, encode, make
 
 SENTENCES = ["The horse raced past the barn fell.", "Zoë's naïve  cat, unsurprisingly, sat"]
 
 
-def minicons_words(name, tokenizer, sentence, bow_correction):
-    """minicons' surprisals of tokens, added up at each token that starts with a space."""
+def by_hand(name, start, regions):
+    """transformers' surprisals, added up over each region's ids."""
+    logprobs = iter(reference_logprobs(name, [start], list(chain(*regions))))
+    return [-sum(islice(logprobs, len(ids))) for ids in regions]
+
+
+def minicons_tokens(name, tokenizer, sentence, bow_correction):
     scorer = pytest.importorskip("minicons.scorer").IncrementalLMScorer(
         reference_model(name), "cpu", tokenizer=tokenizer
     )
     (tokens,) = scorer.token_score(
         [sentence], surprisal=True, bos_token=True, bow_correction=bow_correction, decode=False
     )
+    return tokens[1:]
+
+
+def minicons_words(name, tokenizer, sentence, bow_correction):
+    """minicons' surprisals of tokens, added up at each token that starts with a space."""
     words, has_text = [0.0], False
-    for token, value in tokens[1:]:
+    for token, value in minicons_tokens(name, tokenizer, sentence, bow_correction):
         if token.startswith("Ġ") and has_text:
             words.append(0.0)
         words[-1], has_text = words[-1] + value, token != "Ġ"
@@ -59,11 +79,87 @@ def test_regions_add_up_their_words_and_may_be_empty(eager, bow_correction):
     assert [each.surprisals.tolist() for each in blanks] == [[], [], [], [0, 0]]
 
 
-def test_a_text_of_any_length_loses_no_token(eager):
-    text = " the dog ran in the rain\n" * 30
-    (found,), (score,) = eager.surprisal([text]), eager.score_documents([text])
-    assert found.num_tokens.sum() == len(score.token_ids) > eager.max_length
-    assert found.surprisals.sum() == pytest.approx(-score.logprob, abs=1e-3)
+@pytest.mark.parametrize("bow_correction", [False, True])
+def test_white_space_at_the_ends_of_a_text_changes_nothing(eager, checkpoint, bow_correction):
+    text = "the cat sat"
+    expected = minicons_words(checkpoint, tiny_tokenizer(), text, bow_correction)
+    texts = [f" {text}", f"{text} ", f"{text}\n", f"\r\n\t{text}\u00a0\r\n"]
+    for found in eager.surprisal(texts, bow_correction=bow_correction):
+        np.testing.assert_allclose(found.surprisals, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("bow_correction", [False, True])
+def test_a_comma_follows_its_word_in_whichever_region_it_is(eager, checkpoint, bow_correction):
+    tokens = minicons_tokens(checkpoint, tiny_tokenizer(), "the cat, the dog.", bow_correction)
+    assert [token for token, _ in tokens] == ["the", "Ġcat", ",", "Ġthe", "Ġdog", "."]
+    cases = [
+        (["the cat,", "the dog."], [3, 3]),
+        (["the cat", ",", "the dog", "."], [2, 1, 2, 1]),
+        (["the cat", ", the", "dog."], [2, 2, 2]),
+        (["the cat ", "", " , ", "", "the dog.", ""], [2, 0, 1, 0, 3, 0]),
+    ]
+    for regions, counts in cases:
+        (found,) = eager.surprisal([regions], bow_correction=bow_correction)
+        parts = np.split([value for _, value in tokens], np.cumsum(counts)[:-1])
+        assert found.num_tokens.tolist() == counts
+        np.testing.assert_allclose(found.surprisals, [each.sum() for each in parts], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ["the", " (", "cat", ")", " sat", "?!", " .5", "%", " ...then"],
+        ["猫", "が", "寝る", "。", "ok"],
+        ["the", " 猫", " sat", " 고양이", " 가"],
+    ],
+)
+def test_regions_are_joined_as_they_would_be_written(eager, checkpoint, pieces):
+    (found,) = eager.surprisal([[piece.strip() for piece in pieces]])
+    ids = [tiny_tokenizer().encode(piece) for piece in pieces]
+    np.testing.assert_allclose(found.surprisals, by_hand(checkpoint, BOS, ids), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "mistral", "python"])
+def test_no_token_is_charged_to_another_region_or_lost(kind):
+    """In all but the last of these tokenizers, some token would span two of the regions."""
+    name, tokenizer = tiny_checkpoint("llama", None, vocab_size=400), make(kind)
+    marks = [[" cat", first, second, " the"] for first in ".!," for second in ".!,"]
+    sentences = [["the", *each, " 猫", "が", "が", "寝", "る"] for each in marks]
+    with logitpack.load(name, tokenizer=tokenizer, device="cpu") as model:
+        results = model.surprisal([[each.strip() for each in pieces] for pieces in sentences])
+    line_break = len(encode(kind, "\n"))
+    for (first, *others), found in zip(sentences, results, strict=True):
+        ids = [encode(kind, first), *(encode(kind, f"\n{each}")[line_break:] for each in others)]
+        assert decode(kind, chain(*ids)) == first + "".join(others)
+        assert found.num_tokens.tolist() == list(map(len, ids))
+        expected = by_hand(name, tokenizer.bos_token_id, ids)
+        np.testing.assert_allclose(found.surprisals, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("bow_correction", [False, True])
+@pytest.mark.parametrize("tokenizer", ["plain", "bos"])
+def test_each_token_of_a_long_text_has_half_a_window_of_context(tokenizer, bow_correction):
+    name, length = tiny_checkpoint("llama", tokenizer), 16
+    text = " ".join(["the dog ran in the rain and the cat sat on the mat"] * 4)
+    ids = tiny_tokenizer().encode(text)
+    with logitpack.load(name, device="cpu", max_length=length) as model:
+        (found,) = model.surprisal([text], bow_correction=bow_correction)
+    assert found.num_tokens.tolist() == [1] * len(ids)
+
+    # Windows end at every half window. The correction also needs what follows the last token.
+    stream, count, predictions = [BOS, *ids], len(ids) + bow_correction, []
+    for index in range(count):
+        stop = min((index // (length // 2) + 1) * (length // 2), count)
+        context = stream[max(stop - length, 0) : index + 1]
+        assert len(context) >= min(index + 1, length // 2)
+        if tokenizer == "bos":
+            context[0] = BOS
+        predictions.append(reference_distributions(name, context, [0])[0])
+    expected = np.array([-predictions[index][token] for index, token in enumerate(ids)])
+    if bow_correction:
+        spaced = [i for token, i in tiny_tokenizer().get_vocab().items() if token[0] == "Ġ"]
+        expected -= np.diff([0, *(each[spaced].logsumexp(0) for each in predictions[1:])])
+    np.testing.assert_allclose(found.surprisals, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("bad", [[5, 6], None, ["the", None]])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,57 +12,108 @@ from logitpack.api.logit_slices import Window, distributions
 from logitpack.api.scoring import score_documents
 from logitpack.api.windows import windows
 from logitpack.arguments import each_request, listed
+from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.results import Surprisal
 from logitpack.text.inputs import Document
 
 
+# Thai, Lao, Chinese and Japanese have no spaces between words.
+_UNSPACED = re.compile(
+    r"[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
+)
+# A mark that has a letter or a digit after it, as in ".5", starts a word.
+_CLOSING = re.compile(r"[,.;:!?%)\]}\u2026\u201d\u2019]++(?!\w)")
+_OPENING = re.compile(r"[(\[{\u00a1\u00bf]")
+_FULL_WIDTH_MARK = re.compile(r"[\u3001\u3002\u3008-\u3011\uff01-\uff0f\uff1a-\uff1f]")
+
+
 class _Sentence(NamedTuple):
-    text: str
+    text: str  # It has no white space at either end.
     regions: list[str]
     ends: list[int]  # in `text`: the character after each region's last that is not white space
 
 
+class _Tokens(NamedTuple):
+    context: Ids
+    ids: Ids
+    regions: np.ndarray  # the index of each token's region
+
+
 def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surprisal]:
     sentences = each_request(_sentence, listed("sentences", given))
-    texts = [sentence.text for sentence in sentences]
+    documents = frontend.inputs.documents([sentence.text for sentence in sentences])
+    tokens = each_request(
+        lambda each: _tokens(frontend, *each), list(zip(sentences, documents, strict=True))
+    )
     if bow_correction:
-        documents = frontend.inputs.documents(texts)
-        offsets = each_request(lambda each: each.offsets(), documents)
-        logprobs = _corrected_logprobs(frontend, documents)
+        logprobs = _corrected_logprobs(frontend, tokens)
     else:
-        scores = score_documents(frontend, texts, LogprobOptions(), False, None, overlap=True)
-        offsets = each_request(lambda score: score.offsets, scores)
+        ids = [each.ids for each in tokens]
+        scores = score_documents(frontend, ids, LogprobOptions(), False, None, overlap=True)
         logprobs = [score.token_logprobs for score in scores]
-    return list(map(_by_region, sentences, offsets, logprobs))
+    return list(map(_by_region, sentences, tokens, logprobs))
 
 
 def _sentence(item: Any) -> _Sentence:
     if isinstance(item, str):
-        words = list(re.finditer(r"\S+", item))
-        return _Sentence(item * bool(words), [w[0] for w in words], [w.end() for w in words])
+        text = item.strip()
+        words = list(re.finditer(r"\S+", text))
+        return _Sentence(text, [word[0] for word in words], [word.end() for word in words])
     if not isinstance(item, list | tuple) or not all(isinstance(each, str) for each in item):
         raise InputError(f"it must be a text, or a list of its regions as texts, not {item!r:.60}")
-    ends, length = [], -1
-    for region in item:
-        length += len(region.strip()) + 1 if region.strip() else 0
-        ends.append(max(length, 0))
-    return _Sentence(" ".join(filter(None, map(str.strip, item))), list(item), ends)
+    pieces, previous = [], ""
+    for region in map(str.strip, item):
+        pieces.append(f" {region}" if _has_space_between(previous, region) else region)
+        previous = region or previous
+    return _Sentence("".join(pieces), list(item), list(accumulate(map(len, pieces))))
 
 
-def _by_region(sentence: _Sentence, offsets: np.ndarray, logprobs: np.ndarray) -> Surprisal:
+def _has_space_between(left: str, right: str) -> bool:
+    """Whether a writer would put a space between two regions. "left" and "," make "left,"."""
+    if not left or not right or _CLOSING.match(right) or _OPENING.fullmatch(left):
+        return False
+    if _FULL_WIDTH_MARK.search(left[-1] + right[0]):
+        return False
+    return not (_UNSPACED.match(left[-1]) and _UNSPACED.match(right[0]))
+
+
+def _tokens(frontend: Frontend, sentence: _Sentence, document: Document) -> _Tokens:
     """A token goes to the first region that ends after its start, so white space goes forward."""
-    ends, count = np.array(sentence.ends, np.int64), len(sentence.ends)
-    starts = np.minimum(offsets[:, 0], ends.max(initial=0) - 1)
-    regions = ends.searchsorted(starts, "right")
+    assert document.offsets is not None
+    text, ends, offsets = sentence.text, np.array(sentence.ends, np.int64), document.offsets()
+    regions = ends.searchsorted(np.minimum(offsets[:, 0], len(text) - 1), "right")
+    overhangs = zip(ends[regions].tolist(), offsets[:, 1].tolist(), strict=True)
+    if any(text[end:stop].strip() for end, stop in overhangs):
+        return _tokens_apart(frontend, sentence)
+    return _Tokens(document.context, document.ids, regions)
+
+
+def _tokens_apart(frontend: Frontend, sentence: _Sentence) -> _Tokens:
+    """Tokenise each region by itself, since a token such as ".," would belong to two."""
+    spans = enumerate(pairwise([0, *sentence.ends]))
+    pieces = {index: sentence.text[start:end] for index, (start, end) in spans if start < end}
+    first, *others = pieces.values()
+    [document] = frontend.inputs.documents([first])
+    # Text that follows ids is tokenised as the middle of a text, and leaves those ids alone.
+    assert frontend.inputs.tokenizer is not None
+    pairs = frontend.inputs.pairs([(frontend.inputs.tokenizer.anchor, each) for each in others])
+    ids = [document.ids, *(pair.continuation for pair in pairs)]
+    regions = np.repeat(list(pieces), list(map(len, ids)))
+    return _Tokens(document.context, np.concatenate(ids), regions)
+
+
+def _by_region(sentence: _Sentence, tokens: _Tokens, logprobs: np.ndarray) -> Surprisal:
+    count = len(sentence.regions)
+    surprisals = np.bincount(tokens.regions, -logprobs.astype(np.float64), count)
     return Surprisal(
         texts=sentence.regions,
-        surprisals=np.bincount(regions, -logprobs.astype(np.float64), count).astype(np.float64),
-        num_tokens=np.bincount(regions, minlength=count).astype(np.int32),
+        surprisals=surprisals.astype(np.float64),
+        num_tokens=np.bincount(tokens.regions, minlength=count).astype(np.int32),
     )
 
 
-def _corrected_logprobs(frontend: Frontend, documents: Sequence[Document]) -> list[np.ndarray]:
+def _corrected_logprobs(frontend: Frontend, documents: Sequence[_Tokens]) -> list[np.ndarray]:
     """Move the probability that a word has ended from the next word to the word itself.
 
     A tokenizer that marks the beginnings of words charges a word's end to the token after it.
