@@ -92,13 +92,11 @@ def test_the_totals_of_a_comparison_are_those_of_transformers(output):
     )
     ids = [token for text in texts for token in encode(text)]
     kl, same = (np.exp(base) * (base - other)).sum(1), base.argmax(1) == other.argmax(1)
-    change, root = (base - other)[range(len(ids)), ids], (len(ids) - 1) ** 0.5
+    change = (base - other)[range(len(ids)), ids]
     expected = {
         "mean_kl": kl.mean(),
-        "mean_kl_stderr": kl.std() / root,
         "same_top": same.mean(),
         "perplexity_ratio": np.exp(change.mean()),
-        "perplexity_ratio_stderr": np.exp(change.mean()) * change.std() / root,
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3)
     assert found["kl_percentiles"]["p90"] == pytest.approx(np.percentile(kl, 90), rel=1e-3)

@@ -2,13 +2,14 @@
 
 import heapq
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from logitpack.jobs.rows import Fields
-from logitpack.jobs.statistics import Histogram, Moments
+from logitpack.jobs.statistics import Histogram, RowBootstrap
 from logitpack.jobs.tasks.comparing import CONTEXT_TOKENS
 
 WORST_TOKENS = 100
@@ -16,7 +17,6 @@ LISTED_FLIPS = 1000
 _FOLLOWING_TOKENS = 6
 _PERCENTILES = {"min": 0, "p0.1": 0.1, "p1": 1, "p5": 5, "p10": 10, "median": 50}
 _PERCENTILES |= {"p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
-_SERIES = ("kl", "same_top", "base_loss", "other_loss", "delta_p", "delta_p_squared")
 
 
 @dataclass(frozen=True, order=True)
@@ -40,24 +40,33 @@ class Differences:
     flipped: int = 0
     flips: list[Fields] = field(default_factory=list)
     worst: list[WorstToken] = field(default_factory=list)  # a heap
-    moments: Moments = field(default_factory=lambda: Moments(len(_SERIES)))
+    all_text: RowBootstrap = field(default_factory=lambda: RowBootstrap(2))
+    real_text: RowBootstrap = field(default_factory=lambda: RowBootstrap(4))  # without questions
     kl: Histogram = field(default_factory=Histogram)
     delta_p: Histogram = field(default_factory=Histogram)
 
     def add(self, result: Fields) -> None:
         self.rows += 1
         self.skipped += result.get("error") is not None
-        self.questions += result.get("flipped") is not None
+        is_question = result.get("flipped") is not None
+        self.questions += is_question
         self.flipped += bool(result.get("flipped"))
         if result.get("flipped") and len(self.flips) < LISTED_FLIPS:
             best = {name: result[name] for name in ("base_best", "other_best")}
             self.flips.append({"row": self.rows} | best)
-        for text in result.get("texts") or ():
-            if len(text["token_ids"]):
-                with np.errstate(invalid="ignore"):
-                    self._add_text(text)
+        texts = [text for text in result.get("texts") or () if len(text["token_ids"])]
+        if not texts:
+            return
+        kl, same_top, base_loss, other_loss = np.hstack([self._add_text(text) for text in texts])
+        self.all_text.add_row(np.stack([kl, same_top]))
+        self.kl.add(kl)
+        if not is_question:  # No answer is known to be right, so its tokens are not true ones.
+            delta_p = np.exp(-other_loss) - np.exp(-base_loss)
+            self.real_text.add_row(np.stack([base_loss, other_loss, delta_p, delta_p**2]))
+            self.delta_p.add(delta_p)
 
-    def _add_text(self, text: Fields) -> None:
+    def _add_text(self, text: Fields) -> np.ndarray:
+        """Keep its worst tokens. Return the KL, agreement and both losses, as [4, tokens]."""
         # JSON has null where a value was infinite, and NumPy reads that as NaN.
         kl, base_loss, other_loss = (
             np.nan_to_num(sign * np.array(text[name], np.float64), nan=np.inf, posinf=np.inf)
@@ -65,12 +74,6 @@ class Differences:
         )
         tops = np.array([text["base_top_ids"], text["other_top_ids"]])
         probabilities = np.exp(-np.stack([base_loss, other_loss]))
-        delta_p = probabilities[1] - probabilities[0]
-        series = [kl, tops[0] == tops[1], base_loss, other_loss, delta_p, delta_p**2]
-        self.moments.add(np.stack(series))
-        self.kl.add(kl)
-        self.delta_p.add(delta_p)
-
         ids = np.concatenate([text["context_ids"], text["token_ids"]]).astype(np.int64)
         for index in np.argsort(-kl)[:WORST_TOKENS]:
             is_full = len(self.worst) == WORST_TOKENS
@@ -87,38 +90,53 @@ class Differences:
                 first_choices=tops[:, index].tolist(),
             )
             (heapq.heapreplace if is_full else heapq.heappush)(self.worst, token)
+        return np.stack([kl, tops[0] == tops[1], base_loss, other_loss])
 
-    @np.errstate(over="ignore", invalid="ignore")
     def figures(self) -> dict[str, Any]:
-        """A function of the means has the standard error of its linear approximation."""
-        mean = dict(zip(_SERIES, self.moments.means, strict=True))
-        base, other = np.exp(mean["base_loss"]), np.exp(mean["other_loss"])
-        ratio, rms = np.exp(mean["other_loss"] - mean["base_loss"]), mean["delta_p_squared"] ** 0.5
-        values_and_slopes = {
-            "mean_kl": (mean["kl"], {"kl": 1}),
-            "same_top": (mean["same_top"], {"same_top": 1}),
-            "base_perplexity": (base, {"base_loss": base}),
-            "other_perplexity": (other, {"other_loss": other}),
-            "perplexity_change": (other - base, {"other_loss": other, "base_loss": -base}),
-            "perplexity_ratio": (ratio, {"other_loss": ratio, "base_loss": -ratio}),
-            "mean_delta_p": (mean["delta_p"], {"delta_p": 1}),
-            "rms_delta_p": (rms, {"delta_p_squared": 0.5 / rms if rms else 0}),
-        }
-        figures: dict[str, Any] = {}
-        for name, (value, slopes) in values_and_slopes.items():
-            weights = np.array([slopes.get(series, 0) for series in _SERIES], np.float64)
-            figures |= {name: float(value), f"{name}_stderr": self.moments.standard_error(weights)}
+        figures = _estimates(self.all_text, _of_all_text)
+        figures |= _estimates(self.real_text, _of_real_text)
         for name, histogram in (("kl", self.kl), ("delta_p", self.delta_p)):
             found = {label: histogram.percentile(at) for label, at in _PERCENTILES.items()}
             figures[f"{name}_percentiles"] = found
         return figures | {
-            "num_tokens": self.moments.count,
+            "num_tokens": self.all_text.tokens,
+            "num_true_tokens": self.real_text.tokens,
             "num_rows": self.rows,
             "num_skipped": self.skipped,
             "num_questions": self.questions,
             "num_flipped": self.flipped,
             "flips": self.flips,
         }
+
+
+def _of_all_text(means: np.ndarray) -> dict[str, np.ndarray]:
+    kl, same_top = means
+    return {"mean_kl": kl, "same_top": same_top}
+
+
+def _of_real_text(means: np.ndarray) -> dict[str, np.ndarray]:
+    base_loss, other_loss, delta_p, delta_p_squared = means
+    return {
+        "base_perplexity": np.exp(base_loss),
+        "other_perplexity": np.exp(other_loss),
+        "perplexity_change": np.exp(other_loss) - np.exp(base_loss),
+        "perplexity_ratio": np.exp(other_loss - base_loss),
+        "mean_delta_p": delta_p,
+        "rms_delta_p": np.sqrt(delta_p_squared),
+    }
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _estimates(
+    sample: RowBootstrap, figures_of: Callable[[np.ndarray], dict[str, np.ndarray]]
+) -> dict[str, Any]:
+    """Each figure and its standard error. A figure needs one row, and a standard error two."""
+    resampled = figures_of(sample.resampled_means()) if sample.rows > 1 else {}
+    found = {}
+    for name, value in figures_of(sample.means()).items():
+        found[name] = float(value) if sample.rows else None
+        found[f"{name}_stderr"] = float(resampled[name].std(ddof=1)) if resampled else None
+    return found
 
 
 # figure: (label, whether it is shown as a percentage, definition)
@@ -141,11 +159,17 @@ def labelled(figures: dict[str, Any]) -> list[tuple[str, str, str]]:
         scale, unit = (100, "%") if is_percentage else (1, "")
         value, error = figures[name], figures[f"{name}_stderr"]
         spread = f" +/- {error * scale:.2g}" if error is not None and math.isfinite(error) else ""
-        lines.append((label, f"{value * scale:.5g}{spread}{unit}", definition))
+        shown = "n/a" if value is None else f"{value * scale:.5g}{spread}{unit}"
+        lines.append((label, shown, definition))
     for name in ("median", "p90", "p99", "p99.9", "max"):
         lines.append((f"{name} KL", f"{figures['kl_percentiles'][name]:.3g}", ""))
-    lines.append(("tokens", str(figures["num_tokens"]), "+/- is one standard error over these"))
+    errors = "+/- is one standard error, from resampling whole rows"
+    if figures["mean_kl_stderr"] is None:
+        errors = "one row gives no standard errors; split the text into rows to get them"
+    lines.append(("tokens", str(figures["num_tokens"]), errors))
     if figures["num_questions"]:
+        covered = "perplexity and delta p leave out choices, labels and pairs of replies"
+        lines.append(("true tokens", str(figures["num_true_tokens"]), covered))
         rows = ", ".join(str(flip["row"]) for flip in figures["flips"][:10])
         where = f"in rows {rows}{', ...' * (figures['num_flipped'] > 10)}" if rows else ""
         count = f"{figures['num_flipped']} of {figures['num_questions']}"

@@ -102,7 +102,7 @@ def compare(
         else:
             for _ in counted(batches):
                 pass
-        if not totals.moments.count:
+        if not totals.all_text.tokens:
             fault = f"; {job.counts.first_fault}" if job.counts.skipped else ""
             raise InputError(f"{source.name} has no text to compare on{fault}")
 
