@@ -17,7 +17,6 @@ from logitpack.errors import InputError
 from logitpack.results import Surprisal
 from logitpack.text.inputs import Document
 
-
 # Thai, Lao, Chinese and Japanese have no spaces between words.
 _UNSPACED = re.compile(
     r"[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"

@@ -97,7 +97,7 @@ class Job:
 
     def _read(self) -> Iterator[Request]:
         self._rows, self._digest = 0, hashlib.sha256()
-        for request in self.source.requests():
+        for request in self.task.requests(self.source):
             if objection := self._objection(request) or self.task.objection(request):
                 raise InputError(f"{self.source.name}: {request.place}: {objection}")
             try:

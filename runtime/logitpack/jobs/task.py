@@ -13,6 +13,7 @@ from logitpack.jobs.rows import Fields, Kind, Request
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from logitpack.jobs.reading.source import Source
     from logitpack.model import Model
 
 # Larger batches share more prefixes, but take more memory and lose more work to a kill.
@@ -67,6 +68,10 @@ class Task(ABC):
         """The task that does this job with `model`. It is called once, after the model loads."""
         return self
 
+    def requests(self, source: Source) -> Iterator[Request]:
+        """One request for each row of `source`, in order."""
+        return source.requests()
+
     def objection(self, request: Request) -> str | None:
         """A message that refuses the whole job on account of this row."""
         return None
@@ -75,12 +80,16 @@ class Task(ABC):
         """About how many numbers the row's results hold, beyond a few for each character."""
         return 0
 
-    def csv_rows(self, result: Fields) -> Iterator[Fields]:
-        """The cells that a result adds, for each line that it takes in a CSV file."""
-        yield dict(_flattened(self.key, result))
+    def csv_rows(self, number: int, own: Fields, result: Fields) -> Iterator[tuple[Fields, Fields]]:
+        """For each line of row `number` in a CSV file: its own cells, and those that it gains."""
+        yield own, dict(_flattened(self.key, result))
 
     def adds_csv_column(self, name: str) -> bool:
         return name.startswith(f"{self.key}.")
+
+    def clash(self, name: str) -> str:
+        """The message for a row that has a column which the job would add."""
+        return f"the row already has {name!r}; choose another name with --output-key"
 
     def result(self, scored: Scored, model: Model) -> Fields:
         if scored.request.fault is not None:

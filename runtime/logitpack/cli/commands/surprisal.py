@@ -1,6 +1,6 @@
 """`logitpack surprisal`: a tidy table with a line for each word or region."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,12 +16,18 @@ from logitpack.cli.file_options import (
 )
 from logitpack.cli.jobs import run_job
 from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.errors import InputError
 from logitpack.jobs.task import BATCH_ROWS
 
 if TYPE_CHECKING:
     from logitpack.jobs.reading.source import Source
+    from logitpack.jobs.rows import Columns
 
 app = typer.Typer()
+
+
+def _input_flag(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, rich_help_panel="Input")
 
 
 @app.command()
@@ -32,6 +38,12 @@ def surprisal(
     name: ModelArgument,
     source: "Source",
     load_options: LoadOptions,
+    word_column: Annotated[
+        str | None, _input_flag("The words, if each row is one word.", "NAME")
+    ] = None,
+    group_columns: Annotated[
+        str | None, _input_flag("With --word-column: the columns that name a text.", "A,B,...")
+    ] = None,
     output: Output = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
@@ -44,10 +56,12 @@ def surprisal(
     batch_rows: BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the surprisal of each word, or of each of your own regions, as a tidy CSV table."""
-    from logitpack.jobs.tasks.surprisal import Surprisals
+    from logitpack.jobs.tasks.surprisal import Surprisals, WordSurprisals
     from logitpack.jobs.writing.destination import Destination
 
-    task = Surprisals(
+    source.columns = _columns(source.columns, word_column, group_columns)
+    task = (Surprisals if word_column is None else WordSurprisals)(
+        columns=source.columns,
         key=output_key,
         skip_invalid=skip_invalid,
         batch_rows=batch_rows,
@@ -56,3 +70,21 @@ def surprisal(
     )
     destination = Destination(output, source, resume=resume, overwrite=overwrite, streams_csv=True)
     run_job(task, source, destination, name, load_options)
+
+
+def _columns(given: "Columns", word_column: str | None, group_columns: str | None) -> "Columns":
+    from logitpack.jobs.words import SentenceColumns, WordColumns
+
+    if word_column is None:
+        if group_columns is not None:
+            raise InputError("--group-columns is for rows that are words; pass --word-column too")
+        return SentenceColumns(**vars(given))
+    if given.are_named:
+        raise InputError("pass only one of --word-column, --text-column and --region-columns")
+    groups = [] if group_columns is None else group_columns.split(",")
+    names = tuple(name.strip() for name in (word_column, *groups))
+    if not all(names) or len(set(map(str.casefold, names))) < len(names):
+        raise InputError(
+            f"--word-column and --group-columns take different column names, not {names}"
+        )
+    return WordColumns(regions=names, documents_only=True)

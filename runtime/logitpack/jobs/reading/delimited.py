@@ -79,6 +79,8 @@ def _is_blank(cells: list[str], source: str, header: Header) -> bool:
     """Whether to skip a record. In a table of one column, a quoted "" is a row with empty text."""
     if header.is_fenced and source.strip() == "```":
         return True
+    if header.commas_are_text and cells == [","]:  # A list of words may have a comma on a row.
+        return False
     if len(cells) == 1 and (source.isspace() or not source.strip(header.delimiter + "\r\n")):
         return True
     return not any(cells) and not len(cells) == len(header.names) == 1

@@ -85,5 +85,6 @@ class Comparing(Task):
             "texts": pa.list_(pa.struct(text)),
         }
 
-    def csv_rows(self, result: Fields) -> Iterator[Fields]:
-        return super().csv_rows({name: each for name, each in result.items() if name != "texts"})
+    def csv_rows(self, number: int, own: Fields, result: Fields) -> Iterator[tuple[Fields, Fields]]:
+        figures = {name: each for name, each in result.items() if name != "texts"}
+        return super().csv_rows(number, own, figures)

@@ -37,10 +37,9 @@ def write_csv(target: IO[bytes], lines: IO[bytes], task: Task) -> None:
 
 def _rows(lines: IO[bytes], task: Task) -> Iterator[tuple[Fields, Fields]]:
     lines.seek(0)
-    for fields in map(json.loads, lines):
+    for number, fields in enumerate(map(json.loads, lines), start=1):
         result = fields.pop(task.key)
-        for cells in task.csv_rows(result):
-            yield fields, cells
+        yield from task.csv_rows(number, fields, result)
 
 
 def _cell(value: Any) -> Any:

@@ -50,7 +50,7 @@ class Destination:
         def clash(request: Request) -> str | None:
             for name in request.fields:
                 if name == task.key or (self._is_csv and task.adds_csv_column(name)):
-                    return f"the row already has {name!r}; choose another name with --output-key"
+                    return task.clash(name)
             return None
 
         job = Job(source, task, clash)
