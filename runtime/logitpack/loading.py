@@ -13,7 +13,7 @@ import torch
 from logitpack.api.frontend import Frontend
 from logitpack.api.vision import ImageTower
 from logitpack.arguments import flag, integer
-from logitpack.backends import choice, fitting, sizing, tuning
+from logitpack.backends import choice, fitting, growth, sizing, tuning
 from logitpack.backends.batch import Bucket
 from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.compiled.graphs import MOST_LAYERS
@@ -245,7 +245,8 @@ class _Draft:
             prefix_cache=options.get("prefix_cache", "auto"),
             quantization=options.get("quantization"),
         )
-        return cls(family, tuning.applied(size(), size, options), device, options)
+        first = tuning.applied(size(), size, options)
+        return cls(family, growth.with_longer(first, device, options), device, options)
 
     def build(
         self,
@@ -272,7 +273,8 @@ class _Draft:
             + _ids("eos_token_id", declared)
         )
         start_id, media_ids = starts[0] if starts else None, self.family.media_ids
-        inputs = Inputs(architecture.vocab, wrapped, start_id, layout.max_length, media_ids)
+        length = self.engine_config.max_length
+        inputs = Inputs(architecture.vocab, wrapped, start_id, length, media_ids)
 
         if warning := fitting.memory_warning(self.engine_config):
             _log.warning(warning)
@@ -290,7 +292,8 @@ class _Draft:
             "quantization": layout.quantization,
             "tp_degree": layout.tp_degree,
             "dp_degree": replicas,
-            "max_length": layout.max_length,
+            "max_length": length,
+            "max_length_given": self.options.get("max_length") is not None,
             "model_limit": architecture.max_positions,
             "buckets": [list(bucket) for bucket in layout.buckets],
             "prefix_cache": self.engine_config.prefix_cache,
@@ -298,7 +301,7 @@ class _Draft:
             "eos_token_ids": eos_ids,
         }
         _log.info("running on the %(backend)s back end (%(device)s) in %(dtype)s", info)
-        start, length = self.family.decoder_start, layout.max_length
+        start = self.family.decoder_start
         eos, family = frozenset(eos_ids), self.family
         return Model(
             Frontend(client, inputs, architecture, length, start, eos, family, pooling, images),

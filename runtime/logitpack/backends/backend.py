@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from logitpack.arrays import Floats, Ids
 from logitpack.backends.batch import Batch, Bucket
 from logitpack.layers.quantization import NamedWeights, Quantization
 from logitpack.layers.vocabulary import Summary
+
+if TYPE_CHECKING:
+    from logitpack.backends.config import EngineConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,3 +117,11 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+class GrowingBackend(Backend, Protocol):
+    def grown(self, config: "EngineConfig") -> "GrowingBackend":
+        """A back end with these weights and an empty KV cache, for one of the `longer` configs.
+
+        After an exception this one still works, but what its KV cache held is lost.
+        """

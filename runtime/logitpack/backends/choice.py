@@ -3,7 +3,7 @@
 import torch
 
 from logitpack.arguments import one_of
-from logitpack.backends.backend import Backend
+from logitpack.backends.backend import GrowingBackend
 from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.checked.backend import CheckedBackend
 from logitpack.backends.config import EngineConfig
@@ -27,7 +27,9 @@ def choose(backend: str, device: str | torch.device | None) -> tuple[str, torch.
     return backend, None
 
 
-def start(engine_config: EngineConfig, device: torch.device | None, cache_dir: CacheDir) -> Backend:
+def start(
+    engine_config: EngineConfig, device: torch.device | None, cache_dir: CacheDir
+) -> GrowingBackend:
     config, layout = engine_config, engine_config.layout
     if device is not None:
         return EagerBackend(best_operations(config, device), layout)

@@ -1,7 +1,7 @@
 """All that a config and `load`'s options decide, before any weight is read or device touched."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from logitpack import layers
@@ -13,6 +13,7 @@ from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
 from logitpack.backends.tuning import Tuning
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.experts import Experts
+from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph
 from logitpack_compiler.identity import Identity
@@ -27,6 +28,18 @@ class EngineConfig:
     prefix_cache: int  # the most tokens that are kept between calls
     name: str = ""  # It is only shown, since checkpoints of one architecture share their graphs.
     tuning: Tuning = field(default_factory=Tuning)
+    # What the engine grows into when a request outgrows `layout`, shortest first.
+    longer: tuple["EngineConfig", ...] = ()
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that the model sees at once, when it has grown as far as it can."""
+        return (self.longer[-1] if self.longer else self).layout.max_length
+
+    def holding(self, length: int) -> "EngineConfig":
+        """The first of the longer configs that has room for `length` tokens."""
+        found = next(each for each in self.longer if each.layout.max_length >= length)
+        return replace(found, name=self.name)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -79,9 +92,12 @@ class EngineConfig:
             model["quantization"] = self.layout.quantization
         return str(Identity(model, self.layout, source.hexdigest()))
 
-    def memory_per_core(self) -> dict[str, int]:
-        """Bytes, by use. Working memory is an estimate: the compiler decides it."""
-        model, layout = self.model(), self.layout
+    def memory_per_core(self, model: Transformer | None = None) -> dict[str, int]:
+        """Bytes, by use. Working memory is an estimate: the compiler decides it.
+
+        Passing a `model` saves the time to make one.
+        """
+        model, layout = model or self.model(), self.layout
         row = cache_row_bytes(model)
         shapes = [*layout.buckets, *layout.decode_buckets]
         shapes += [Bucket(layout.encoder_tokens, 0)] * bool(model.encoder)
@@ -102,6 +118,13 @@ class EngineConfig:
             # It holds two float32 copies of the scores and of the logits.
             "working memory": 2 * 4 * (scores + logits) + experts + gathered,
         }
+
+
+def position_tables(model: Transformer) -> NamedWeights:
+    """The only weights that depend on `max_length`. The host computes them."""
+    for name, weight in model.weights.items():
+        if weight.compute is not None and ".positions." in name:
+            yield name, weight.compute()
 
 
 def cache_row_bytes(model: Transformer) -> int:

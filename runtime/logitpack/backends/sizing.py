@@ -20,7 +20,7 @@ from logitpack.layers.transformer import Transformer
 Degree = int | Literal["auto"]
 Buckets = Sequence[int | tuple[int, int]]
 
-DEFAULT_MAX_LENGTH = 8192
+DEFAULT_MAX_LENGTH = 8192  # Off Neuron, a model only starts at this length: see growth.py.
 MOST_CACHED_TOKENS = 2**24
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -1,9 +1,10 @@
 """Runs the very HLO that goes to the chip, on XLA's CPU client, with one host device per rank."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ class XlaDevice:
         self._mlir = import_extra("jax.extend.mlir", "xla", "the xla back end")
         self._xla = import_extra("jaxlib.xla_client", "xla", "the xla back end")
         self.description = f"XLA {jax.__version__} on {ranks} CPU device{'s' * (ranks > 1)}"
+        self._cache_dir = cache_dir
         self._builder = Builder("xla", cache_dir, identity, label)
         self.history, self.runtime_version = self._builder.history, f"XLA {jax.__version__}"
         self._client = self._xla.make_cpu_client(num_devices=ranks)
@@ -39,6 +41,14 @@ class XlaDevice:
     @property
     def compilations(self) -> int:
         return self._builder.compilations
+
+    def for_other_graphs(self, identity: str, label: str) -> Self:
+        """A device that starts with this one's tensors, which are not copied, and no graphs."""
+        other = copy.copy(self)
+        other._builder = Builder("xla", self._cache_dir, identity, label)
+        other._builder.compilations, other.history = self.compilations, other._builder.history
+        other._tensors, other._programs, other._executables = dict(self._tensors), {}, {}
+        return other
 
     def prepare(self, graphs: Sequence[Graph]) -> None:
         for graph in graphs:

@@ -160,14 +160,18 @@ class LocalEngine:
             outputs.append(RequestOutput(sequence.request.id, values, sequence.is_finished))
         return outputs
 
+    def _unfinished(self) -> dict[RequestId, Request]:
+        """Each request in a form that goes on from where it is, after a `reset`."""
+        running = {key: each.resumable() for key, each in self.scheduler.running.items()}
+        return self.scheduler.requests | running
+
     def _isolate(self, suspects: set[RequestId]) -> list[RequestOutput]:
         """Find the request behind a NaN, which spreads to others even through the mask.
 
         Any cached row may be spoilt, so all requests start again, and the suspects run alone. One
         that fails alone is at fault.
         """
-        running = {key: each.resumable() for key, each in self.scheduler.running.items()}
-        requests = self.scheduler.requests | running
+        requests = self._unfinished()
         guilty = [key for key in suspects if key in requests and requests[key].isolated]
         self.reset()
         innocent = [request for key, request in requests.items() if key not in suspects]

@@ -16,8 +16,9 @@ from logitpack.backends.checked.device import CheckedDevice, Checking
 from logitpack.backends.checked.probe import Probe, last_hidden_states, summary
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.compiled.graphs import TOP_KS
-from logitpack.backends.config import EngineConfig
+from logitpack.backends.config import EngineConfig, position_tables
 from logitpack.backends.device import CompilingDevice, Device
+from logitpack.backends.xla import XlaDevice
 from logitpack.errors import Error, InputError
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.sharding import Weight
@@ -41,7 +42,7 @@ def _checking(config: EngineConfig) -> Checking:
 class CheckedBackend(CompiledBackend):
     def __init__(self, config: EngineConfig, device: CompilingDevice) -> None:
         checking = _checking(config)
-        self._checked = CheckedDevice(device, config, checking)
+        self._unchecked, self._checked = device, CheckedDevice(device, config, checking)
         # `selftest` and `tune` must hear of a bucket that fails.
         self._replaces_buckets = checking != "again" and not config.tuning.on_trial
         super().__init__(config.model(), config.layout, self._checked)
@@ -66,6 +67,14 @@ class CheckedBackend(CompiledBackend):
                 self._checked.check(sorted(self._prepared), partial(self._probe_all, decode))
             except Error as error:
                 _log.warning("%s; calls that do not need that graph will still work", error)
+
+    def grown(self, config: EngineConfig) -> "CheckedBackend":
+        assert isinstance(self._unchecked, XlaDevice), "a model on NeuronCores never grows"
+        device = self._unchecked.for_other_graphs(config.identity, config.label)
+        backend = CheckedBackend(config, device)
+        backend._missing_weights.clear()
+        backend.load(position_tables(backend._model))
+        return backend
 
     def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
         self._checked.probe = replace(self._probe, heads=(last_hidden_states,))

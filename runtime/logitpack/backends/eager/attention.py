@@ -15,6 +15,7 @@ from logitpack.layers.masking import MASK_VALUE, AttentionMask, attend
 from logitpack.layers.positions import Positions, rotate
 
 _BLOCK = {"cpu": 128, "cuda": 1024}
+_FULL_BLOCKS_UP_TO = 16384  # Past this position, blocks narrow so that their scores do not grow.
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class BlockedAttention:
 
     def _cut(self, window: int | None) -> list[tuple[slice, Tensor, AttentionMask]]:
         queries, keys = self._visibility.queries, self._visibility.keys
-        size, blocks = _BLOCK[self._device.type], []
+        size, blocks = _block_size(self._device, int(queries[1].max(initial=0))), []
         for block in (slice(start, start + size) for start in range(0, queries.shape[1], size)):
             slots, positions = queries[:, block]
             seen = (keys[1] <= slots[-1]) & (keys[2] > slots[0])
@@ -72,11 +73,20 @@ class BlockedAttention:
             visible = visible if window is None else visible & (distances < window)
             tables = self._visibility.positions
             bias = None if tables is None else tables.bias(distances)
-            blocks.append((block, rows, AttentionMask(visible, distances, bias)))
+            blocks.append((block, rows, AttentionMask(visible, bias=bias)))
         return blocks
 
     def _tensor(self, array: Ids) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
+
+
+def working_bytes(device: torch.device, heads: int, tokens: int, length: int) -> int:
+    """For a pack at the end of a sequence: three float32 copies of a block's scores, and masks."""
+    return (3 * 4 * heads * _block_size(device, length) + 2 * tokens) * length
+
+
+def _block_size(device: torch.device, position: int) -> int:
+    return max(_BLOCK[device.type] * _FULL_BLOCKS_UP_TO // max(position, _FULL_BLOCKS_UP_TO), 1)
 
 
 def _attend(

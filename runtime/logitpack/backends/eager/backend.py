@@ -5,6 +5,7 @@ No weight requires a gradient, so nothing here needs `torch.no_grad`, which Ctrl
 
 import sys
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.backends.backend import Layout, ShardSummaries
 from logitpack.backends.batch import Batch
+from logitpack.backends.config import EngineConfig, position_tables
 from logitpack.backends.eager.operations import Operations
 from logitpack.backends.eager.view import EagerView
 from logitpack.layers.quantization import NamedWeights
@@ -40,6 +42,16 @@ class EagerBackend:
 
     def prepare(self, decode: bool, everything: bool = False) -> None:
         pass
+
+    def grown(self, config: EngineConfig) -> Self:
+        rows = min(map(len, self._cache))
+        try:
+            self._operations.load(position_tables(config.model()))
+            self._resize_cache(config.layout.cache_rows)
+        except torch.OutOfMemoryError:
+            self._resize_cache(rows)
+            raise
+        return self
 
     def forward(self, batch: Batch) -> None:
         model, self._wanted, self._states = self._model, batch.wanted, {}
@@ -118,6 +130,17 @@ class EagerBackend:
             for index, (width, dtype) in stack.cache_rows.items()
         }
         return [tensors[index] for index in stack.cache_indices]
+
+    def _resize_cache(self, rows: int) -> None:
+        """One layer is replaced at a time, so that two whole caches are never held."""
+        self._operations.release_cache()
+        stack = self._model.decoder
+        for index, (width, dtype) in stack.cache_rows.items():
+            if len(self._cache[index]) != rows:
+                new = torch.empty(rows, width, dtype=dtype, device=self._device)
+                layers = zip(stack.cache_indices, self._cache, strict=True)
+                self._cache = [new if source == index else old for source, old in layers]
+        torch.cuda.empty_cache()
 
     def _select(self, slots: Ids, layer: int | None = None) -> Tensor:
         states = self._states[layer]

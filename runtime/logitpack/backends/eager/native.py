@@ -77,6 +77,9 @@ class NativeOperations(Operations):
         else:
             super().install(name, values)
 
+    def release_cache(self) -> None:
+        self._fused = None
+
     def run_fused(
         self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
     ) -> tuple[int, Tensor]:

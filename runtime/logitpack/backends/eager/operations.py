@@ -60,6 +60,9 @@ class Operations:
         parameter = nn.Parameter(weight.to(self.device, copy=is_shared), requires_grad=False)
         setattr(self.model.get_submodule(module), attribute, parameter)
 
+    def release_cache(self) -> None:
+        """Keep no reference to the KV cache's tensors, which are about to be replaced."""
+
     def decode(self, batch: Batch, cache: list[Tensor]) -> Tensor | None:
         """The last hidden states of a decode step, if it can be run whole without the modules."""
         return None

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from logitpack.backends import choice
-from logitpack.engine.engine import LocalEngine
+from logitpack.engine.growing import GrowingEngine
 from logitpack.engine.replicas.messages import CANCEL, Command, Report
 from logitpack.errors import Error
 
@@ -24,7 +24,7 @@ class Child:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._sending = connection, threading.Lock()
         self._commands = SimpleQueue[bytes]()
-        self._engines: dict[int, LocalEngine] = {}
+        self._engines: dict[int, GrowingEngine] = {}
         self._resets: dict[int, int] = {}  # by model
         self._cancelled = self._interruptible = False
 
@@ -97,9 +97,7 @@ class Child:
     def _run(self, command: Command) -> Any:
         model, method, arguments, _ = command
         if method == "open":
-            config = arguments[0]
-            backend = choice.start(*arguments)
-            self._engines[model] = LocalEngine(backend, config.layout, config.prefix_cache)
+            self._engines[model] = GrowingEngine(choice.start(*arguments), arguments[0])
         elif method == "close":
             if engine := self._engines.pop(model, None):
                 engine.close()

@@ -9,7 +9,8 @@ import torch
 from logitpack.backends import choice, neuron
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.sizing import Degree
-from logitpack.engine.engine import Engine, LocalEngine
+from logitpack.engine.engine import Engine
+from logitpack.engine.growing import GrowingEngine
 from logitpack.engine.replicas.engine import ReplicatedEngine
 from logitpack.engine.replicas.process import Process
 from logitpack.errors import Error
@@ -50,7 +51,7 @@ def start(
         count = _automatic_count(engine_config, joined) if asked == "auto" else int(asked)
         if count == 1 and not joined:
             backend = choice.start(engine_config, device, cache_dir)
-            return LocalEngine(backend, engine_config.layout, engine_config.prefix_cache), 1
+            return GrowingEngine(backend, engine_config), 1
         devices = _devices(device, count)
         if on_neuron:
             processes = _on_neuron_cores(engine_config, count, joined)
