@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
-import torch
 
 pytest.importorskip("lighteval")
 
@@ -142,39 +141,32 @@ def test_sampling_takes_top_k_from_the_checkpoint(tmp_path):
     assert texts(sampler, docs()) == texts(create(tiny_checkpoint("llama")), docs())
 
 
-def test_a_prompt_near_the_default_length_gets_its_whole_answer():
+def test_a_prompt_near_8192_tokens_gets_its_whole_answer():
     narrow = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     folder = tiny_checkpoint("llama", max_position_embeddings=32768, **narrow)
     ours, theirs = create(folder, PLAIN), their_model(folder)
-    assert (ours.max_length, ours.model.max_length) == (theirs.max_length, 8192)
+    assert ours.max_length == theirs.max_length == 32768
     [own], [other] = (m.greedy_until(long_doc(8150, generation_size=100)) for m in (ours, theirs))
     assert own.output_tokens == [other.output_tokens[0].tolist()]
-    assert (len(own.output_tokens[0]), ours.model.max_length) == (100, 16384)
+    assert len(own.output_tokens[0]) == 100
 
 
-def test_the_length_grows_for_scoring_as_far_as_memory_allows(monkeypatch):
+def test_a_long_request_is_scored_whole_or_refused(monkeypatch):
     monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 32)
     folder, asked = tiny_checkpoint("llama"), long_doc(70)
     [own], [other] = (m.loglikelihood(asked) for m in (create(folder, PLAIN), their_model(folder)))
     assert own.logprobs == pytest.approx(other.logprobs, abs=1e-4)
 
-    monkeypatch.setattr("logitpack.integrations._growing._memory_bytes", lambda _: 0)
-    with pytest.warns(UserWarning, match="cut short by max_length=32; add a larger"):
-        [response] = create(folder, PLAIN).greedy_until(long_doc(28))
-    assert len(response.output_tokens[0]) == 4
-
-
-@pytest.mark.parametrize("options", ["", ",temperature=1"])
-def test_the_length_grows_only_for_an_answer_that_needs_it(options, monkeypatch):
-    folder, asked = tiny_checkpoint("llama"), long_doc(5, generation_size=60)
-    torch.manual_seed(0)
-    [[whole]] = texts(create(folder, PLAIN + options), asked)
-    monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 32)
-    model, stop = create(folder, PLAIN + options), next(filter(str.isascii, whole))
-    for stops, expected, length in (([stop], whole.split(stop)[0], 32), ([], whole, LIMIT)):
-        asked[0].stop_sequences = stops
-        torch.manual_seed(0)
-        assert (texts(model, asked), model.model.max_length) == ([[expected]], length)
+    monkeypatch.setattr("logitpack.backends.growth.total_memory", lambda _: 0)
+    model = create(folder, PLAIN)
+    for method, length in [
+        (model.loglikelihood, 70),
+        (model.loglikelihood_rolling, 70),
+        (model.greedy_until, 70),
+        (model.greedy_until, 28),
+    ]:
+        with pytest.raises(logitpack.InputError, match=f"max_length=32, where .* allows {LIMIT}"):
+            method(long_doc(length))
 
 
 @pytest.mark.filterwarnings("ignore:.* requests ")

@@ -102,6 +102,14 @@ def test_an_answer_that_hf_would_make_longer_is_counted(tmp_path):
     assert counts(lm) == {"shortened": 1}
 
 
+def test_by_default_an_answer_that_hf_would_make_longer_is_refused(tmp_path):
+    lm = LogitpackLM(
+        edited_llama(tmp_path, "generation_config.json", max_new_tokens=500, min_new_tokens=500)
+    )
+    with pytest.raises(logitpack.InputError, match=f"document 0: .*reached max_length={LIMIT}"):
+        ask(lm, "generate_until", [(PROMPTS[0], BRIEF | {"until": ["never"]})])
+
+
 def test_thinking_is_cut_off_as_in_hf():
     folder = tiny_checkpoint("llama")
     plain = LogitpackLM(folder)

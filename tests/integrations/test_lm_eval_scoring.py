@@ -6,7 +6,7 @@ import pytest
 
 import logitpack
 from logitpack.integrations.lm_eval import LogitpackLM
-from tests.integrations.lm_eval_support import ask, both, compare, counts, edited_llama
+from tests.integrations.lm_eval_support import ask, both, compare, counts
 from tests.support.configs import LIMIT
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
 
@@ -68,7 +68,6 @@ def test_random_pairs_on_both_sides_of_the_limit_follow_hf(family):
     compare(pair, "loglikelihood", [(f"a{words(14)}", f"{words(2)}.") for _ in range(60)])
     compare(pair, "loglikelihood_rolling", [("." * size,) for size in (11, 12, 13, 24, 25)])
     assert 0 < counts(pair[0])["truncated"] < 60
-    assert "capped" not in counts(pair[0])
 
 
 def test_a_greedy_continuation_is_flagged():
@@ -119,21 +118,40 @@ def test_an_impossible_request_is_named_before_any_work(pair, reason):
     assert lm.model.stats.forwards == 0
 
 
-def test_our_cap_on_max_length_is_reported_where_it_bites(tmp_path, monkeypatch):
+LONG_REQUESTS = [
+    ("loglikelihood", ("." * 21, "!")),
+    ("loglikelihood_rolling", ("." * 21,)),
+    ("generate_until", ("." * 19, {"max_gen_toks": 2})),
+]
+
+
+def test_by_default_a_long_request_gets_the_answer_of_hf(monkeypatch):
     monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 20)
-    lm = LogitpackLM(edited_llama(tmp_path, "config.json", max_position_embeddings=64))
-    ask(lm, "loglikelihood", [("." * 20, "!")])
-    ask(lm, "loglikelihood_rolling", [("." * 20,)])
-    assert not counts(lm)
-    for method, request in [
-        ("loglikelihood", ("." * 21, "!")),
-        ("loglikelihood_rolling", ("." * 21,)),
-        ("generate_until", ("." * 19, {"max_gen_toks": 2})),
-    ]:
-        with pytest.warns(UserWarning, match="1 of 1 requests") as caught:
-            ask(lm, method, [request])
-        assert any("max_length=64 where this run has 20" in str(each.message) for each in caught)
-    assert counts(lm) == {"capped": 3, "truncated": 2}
+    pair = both(tiny_checkpoint("llama"))
+    for method, request in LONG_REQUESTS:
+        compare(pair, method, [request])
+    assert not counts(pair[0])
+
+
+def test_a_request_that_only_hf_has_room_for_is_refused(monkeypatch):
+    monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 20)
+    monkeypatch.setattr("logitpack.backends.growth.total_memory", lambda _: 0)
+    ours, _ = pair = both(tiny_checkpoint("llama"))
+    compare(pair, "loglikelihood", [("." * 20, "!")])
+    compare(pair, "loglikelihood_rolling", [("." * 20,)])
+    for method, request in LONG_REQUESTS:
+        message = f"document 0: .*max_length=20, where hf allows {LIMIT}; put max_length=N"
+        with pytest.raises(logitpack.InputError, match=message):
+            ask(ours, method, [request])
+
+
+@pytest.mark.filterwarnings("ignore:.*lost the start")
+def test_a_loaded_model_cuts_at_the_max_length_that_it_was_given():
+    folder = tiny_checkpoint("llama")
+    pair = LogitpackLM(logitpack.load(folder, max_length=20)), both(folder, max_length=20)[1]
+    for method, request in LONG_REQUESTS:
+        compare(pair, method, [request])
+    assert counts(pair[0]) == {"truncated": 2}
 
 
 def test_no_requests_give_no_answers():

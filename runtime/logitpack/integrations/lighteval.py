@@ -26,8 +26,8 @@ from logitpack.checkpoints.location import Hub
 from logitpack.errors import Error, InputError
 from logitpack.integrations._adapting import LOAD_KEYWORDS, transformers_config
 from logitpack.integrations._generation_config import SETTINGS, checkpoint_settings
-from logitpack.integrations._growing import GrowingModel
 from logitpack.integrations._lighteval_generation import Sample, generate
+from logitpack.loading import load_from_hub
 
 T = TypeVar("T")
 _LOADING = LOAD_KEYWORDS - {"add_bos", "pretrained"}
@@ -51,21 +51,18 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         loading = self._chosen(_LOADING - {"token"}) | {
             "tokenizer_revision": options.get("revision")
         }
-        self._growing = GrowingModel(name, Hub(options.get("token")), loading)
+        self.model = load_from_hub(name, Hub(options.get("token")), **loading)
         if self.tokenizer is None:
             raise InputError(f"{name} has no tokenizer; add ,tokenizer=NAME to its name")
         self.tokenizer.truncation_side = "left"
-        self._max_length = self._growing.limit(_lighteval_max_length(self.model))
+        self._their_length: int = options.get("max_length") or _lighteval_max_length(self.model)
+        self._is_capped = self.model.max_length < self._their_length
         chat = options.get("override_chat_template", self.tokenizer.chat_template is not None)
         self._chat = flag("override_chat_template", chat)
         system_prompt = options.get("system_prompt", config.system_prompt)
         self._prompts = PromptManager(self._chat, self.tokenizer, system_prompt)
         # The pipeline needs a cache. We store no answers, as they would outlive new weights.
         self._cache = SampleCache(ModelConfig(model_name="logitpack", cache_dir=config.cache_dir))
-
-    @property
-    def model(self) -> logitpack.Model:
-        return self._growing.model
 
     @property
     def tokenizer(self) -> Any:
@@ -77,7 +74,7 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
 
     @property
     def max_length(self) -> int:
-        return self._max_length
+        return min(self.model.max_length, self._their_length)
 
     def cleanup(self) -> None:
         self.model.close()
@@ -103,8 +100,7 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         ]
 
     def loglikelihood_rolling(self, docs: list[Doc]) -> list[ModelResponse]:
-        self._reserve([len(self.tok_encode(doc.query)) for doc in docs])
-        groups = _by_doc(self.model.score_documents, docs, [[doc.query] for doc in docs])
+        groups = _by_doc(self._score_documents, docs, [[doc.query] for doc in docs])
         return [
             ModelResponse(
                 input=doc.query,
@@ -134,27 +130,36 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
     def _chosen(self, names: Set[str]) -> dict[str, Any]:
         return {name: value for name, value in self._options.items() if name in names}
 
-    def _reserve(self, lengths: list[int]) -> None:
-        self._growing.reserve(max(lengths, default=0), self.max_length)
+    def _refuse_if_capped(self, are_cut: Sequence[bool]) -> None:
+        """Only the user may choose a `max_length` below that of lighteval's own back end."""
+        if self._is_capped and any(are_cut):
+            raise InputError(
+                f"it does not fit in max_length={self.max_length}, where lighteval's own back end "
+                f"allows {self._their_length}; add ,max_length=N to the model's name, to allow "
+                "more or to cut it there",
+                are_cut.index(True),
+            )
 
-    def _warn(self, count: int, total: int, what: str) -> None:
-        if count:
-            can_grow = self.max_length < _lighteval_max_length(self.model)
-            remedy = "add a larger ,max_length= to the model's name"
+    def _report(self, are_cut: Sequence[bool], what: str) -> None:
+        self._refuse_if_capped(are_cut)
+        if count := sum(are_cut):
             warnings.warn(
-                f"{count} of {total} requests {what} max_length={self.max_length}; "
-                + (remedy if can_grow else "lighteval's own back end has the same limit"),
+                f"{count} of {len(are_cut)} requests {what} max_length={self.max_length}, "
+                "as in lighteval's own back end",
                 stacklevel=2,
             )
+
+    def _score_documents(self, texts: list[str]) -> list[logitpack.Score]:
+        self._refuse_if_capped([len(self.tok_encode(text)) > self.max_length for text in texts])
+        return self.model.score_documents(texts)
 
     def _score(self, pairs: list[tuple[Any, Any]]) -> list[logitpack.Score]:
         if self.model.is_encoder_decoder:
             return self.model.score(pairs)
-        self._reserve([len(context) + len(choice) for context, choice in pairs])
         # lighteval feeds a choice's last token too, so it keeps one token fewer than `score` can.
         kept = [context[-max(self.max_length - len(choice), 1) :] for context, choice in pairs]
-        cut = sum(len(ids) < len(context) for ids, (context, _) in zip(kept, pairs, strict=True))
-        self._warn(cut, len(pairs), "lost the start of their context, to fit")
+        cut = [len(ids) < len(context) for ids, (context, _) in zip(kept, pairs, strict=True)]
+        self._report(cut, "lost the start of their context, to fit")
         return self.model.score(zip(kept, (choice for _, choice in pairs), strict=True))
 
     def _whole_context(self, given: Any, score: logitpack.Score) -> list[int]:
@@ -200,21 +205,22 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
             *([] if self._chat else doc.stop_sequences or []),
         ]
         stops, seed = [stop for stop in listed if stop], self._options.get("seed")
-        if seed is None:  # A sample that is drawn again at a larger length must start the same way.
+        if seed is None:
             seed = int(torch.randint(2**62, ())) if self._temperature else 0
         seeds = range(integer("seed", seed, -(2**63)), seed + doc.num_samples)
         return [Sample(ids, budget, stops, each, truncated, budget < wanted) for each in seeds]
 
     def _generate(self, samples: list[Sample]) -> list[list[int]]:
-        cut = sum(sample.truncated for sample in samples)
-        self._warn(cut, len(samples), "lost the start of their prompt, to fit")
+        self._report(
+            [sample.truncated for sample in samples], "lost the start of their prompt, to fit"
+        )
         settings = checkpoint_settings(self.model) | self._chosen(SETTINGS)
-        answers = generate(self._growing, self.max_length, settings, self._temperature, samples)
-        shortened = sum(
+        answers = generate(self.model, settings, self._temperature, samples)
+        shortened = [
             sample.capped and not sample.has_stop(self.tokenizer.decode(ids))
             for sample, ids in zip(samples, answers, strict=True)
-        )
-        self._warn(shortened, len(samples), "had their answer cut short by")
+        ]
+        self._report(shortened, "had their answer cut short by")
         return answers
 
     def _text(self, ids: list[int], stops: list[str]) -> str:
@@ -225,11 +231,10 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
 
 
 def _lighteval_max_length(model: logitpack.Model) -> int:
-    """The length that lighteval's own back end takes from the config, if the model has it."""
+    """The length that lighteval's own back end takes from the config."""
     config = transformers_config(model.config).get_text_config()
     names = ("n_positions", "max_position_embeddings", "n_ctx")
-    length = next((getattr(config, name) for name in names if hasattr(config, name)), 2048)
-    return int(min(length, model.info["model_limit"]))
+    return int(next((getattr(config, name) for name in names if hasattr(config, name)), 2048))
 
 
 def _parse(model_name: str) -> tuple[str, dict[str, Any]]:

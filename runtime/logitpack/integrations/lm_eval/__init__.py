@@ -67,10 +67,11 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
         self.model = open_model(pretrained, self._add_bos, arguments)
         self.tokenizer = self.model.tokenizer
         self.backend = "seq2seq" if self.model.is_encoder_decoder else "causal"
+        self._is_length_given = bool(self.model.info["max_length_given"])
         self._hf_length: int = arguments.get("max_length") or hf_max_length(self.model)
         self.max_length = min(self.model.max_length, self._hf_length)
         self._tokens = HfTokens(self.model, self._add_bos, prefix_token_id)
-        self._report = Report(self.max_length, self._hf_length)
+        self._report = Report(self.max_length)
 
     @classmethod
     def create_from_arg_obj(
@@ -179,6 +180,7 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
                     f"{self.max_length}; put max_length={len(targets)} in --model_args"
                 )
             room = self.max_length + (1 - len(targets) if self.backend == "causal" else 0)
+            self._refuse_if_capped(len(context) > room)
             return context[-room:], targets
 
         pairs = each_request(fit, requests)
@@ -187,7 +189,7 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
             isinstance(kept, list) and len(kept) < len(context)
             for (kept, _), (_, context, _) in zip(pairs, requests, strict=True)
         )
-        self._report.note(len(pairs), rescued=rescued, truncated=cut, capped=cut)
+        self._report.note(len(pairs), rescued=rescued, truncated=cut)
         answers = [(0.0, False)] * len(pairs)
         with progress("loglikelihood", len(pairs), disable_tqdm) as bar:
             self.model.score(pairs, on_result=answer)
@@ -204,13 +206,14 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
                 self.cache_hook.add_partial("loglikelihood_rolling", requests[index].args, total)
             bar.update()
 
+        def windows(request: Instance) -> list[tuple[Ids, Ids]]:
+            pairs = self._tokens.windows(request.args[0], self.max_length)
+            self._refuse_if_capped(len(pairs) > 1)
+            return pairs
+
         with naming(requests):
-            texts = (request.args[0] for request in requests)
-            documents = each_request(
-                lambda text: self._tokens.windows(text, self.max_length), texts
-            )
+            documents = each_request(windows, requests)
         sizes = list(map(len, documents))
-        self._report.note(len(requests), capped=sum(size > 1 for size in sizes))
         owners = [index for index, size in enumerate(sizes) for _ in range(size)]
         found: list[list[float]] = [[] for _ in requests]
         with (
@@ -225,9 +228,18 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
             context, gen_kwargs = request.args
             prompt = self._tokens.prompt(context, self._truncation)
             recipe = Recipe.of(gen_kwargs, defaults, self._tokens.eos)
-            return recipe.plan(prompt, self.max_length, self.model.is_encoder_decoder)
+            planned = recipe.plan(prompt, self.max_length, self.model)
+            self._refuse_if_capped(planned.truncated)
+            return planned
 
         def answer(index: int, out: Generation) -> None:
+            is_short = plans[index].shortened and out.finish_reason == "length"
+            if is_short and not self._is_length_given:
+                raise InputError(
+                    f"its answer reached max_length={self.model.max_length}, where hf would go on; "
+                    "put max_length=N in --model_args, to allow more or to stop it there",
+                    index,
+                )
             texts[index] = self._tokens.answer(
                 out.token_ids.tolist(), plans[index].until, self._think_end
             )
@@ -240,8 +252,7 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
         texts = [""] * len(requests)
         with naming(requests):
             plans = each_request(plan, requests)
-            cut = sum(each.truncated for each in plans)
-            self._report.note(len(plans), truncated=cut, capped=cut)
+            self._report.note(len(plans), truncated=sum(each.truncated for each in plans))
             options: Arguments = {
                 name: [each.options[name] for each in plans] for name in plans[0].options
             }
@@ -253,6 +264,15 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
         early = sum(each.shortened and out.finish_reason == "length" for each, out in ends)
         self._report.note(len(plans), shortened=early)
         return texts
+
+    def _refuse_if_capped(self, is_cut: bool) -> None:
+        """Only the user may choose a `max_length` below that of `hf`."""
+        if is_cut and not self._is_length_given and self.max_length < self._hf_length:
+            raise InputError(
+                f"it does not fit in max_length={self.max_length}, where hf allows "
+                f"{self._hf_length}; put max_length=N in --model_args, to allow more or to cut it "
+                "there"
+            )
 
 
 if "logitpack" not in model_registry:  # A harness that reads entry points has it already.

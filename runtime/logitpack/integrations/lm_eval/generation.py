@@ -9,6 +9,7 @@ from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs
 from logitpack.errors import InputError
 from logitpack.integrations._generation_config import SETTINGS, generate_options, unsupported
 from logitpack.integrations.lm_eval.tokens import Ids
+from logitpack.model import Model
 
 _MAX_GEN_TOKS = 256
 # The harness converts these to numbers itself, with errors that do not name the option.
@@ -40,7 +41,7 @@ class Plan:
     options: dict[str, Any]  # for `Model.generate`
     until: list[str]
     truncated: bool
-    shortened: bool  # `hf` would generate beyond max_length
+    shortened: bool  # `hf` would generate beyond the model's max_length
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ class Recipe:
         until = handle_stop_sequences([stop for stop in task["until"] if stop is not None], eos)
         return cls(until, task["max_gen_toks"], settings)
 
-    def plan(self, prompt: Ids, max_length: int, is_encoder_decoder: bool) -> Plan:
+    def plan(self, prompt: Ids, max_length: int, model: Model) -> Plan:
+        """`max_length` cuts the prompt. The answer may go beyond it, as far as the model can."""
+        is_encoder_decoder = model.is_encoder_decoder
         room = max_length if is_encoder_decoder else max_length - self.max_gen_toks
         if room < 1:
             raise InputError(
@@ -91,7 +94,7 @@ class Recipe:
             )
         kept = prompt[-room:]
         wanted = self._budget(len(kept), is_encoder_decoder)
-        budget = min(wanted, max_length if is_encoder_decoder else max_length - len(kept))
+        budget = min(wanted, model.max_length - (0 if is_encoder_decoder else len(kept)))
         options = self._options(1 if is_encoder_decoder else len(kept)) | {"max_new_tokens": budget}
         return Plan(kept, options, self.until, len(kept) < len(prompt), budget < wanted)
 

@@ -14,10 +14,8 @@ from logitpack.model import Model
 
 # Each follows "3 of 10 requests".
 _WARNINGS = {
-    "truncated": "lost the start of their context, to fit max_length={ours}",
-    "capped": "may differ from hf's, which has max_length={theirs} where this run has {ours}; "
-    "set max_length in --model_args",
-    "shortened": "stopped generating at max_length={ours}, where hf would have gone on",
+    "truncated": "lost the start of their context, to fit max_length={max_length}, as in hf",
+    "shortened": "stopped generating at max_length={max_length}, where hf would have gone on",
     "lost_text": "have a token that spans the join of context and continuation, so that some of "
     "their text is lost, as in hf; put a space at the join",
     "rescued": "would stop hf, which finds no tokens in one of their halves; they were split as "
@@ -27,17 +25,15 @@ _OWNER = "logitpack model, version 1"  # the harness's own keys are digests
 
 
 class Report:
-    def __init__(self, max_length: int, hf_max_length: int) -> None:
+    def __init__(self, max_length: int) -> None:
         self.counts = dict.fromkeys(_WARNINGS, 0)
-        self._lengths = {"ours": max_length, "theirs": hf_max_length}
+        self._max_length = max_length
 
     def note(self, total: int, **counts: int) -> None:
-        if self._lengths["ours"] == self._lengths["theirs"]:  # then `hf` cuts as we do
-            counts.pop("capped", None)
         for name, count in counts.items():
             self.counts[name] += count
             if count:
-                text = _WARNINGS[name].format(**self._lengths)
+                text = _WARNINGS[name].format(max_length=self._max_length)
                 warnings.warn(f"{count} of {total} requests {text}", stacklevel=3)
 
 
