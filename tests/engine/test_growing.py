@@ -105,6 +105,17 @@ def test_ranks_and_replicas_grow(family, options):
     assert_close(out.token_logprobs, reference_logprobs(folder, context, out.token_ids))
 
 
+@pytest.mark.usefixtures("_short_start")
+@pytest.mark.parametrize(
+    ("context", "tokens", "held"), [(8, 1, 8), (1, 8, 8), (9, 1, 16), (1, 9, 16), (1, LIMIT, LIMIT)]
+)
+def test_a_model_grows_just_when_a_request_needs_it(context, tokens, held):
+    folder, pair = tiny_checkpoint("llama", None), (random_ids(context), random_ids(tokens, seed=1))
+    model = logitpack.load(folder, device="cpu")
+    assert_close(model.score([pair])[0].token_logprobs, reference_logprobs(folder, *pair))
+    assert held_length(model) == held
+
+
 def test_a_generation_grows_the_model_only_as_it_gets_long(monkeypatch):
     folder = tiny_checkpoint("llama", None, max_position_embeddings=4096, **NARROW)
     prompts = [random_ids(5), random_ids(40, seed=1)]

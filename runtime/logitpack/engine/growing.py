@@ -66,5 +66,7 @@ class GrowingEngine(LocalEngine):
 
 def _reach(request: Request, generated: int = 0) -> int:
     """The `max_length` that a request needs for now. A generation may end before its budget."""
-    since = max(generated - len(request.continuation), 0)
-    return max(request.encoder_length, request.length + since + request.decode_rows(generated))
+    length = request.length
+    if request.sampling:
+        length += max(generated - len(request.continuation), 0) + request.decode_rows(generated)
+    return max(length, request.encoder_length)
