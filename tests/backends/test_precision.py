@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import logitpack
+from tests.support.configs import FAMILIES
 from tests.support.models import reference_logprobs, reference_model, tiny_checkpoint, tiny_model
 from tests.support.requests import branching_pairs, random_ids
 
@@ -15,6 +16,16 @@ CPU = pytest.param({"device": "cpu"}, id="cpu")
 XLA = pytest.param({"backend": "xla", "tp_degree": 2}, id="xla")
 
 
+def assert_about_as_close(ours, checkpoint, pairs):
+    exact, theirs = (
+        np.concatenate(
+            [reference_logprobs(reference_model(checkpoint, dtype), *pair) for pair in pairs]
+        )
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert abs(ours - exact).mean() <= 1.5 * abs(theirs - exact).mean()
+
+
 @pytest.mark.parametrize("where", [CPU, XLA, CUDA])
 @pytest.mark.parametrize(
     "family", ["llama", "gemma4_text", "gpt2", "gpt_oss", "qwen3_5_text", "t5"]
@@ -23,13 +34,21 @@ def test_bfloat16_is_about_as_close_as_transformers(family, where):
     checkpoint, pairs = tiny_checkpoint(family), branching_pairs(12)
     with logitpack.load(checkpoint, dtype="bfloat16", buckets=[32], **where) as model:
         ours = np.concatenate([score.token_logprobs for score in model.score(pairs)])
-    exact, theirs = (
-        np.concatenate(
-            [reference_logprobs(reference_model(checkpoint, dtype), *pair) for pair in pairs]
-        )
-        for dtype in (torch.float32, torch.bfloat16)
-    )
-    assert abs(ours - exact).mean() <= 1.5 * abs(theirs - exact).mean()
+    assert_about_as_close(ours, checkpoint, pairs)
+
+
+@pytest.mark.parametrize("where", [CUDA])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_scores_and_generates_in_bfloat16(family, where):
+    """tests/families/test_parity.py does the same in float32."""
+    checkpoint, pairs = tiny_checkpoint(family), branching_pairs(48)
+    prompts = [random_ids(5 + seed, seed) for seed in range(32)]
+    with logitpack.load(checkpoint, dtype="bfloat16", **where) as model:
+        scores = model.score(pairs)
+        outs = model.generate(prompts, max_new_tokens=16, temperature=1.0, seed=0, eos_token_ids=[])
+    for results in (scores, outs):
+        ours = np.concatenate([each.token_logprobs for each in results])
+        assert_about_as_close(ours, checkpoint, [(r.context_ids, r.token_ids) for r in results])
 
 
 @pytest.mark.parametrize("where", [CPU, XLA, CUDA])
