@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from logitpack.api.comparison import compare
     from logitpack.loading import from_transformers, load
     from logitpack.model import Model
-    from logitpack.results import Comparison, Generation, Score, Stats
+    from logitpack.results import Choice, Comparison, Generation, Score, Stats
 
 __all__ = [
+    "Choice",
     "Comparison",
     "Error",
     "Generation",
@@ -26,6 +27,7 @@ __all__ = [
 
 # These are imported on first use, so that `logitpack --help` does not wait seconds for torch.
 _HOMES = {
+    "Choice": "results",
     "Comparison": "results",
     "Generation": "results",
     "Model": "model",

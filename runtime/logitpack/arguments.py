@@ -1,13 +1,14 @@
 """Checks on the options that callers pass. Each returns the value in its plain form."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import numpy as np
 
-from logitpack.errors import InputError
+from logitpack.errors import Error, InputError
 
 T = TypeVar("T")
 
@@ -58,3 +59,14 @@ def each_request(check: Callable[[Any], T], requests: Iterable[Any]) -> list[T]:
     except InputError as error:
         raise InputError(error.reason, len(checked)) from None
     return checked
+
+
+@contextmanager
+def numbered(places: Sequence[int]) -> Iterator[None]:
+    """An error about the nth of some inputs is raised under its place among all."""
+    try:
+        yield
+    except Error as error:
+        if error.request is None:
+            raise
+        raise type(error)(error.reason, places[error.request]) from None

@@ -266,14 +266,8 @@ class _Draft:
         config = text_settings(origin.config)
         declared_eos = _ids("eos_token_id", generation, config) + _ids("eos_token_id", own)
         eos_ids = list(dict.fromkeys(declared_eos))
-        declared = own if tokenizer is not None else config
-        starts = (
-            (wrapped.opening if wrapped else [])
-            + _ids("bos_token_id", declared)
-            + _ids("eos_token_id", declared)
-        )
-        start_id, media_ids = starts[0] if starts else None, self.family.media_ids
-        length = self.engine_config.max_length
+        start_id = _start_id(wrapped, config, generation, architecture.vocab)
+        length, media_ids = self.engine_config.max_length, self.family.media_ids
         inputs = Inputs(architecture.vocab, wrapped, start_id, length, media_ids)
 
         if warning := fitting.memory_warning(self.engine_config):
@@ -298,15 +292,15 @@ class _Draft:
             "buckets": [list(bucket) for bucket in layout.buckets],
             "prefix_cache": self.engine_config.prefix_cache,
             "add_bos": bool(wrapped and wrapped.opening),
+            "start_token_id": start_id,
             "eos_token_ids": eos_ids,
         }
         _log.info("running on the %(backend)s back end (%(device)s) in %(dtype)s", info)
         start = self.family.decoder_start
         eos, family = frozenset(eos_ids), self.family
-        return Model(
-            Frontend(client, inputs, architecture, length, start, eos, family, pooling, images),
-            info,
-        )
+        may_cut = bool(info["max_length_given"]) or length >= architecture.max_positions
+        parts = client, inputs, architecture, length, start, eos, family, pooling, images
+        return Model(Frontend(*parts, may_cut=may_cut), info)
 
     def image_tower(
         self, family: Family, origin: Origin, weights: Weights, preprocessing: Mapping[str, Any]
@@ -352,6 +346,27 @@ def _with_adapter(
         return origin, checkpoint
     checkpoint, _ = checkpoint.updated(adapter.tensors, adapter.lora_config)
     return origin.marked(*adapter.marks), checkpoint
+
+
+def _start_id(
+    tokenizer: Tokenizer | None,
+    config: Mapping[str, Any],
+    generation: Mapping[str, Any],
+    vocab: int,
+) -> int | None:
+    """The token before a document: a BOS, or else an EOS that does not merely end a chat's turn."""
+    declared = _ids("bos_token_id", config, generation)
+    ends = _ids("eos_token_id", config) + _ids("eos_token_id", generation)
+    if tokenizer is None:
+        return next(iter(declared + ends), None)
+    hf = tokenizer.hf
+    starts = [*tokenizer.opening, hf.bos_token_id, *declared]
+    template = str(getattr(hf, "chat_template", None) or "")
+    if "eos_token" in template or (hf.eos_token and hf.eos_token in template):
+        others = (t for t in ends if t in tokenizer.special_ids and t != hf.eos_token_id)
+        starts += [token for token in others if hf.decode([token]) not in template]
+    starts.append(hf.eos_token_id)
+    return next((token for token in starts if token is not None and 0 <= token < vocab), None)
 
 
 def _ids(key: str, *places: Mapping[str, Any]) -> list[int]:

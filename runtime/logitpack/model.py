@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar, overload
 import numpy as np
 from torch import Tensor
 
-from logitpack.api import generation, logits, scoring, surprisal
+from logitpack.api import choosing, generation, logits, scoring, surprisal
 from logitpack.api.frontend import Frontend, LogprobOptions
 from logitpack.api.pooling import classify, embed
 from logitpack.api.sampling_options import SAMPLING_OPTIONS
@@ -19,7 +19,7 @@ from logitpack.checkpoints.memory import snapshot
 from logitpack.checkpoints.weights import read_update
 from logitpack.engine.client import ModelWeights
 from logitpack.errors import InputError
-from logitpack.results import Generation, GenerationChunk, Score, Stats, Surprisal
+from logitpack.results import Choice, Generation, GenerationChunk, Score, Stats, Surprisal
 from logitpack.text.inputs import Input
 
 T = TypeVar("T")
@@ -118,7 +118,8 @@ class Model:
     ) -> list[Score]:
         """The log-probability of each continuation after its context.
 
-        A pair of more than `max_length + 1` tokens loses the start of its context.
+        A pair of more than `max_length + 1` tokens loses the start of its context. It is refused
+        instead if that is a chat, or if the default `max_length` is less than the model can read.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
         return scoring.score(self._frontend, pairs, options, on_result)
@@ -132,10 +133,28 @@ class Model:
         bos_per_window: bool = False,
         on_result: Callable[[int, Score], object] | None = None,
     ) -> list[Score]:
-        """Score every token of texts of any length once, in lm-eval's windows."""
+        """Score every token of texts of any length once, or the assistant's turns of chats."""
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
         each = flag("bos_per_window", bos_per_window)
         return scoring.score_documents(self._frontend, texts, options, each, on_result)
+
+    def choose(
+        self,
+        prompts: Iterable[Input],
+        labels: Sequence[str] | Sequence[Sequence[str]],
+        *,
+        join: str | None = None,
+        top_logprobs: int | None = None,
+        entropy: bool = False,
+        on_result: Callable[[int, Choice], object] | None = None,
+    ) -> list[Choice]:
+        """The likeliest label after each prompt. `labels` is one list, or one for each prompt.
+
+        `join` goes between a text and every label. By default it is a space if the text ends a word
+        or a sentence. After a chat, a label stands where the content of the reply would.
+        """
+        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
+        return choosing.choose(self._frontend, prompts, labels, join, options, on_result)
 
     def surprisal(
         self, sentences: Iterable[str | Sequence[str]], *, bow_correction: bool = False

@@ -52,6 +52,16 @@ class Score(_WithOffsets, TokenScores):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Choice:
+    """The likeliest of a prompt's labels."""
+
+    label: str
+    probabilities: NDArray[np.float64]  # in the labels' order, summing to 1
+    mass: float  # the labels' total probability, before they were scaled to sum to 1
+    scores: list[Score]  # of each label as a continuation
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Comparison(_WithOffsets):
     """Two models' predictions of the same tokens. Entry i is about `token_ids[i]`."""
 

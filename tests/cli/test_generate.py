@@ -98,7 +98,6 @@ def test_only_the_end_of_a_huge_prompt_is_tokenised(monkeypatch, flags):
 
     sizes = []
     monkeypatch.setattr(Tokenizer, "_encode_batch", counting)
-    assert '"truncated":true' in generate("the cat " * 400_000, "--json", *flags).out.replace(
-        " ", ""
-    )
+    outcome = generate("the cat " * 400_000, "--json", *flags)
+    assert "never cut" in outcome.error if flags else outcome.rows[0]["truncated"]
     assert 1000 < sum(sizes) < 20_000

@@ -12,6 +12,7 @@ from tests.support.models import (
     tiny_checkpoint,
     tiny_tokenizer,
 )
+from tests.support.pooled import classifier
 
 USER = [{"role": "user", "content": "the cat"}]
 GOOD, BAD = ([{"role": "assistant", "content": text}] for text in ("sat on the mat", "ran"))
@@ -20,6 +21,13 @@ FORMS = [
     {"chosen": USER + GOOD, "rejected": USER + BAD},
     {"prompt": "the cat", "chosen": " sat on the mat", "rejected": " ran"},
     {"chosen": "the cat sat on the mat", "rejected": "the cat ran"},
+]
+# The join lies after a space, or inside a token of one reply or of both.
+JOINS = [
+    {"prompt": "the cat ", "chosen": "sat", "rejected": "?"},
+    {"prompt": "hello the d", "chosen": "og", "rejected": "x</s>"},
+    {"chosen": "the dog ran", "rejected": "the dog rain"},
+    {"chosen": "<s>the cat", "rejected": "<s>the cat sat"},
 ]
 
 
@@ -32,7 +40,8 @@ def score(tmp_path, rows, *flags, model=None):
 @pytest.mark.parametrize(
     "name",
     [
-        None,
+        "plain",
+        "bos",
         pytest.param(
             "HuggingFaceTB/SmolLM2-135M-Instruct", marks=[pytest.mark.hub, pytest.mark.slow]
         ),
@@ -40,8 +49,8 @@ def score(tmp_path, rows, *flags, model=None):
 )
 def test_pairs_have_trls_reference_log_probabilities(tmp_path, name):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    name = name or tiny_checkpoint("llama")
-    rows = score(tmp_path, FORMS, "--add-eos", "--dtype", "float32", model=name).rows
+    name = name if "/" in name else tiny_checkpoint("llama", name)
+    rows = score(tmp_path, FORMS + JOINS, "--tokens", "--dtype", "float32", model=name).rows
     model, frozen = (
         transformers.AutoModelForCausalLM.from_pretrained(name).float() for _ in range(2)
     )
@@ -49,7 +58,7 @@ def test_pairs_have_trls_reference_log_probabilities(tmp_path, name):
     settings = trl.DPOConfig(
         str(tmp_path), use_cpu=True, bf16=False, report_to=[], gradient_checkpointing=False
     )
-    for form, row in zip(FORMS, rows, strict=True):
+    for form, row in zip(FORMS + JOINS, rows, strict=True):
         data = datasets.Dataset.from_list([form])
         trainer = trl.DPOTrainer(
             model, frozen, settings, train_dataset=data, processing_class=tokenizer
@@ -58,6 +67,32 @@ def test_pairs_have_trls_reference_log_probabilities(tmp_path, name):
         expected = [each.item() for each in trainer.compute_ref_log_probs(trainer.ref_model, batch)]
         found = [row["score"][reply]["logprob"] for reply in ("chosen", "rejected")]
         assert found == pytest.approx(expected, abs=1e-3)
+        for reply in ("chosen", "rejected"):
+            assert row["score"][reply]["token_ids"] == trainer.train_dataset[0][f"{reply}_ids"]
+
+
+def test_rewards_are_those_of_trls_trainer(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    model, folder = classifier(labels=("reward",))
+    forms = [{"prompt": "Hi", "chosen": " yes", "rejected": " no"}, *FORMS[:2], *JOINS[2:]]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    settings = trl.RewardConfig(
+        str(tmp_path), use_cpu=True, bf16=False, report_to=[], gradient_checkpointing=False
+    )
+    for form, row in zip(forms, score(tmp_path, forms, model=folder).rows, strict=True):
+        data = datasets.Dataset.from_list([form])
+        trainer = trl.RewardTrainer(model, settings, train_dataset=data, processing_class=tokenizer)
+        batch = trainer.data_collator([trainer.train_dataset[0]])
+        expected = model(**batch).logits.flatten().tolist()
+        found = [row["score"][reply]["reward"] for reply in ("chosen", "rejected")]
+        assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_only_preference_rows_get_an_eos_unless_a_flag_says_otherwise(tmp_path):
+    rows = [FORMS[2], {"context": "the cat", "continuation": " sat on the mat"}]
+    for flags, expected in (([], [1, 0]), (["--add-eos"], [1, 1]), (["--no-add-eos"], [0, 0])):
+        pair, plain = (row["score"] for row in score(tmp_path, rows, "--tokens", *flags).rows)
+        assert [each["tokens"][-1] == "</s>" for each in (pair["chosen"], plain)] == expected
 
 
 def test_other_forms_of_a_pair_and_parquet_give_the_same(tmp_path):
@@ -82,7 +117,7 @@ def test_a_row_with_a_text_is_still_a_document(tmp_path):
     [
         ({"question": "why", "chosen": "I a", "rejected": "I b"}, "--context-column question"),
         (FORMS[2] | {"prompt": None}, "has no prompt"),
-        (FORMS[0] | {"tools": [{"name": "f"}]}, "'tools' would change"),
+        (FORMS[2] | {"system": "Be brief."}, "'system' would be ignored"),
         (FORMS[0] | {"rejected": "ran"}, "one reply is a chat"),
         ({"messages": [{"role": "user", "content": "x" * 10_000_001}]}, "over the limit"),
     ],
@@ -103,7 +138,7 @@ def test_labels_get_their_space_and_sum_to_one(tmp_path):
     )
 
 
-def test_missing_spaces_are_pointed_out_once():
+def test_missing_spaces_are_pointed_out_to_a_program():
     fine = [
         ("他 去了", "商店"),
         ("x = foo bar", "baz"),
@@ -117,4 +152,3 @@ def test_missing_spaces_are_pointed_out_once():
             model.score([pair] * 3)
         with pytest.warns(UserWarning, match="lack their leading space"):
             model.score([("The horse", "raced")] * 3)
-        model.score([("The horse", "raced")] * 3)

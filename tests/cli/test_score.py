@@ -11,6 +11,7 @@ from tests.jobs.support import PAIRS, as_csv, as_jsonl, many_rows, run, save
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
 
 encode = tiny_tokenizer().encode
+AS_GIVEN = "--join", ""  # Some of the pairs have no space between their words.
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def reference(context, continuation):
 
 
 def test_each_row_gains_the_reference_score(score):
-    for row, given in zip(score(PAIRS).rows, PAIRS, strict=True):
+    for row, given in zip(score(PAIRS, *AS_GIVEN).rows, PAIRS, strict=True):
         expected = reference(given["context"], given["continuation"])
         assert row == given | {
             "score": {
@@ -44,10 +45,13 @@ def test_each_row_gains_the_reference_score(score):
 
 
 def test_a_table_and_a_pipe_give_the_same_output(score):
-    expected = score(PAIRS).rows
-    assert score(as_csv(PAIRS, delimiter=";").encode("utf-16"), name="in.csv").rows == expected
+    expected = score(PAIRS, *AS_GIVEN).rows
+    assert (
+        score(as_csv(PAIRS, delimiter=";").encode("utf-16"), *AS_GIVEN, name="in.csv").rows
+        == expected
+    )
     for piped in (gzip.compress(as_jsonl(PAIRS).encode()), as_csv(PAIRS).encode()):
-        assert run("score", tiny_checkpoint("llama"), "-", stdin=piped).rows == expected
+        assert run("score", tiny_checkpoint("llama"), "-", *AS_GIVEN, stdin=piped).rows == expected
 
 
 def test_kinds_of_row_mix_and_keep_their_order(score):
@@ -86,7 +90,7 @@ def test_choices_without_a_context_are_scored_from_the_start(score):
 
 @pytest.mark.parametrize("flag", ["--text-column", "--context-column", "--continuation-column"])
 def test_a_repeated_column_flag_is_refused(score, flag):
-    rows = [{"context": "a", "continuation": "b", "one": "the", "two": "the cat"}]
+    rows = [{"context": "a", "continuation": " b", "one": " the", "two": " the cat"}]
     outcome = score(rows, flag, "one", flag, "two")
     assert f"{flag} takes one column, and was given 'one', 'two'; run once" in outcome.error
     assert score(rows, flag, "two", flag, "two").rows == score(rows, flag, "two").rows
@@ -225,6 +229,6 @@ def test_the_table_shows_text_as_it_is(score):
     ],
 )
 def test_mistaken_flags_get_one_line(score, flags, message):
-    error = score(PAIRS, *flags).error
+    error = score(PAIRS, *AS_GIVEN, *flags).error
     assert message in error
     assert "\n" not in error

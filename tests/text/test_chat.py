@@ -1,4 +1,5 @@
 import copy
+import json
 import pickle
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from logitpack import InputError
 from logitpack.text.inputs import Inputs
 from logitpack.text.tokenizer import Tokenizer
+from tests.support.chats import TOOLS, assistant, call, result, system, template, user
 from tests.support.tokenizers import CHAT_TEMPLATE, decode, each_kind, inputs_for, make
 
 ROLES = ("user", "assistant") * 2
@@ -16,10 +18,10 @@ CHAT = [
 OPENING = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 
 
-def with_template(template, kind="llama3"):
+def with_template(source, kind="llama3"):
     tokenizer = copy.deepcopy(make(kind))
-    tokenizer.chat_template = template
-    return Inputs(len(tokenizer), Tokenizer(tokenizer, None, False), 1, 512)
+    tokenizer.chat_template = source
+    return Inputs(len(tokenizer), Tokenizer(tokenizer, None, False), 1, 2048)
 
 
 def template_ids(tokenizer, chat, **options):
@@ -60,7 +62,7 @@ def test_a_template_that_writes_a_bos_gets_no_second():
 
 
 @pytest.mark.parametrize(
-    ("template", "turns"),
+    ("source", "turns"),
     [
         pytest.param(
             "{% for m in messages %}{% if m.role == 'user' %}[Q] {{ m.content }} [A]"
@@ -87,8 +89,8 @@ def test_a_template_that_writes_a_bos_gets_no_second():
         ),
     ],
 )
-def test_turns_are_found_whatever_the_template_does_around_them(template, turns):
-    given = with_template(template)
+def test_turns_are_found_whatever_the_template_does_around_them(source, turns):
+    given = with_template(source)
     (document,), (pair,) = given.documents([CHAT]), given.pairs([(CHAT[:3], CHAT[3:])])
     assert decode("llama3", document.ids[document.scored]) == "".join(turns)
     assert decode("llama3", pair.continuation) == turns[1]
@@ -122,3 +124,67 @@ def test_a_chat_needs_a_template_that_takes_it_and_a_turn_to_score():
         Inputs(10, None, 1, 8).contexts([CHAT])
     with pytest.raises(InputError, match='no "assistant" message'):
         inputs_for("gpt2").documents([CHAT[:1]])
+
+
+def test_tools_options_and_a_system_prompt_reach_the_template():
+    given = with_template(template("qwen3"))
+    chat = {"messages": CHAT[:1], "system": "Be brief.", "tools": json.dumps(TOOLS)}
+    chat["chat_template_kwargs"] = {"enable_thinking": False}
+    messages, options = [system("Be brief."), *CHAT[:1]], {"tools": TOOLS, "enable_thinking": False}
+    prompt = template_ids(given.tokenizer.hf, messages, add_generation_prompt=True, **options)
+    text, turn = given.pairs([(chat, "ok"), (chat, {"messages": CHAT[1:2]})])
+    for ids in (*given.contexts([chat]), text.context, turn.context):
+        assert ids.tolist() == prompt
+    whole = chat | {"messages": CHAT[:2]}
+    (document,), (ids,) = given.documents([whole]), given.wholes([whole], closes=True)
+    expected = template_ids(given.tokenizer.hf, [*messages, CHAT[1]], **options)
+    assert [*document.context, *document.ids] == ids.tolist() == expected
+
+
+def test_openai_s_forms_give_the_ids_of_the_plain_ones():
+    given = with_template(template("qwen2_5"))
+    plain = [system("a"), user("b\nc"), assistant("", call("f", {"n": 3})), result("f", "d")]
+    parts = [{"type": "text", "text": each} for each in "bc"]
+    theirs = [plain[0] | {"role": "developer"}, user(parts) | {"tool_calls": None}]
+    theirs += [assistant(None, call("f", '{"n": 3}')), plain[3]]
+    one, other = given.contexts([plain, theirs])
+    assert one.tolist() == other.tolist()
+
+
+@pytest.mark.parametrize(
+    ("chat", "message"),
+    [
+        ([user("a"), {"role": "asistant", "content": "b"}], "unknown role 'asistant'"),
+        ([user("a"), {"role": "model", "content": "b"}], "unknown role 'model'"),
+        ([user("a"), assistant("b", weight=0.5)], "cannot have the weight 0.5"),
+        ([user("a") | {"weight": 1}, assistant("b")], "cannot have the weight 1"),
+        ([user("a"), assistant("b", weight=0)], "nothing to score"),
+        ([user("a"), assistant("b", train=False)], "'train', which would be ignored"),
+        ([user("a"), assistant("", call("f", "{n: 3}"))], "arguments of 'f' .* valid JSON"),
+        ([user("a"), assistant("", call("f", "[3]"))], "must be an object"),
+        ([user("a"), assistant("", {"type": "function"})], "each tool call of message 1"),
+        ({"messages": CHAT, "tool": TOOLS}, "no key 'tool'"),
+        ({"messages": []}, "one or more messages"),
+        ({"messages": CHAT, "tools": [5]}, "list of JSON schemas"),
+        ({"messages": [system("a"), *CHAT], "system": "b"}, "differs from the chat's own"),
+        ({"messages": CHAT, "chat_template_kwargs": [1]}, "must be an object"),
+        ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "a"}}, "cannot set"),
+    ],
+)
+def test_what_would_be_ignored_or_misread_is_refused(chat, message):
+    with pytest.raises(InputError, match=f"request 1: .*{message}"):
+        inputs_for("gpt2").documents(["a", chat])
+
+
+@pytest.mark.parametrize(
+    ("name", "chat", "message"),
+    [
+        ("smollm2", {"messages": CHAT[:1], "tools": TOOLS}, "leaves out 'tools'"),
+        ("smollm2", [CHAT[0], assistant("", call("f", {})), CHAT[2]], "leaves out 'tool_calls'"),
+        ("phi4", [*CHAT[:2], result("f", "a")], "leaves out messages with the role 'tool'"),
+        ("gptoss", [*CHAT[:2], system("a"), CHAT[2]], "leaves out message 2"),
+    ],
+)
+def test_a_prompt_of_which_the_template_drops_a_part_is_refused(name, chat, message):
+    with pytest.raises(InputError, match=message):
+        with_template(template(name)).contexts([chat])

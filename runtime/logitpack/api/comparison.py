@@ -1,6 +1,6 @@
 """`compare`: how far one model's predictions are from another's, token by token."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,15 @@ from torch import Tensor
 
 from logitpack.api.logit_slices import Window, distributions
 from logitpack.api.scoring import fitted_contexts
-from logitpack.api.windows import windows
-from logitpack.arguments import listed
+from logitpack.api.windows import document_windows
+from logitpack.arguments import each_request, listed, numbered
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.model import Model
 from logitpack.results import Comparison
+from logitpack.text.chat import is_chat
+from logitpack.text.labels import WholePrompt
+from logitpack.text.preferences import Preference
 
 if TYPE_CHECKING:
     from logitpack.text.inputs import Input
@@ -30,27 +33,35 @@ def compare(
     """
     _check_models(base, other)
     length = min(base.max_length, other.max_length)
-    frontend = replace(base._frontend, max_length=length)
+    may_cut = any(each._frontend.may_cut for each in (base, other) if each.max_length == length)
+    frontend = replace(base._frontend, max_length=length, may_cut=may_cut)
     items = listed("inputs", inputs)
     about: dict[int, dict[str, Any]] = {}
     parts, scored = list[Window](), {}
 
     indices = [index for index, item in enumerate(items) if _is_pair(item)]
-    pairs = _renumbered(frontend.inputs.pairs, items, indices)
-    contexts = _renumbered(lambda _: fitted_contexts(frontend, pairs), items, indices)
+    with numbered(indices):
+        pairs = frontend.inputs.pairs([items[index] for index in indices])
+        contexts = fitted_contexts(frontend, pairs)
     for index, pair, context in zip(indices, pairs, contexts, strict=True):
         parts.append(Window(index, context, pair.continuation))
         cut = context is not pair.context
         about[index] = {"context_ids": context, "truncated": cut, "find_offsets": pair.offsets}
-    frontend.warn_of_truncation(sum(each["truncated"] for each in about.values()), len(items), 3)
 
     indices = [index for index in range(len(items)) if index not in about]
-    documents = _renumbered(frontend.inputs.documents, items, indices)
-    for index, document in zip(indices, documents, strict=True):
-        own = windows(frontend, document.context, document.ids, overlap=document.scored is not None)
+    with numbered(indices):
+        documents = frontend.inputs.documents([items[index] for index in indices])
+        windows = each_request(lambda each: document_windows(frontend, each), documents)
+    for index, document, own in zip(indices, documents, windows, strict=True):
         parts += (Window(index, *each) for each in own)
-        about[index] = {"context_ids": document.context, "find_offsets": document.offsets}
+        cut = document.scored is not None and len(own) > 1
+        about[index] = {
+            "context_ids": document.context,
+            "truncated": cut,
+            "find_offsets": document.offsets,
+        }
         scored[index] = document.scored
+    frontend.warn_of_truncation(sum(each["truncated"] for each in about.values()), len(items), 3)
 
     nothing = torch.empty(0, base.vocab_size, dtype=torch.float64)
     found = [[_measures(np.empty(0, np.int32), nothing, nothing)] for _ in items]
@@ -92,18 +103,12 @@ def check_vocabularies(base: tuple[int, Any], other: tuple[int, Any]) -> None:
 
 def _is_pair(item: Any) -> bool:
     """Two ids, and a chat of two messages, are documents."""
-    if not isinstance(item, tuple | list) or len(item) != 2 or isinstance(item[0], Mapping):
+    if isinstance(item, Preference):
+        return True
+    if not isinstance(item, tuple | list) or len(item) != 2 or is_chat(item):
         return False
-    return isinstance(item[0], str | tuple | list) or getattr(item[0], "ndim", 0) > 0
-
-
-def _renumbered(read: Any, items: list[Any], indices: list[int]) -> list[Any]:
-    """Apply `read` to some of the items. An error names the item by its index among all."""
-    try:
-        return list(read([items[index] for index in indices]))
-    except InputError as error:
-        request = None if error.request is None else indices[error.request]
-        raise InputError(error.reason, request) from None
+    is_context = isinstance(item[0], str | tuple | list | WholePrompt) or is_chat(item[0])
+    return is_context or getattr(item[0], "ndim", 0) > 0
 
 
 def _measures(tokens: Ids, base: Tensor, other: Tensor) -> dict[str, np.ndarray]:

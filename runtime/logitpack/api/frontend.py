@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from logitpack.api.spacing import SpacingCheck
 from logitpack.arguments import flag, integer
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.checkpoints.pooling import Pooling
@@ -33,8 +32,10 @@ class Frontend:
     eos_ids: frozenset[int]
     family: Family
     pooling: Pooling | None = None  # The checkpoint's own, if it has one.
-    check_spacing: SpacingCheck = field(default_factory=SpacingCheck, kw_only=True)
     images: "ImageTower | None" = None
+    # Whether `max_length` is the user's choice or all the model's positions. If it is neither, it
+    # is only what fits by default, and cutting an input to it would give a wrong result.
+    may_cut: bool = field(default=True, kw_only=True)
 
     def request(
         self,
@@ -47,6 +48,26 @@ class Frontend:
         if self.decoder_start is None:
             return Request(context, continuation, spec, sampling=sampling)
         return Request(self._start, continuation, spec, sampling=sampling, encoder_ids=context)
+
+    def check_cut(self, may_be_cut: bool) -> None:
+        """Call it for an input that is too long. It refuses one that must not lose its start."""
+        length, most = self.max_length, self.architecture.max_positions
+        if self.may_cut and may_be_cut:
+            return
+        if length >= most and not self.architecture.stretches:
+            remedy = "the model has no more positions, so shorten it"
+        else:
+            remedy = "shorten it, or load the model with a larger max_length (--max-length)"
+        if may_be_cut:
+            raise InputError(
+                f"it does not fit the default max_length of {length}, though the model can read "
+                f"{most} tokens; raise max_length (--max-length) to read it whole, or set it to "
+                f"{length} to drop the start"
+            )
+        raise InputError(
+            f"it does not fit in max_length={length}, and a chat or the prompt of labels is never "
+            f"cut, since it would lose its instruction; {remedy}"
+        )
 
     def warn_of_truncation(self, count: int, total: int, stacklevel: int = 4) -> None:
         if count:

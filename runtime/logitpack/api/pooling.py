@@ -1,7 +1,6 @@
 """`classify` and `embed`: one row of numbers for each input, pooled from its last hidden states."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +8,15 @@ import numpy as np
 
 from logitpack.api.frontend import Frontend
 from logitpack.api.images import is_image
-from logitpack.arguments import each_request, flag, listed, one_of
+from logitpack.arguments import each_request, flag, listed, numbered, one_of
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.checkpoints.pooling import Pooling
 from logitpack.engine.call import Call
 from logitpack.engine.client import EngineClient, Message
 from logitpack.engine.request import LAST_STATE, Request, RequestOutput, TokenOutputs
-from logitpack.errors import Error, InputError
+from logitpack.errors import InputError
 from logitpack.families import text_settings
-from logitpack.text.chat import is_chat
+from logitpack.text.chat import Chat, is_chat, parse_chat
 
 # A mean needs every token's state, even of a shared prefix. One call asks for this many numbers.
 _CALL_NUMBERS = 2**25
@@ -138,7 +137,7 @@ class Embedder:
             item = [{"role": "user", "content": item}]
         if not prompt:
             return item
-        if not isinstance(item, Mapping) and not is_chat(item):
+        if not is_chat(item):
             if self._prompt_name is not None or self._skipped:
                 raise InputError(
                     "it is not text, so the prompt cannot go before it; give text, or give ids "
@@ -147,7 +146,7 @@ class Embedder:
             return item
         if not as_chat:
             raise InputError("it is a chat, but this checkpoint's prompt is for text; give text")
-        return _with_system_message(item, prompt)
+        return Chat([{"role": "system", "content": prompt}]) + parse_chat(item)
 
     def _skipped_tokens(self) -> int:
         """How many tokens at the start are not pooled, as sentence-transformers counts them."""
@@ -192,15 +191,6 @@ def _chosen_prompt(pooling: Pooling, name: Any) -> str:
     return pooling.prompts[one_of("prompt_name", name, list(pooling.prompts))]
 
 
-def _with_system_message(chat: Any, content: str) -> Any:
-    """What is not a chat is left as it is, to be refused when it is read."""
-    if isinstance(chat, Mapping):
-        if not is_chat(chat.get("messages")):
-            return chat
-        return {**chat, "messages": _with_system_message(chat["messages"], content)}
-    return [{"role": "system", "content": content}, *chat]
-
-
 def embed(
     frontend: Frontend, inputs: Any, pooling: Any, normalize: Any, prompt_name: Any
 ) -> Floats:
@@ -224,17 +214,6 @@ def embed(
         pooler = Pooler(client, embedder.pooling, projects=True)
         _fill(vectors, places, Call(client, requests, transform=pooler))
     return vectors
-
-
-@contextmanager
-def numbered(places: Sequence[int]) -> Iterator[None]:
-    """An error about the nth of some inputs is raised under its place among all."""
-    try:
-        yield
-    except Error as error:
-        if error.request is None:
-            raise
-        raise type(error)(error.reason, places[error.request]) from None
 
 
 def classify(frontend: Frontend, inputs: Any) -> Floats:

@@ -14,6 +14,7 @@ from logitpack.arrays import Ids
 from logitpack.engine.request import Request
 from logitpack.engine.sampler import SamplingParams
 from logitpack.errors import InputError
+from logitpack.text.chat import is_chat
 
 SAMPLING_OPTIONS = (
     "max_new_tokens",
@@ -47,10 +48,15 @@ def checked_prompts(
     """Each option is one value, or a list with one for each prompt."""
     contexts = frontend.inputs.contexts(items)
     columns = [_per_prompt(name, value, len(contexts)) for name, value in options.items()]
-    return each_request(
-        lambda row: checked_prompt(frontend, row[0], **dict(zip(options, row[1:], strict=True))),
-        zip(contexts, *columns, strict=True),
-    )
+
+    def checked(row: tuple[Any, ...]) -> Prompt:
+        item, context, *values = row
+        prompt = checked_prompt(frontend, context, **dict(zip(options, values, strict=True)))
+        if prompt.truncated:
+            frontend.check_cut(may_be_cut=not is_chat(item))
+        return prompt
+
+    return each_request(checked, zip(items, contexts, *columns, strict=True))
 
 
 def checked_prompt(

@@ -16,15 +16,7 @@ from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.results import Surprisal
 from logitpack.text.inputs import Document
-
-# Thai, Lao, Chinese and Japanese have no spaces between words.
-_UNSPACED = re.compile(
-    r"[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
-)
-# A mark that has a letter or a digit after it, as in ".5", starts a word.
-_CLOSING = re.compile(r"[,.;:!?%)\]}\u2026\u201d\u2019]++(?!\w)")
-_OPENING = re.compile(r"[(\[{\u00a1\u00bf]")
-_FULL_WIDTH_MARK = re.compile(r"[\u3001\u3002\u3008-\u3011\uff01-\uff0f\uff1a-\uff1f]")
+from logitpack.text.spacing import has_space_between
 
 
 class _Sentence(NamedTuple):
@@ -63,18 +55,9 @@ def _sentence(item: Any) -> _Sentence:
         raise InputError(f"it must be a text, or a list of its regions as texts, not {item!r:.60}")
     pieces, previous = [], ""
     for region in map(str.strip, item):
-        pieces.append(f" {region}" if _has_space_between(previous, region) else region)
+        pieces.append(f" {region}" if has_space_between(previous, region) else region)
         previous = region or previous
     return _Sentence("".join(pieces), list(item), list(accumulate(map(len, pieces))))
-
-
-def _has_space_between(left: str, right: str) -> bool:
-    """Whether a writer would put a space between two regions. "left" and "," make "left,"."""
-    if not left or not right or _CLOSING.match(right) or _OPENING.fullmatch(left):
-        return False
-    if _FULL_WIDTH_MARK.search(left[-1] + right[0]):
-        return False
-    return not (_UNSPACED.match(left[-1]) and _UNSPACED.match(right[0]))
 
 
 def _tokens(frontend: Frontend, sentence: _Sentence, document: Document) -> _Tokens:

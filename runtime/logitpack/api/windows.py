@@ -6,6 +6,15 @@ import numpy as np
 
 from logitpack.api.frontend import Frontend
 from logitpack.arrays import Ids
+from logitpack.text.inputs import Document
+
+
+def document_windows(
+    frontend: Frontend, document: Document, overlap: bool = False, bos_per_window: bool = False
+) -> list[tuple[Ids, Ids]]:
+    """A chat's windows always overlap. Only the perplexity of a text has lm-eval's convention."""
+    how = {"overlap": overlap or document.scored is not None, "bos_per_window": bos_per_window}
+    return list(windows(frontend, document.context, document.ids, **how))
 
 
 def windows(
@@ -19,6 +28,8 @@ def windows(
     length, tokenizer = frontend.max_length, frontend.inputs.tokenizer
     if not overlap:
         return strided_windows(start, tokens, length, length, bos_per_window)
+    if len(tokens) > length:
+        frontend.check_cut(may_be_cut=True)
     # A model that was always trained with a BOS predicts badly without one.
     has_bos = tokenizer is not None and tokenizer.opening[:1] == start.tolist()
     return strided_windows(start, tokens, length, max(length // 2, 1), bos_per_window or has_bos)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from logitpack.jobs.reading.source import Source
 
 _EXTRA = (
+    "chat_template_kwargs",
     "messages_column",
     "chosen_column",
     "rejected_column",
@@ -22,7 +23,7 @@ _EXTRA = (
     "region_columns",
     "image_column",
 )
-_WITH_CONTEXT = ("context_column", "continuation_column", "choices_column")
+_WITH_CONTEXT = ("context_column", "continuation_column", "choices_column", "join")
 
 
 def _flag(description: str, *names: str, metavar: str | None = None) -> Any:
@@ -82,6 +83,15 @@ def _source(
     labels: Annotated[
         str | None, _flag("The choices of every row, such as yes,no.", metavar="A,B,...")
     ] = None,
+    join: Annotated[
+        str | None,
+        _flag(
+            "What goes between a context and what follows it, such as ' ' or ''.", metavar="TEXT"
+        ),
+    ] = None,
+    chat_template_kwargs: Annotated[
+        str | None, _flag("Options for the chat template, as a JSON object.", metavar="JSON")
+    ] = None,
     region_columns: Annotated[
         str | None, _flag("The columns that hold a sentence's parts, in order.", metavar="A,B,...")
     ] = None,
@@ -118,6 +128,8 @@ def _source(
         _listed("--labels", labels, at_least=2),
         documents_only,
         images=bool(image_column),
+        join=join,
+        template_kwargs=chat_template_kwargs,
     )
     delimiter = "\t" if delimiter == r"\t" else delimiter
     return Source(file, columns, Dialect(format, lines, encoding, delimiter, quotes))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def loaded(job: Job, name: str, load_options: LoadOptions) -> Iterator[Model]:
     """The model for a job. The job's summary is printed at the end, unless it fails."""
     with logitpack.load(name, **load_options) as model:
-        job.task = job.task.for_model(model)
+        job.fit_to(model)
         with summarising(job, model):
             yield model
 

@@ -1,6 +1,7 @@
 """Scoring a Ray Dataset on several machines, with one model per actor."""
 
 import hashlib
+import json
 import math
 import os
 import reprlib
@@ -37,11 +38,14 @@ def score_dataset(
     continuation_column: str | None = None,
     choices_column: str | Sequence[str] = (),
     text_column: str | None = None,
+    join: str | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
     output_key: str = "score",
     tokens: bool = False,
     top_logprobs: int = 0,
     entropy: bool = False,
     bos_per_window: bool = False,
+    add_eos: bool | None = None,
     skip_invalid: bool = False,
     batch_rows: int = BATCH_ROWS,
     **load_options: Any,
@@ -60,7 +64,8 @@ def score_dataset(
         if value is not None and (not isinstance(value, int) or value < 1):
             raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
     choices = (choices_column,) if isinstance(choices_column, str) else tuple(choices_column)
-    columns = Columns(context_column, continuation_column, choices, text_column)
+    named = context_column, continuation_column, choices, text_column
+    columns = Columns(*named, join=join, template_kwargs=json.dumps(chat_template_kwargs or {}))
     scoring = Scoring(
         key=output_key,
         skip_invalid=skip_invalid,
@@ -69,6 +74,7 @@ def score_dataset(
         top_logprobs=top_logprobs,
         entropy=entropy,
         bos_per_window=bos_per_window,
+        add_eos=add_eos,
     )
     if not (names := dataset.columns()):
         return dataset
@@ -162,7 +168,7 @@ def _with_lists(value: Any) -> Any:
 def _requests(block: pa.Table, columns: Columns) -> Iterator[Request]:
     """A Dataset's rows have no numbers, so each is named by an excerpt."""
     for fields in to_fields(block):
-        yield columns.request(Row(f"the row {reprlib.repr(fields)}", fields))
+        yield columns.request(Row(f"the row {reprlib.repr(fields)}", fields, is_arrow=True))
 
 
 def _with_order(block: pa.Table, columns: Columns, scoring: Scoring) -> pa.Table:

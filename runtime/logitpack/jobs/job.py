@@ -61,7 +61,10 @@ class Job:
         self.kinds: set[Kind] = set()  # of the rows that have been read
         self.counts = Counts()
         self.end: Position | None = None  # not known for a pipe
+        # It gives the line that an earlier run wrote for a row, if that line still holds.
+        self.kept_line: Callable[[Request], bytes | None] = lambda _: None
         self._objection = objection
+        self._first_glued: Request | None = None
         if source.is_repeatable:
             for _ in self._read():
                 pass
@@ -74,6 +77,12 @@ class Job:
         """How far the input has been read."""
         return Position(self._rows, self._digest.hexdigest())
 
+    def fit_to(self, model: Model) -> None:
+        """Call it once the model has loaded, and before anything is written."""
+        self.task = self.task.for_model(model)
+        if self._first_glued:
+            self.task.check_join(self._first_glued, model)
+
     def skip(self, rows: int) -> Iterator[Request]:
         """Read the rows that an earlier run scored, so that `run` starts after them."""
         return islice(self._requests, rows)
@@ -85,13 +94,15 @@ class Job:
 
     def run(self, model: Model, advance: Advance) -> Iterator[list[Scored]]:
         for batch in self.task.batches(self._requests):
+            kept = [Scored(request, line=self.kept_line(request)) for request in batch]
             try:
-                results = self.task.run(model, batch, advance)
+                new = self.task.run(model, [e.request for e in kept if e.line is None], advance)
             except RowError as error:
                 raise self._with_remedy(error) from None
-            for scored in results:
+            for scored in new:
                 self.counts.add(scored)
-            yield results
+            remaining = iter(new)
+            yield [each if each.line else next(remaining) for each in kept]
         if self.end not in (None, self.position):
             raise InputError(f"{self.source.name} changed while it was being scored; start again")
 
@@ -105,6 +116,8 @@ class Job:
             except RowError as error:
                 raise self._with_remedy(error) from None
             self._rows += 1
+            if request.glued and not self._first_glued:
+                self._first_glued = request
             self.kinds.add(request.kind)
             # Resume records store this digest, so what goes into it must never change.
             self._digest.update(repr((request.fields, request.fault)).encode())

@@ -1,22 +1,24 @@
 """A row of a file, and what it asks of the model."""
 
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, get_args
 
 from logitpack.errors import InputError
 from logitpack.jobs.cells import (
-    Content,
+    ChatColumns,
     chat_or_content_in,
     choices_in,
     content_in,
-    is_chat,
     length,
+    plain_name,
+    refuse_padding,
     shorten,
 )
-from logitpack.jobs.preferences import split_preference
+from logitpack.text.chat import Chat, Content, parse_template_kwargs
+from logitpack.text.preferences import split_preference
+from logitpack.text.spacing import is_glued, joined
 
 MAX_ROW_SIZE = 10_000_000  # characters
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
@@ -31,8 +33,6 @@ FALLBACK_KINDS: tuple[Kind, ...] = ("preference", "messages")
 
 _EMPTY: tuple[Any, ...] = (None, "", [])
 _LABELLED = ("context", "prompt", "messages", "text")  # the columns that labels may follow
-_WORD_START = re.compile(r"[^\W\u0e00-\u0eff\u2e80-\U0003ffff]")  # in scripts that use spaces
-_WORD_END = re.compile(rf"{_WORD_START.pattern}|[.,:;?!)]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,7 @@ class Row:
     place: str  # "line 7", or "row 7" where there are no lines
     fields: Fields
     fault: str | None = None  # why it could not be read
+    is_arrow: bool = False  # Its objects have null for the keys that only other rows have.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,7 @@ class Request:
     context: Content = ""
     targets: tuple[Content, ...] = ()
     places: tuple[int, ...] = ()  # with a column per choice, the index of each target's column
+    glued: str | None = None  # the text around a join that may run two words together
 
     @property
     def complaint(self) -> str:
@@ -85,8 +87,11 @@ class Columns:
     labels: tuple[str, ...] = ()  # These are not columns: they are the choices of every row.
     documents_only: bool = False  # The job has no use for a context.
     images: bool = False  # The text column holds the paths of images.
+    join: str | None = None  # It goes between a context of text and each target of text.
+    template_kwargs: str | None = None  # JSON, for the chats whose rows do not set these keys
 
     def __post_init__(self) -> None:
+        parse_template_kwargs(self.template_kwargs)
         alone = self.text is not None or self.messages or self.regions
         if len(self._named) > 1 or (alone and self.context is not None):
             raise InputError(
@@ -127,25 +132,27 @@ class Columns:
 
     def match(self, header: Iterable[str]) -> dict[Kind, tuple[str, ...]]:
         """The kinds of row for which `header` has all the columns."""
-        found = set(map(_plain, header))
+        found = set(map(plain_name, header))
         wanted = self.wanted
         if self.labels and not self.are_named:
             wanted = {"choices": (next((n for n in _LABELLED if n in found), "context"),)}
-        kinds = {kind: names for kind, names in wanted.items() if found >= set(map(_plain, names))}
+        kinds = {
+            kind: names for kind, names in wanted.items() if found >= set(map(plain_name, names))
+        }
         if self.context is not None or self.labels:
             return kinds
         # Choices need no context, and replies may hold their own prompt.
         if "choices" in wanted and set(kinds) <= set(FALLBACK_KINDS):
             choices = wanted["choices"][1:]
             may_lack_context = self.choices or not found & LIKELY_CONTEXTS
-            if found >= set(map(_plain, choices)) and may_lack_context:
+            if found >= set(map(plain_name, choices)) and may_lack_context:
                 kinds["choices"] = choices
-        if "preference" in wanted and found >= set(map(_plain, wanted["preference"][1:])):
+        if "preference" in wanted and found >= set(map(plain_name, wanted["preference"][1:])):
             kinds.setdefault("preference", wanted["preference"][1:])
         return kinds
 
     def has_context(self, header: Iterable[str]) -> bool:
-        return bool(self.labels) or _plain(self.context or "context") in map(_plain, header)
+        return bool(self.labels) or plain_name(self.context or "context") in map(plain_name, header)
 
     def lacking(self, header: Iterable[str]) -> str:
         """Say that `header` does not fit, and what to do."""
@@ -164,11 +171,51 @@ class Columns:
         if row.fault is not None:
             return Request(row.place, row.fields, row.fault)
         try:
-            request = self._interpret(row)
-            _refuse_template_arguments(request)
+            request = self._with_join(self._with_chat_columns(self._interpret(row), row))
         except InputError as error:
             return Request(row.place, row.fields, error.reason)
         return request if request.size <= MAX_ROW_SIZE else Request(row.place, {}, TOO_LARGE)
+
+    def _with_chat_columns(self, request: Request, row: Row) -> Request:
+        """The row's `system`, `tools` and `chat_template_kwargs` go with its chat."""
+        context, targets = request.context, request.targets
+        first = targets[0] if request.is_document else context
+        if not isinstance(first, Chat):
+            if self.labels or request.kind == "preference":
+                ChatColumns.of(row.fields).refuse_beside(str(context))
+            return request
+        first = ChatColumns.of(row.fields).applied(
+            first, parse_template_kwargs(self.template_kwargs)
+        )
+        for each in (first, *targets) if row.is_arrow else ():
+            if isinstance(each, Chat):
+                refuse_padding(each)
+        if request.is_document:
+            return replace(request, targets=(first,))
+        return replace(request, context=first)
+
+    def _with_join(self, request: Request) -> Request:
+        """Labels are spaced as a set, and TRL's preference rows are joined as they stand."""
+        context, targets = request.context, request.targets
+        if self.labels or request.is_document or not isinstance(context, str):
+            return request
+        texts = [target for target in targets if isinstance(target, str)]
+        if self.join is None:
+            glued = next((text for text in texts if is_glued(context, text)), None)
+            if glued is None or request.kind == "preference":
+                return request
+            return replace(request, glued=context[-20:] + glued[:20])
+        if len(texts) < len(targets) or (
+            request.kind == "preference" and not self._has_prompt(request)
+        ):
+            return request
+        context, texts = joined(context, texts, self.join)
+        return replace(request, context=context, targets=tuple(texts))
+
+    def _has_prompt(self, request: Request) -> bool:
+        """Whether a preference row's prompt has a cell of its own, and was not cut from a reply."""
+        names = self.find(tuple(request.fields))["preference"]
+        return len(names) == 3 and request.fields[names[0]] not in _EMPTY
 
     def _interpret(self, row: Row) -> Request:
         fields = row.fields
@@ -176,8 +223,7 @@ class Columns:
         if self.labels:
             [name] = kinds["choices"]
             context = chat_or_content_in(fields[name], name)
-            labels = tuple(_as_continuation(label, context) for label in self.labels)
-            return Request(row.place, fields, None, "choices", context, labels)
+            return Request(row.place, fields, None, "choices", context, self.labels)
         kind = _choose_kind(kinds, fields)
         if kind == "choices":
             return self._interpret_choices(row, kinds[kind])
@@ -188,7 +234,7 @@ class Columns:
             return Request(row.place, fields, kind=kind, targets=(regions,))
         if kind == "messages":
             [name] = kinds[kind]
-            if not is_chat(chat := chat_or_content_in(fields[name], name)):
+            if not isinstance(chat := chat_or_content_in(fields[name], name), Chat):
                 raise InputError(
                     f"{name!r} must hold a list of messages, not {shorten(repr(chat))}"
                 )
@@ -234,34 +280,12 @@ def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
             "the replies start differently, so the row has no prompt; name its column with "
             '--context-column, or give an empty "prompt" to score each reply by itself'
         )
-    if len(names) == 2 and not is_chat(context):
+    if len(names) == 2 and not isinstance(context, Chat):
         for name, value in fields.items():
-            is_likely = _plain(name) in LIKELY_CONTEXTS | {"context"} and value not in _EMPTY
+            is_likely = plain_name(name) in LIKELY_CONTEXTS | {"context"} and value not in _EMPTY
             if is_likely and str(value).strip() not in str(chosen):
                 raise InputError(f"{name!r} looks like the prompt; pass --context-column {name}")
     return Request(row.place, fields, None, "preference", context, tuple(replies))
-
-
-def _plain(name: str) -> str:
-    """A column's name, without regard to case, padding or line breaks."""
-    return " ".join(name.split()).casefold()
-
-
-def _as_continuation(label: str, context: Content) -> str:
-    """A label that follows a word or a sentence of text is a new word, so it gets its space."""
-    follows_word = isinstance(context, str) and _WORD_END.fullmatch(context[-1:])
-    return f" {label}" if follows_word and _WORD_START.match(label) else label
-
-
-def _refuse_template_arguments(request: Request) -> None:
-    """TRL passes these columns to the chat template, so ignoring them would change the scores."""
-    for name in ("tools", "chat_template_kwargs"):
-        is_given = request.fields.get(name) not in (*_EMPTY, {}, "[]", "{}")
-        if is_given and any(map(is_chat, (request.context, *request.targets))):
-            raise InputError(
-                f"{name!r} would change how the chat is rendered, and is not supported; "
-                "apply the chat template yourself and give text, or remove that column"
-            )
 
 
 @lru_cache(maxsize=64)
@@ -272,14 +296,16 @@ def _find(columns: Columns, header: tuple[str, ...]) -> dict[Kind, tuple[str, ..
 
 
 def _spelling(name: str, header: tuple[str, ...]) -> str:
-    matches = [name] if name in header else [own for own in header if _plain(own) == _plain(name)]
+    matches = (
+        [name] if name in header else [own for own in header if plain_name(own) == plain_name(name)]
+    )
     if len(matches) > 1:
         raise InputError(f"{matches[0]!r} and {matches[1]!r} could both be {name!r}; rename one")
     return matches[0]
 
 
 def _context_is_filled(fields: Fields) -> bool:
-    return any(value and _plain(name) == "context" for name, value in fields.items())
+    return any(value and plain_name(name) == "context" for name, value in fields.items())
 
 
 def _choose_kind(kinds: dict[Kind, tuple[str, ...]], fields: Fields) -> Kind:

@@ -30,6 +30,7 @@ class Scored:
 
     request: Request
     scores: tuple[Any, ...] = ()
+    line: bytes | None = None  # The row as an earlier run wrote it, in place of scoring it again.
 
 
 class RowError(InputError):
@@ -119,12 +120,22 @@ class Task(ABC):
         if request.fault is not None and not self.skip_invalid:
             raise RowError(request.complaint)
 
+    def check_join(self, request: Request, model: Model) -> None:
+        """It refuses the whole job. A model with an encoder never reads the two texts as one."""
+        if request.glued and not model.is_encoder_decoder:
+            raise InputError(
+                f"{request.place}: the context and what follows it would run together, as in "
+                f"{request.glued!r}; pass --join ' ' to put a space between them, or --join '' if "
+                "the cut is meant to lie inside a word"
+            )
+
     def run(
         self, model: Model, batch: list[Request], advance: Advance = lambda _: None
     ) -> list[Scored]:
         results = [Scored(request) for request in batch]
         for request in batch:
             self.check(request)
+            self.check_join(request, model)
         sound = [row for row, request in enumerate(batch) if request.fault is None]
         groups = [
             [row for row in sound if batch[row].is_document],

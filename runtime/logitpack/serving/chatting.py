@@ -1,34 +1,27 @@
 """OpenAI's chat completions."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from fastapi import Response
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from logitpack.arrays import Ids
+from logitpack.errors import InputError
 from logitpack.results import Generation, GenerationChunk
 from logitpack.serving.bodies import Body, OpenAIBody
 from logitpack.serving.generating import Sampling
-from logitpack.serving.limits import MAX_LOGPROBS, Refusal, check_reply_size, longer_model
+from logitpack.serving.limits import (
+    MAX_LOGPROBS,
+    MAX_REPLY_LOGPROBS,
+    Refusal,
+    check_reply_size,
+    longer_model,
+)
 from logitpack.serving.order import Order
 from logitpack.serving.replies import Envelope, EventStream, alternatives, json_logprobs, usage
 from logitpack.serving.service import Service
-
-
-def _plain_message(given: dict[str, Any]) -> dict[str, Any]:
-    """The message as chat templates expect it. They get its other fields too, such as `name`."""
-    message = {key: value for key, value in given.items() if value is not None}
-    if message.get("role") == "developer":  # This is OpenAI's newer name for it.
-        message["role"] = "system"
-    if isinstance(parts := message.get("content"), list):
-        texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
-        if not all(isinstance(text, str) for text in texts):
-            raise ValueError('this server reads only parts like {"type": "text", "text": "..."}')
-        message["content"] = "\n".join(map(str, texts))
-    if not isinstance(message.get("content", ""), str):
-        raise ValueError("the content must be text, or a list of text parts")
-    return message
+from logitpack.text.chat import Chat, parse_chat
 
 
 class ResponseFormat(Body):
@@ -36,9 +29,10 @@ class ResponseFormat(Body):
 
 
 class ChatBody(OpenAIBody):
-    messages: list[Annotated[dict[str, Any], AfterValidator(_plain_message)]] = Field(
-        min_length=1, fail_fast=True
-    )
+    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    tools: list[dict[str, Any]] = Field(default_factory=list, fail_fast=True)
+    tool_choice: Literal["none"] | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     max_new_tokens: int | None = Field(None, ge=1)  # lm-eval passes it on from some tasks
@@ -50,8 +44,22 @@ class ChatBody(OpenAIBody):
     def _settle(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs: set logprobs to true as well", "top_logprobs")
+        if self.tools and self.tool_choice is None:
+            raise Refusal(
+                400,
+                'tools: this server does not parse calls out of a reply; set tool_choice to "none" '
+                "to put the tools in the prompt and get the reply as text",
+                "tools",
+            )
         self.max_tokens = self.max_new_tokens or self.max_completion_tokens or self.max_tokens
         return self
+
+    def chat(self) -> Chat:
+        parts = {key: getattr(self, key) for key in ("messages", "tools", "chat_template_kwargs")}
+        try:
+            return parse_chat(parts)
+        except InputError as error:
+            raise Refusal(400, f"messages: {error}", "messages") from None
 
 
 class ChatCompletion:
@@ -61,7 +69,8 @@ class ChatCompletion:
         self._service, self._order, self._body, self._ids = service, order, body, ids
         limit = service.model.max_length
         room = limit if service.model.is_encoder_decoder else limit - len(ids)
-        max_tokens = body.max_tokens or max(room, 1)
+        most = MAX_REPLY_LOGPROBS // ((body.top_logprobs + 1) * body.n) if body.logprobs else room
+        max_tokens = body.max_tokens or max(min(room, most), 1)
         if max_tokens > room or len(ids) > limit:
             shorter = f"set max_tokens to {room}" if 0 < room < max_tokens else "shorten them"
             needed = max(len(ids), limit + max_tokens - room)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from logitpack.api.pooling import CALL_IMAGES, Embedder, numbered
-from logitpack.arguments import each_request
+from logitpack.api.pooling import CALL_IMAGES, Embedder
+from logitpack.arguments import each_request, numbered
 from logitpack.arrays import Floats, Ids
 from logitpack.errors import InputError
 from logitpack.model import Model

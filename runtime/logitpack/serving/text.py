@@ -10,7 +10,7 @@ from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.model import Model
 from logitpack.serving.limits import Refusal, longer_model
-from logitpack.text.chat import is_chat
+from logitpack.text.chat import Chat
 from logitpack.text.detokenizer import detokenize
 from logitpack.text.offsets import token_spans
 from logitpack.text.tokenizer import Tokenizer
@@ -18,9 +18,7 @@ from logitpack.text.tokenizer import Tokenizer
 
 def size_of(prompt: Any) -> int:
     """In characters or ids."""
-    if is_chat(prompt):
-        return sum(32 + len(message.get("content") or "") for message in prompt)
-    return len(prompt)
+    return len(repr(prompt)) if isinstance(prompt, Chat) else len(prompt)
 
 
 class Text:
@@ -44,8 +42,9 @@ class Text:
             return self._truncating.contexts(list(prompts))
         for index, prompt in enumerate(prompts):
             if not isinstance(prompt, str) and len(prompt) > self._max_length + 1:
-                unit = "messages" if is_chat(prompt) else "tokens"
-                remedy = "raise --max-length" if is_chat(prompt) else longer_model(len(prompt))
+                is_chat = isinstance(prompt, Chat)
+                unit = "messages" if is_chat else "tokens"
+                remedy = "raise --max-length" if is_chat else longer_model(len(prompt))
                 raise Refusal(
                     400,
                     f"prompt {index} has {len(prompt)} {unit}, too many for the model's "

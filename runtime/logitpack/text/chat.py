@@ -1,107 +1,191 @@
-"""Renders chats with the tokenizer's template, and finds the assistant's turns in the text."""
+"""What a chat is. Calls, files and the server all parse theirs here, and none needs a model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from logitpack.errors import InputError
-from logitpack.text.chunking import common_prefix
-from logitpack.text.offsets import Spans, token_spans
-from logitpack.text.tokenizer import Tokenizer
 
-Chat = Sequence[Mapping[str, Any]]
-_PLACEHOLDER = "\U000f0000\U000f0001"  # Private-use characters, which stand in for a content.
+Message = dict[str, Any]
+
+SYSTEM_ROLES = ("system", "developer")
+TOOL_ROLES = ("tool", "function", "ipython", "observation", "environment")
+_ROLES = ("user", "assistant", *SYSTEM_ROLES, *TOOL_ROLES)
+KEYS = ("messages", "system", "tools", "chat_template_kwargs")
+# Other trainers leave a turn out of the loss with these keys, each by a rule of its own.
+_LOSS_KEYS = ("train", "training", "masked", "loss", "loss_mask", "loss_weight", "step_loss_mask")
 
 
 @dataclass(frozen=True)
-class Turn:
-    """The characters of a rendered chat that the assistant writes in one turn."""
+class Chat:
+    messages: list[Message]
+    tools: list[Any] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
-    start: int  # This is after the header that opens the turn.
-    stop: int  # This is after the marker that ends the turn.
-    origin: int  # Where the message's content starts.
-    length: int  # The length of that content.
+    def __add__(self, reply: "Chat") -> "Chat":
+        """The tools and the template's options may come with either part."""
+        kwargs = reply.template_kwargs | self.template_kwargs
+        has_other_tools = self.tools and reply.tools and self.tools != reply.tools
+        if has_other_tools or kwargs != self.template_kwargs | reply.template_kwargs:
+            raise InputError(
+                "the prompt and the reply differ in their tools or chat_template_kwargs; "
+                "give those with the prompt alone"
+            )
+        return Chat(self.messages + reply.messages, self.tools or reply.tools, kwargs)
+
+    def __getitem__(self, part: slice) -> "Chat":
+        return replace(self, messages=self.messages[part])
+
+    def __len__(self) -> int:
+        return len(self.messages)
+
+
+Content = str | Chat | list[Any]  # The list holds token ids, or a sentence's regions.
 
 
 def is_chat(item: Any) -> bool:
-    return isinstance(item, list | tuple) and bool(item) and isinstance(item[0], Mapping)
+    """Whether `item` is meant as a chat. `parse_chat` says whether it is a sound one."""
+    if isinstance(item, Mapping):
+        return "messages" in item
+    if isinstance(item, list | tuple):
+        return bool(item) and isinstance(item[0], Mapping) and "messages" not in item[0]
+    return isinstance(item, Chat)
 
 
-def check(chat: Chat) -> None:
-    for index, message in enumerate(chat):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError(
-                f'message {index} must be like {{"role": "user", "content": "..."}}, '
-                f"not {message!r:.60}"
-            )
-        content = message.get("content")
-        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-            raise InputError(f'the "content" of message {index} must be text, not {content!r:.60}')
+def parse_chat(given: Any) -> Chat:
+    """`given` is a list of messages, or a dict of `KEYS`."""
+    if isinstance(given, Chat):
+        return given
+    parts = given if isinstance(given, Mapping) else {"messages": given}
+    if unknown := [key for key in parts if key not in KEYS]:
+        raise InputError(f"a chat has no key {unknown[0]!r:.60}; its keys are {', '.join(KEYS)}")
+    listed = parts["messages"]
+    if not isinstance(listed, list | tuple) or not listed:
+        raise InputError(f'"messages" must be a list of one or more messages, not {listed!r:.60}')
+    messages = [_message(each, index) for index, each in enumerate(listed)]
+    return Chat(
+        _with_system(messages, parts.get("system")),
+        _tools(parts.get("tools")),
+        parse_template_kwargs(parts.get("chat_template_kwargs")),
+    )
 
 
-def render(tokenizer: Tokenizer, chat: Chat, *, prompt: bool) -> str:
-    """The text of a chat. A `prompt` ends with the header of a new turn for the assistant."""
-    if not getattr(tokenizer.hf, "chat_template", None):
+def parse_template_kwargs(given: Any) -> dict[str, Any]:
+    kwargs = _from_json(given, "chat_template_kwargs") if given else {}
+    if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
         raise InputError(
-            "this tokenizer has no chat template; pass text, use the model's instruction-tuned "
-            "version, or set tokenizer.chat_template"
+            'chat_template_kwargs must be an object such as {"enable_thinking": false}, '
+            f"not {given!r:.60}"
         )
+    return {name: value for name, value in kwargs.items() if value is not None}
+
+
+def is_scored(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
+def check_reply(reply: Chat) -> None:
+    if len(reply) != 1 or reply.messages[0]["role"] != "assistant":
+        raise InputError(
+            'a reply must be one message with the role "assistant"; '
+            "to score several turns, use score_documents"
+        )
+    if not is_scored(reply.messages[0]):
+        raise InputError('the reply has "weight": 0, so there is nothing to score; remove that key')
+
+
+def _message(given: Any, index: int) -> Message:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise InputError(
+            f'message {index} must be like {{"role": "user", "content": "..."}}, not {given!r:.60}'
+        )
+    if given["role"] not in _ROLES:
+        raise InputError(
+            f"message {index} has the unknown role {given['role']!r:.60}; "
+            'write "system", "user", "assistant" or "tool"'
+        )
+    # A template would take a key that is null for one that is set.
+    message = {key: value for key, value in given.items() if value is not None}
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = _tool_calls(calls, index)
+    content = given.get("content")
+    message["content"] = None if content is None and calls else _text(content, index)
+    _check_weight(message, index)
+    return message
+
+
+def _text(content: Any, index: int) -> str:
+    """OpenAI's parts are joined by line breaks, as vLLM joins them."""
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        if all(isinstance(text, str) for text in texts):
+            return "\n".join(map(str, texts))
+    if not isinstance(content, str):
+        raise InputError(
+            f'the "content" of message {index} must be text, or a list of parts like '
+            f'{{"type": "text", "text": "..."}}, not {content!r:.60}'
+        )
+    return content
+
+
+def _check_weight(message: Message, index: int) -> None:
+    remedy = 'give a turn of the assistant "weight": 0 to leave it out, or remove that key'
+    if other := next((key for key in _LOSS_KEYS if key in message), None):
+        raise InputError(f"message {index} has {other!r}, which would be ignored; {remedy}")
+    allowed = (0, 1) if message["role"] == "assistant" else (0,)
+    if message.get("weight", 0) not in allowed:
+        raise InputError(f"message {index} cannot have the weight {message['weight']!r}; {remedy}")
+
+
+def _tool_calls(given: Any, index: int) -> list[Any]:
+    """Templates expect the arguments as an object, and OpenAI's protocol has them as JSON."""
+
+    def parsed(call: Any) -> dict[str, Any]:
+        own = {k: v for k, v in call.items() if v is not None} if isinstance(call, Mapping) else {}
+        if "function" in own:
+            return own | {"function": parsed(own["function"])}
+        if not isinstance(own.get("name"), str):
+            raise InputError(
+                f'each tool call of message {index} must be like {{"type": "function", '
+                f'"function": {{"name": "f", "arguments": {{}}}}}}, not {call!r:.60}'
+            )
+        name = f"the arguments of {own['name']!r:.60} in message {index}"
+        arguments = _from_json(own.get("arguments") or {}, name)
+        if not isinstance(arguments, Mapping):
+            raise InputError(f"{name} must be an object, not {arguments!r:.60}")
+        return own | {"arguments": arguments}
+
+    calls = _from_json(given, f"the tool calls of message {index}")
+    return list(map(parsed, calls if isinstance(calls, list | tuple) else [calls]))
+
+
+def _with_system(messages: list[Message], system: Any) -> list[Message]:
+    if system is None or system == "":
+        return messages
+    if not isinstance(system, str):
+        raise InputError(f'"system" must be text, not {system!r:.60}')
+    if messages[0]["role"] not in SYSTEM_ROLES:
+        return [{"role": "system", "content": system}, *messages]
+    if messages[0]["content"] != system:
+        raise InputError('"system" differs from the chat\'s own system message; remove one of them')
+    return messages
+
+
+def _tools(given: Any) -> list[Any]:
+    """As in transformers, a tool is a JSON schema, or a function with a docstring."""
+    tools = _from_json(given or [], '"tools"') or []
+    if isinstance(tools, list | tuple):
+        tools = [_from_json(tool, '"tools"') for tool in tools]
+        if all(isinstance(tool, dict) or callable(tool) for tool in tools):
+            return tools
+    raise InputError(f'"tools" must be a list of JSON schemas, not {given!r:.60}')
+
+
+def _from_json(value: Any, name: str) -> Any:
+    if not isinstance(value, str):
+        return value
     try:
-        text: str = tokenizer.hf.apply_chat_template(
-            [dict(message) for message in chat], tokenize=False, add_generation_prompt=prompt
-        )
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise InputError(
-            f"the chat template refused these messages ({error!s:.200}); change them to suit it"
-        ) from error
-    return text
-
-
-def find_turn(tokenizer: Tokenizer, chat: Chat, index: int, text: str, prompt: str | None) -> Turn:
-    """Find message `index` in `text`, the rendered chat. `prompt` renders those before it."""
-    start = len(prompt) if prompt is not None and text.startswith(prompt) else None
-    so_far = text if index == len(chat) - 1 else render(tokenizer, chat[: index + 1], prompt=False)
-    stop = len(so_far)
-    if start is None or not text.startswith(so_far):
-        # Some templates write a turn differently once others follow it, as in dropping its
-        # reasoning. Replacing the content shows where it is.
-        marked = [*chat[:index], {**chat[index], "content": _PLACEHOLDER}, *chat[index + 1 :]]
-        before, found, after = render(tokenizer, marked, prompt=False).partition(_PLACEHOLDER)
-        if not found or not text.endswith(after):
-            raise InputError(
-                f"the chat template does not show where message {index} is; "
-                "render the chat yourself, and pass (context, continuation) as text"
-            )
-        marker = render(tokenizer, marked[: index + 1], prompt=False).partition(_PLACEHOLDER)[2]
-        content_stop = len(text) - len(after)
-        start = min(common_prefix(before, text), content_stop) if start is None else start
-        stop = content_stop + common_prefix(marker, after)
-    content = chat[index].get("content") or ""
-    at = text.find(content.strip(), start, stop)  # Many templates strip the content.
-    origin = start if at < 0 else at - (len(content) - len(content.lstrip()))
-    return Turn(start, stop, origin, len(content))
-
-
-def assistant_tokens(
-    tokenizer: Tokenizer, chat: Chat, text: str, ids: list[int]
-) -> tuple[NDArray[np.bool_], Spans]:
-    """A mask of the assistant's tokens among `ids`, and their offsets in their own messages."""
-    indices = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
-    if not indices:
-        raise InputError('the chat has no "assistant" message, so there is nothing to score')
-    spans = token_spans(tokenizer, text)
-    mask, offsets = np.zeros(len(ids), np.bool_), np.zeros_like(spans)
-    ends = spans[:, 1].copy()
-    for index in indices:
-        prompt = render(tokenizer, chat[:index], prompt=True) if index else None
-        turn = find_turn(tokenizer, chat, index, text, prompt)
-        first, last = np.searchsorted(ends, [turn.start, turn.stop], side="right")
-        # A token that runs past the turn's end counts, unless it is the next turn's header.
-        if last < len(ids) and spans[last, 0] < turn.stop:
-            last += ids[last] not in tokenizer.special_ids
-        mask[first:last] = True
-        offsets[first:last] = (spans[first:last] - turn.origin).clip(0, turn.length)
-    return mask, offsets[mask]
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} must be valid JSON ({error}), not {value!r:.60}") from None

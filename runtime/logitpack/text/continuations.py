@@ -6,6 +6,7 @@ from typing import NamedTuple
 from logitpack.arrays import Ids
 from logitpack.text.chunking import Tail, common_prefix
 from logitpack.text.detokenizer import detokenize
+from logitpack.text.offsets import token_spans
 from logitpack.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 16  # How much of a context of ids is decoded to tokenise text after it.
@@ -15,6 +16,7 @@ class Continuation(NamedTuple):
     ids: list[int]
     before: str  # The ids are the last of this text and the continuation's, tokenised together.
     dropped: int = 0  # The context loses this many tokens, whose text the ids now cover.
+    regained: tuple[int, ...] = ()  # Then it gains these, which cover only text of its own.
 
 
 def split(
@@ -32,7 +34,12 @@ def split(
             ids = tokenizer.encode(before + text)[len(tokenizer.encode(before)) :]
             if tokenizer.decode(tail.ids + ids) == spelled:
                 return Continuation(ids, before)
-    return Continuation(whole[shared:], tail.text, len(tail.ids) - shared)
+    own = shared
+    if not apart and shared < len(tail.ids):
+        # What follows may split the context's last token, as it does GPT-2's "\n\n".
+        ends = token_spans(tokenizer, tail.text + text)[:-1, 1]
+        own = max(int((ends <= len(tail.text)).sum()), shared)
+    return Continuation(whole[own:], tail.text, len(tail.ids) - shared, tuple(whole[shared:own]))
 
 
 def decoded_tail(tokenizer: Tokenizer, context: Ids) -> Tail:

@@ -1,6 +1,6 @@
 """Turns what callers pass (text, chats or ids) into checked ids."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from logitpack.arguments import each_request
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
-from logitpack.text import chat
-from logitpack.text.chunking import CHUNK_CHARS, Chunker, Tail, enough_chars
+from logitpack.text.chat import Chat, check_reply
+from logitpack.text.chunking import CHUNK_CHARS, Chunker, Tail, common_prefix, enough_chars
 from logitpack.text.continuations import Continuation, after_ids, decoded_tail, split
+from logitpack.text.labels import WholePrompt
 from logitpack.text.offsets import LazyOffsets, Offsets
+from logitpack.text.preferences import Preference
 from logitpack.text.reading import (
     Context,
     Reader,
@@ -26,8 +28,18 @@ from logitpack.text.reading import (
     required,
 )
 from logitpack.text.tokenizer import Tokenizer
+from logitpack.text.turns import assistant_tokens
 
-Input = str | chat.Chat | Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+_Messages = Sequence[Mapping[str, Any]]
+Input = (
+    str
+    | _Messages
+    | Mapping[str, Any]
+    | Chat
+    | Sequence[int]
+    | NDArray[np.integer[Any]]
+    | torch.Tensor
+)
 _NO_TAIL = Tail("", [], 0, is_whole=True)
 
 
@@ -36,6 +48,7 @@ class Pair:
     context: Ids  # Pairs with an equal context share this array.
     continuation: Ids
     offsets: Offsets | None  # None if the continuation was given as ids.
+    may_be_cut: bool  # A chat, or the prompt of labels, would lose its instruction.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +69,7 @@ class Inputs:
 
     vocab: int
     tokenizer: Tokenizer | None
-    start_id: int | None  # This stands for an empty context: the BOS, or else the EOS.
+    start_id: int | None  # This stands for an empty context: a BOS, or else an EOS.
     max_length: int
     media_ids: frozenset[int] = frozenset()  # The tokens that stand for an image or a sound.
 
@@ -87,6 +100,7 @@ class Inputs:
 
         With `closes`, text also gets the tokens that the tokenizer puts after it, such as an EOS.
         """
+        items = self._with_preference_ids(items, join=True)
         sequences = self._sequences(items, truncate, prompt=False)
         if closes and self.tokenizer and self.tokenizer.own_closing:
             closing = self._array(self.tokenizer.own_closing)
@@ -95,17 +109,24 @@ class Inputs:
         return each_request(self._or_start, sequences)
 
     def documents(self, items: list[Any]) -> list[Document]:
-        sources = each_request(partial(Reader(self.ids, self.tokenizer).read, prompt=False), items)
-        encoded = self._encode([each.text for each in sources if isinstance(each, Text)], False)
+        reader = Reader(self.ids, self.tokenizer)
 
-        def document(index: int) -> Document:
-            source = sources[index]
-            if not isinstance(source, Text):
+        def read(item: Any) -> tuple[str | Chat | Ids, str | None]:
+            source = reader.parse(item)
+            if isinstance(source, Chat):
+                return source, reader.render(source, prompt=False, as_document=True)
+            return source, source if isinstance(source, str) else None
+
+        sources = each_request(read, items)
+        encoded = self._encode([text for _, text in sources if text is not None], False)
+
+        def document(source: str | Chat | Ids) -> Document:
+            if not isinstance(source, str | Chat):
                 return Document(self.start(), source, None)
             text, ids = next(encoded)
             array, tokenizer = self._array(ids), required(self.tokenizer)
-            if source.is_chat:
-                scored, spans = chat.assistant_tokens(tokenizer, items[index], text, ids)
+            if isinstance(source, Chat):
+                scored, spans = assistant_tokens(tokenizer, source, text, ids)
                 if not ids or scored[0]:
                     return Document(self.start(), array, partial(np.array, spans), scored)
                 return Document(array[:1], array[1:], partial(np.array, spans), scored[1:])
@@ -114,7 +135,7 @@ class Inputs:
             offsets = LazyOffsets(tokenizer, "", text, len(array), 0, len(text))
             return Document(self.start(), array, offsets)
 
-        return each_request(document, range(len(items)))
+        return each_request(document, (source for source, _ in sources))
 
     def pairs(self, items: list[Any]) -> list[Pair]:
         reader = Reader(self.ids, self.tokenizer)
@@ -127,6 +148,7 @@ class Inputs:
                 )
             return context, rest
 
+        items = self._with_preference_ids(items, join=False)
         pairs = each_request(read, items)
         texts = {c: c.source.text for c, _ in pairs if isinstance(c.source, Text)}
         encoded = dict(zip(texts, self._encode(list(texts.values()), True), strict=True))
@@ -134,22 +156,23 @@ class Inputs:
         tails = {context: self._tail(context, encoded.get(context)) for context in before_text}
         joined = (tails[c].text + rest.text for c, rest in pairs if isinstance(rest, Rest))
         wholes = self.tokenizer.encode_each(joined) if self.tokenizer else iter(())
-        arrays: dict[tuple[Context, int], Ids] = {}
+        arrays: dict[tuple[Context, int, tuple[int, ...]], Ids] = {}
 
-        def context_ids(context: Context, dropped: int) -> Ids:
-            if (context, dropped) not in arrays:
+        def context_ids(context: Context, dropped: int, regained: tuple[int, ...] = ()) -> Ids:
+            if (key := (context, dropped, regained)) not in arrays:
                 if isinstance(source := context.source, Text):
                     ids = encoded[context][1]
-                    source = self._framed(source, ids[: len(ids) - dropped], True, "the context")
-                arrays[context, dropped] = self._or_start(source)
-            return arrays[context, dropped]
+                    ids = [*ids[: len(ids) - dropped], *regained]
+                    source = self._framed(source, ids, True, "the context")
+                arrays[key] = self._or_start(source)
+            return arrays[key]
 
         def pair(each: tuple[Context, Rest | Ids]) -> Pair:
             context, rest = each
             if not isinstance(rest, Rest):
-                return Pair(context_ids(context, 0), rest, None)
+                return Pair(context_ids(context, 0), rest, None, context.may_be_cut)
             own = encoded.get(context)
-            ids, before, dropped = self._continue(context, own, tails[context], rest, next(wholes))
+            ids, before, dropped, regained = self._continue(own, tails[context], rest, next(wholes))
             if own and len(own[1]) == dropped and len(ids) > 1 and ids[0] == self.start_id:
                 ids = ids[1:]  # The text spells out the token that stands for its empty context.
             if not ids:
@@ -157,15 +180,47 @@ class Inputs:
             offsets = LazyOffsets(
                 required(self.tokenizer), before, rest.text, len(ids), rest.origin, rest.length
             )
-            return Pair(
-                context_ids(context, dropped), self._array(ids, "the continuation"), offsets
-            )
+            array = self._array(ids, "the continuation")
+            return Pair(context_ids(context, dropped, regained), array, offsets, context.may_be_cut)
 
         return each_request(pair, pairs)
 
     @cached_property
     def _chunker(self) -> Chunker:
         return Chunker(required(self.tokenizer))
+
+    def _with_preference_ids(self, items: list[Any], join: bool) -> list[Any]:
+        """Each `Preference` gives way to a pair of ids, or with `join` to one sequence."""
+        if not any(isinstance(item, Preference) for item in items):
+            return items
+        reader, tokenizer = Reader(self.ids, self.tokenizer), required(self.tokenizer)
+
+        def texts(item: Any) -> list[str]:
+            if not isinstance(item, Preference):
+                return []
+            if isinstance(item.prompt, str):
+                return [item.prompt, item.prompt + item.reply, item.prompt + item.other]
+            if not join:
+                check_reply(item.reply)
+            wholes = (reader.render(item.prompt + each, False) for each in (item.reply, item.other))
+            return [reader.render(item.prompt, True), *wholes]
+
+        rendered = each_request(texts, items)
+        distinct = list(dict.fromkeys(text for own in rendered for text in own))
+        encoded = dict(self._encode(distinct, False))
+
+        def as_ids(item: Any, own: list[str]) -> Any:
+            if not own:
+                return item
+            is_text = isinstance(item.prompt, str)
+            opening, closing = (tokenizer.opening, tokenizer.own_closing) if is_text else ([], [])
+            prompt, whole, other = (opening + encoded[text] + closing for text in own)
+            cut = min(common_prefix(prompt, whole), common_prefix(prompt, other))
+            if join:
+                return whole
+            return whole[:cut] if is_text else WholePrompt(whole[:cut]), whole[cut:]
+
+        return list(map(as_ids, items, rendered))
 
     def _sequences(self, items: list[Any], truncate: bool, prompt: bool = True) -> list[Ids]:
         reader = Reader(self.ids, self.tokenizer)
@@ -218,7 +273,6 @@ class Inputs:
 
     def _continue(
         self,
-        context: Context,
         encoded: tuple[str, list[int]] | None,
         tail: Tail,
         rest: Rest,
@@ -228,13 +282,12 @@ class Inputs:
         tokenizer = required(self.tokenizer)
         if tail is _NO_TAIL:
             return Continuation(whole, "")
-        is_chat = isinstance(context.source, Text) and context.source.is_chat
-        if not encoded or (is_chat and not rest.is_turn):  # A model generates after these very ids.
+        if not encoded or rest.kind == "generated":
             return after_ids(tokenizer, tail, rest.text, whole)
         if not tail.leads_into(whole):
             tail = Tail(*encoded, 0, is_whole=True)
             whole = tokenizer.encode(tail.text + rest.text)
-        return split(tokenizer, tail, rest.text, whole, apart=not rest.is_turn)
+        return split(tokenizer, tail, rest.text, whole, apart=rest.kind == "text")
 
     def _framed(self, source: Text, ids: list[int], truncate: bool, name: str) -> Ids:
         """A chat gets no BOS, since its template writes one if the model was trained with it."""

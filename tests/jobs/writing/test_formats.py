@@ -38,7 +38,7 @@ def test_lines_are_strict_json_whatever_a_row_holds():
 def test_every_output_format_holds_the_same_rows(score, tmp_path):
     rows = [*PAIRS, {"context": "a", "choices": [" b", " c"]}, {"text": ""}, {"text": None}]
     source = save(tmp_path / "in.jsonl", rows)
-    flags = ("--skip-invalid", "--top-logprobs", 2, "--entropy", "--batch-rows", 3)
+    flags = ("--skip-invalid", "--top-logprobs", 2, "--entropy", "--batch-rows", 3, "--join", "")
     lines = score(source, "out.jsonl", *flags).read_bytes()
     assert gzip.decompress(score(source, "out.jsonl.gz", *flags).read_bytes()) == lines
     table = pq.read_table(score(source, "out.parquet", *flags))

@@ -171,7 +171,7 @@ def test_a_row_that_stopped_the_job_may_be_mended_or_skipped():
         ("out.jsonl", lambda data: data + b"{}\n", "out.jsonl has changed"),
         ("out.parquet", lambda data: data[:-5], "out.parquet has changed"),
         ("out.jsonl.resume", lambda data: data[:-5], "is damaged"),
-        ("out.jsonl.resume", lambda data: data.replace(b'sion": 1', b'sion": 2'), "has format 2"),
+        ("out.jsonl.resume", lambda data: data.replace(b'sion": 2', b'sion": 3'), "has format 3"),
     ],
 )
 def test_files_that_were_changed_are_refused(name, change, message):

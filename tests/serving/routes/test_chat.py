@@ -7,7 +7,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.openai_completions import LocalChatCompletion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.serving.support import ENDLESS
+from tests.serving.support import ENDLESS, serve_thread
+from tests.support.chats import TOOLS
 from tests.support.configs import LIMIT
 from tests.support.models import reference_distributions, reference_model
 
@@ -65,6 +66,18 @@ def test_messages_may_come_in_any_of_openai_s_forms(client):
     assert reply([*CHAT, first.model_dump(), CHAT[1]]) == reply([*CHAT, plain, CHAT[1]])
 
 
+def test_tools_and_options_reach_the_template(client, model, monkeypatch):
+    source = "{{ tools[0].function.name }}{{ mood }}" + model.tokenizer.chat_template
+    monkeypatch.setattr(model.tokenizer, "chat_template", source)
+    options = {"tools": TOOLS, "mood": "calm", "add_generation_prompt": True}
+    ids = model.tokenizer.apply_chat_template(CHAT, return_dict=False, **options)
+    body = {"messages": CHAT, "max_tokens": 1, "tools": TOOLS, "tool_choice": "none"}
+    body["chat_template_kwargs"] = {"mood": "calm"}
+    with serve_thread(model) as server:
+        _, reply = server.ask("/v1/chat/completions", body)
+    assert reply["usage"]["prompt_tokens"] == len(ids)
+
+
 def test_without_max_tokens_a_reply_may_fill_the_context(client):
     reply = client.chat.completions.create(model="any", messages=CHAT, **ENDLESS)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (LIMIT, "length")
@@ -75,12 +88,17 @@ def test_without_max_tokens_a_reply_may_fill_the_context(client):
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "a"}]}, "message 0"),
-        ({"messages": [{"role": "user", "content": 5}]}, "content must be text"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only parts like"),
+        ({"messages": [{"role": "user", "content": 5}]}, "of message 0 must be text"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "list of parts like",
+        ),
         ({"messages": [{"role": "user", "content": "a " * LIMIT}]}, "max_length"),
         ({"max_tokens": LIMIT - 2}, "max_length"),
         ({"top_logprobs": 2}, "set logprobs"),
-        ({"tools": [{"type": "function"}]}, "tools: this server has no such option"),
+        ({"tools": [{"type": "function"}]}, "does not parse calls"),
+        ({"messages": [{"role": "usr", "content": "a"}]}, "unknown role"),
+        ({"extra_body": {"chat_template_kwargs": {"chat_template": "a"}}}, "cannot set"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
 )

@@ -38,7 +38,7 @@ _REMEDY = "--overwrite replaces it"
 @load_flags(side="other")
 @load_flags(side="base")
 @load_flags()
-@file_flags("messages_column", "chosen_column", "rejected_column", "labels")
+@file_flags("chat_template_kwargs", "messages_column", "chosen_column", "rejected_column", "labels")
 def compare(
     *,
     base: Annotated[str, typer.Argument(metavar="BASE", help="The reference model.")],
@@ -70,7 +70,13 @@ def compare(
     _check_outputs(output, html, resume)
     if html is not None:
         check_target(html, source, may_exist=overwrite or resume, remedy=_REMEDY)
-    task = Comparing(key=output_key, skip_invalid=skip_invalid, batch_rows=batch_rows)
+    task = Comparing(
+        key=output_key,
+        skip_invalid=skip_invalid,
+        batch_rows=batch_rows,
+        labels=source.columns.labels,
+        join=source.columns.join,
+    )
     destination = Destination(output, source, resume=resume, overwrite=overwrite)
     job = Job(source, task) if output is None else destination.start(source, task)
     shared = (destination.file.load_defaults if destination.file else {}) | load_options
@@ -92,6 +98,7 @@ def compare(
         summarising(job, model),
     ):
         job.task = replace(task, other=other_model)
+        job.fit_to(model)
         batches = run_with_progress(job, model)
         if resume and destination.file is not None:
             destination.write(job, batches, model)

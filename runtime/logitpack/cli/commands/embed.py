@@ -27,7 +27,7 @@ app = typer.Typer()
 
 @app.command()
 @load_flags()
-@file_flags("messages_column", "image_column", documents_only=True)
+@file_flags("chat_template_kwargs", "messages_column", "image_column", documents_only=True)
 def embed(
     *,
     name: ModelArgument,

@@ -12,6 +12,7 @@ import logitpack
 from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
 from logitpack.cli.progress import summarise
 from logitpack.errors import InputError
+from logitpack.text.chat import Chat, parse_template_kwargs
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -49,6 +50,9 @@ def generate(
     chat: Annotated[
         bool, typer.Option("--chat", help="Put the prompt in the chat template, as the user's.")
     ] = False,
+    chat_template_kwargs: Annotated[
+        str | None, typer.Option(metavar="JSON", help="With --chat: options for the template.")
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON Lines with per-token log-probabilities.")
     ] = False,
@@ -69,6 +73,9 @@ def generate(
 
     if not 1 <= n <= MAX_SAMPLES:
         raise InputError(f"-n takes 1 to {MAX_SAMPLES:,} samples, not {n:,}")
+    if chat_template_kwargs is not None and not chat:
+        raise InputError("--chat-template-kwargs is for a chat; pass --chat too")
+    template_kwargs = parse_template_kwargs(chat_template_kwargs)
     flags = {
         "max_new_tokens": max_new_tokens,
         "entropy": entropy,
@@ -85,7 +92,7 @@ def generate(
     text = read_standard_input() if prompt == "-" else prompt
     with logitpack.load(name, **load_options) as model:
         started = time.monotonic()
-        request = _as_chat(text, model.tokenizer) if chat else text
+        request = _as_chat(text, template_kwargs, model.tokenizer) if chat else text
         for index, result in enumerate(_samples(model, request, len(text), n, options)):
             if as_json or top_logprobs or entropy:
                 sys.stdout.buffer.write(encode_rows([_describe(result, model.tokenizer)]))
@@ -111,10 +118,10 @@ def _samples(
             options = options | {"seed": seeds.getrandbits(63)}
 
 
-def _as_chat(text: str, tokenizer: Any) -> list[dict[str, str]]:
+def _as_chat(text: str, template_kwargs: dict[str, Any], tokenizer: Any) -> Chat:
     if not getattr(tokenizer, "chat_template", None):
         raise InputError("--chat needs a chat template, and this model has none; leave it out")
-    return [{"role": "user", "content": text}]
+    return Chat([{"role": "user", "content": text}], template_kwargs=template_kwargs)
 
 
 def _describe(result: "Generation", tokenizer: Any) -> dict[str, Any]:

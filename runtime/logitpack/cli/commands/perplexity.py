@@ -23,7 +23,7 @@ _REMEDY = "--overwrite replaces it"
 
 @app.command()
 @load_flags()
-@file_flags("messages_column")
+@file_flags("chat_template_kwargs", "messages_column")
 def perplexity(
     *,
     name: ModelArgument,

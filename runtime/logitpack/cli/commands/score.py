@@ -29,7 +29,7 @@ app = typer.Typer()
 
 @app.command()
 @load_flags()
-@file_flags("messages_column", "chosen_column", "rejected_column", "labels")
+@file_flags("chat_template_kwargs", "messages_column", "chosen_column", "rejected_column", "labels")
 def score(
     *,
     name: ModelArgument,
@@ -48,14 +48,18 @@ def score(
     ] = 0,
     entropy: Annotated[bool, output_flag("Add the entropy at each position.", "--entropy")] = False,
     add_eos: Annotated[
-        bool, typer.Option("--add-eos", help="Score an EOS after each reply of text, as TRL does.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            help="Score an EOS after each reply of text. By default only pairs of replies do."
+        ),
+    ] = None,
     skip_invalid: SkipInvalid = False,
     bos_per_window: BosPerWindow = False,
     batch_rows: BatchRows = BATCH_ROWS,
 ) -> None:
     """Score each row of a file: a continuation, choices, a pair of replies, a chat or a text."""
     from logitpack.jobs.job import Job
+    from logitpack.jobs.tasks.choosing import Choosing
     from logitpack.jobs.tasks.scoring import Scoring
     from logitpack.jobs.writing.destination import Destination
     from logitpack.jobs.writing.table import print_table
@@ -69,8 +73,9 @@ def score(
         entropy=entropy,
         bos_per_window=bos_per_window,
         add_eos=add_eos,
-        labels=source.columns.labels,
     )
+    if labels := source.columns.labels:
+        task = Choosing(**vars(task), labels=labels, join=source.columns.join)
     if table and (str(output or "-") != "-" or task.is_per_token):
         raise InputError("--table prints a line per text; leave out -o and the per-token flags")
     destination = Destination(output, source, resume=resume, overwrite=overwrite)
@@ -81,4 +86,4 @@ def score(
     with loaded(job, name, load_options) as model:
         if model.labels:
             raise InputError("--table shows log-probabilities, which a classifier lacks; omit it")
-        print_table(run_with_progress(job, model))
+        print_table(run_with_progress(job, model), task, model)

@@ -29,7 +29,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
         for batch in read_batches(path):
             for fields in to_fields(batch):
                 number += 1
-                yield Row(f"row {number}", fields)
+                yield Row(f"row {number}", fields, is_arrow=True)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         where = f"after row {number}: " if number else ""
         reason = " ".join(str(error).split())

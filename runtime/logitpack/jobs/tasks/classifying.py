@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from logitpack.arguments import each_request
 from logitpack.errors import InputError
-from logitpack.jobs.cells import Content, is_chat
+from logitpack.jobs.pairs import pairs_of
 from logitpack.jobs.rows import Fields, Kind, Request
 from logitpack.jobs.task import OnResult, Scored, Task
+from logitpack.text.chat import Chat
+from logitpack.text.preferences import Preference
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -19,12 +22,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Classifying(Task):
+    add_eos: bool | None = None
+
     def settings(self) -> dict[str, Any]:
-        return {"job": "classify"}
+        eos = {"add_eos": self.add_eos is True, "no_add_eos": self.add_eos is False}
+        return {"job": "classify"} | eos
 
     def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
-        pairs = [(request.context, target) for request in requests for target in request.targets]
-        logits = model.classify([_joined(*pair, index) for index, pair in enumerate(pairs)])
+        items = []
+        for request in requests:
+            # The template ends a reply that follows a chat.
+            add_eos = False if isinstance(request.context, Chat) else self.add_eos
+            items += pairs_of(request, model, add_eos)
+        logits = model.classify(each_request(_joined, items))
         for index, row in enumerate(logits):
             on_result(index, row)
         return list(logits)
@@ -54,14 +64,15 @@ class Classifying(Task):
         return fields
 
 
-def _joined(context: Content, target: Content, index: int) -> Content:
+def _joined(item: Any) -> Any:
     """A classifier reads a prompt and its reply as one text or one chat."""
+    if isinstance(item, Preference):
+        return item
+    context, target = item
     if not context:
         return target
-    if isinstance(context, str) and isinstance(target, str):
-        return context + target
-    if is_chat(context) and isinstance(target, str):
-        target = [{"role": "assistant", "content": target}]
-    if isinstance(context, str) or isinstance(target, str) or is_chat(context) != is_chat(target):
-        raise InputError("give a classifier both parts as text, as messages or as ids", index)
+    if isinstance(context, Chat) and isinstance(target, str):
+        target = Chat([{"role": "assistant", "content": target}])
+    if type(context) is not type(target):
+        raise InputError("give a classifier both parts as text, as messages or as ids")
     return context + target

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,10 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 import logitpack
+from logitpack.api.choosing import label_logprobs
+from logitpack.jobs.pairs import pairs_of
 from logitpack.jobs.rows import Fields, Kind, Request
 from logitpack.jobs.task import OnResult, Scored, Task
-from logitpack.jobs.tasks.scoring import best_choice
+from logitpack.jobs.tasks.scoring import best_choice, without_warnings_of_rows
 from logitpack.jobs.writing.record import model_settings
+from logitpack.text.labels import label_pairs
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -31,6 +33,8 @@ class Comparing(Task):
 
     key: str = "comparison"
     other: Model | None = None
+    labels: tuple[str, ...] = ()
+    join: str | None = None  # for the labels
     batch_size = 50_000  # Progress shows only between batches, and whole distributions are slow.
 
     def settings(self) -> dict[str, Any]:
@@ -40,13 +44,13 @@ class Comparing(Task):
 
     def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Comparison]:
         assert self.other is not None
-        inputs: list[Any] = [
-            target if request.is_document else (request.context, target)
-            for request in requests
-            for target in request.targets
-        ]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*lost the start")  # The job counts them.
+        inputs: list[Any] = []
+        for request in requests:
+            if self.labels:
+                inputs += label_pairs(request.context, self.labels, self.join, model.tokenizer)
+            else:
+                inputs += request.targets if request.is_document else pairs_of(request, model)
+        with without_warnings_of_rows():
             return logitpack.compare(model, self.other, inputs)
 
     def describe(self, scored: Scored, model: Model) -> Fields:
@@ -70,6 +74,12 @@ class Comparing(Task):
         }
         if scored.request.kind in ("choices", "preference"):
             places = scored.request.places or range(len(texts))
+            if self.labels:
+                ids = [text["token_ids"] for text in texts]
+                base, other = (
+                    label_logprobs(ids, [text[name] for text in texts]).tolist()
+                    for name in ("base_logprobs", "other_logprobs")
+                )
             before, after = places[best_choice(base)], places[best_choice(other)]
             fields |= {"base_best": before, "other_best": after, "flipped": before != after}
         return fields | {"texts": texts}

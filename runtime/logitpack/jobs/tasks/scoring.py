@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 
 from logitpack.errors import InputError
-from logitpack.jobs.cells import Content, length
+from logitpack.jobs.cells import length
+from logitpack.jobs.pairs import pairs_of
 from logitpack.jobs.rows import Fields, Kind, Request
 from logitpack.jobs.task import OnResult, Scored, Task
 from logitpack.jobs.tasks.classifying import Classifying
+from logitpack.text.chat import Content
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -47,13 +49,12 @@ def token_fields(result: TokenScores, tokenizer: Any) -> Fields:
     } | {name: array for name in optional if (array := getattr(result, name)) is not None}
 
 
-def _ended(target: Content, tokenizer: Any) -> Content:
-    """As in TRL, text gets one EOS, and a chat's turn has its own marker."""
-    if not isinstance(target, str):
-        return target
-    if (eos := getattr(tokenizer, "eos_token", None)) is None:
-        raise InputError("this model has no EOS token; leave out --add-eos")
-    return target.removesuffix(eos) + str(eos)
+@contextmanager
+def without_warnings_of_rows() -> Iterator[None]:
+    """A job counts its truncated rows once, and it has checked every join itself."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*(lost the start|lack their leading space)")
+        yield
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +63,7 @@ class Scoring(Task):
     top_logprobs: int = 0
     entropy: bool = False
     bos_per_window: bool = False
-    add_eos: bool = False
-    labels: tuple[str, ...] = ()  # the names of every row's choices
+    add_eos: bool | None = None
 
     @property
     def is_per_token(self) -> bool:
@@ -72,12 +72,17 @@ class Scoring(Task):
     def for_model(self, model: Model) -> Task:
         if not model.labels:
             return self
-        if self.is_per_token or self.labels or self.bos_per_window or self.add_eos:
+        if self.is_per_token or self.bos_per_window:
             raise InputError(
-                "this model is a classifier, with labels of its own and no scores for tokens; "
-                "leave out --labels, --add-eos, --bos-per-window and the per-token flags"
+                "this model is a classifier, which has no scores for tokens; "
+                "leave out --bos-per-window and the per-token flags"
             )
-        return Classifying(key=self.key, skip_invalid=self.skip_invalid, batch_rows=self.batch_rows)
+        return Classifying(
+            key=self.key,
+            skip_invalid=self.skip_invalid,
+            batch_rows=self.batch_rows,
+            add_eos=self.add_eos,
+        )
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -85,7 +90,8 @@ class Scoring(Task):
             "entropy": self.entropy,
             "bos_per_window": self.bos_per_window,
             "tokens": self.is_per_token,
-            "add_eos": self.add_eos,
+            "add_eos": self.add_eos is True,
+            "no_add_eos": self.add_eos is False,
         }
 
     def output_size(self, request: Request) -> int:
@@ -100,49 +106,45 @@ class Scoring(Task):
             f"{MAX_ROW_NUMBERS // 2:,}; ask for fewer, or split the text"
         )
 
-    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Score]:
+    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
         options: dict[str, Any] = {
             "top_logprobs": self.top_logprobs,
             "entropy": self.entropy,
             "on_result": on_result,
         }
-        if requests[0].is_document:
-            texts = [request.targets[0] for request in requests]
-            return model.score_documents(texts, bos_per_window=self.bos_per_window, **options)
-        pairs = [(request.context, target) for request in requests for target in request.targets]
-        if self.add_eos:
-            pairs = [(context, _ended(target, model.tokenizer)) for context, target in pairs]
-        with warnings.catch_warnings():
-            # Each row says whether it was truncated, and a job counts them once, not per batch.
-            warnings.filterwarnings("ignore", message=".*lost the start")
+        with without_warnings_of_rows():
+            if requests[0].is_document:
+                texts = [request.targets[0] for request in requests]
+                return model.score_documents(texts, bos_per_window=self.bos_per_window, **options)
+            pairs = [pair for each in requests for pair in pairs_of(each, model, self.add_eos)]
             return model.score(pairs, **options)
 
     def describe(self, scored: Scored, model: Model) -> Fields:
-        request = scored.request
-        each = [
-            self._describe_one(score, target, model.tokenizer)
-            for score, target in zip(scored.scores, request.targets, strict=True)
-        ]
-        logprobs = [one["logprob"] for one in each]
-        if request.kind == "preference":
-            return {"chosen": each[0], "rejected": each[1], "margin": logprobs[0] - logprobs[1]}
-        if request.kind != "choices":
+        if scored.request.kind == "choices":
+            best = best_choice([score.logprob for score in scored.scores])
+            return self.describe_choices(scored, model, best)
+        each = self._describe_each(scored, model)
+        if scored.request.kind != "preference":
             return each[0]
-        best = best_choice(logprobs)
+        chosen, rejected = each
+        margin = chosen["logprob"] - rejected["logprob"]
+        return {"chosen": chosen, "rejected": rejected, "margin": margin}
+
+    def describe_choices(self, scored: Scored, model: Model, best: int) -> Fields:
+        each = self._describe_each(scored, model)
         per_byte = [one["logprob"] / one["num_bytes"] for one in each if one["num_bytes"]]
         # An empty choice keeps its place, so that an index always names the same column.
-        places = request.places or range(len(each))
+        places = scored.request.places or range(len(each))
         by_place = dict(zip(places, each, strict=True))
-        fields = each[best] | {
+        return each[best] | {
             "best": places[best],
             "best_per_byte": places[best_choice(per_byte)] if len(per_byte) == len(each) else None,
             "choices": [by_place.get(place) for place in range(places[-1] + 1)],
         }
-        if not self.labels:
-            return fields
-        shares = np.exp(np.array(logprobs) - np.logaddexp.reduce(logprobs)).tolist()
-        probabilities = dict(zip(self.labels, shares, strict=True))
-        return {"label": self.labels[best], "probabilities": probabilities} | fields
+
+    def _describe_each(self, scored: Scored, model: Model) -> list[Fields]:
+        pairs = zip(scored.scores, scored.request.targets, strict=True)
+        return [self._describe_one(score, target, model.tokenizer) for score, target in pairs]
 
     def _describe_one(self, score: Score, target: Content, tokenizer: Any) -> Fields:
         logprob, tokens = score.logprob, len(score.token_ids)
@@ -179,7 +181,4 @@ class Scoring(Task):
         }
         if "preference" in kinds:
             fields |= {"chosen": pa.struct(one), "rejected": pa.struct(one), "margin": pa.float64()}
-        if self.labels:
-            probabilities = pa.struct(dict.fromkeys(self.labels, pa.float64()))
-            fields |= {"label": pa.string(), "probabilities": probabilities}
         return fields

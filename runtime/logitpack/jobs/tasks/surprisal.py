@@ -40,7 +40,7 @@ class Surprisals(Task):
         for index, request in enumerate(requests):
             if request.kind != "regions" and not isinstance(request.targets[0], str):
                 raise InputError("ids and chats have no words to measure; give text", index)
-        sentences = [request.targets[0] for request in requests]
+        sentences: list[Any] = [request.targets[0] for request in requests]
         return model.surprisal(sentences, bow_correction=self.bow_correction)
 
     def describe(self, scored: Scored, model: Model) -> Fields:

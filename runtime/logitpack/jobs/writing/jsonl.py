@@ -42,6 +42,9 @@ def write_stream(
 def encode_batch(batch: list[Scored], task: Task, model: Model) -> Iterator[bytes]:
     """The batch's lines, in small pieces: as JSON, a number takes many times its own memory."""
     for scored in batch:
+        if scored.line:
+            yield scored.line
+            continue
         fields, result = scored.request.fields, task.result(scored, model)
         if _count_numbers(result) <= _PIECE:
             yield encode_rows([fields | {task.key: result}])

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -18,15 +19,16 @@ import pyarrow as pa
 
 from logitpack.errors import Error, InputError
 from logitpack.jobs.job import Job
-from logitpack.jobs.reading.parquet import read_batches
+from logitpack.jobs.reading.parquet import read_batches, to_fields
 from logitpack.jobs.reading.source import Source
-from logitpack.jobs.rows import Fields
+from logitpack.jobs.rows import Fields, Request
 from logitpack.jobs.task import RowError, Scored
 from logitpack.jobs.writing.csv import write_csv
 from logitpack.jobs.writing.files import check_target, locked, replacing, stamp
 from logitpack.jobs.writing.jsonl import encode_batch, encode_rows
+from logitpack.jobs.writing.migration import DEFAULT_MAX_LENGTH, Migration
 from logitpack.jobs.writing.parquet import write_parquet
-from logitpack.jobs.writing.record import START_AGAIN, Record, settings_of
+from logitpack.jobs.writing.record import START_AGAIN, VERSION, Record, settings_of
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -57,12 +59,13 @@ class OutputFile:
         self._converts = self._csv or name.endswith((".parquet", ".pq"))
         self._rows_path = Path(f"{path}.partial") if self._converts else path
         self._record_path = Path(f"{path}.resume")
+        self._aside_path = Path(f"{path}.resume.rows")  # See migration.py.
         self._overwrite = overwrite
         self._stamps = {each: stamp(each) for each in (path, self._rows_path, self._record_path)}
         for each in (path, self._rows_path):
             check_target(each, source, may_exist=resume or overwrite, remedy=_REMEDY)
         # With nothing to keep there is no earlier run, so one command line both starts and resumes.
-        has_rows = self._stamps[path] or self._stamps[self._rows_path]
+        has_rows = self._stamps[path] or self._stamps[self._rows_path] or stamp(self._aside_path)
         self._earlier = Record.load(self._record_path) if resume and has_rows else None
 
     @property
@@ -70,7 +73,9 @@ class OutputFile:
         """Keywords for `load` that keep a job going where a new release has another default."""
         if self._earlier is None or not self._earlier.is_from_another_release:
             return {}
-        return {"max_length": self._earlier.settings.get("max_length")}
+        length = self._earlier.settings.get("max_length")
+        is_old_default = self._earlier.version < VERSION and length == DEFAULT_MAX_LENGTH
+        return {} if is_old_default else {"max_length": length}
 
     @property
     def _is_converted(self) -> bool:
@@ -84,17 +89,23 @@ class OutputFile:
         """Move `job` past the rows that are done, if it reads the same input as before."""
         if (earlier := self._earlier) is None:
             return
-        # A row's digest covers the words of its fault, which another release may have changed.
-        compare_rows = (
-            earlier.is_from_another_release and job.task.skip_invalid and not self._is_converted
-        )
         if earlier.end is not None and job.end is not None:
-            same = earlier.end.rows == job.end.rows if compare_rows else earlier.end == job.end
-            if not same:
+            is_same = earlier.end.rows == job.end.rows and self._compares_rows(job)
+            if not is_same and earlier.end != job.end:
                 raise _another_input(job)
+        # Only the model shows whether an old job's rows hold, and a pipe can be read only once.
+        if earlier.version == VERSION:
+            self._skip_done(job, earlier)
+
+    def _compares_rows(self, job: Job) -> bool:
+        """A row's digest covers the words of its fault, which another release may have changed."""
+        is_from_another = self._earlier is not None and self._earlier.is_from_another_release
+        return is_from_another and job.task.skip_invalid and not self._is_converted
+
+    def _skip_done(self, job: Job, earlier: Record) -> None:
         if self._is_converted:
             return  # its rows are checked as they are read back, which needs the lock
-        if compare_rows:
+        if self._compares_rows(job):
             self._compare_rows(job, earlier)
         else:
             for _ in job.skip(earlier.done.rows):
@@ -108,37 +119,96 @@ class OutputFile:
     def _compare_rows(self, job: Job, earlier: Record) -> None:
         """Check the input against the columns that were copied from it to the output."""
         try:
-            with (gzip.open if self._gzipped else open)(self._rows_path, "rb") as lines:
-                for request in job.skip(earlier.done.rows):
-                    written = json.loads(lines.readline())
-                    del written[earlier.settings["output_key"]]
-                    # A row that could not be read was written with no columns.
-                    if written and written != json.loads(encode_rows([request.fields])):
-                        raise _another_input(job)
+            lines = self._written_lines(earlier)
+            for request in job.skip(earlier.done.rows):
+                _result_in(next(lines, b""), request, job)
         except InputError:
             raise
-        except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError):
+        except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError, AttributeError):
             raise _changed(self._rows_path) from None
         if job.position.rows != earlier.done.rows:
             raise _another_input(job)
 
+    def _written_lines(self, earlier: Record) -> Iterator[bytes]:
+        with (gzip.open if self._gzipped else open)(self._rows_path, "rb") as lines:
+            yield from islice(lines, earlier.done.rows)
+
+    def _migrate(self, file: IO[bytes], job: Job, old: Record, migration: Migration) -> None:
+        """Go on after the old rows if they all hold. If not, start again and keep those that do."""
+        if self._is_converted:
+            self._check_converted(old)
+            if job.source.is_repeatable:
+                stale = old.done.rows * any(map(migration.has_changed, job.source.requests()))
+            elif self._csv or any(map(migration.is_stale, self._converted_lines())):
+                raise InputError(
+                    f"cannot resume: {self.path} was finished under rules that have changed; "
+                    f"{START_AGAIN}"
+                )
+            else:
+                stale = 0
+        else:
+            self._check_rows(file, old)
+            stale = sum(map(migration.is_stale, self._written_lines(old)))
+        if not stale:
+            self._earlier = replace(migration.record, version=old.version)
+            self._skip_done(job, self._earlier)
+            self._earlier = replace(self._earlier, version=VERSION)
+            return
+        logger.warning(
+            f"scoring {stale:,} of the {old.done.rows:,} rows of the earlier run again, since this "
+            "release has changed a rule that they used; CHANGELOG.md lists the changes"
+        )
+        kept = 0
+        if not self._is_converted:
+            migration.set_aside(self._written_lines(old), self._aside_path)
+            kept = old.done.rows
+        self._earlier = replace(Record.begin(migration.record.settings, job.end), earlier_rows=kept)
+        self._earlier.save(self._record_path)
+
+    def _converted_lines(self) -> Iterator[bytes]:
+        for batch in read_batches(self.path):
+            yield from (encode_rows([fields]) for fields in to_fields(batch))
+
+    @contextmanager
+    def _copying_back(self, job: Job, record: Record) -> Iterator[None]:
+        """Let `job` keep the lines that a migration has set aside, until all are copied."""
+        if record.done.rows >= record.earlier_rows or not self._aside_path.exists():
+            yield
+            return
+        with self._aside_path.open("rb") as file:
+            lines = islice(file, record.done.rows, None)
+
+            def kept_line(request: Request) -> bytes | None:
+                line = next(lines, None)
+                return line if line and _result_in(line, request, job) is not None else None
+
+            job.kept_line = kept_line
+            yield
+
+    def _check_rows(self, file: IO[bytes], record: Record) -> None:
+        # What follows the rows of a finished job was put there by someone else.
+        added_to = record.finished and file.seek(0, os.SEEK_END) > record.size
+        if added_to or _checksum(file, record.size) != record.checksum:
+            raise _changed(self._rows_path)
+
     def write(self, job: Job, batches: Iterable[list[Scored]], model: Model) -> None:
-        settings = settings_of(job, model)
-        record = self._earlier or Record.begin(settings, job.end)
-        if self._earlier is not None:
-            record.require(settings)
-            logger.info("%s rows were done by an earlier run", f"{record.done.rows:,}")
+        settings, old, migration = settings_of(job, model), self._earlier, None
+        if old is not None:
+            migration = Migration(old, settings, job, model) if old.version < VERSION else None
+            (migration.record if migration else old).require(settings)
         with self._explaining_failure(), self._open_rows() as file:
+            if old and migration:
+                self._migrate(file, job, old, migration)
+            record = self._earlier or Record.begin(settings, job.end)
+            if record.done.rows:
+                logger.info("%s rows were done by an earlier run", f"{record.done.rows:,}")
             if self._is_converted:
                 if (reopened := self._read_back(file, record, job)) is None:
                     return
                 record = reopened
             elif self._csv and record.finished and self.path.exists():
                 self._check_converted(record)
-            # What follows the rows of a finished job was put there by someone else.
-            added_to = record.finished and file.seek(0, os.SEEK_END) > record.size
-            if added_to or _checksum(file, record.size) != record.checksum:
-                raise _changed(self._rows_path)
+            self._check_rows(file, record)
             if record.is_closed and not self._converts:
                 return
             # A pipe may have ended early, so even a finished job may get more rows.
@@ -146,10 +216,11 @@ class OutputFile:
             record.save(self._record_path)
             file.truncate(record.size)
             try:
-                for batch in batches:
-                    record = self._append(file, encode_batch(batch, job.task, model), record)
-                    record = replace(record, done=job.position)
-                    record.save(self._record_path)
+                with self._copying_back(job, record):
+                    for batch in batches:
+                        record = self._append(file, encode_batch(batch, job.task, model), record)
+                        record = replace(record, done=job.position)
+                        record.save(self._record_path)
             except RowError:
                 replace(record, end=None).save(self._record_path)  # the row may now be mended
                 raise
@@ -157,6 +228,8 @@ class OutputFile:
                 self._convert(file, job)
                 record = replace(record, parquet_checksum=_file_checksum(self.path))
             replace(record, finished=True).save(self._record_path)
+            if 0 < record.earlier_rows <= record.done.rows:
+                self._aside_path.unlink(missing_ok=True)
             # A CSV file cannot be read back, so its rows stay while a pipe may yet bring more.
             if self._converts and not (self._csv and job.end is None):
                 self._rows_path.unlink()
@@ -256,6 +329,16 @@ def _gzip_member(pieces: Iterable[bytes]) -> Iterator[bytes]:
     compressor = zlib.compressobj(6, wbits=31)
     yield from map(compressor.compress, pieces)
     yield compressor.flush()
+
+
+def _result_in(line: bytes, request: Request, job: Job) -> Any:
+    """The result in a line of the output, whose other columns must be those of `request`."""
+    written = json.loads(line)
+    result = written.pop(job.task.key)
+    # A row that could not be read was written with no columns.
+    if written and written != json.loads(encode_rows([request.fields])):
+        raise _another_input(job)
+    return result
 
 
 def _another_input(job: Job) -> InputError:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 from logitpack.errors import InputError
 from logitpack.jobs.job import Job, Position
 from logitpack.jobs.writing.files import replacing
+from logitpack.text.chat import parse_template_kwargs
 
 if TYPE_CHECKING:
     from logitpack.model import Model
 
-VERSION = 1
+VERSION = 2
 START_AGAIN = "pass --overwrite in place of --resume to start again"
 
 # The keys of `model.info` that change what a score means. The back end, the degrees and the
@@ -43,6 +44,8 @@ def settings_of(job: Job, model: Model) -> dict[str, Any]:
         **job.task.settings(),
         "output_key": job.task.key,
         "labels": columns.pop("labels"),
+        "join": columns.pop("join"),
+        "chat_template_kwargs": parse_template_kwargs(columns.pop("template_kwargs")),
         **{f"{name}_column": value for name, value in columns.items()},
     }
 
@@ -56,6 +59,8 @@ class Record:
     checksum: int = 0  # their CRC-32
     finished: bool = False
     parquet_checksum: int | None = None  # the CRC-32 of the Parquet or CSV file made of them
+    earlier_rows: int = 0  # how many rows of a job in format 1 were set aside to be copied back
+    version: int = VERSION
 
     @classmethod
     def begin(cls, settings: dict[str, Any], end: Position | None) -> Self:
@@ -65,8 +70,8 @@ class Record:
     def load(cls, path: Path) -> Self:
         try:
             stored = json.loads(path.read_bytes())
-            format = stored.pop("version")
-            if format == VERSION:
+            format = stored["version"]
+            if format in (1, VERSION):
                 stored["settings"] = dict(stored["settings"])
                 stored["end"] = stored["end"] and Position(**stored["end"])
                 stored["done"] = Position(**stored["done"])
@@ -76,13 +81,13 @@ class Record:
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is damaged; {START_AGAIN}") from None
         raise InputError(
-            f"{path} has format {format}, and this logitpack reads {VERSION}; "
+            f"{path} has format {format}, and this logitpack reads up to {VERSION}; "
             f"use the release that wrote it, or {START_AGAIN}"
         )
 
     @property
     def is_from_another_release(self) -> bool:
-        return self.settings.get("release") != version("logitpack")
+        return self.version < VERSION or self.settings.get("release") != version("logitpack")
 
     @property
     def is_closed(self) -> bool:
@@ -94,7 +99,7 @@ class Record:
 
     def save(self, path: Path) -> None:
         with replacing(path) as file:
-            file.write(json.dumps({"version": VERSION} | asdict(self), indent=1).encode())
+            file.write(json.dumps(asdict(self), indent=1).encode())
 
     def require(self, settings: dict[str, Any]) -> None:
         """Refuse to go on with settings that differ from the earlier run's."""

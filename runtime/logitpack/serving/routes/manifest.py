@@ -15,7 +15,7 @@ from logitpack.serving.bodies import Body, Prompts, SamplingBody
 from logitpack.serving.generating import Sampling
 from logitpack.serving.limits import Refusal, longer_model
 from logitpack.serving.replies import Envelope, json_logprobs
-from logitpack.serving.service import Serving
+from logitpack.serving.service import Service, Serving
 
 router = APIRouter()
 _log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ async def completions(request: Request, service: Serving) -> Response:
     sampling = Sampling(service, body)
     order, given = await service.admit(request, body.prompt, body.n, truncate=True)
     prompts = [sampling.prompt(ids, body.max_tokens) for ids in given]
-    _warn_of_truncation(sum(prompt.truncated for prompt in prompts))
+    _check_truncation(service, sum(prompt.truncated for prompt in prompts))
     samples = await sampling.finished(order, prompts)
     envelope = Envelope("", "text_completion", service.info["name"])
     size = sum(each.length for each in samples)
@@ -99,7 +99,7 @@ async def score_sequence(request: Request, service: Serving) -> Response:
     body, spec = await service.read(request, ScoreBody), LogprobOptions().spec
     service.require_decoder_only("score_sequence")
     order, prompts = await service.admit(request, body.prompt, truncate=True)
-    kept = _ends(prompts, service.model.max_length + 1)
+    kept = _ends(service, prompts, service.model.max_length + 1)
     scored = [index for index, ids in enumerate(kept) if len(ids) > 1]
     requests = [service.frontend.request(kept[i][:1], spec, kept[i][1:]) for i in scored]
     scores = dict(zip(scored, await order.results(requests, scored.__getitem__), strict=True))
@@ -121,7 +121,7 @@ async def embed(request: Request, service: Serving) -> Response:
     else:
         order, given = await service.admit(request, body.prompt, truncate=True, encode=embedder.ids)
         are_cut = [len(ids) > embedder.max_length for ids in given]
-        _warn_of_truncation(sum(are_cut))
+        _check_truncation(service, sum(are_cut))
         vectors = await embedding.embed(order, embedder, list(map(embedder.cut, given)))
     choices = (
         {"array": vector.tolist(), "logprob": None, "truncated": is_cut}
@@ -131,11 +131,12 @@ async def embed(request: Request, service: Serving) -> Response:
     return await envelope.whole(vectors.size, choices)
 
 
-def _ends(prompts: list[Ids], most: int) -> list[Ids]:
-    _warn_of_truncation(sum(len(ids) > most for ids in prompts))
+def _ends(service: Service, prompts: list[Ids], most: int) -> list[Ids]:
+    _check_truncation(service, sum(len(ids) > most for ids in prompts))
     return [ids[-most:] for ids in prompts]
 
 
-def _warn_of_truncation(count: int) -> None:
+def _check_truncation(service: Service, count: int) -> None:
     if count:
+        service.frontend.check_cut(may_be_cut=True)
         _log.warning("%d prompts were too long for --max-length, and lost their start", count)

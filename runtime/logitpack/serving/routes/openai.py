@@ -57,7 +57,7 @@ async def completions(request: Request, service: Serving) -> Response:
 @router.post("/v1/chat/completions")
 async def chat_completions(request: Request, service: Serving) -> Response:
     body = await service.read(request, ChatBody)
-    order, (ids,) = await service.admit(request, [body.messages], body.n)
+    order, (ids,) = await service.admit(request, [body.chat()], body.n)
     return await ChatCompletion(service, order, body, ids).reply()
 
 

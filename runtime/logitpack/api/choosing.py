@@ -1,0 +1,119 @@
+"""`choose`: how the probabilities of labels become a decision."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitpack.api.frontend import Frontend, LogprobOptions, check_callback
+from logitpack.api.scoring import score_pairs
+from logitpack.arguments import each_request, listed, numbered
+from logitpack.arrays import Floats, Ids
+from logitpack.errors import Error, InputError
+from logitpack.results import Choice, Score
+from logitpack.text.chunking import common_prefix
+from logitpack.text.inputs import Pair
+from logitpack.text.labels import checked_labels, label_pairs
+from logitpack.text.reading import required
+
+
+def choose(
+    frontend: Frontend,
+    given: Any,
+    labels: Any,
+    join: Any,
+    options: LogprobOptions,
+    on_result: Callable[[int, Choice], object] | None,
+) -> list[Choice]:
+    check_callback(on_result)
+    if join is not None and not isinstance(join, str):
+        raise InputError(f'join must be text, such as " " or "", not {join!r:.60}')
+    prompts, tokenizer = listed("prompts", given), required(frontend.inputs.tokenizer)
+    sets = _label_sets(labels, len(prompts))
+    items, owners, places = list[Any](), list[int](), list[range]()
+    for index, (prompt, own) in enumerate(zip(prompts, sets, strict=True)):
+        places.append(range(len(items), len(items) + len(own)))
+        items += label_pairs(prompt, own, "" if tokenizer.for_encoder else join, tokenizer.hf)
+        owners += [index] * len(own)
+    with numbered(owners):
+        pairs = frontend.inputs.pairs(items)
+    each_request(
+        lambda n: _check_distinct(sets[n], [pairs[i] for i in places[n]]), range(len(sets))
+    )
+
+    scores, choices = dict[int, Score](), dict[int, Choice]()
+    left = list(map(len, sets))
+
+    def collect(place: int, score: Score) -> None:
+        scores[place], index = score, owners[place]
+        left[index] -= 1
+        if not left[index]:
+            choices[index] = _choice(sets[index], [scores[i] for i in places[index]], place)
+            if on_result:
+                on_result(index, choices[index])
+
+    with numbered(owners):
+        score_pairs(frontend, pairs, options, collect)
+    return [choices[index] for index in range(len(prompts))]
+
+
+def label_logprobs(ids: Sequence[Ids], token_logprobs: Sequence[Floats]) -> NDArray[np.float64]:
+    """Each label's log-probability. One whose ids begin longer labels loses what those take."""
+    keys = [tuple(each.tolist()) for each in ids]
+    indices = {key: index for index, key in enumerate(keys)}
+    taken = np.zeros(len(keys))  # for each label, the share that goes on to a longer one
+    for key, logprobs in zip(keys, token_logprobs, strict=True):
+        length = next((n for n in range(len(key) - 1, 0, -1) if key[:n] in indices), 0)
+        if length:
+            taken[indices[key[:length]]] += np.exp(logprobs[length:].sum(dtype=np.float64))
+    totals = np.array([each.sum(dtype=np.float64) for each in token_logprobs])
+    with np.errstate(divide="ignore"):
+        return np.asarray(totals + np.log1p(-taken.clip(max=1)))
+
+
+def _label_sets(labels: Any, count: int) -> list[tuple[str, ...]]:
+    given = listed("labels", labels)
+    if all(isinstance(label, str) for label in given) and (given or count):
+        return [checked_labels(given)] * count
+    if len(given) != count:
+        raise InputError(
+            f"labels has {len(given)} entries for {count} prompts; "
+            "give one list of texts, or one for each prompt"
+        )
+    return each_request(checked_labels, given)
+
+
+def _check_distinct(labels: Sequence[str], pairs: Sequence[Pair]) -> None:
+    seen: dict[bytes, str] = {}
+    for label, pair in zip(labels, pairs, strict=True):
+        if (other := seen.setdefault(pair.continuation.tobytes(), label)) != label:
+            raise InputError(
+                f"the labels {other!r} and {label!r} have the same tokens, so the model cannot "
+                "tell them apart; reword one"
+            )
+
+
+def _choice(labels: Sequence[str], scores: list[Score], request: int) -> Choice:
+    skip = _tokens_of_prompt(scores)
+    logprobs = label_logprobs(
+        [each.token_ids[skip:] for each in scores], [each.token_logprobs[skip:] for each in scores]
+    )
+    total = np.logaddexp.reduce(logprobs)
+    if total == -np.inf:
+        raise Error("the model gives every label a probability of 0; use other labels", request)
+    return Choice(
+        label=labels[int(logprobs.argmax())],
+        probabilities=np.exp(logprobs - total),
+        mass=float(np.exp(total)),
+        scores=scores,
+    )
+
+
+def _tokens_of_prompt(scores: Sequence[Score]) -> int:
+    """White space that ends a prompt is scored with each label, but is no part of their mass."""
+    first = scores[0].token_ids.tolist()
+    shared = min(common_prefix(first, each.token_ids[:-1].tolist()) for each in scores)
+    if not shared or (offsets := scores[0].offsets) is None:
+        return 0
+    return int((offsets[:shared, 1] == 0).sum())

@@ -1,0 +1,215 @@
+"""Renders chats with the tokenizer's template, and finds where it has put each message."""
+
+import inspect
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from logitpack.errors import InputError
+from logitpack.text.chat import SYSTEM_ROLES, TOOL_ROLES, Chat, Message
+from logitpack.text.tokenizer import Tokenizer
+
+TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{1,32}\]"  # such as <|im_end|>, </think> or [/INST]
+# Digits pass unchanged through a template that escapes text, or changes its case.
+_PLACEHOLDER_START = "90417253816"
+_PLACEHOLDER = re.compile(rf"{_PLACEHOLDER_START}(\d{{10}})")
+# Templates test for these at the ends of a content, as in "<tool_response>" and "/no_think".
+_EDGE = rf"(?:{TAG}|(?<!\S)/\w+|\s)*"
+_LEADING, _TRAILING = re.compile(_EDGE), re.compile(rf"{_EDGE}\Z")
+_EDGE_CHARS = 64
+
+
+class Place(NamedTuple):
+    """The characters that a message's content takes in a rendered chat."""
+
+    start: int
+    stop: int
+    origin: int  # Where the content would start, if the template had dropped none of it.
+
+
+def placeholder(number: int) -> str:
+    return f"{_PLACEHOLDER_START}{number:010}"
+
+
+def render(tokenizer: Tokenizer, chat: Chat, *, prompt: bool) -> str:
+    """The text of a chat. A `prompt` ends with the header of a new turn for the assistant."""
+    source = template_source(tokenizer, chat)
+    if taken := _own_keywords(tokenizer).intersection(chat.template_kwargs):
+        raise InputError(f"chat_template_kwargs cannot set {min(taken)!r}; remove that key")
+    messages = chat.messages
+    if "developer" not in source:  # This is OpenAI's newer name for the system.
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    if not _reads_text(tokenizer, source):
+        messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    errors = []
+    for form in _forms(messages):
+        try:
+            return _apply(tokenizer, form, prompt, tools=chat.tools or None, **chat.template_kwargs)
+        except Exception as error:  # A template is a program, and may raise anything.
+            errors.append(error)
+    raise InputError(
+        f"the chat template refused these messages ({errors[0]!s:.200}); change them to suit it"
+    ) from errors[0]
+
+
+def template_source(tokenizer: Tokenizer, chat: Chat) -> str:
+    """A tokenizer may have one template for chats with tools, and another for the rest."""
+    if not getattr(tokenizer.hf, "chat_template", None):
+        raise InputError(
+            "this tokenizer has no chat template; pass text, use the model's instruction-tuned "
+            "version, or set tokenizer.chat_template"
+        )
+    try:
+        return str(tokenizer.hf.get_chat_template(None, chat.tools or None))
+    except ValueError:
+        raise InputError(
+            "this tokenizer has several chat templates and no default; "
+            "set tokenizer.chat_template to one of them"
+        ) from None
+
+
+def locate(
+    tokenizer: Tokenizer, chat: Chat, text: str, indices: Collection[int]
+) -> dict[int, Place]:
+    """Where these messages are in `text`, the rendered chat. Empty and dropped ones are left out.
+
+    The chat is rendered once more, with a placeholder near each end of each content.
+    """
+    marked, cuts = _marked(chat, indices)
+    pieces = _PLACEHOLDER.split(render(tokenizer, marked, prompt=False))
+    if "".join(pieces[::2]) != text:
+        raise unclear(None)
+    found, length = dict[int, dict[int, int]](), 0
+    for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
+        length += len(piece)
+        index, end = divmod(int(number), 2)
+        found.setdefault(index, {}).setdefault(cuts[index][end], length)
+
+    def place(content: str, positions: dict[int, int]) -> Place:
+        (first_cut, first), (last_cut, last) = min(positions.items()), max(positions.items())
+        head, tail = content[:first_cut].lstrip(), content[last_cut:].rstrip()
+        start = first - len(head) if text.endswith(head, 0, first) else first
+        stop = last + len(tail) if text.startswith(tail, last) else last
+        return Place(start, stop, last - last_cut)
+
+    return {index: place(chat.messages[index]["content"], each) for index, each in found.items()}
+
+
+def check_instructions(tokenizer: Tokenizer, chat: Chat) -> None:
+    if (index := _first_dropped(tokenizer, chat, SYSTEM_ROLES)) is not None:
+        raise InputError(
+            f"this model's chat template leaves out message {index}, which has the role "
+            f"{chat.messages[index]['role']!r}; put its text in a message of the user"
+        )
+
+
+def dropped_tool_use(tokenizer: Tokenizer, chat: Chat, text: str, prompt: bool) -> str | None:
+    """What to tell the user, if the template has left tools, calls or results out of `text`."""
+    remedy = "use a model that was trained with tools, or write them into the messages' text"
+    if (index := _first_dropped(tokenizer, chat, TOOL_ROLES)) is not None:
+        role = chat.messages[index]["role"]
+        return f"this model's chat template leaves out messages with the role {role!r}; {remedy}"
+    others = {"tools": replace(chat, tools=[])} if chat.tools else {}
+    if any("tool_calls" in message for message in chat.messages):
+        plain = [
+            {key: value for key, value in message.items() if key != "tool_calls"}
+            | {"content": message["content"] or ""}
+            for message in chat.messages
+        ]
+        others["tool_calls"] = replace(chat, messages=plain)
+    for name, other in others.items():
+        try:
+            if render(tokenizer, other, prompt=prompt) == text:
+                return f"this model's chat template leaves out {name!r}; {remedy}"
+        except InputError:  # A template that needs them has not ignored them.
+            continue
+    return None
+
+
+def unclear(index: int | None) -> InputError:
+    message = "each message" if index is None else f"message {index}"
+    return InputError(
+        f"the chat template does not show where {message} is; "
+        "render the chat yourself, and pass (context, continuation) as text"
+    )
+
+
+def _first_dropped(tokenizer: Tokenizer, chat: Chat, roles: Collection[str]) -> int | None:
+    indices = [index for index, message in enumerate(chat.messages) if message["role"] in roles]
+    marked, cuts = _marked(chat, indices)
+    if not cuts:
+        return None
+    numbers = _PLACEHOLDER.findall(render(tokenizer, marked, prompt=False))
+    return min(cuts.keys() - {int(number) // 2 for number in numbers}, default=None)
+
+
+def _marked(chat: Chat, indices: Collection[int]) -> tuple[Chat, dict[int, tuple[int, int]]]:
+    """The chat with placeholders, and the two characters of each content that they precede."""
+    messages, cuts = list(chat.messages), {}
+    for index in indices:
+        content = (messages[index]["content"] or "").rstrip()
+        if not content:
+            continue
+        leading = _LEADING.match(content)
+        trailing = _TRAILING.search(content, max(len(content) - _EDGE_CHARS, 0))
+        assert leading
+        assert trailing
+        first = min(leading.end() + 1, len(content))
+        last = max(trailing.start(), first)
+        whole = messages[index]["content"]
+        opening, closing = placeholder(2 * index), placeholder(2 * index + 1)
+        marked = whole[:first] + opening + whole[first:last] + closing + whole[last:]
+        messages[index], cuts[index] = messages[index] | {"content": marked}, (first, last)
+    return replace(chat, messages=messages), cuts
+
+
+def _forms(messages: list[Message]) -> Iterator[list[Message]]:
+    """Some templates need a content beside a call, and DeepSeek's need the arguments as JSON."""
+    yield messages
+    if any("tool_calls" in message for message in messages):
+        filled = [message | {"content": message["content"] or ""} for message in messages]
+        yield filled
+        yield [_with_json_arguments(message) for message in messages]
+        yield [_with_json_arguments(message) for message in filled]
+
+
+def _with_json_arguments(value: dict[str, Any]) -> dict[str, Any]:
+    """`value` is a message, one of its calls, or a call's function."""
+    if "tool_calls" in value:
+        return value | {"tool_calls": list(map(_with_json_arguments, value["tool_calls"]))}
+    if "function" in value:
+        return value | {"function": _with_json_arguments(value["function"])}
+    if "arguments" in value:
+        return value | {
+            "arguments": json.dumps(value["arguments"], ensure_ascii=False, default=str)
+        }
+    return value
+
+
+def _apply(tokenizer: Tokenizer, messages: list[Message], prompt: bool, /, **options: Any) -> str:
+    apply = tokenizer.hf.apply_chat_template
+    return str(apply(messages, tokenize=False, add_generation_prompt=prompt, **options))
+
+
+@lru_cache(maxsize=16)
+def _reads_text(tokenizer: Tokenizer, source: str) -> bool:
+    """The templates of some multimodal models read only lists of parts, and drop a plain text."""
+
+    def shows(content: Any) -> bool:
+        messages = [{"role": "user", "content": content}]
+        try:
+            return placeholder(0) in _apply(tokenizer, messages, False, chat_template=source)
+        except Exception:  # A template is a program, and may raise anything.
+            return False
+
+    return shows(placeholder(0)) or not shows([{"type": "text", "text": placeholder(0)}])
+
+
+@lru_cache(maxsize=16)
+def _own_keywords(tokenizer: Tokenizer) -> frozenset[str]:
+    """Those that steer transformers, and so never reach the template. `documents` does reach it."""
+    names = inspect.signature(tokenizer.hf.apply_chat_template).parameters
+    return frozenset([*names, "self", "messages", "conversations"]) - {"documents"}
