@@ -71,6 +71,8 @@ class XlaDevice:
 
     def zero(self, port: Port) -> None:
         self.write(port.name, [torch.zeros(port.shape, dtype=port.dtype)] * len(self._devices))
+        # XLA updates only its own memory in place. A commit would copy the whole KV cache at once.
+        self._tensors[port.name] = self._jax.device_put(self._tensors[port.name], may_alias=False)
 
     def run(self, graph: str) -> None:
         program = self._programs[graph]
