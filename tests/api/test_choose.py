@@ -87,6 +87,8 @@ def test_a_label_stands_where_the_content_of_a_reply_would(name, lead):
     with logitpack.load(folder, tokenizer=tokenizer) as model:
         (choice,), (text,) = model.choose([chat], labels), model.score([(chat, "yes")])
     assert_choice(choice, labels, probabilities(context, labels, folder))
+    assert choice.scores[0].token_ids.tolist() == encode("yes")
+    assert choice.scores[0].offsets.tolist() == [[0, 1], [1, 2], [2, 3]]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     assert text.context_ids.tolist() == encode(prompt)
 

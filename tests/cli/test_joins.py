@@ -29,6 +29,10 @@ def reference(context, continuation):
     [
         {"context": "Amanda", "continuation": "was"},
         {"context": "Answer:", "choices": [" yes", "no"]},
+        {"context": "**Answer:**", "continuation": "yes"},
+        {"context": 'He said "hi"', "continuation": "and left"},
+        {"context": "The price is", "continuation": "$5"},
+        {"context": "2 + 2 =", "continuation": "4"},
         {"context": "It was", "continuation": "1990"},
         {"context": "그는", "continuation": "갔다"},
         {"context": "वह जाता", "continuation": "है"},
@@ -64,6 +68,19 @@ def test_a_join_gives_the_scores_of_the_clean_file(score):
     outcome = score([{"context": "hello w", "continuation": "x"}] * 3, "--join", "")
     assert outcome.rows[0]["score"]["logprob"] == reference("hello w", "x")
     assert "warning" not in outcome.notes
+
+
+def test_a_join_is_applied_or_refused_whatever_the_context(score):
+    ids = {"context": encode("the cat"), "continuation": "sat"}
+    assert score([ids], "--join", " ").rows[0]["score"]["logprob"] == reference("the cat", " sat")
+    for context in (ids["context"], [{"role": "user", "content": "a"}]):
+        for flags in ([], ["--labels", "x,y"]):
+            error = score([ids | {"context": context}], "--join", " Is: ", *flags).error
+            assert "cannot be added to a chat or to ids" in error
+    flags = "--join", " Is:"
+    [labelled] = score([{"prompt": "a"}], "--labels", "x,y", *flags, family="t5").rows
+    [plain] = score([{"context": "a Is:", "choices": ["x", "y"]}], family="t5").rows
+    assert labelled["score"]["choices"] == plain["score"]["choices"]
 
 
 def test_labels_are_spaced_alike_and_give_their_mass(score):

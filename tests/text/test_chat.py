@@ -1,11 +1,14 @@
 import copy
 import json
 import pickle
+from datetime import datetime
 
 import pytest
 
 from logitpack import InputError
+from logitpack.text.chat import parse_chat
 from logitpack.text.inputs import Inputs
+from logitpack.text.preferences import preferences
 from logitpack.text.tokenizer import Tokenizer
 from tests.support.chats import TOOLS, assistant, call, result, system, template, user
 from tests.support.tokenizers import CHAT_TEMPLATE, decode, each_kind, inputs_for, make
@@ -87,6 +90,12 @@ def test_a_template_that_writes_a_bos_gets_no_second():
             ["cat sat<|end|>\n", "ok the<|end|>\n</s>"],
             id="an EOS after the last turn",
         ),
+        pytest.param(
+            "{% for m in messages %}{% if m.role == 'user' %}<user>{{ m.content }}<bot>"
+            "{% else %}{{ m.content }}\n{% endif %}{% endfor %}",
+            ["cat sat\n", "ok the\n"],
+            id="no marker",
+        ),
     ],
 )
 def test_turns_are_found_whatever_the_template_does_around_them(source, turns):
@@ -124,6 +133,21 @@ def test_a_chat_needs_a_template_that_takes_it_and_a_turn_to_score():
         Inputs(10, None, 1, 8).contexts([CHAT])
     with pytest.raises(InputError, match='no "assistant" message'):
         inputs_for("gpt2").documents([CHAT[:1]])
+
+
+def test_a_template_may_print_the_time(monkeypatch):
+    class Clock(datetime):
+        @classmethod
+        def now(cls):
+            return cls(2026, 1, next(days, 3))
+
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Clock)
+    given, days = with_template("{{ strftime_now('%d') }}" + CHAT_TEMPLATE), iter(())
+    (steady,), days = given.documents([CHAT]), iter([1])
+    assert given.documents([CHAT])[0].scored.tolist() == steady.scored.tolist()
+    days = iter([1])
+    pair, _ = given.pairs(preferences(*map(parse_chat, (CHAT[:1], CHAT[1:2], CHAT[3:]))))
+    assert decode("llama3", pair.continuation) == "cat sat<|end|>\n"
 
 
 def test_tools_options_and_a_system_prompt_reach_the_template():

@@ -1,6 +1,8 @@
 """`choose`: how the probabilities of labels become a decision."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from logitpack.results import Choice, Score
 from logitpack.text.chunking import common_prefix
 from logitpack.text.inputs import Pair
 from logitpack.text.labels import checked_labels, label_pairs
+from logitpack.text.offsets import LazyOffsets
 from logitpack.text.reading import required
 
 
@@ -31,16 +34,18 @@ def choose(
         raise InputError(f'join must be text, such as " " or "", not {join!r:.60}')
     prompts, tokenizer = listed("prompts", given), required(frontend.inputs.tokenizer)
     sets = _label_sets(labels, len(prompts))
-    items, owners, places = list[Any](), list[int](), list[range]()
-    for index, (prompt, own) in enumerate(zip(prompts, sets, strict=True)):
-        places.append(range(len(items), len(items) + len(own)))
-        items += label_pairs(prompt, own, "" if tokenizer.for_encoder else join, tokenizer.hf)
-        owners += [index] * len(own)
-    with numbered(owners):
-        pairs = frontend.inputs.pairs(items)
-    each_request(
-        lambda n: _check_distinct(sets[n], [pairs[i] for i in places[n]]), range(len(sets))
+    groups = each_request(
+        lambda each: label_pairs(each[0], each[1], join, tokenizer.hf, tokenizer.for_encoder),
+        zip(prompts, sets, strict=True),
     )
+    owners = [index for index, own in enumerate(sets) for _ in own]
+    places = [range(*span) for span in pairwise(accumulate(map(len, sets), initial=0))]
+    with numbered(owners):
+        read = frontend.inputs.pairs([item for group in groups for item in group])
+    checked = each_request(
+        lambda index: _label_tokens(sets[index], [read[i] for i in places[index]]), range(len(sets))
+    )
+    pairs = [pair for own in checked for pair in own]
 
     scores, choices = dict[int, Score](), dict[int, Choice]()
     left = list(map(len, sets))
@@ -84,7 +89,8 @@ def _label_sets(labels: Any, count: int) -> list[tuple[str, ...]]:
     return each_request(checked_labels, given)
 
 
-def _check_distinct(labels: Sequence[str], pairs: Sequence[Pair]) -> None:
+def _label_tokens(labels: Sequence[str], pairs: list[Pair]) -> list[Pair]:
+    """The pairs, with the tokens of any white space that ends the prompt back in the context."""
     seen: dict[bytes, str] = {}
     for label, pair in zip(labels, pairs, strict=True):
         if (other := seen.setdefault(pair.continuation.tobytes(), label)) != label:
@@ -92,13 +98,25 @@ def _check_distinct(labels: Sequence[str], pairs: Sequence[Pair]) -> None:
                 f"the labels {other!r} and {label!r} have the same tokens, so the model cannot "
                 "tell them apart; reword one"
             )
+    first = pairs[0]
+    ids = first.continuation.tolist()
+    shared = min(common_prefix(ids, each.continuation[:-1].tolist()) for each in pairs)
+    if not shared or not first.offsets or not (count := (first.offsets()[:shared, 1] == 0).sum()):
+        return pairs
+    context = np.concatenate([first.context, first.continuation[:count]])
+
+    def moved(pair: Pair) -> Pair:
+        assert isinstance(pair.offsets, LazyOffsets)
+        offsets = replace(pair.offsets, count=len(pair.continuation) - count)
+        return replace(
+            pair, context=context, continuation=pair.continuation[count:], offsets=offsets
+        )
+
+    return list(map(moved, pairs))
 
 
 def _choice(labels: Sequence[str], scores: list[Score], request: int) -> Choice:
-    skip = _tokens_of_prompt(scores)
-    logprobs = label_logprobs(
-        [each.token_ids[skip:] for each in scores], [each.token_logprobs[skip:] for each in scores]
-    )
+    logprobs = label_logprobs([s.token_ids for s in scores], [s.token_logprobs for s in scores])
     total = np.logaddexp.reduce(logprobs)
     if total == -np.inf:
         raise Error("the model gives every label a probability of 0; use other labels", request)
@@ -108,12 +126,3 @@ def _choice(labels: Sequence[str], scores: list[Score], request: int) -> Choice:
         mass=float(np.exp(total)),
         scores=scores,
     )
-
-
-def _tokens_of_prompt(scores: Sequence[Score]) -> int:
-    """White space that ends a prompt is scored with each label, but is no part of their mass."""
-    first = scores[0].token_ids.tolist()
-    shared = min(common_prefix(first, each.token_ids[:-1].tolist()) for each in scores)
-    if not shared or (offsets := scores[0].offsets) is None:
-        return 0
-    return int((offsets[:shared, 1] == 0).sum())

@@ -113,13 +113,13 @@ def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
 
     def fitted(pair: Pair) -> Ids:
         count, limit = len(pair.continuation), frontend.max_length
-        if count > limit:
+        if count > limit and pair.may_be_cut:
             raise InputError(
                 f"the continuation has {count} tokens, but max_length is {limit}; "
                 f"raise that (--max-length {count}), or use score_documents"
             )
         room = limit + 1 - count if frontend.decoder_start is None else limit
-        if len(pair.context) <= room:
+        if count <= limit and len(pair.context) <= room:
             return pair.context
         frontend.check_cut(pair.may_be_cut)
         return tails.setdefault((id(pair.context), room), pair.context[-room:])

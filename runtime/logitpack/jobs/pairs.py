@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from logitpack.errors import InputError
 from logitpack.jobs.rows import Request
+from logitpack.text.labels import label_pairs
 from logitpack.text.preferences import preferences
 
 if TYPE_CHECKING:
@@ -22,6 +23,11 @@ def pairs_of(request: Request, model: Model, add_eos: bool | None = None) -> lis
     if is_preference and not model.is_encoder_decoder:
         return preferences(request.context, *targets)
     return [(request.context, target) for target in targets]
+
+
+def label_pairs_of(request: Request, model: Model, join: str | None) -> list[tuple[Any, str]]:
+    labels = tuple(map(str, request.targets))
+    return label_pairs(request.context, labels, join, model.tokenizer, model.is_encoder_decoder)
 
 
 def with_eos(target: Any, tokenizer: Any) -> Any:

@@ -195,22 +195,23 @@ class Columns:
         return replace(request, context=first)
 
     def _with_join(self, request: Request) -> Request:
-        """Labels are spaced as a set, and TRL's preference rows are joined as they stand."""
+        """Without a join, labels are spaced as a set, and preference rows are read as TRL does."""
         context, targets = request.context, request.targets
-        if self.labels or request.is_document or not isinstance(context, str):
-            return request
         texts = [target for target in targets if isinstance(target, str)]
+        if request.is_document or not texts:
+            return request
         if self.join is None:
-            glued = next((text for text in texts if is_glued(context, text)), None)
-            if glued is None or request.kind == "preference":
+            if self.labels or request.kind == "preference" or not isinstance(context, str):
                 return request
-            return replace(request, glued=context[-20:] + glued[:20])
-        if len(texts) < len(targets) or (
-            request.kind == "preference" and not self._has_prompt(request)
-        ):
+            glued = next((text for text in texts if is_glued(context, text)), None)
+            return replace(request, glued=context[-20:] + glued[:20]) if glued else request
+        if len(texts) < len(targets):
+            raise InputError("--join cannot go before ids; give all the choices as text")
+        if request.kind == "preference" and not self._has_prompt(request):
             return request
         context, texts = joined(context, texts, self.join)
-        return replace(request, context=context, targets=tuple(texts))
+        # `choose` adds the join to labels itself.
+        return request if self.labels else replace(request, context=context, targets=tuple(texts))
 
     def _has_prompt(self, request: Request) -> bool:
         """Whether a preference row's prompt has a cell of its own, and was not cut from a reply."""

@@ -31,7 +31,7 @@ class ResponseFormat(Body):
 class ChatBody(OpenAIBody):
     messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
     tools: list[dict[str, Any]] = Field(default_factory=list, fail_fast=True)
-    tool_choice: Literal["none"] | None = None
+    tool_choice: str | dict[str, Any] = "auto"
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -44,7 +44,7 @@ class ChatBody(OpenAIBody):
     def _settle(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs: set logprobs to true as well", "top_logprobs")
-        if self.tools and self.tool_choice is None:
+        if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
             raise Refusal(
                 400,
                 'tools: this server does not parse calls out of a reply; set tool_choice to "none" '

@@ -198,12 +198,9 @@ class Inputs:
         def texts(item: Any) -> list[str]:
             if not isinstance(item, Preference):
                 return []
-            if isinstance(item.prompt, str):
-                return [item.prompt, item.prompt + item.reply, item.prompt + item.other]
-            if not join:
+            if isinstance(item.reply, Chat) and not join:
                 check_reply(item.reply)
-            wholes = (reader.render(item.prompt + each, False) for each in (item.reply, item.other))
-            return [reader.render(item.prompt, True), *wholes]
+            return reader.read_preference(item)
 
         rendered = each_request(texts, items)
         distinct = list(dict.fromkeys(text for own in rendered for text in own))

@@ -31,17 +31,16 @@ def checked_labels(given: Any) -> tuple[str, ...]:
 
 
 def label_pairs(
-    prompt: Any, labels: tuple[str, ...], join: str | None, tokenizer: Any
+    prompt: Any, labels: tuple[str, ...], join: str | None, tokenizer: Any, for_encoder: bool
 ) -> list[tuple[WholePrompt, str]]:
     """`tokenizer` is a transformers tokenizer. Labels that all start with a space keep it."""
-    if not all(label[0].isspace() for label in labels):
+    has_own_space = all(label[0].isspace() for label in labels)
+    if not has_own_space:
         labels = tuple(label.lstrip(" ") for label in labels)
-    texts = list(labels)
-    if isinstance(prompt, str) and join is not None:
-        prompt, texts = joined(prompt, labels, join)
-    elif not is_chat(prompt) and not labels[0][0].isspace():  # A template has its own spacing.
-        space = label_space(_end_of(prompt, tokenizer), labels) if join is None else join
-        texts = [space + label for label in labels]
+    if join is None:
+        is_apart = has_own_space or for_encoder or is_chat(prompt)
+        join = "" if is_apart else label_space(_end_of(prompt, tokenizer), labels)
+    prompt, texts = joined(prompt, labels, join)
     whole = WholePrompt(prompt)
     return [(whole, text) for text in texts]
 

@@ -13,6 +13,7 @@ from logitpack.errors import InputError
 from logitpack.text import template
 from logitpack.text.chat import Chat, check_reply, is_chat, parse_chat
 from logitpack.text.labels import WholePrompt
+from logitpack.text.preferences import Preference
 from logitpack.text.tokenizer import Tokenizer
 from logitpack.text.turns import find_turns
 
@@ -103,6 +104,18 @@ class Reader:
                 raise InputError(dropped)
             warnings.warn(dropped, stacklevel=1)
         return self._checked(text)
+
+    def read_preference(self, item: Preference) -> list[str]:
+        """The prompt by itself, with the reply, and with the other reply."""
+        wholes = item.prompt + item.reply, item.prompt + item.other
+        if isinstance(item.prompt, str):
+            return [item.prompt, *wholes]
+        is_steady = not template.reads_clock(required(self._tokenizer), item.prompt)
+        for _ in range(3):  # If the clock ticks in between, the three would part at the date.
+            texts = [self.render(item.prompt, True), *(self.render(each, False) for each in wholes)]
+            if is_steady or self.render(item.prompt, True) == texts[0]:
+                return texts
+        raise template.unclear(None)
 
     def read_pair(self, item: Any) -> tuple[Context, Rest | Ids]:
         if not isinstance(item, tuple | list) or len(item) != 2 or all(map(_is_message, item)):

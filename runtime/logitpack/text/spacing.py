@@ -3,6 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
+
+from logitpack.errors import InputError
+from logitpack.text.chat import is_chat
 
 # Thai, Lao, Burmese, Khmer, Chinese and Japanese have no spaces between words.
 _UNSPACED = re.compile(
@@ -10,8 +14,10 @@ _UNSPACED = re.compile(
     r"\U00020000-\U0003ffff]"
 )
 _BEFORE_SPACE = tuple(".,:;?!)\u2026\u201d\u00bb\u0964\u061f\u060c")
-# A label is a new word after these too, as in "2 + 2 =" and "**Answer:**".
-_LEAD_IN = re.compile(r"(?:\s[=>-]+|[.:?]\*+|\]|\S[.?!][\"'])\Z")
+# A new word follows these too, as in "2 + 2 =", "**Answer:**" and "the dogs'".
+_LEAD_IN = re.compile(r"(?:\s[=>-]+|[.:?]\*+|\]|[\w.?!][\"'\u2019])\Z")
+# These start a word when a letter or a digit follows, as in "$5", "(A)" and "-1".
+_LEADING_MARK = re.compile(r"[$\u00a3\u20ac(\[\u201c](?=\w)|[-+](?=\d)")
 # A mark that has a letter or a digit after it, as in ".5", starts a word.
 _CLOSING = re.compile(r"[,.;:!?%)\]}\u2026\u201d\u2019]++(?!\w)")
 _OPENING = re.compile(r"[(\[{\u00a1\u00bf]")
@@ -20,27 +26,32 @@ _FULL_WIDTH_MARK = re.compile(r"[\u3001\u3002\u3008-\u3011\uff01-\uff0f\uff1a-\u
 
 def is_glued(context: str, continuation: str) -> bool:
     """Whether the join runs two words together, or cuts one. Only the writer knows which."""
-    return _ends_word(context) and _is_spaced_letter(continuation[:1])
+    first = continuation[1:2] if _LEADING_MARK.match(continuation) else continuation[:1]
+    return _ends_word(context) and _is_spaced_letter(first)
 
 
-def joined(context: str, continuations: Sequence[str], join: str) -> tuple[str, list[str]]:
-    """The texts with `join` between them, wherever it is not there already.
+def joined(context: Any, continuations: Sequence[str], join: str) -> tuple[Any, list[str]]:
+    """The context and the texts with `join` between them, wherever it is not there already.
 
     A continuation gets only the white space that ends `join`, since that belongs to its first word.
+    After a chat, the template has its own spacing.
     """
-    if not context or context.endswith(join):
+    before, is_text = join.rstrip(), isinstance(context, str)
+    if before and not is_text:
+        raise InputError(
+            f"the join {join!r:.60} cannot be added to a chat or to ids; write it into the context"
+        )
+    if is_chat(context) or (is_text and (not context or context.endswith(join))):
         return context, list(continuations)
-    before = join.rstrip()
     space = join[len(before) :]
     texts = [text if text.startswith(space) else space + text for text in continuations]
-    return context + before, texts
+    return context + before if is_text else context, texts
 
 
 def label_space(prompt: str, labels: Sequence[str]) -> str:
     """What goes before every label. One answer holds for the set, so that they compare alike."""
-    follows_word = _ends_word(prompt) or _LEAD_IN.search(prompt[-8:])
     are_attached = all(_CLOSING.match(label) or _UNSPACED.match(label) for label in labels)
-    return " " if follows_word and not are_attached else ""
+    return " " if _ends_word(prompt) and not are_attached else ""
 
 
 def has_space_between(left: str, right: str) -> bool:
@@ -53,7 +64,9 @@ def has_space_between(left: str, right: str) -> bool:
 
 
 def _ends_word(text: str) -> bool:
-    return text.endswith(_BEFORE_SPACE) or _is_spaced_letter(text[-1:])
+    if text.endswith(_BEFORE_SPACE) or _LEAD_IN.search(text[-8:]):
+        return True
+    return _is_spaced_letter(text[-1:])
 
 
 def _is_spaced_letter(char: str) -> bool:

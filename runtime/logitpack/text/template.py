@@ -71,6 +71,11 @@ def template_source(tokenizer: Tokenizer, chat: Chat) -> str:
         ) from None
 
 
+def reads_clock(tokenizer: Tokenizer, chat: Chat) -> bool:
+    """Whether the template prints the date or the time, so that two renderings may differ."""
+    return "strftime_now" in template_source(tokenizer, chat)
+
+
 def locate(
     tokenizer: Tokenizer, chat: Chat, text: str, indices: Collection[int]
 ) -> dict[int, Place]:
@@ -80,7 +85,8 @@ def locate(
     """
     marked, cuts = _marked(chat, indices)
     pieces = _PLACEHOLDER.split(render(tokenizer, marked, prompt=False))
-    if "".join(pieces[::2]) != text:
+    again = "".join(pieces[::2])
+    if again != text and not (len(again) == len(text) and reads_clock(tokenizer, chat)):
         raise unclear(None)
     found, length = dict[int, dict[int, int]](), 0
     for piece, number in zip(pieces[::2], pieces[1::2], strict=False):

@@ -140,6 +140,11 @@ def as_format_1(output, **settings):
 def test_only_rows_that_the_old_default_length_may_have_cut_are_scored_again():
     model = tiny_checkpoint("llama", max_position_embeddings=9000)
     rows = [{"context": "x" * count, "continuation": " cat"} for count in (5, 8300)]
+    short = ["score", model, save(Path("short.jsonl"), [rows[0], {"text": 5}]), "--skip-invalid"]
+    assert run(*short, "-o", "out.csv", "--max-length", 8192).error is None
+    as_format_1("out.csv")
+    assert "2 rows were done" in run(*short, "-o", "out.csv", "--resume").notes
+
     command = ["score", model, save(Path("in.jsonl"), rows), "-o", "out.jsonl", "--resume"]
     assert "lost the start" in run(*command, "--max-length", 8192).notes
     as_format_1("out.jsonl")

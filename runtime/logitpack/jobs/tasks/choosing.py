@@ -10,11 +10,10 @@ import pyarrow as pa
 
 from logitpack.arguments import numbered
 from logitpack.errors import InputError
-from logitpack.jobs.pairs import with_eos
+from logitpack.jobs.pairs import label_pairs_of, with_eos
 from logitpack.jobs.rows import Fields, Kind, Request
 from logitpack.jobs.task import OnResult, Scored, Task
 from logitpack.jobs.tasks.scoring import Scoring
-from logitpack.text.labels import label_pairs
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -56,7 +55,7 @@ class Choosing(Scoring):
 
     def describe(self, scored: Scored, model: Model) -> Fields:
         request, choice = scored.request, scored.scores[0]
-        pairs = label_pairs(request.context, self.labels, self.join, model.tokenizer)
+        pairs = label_pairs_of(request, model, self.join)
         request = replace(request, targets=tuple(text for _, text in pairs))
         best = int(choice.probabilities.argmax())
         return {

@@ -11,12 +11,11 @@ import pyarrow as pa
 
 import logitpack
 from logitpack.api.choosing import label_logprobs
-from logitpack.jobs.pairs import pairs_of
+from logitpack.jobs.pairs import label_pairs_of, pairs_of
 from logitpack.jobs.rows import Fields, Kind, Request
 from logitpack.jobs.task import OnResult, Scored, Task
 from logitpack.jobs.tasks.scoring import best_choice, without_warnings_of_rows
 from logitpack.jobs.writing.record import model_settings
-from logitpack.text.labels import label_pairs
 
 if TYPE_CHECKING:
     from logitpack.model import Model
@@ -47,7 +46,7 @@ class Comparing(Task):
         inputs: list[Any] = []
         for request in requests:
             if self.labels:
-                inputs += label_pairs(request.context, self.labels, self.join, model.tokenizer)
+                inputs += label_pairs_of(request, model, self.join)
             else:
                 inputs += request.targets if request.is_document else pairs_of(request, model)
         with without_warnings_of_rows():

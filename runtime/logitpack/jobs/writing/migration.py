@@ -56,6 +56,8 @@ class Migration:
 
     def has_changed(self, request: Request) -> bool:
         """Whether today's rules may give the row another result."""
+        if request.fault is not None:
+            return False
         contents = request.context, *request.targets
         columns = self._job.source.columns
         if self._all_changed or columns.labels or request.kind == "preference":

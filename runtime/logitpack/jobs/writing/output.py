@@ -92,7 +92,9 @@ class OutputFile:
         if earlier.end is not None and job.end is not None:
             is_same = earlier.end.rows == job.end.rows and self._compares_rows(job)
             if not is_same and earlier.end != job.end:
-                raise _another_input(job)
+                # The digest also differs if a row is now refused, and no lines are left to compare.
+                is_unclear = earlier.version < VERSION and self._is_converted
+                raise _outdated(self.path) if is_unclear else _another_input(job)
         # Only the model shows whether an old job's rows hold, and a pipe can be read only once.
         if earlier.version == VERSION:
             self._skip_done(job, earlier)
@@ -140,10 +142,7 @@ class OutputFile:
             if job.source.is_repeatable:
                 stale = old.done.rows * any(map(migration.has_changed, job.source.requests()))
             elif self._csv or any(map(migration.is_stale, self._converted_lines())):
-                raise InputError(
-                    f"cannot resume: {self.path} was finished under rules that have changed; "
-                    f"{START_AGAIN}"
-                )
+                raise _outdated(self.path)
             else:
                 stale = 0
         else:
@@ -345,6 +344,13 @@ def _another_input(job: Job) -> InputError:
     return InputError(
         f"cannot resume: {job.source.name} is not the input of the earlier run; "
         f"give that one, or {START_AGAIN}"
+    )
+
+
+def _outdated(path: Path) -> InputError:
+    return InputError(
+        f"cannot resume: an earlier release finished {path}, from another input or under rules "
+        f"that have changed; keep it as it is, or {START_AGAIN}"
     )
 
 
