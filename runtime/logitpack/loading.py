@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ from logitpack.engine.client import EngineClient, ModelWeights
 from logitpack.engine.replicas import placement
 from logitpack.errors import InputError
 from logitpack.families import Family, describe, text_settings, with_vocab
+from logitpack.layers.architecture import Architecture
 from logitpack.layers.quantization import Quantization
 from logitpack.layers.sharding import TILE
 from logitpack.model import Model
@@ -298,7 +300,7 @@ class _Draft:
         _log.info("running on the %(backend)s back end (%(device)s) in %(dtype)s", info)
         start = self.family.decoder_start
         eos, family = frozenset(eos_ids), self.family
-        may_cut = bool(info["max_length_given"]) or length >= architecture.max_positions
+        may_cut = bool(info["max_length_given"]) or length >= _own_limit(architecture, config)
         parts = client, inputs, architecture, length, start, eos, family, pooling, images
         return Model(Frontend(*parts, may_cut=may_cut), info)
 
@@ -346,6 +348,13 @@ def _with_adapter(
         return origin, checkpoint
     checkpoint, _ = checkpoint.updated(adapter.tensors, adapter.lora_config)
     return origin.marked(*adapter.marks), checkpoint
+
+
+def _own_limit(architecture: Architecture, config: Mapping[str, Any]) -> float:
+    """The most tokens that transformers reads. With LongRoPE that is more than we can."""
+    if declared := config.get("max_position_embeddings"):
+        return max(int(declared), architecture.max_positions)
+    return math.inf if architecture.stretches else architecture.max_positions
 
 
 def _start_id(

@@ -23,7 +23,7 @@ def test_a_chat_is_never_cut(eager):
         lambda: eager.generate(["a", LONG]),
         lambda: logitpack.compare(eager, eager, ["a", (LONG, "b")]),
     ):
-        with pytest.raises(InputError, match=r"request 1: .*never cut.*no more positions"):
+        with pytest.raises(InputError, match=r"request 1: .*never cut.*can be no larger"):
             call()
 
 
@@ -44,9 +44,22 @@ def test_text_is_cut_only_at_the_models_limit_or_the_users(checkpoint, eager):
         lambda: model.surprisal([pair[0]], bow_correction=True),
         lambda: logitpack.compare(eager, model, [pair]),
     ):
-        with pytest.raises(InputError, match=f"can read {LIMIT} tokens.*--max-length"):
+        with pytest.raises(InputError, match=r"can read more.*--max-length"):
             call()
     assert len(model.score_documents([pair[0]])[0].token_ids) == 40
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+LONGROPE |= {"original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("t5", {}), ("bloom", {}), ("llama", {"rope_scaling": LONGROPE})]
+)
+def test_a_model_that_could_read_more_than_its_default_refuses_to_cut(family, settings):
+    model = logitpack.load(tiny_checkpoint(family, **settings))
+    with pytest.raises(InputError, match=f"can read more.*--max-length {model.max_length}"):
+        model.score([("x" * (model.max_length + 9), " cat")])
 
 
 def test_every_token_of_a_long_chat_has_half_a_window_of_context(eager, checkpoint):

@@ -109,6 +109,7 @@ def test_a_comma_follows_its_word_in_whichever_region_it_is(eager, checkpoint, b
     "pieces",
     [
         ["the", " (", "cat", ")", " sat", "?!", " .5", "%", " ...then"],
+        ["the", ' "', "cat", "'s", " dog", '"', ".", ' "is', "n't", '"', " ok"],
         ["猫", "が", "寝る", "。", "ok"],
         ["the", " 猫", " sat", " 고양이", " 가"],
     ],

@@ -232,3 +232,16 @@ def test_mistaken_flags_get_one_line(score, flags, message):
     error = score(PAIRS, *AS_GIVEN, *flags).error
     assert message in error
     assert "\n" not in error
+
+
+@pytest.mark.parametrize(
+    "text", ["It cost 1,000 dollars.\nHe paid 2,000 for it.\n", "Alice:\tHello\nBob:\tHi\n"]
+)
+def test_piped_prose_with_regular_separators_is_a_document(text):
+    [row] = run("score", tiny_checkpoint("llama"), "-", stdin=text.encode()).rows
+    assert row["text"] == text
+
+
+def test_a_named_column_says_that_a_txt_file_is_a_table(score):
+    rows = score("id,body\n1,the cat\n", "--text-column", "body", name="in.txt").rows
+    assert [row["body"] for row in rows] == ["the cat"]

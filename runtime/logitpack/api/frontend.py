@@ -51,18 +51,16 @@ class Frontend:
 
     def check_cut(self, may_be_cut: bool) -> None:
         """Call it for an input that is too long. It refuses one that must not lose its start."""
-        length, most = self.max_length, self.architecture.max_positions
         if self.may_cut and may_be_cut:
             return
-        if length >= most and not self.architecture.stretches:
-            remedy = "the model has no more positions, so shorten it"
-        else:
-            remedy = "shorten it, or load the model with a larger max_length (--max-length)"
+        length, remedy = self.max_length, "raise max_length (--max-length)"
+        if length >= self.architecture.max_positions and not self.architecture.stretches:
+            remedy = "shorten it, as max_length can be no larger"
         if may_be_cut:
             raise InputError(
-                f"it does not fit the default max_length of {length}, though the model can read "
-                f"{most} tokens; raise max_length (--max-length) to read it whole, or set it to "
-                f"{length} to drop the start"
+                f"it does not fit the default max_length of {length}, though the model itself can "
+                f"read more; {remedy}, or pass max_length={length} (--max-length {length}) to drop "
+                "its start"
             )
         raise InputError(
             f"it does not fit in max_length={length}, and a chat or the prompt of labels is never "

@@ -16,7 +16,7 @@ from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.results import Surprisal
 from logitpack.text.inputs import Document
-from logitpack.text.spacing import has_space_between
+from logitpack.text.spacing import spaced_regions
 
 
 class _Sentence(NamedTuple):
@@ -53,10 +53,7 @@ def _sentence(item: Any) -> _Sentence:
         return _Sentence(text, [word[0] for word in words], [word.end() for word in words])
     if not isinstance(item, list | tuple) or not all(isinstance(each, str) for each in item):
         raise InputError(f"it must be a text, or a list of its regions as texts, not {item!r:.60}")
-    pieces, previous = [], ""
-    for region in map(str.strip, item):
-        pieces.append(f" {region}" if has_space_between(previous, region) else region)
-        previous = region or previous
+    pieces = spaced_regions(item)
     return _Sentence("".join(pieces), list(item), list(accumulate(map(len, pieces))))
 
 

@@ -134,7 +134,7 @@ class Markers:
 
     @cached_property
     def _ends_with_next_role(self) -> bool:
-        """GLM has no marker of its own for a turn's end, and stops at the next role's special token."""
+        """GLM has no marker for a turn's end, and stops at the next role's special token."""
         closed, between = self._after_reply
         return closed.strip() in ("", between.strip()) and between.lstrip().startswith("<|")
 

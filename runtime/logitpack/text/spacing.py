@@ -20,6 +20,8 @@ _LEAD_IN = re.compile(r"(?:\s[=>-]+|[.:?]\*+|\]|[\w.?!][\"'\u2019])\Z")
 _LEADING_MARK = re.compile(r"[$\u00a3\u20ac(\[\u201c](?=\w)|[-+](?=\d)")
 # A mark that has a letter or a digit after it, as in ".5", starts a word.
 _CLOSING = re.compile(r"[,.;:!?%)\]}\u2026\u201d\u2019]++(?!\w)")
+_CLITIC = re.compile(r"(?:['\u2019](?:s|d|m|ll|re|ve)|n['\u2019]t)\b", re.IGNORECASE)
+_QUOTE = re.compile(r'"(?=(\w)?)')
 _OPENING = re.compile(r"[(\[{\u00a1\u00bf]")
 _FULL_WIDTH_MARK = re.compile(r"[\u3001\u3002\u3008-\u3011\uff01-\uff0f\uff1a-\uff1f]")
 
@@ -54,9 +56,28 @@ def label_space(prompt: str, labels: Sequence[str]) -> str:
     return " " if _ends_word(prompt) and not are_attached else ""
 
 
-def has_space_between(left: str, right: str) -> bool:
-    """Whether a writer would put a space between two regions. "left" and "," make "left,"."""
+def spaced_regions(regions: Sequence[str]) -> list[str]:
+    """Each region, trimmed, and after a space if a writer would put one there."""
+    is_quoting = False
+
+    def bracket(quote: re.Match[str]) -> str:
+        """A straight quote opens if a word follows it. One that stands alone takes its turn."""
+        nonlocal is_quoting
+        is_quoting = bool(quote[1]) or not (is_quoting or quote.start())
+        return "(" if is_quoting else ")"
+
+    pieces, previous = [], ""
+    for region in map(str.strip, regions):
+        read = _QUOTE.sub(bracket, region)
+        pieces.append(f" {region}" if _has_space_between(previous, read) else region)
+        previous = read or previous
+    return pieces
+
+
+def _has_space_between(left: str, right: str) -> bool:
     if not left or not right or _CLOSING.match(right) or _OPENING.fullmatch(left):
+        return False
+    if _CLITIC.match(right):
         return False
     if _FULL_WIDTH_MARK.search(left[-1] + right[0]):
         return False

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from itertools import islice
 from logitpack.errors import InputError
 from logitpack.jobs.rows import FALLBACK_KINDS, Columns
 
+_COLUMN_NAME = re.compile(r"[^\W\d]\w*(?:[ .-]\w+){0,2}")
 DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
 _SAMPLE = 20  # records below a header that are looked at
@@ -79,10 +81,11 @@ def require_header(head: str, columns: Columns, delimiters: str, quotes: bool) -
 
 
 def first_cells(head: str) -> list[str] | None:
-    """The first record of a text that is laid out as a table, whatever its columns are called."""
+    """The header of a text that is laid out as a table, whatever its columns are called."""
     lines = _lines(head)
     delimiter = _regular_delimiter(lines)
-    return None if delimiter is None else _records(lines, delimiter)[0]
+    cells = [] if delimiter is None else _records(lines, delimiter)[0]
+    return cells if cells and all(map(_COLUMN_NAME.fullmatch, filter(None, cells))) else None
 
 
 def _lines(head: str) -> list[str]:

@@ -178,6 +178,8 @@ class Source:
             if header and header.delimiter == "\t":
                 self._note("reading it as a table; pass --format text if it is a document")
                 return "tsv"
+            if header and self.columns.are_named:  # only a table has columns to name
+                return "csv"
             # A Markdown document may well show a table.
             if self._suffix != "md" and (header or _JSON_ROWS.match(head)):
                 likely = "json" if _JSON_ROWS.match(head) else "csv"

@@ -138,5 +138,6 @@ def _ends(service: Service, prompts: list[Ids], most: int) -> list[Ids]:
 
 def _check_truncation(service: Service, count: int) -> None:
     if count:
-        service.frontend.check_cut(may_be_cut=True)
+        if service.model.max_length < service.info["model_limit"]:  # Manifest would read it whole.
+            service.frontend.check_cut(may_be_cut=True)
         _log.warning("%d prompts were too long for --max-length, and lost their start", count)
