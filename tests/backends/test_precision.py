@@ -41,7 +41,9 @@ def test_bfloat16_is_about_as_close_as_transformers(family, where):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_scores_and_generates_in_bfloat16(family, where):
     """tests/families/test_parity.py does the same in float32."""
-    checkpoint, pairs = tiny_checkpoint(family), branching_pairs(48)
+    # In bfloat16, transformers needs experts whose width is a multiple of 8.
+    sizes = {"text_config": {"moe_intermediate_size": 16}} if family == "gemma4" else {}
+    checkpoint, pairs = tiny_checkpoint(family, **sizes), branching_pairs(48)
     prompts = [random_ids(5 + seed, seed) for seed in range(32)]
     with logitpack.load(checkpoint, dtype="bfloat16", **where) as model:
         scores = model.score(pairs)
