@@ -256,7 +256,8 @@ VARIANTS = {
         "gemma3_text",
         _scaled(rope_type="linear", factor=8.0) | {"final_logit_softcapping": 4.0},
     ),
-    "gemma4-biased": ("gemma4_text", {"attention_bias": True, "attention_k_eq_v": True}),
+    # With seed 0, transformers' own float32 logits are 2.5e-4 from its float64 ones on AVX2.
+    "gemma4-biased": ("gemma4_text", {"attention_bias": True, "attention_k_eq_v": True, "seed": 1}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
     "gpt_neox-serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
     "gpt_neox-20b": ("gpt_neox", {"hidden_act": "gelu_fast", "rotary_pct": 0.5}),
