@@ -100,7 +100,7 @@ def agreements(name, chats, source=None, special=False, options=({},)):
 
 @pytest.mark.parametrize("name", TWINS)
 def test_the_tokens_are_those_that_trl_marks(name):
-    assert agreements(name, CHATS.values(), special=True) or name.startswith("qwen3")
+    assert agreements(name, CHATS.values(), special=True)
 
 
 @pytest.mark.slow

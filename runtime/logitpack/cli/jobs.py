@@ -32,6 +32,5 @@ def run_job(
 ) -> None:
     """Check the rows, load the model, and write each row with what the task adds to it."""
     job = destination.start(source, task)
-    defaults = destination.file.load_defaults if destination.file else {}
-    with loaded(job, name, defaults | load_options) as model:
+    with loaded(job, name, load_options) as model:
         destination.write(job, run_with_progress(job, model), model)

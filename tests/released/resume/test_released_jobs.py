@@ -33,12 +33,12 @@ JOBS = {
 
 @pytest.fixture(autouse=True)
 def _in_a_later_release(tmp_path, monkeypatch):
-    """It has another version number, other defaults, and one more key in `model.info`."""
+    """It has another version number, other default buckets, and one more key in `model.info`."""
     shutil.copytree(Path(__file__).parent / "files", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(record, "version", lambda _: "99.0")
     load, info = logitpack.load, logitpack.Model.info.fget
-    defaults = {"buckets": [64], "max_length": 24}
+    defaults = {"buckets": [64]}
     monkeypatch.setattr(logitpack, "load", lambda name, **given: load(name, **defaults | given))
     monkeypatch.setattr(logitpack.Model, "info", property(lambda self: info(self) | {"new": 1}))
 

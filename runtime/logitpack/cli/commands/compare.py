@@ -79,8 +79,7 @@ def compare(
     )
     destination = Destination(output, source, resume=resume, overwrite=overwrite)
     job = Job(source, task) if output is None else destination.start(source, task)
-    shared = (destination.file.load_defaults if destination.file else {}) | load_options
-    sides = (base, shared | base_options), (other, shared | other_options)
+    sides = (base, load_options | base_options), (other, load_options | other_options)
     if sides[0] == sides[1]:
         logger.warning("warning: both sides are the same; a flag such as --other-dtype changes one")
     _check_vocabularies(sides)

@@ -7,6 +7,7 @@ hold. The job then starts from its first row, and copies back each line that sti
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from logitpack.text.chat import Chat
 if TYPE_CHECKING:
     from logitpack.model import Model
 
-DEFAULT_MAX_LENGTH = 8192  # in format 1
+_LONGEST_DEFAULT = 8192  # for `max_length`, in format 1
 # An old job could not have had these flags, and may need one in order to go on.
 _NEW_SETTINGS = ("join", "no_add_eos", "chat_template_kwargs")
 
@@ -42,10 +43,12 @@ class Migration:
         if recorded.get("choices_column") and not recorded.get("context_column"):
             self._all_changed |= settings["context_column"] is not None
             recorded["context_column"] = settings["context_column"]
-        self._length_changed = False
+        # A row of up to this many tokens was not cut, or would be cut alike today.
+        self._safe_length = math.inf if model._frontend.may_cut else model.max_length
+        default = min(model.info["model_limit"], _LONGEST_DEFAULT)
         for name in ("max_length", "other_max_length"):
-            if recorded.get(name) == DEFAULT_MAX_LENGTH < settings.get(name, 0):
-                recorded[name], self._length_changed = settings[name], True
+            if recorded.get(name) == default < settings.get(name, 0):
+                recorded[name], self._safe_length = settings[name], default
         tokenizer, start = model.tokenizer, model.info["start_token_id"]
         self._start_changed = (
             tokenizer is not None
@@ -70,7 +73,7 @@ class Migration:
             return True
         # A token takes at least a byte, except for a few special ones.
         sizes = [len(str(each).encode()) for each in contents]
-        return self._length_changed and sizes[0] + max(sizes[1:]) + 4 > DEFAULT_MAX_LENGTH
+        return sizes[0] + max(sizes[1:]) + 4 > self._safe_length
 
     def set_aside(self, lines: Iterable[bytes], path: Path) -> None:
         """Copy the lines to `path`, with null for each result that no longer holds."""

@@ -26,7 +26,7 @@ from logitpack.jobs.task import RowError, Scored
 from logitpack.jobs.writing.csv import write_csv
 from logitpack.jobs.writing.files import check_target, locked, replacing, stamp
 from logitpack.jobs.writing.jsonl import encode_batch, encode_rows
-from logitpack.jobs.writing.migration import DEFAULT_MAX_LENGTH, Migration
+from logitpack.jobs.writing.migration import Migration
 from logitpack.jobs.writing.parquet import write_parquet
 from logitpack.jobs.writing.record import START_AGAIN, VERSION, Record, settings_of
 
@@ -67,15 +67,6 @@ class OutputFile:
         # With nothing to keep there is no earlier run, so one command line both starts and resumes.
         has_rows = self._stamps[path] or self._stamps[self._rows_path] or stamp(self._aside_path)
         self._earlier = Record.load(self._record_path) if resume and has_rows else None
-
-    @property
-    def load_defaults(self) -> dict[str, Any]:
-        """Keywords for `load` that keep a job going where a new release has another default."""
-        if self._earlier is None or not self._earlier.is_from_another_release:
-            return {}
-        length = self._earlier.settings.get("max_length")
-        is_old_default = self._earlier.version < VERSION and length == DEFAULT_MAX_LENGTH
-        return {} if is_old_default else {"max_length": length}
 
     @property
     def _is_converted(self) -> bool:
