@@ -16,6 +16,7 @@ import pytest
 
 from logitpack.jobs.writing.record import Record
 from tests.jobs.support import run, save
+from tests.support.configs import LIMIT
 from tests.support.models import tiny_checkpoint
 
 HERE = Path(__file__).parent
@@ -155,7 +156,7 @@ def test_only_rows_that_the_old_default_length_may_have_cut_are_scored_again():
 def test_a_context_that_t5_s_default_length_cut_is_not_kept():
     rows = [{"context": "x" * count, "continuation": "cat"} for count in (5, 600)]
     command = ["score", tiny_checkpoint("t5"), save(Path("in.jsonl"), rows), "-o", "out.jsonl"]
-    assert "lost the start" in run(*command, "--max-length", 512).notes
+    assert "lost the start" in run(*command, "--max-length", LIMIT).notes
     as_format_1("out.jsonl")
     assert "scoring 1 of the 2 rows" in run(*command, "--resume", "--max-length", 700).notes
     assert '"truncated": true' not in Path("out.jsonl").read_text()
