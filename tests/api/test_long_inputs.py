@@ -50,7 +50,7 @@ def test_text_is_cut_only_at_the_models_limit_or_the_users(checkpoint, eager):
 
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
-LONGROPE |= {"original_max_position_embeddings": 32}
+LONGROPE |= {"original_max_position_embeddings": 32, "factor": 3.0}
 
 
 @pytest.mark.parametrize(
