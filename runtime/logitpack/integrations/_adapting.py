@@ -1,7 +1,6 @@
-"""Helpers that the adapters share: refusing options, naming requests, and padding."""
+"""Helpers that the adapters share: refusing options, and padding."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from logitpack.arguments import flag
-from logitpack.errors import Error, InputError
+from logitpack.errors import InputError
 from logitpack.loading import Options
 from logitpack.model import Model
 
@@ -79,17 +78,6 @@ def load_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
     options = with_quantization(options)
     refuse({name: value for name, value in options.items() if name not in LOAD_KEYWORDS})
     return {name: value for name, value in options.items() if name in LOAD_KEYWORDS}
-
-
-@contextmanager
-def naming(owners: Sequence[int]) -> Iterator[None]:
-    """Make an error about request i name `owners[i]`, the caller's request that it is part of."""
-    try:
-        yield
-    except Error as error:
-        if error.request is None:
-            raise
-        raise type(error)(error.reason, owners[error.request]) from None
 
 
 def transformers_config(contents: Mapping[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from logitpack.integrations._adapting import naming
+from logitpack.arguments import numbered
 from logitpack.integrations._generation_config import SETTINGS, generate_options, unsupported
 from logitpack.integrations.transformers import LogitpackModel
 from logitpack.model import Model
@@ -35,13 +35,13 @@ def generate(
         # `Model.generate` needs a position for each new token, and a full prompt leaves none.
         is_full = not model.is_encoder_decoder and len(sample.prompt) == model.max_length
         if lacks_setting or is_full:
-            with naming([index]):
+            with numbered([index]):
                 answers[index] = _transformers_generate(model, settings, temperature, sample)
     if indices := [index for index in range(len(samples)) if index not in answers]:
         rest, eos = [samples[index] for index in indices], model.tokenizer.eos_token_id
         options = [generate_options(settings, temperature, _start(model, each)) for each in rest]
         columns: dict[str, Any] = {name: [each[name] for each in options] for name in options[0]}
-        with naming(indices):
+        with numbered(indices):
             outs = model.generate(
                 [sample.prompt for sample in rest],
                 max_new_tokens=[sample.max_new_tokens for sample in rest],

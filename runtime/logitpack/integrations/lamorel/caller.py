@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from logitpack.arguments import each_request, integer, listed
+from logitpack.arguments import each_request, integer, listed, numbered
 from logitpack.errors import InputError
-from logitpack.integrations._adapting import NO_GRADIENTS, depth, naming, refuse
+from logitpack.integrations._adapting import NO_GRADIENTS, depth, refuse
 from logitpack.integrations.lamorel import generating
 from logitpack.integrations.lamorel.minibatch import Minibatch, Pair
 from logitpack.integrations.lamorel.settings import Settings
@@ -183,7 +183,7 @@ class Caller:
 
     def _scores(self, pairs: list[Pair], owners: list[int]) -> Tensor:
         rows = [row for row, (_, candidate) in enumerate(pairs) if candidate]
-        with naming([owners[row] for row in rows]):
+        with numbered([owners[row] for row in rows]):
             scores = self.runtime.score([pairs[row] for row in rows])
         logprobs = torch.zeros(len(pairs))  # An empty candidate has probability 1.
         logprobs[rows] = torch.tensor([score.logprob for score in scores])
@@ -205,7 +205,7 @@ class Caller:
             outputs, count = batch.outputs(), len(batch.pairs)
             given = {"minibatch": batch.inputs(), "tokenized_contexts": batch.tokenized_contexts()}
             for key, head in heads.items():
-                with naming(owners[first:]):
+                with numbered(owners[first:]):
                     rows = head(outputs, **given, **options)
                 if not isinstance(rows, Tensor) or rows.shape[:1] != (count,):
                     raise InputError(f"the head {key!r} must return a tensor with {count} rows")

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from logitpack.integrations._adapting import lacking, naming, padded
+from logitpack.arguments import numbered
+from logitpack.integrations._adapting import lacking, padded
 from logitpack.model import Model
 
 Pair = tuple[list[int], list[int]]  # the ids of a context and of one of its candidates
@@ -77,7 +78,7 @@ class Minibatch:
         # One request for each wanted position. They share all their work, and the rest is not read.
         counts = [len(candidate) + 1 for _, candidate in self.pairs]
         prefixes = [a + b[:stop] for a, b in self.pairs for stop in range(len(b) + 1)]
-        with naming([row for row, count in enumerate(counts) for _ in range(count)]):
+        with numbered([row for row, count in enumerate(counts) for _ in range(count)]):
             found = torch.stack(call(prefixes, positions="last", **options))
         rows = pad_sequence(list(found.split(counts)), batch_first=True)
         return rows if layers is None else rows.transpose(1, 2)
