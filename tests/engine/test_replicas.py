@@ -102,6 +102,17 @@ def test_a_core_each_and_then_a_process_that_holds_cores_itself():
         logitpack.load(folder, dp_degree=2, **SMALL)
 
 
+@pytest.mark.parametrize("dp_degree", [1, pytest.param(2, marks=pytest.mark.slow)])
+@on_standins(cores=2, STANDIN_FAULT="nrt_execute:0:1201", LOGITPACK_CHECK_BINARIES=0)
+def test_an_engine_tells_of_its_lost_cores(dp_degree):
+    with logitpack.load(shallow(), tp_degree=1, dp_degree=dp_degree, **SMALL) as model:
+        engine = model._client.engine
+        assert engine.failure is None
+        with pytest.raises(logitpack.Error, match="device memory is faulty"):
+            model.score(PAIRS[:1])
+        assert "can no longer use its NeuronCores" in str(engine.failure)
+
+
 def test_faults_weights_and_death(monkeypatch):
     tokenizer = tiny_tokenizer()
     monkeypatch.setattr(sys, "path", [*sys.path, Path("ignored")])
@@ -137,7 +148,11 @@ def test_faults_weights_and_death(monkeypatch):
         model.score(PAIRS)
     assert_match_reference(trained, model.score(PAIRS))
 
+    assert engine.failure is None
     os.kill(min(replica_pids() - before), signal.SIGKILL)
+    while not engine.failure:  # It shows with no call and no step.
+        time.sleep(0.01)
+    assert "signal 9" in str(engine.failure)
     with pytest.raises(logitpack.Error, match=r"signal 9.*load it again"):
         model.score(PAIRS)
     model.close()

@@ -19,6 +19,7 @@ def logits_after(source, prefix):
 class SymbolicBackend:
     description, compilations, max_top_k = "symbols", 0, 2
     vocab_size, sampling_candidates = VOCAB, 2
+    failure = None
 
     def __init__(self, layout, static_shapes):
         self.layout, self.static_shapes = layout, static_shapes

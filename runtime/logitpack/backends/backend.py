@@ -9,6 +9,7 @@ import torch
 
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.batch import Batch, Bucket
+from logitpack.errors import Error
 from logitpack.layers.quantization import NamedWeights, Quantization
 from logitpack.layers.vocabulary import Summary
 
@@ -74,6 +75,10 @@ class Backend(Protocol):
 
     @property
     def compilations(self) -> int: ...
+
+    @property
+    def failure(self) -> Error | None:
+        """Why the device is lost for good, if that is known. Any thread may ask at any time."""
 
     @property
     def vocab_size(self) -> int: ...

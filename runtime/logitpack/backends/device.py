@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from logitpack.errors import Error
 from logitpack_compiler.graph import Graph, Port
 from logitpack_compiler.records import BuildHistory
 
@@ -59,6 +60,10 @@ class CompilingDevice(Device, Protocol):
     @property
     def runtime_version(self) -> str:
         """What runs the binaries. A check holds only as long as this is unchanged."""
+
+    @property
+    def failure(self) -> Error | None:
+        """Why the device is lost for good, if that is known. Any thread may ask at any time."""
 
     def binary_of(self, graph: str) -> str | None:
         """The SHA-256 of a prepared graph's binary, or None if the graph runs on the host."""

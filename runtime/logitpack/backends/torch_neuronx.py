@@ -38,6 +38,7 @@ _log = logging.getLogger("logitpack.compiler")
 
 class TorchNeuronxDevice:
     description = "1 NeuronCore, through torch-neuronx"
+    failure = None
 
     def __init__(
         self, cache_dir: str | os.PathLike[str] | None, identity: str, label: str = ""

@@ -19,6 +19,8 @@ from logitpack_compiler.graph import Graph, Port, Program
 class XlaDevice:
     """Its client is private, so degrees can coexist and JAX's own devices are left alone."""
 
+    failure = None
+
     def __init__(
         self, ranks: int, cache_dir: str | os.PathLike[str] | None, identity: str, label: str = ""
     ) -> None:

@@ -14,6 +14,7 @@ from logitpack.engine.decode import RunningSequence
 from logitpack.engine.prefill import Chunk
 from logitpack.engine.request import OutputSpec, Request, RequestId, RequestOutput, TokenOutputs
 from logitpack.engine.scheduler import Scheduler, Step
+from logitpack.errors import Error
 from logitpack.layers.quantization import NamedWeights
 from logitpack.results import Stats
 
@@ -30,6 +31,10 @@ class Engine(Protocol):
 
     @property
     def has_requests(self) -> bool: ...
+
+    @property
+    def failure(self) -> Error | None:
+        """Why the engine can never work again, if that is so. Any thread may ask at any time."""
 
     def submit(self, requests: Sequence[Request]) -> None: ...
 
@@ -72,6 +77,10 @@ class LocalEngine:
     @property
     def has_requests(self) -> bool:
         return bool(self.scheduler.requests)
+
+    @property
+    def failure(self) -> Error | None:
+        return self._backend.failure
 
     def submit(self, requests: Sequence[Request]) -> None:
         self.scheduler.add(requests)

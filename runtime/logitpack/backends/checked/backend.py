@@ -51,6 +51,10 @@ class CheckedBackend(CompiledBackend):
         self._missing_weights = set(self._model.weights)
         self._replacements: dict[tuple[Phase, Bucket], Bucket] = {}  # for buckets that failed
 
+    @property
+    def failure(self) -> Error | None:
+        return self._unchecked.failure
+
     def load(self, weights: NamedWeights) -> None:
         """A check needs all the weights, and a replica is given them one at a time."""
         had_all = not self._missing_weights

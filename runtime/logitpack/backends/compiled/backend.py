@@ -52,6 +52,11 @@ class CompiledBackend:
     def compilations(self) -> int:
         return self._device.compilations
 
+    @property
+    def failure(self) -> Error | None:
+        """Only a `CompilingDevice` can be lost, and `CheckedBackend` asks it."""
+        return None
+
     def load(self, weights: NamedWeights) -> None:
         for name, whole in untied(weights):
             weight = self._model.weights[name]

@@ -23,6 +23,7 @@ from logitpack.layers.transformer import Stack
 
 class EagerBackend:
     compilations, static_shapes, max_top_k, sampling_candidates = 0, False, sys.maxsize, 0
+    failure = None
 
     def __init__(self, operations: Operations, layout: Layout) -> None:
         self._operations, self._model = operations, operations.model

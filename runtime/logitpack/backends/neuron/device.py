@@ -43,6 +43,10 @@ class NeuronDevice:
     def compilations(self) -> int:
         return self._builder.compilations
 
+    @property
+    def failure(self) -> Error | None:
+        return self._runtime.threads.failure
+
     def prepare(self, graphs: Sequence[Graph]) -> None:
         with _compiling():
             programs = self._builder.build([g for g in graphs if g.name not in self._programs])

@@ -40,6 +40,15 @@ class RankThreads:
             name = f"logitpack-rank-{rank}"
             threading.Thread(target=self._serve, args=(rank,), name=name, daemon=True).start()
 
+    @property
+    def failure(self) -> Error | None:
+        if not self.broken_by:
+            return None
+        return Error(
+            "this process can no longer use its NeuronCores, so restart it; "
+            f"the cause was: {self.broken_by}"
+        )
+
     def run(self, task: Callable[[int], None], *, collective: bool) -> None:
         """Call `task(rank)` on all ranks, and raise the earliest failure."""
         self.settle()
@@ -52,11 +61,8 @@ class RankThreads:
         """Wait out an interrupted task, and raise if the cores can no longer be used."""
         if self.in_flight and not self.broken_by:
             self._dispatch(lambda rank: None)
-        if self.broken_by:
-            raise Error(
-                "this process can no longer use its NeuronCores, so restart it; "
-                f"the cause was: {self.broken_by}"
-            )
+        if failure := self.failure:
+            raise failure
 
     def stop(self) -> None:
         for queue in self._queues:

@@ -90,7 +90,9 @@ class Child:
         if engine := self._engines.get(command.model):
             if error and command.ticket is None:
                 engine.reset()
-            report = report._replace(description=engine.description, stats=engine.stats)
+            report = report._replace(
+                description=engine.description, stats=engine.stats, failure=engine.failure
+            )
         if error or command.ticket is not None or command.method == "step":
             self.put_nowait(report)
 

@@ -17,6 +17,7 @@ from logitpack.engine.replicas.messages import CANCEL, Command, Report, Weight
 from logitpack.engine.replicas.process import Process
 from logitpack.engine.replicas.router import Router
 from logitpack.engine.request import Request, RequestId, RequestOutput
+from logitpack.errors import Error
 from logitpack.layers.quantization import NamedWeights
 from logitpack.results import Stats
 
@@ -64,6 +65,11 @@ class ReplicatedEngine:
     @property
     def has_requests(self) -> bool:
         return bool(self._routes)
+
+    @property
+    def failure(self) -> Error | None:
+        deaths = [process.death for process in self._processes]
+        return next(filter(None, deaths + [report.failure for report in self._latest]), None)
 
     def submit(self, requests: Sequence[Request]) -> None:
         shares = defaultdict(list)

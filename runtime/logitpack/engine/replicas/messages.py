@@ -32,6 +32,7 @@ class Report(NamedTuple):
     description: str = ""
     stats: Stats | None = None
     resets: int = 0  # The number of the last "reset" command that the replica had received.
+    failure: Error | None = None  # as in `Engine`
 
 
 class Weight(NamedTuple):
