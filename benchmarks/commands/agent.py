@@ -7,14 +7,14 @@ import typer
 
 from benchmarks import reports
 from benchmarks.commands import options
-from logitpack.cli.options import LoadOptions, load_flags
+from logitpack.cli.options import LoadKeywords, load_flags
 from logitpack.cli.tables import print_table
 
 
 @load_flags(without=options.UNSHARED)
 def agent(
     *,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     model: options.Model = options.MODEL,
     steps: Annotated[int, typer.Option(min=1)] = 20,
     actions: Annotated[int, typer.Option(min=1)] = 8,

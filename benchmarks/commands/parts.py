@@ -8,7 +8,7 @@ import typer
 from benchmarks import reports
 from benchmarks.commands import options
 from benchmarks.reports import shown
-from logitpack.cli.options import LoadOptions, load_flags
+from logitpack.cli.options import LoadKeywords, load_flags
 from logitpack.cli.tables import print_table, readable_size
 
 _NOT_FOR_A_LAYOUT = (*options.UNSHARED, "backend", "device", "dp_degree", "cache_dir")
@@ -18,7 +18,7 @@ _NOT_FOR_A_LAYOUT = (*options.UNSHARED, "backend", "device", "dp_degree", "cache
 def estimate(
     shapes: options.Shapes = None,
     *,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     model: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="By default, Llama-3-8B's shapes at degree 2."),
@@ -94,7 +94,7 @@ def scheduler(
 def host(
     workloads: options.Workloads = None,
     *,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     model: options.Model = options.MODEL,
     limit: options.Limit = None,
     include_path: options.IncludePath = None,
@@ -139,7 +139,7 @@ def sampling(repeats: options.Repeats = 50, json: options.Json = None) -> None:
 @load_flags(without=options.UNSHARED)
 def startup(
     *,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     model: options.Model = options.MODEL,
     repeats: options.Repeats = 3,
     json: options.Json = None,

@@ -6,14 +6,14 @@ import typer
 
 from benchmarks import reports
 from benchmarks.commands import options
-from logitpack.cli.options import LoadOptions, load_flags
+from logitpack.cli.options import LoadKeywords, load_flags
 from logitpack.cli.tables import print_figures
 
 
 @load_flags(without=options.UNSHARED)
 def preferences(
     *,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     model: options.Model = options.MODEL,
     rows: Annotated[int, typer.Option(min=1)] = 2,
     prompt: Annotated[int, typer.Option(min=1, help="Tokens in each prompt.")] = 768,

@@ -10,7 +10,7 @@ from benchmarks import reports
 from benchmarks.commands import options
 from benchmarks.race import chart as charts
 from benchmarks.race.table import print_race
-from logitpack.cli.options import LoadOptions, load_flags
+from logitpack.cli.options import LoadKeywords, load_flags
 from logitpack.errors import Error, InputError
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ Chart = Annotated[Path | None, typer.Option(callback=_drawable, help="Draw an SV
 def compare(
     workloads: options.Workloads = None,
     *,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     model: options.Model = options.MODEL,
     limit: options.Limit = None,
     include_path: options.IncludePath = None,
@@ -87,7 +87,7 @@ def compare(
 @load_flags(without=options.UNSHARED)
 def logits(
     *,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     model: options.Model = options.MODEL,
     batch: Annotated[int, typer.Option(min=1)] = 2,
     length: Annotated[int, typer.Option(min=1)] = 205,
@@ -133,7 +133,7 @@ def _peers(text: str) -> list[str]:
 
 def _race(
     model: str,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     workloads: list["Workload"],
     rules: "Rules",
     json: Path | None,

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any
 
 import torch
 
@@ -39,111 +39,54 @@ from logitpack.engine.replicas import placement
 from logitpack.errors import InputError
 from logitpack.families import Family, describe, text_settings, with_vocab
 from logitpack.layers.architecture import Architecture
-from logitpack.layers.quantization import Quantization
 from logitpack.layers.sharding import TILE
 from logitpack.model import Model
+from logitpack.options import LOAD_OPTIONS, LoadOptions, Name, keywords_of
 from logitpack.text.inputs import Inputs
 from logitpack.text.loading import load_tokenizer
 from logitpack.text.tokenizer import Tokenizer
 
-Name = str | os.PathLike[str]
 _IMAGE_PACK = 1024  # A pack holds as many whole images as fit in this many tokens.
+_ABOUT_FILES = {name for name, about in LOAD_OPTIONS.items() if about.finds_files}
 _log = logging.getLogger("logitpack")
 
 
-class Options(TypedDict, total=False):
-    backend: str
-    dtype: str | torch.dtype
-    tp_degree: sizing.Degree
-    dp_degree: sizing.Degree
-    max_length: int | None
-    buckets: sizing.Buckets | None
-    cache_dir: Name | None
-    add_bos: bool | None
-    device: str | torch.device | None
-    layers_per_graph: int | None
-    adapter: Name | None
-    prefix_cache: int | Literal["auto"]
-    quantization: Quantization | None
-    gguf_file: str | None
-
-
-def load(
-    name: Name,
-    *,
-    backend: str = "auto",
-    dtype: str | torch.dtype = "auto",
-    tp_degree: sizing.Degree = "auto",
-    dp_degree: sizing.Degree = "auto",
-    max_length: int | None = None,
-    buckets: sizing.Buckets | None = None,
-    cache_dir: Name | None = None,
-    revision: str | None = None,
-    tokenizer: Any = None,
-    add_bos: bool | None = None,
-    device: str | torch.device | None = None,
-    layers_per_graph: int | None = None,
-    adapter: Name | None = None,
-    token: str | bool | None = None,
-    pretrained: bool = True,
-    prefix_cache: int | Literal["auto"] = "auto",
-    quantization: Quantization | None = None,
-    gguf_file: str | None = None,
-) -> Model:
+@keywords_of(LoadOptions)
+def load(name: Name, **options: Any) -> Model:
     """Load a hub id, a folder or a GGUF file. docs/api.md has the options."""
-    options = Options(
-        backend=backend,
-        dtype=dtype,
-        tp_degree=tp_degree,
-        dp_degree=dp_degree,
-        max_length=max_length,
-        buckets=buckets,
-        cache_dir=cache_dir,
-        add_bos=add_bos,
-        device=device,
-        layers_per_graph=layers_per_graph,
-        adapter=adapter,
-        prefix_cache=prefix_cache,
-        quantization=quantization,
-        gguf_file=gguf_file,
-    )
-    return load_from_hub(
-        name, Hub(token), revision=revision, tokenizer=tokenizer, pretrained=pretrained, **options
-    )
+    return load_from_hub(name, Hub(options.get("token")), **options)
 
 
 def load_from_hub(
     name: Name,
     hub: Hub,
     *,
-    revision: str | None = None,
     adapter_revision: str | None = None,
-    tokenizer: Any = None,
     tokenizer_revision: str | None = None,
     resize_to_tokenizer: bool = False,
-    pretrained: bool = True,
-    **options: Unpack[Options],
+    **keywords: Any,
 ) -> Model:
     """`load`, with what the integrations need to behave like their hosts. It is not public.
 
     `hub` carries transformers' `token`, `cache_dir` and `local_files_only`, for the model, the
-    adapter and the tokenizer alike. The `cache_dir` among `options` is still the compile cache.
+    adapter and the tokenizer alike. The `cache_dir` among `keywords` is still the compile cache.
     `adapter_revision` is that of `adapter`, and `tokenizer_revision` that of a named `tokenizer`.
     A folder ignores its revision.
 
     An adapter that was saved with resized embeddings sets the vocabulary size. Failing that,
     `resize_to_tokenizer` makes it `len(tokenizer)`, as lm-eval does before it applies an adapter.
     """
-    pretrained = flag("pretrained", pretrained)
-    saved = SavedModel(name, revision, hub, options.get("gguf_file"))
+    options = LoadOptions(**keywords)
+    pretrained, tokenizer = flag("pretrained", options.pretrained), options.tokenizer
+    saved = SavedModel(name, options.revision, hub, options.gguf_file)
     location, config = saved.location, saved.config
     draft = _Draft.of(config, options)  # refuses what it can before any large download
     family, adapter, vocab, tokenizer_places = draft.family, None, None, [location]
-    if family.vision and (options.get("adapter") is not None or not pretrained):
+    if family.vision and (options.adapter is not None or not pretrained):
         raise InputError(
             "CLIP takes neither adapter= nor pretrained=False; load a whole checkpoint"
         )
-    if (adapter_name := options.get("adapter")) is None:
+    if (adapter_name := options.adapter) is None:
         warn_of_unused_adapter(location)
     else:
         adapter_location = Location(adapter_name, adapter_revision, "adapter_config.json", hub)
@@ -180,12 +123,14 @@ def load_from_hub(
     return draft.build(origin, checkpoint, tokenizer, generation, about, pooling)
 
 
-def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Options]) -> Model:
+@keywords_of(LoadOptions, without={*_ABOUT_FILES, "tokenizer"})
+def from_transformers(model: Any, tokenizer: Any = None, **keywords: Any) -> Model:
     """Copy a transformers or PEFT model from memory. The options are those of `load`."""
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise InputError(f"expected a transformers model, not {type(model).__name__}; see load")
-    if unknown := options.keys() - (Options.__annotations__.keys() - {"gguf_file"}):
+    if unknown := keywords.keys() & _ABOUT_FILES:
         raise TypeError(f"from_transformers() got an unexpected keyword argument {min(unknown)!r}")
+    options = LoadOptions(**keywords)
     source: Any = model
     origin = Origin(config_of(model)).changed()
     draft = _Draft.of(origin.config, options)
@@ -193,7 +138,7 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
     tensors = snapshot({k: v for k, v in source.state_dict().items() if not draft.family.skips(k)})
     tensors = decoded(tensors, origin.config)
     checkpoint = Checkpoint.whole(draft.family, draft.engine_config.model(), tensors, lora)
-    if (name := options.get("adapter")) is not None:
+    if (name := options.adapter) is not None:
         adapter = read_adapter(Location(name, None, "adapter_config.json"))
         origin, checkpoint = _with_adapter(adapter, origin, checkpoint)
     defaults = getattr(source, "generation_config", None)
@@ -202,12 +147,11 @@ def from_transformers(model: Any, tokenizer: Any = None, **options: Unpack[Optio
     return draft.build(origin, checkpoint, load_tokenizer(tokenizer), generation, about)
 
 
-def plan(
-    name: Name, *, revision: str | None = None, hub: Hub = DEFAULT_HUB, **options: Unpack[Options]
-) -> EngineConfig:
+def plan(name: Name, *, hub: Hub = DEFAULT_HUB, **keywords: Any) -> EngineConfig:
     """What `load` would compile, from config.json and any adapter, without the model's weights."""
-    config = SavedModel(name, revision, hub, options.get("gguf_file")).config
-    if (adapter_name := options.get("adapter")) is not None:
+    options = LoadOptions(**keywords)
+    config = SavedModel(name, options.revision, hub, options.gguf_file).config
+    if (adapter_name := options.adapter) is not None:
         adapter = read_adapter(Location(adapter_name, None, "adapter_config.json", hub))
         if vocab := adapter_vocab(describe(config), adapter.tensors, adapter.lora_config):
             config = with_vocab(config, vocab)
@@ -219,34 +163,24 @@ class _Draft:
     family: Family
     engine_config: EngineConfig
     device: torch.device | None
-    options: Options
+    options: LoadOptions
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], options: Options) -> "_Draft":
+    def of(cls, config: Mapping[str, Any], options: LoadOptions) -> "_Draft":
         family = describe(config)
         decoders_for(config)  # This refuses a method of quantisation that we lack.
-        backend, device = choice.choose(options.get("backend", "auto"), options.get("device"))
-        if options.get("add_bos") is not None:
-            flag("add_bos", options["add_bos"])
-        if options.get("dp_degree", "auto") != "auto":
-            integer("dp_degree", options["dp_degree"], 1)
-        tp_degree = options.get("tp_degree", "auto")
+        backend, device = choice.choose(options.backend, options.device)
+        if options.add_bos is not None:
+            flag("add_bos", options.add_bos)
+        if options.dp_degree != "auto":
+            integer("dp_degree", options.dp_degree, 1)
+        tp_degree = options.tp_degree
         can = BACKENDS[backend]
         if can.on_neuron_cores and can.tensor_parallel and tp_degree == "auto":
             tp_degree = placement.held_degree() or "auto"  # later models share the first's cores
-        size = partial(
-            sizing.size,
-            family.architecture,
-            backend,
-            on_cpu=can.on_host or (device is not None and device.type == "cpu"),
-            dtype=options.get("dtype", "auto"),
-            tp_degree=tp_degree,
-            max_length=options.get("max_length"),
-            buckets=options.get("buckets"),
-            layers_per_graph=options.get("layers_per_graph"),
-            prefix_cache=options.get("prefix_cache", "auto"),
-            quantization=options.get("quantization"),
-        )
+        on_cpu = can.on_host or (device is not None and device.type == "cpu")
+        chosen = replace(options, backend=backend, tp_degree=tp_degree)
+        size = partial(sizing.size, family.architecture, chosen, on_cpu)
         first = tuning.applied(size(), size, options)
         return cls(family, growth.with_longer(first, device, options), device, options)
 
@@ -261,8 +195,8 @@ class _Draft:
         images: ImageTower | None = None,
     ) -> Model:
         architecture, layout = self.engine_config.architecture, self.engine_config.layout
-        adapter = self.options.get("adapter")
-        add_bos, has_encoder = self.options.get("add_bos"), architecture.encoder is not None
+        adapter = self.options.adapter
+        add_bos, has_encoder = self.options.add_bos, architecture.encoder is not None
         wrapped = None if tokenizer is None else Tokenizer(tokenizer, add_bos, has_encoder)
         own = {key: getattr(tokenizer, key, None) for key in ("bos_token_id", "eos_token_id")}
         config = text_settings(origin.config)
@@ -279,19 +213,24 @@ class _Draft:
             origin, generation_config=dict(generation), quantization=layout.quantization
         )
         client, replicas = self._start(named, checkpoint, origin)
+        # An option stands as it was given, unless loading has settled its value.
+        given = {
+            key: getattr(self.options, key) for key, each in LOAD_OPTIONS.items() if each.in_info
+        }
         info = {
+            **given,
             **about,
             "adapter": adapter and os.fspath(adapter),
             "backend": self.engine_config.backend,
             "device": client.engine.description,
             "dtype": str(layout.dtype).removeprefix("torch."),
-            "quantization": layout.quantization,
             "tp_degree": layout.tp_degree,
             "dp_degree": replicas,
             "max_length": length,
-            "max_length_given": self.options.get("max_length") is not None,
+            "max_length_given": self.options.max_length is not None,
             "model_limit": architecture.max_positions,
             "buckets": [list(bucket) for bucket in layout.buckets],
+            "layers_per_graph": layout.layers_per_graph,
             "prefix_cache": self.engine_config.prefix_cache,
             "add_bos": bool(wrapped and wrapped.opening),
             "start_token_id": start_id,
@@ -328,7 +267,7 @@ class _Draft:
         self, config: EngineConfig, checkpoint: Checkpoint, origin: Origin
     ) -> tuple[EngineClient, int]:
         """The client of a running engine, and its number of replicas."""
-        degree, cache_dir = self.options.get("dp_degree", "auto"), self.options.get("cache_dir")
+        degree, cache_dir = self.options.dp_degree, self.options.cache_dir
         engine, replicas = placement.start(config, self.device, degree, cache_dir)
         weights = ModelWeights(checkpoint, origin, list(config.model().weights))
         on_cpu = self.device is not None and self.device.type == "cpu"

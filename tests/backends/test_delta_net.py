@@ -12,6 +12,7 @@ from logitpack.backends.sizing import size
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.files import Stored
 from logitpack.families import describe
+from logitpack.options import LoadOptions
 from tests.support.configs import tiny_settings
 from tests.support.models import reference_logits, reference_logprobs, tiny_model
 from tests.support.requests import random_ids
@@ -74,7 +75,9 @@ def chain(prefix, count, seed):
 def forest(request, reference, tmp_path_factory):
     family, is_xla = describe(tiny_settings(FAMILY, **SETTINGS)), request.param == "xla"
     options = {"max_length": CACHED, "buckets": [(TOKENS, CACHED)], "prefix_cache": 2000}
-    config = size(family.architecture, "xla" if is_xla else "torch", True, **options)
+    config = size(
+        family.architecture, LoadOptions(backend="xla" if is_xla else "torch", **options), True
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOGITPACK_KERNELS", request.param)
         device = None if is_xla else torch.device("cpu")

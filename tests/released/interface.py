@@ -9,7 +9,6 @@ import enum
 import functools
 import inspect
 import re
-import typing
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -28,6 +27,7 @@ PACKAGES = ["logitpack"] + [
     for name in ("lamorel", "lm_eval", "ray", "transformers", "transformers_neuronx")
 ]
 REQUIRED = "(required)"
+OPTIONAL = "(optional)"  # The release's signature did not show the default.
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # A request to each route, which asks for as many fields in the reply as it can.
 REQUESTS = {
@@ -88,6 +88,8 @@ def _broken_parameters(old, new):
             yield f"{name} was {kind}, and is {new[name][0]}"
         elif kind in POSITIONAL and list(new).index(name) != position:
             yield f"{name} has moved"
+        elif default == OPTIONAL and new[name][1] != REQUIRED:
+            continue
         elif default not in (REQUIRED, new[name][1]):
             yield f"the default of {name} was {default}, and is {new[name][1]}"
     had_args = "VAR_POSITIONAL" in [kind for kind, _ in old.values()]
@@ -101,10 +103,7 @@ def _broken_parameters(old, new):
 def parameters_of(function):
     found = {}
     for name, each in inspect.signature(function).parameters.items():
-        if typing.get_origin(each.annotation) is typing.Unpack:
-            [keywords] = typing.get_args(each.annotation)
-            found |= {key: ["KEYWORD_ONLY", "(optional)"] for key in keywords.__annotations__}
-        elif each.kind.name.startswith("VAR_"):
+        if each.kind.name.startswith("VAR_"):
             found[name] = [each.kind.name, None]
         elif name != "self":
             default = REQUIRED if each.default is each.empty else repr(each.default)

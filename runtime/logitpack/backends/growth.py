@@ -5,11 +5,10 @@ read. Each later layout doubles that length, up to the model's limit or to what 
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from logitpack.backends.batch import Bucket
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.eager.attention import working_bytes
 from logitpack.layers.transformer import Transformer
+from logitpack.options import LoadOptions
 
 _MEMORY_SHARE = 0.8
 _MOST_SCORES = 2**28  # A graph holds a pack's attention scores whole. This is 1 GiB of them.
@@ -26,20 +26,20 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def with_longer(
-    first: EngineConfig, device: torch.device | None, options: Mapping[str, Any]
+    first: EngineConfig, device: torch.device | None, options: LoadOptions
 ) -> EngineConfig:
-    """`first` with the configs that it may grow into. `options` are those of `load`."""
+    """`first` with the configs that it may grow into."""
     limit = first.architecture.max_positions
-    is_fixed = options.get("max_length") is not None or first.capabilities.on_neuron_cores
+    is_fixed = options.max_length is not None or first.capabilities.on_neuron_cores
     if is_fixed or first.layout.max_length >= limit:
         return first
-    room, replicas = _MEMORY_SHARE * total_memory(device), options.get("dp_degree", "auto")
+    room, replicas = _MEMORY_SHARE * total_memory(device), options.dp_degree
     if replicas != "auto" and (device is None or device.type == "cpu"):
         room /= replicas
     model, last, longer = first.model(), first, []
     while last.layout.max_length < limit:
         length = min(2 * last.layout.max_length, limit)
-        last = _lengthened(last, length, options.get("prefix_cache", "auto") == "auto")
+        last = _lengthened(last, length, options.prefix_cache == "auto")
         if _bytes(last, model, device) > room:
             break
         longer.append(last)

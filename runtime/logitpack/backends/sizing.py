@@ -1,8 +1,9 @@
 """Turns `load`'s options into an `EngineConfig`, choosing what was left open."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -14,24 +15,24 @@ from logitpack.backends.config import EngineConfig, cache_row_bytes
 from logitpack.backends.fitting import DEGREES, GIB, Fitter, setting
 from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
-from logitpack.layers.quantization import Quantization
 from logitpack.layers.transformer import Transformer
-
-Degree = int | Literal["auto"]
-Buckets = Sequence[int | tuple[int, int]]
+from logitpack.options import Buckets, LoadOptions
 
 DEFAULT_MAX_LENGTH = 8192  # Off Neuron, a model only starts at this length: see growth.py.
 MOST_CACHED_TOKENS = 2**24
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def size(architecture: Architecture, backend: str, on_cpu: bool, **options: Any) -> EngineConfig:
-    """`options` are those of `configure`. On Inferentia2, the result fits the cores' memory."""
-    fitter = Fitter(partial(configure, architecture, backend=backend, on_cpu=on_cpu, **options))
+def size(
+    architecture: Architecture, options: LoadOptions, on_cpu: bool, **changes: Any
+) -> EngineConfig:
+    """`changes` override `options`. On Inferentia2, the result fits the cores' memory."""
+    options = replace(options, **changes)
+    fitter = Fitter(partial(configure, architecture, options, on_cpu))
     asked = fitter.configure()
     if not asked.capabilities.on_neuron_cores:
         return asked
-    any_degree = options.get("tp_degree", "auto") == "auto"
+    any_degree = options.tp_degree == "auto"
     if fitted := fitter.fit(any_degree):
         return fitted
     takes_most = any_degree and asked.capabilities.tensor_parallel
@@ -40,26 +41,26 @@ def size(architecture: Architecture, backend: str, on_cpu: bool, **options: Any)
 
 def configure(
     architecture: Architecture,
-    backend: str,
+    options: LoadOptions,
     on_cpu: bool,
     *,
-    dtype: str | torch.dtype = "auto",
-    tp_degree: Degree = "auto",
-    max_length: int | None = None,
-    buckets: Buckets | None = None,
-    layers_per_graph: int | None = None,
-    prefix_cache: int | Literal["auto"] = "auto",
-    quantization: Quantization | None = None,
     most_spare_rows: int = MOST_CACHED_TOKENS,
     pads_shards: bool = True,
+    **changes: Any,
 ) -> EngineConfig:
-    """The last two options save memory. Spare rows are those beyond the least that can work."""
+    """`options` name a back end, and `changes` override them.
+
+    The other keywords save memory. Spare rows are those beyond the least that can work.
+    """
+    options = replace(options, **changes)
+    backend, tp_degree, buckets = options.backend, options.tp_degree, options.buckets
+    layers_per_graph, prefix_cache = options.layers_per_graph, options.prefix_cache
     can = BACKENDS[backend]
-    name = one_of("dtype", str(dtype).removeprefix("torch."), ["auto", *_DTYPES])
+    name = one_of("dtype", str(options.dtype).removeprefix("torch."), ["auto", *_DTYPES])
     chosen = _DTYPES.get(name, torch.float32 if on_cpu else torch.bfloat16)
-    if quantization is not None:
-        one_of("quantization", quantization, ["int8", "int4"])
-    length = _max_length(architecture, max_length)
+    if options.quantization is not None:
+        one_of("quantization", options.quantization, ["int8", "int4"])
+    length = _max_length(architecture, options.max_length)
     packs = _buckets(_default_buckets(can, on_cpu, length) if buckets is None else buckets, length)
     degree = 1 if tp_degree == "auto" else integer("tp_degree", tp_degree, 1)
     if degree > 1 and not can.tensor_parallel:
@@ -103,7 +104,7 @@ def configure(
             decode_buckets=tuple(decode),
             cache_rows=max(rows, (asked or 0) + packs[-1].tokens),
             layers_per_graph=layers_per_graph,
-            quantization=quantization,
+            quantization=options.quantization,
         )
         capacity = next(each for each in (asked, kept, layout.cache_rows) if each is not None)
         return EngineConfig(backend, architecture, layout, capacity)

@@ -1,13 +1,14 @@
 """The settings that `logitpack tune` found best for a model, as the compile cache keeps them."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from logitpack.errors import InputError
+from logitpack.options import LoadOptions
 from logitpack_compiler import records
 from logitpack_compiler.graph import Graph
 from logitpack_compiler.store import Store
@@ -62,18 +63,18 @@ def store(tuning: Tuning, key: str, cache_dir: CacheDir) -> None:
     records.write(Store(cache_dir, strict=True), "tuning", key, settings)
 
 
-def applied(config: "EngineConfig", size: Sizing, options: Mapping[str, Any]) -> "EngineConfig":
+def applied(config: "EngineConfig", size: Sizing, options: LoadOptions) -> "EngineConfig":
     """`config` with its stored settings, apart from those that `options` set.
 
     `size` sizes the model again, given the options that change.
     """
     if not config.capabilities.compiles:
         return config
-    tuning = stored(config.tuning_key, options.get("cache_dir"))
+    tuning = stored(config.tuning_key, options.cache_dir)
     changes: dict[str, Any] = {"tp_degree": config.layout.tp_degree}
-    if options.get("layers_per_graph") is not None:
+    if options.layers_per_graph is not None:
         tuning = replace(tuning, layers_per_graph=None)
-    if options.get("buckets") is not None:
+    if options.buckets is not None:
         tuning = replace(tuning, pack_size=None)
     if tuning.layers_per_graph:
         changes["layers_per_graph"] = tuning.layers_per_graph

@@ -10,8 +10,7 @@ from typing import Any
 
 from logitpack.arguments import flag
 from logitpack.errors import Error, InputError
-
-Name = str | os.PathLike[str]
+from logitpack.options import Name as Name
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import logitpack
-from logitpack.cli.options import LoadOptions
+from logitpack.cli.options import LoadKeywords
 from logitpack.cli.progress import run_with_progress, summarising
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def loaded(job: Job, name: str, load_options: LoadOptions) -> Iterator[Model]:
+def loaded(job: Job, name: str, load_options: LoadKeywords) -> Iterator[Model]:
     """The model for a job. The job's summary is printed at the end, unless it fails."""
     with logitpack.load(name, **load_options) as model:
         job.fit_to(model)
@@ -28,7 +28,7 @@ def loaded(job: Job, name: str, load_options: LoadOptions) -> Iterator[Model]:
 
 
 def run_job(
-    task: Task, source: Source, destination: Destination, name: str, load_options: LoadOptions
+    task: Task, source: Source, destination: Destination, name: str, load_options: LoadKeywords
 ) -> None:
     """Check the rows, load the model, and write each row with what the task adds to it."""
     job = destination.start(source, task)

@@ -1,55 +1,20 @@
-"""`load`'s keywords as flags, declared once for all commands."""
+"""`load`'s options as flags, for all commands."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from logitpack.errors import InputError
+from logitpack.options import LOAD_OPTIONS
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")
 ]
-LoadOptions = dict[str, Any]  # the flags that were given, as keywords for `logitpack.load`
+LoadKeywords = dict[str, Any]  # the flags that were given, as keywords for `logitpack.load`
 Command = Callable[..., None]
-
-# keyword: (type, metavar, help)
-_FLAGS: dict[str, tuple[Any, str | None, str]] = {
-    "backend": (str, "NAME", "auto, torch, xla, neuron or torch-neuronx."),
-    "dtype": (str, "NAME", "auto, float32, bfloat16 or float16."),
-    "quantization": (str, "NAME", "int8 or int4: round the weights as they load."),
-    "tp_degree": (str, "N", "Cores that share one copy of the model."),
-    "dp_degree": (str, "N", "Copies of the model."),
-    "max_length": (int, "N", "The most tokens that the model sees at once."),
-    "buckets": (str, "T[:C],...", "Pack sizes to compile, each with its cache rows."),
-    "layers_per_graph": (int, "N", "Compile this many layers to a graph."),
-    "prefix_cache": (str, "N", "Tokens to keep between calls. 0 keeps none."),
-    "cache_dir": (Path, "DIR", "Where compiled graphs are kept."),
-    "revision": (str, "NAME", "A branch, tag or commit on the hub."),
-    "gguf_file": (str, "FILE", "The GGUF file to load from a hub repository or folder."),
-    "tokenizer": (str, "NAME", "A hub id or folder, if not the model's own."),
-    "adapter": (str, "NAME", "A LoRA adapter to merge: a hub id or folder."),
-    "add_bos": (bool, None, "Start text with a BOS. By default the tokenizer decides."),
-    "device": (str, "NAME", "For the torch back end: cpu, cuda, cuda:1, ..."),
-}
-
-
-# The keywords in which the two sides of a comparison may differ.
-_PER_SIDE = (
-    "backend",
-    "dtype",
-    "quantization",
-    "tp_degree",
-    "dp_degree",
-    "buckets",
-    "revision",
-    "gguf_file",
-    "adapter",
-    "device",
-)
 
 
 def load_flags(*, without: tuple[str, ...] = (), side: str = "") -> Callable[[Command], Command]:
@@ -57,7 +22,9 @@ def load_flags(*, without: tuple[str, ...] = (), side: str = "") -> Callable[[Co
 
     With a `side` such as "other", they are --other-dtype and so on, received as `other_options`.
     """
-    names = [name for name in (_PER_SIDE if side else _FLAGS) if name not in without]
+    flagged = {name: about for name, about in LOAD_OPTIONS.items() if about.help}
+    chosen = (name for name, about in flagged.items() if about.per_side or not side)
+    names = [name for name in chosen if name not in without]
     prefix, argument = f"{side}_" if side else "", f"{side or 'load'}_options"
 
     def decorate(command: Command) -> Command:
@@ -78,20 +45,21 @@ def load_flags(*, without: tuple[str, ...] = (), side: str = "") -> Callable[[Co
 
 
 def _parameter(name: str, side: str) -> inspect.Parameter:
-    kind, metavar, description = _FLAGS[name]
+    about = LOAD_OPTIONS[name]
+    description = about.help
     if side:
         description = f"As --{name.replace('_', '-')}, for {side.upper()} alone."
         name = f"{side}_{name}"
     panel = "One side" if side else "Model"
-    option = typer.Option(metavar=metavar, help=description, rich_help_panel=panel)
-    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    option = typer.Option(metavar=about.metavar, help=description, rich_help_panel=panel)
+    annotation = Annotated[about.flag_type | None, option]  # type: ignore[name-defined]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
 def _parse(name: str, flag: Any) -> Any:
-    if name in ("tp_degree", "dp_degree", "prefix_cache") and flag.isdecimal():
+    if LOAD_OPTIONS[name].metavar == "N" and str(flag).isdecimal():  # Some also take "auto".
         return int(flag)
     if name != "buckets":
         return flag

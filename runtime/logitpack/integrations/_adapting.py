@@ -9,12 +9,10 @@ from torch import Tensor
 
 from logitpack.arguments import flag
 from logitpack.errors import InputError
-from logitpack.loading import Options
 from logitpack.model import Model
+from logitpack.options import LOAD_OPTIONS
 
-LOAD_KEYWORDS = frozenset(
-    {*Options.__annotations__, "pretrained", "revision", "token", "tokenizer"}
-)
+LOAD_KEYWORDS = frozenset(LOAD_OPTIONS)
 # Keywords of transformers' `from_pretrained` that change how it works, but not what it computes.
 # A checkpoint's own code is never run.
 HARMLESS = frozenset(

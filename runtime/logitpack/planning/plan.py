@@ -17,6 +17,7 @@ from logitpack.backends.config import EngineConfig
 from logitpack.backends.fitting import setting
 from logitpack.engine.request import OutputSpec, Request
 from logitpack.engine.sampler import SamplingParams
+from logitpack.options import LoadOptions
 from logitpack.planning.estimate import Estimator, launches_of
 from logitpack.planning.hardware import INSTANCES
 from logitpack_compiler.graph import Graph
@@ -33,7 +34,6 @@ REFERENCE = {
     "decode": {"measured_ms": 71, "estimated_ms": 23},  # a step of 32 sequences
 }
 _COMPILER_BYTES = 13 * 10**9  # Users have seen this much for several layers of an 8B model.
-_SIZING = ("dtype", "tp_degree", "max_length", "buckets", "layers_per_graph", "prefix_cache")
 
 
 def make_plan(name: str, instance: str | None, price: float | None, **options: Any) -> Report:
@@ -42,14 +42,12 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
         one_of("--instance", instance, list(INSTANCES))
     if price is not None:
         number("--price", price, "of dollars an hour above 0", lambda value: value > 0)
-    asked = options.get("dp_degree", "auto")
-    copies = None if asked == "auto" else integer("dp_degree", asked, 1)
+    given = LoadOptions(**options, backend="neuron")
+    copies = None if given.dp_degree == "auto" else integer("dp_degree", given.dp_degree, 1)
     # The xla back end reads and checks the same options, but has no limit on memory.
     read = loading.plan(name, backend="xla", **options)
-    sizes = {key: options[key] for key in _SIZING if key in options}
-    sizes |= {"backend": "neuron", "on_cpu": False, "quantization": read.layout.quantization}
-    fitter = fitting.Fitter(partial(sizing.configure, read.architecture, **sizes))
-    any_degree = options.get("tp_degree", "auto") == "auto"
+    fitter = fitting.Fitter(partial(sizing.configure, read.architecture, given, False))
+    any_degree = given.tp_degree == "auto"
     if not any_degree and read.layout.tp_degree not in fitting.DEGREES:
         raise fitter.refusal(read.layout.tp_degree)
 

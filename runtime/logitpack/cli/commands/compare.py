@@ -19,7 +19,7 @@ from logitpack.cli.file_options import (
     file_flags,
     output_flag,
 )
-from logitpack.cli.options import LoadOptions, load_flags
+from logitpack.cli.options import LoadKeywords, load_flags
 from logitpack.cli.progress import run_with_progress, summarising
 from logitpack.cli.tables import print_figures
 from logitpack.errors import InputError
@@ -44,9 +44,9 @@ def compare(
     base: Annotated[str, typer.Argument(metavar="BASE", help="The reference model.")],
     other: Annotated[str, typer.Argument(metavar="OTHER", help="The changed one, or BASE again.")],
     source: "Source",
-    load_options: LoadOptions,
-    base_options: LoadOptions,
-    other_options: LoadOptions,
+    load_options: LoadKeywords,
+    base_options: LoadKeywords,
+    other_options: LoadKeywords,
     as_json: Annotated[bool, output_flag("Print one JSON object.", "--json")] = False,
     html: Annotated[
         Path | None, output_flag("Write a page of the tokens that differ most.", metavar="PAGE")
@@ -133,7 +133,7 @@ def _check_outputs(output: Path | None, html: Path | None, resume: bool) -> None
         raise InputError("-o and --html name the same file; give each its own")
 
 
-def _check_vocabularies(sides: Iterable[tuple[str, LoadOptions]]) -> None:
+def _check_vocabularies(sides: Iterable[tuple[str, LoadKeywords]]) -> None:
     """Refuse different vocabularies before any weights are fetched."""
     from logitpack.api.comparison import check_vocabularies
     from logitpack.checkpoints.saved import SavedModel
@@ -151,5 +151,5 @@ def _check_vocabularies(sides: Iterable[tuple[str, LoadOptions]]) -> None:
     check_vocabularies(*found)
 
 
-def _named(name: str, options: LoadOptions) -> str:
+def _named(name: str, options: LoadKeywords) -> str:
     return f"{name} ({', '.join(map(str, options.values()))})" if options else name

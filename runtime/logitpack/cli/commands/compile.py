@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.cli.tables import print_table, readable_size
 from logitpack.errors import Error
 from logitpack_compiler.errors import CompileError
@@ -30,7 +30,7 @@ class Target(StrEnum):
 @load_flags(without=("backend", "dp_degree", "tokenizer", "add_bos", "device"))
 def compile_model(
     model: ModelArgument,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     target: Annotated[Target, typer.Option(help="Inferentia2, or XLA on this CPU.")],
     generate: Annotated[bool, typer.Option("--generate", help="Also graphs that decode.")] = False,
     emit_hlo: Annotated[

@@ -17,7 +17,7 @@ from logitpack.cli.file_options import (
     output_flag,
 )
 from logitpack.cli.jobs import run_job
-from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 
 if TYPE_CHECKING:
     from logitpack.jobs.reading.source import Source
@@ -32,7 +32,7 @@ def embed(
     *,
     name: ModelArgument,
     source: "Source",
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     output: Output = None,
     resume: Resume = False,
     overwrite: Overwrite = False,

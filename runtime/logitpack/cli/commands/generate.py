@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import logitpack
-from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.cli.progress import summarise
 from logitpack.errors import InputError
 from logitpack.text.chat import Chat, parse_template_kwargs
@@ -39,7 +39,7 @@ def generate(
     prompt: Annotated[
         str, typer.Argument(metavar="PROMPT", help="Taken as it is; - for standard input.")
     ],
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The most to generate.")] = 64,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="End at this text. Repeatable.")

@@ -8,7 +8,7 @@ import typer
 
 from logitpack.cli.file_options import BosPerWindow, SkipInvalid, file_flags
 from logitpack.cli.jobs import loaded
-from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.cli.progress import run_with_progress
 from logitpack.cli.tables import print_figures
 from logitpack.errors import InputError
@@ -28,7 +28,7 @@ def perplexity(
     *,
     name: ModelArgument,
     source: "Source",
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     html: Annotated[
         Path | None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.cli.tables import print_table, readable_size
 
 app = typer.Typer()
@@ -16,7 +16,7 @@ app = typer.Typer()
 @load_flags(without=("backend", "cache_dir", "tokenizer", "add_bos", "device"))
 def plan_model(
     model: ModelArgument,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     instance: Annotated[
         str | None,
         typer.Option(

@@ -16,7 +16,7 @@ from logitpack.cli.file_options import (
     output_flag,
 )
 from logitpack.cli.jobs import loaded, run_job
-from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.cli.progress import run_with_progress
 from logitpack.errors import InputError
 from logitpack.jobs.task import BATCH_ROWS
@@ -34,7 +34,7 @@ def score(
     *,
     name: ModelArgument,
     source: "Source",
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     output: Output = None,
     resume: Resume = False,
     overwrite: Overwrite = False,

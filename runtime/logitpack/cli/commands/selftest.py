@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from logitpack.cli.options import LoadOptions, load_flags
+from logitpack.cli.options import LoadKeywords, load_flags
 
 app = typer.Typer()
 _COLUMN = 20
@@ -14,7 +14,7 @@ _COLUMN = 20
 @app.command()
 @load_flags(without=("dp_degree", "tokenizer", "add_bos"))
 def selftest(
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     model: Annotated[
         str | None,
         typer.Argument(metavar="[MODEL]", help="A hub id or a folder; else a small random model."),

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import logitpack
-from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.errors import InputError, import_extra
 from logitpack.serving.limits import Limits
 
@@ -21,7 +21,7 @@ def _limit(description: str) -> Any:
 def serve(
     *,
     name: ModelArgument,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")

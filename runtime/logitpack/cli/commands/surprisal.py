@@ -15,7 +15,7 @@ from logitpack.cli.file_options import (
     output_flag,
 )
 from logitpack.cli.jobs import run_job
-from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.errors import InputError
 from logitpack.jobs.task import BATCH_ROWS
 
@@ -37,7 +37,7 @@ def surprisal(
     *,
     name: ModelArgument,
     source: "Source",
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     word_column: Annotated[
         str | None, _input_flag("The words, if each row is one word.", "NAME")
     ] = None,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from logitpack.cli.options import LoadOptions, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 
 app = typer.Typer()
 
@@ -13,7 +13,7 @@ app = typer.Typer()
 @load_flags(without=("dp_degree", "tokenizer", "add_bos", "device"))
 def tune_model(
     model: ModelArgument,
-    load_options: LoadOptions,
+    load_options: LoadKeywords,
     minutes: Annotated[
         float, typer.Option(min=0, help="Start no trial that is likely to end later than this.")
     ] = 60,

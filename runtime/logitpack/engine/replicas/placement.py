@@ -8,12 +8,12 @@ import torch
 
 from logitpack.backends import choice, neuron
 from logitpack.backends.config import EngineConfig
-from logitpack.backends.sizing import Degree
 from logitpack.engine.engine import Engine
 from logitpack.engine.growing import GrowingEngine
 from logitpack.engine.replicas.engine import ReplicatedEngine
 from logitpack.engine.replicas.process import Process
 from logitpack.errors import Error
+from logitpack.options import Degree
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from logitpack.integrations.lamorel import generating
 from logitpack.integrations.lamorel.minibatch import Minibatch, Pair
 from logitpack.integrations.lamorel.settings import Settings
 from logitpack.integrations.transformers import LogitpackModel
-from logitpack.loading import Name, load
+from logitpack.loading import load
+from logitpack.options import Name
 
 SCORE = "__score"
 

@@ -26,8 +26,9 @@ from logitpack.integrations._adapting import (
 from logitpack.integrations._hub import split_hub
 from logitpack.integrations.transformers import forward
 from logitpack.integrations.transformers.decoding import Search
-from logitpack.loading import Name, load_from_hub
+from logitpack.loading import load_from_hub
 from logitpack.model import Model
+from logitpack.options import Name
 
 # Options of `generate` that need attention weights, embeddings or transformers' cache.
 _LACKING = (

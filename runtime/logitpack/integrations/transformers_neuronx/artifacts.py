@@ -11,7 +11,7 @@ from logitpack.backends.config import EngineConfig
 from logitpack.backends.fallbacks import build_ahead
 from logitpack.errors import Error, InputError
 from logitpack.integrations._adapting import lacking
-from logitpack.loading import Name
+from logitpack.options import Name
 from logitpack_compiler import upkeep
 from logitpack_compiler.builder import Builder, Target
 from logitpack_compiler.errors import CompileError

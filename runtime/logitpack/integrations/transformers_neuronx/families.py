@@ -13,7 +13,7 @@ from logitpack.integrations._hub import split_hub
 from logitpack.integrations.transformers import LogitpackModel
 from logitpack.integrations.transformers_neuronx.model import NeuronModelBase, read_config
 from logitpack.integrations.transformers_neuronx.options import sizes
-from logitpack.loading import Name
+from logitpack.options import Name
 
 
 class _Sampling(NeuronModelBase):

@@ -17,8 +17,9 @@ from logitpack.integrations.transformers_neuronx import artifacts
 from logitpack.integrations.transformers_neuronx.config import NeuronConfig
 from logitpack.integrations.transformers_neuronx.history import History, Row
 from logitpack.integrations.transformers_neuronx.options import placed, translated
-from logitpack.loading import Name, load_from_hub, plan
+from logitpack.loading import load_from_hub, plan
 from logitpack.model import Model
+from logitpack.options import Name
 
 
 def read_config(name: Name, options: Mapping[str, Any], hub: Hub) -> Any:

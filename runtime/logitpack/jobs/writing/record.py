@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from logitpack.errors import InputError
 from logitpack.jobs.job import Job, Position
 from logitpack.jobs.writing.files import replacing
+from logitpack.options import SCORE_SETTINGS
 from logitpack.text.chat import parse_template_kwargs
 
 if TYPE_CHECKING:
@@ -19,15 +20,14 @@ if TYPE_CHECKING:
 VERSION = 2
 START_AGAIN = "pass --overwrite in place of --resume to start again"
 
-# The keys of `model.info` that change what a score means. The back end, the degrees and the
-# buckets change only its rounding, so a job may go on with others.
-_MODEL_SETTINGS = ("dtype", "max_length", "add_bos", "quantization")
-
 
 def model_settings(model: Model) -> dict[str, Any]:
-    """The fingerprint stands in for the name, so that a checkpoint may move."""
+    """The fingerprint stands in for the name, so that a checkpoint may move.
+
+    The back end, the degrees and the buckets change only rounding, so a job may go on with others.
+    """
     info = model.info
-    return {"fingerprint": model.fingerprint()} | {name: info[name] for name in _MODEL_SETTINGS}
+    return {"fingerprint": model.fingerprint()} | {name: info[name] for name in SCORE_SETTINGS}
 
 
 def settings_of(job: Job, model: Model) -> dict[str, Any]:
