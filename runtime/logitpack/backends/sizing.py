@@ -39,6 +39,10 @@ def size(
     raise fitter.refusal(DEGREES[-1] if takes_most else asked.layout.tp_degree)
 
 
+def default_dtype(on_cpu: bool) -> torch.dtype:
+    return torch.float32 if on_cpu else torch.bfloat16
+
+
 def configure(
     architecture: Architecture,
     options: LoadOptions,
@@ -57,7 +61,7 @@ def configure(
     layers_per_graph, prefix_cache = options.layers_per_graph, options.prefix_cache
     can = BACKENDS[backend]
     name = one_of("dtype", str(options.dtype).removeprefix("torch."), ["auto", *_DTYPES])
-    chosen = _DTYPES.get(name, torch.float32 if on_cpu else torch.bfloat16)
+    chosen = _DTYPES.get(name, default_dtype(on_cpu))
     if options.quantization is not None:
         one_of("quantization", options.quantization, ["int8", "int4"])
     length = _max_length(architecture, options.max_length)
