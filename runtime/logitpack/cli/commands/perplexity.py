@@ -52,6 +52,11 @@ def perplexity(
     scoring = Scoring(bos_per_window=bos_per_window, skip_invalid=skip_invalid)
     job = Job(source, scoring, not_a_corpus)
     with loaded(job, name, load_options) as model:
+        if model.labels:
+            raise InputError(
+                f"{name} is a classifier, which gives tokens no probabilities and so has no "
+                "perplexity; logitpack score gives its logits or rewards"
+            )
         totals, page = Totals(), Page(model.tokenizer)
         for batch in run_with_progress(job, model):
             for scored in batch:
