@@ -6,13 +6,16 @@ import sys
 import time
 from contextlib import suppress
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import logitpack
 from logitpack.integrations import ray as integration
 from logitpack.integrations.ray import score_dataset
+from tests.jobs.support import run
 from tests.support.models import tiny_checkpoint
+from tests.support.pooled import classifier, reference_classes
 
 # Token ids spare each actor the import of transformers. The manual's example covers text.
 HEAD = list(range(100, 160))  # longer than the part of a context that is sorted on
@@ -120,6 +123,25 @@ def test_the_example_in_the_manual(ray, tmp_path, monkeypatch, pytestconfig):
             found = row["score"]["choices"] or [row["score"]]
             expected = [score.logprob for score in scores]
             assert [each["logprob"] for each in found] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_reward_model_gives_the_columns_of_the_score_command(ray, tmp_path):
+    reference, folder = classifier(labels=("reward",))
+    rows = [{"id": n, "prompt": [5, n + 3], "chosen": [7, 8], "rejected": [9]} for n in range(3)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    assert (
+        run("score", folder, tmp_path / "rows.parquet", "-o", tmp_path / "out.parquet").error
+        is None
+    )
+    score_dataset(ray.data.from_items(rows), folder).write_parquet(str(tmp_path / "scores"))
+    scored = pq.read_table(tmp_path / "scores").sort_by("id")
+    assert scored["score"].type == pq.read_table(tmp_path / "out.parquet")["score"].type
+    for row, score in zip(rows, scored["score"].to_pylist(), strict=True):
+        for side in ("chosen", "rejected"):
+            [expected] = reference_classes(reference, folder, row["prompt"] + row[side])
+            assert score[side]["reward"] == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(Exception, match="a classifier, which has no scores for tokens"):
+        score_dataset(ray.data.from_items(rows), folder, tokens=True).materialize()
 
 
 def test_a_dataset_that_does_not_fit_is_refused_before_any_actor_starts(ray):

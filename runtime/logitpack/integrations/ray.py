@@ -194,14 +194,14 @@ class _Scorer:
     ) -> None:
         self._model = logitpack.load(model, **options)
         self._columns = columns
-        self._scoring = scoring
+        self._task = scoring.for_model(self._model)
 
     def __call__(self, block: pa.Table) -> pa.Table:
         block = block.drop_columns(_ORDER)
         scores = [
-            _with_lists(self._scoring.result(scored, self._model))
-            for batch in self._scoring.batches(_requests(block, self._columns))
-            for scored in self._scoring.run(self._model, batch)
+            _with_lists(self._task.result(scored, self._model))
+            for batch in self._task.batches(_requests(block, self._columns))
+            for scored in self._task.run(self._model, batch)
         ]
-        column = pa.array(scores, self._scoring.arrow_type(self._columns.match(block.column_names)))
-        return block.append_column(self._scoring.key, column)
+        column = pa.array(scores, self._task.arrow_type(self._columns.match(block.column_names)))
+        return block.append_column(self._task.key, column)
