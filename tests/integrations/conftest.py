@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import transformers
 
@@ -12,3 +14,14 @@ def hf_keeps_t5s_head(monkeypatch):
             tie(model, *arguments, **keywords)
 
     monkeypatch.setattr(transformers.T5ForConditionalGeneration, "tie_weights", only_while_loading)
+
+
+@pytest.fixture
+def quick_harness(monkeypatch):
+    """Indexing its own tasks, listing packages and asking the hub would take most of the time."""
+    from lm_eval.tasks import TaskManager
+
+    only_ours = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+    monkeypatch.setattr(TaskManager, "__init__", only_ours)
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
+    monkeypatch.setattr("lm_eval.models.huggingface.HFLM.get_model_info", lambda _: {})

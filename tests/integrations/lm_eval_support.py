@@ -2,14 +2,26 @@
 
 import json
 import shutil
+from pathlib import Path
+from unittest import mock
 
+import lm_eval
 import pytest
 from lm_eval.api.instance import Instance
+from lm_eval.api.model import CacheHook
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 from logitpack.integrations.lm_eval import LogitpackLM
+from tests.jobs.support import run
 from tests.support.models import tiny_checkpoint
 
+FOLDER = Path(__file__).parent / "tasks"
+TASKS = ["pets_choice", "pets_generation", "pets_rolling"]
+WHOLE_TASKS = [
+    pytest.mark.usefixtures("quick_harness"),
+    pytest.mark.filterwarnings("ignore:.*lost the start"),
+]
 REFERENCE = {"dtype": "float32", "logits_cache": False, "device": "cpu", "batch_size": 1}
 
 
@@ -52,3 +64,40 @@ def edited_llama(folder, filename, **changes):
     path = folder / filename
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     return folder
+
+
+def answers(model, arguments=None, tasks=TASKS, **options):
+    manager = TaskManager(include_path=FOLDER)
+    results = lm_eval.simple_evaluate(
+        model, arguments, tasks=tasks, task_manager=manager, bootstrap_iters=0, **options
+    )
+    samples = [sample for task in tasks for sample in results["samples"][task]]
+    return [answer for sample in samples for repeats in sample["resps"] for answer in repeats]
+
+
+def evaluate(folder, *arguments):
+    """The command's outcome, and its results if it saved any."""
+    outcome = run("eval", *arguments, "--include_path", FOLDER, "--output_path", folder)
+    saved = [json.loads(path.read_text()) for path in folder.rglob("results_*.json")]
+    return outcome, saved[0] if saved else None
+
+
+def logged(folder, *arguments):
+    """The answers that the command gives, with a list of repeats for each request."""
+    outcome, _ = evaluate(folder, *arguments, "--log_samples")
+    assert outcome.error is None
+    lines = [
+        n for path in sorted(folder.rglob("samples_*")) for n in path.read_bytes().splitlines()
+    ]
+    return [repeats for line in lines for repeats in json.loads(line)["resps"]]
+
+
+def interrupted_after_one_answer():
+    store = CacheHook.add_partial
+
+    def add_partial(hook, *entry):
+        store(hook, *entry)
+        hook.dbdict.commit()
+        raise KeyboardInterrupt
+
+    return mock.patch.object(CacheHook, "add_partial", add_partial)

@@ -5,9 +5,7 @@ import json
 import re
 import sys
 from importlib.metadata import entry_points
-from pathlib import Path
 
-import lm_eval
 import pytest
 import transformers
 from lm_eval.api.registry import get_model
@@ -16,35 +14,23 @@ from lm_eval.tasks import TaskManager
 import logitpack
 from logitpack.integrations.lm_eval import LogitpackLM
 from tests.integrations import manual
-from tests.integrations.lm_eval_support import assert_same, edited_llama
+from tests.integrations.lm_eval_support import (
+    FOLDER,
+    TASKS,
+    WHOLE_TASKS,
+    answers,
+    assert_same,
+    edited_llama,
+    evaluate,
+    interrupted_after_one_answer,
+)
 from tests.jobs.support import run
-from tests.serving.support import serve_thread
 from tests.support.configs import VOCAB
 from tests.support.models import generating_checkpoint, tiny_checkpoint, tiny_tokenizer
 
-FOLDER = Path(__file__).parent / "tasks"
-TASKS = ["pets_choice", "pets_generation", "pets_rolling"]
 AS_REFERENCE = ",dtype=float32,logits_cache=False"
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*lost the start")
-
-
-@pytest.fixture(autouse=True)
-def _quick_harness(monkeypatch):
-    """Indexing its own tasks, listing packages and asking the hub would take most of the time."""
-    only_ours = functools.partialmethod(TaskManager.__init__, include_defaults=False)
-    monkeypatch.setattr(TaskManager, "__init__", only_ours)
-    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
-    monkeypatch.setattr("lm_eval.models.huggingface.HFLM.get_model_info", lambda _: {})
-
-
-def answers(model, arguments=None, tasks=TASKS, **options):
-    manager = TaskManager(include_path=FOLDER)
-    results = lm_eval.simple_evaluate(
-        model, arguments, tasks=tasks, task_manager=manager, bootstrap_iters=0, **options
-    )
-    samples = [sample for task in tasks for sample in results["samples"][task]]
-    return [answer for sample in samples for repeats in sample["resps"] for answer in repeats]
+pytestmark = WHOLE_TASKS
 
 
 @pytest.mark.parametrize(
@@ -85,30 +71,12 @@ def test_an_interrupted_run_resumes_from_the_cache(task, tmp_path):
     expected = answers(whole, tasks=[task])
     options = {"tasks": [task], "use_cache": str(tmp_path / "answers")}
 
-    def interrupt_after_one_answer(hook):
-        def add_partial(*entry):
-            hook.add_partial(*entry)
-            hook.dbdict.commit()
-            raise KeyboardInterrupt
-
-        cut.cache_hook.add_partial = add_partial
-
-    cut.set_cache_hook = interrupt_after_one_answer
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted_after_one_answer(), pytest.raises(KeyboardInterrupt):
         answers(cut, **options)
     assert_same(answers(resumed, **options), expected)
     assert 0 < resumed.model.stats.tokens_requested < whole.model.stats.tokens_requested
     assert_same(answers(again, **options), expected)
     assert again.model.stats.forwards == 0
-
-
-def test_a_cache_of_another_model_gets_a_warning(tmp_path, recwarn):
-    options = {"tasks": ["pets_rolling"], "use_cache": str(tmp_path / "answers")}
-    for _ in range(2):
-        answers(LogitpackLM(tiny_checkpoint("llama")), **options)
-    assert not [each for each in recwarn if "another model" in str(each.message)]
-    with pytest.warns(UserWarning, match="answers_rank0.db holds answers from another model"):
-        answers(LogitpackLM(tiny_checkpoint("llama", seed=1)), **options)
 
 
 def test_the_command_records_how_the_model_ran(tmp_path):
@@ -132,13 +100,6 @@ def test_the_command_reports_bad_arguments_in_a_line():
         *("--model_args", "pretrained=x,parallelize=True"),
     )
     assert outcome.error.startswith("logitpack: logitpack does not support parallelize")
-
-
-def evaluate(folder, *arguments):
-    """The command's outcome, and its results if it saved any."""
-    outcome = run("eval", *arguments, "--include_path", FOLDER, "--output_path", folder)
-    saved = [json.loads(path.read_text()) for path in folder.rglob("results_*.json")]
-    return outcome, saved[0] if saved else None
 
 
 @pytest.mark.parametrize(
@@ -223,24 +184,6 @@ def test_the_manuals_python_runs(monkeypatch):
         names,
     )
     assert len(names["results"]["samples"][TASKS[0]]) == 4
-
-
-def test_samples_over_http_differ_only_with_the_manuals_advice(tmp_path):
-    def distinct_samples(folder, command):
-        evaluate(folder, *manual.words(command, ours)[2:], "--log_samples", "--limit", 2)
-        [path] = folder.rglob("samples_*.jsonl")
-        return [len(set(json.loads(line)["resps"][0])) for line in path.read_bytes().splitlines()]
-
-    [example], folder = manual.examples("sh", "local-completions"), tiny_checkpoint("llama")
-    with logitpack.load(folder) as model, serve_thread(model) as client:
-        ours = {
-            manual.MODEL: folder,
-            "gsm8k_cot_self_consistency": "pets_samples",
-            "http://127.0.0.1:8000": client.url,
-        }
-        plain = example.replace("--gen_kwargs seed=None", "")
-        assert distinct_samples(tmp_path / "plain", plain) == [1, 1]
-        assert distinct_samples(tmp_path / "advised", example) == [3, 3]
 
 
 def test_the_command_shows_the_harness_help_or_says_what_to_install(monkeypatch):

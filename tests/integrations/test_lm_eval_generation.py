@@ -187,7 +187,7 @@ def test_chat_templates_render_as_in_hf(add_generation_prompt):
     assert text == theirs.apply_chat_template(history, add_generation_prompt)
     assert text.startswith("gladuser: I am user")
     assert ours.chat_template(True) == theirs.chat_template(True)
-    assert ours.tokenizer_name == theirs.tokenizer_name
+    assert ours.tokenizer_name.startswith(f"{theirs.tokenizer_name}-")
     ours.tokenizer.chat_template = None
     with pytest.raises(logitpack.InputError, match="no chat template"):
         ours.apply_chat_template(history)

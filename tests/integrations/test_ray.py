@@ -140,8 +140,6 @@ def test_a_reward_model_gives_the_columns_of_the_score_command(ray, tmp_path):
         for side in ("chosen", "rejected"):
             [expected] = reference_classes(reference, folder, row["prompt"] + row[side])
             assert score[side]["reward"] == pytest.approx(expected, abs=1e-4)
-    with pytest.raises(Exception, match="a classifier, which has no scores for tokens"):
-        score_dataset(ray.data.from_items(rows), folder, tokens=True).materialize()
 
 
 def test_a_dataset_that_does_not_fit_is_refused_before_any_actor_starts(ray):

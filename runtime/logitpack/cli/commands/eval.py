@@ -6,6 +6,7 @@ lm-eval 0.4.13 does not read entry points, so its own command cannot find that b
 import copy
 import gc
 import logging
+import pkgutil
 import sys
 from argparse import Namespace
 from importlib import import_module
@@ -16,16 +17,13 @@ import typer
 from logitpack.errors import InputError, import_extra
 
 _log = logging.getLogger("logitpack")
-# `hf` would fail on these too, with a less helpful message.
-_NOT_FOR_HF = {
-    "adapter",
-    "add_bos",
-    "buckets",
-    "dp_degree",
-    "layers_per_graph",
-    "quantization",
-    "tp_degree",
+# The subclass, in `integrations.lm_eval`, that runs for each of these back ends of lm-eval's.
+_SUBCLASSES = {
+    "HFLM": "hf.KeyedHFLM",
+    "LocalChatCompletion": "clients.ChatClient",
+    "LocalCompletionsAPI": "clients.CompletionsClient",
 }
+_ALSO_FLAGS = ("batch_size", "device", "max_batch_size")
 
 app = typer.Typer()
 
@@ -45,10 +43,12 @@ def evaluate(context: typer.Context) -> None:
         harness.setup_logging()
         cli = harness.HarnessCLI()
         arguments = cli.parse_args()
-        if arguments.command == "run" and not _settings(arguments).get("model"):
-            _run_logitpack_or_hf(cli, arguments)
-        else:
+        if arguments.command != "run":
             cli.execute(arguments)
+        elif _settings(arguments).get("model"):
+            _run(cli, arguments, _SUBCLASSES)
+        else:
+            _run_logitpack_or_hf(cli, arguments)
     finally:
         sys.argv = own
 
@@ -61,22 +61,44 @@ def _settings(arguments: Namespace) -> dict[str, Any]:
     return {**stored, **{name: value for name, value in vars(arguments).items() if value}}
 
 
+def _run(cli: Any, arguments: Namespace, subclasses: dict[str, str], **changes: Any) -> None:
+    """lm-eval's registry cannot give a built-in name to another class, so the look-up changes."""
+    from lm_eval.api import registry
+
+    def get_model(name: str) -> Any:
+        found = original(name)
+        if ours := subclasses.get(found.__name__):
+            return pkgutil.resolve_name(f"logitpack.integrations.lm_eval.{ours}")
+        return found
+
+    original, registry.get_model = registry.get_model, get_model
+    try:
+        cli.execute(Namespace(**copy.deepcopy(vars(arguments)) | changes))
+    finally:
+        registry.get_model = original
+
+
 def _run_logitpack_or_hf(cli: Any, arguments: Namespace) -> None:
     from lm_eval.utils import simple_parse_args_string
 
-    def run(model: str) -> None:
-        cli.execute(Namespace(**copy.deepcopy(vars(arguments)) | {"model": model}))
+    from logitpack.integrations.lm_eval.arguments import for_hf
 
     try:
-        run("logitpack")
+        _run(cli, arguments, {}, model="logitpack")
         return
     except InputError as error:
-        given = _settings(arguments).get("model_args") or {}
+        settings = _settings(arguments)
+        given = settings.get("model_args") or {}
         given = simple_parse_args_string(given) if isinstance(given, str) else given
-        has_our_backend = given.get("backend", "default") not in ("default", "causal", "seq2seq")
-        if has_our_backend or _NOT_FOR_HF & given.keys() or "pretrained" not in given:
+        model_args = for_hf({"device": settings.get("device")} | given)
+        if model_args is None or "pretrained" not in given:
             raise
         _log.warning("%s", str(error))
-        _log.warning("running lm-eval's hf back end instead; --model logitpack would stop here")
+    _log.warning(
+        "running lm-eval's hf back end instead, in %s; --model logitpack would stop here",
+        model_args["dtype"],
+    )
     gc.collect()  # This frees our model, if it was loaded, before `hf` loads its own.
-    run("hf")
+    # `hf` would get these twice, since the harness always passes them from its own flags.
+    flags = {name: model_args.pop(name) for name in _ALSO_FLAGS if name in model_args}
+    _run(cli, arguments, {"HFLM": "hf.FallbackLM"}, model="hf", model_args=model_args, **flags)

@@ -18,15 +18,17 @@ import_extra("lm_eval", "eval", "the lm-eval back end")  # This error says what 
 import jinja2
 from lm_eval import models, utils  # noqa: F401  Built-in names load only into an empty registry.
 from lm_eval.api.instance import Instance
-from lm_eval.api.model import CacheHook, TemplateLM
+from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import model_registry
 
 from logitpack.arguments import each_request, flag
 from logitpack.integrations._generation_config import checkpoint_settings
 from logitpack.integrations.lm_eval.arguments import hf_max_length, open_model
+from logitpack.integrations.lm_eval.caching import KeyedLM, template_name
 from logitpack.integrations.lm_eval.generation import Plan, Recipe
-from logitpack.integrations.lm_eval.reporting import Report, check_owner, naming, progress
+from logitpack.integrations.lm_eval.reporting import Report, naming, progress
 from logitpack.integrations.lm_eval.tokens import HfTokens, Ids
+from logitpack.model import Model
 from logitpack.results import Generation, Score
 
 __all__ = ["LogitpackLM"]
@@ -35,7 +37,7 @@ Arguments = dict[str, Any]
 Pair = tuple[Ids, Ids] | tuple[str, str]
 
 
-class LogitpackLM(TemplateLM):  # type: ignore[misc]
+class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
     """Takes the arguments of `hf` and of `logitpack.load`. docs/lm-eval.md lists them."""
 
     def __init__(
@@ -64,14 +66,35 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
         add_bos = arguments.pop("add_bos", None) if add_bos_token is None else add_bos_token
         self._add_bos = None if add_bos is None else flag("add_bos_token", add_bos)
 
-        self.model = open_model(pretrained, self._add_bos, arguments)
-        self.tokenizer = self.model.tokenizer
-        self.backend = "seq2seq" if self.model.is_encoder_decoder else "causal"
-        self._is_length_given = bool(self.model.info["max_length_given"])
-        self._hf_length: int = arguments.get("max_length") or hf_max_length(self.model)
-        self.max_length = min(self.model.max_length, self._hf_length)
-        self._tokens = HfTokens(self.model, self._add_bos, prefix_token_id)
-        self._report = Report(self.max_length)
+        self._given_length, self._given_prefix = arguments.get("max_length"), prefix_token_id
+        self._report = Report()
+        model, self._live = open_model(pretrained, self._add_bos, arguments)
+        self._use(model)
+
+    def _use(self, model: Model) -> None:
+        self.model, self.tokenizer = model, model.tokenizer
+        self.backend = "seq2seq" if model.is_encoder_decoder else "causal"
+        self._is_length_given = bool(model.info["max_length_given"])
+        self._hf_length: int = self._given_length or hf_max_length(model)
+        self.max_length = min(model.max_length, self._hf_length)
+        self._tokens = HfTokens(model, self._add_bos, self._given_prefix)
+
+    def _follow(self) -> None:
+        if self._live is not None:
+            self._live.sync()
+            if self._live.model is not self.model:
+                self._use(self._live.model)
+
+    def _identity(self) -> Any:
+        info, tokenizer = self.model.info, self.tokenizer
+        names = ("add_bos", "backend", "dtype", "max_length", "max_length_given", "quantization")
+        return [
+            (self._live or self.model).fingerprint(),
+            {name: info[name] for name in names},
+            [self.max_length, self.prefix_token_id, self._add_bos, self._think_end],
+            self._truncation and [tokenizer.model_max_length, tokenizer.truncation_side],
+            getattr(tokenizer, "clean_up_tokenization_spaces", None),
+        ]
 
     @classmethod
     def create_from_arg_obj(
@@ -98,7 +121,7 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        return str(self.tokenizer.name_or_path).replace("/", "__")
+        return template_name(self.tokenizer, self._template_args)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> Ids:
         return self._tokens.encode(string, add_special_tokens)
@@ -132,12 +155,6 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
             "logitpack": info,
         }
 
-    def set_cache_hook(self, cache_hook: CacheHook) -> None:
-        super().set_cache_hook(cache_hook)
-        if getattr(cache_hook, "dbdict", None) is not None:
-            settings = [self.max_length, self.prefix_token_id, self._add_bos, self._think_end]
-            check_owner(cache_hook.dbdict, self.model, settings)
-
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
@@ -156,13 +173,20 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
 
         if self._thinks:
             raise InputError("enable_thinking suits only tasks that generate; leave it out")
+        self._begin_call()
         with naming(requests):
             items = each_request(encode, requests)
-            self._report.note(len(items), lost_text=lost)
-            return self._loglikelihood_tokens(items, disable_tqdm)
+            self._report.note(len(items), self.max_length, lost_text=lost)
+            return self._score(items, disable_tqdm)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, Ids, Ids]], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        self._begin_call()
+        return self._score(requests, disable_tqdm)
+
+    def _score(
+        self, requests: Sequence[tuple[Any, Ids, Ids]], disable_tqdm: bool
     ) -> list[tuple[float, bool]]:
         def answer(index: int, score: Score) -> None:
             answers[index] = score.logprob, score.is_greedy
@@ -189,7 +213,7 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
             isinstance(kept, list) and len(kept) < len(context)
             for (kept, _), (_, context, _) in zip(pairs, requests, strict=True)
         )
-        self._report.note(len(pairs), rescued=rescued, truncated=cut)
+        self._report.note(len(pairs), self.max_length, rescued=rescued, truncated=cut)
         answers = [(0.0, False)] * len(pairs)
         with progress("loglikelihood", len(pairs), disable_tqdm) as bar:
             self.model.score(pairs, on_result=answer)
@@ -211,6 +235,7 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
             self._refuse_if_capped(len(pairs) > 1)
             return pairs
 
+        self._begin_call()
         with naming(requests):
             documents = each_request(windows, requests)
         sizes = list(map(len, documents))
@@ -248,11 +273,13 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
 
         if not requests:
             return []
+        self._begin_call(requests)
         defaults = checkpoint_settings(self.model)
         texts = [""] * len(requests)
         with naming(requests):
             plans = each_request(plan, requests)
-            self._report.note(len(plans), truncated=sum(each.truncated for each in plans))
+            cut = sum(each.truncated for each in plans)
+            self._report.note(len(plans), self.max_length, truncated=cut)
             options: Arguments = {
                 name: [each.options[name] for each in plans] for name in plans[0].options
             }
@@ -262,7 +289,7 @@ class LogitpackLM(TemplateLM):  # type: ignore[misc]
                 )
         ends = zip(plans, outs, strict=True)
         early = sum(each.shortened and out.finish_reason == "length" for each, out in ends)
-        self._report.note(len(plans), shortened=early)
+        self._report.note(len(plans), self.max_length, shortened=early)
         return texts
 
     def _refuse_if_capped(self, is_cut: bool) -> None:

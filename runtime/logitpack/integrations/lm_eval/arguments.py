@@ -9,12 +9,15 @@ from lm_eval.models.utils import resolve_max_length
 
 import logitpack
 from logitpack.backends.capabilities import BACKENDS
+from logitpack.backends.choice import choose
+from logitpack.backends.sizing import default_dtype
 from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.saved import SavedModel, is_gguf
 from logitpack.errors import InputError
 from logitpack.integrations._adapting import HARMLESS, LOAD_KEYWORDS, with_quantization
 from logitpack.integrations._hub import HUB_KEYWORDS, split_hub
+from logitpack.integrations.lm_eval.live import LiveModel
 from logitpack.loading import load_from_hub
 from logitpack.text.loading import load_tokenizer
 
@@ -32,27 +35,33 @@ _REMEDIES = {
     "softmax_dtype": "softmax is always in float32",
     "tp_plan": "use tp_degree=",
 }
+_ONLY_OURS = LOAD_KEYWORDS - {
+    *("backend", "cache_dir", "device", "dtype", "gguf_file", "max_length", "pretrained"),
+    *("revision", "token", "tokenizer"),
+}
 _DTYPES = {"float": "float32", "half": "float16", torch.float32: "float32"}
 _KINDS = ("default", "causal", "seq2seq")  # what `backend` means to `hf`
 
 
-def open_model(pretrained: Any, add_bos: bool | None, arguments: dict[str, Any]) -> logitpack.Model:
-    """`pretrained` is a name, a transformers model or one of ours."""
+def open_model(
+    pretrained: Any, add_bos: bool | None, arguments: dict[str, Any]
+) -> tuple[logitpack.Model, LiveModel | None]:
+    """`pretrained` is a name, one of our models, or a transformers model to follow."""
     options = _translated(arguments)
     kind = options.pop("backend") if options.get("backend") in _KINDS else "default"
     if isinstance(pretrained, logitpack.Model):
         if options or add_bos is not None:
             name = min(options, default="add_bos_token")
             raise InputError(f"{name} cannot apply to a model that is loaded already; leave it out")
-        model = pretrained
+        model, live = pretrained, None
     else:
-        model = _load(pretrained, add_bos, options, is_peft=arguments.get("peft") is not None)
+        model, live = _load(pretrained, add_bos, options, is_peft=arguments.get("peft") is not None)
     actual = "seq2seq" if model.is_encoder_decoder else "causal"
     if kind not in ("default", actual):
         raise InputError(f"backend={kind}, but this model is {actual}; leave that out")
     if model.tokenizer is None:
         raise InputError("lm-eval needs a tokenizer, and this model has none; add tokenizer=NAME")
-    return model
+    return model, live
 
 
 def hf_max_length(model: logitpack.Model) -> int:
@@ -60,6 +69,25 @@ def hf_max_length(model: logitpack.Model) -> int:
     return int(
         resolve_max_length(transformers.AutoConfig.for_model(**model.config), model.tokenizer)
     )
+
+
+def for_hf(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """`--model_args` that make `hf` compute as we would have, or None if some are only ours."""
+    if arguments.keys() & _ONLY_OURS or arguments.get("backend", "default") not in _KINDS:
+        return None
+    given = {name: value for name, value in arguments.items() if value is not None}
+    dtype = given.pop("torch_dtype", given.get("dtype", "auto"))
+    if dtype == "auto":
+        device = None if given.get("device") == "cuda:0" else given.get("device")
+        try:
+            _, chosen = choose("auto", device)
+        except InputError:  # Only `hf` runs on this accelerator.
+            chosen = None
+        on_cpu = chosen is not None and chosen.type == "cpu"
+        dtype = str(default_dtype(on_cpu)).removeprefix("torch.")
+    softmax_dtype = "float64" if dtype in ("double", "float64") else "float32"
+    # The logits cache misreads requests that differ only in where their context ends.
+    return {"softmax_dtype": softmax_dtype, "logits_cache": False} | given | {"dtype": dtype}
 
 
 def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +121,7 @@ def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _load(
     pretrained: Any, add_bos: bool | None, options: dict[str, Any], is_peft: bool
-) -> logitpack.Model:
+) -> tuple[logitpack.Model, LiveModel | None]:
     if pretrained is None:
         raise InputError("no model was named; add --model_args pretrained=NAME")
     in_memory = isinstance(pretrained, torch.nn.Module)
@@ -121,10 +149,11 @@ def _load(
     if add_bos is False:
         options["add_bos"] = False
     if in_memory:
-        return logitpack.from_transformers(pretrained, tokenizer, **options)
+        live = LiveModel(pretrained, tokenizer, options)
+        return live.model, live
     if is_peft:  # `hf` reads it at the model's revision, and fits the embeddings to the tokenizer.
         options |= {"adapter_revision": revision, "resize_to_tokenizer": True}
-    return load_from_hub(pretrained, hub, revision=revision, tokenizer=tokenizer, **options)
+    return load_from_hub(pretrained, hub, revision=revision, tokenizer=tokenizer, **options), None
 
 
 def _tokenizer(location: Location, fast: bool, add_bos: bool | None) -> Any:

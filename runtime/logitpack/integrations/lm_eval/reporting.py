@@ -1,6 +1,5 @@
 """What a run tells its user: progress, the request at fault, and what bears on its numbers."""
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from lm_eval.api.instance import Instance
 from tqdm import tqdm
 
 from logitpack.errors import Error
-from logitpack.model import Model
 
 # Each follows "3 of 10 requests".
 _WARNINGS = {
@@ -21,19 +19,17 @@ _WARNINGS = {
     "rescued": "would stop hf, which finds no tokens in one of their halves; they were split as "
     "logitpack's `score` splits text",
 }
-_OWNER = "logitpack model, version 1"  # the harness's own keys are digests
 
 
 class Report:
-    def __init__(self, max_length: int) -> None:
+    def __init__(self) -> None:
         self.counts = dict.fromkeys(_WARNINGS, 0)
-        self._max_length = max_length
 
-    def note(self, total: int, **counts: int) -> None:
+    def note(self, total: int, max_length: int, **counts: int) -> None:
         for name, count in counts.items():
             self.counts[name] += count
             if count:
-                text = _WARNINGS[name].format(max_length=self._max_length)
+                text = _WARNINGS[name].format(max_length=max_length)
                 warnings.warn(f"{count} of {total} requests {text}", stacklevel=3)
 
 
@@ -52,14 +48,3 @@ def naming(requests: Sequence[Instance]) -> Iterator[None]:
 
 def progress(method: str, total: int, disable: bool) -> Any:
     return tqdm(total=total, desc=f"Running {method} requests", disable=disable)
-
-
-def check_owner(cache: Any, model: Model, settings: Sequence[Any]) -> None:
-    """The harness's result cache does not record the model, and would answer for any."""
-    owner = [model.fingerprint(), model.info["dtype"], *settings]
-    if cache.setdefault(_OWNER, owner) != owner:
-        warnings.warn(
-            f"{os.path.basename(cache.filename)} holds answers from another model or other "
-            "--model_args, and they will be used as they are; give --use_cache a new path",
-            stacklevel=2,
-        )
