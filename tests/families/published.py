@@ -165,6 +165,10 @@ PUBLISHED = {
     "Qwen3-0.6B-Base": _llama("qwen3", 151936, 1024, 3072, 28, 16, 8, 32768, 1e-6, 1000000)
     | {"head_dim": 128, "max_window_layers": 28, "sliding_window": None}
     | {"use_sliding_window": False, "tie_word_embeddings": True},
+    "Qwen3-Coder-480B": _llama("qwen3_moe", 151936, 6144, 8192, 62, 96, 8, 262144, 1e-6, 10000000)
+    | {"head_dim": 128, "num_experts": 160, "num_experts_per_tok": 8, "moe_intermediate_size": 2560}
+    | {"norm_topk_prob": True, "shared_expert_intermediate_size": 0, "use_sliding_window": False}
+    | {"qkv_bias": False, "use_qk_norm": True, "sliding_window": None},
     "Qwen3.5-0.8B": _qwen3_5("qwen3_5", 1024, 24, 8, 2, 16, True, intermediate_size=3584),
     "Qwen3.5-9B": _qwen3_5("qwen3_5", 4096, 32, 16, 4, 32, False, intermediate_size=12288),
     "Qwen3.5-35B-A3B": _qwen3_5("qwen3_5_moe", 2048, 40, 16, 2, 32, False, **_QWEN_3_5_EXPERTS),

@@ -166,6 +166,11 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
         ("gemma3_text", {"rope_parameters": LINEAR}, "split into full_attention"),
         ("llama", {"partial_rotary_factor": 0.5, "rope_scaling": YARN}, "partial_rotary_factor"),
         ("llama", {"sliding_window": 4}, "sliding_window"),
+        ("llama", {"sliding_window": 4096, "rope_scaling": LINEAR}, "sliding_window"),
+        ("gemma3", {"sliding_window": 6}, "sliding_window"),
+        ("llama", {"use_qk_norm": True}, "use_qk_norm"),
+        ("gpt2", {"alibi": True}, "alibi"),
+        ("llama", {"extra_biases": ["norm"]}, "extra_biases"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act = 'relu2'"),
@@ -230,12 +235,29 @@ def test_a_rotary_key_that_transformers_ignores_only_warns(tmp_path, family, ove
         ("llama", {"is_llama_config": True, "rope_interleaved": False, "unsloth_version": "1"}),
         ("llama", {"rope_scaling": {"rope_type": "default", "factor": 1.0}}),
         ("qwen2", {"attention_bias": True}),
+        ("mistral", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen3_moe", {"use_qk_norm": True, "qkv_bias": False}),
+        *((family, {"use_qk_norm": True}) for family in ("qwen3", "olmo2", "gemma3_text")),
+        ("bloom", {"alibi": True}),
+        ("llama", {"num_experts": 1}),
+        ("llama", {"sliding_window": 4, "use_sliding_window": False}),
+        ("llama", {"sliding_window": 4096}),
+        ("llama", {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}),
+        ("gemma3", {"sliding_window": 5}),
         ("phi3", {"auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}}),
     ],
 )
 def test_settings_that_change_nothing_are_accepted(family, notes):
     plain = describe(settings(family))
     assert describe(settings(family, **notes)).architecture == plain.architecture
+
+
+def test_a_bias_that_the_family_lacks_is_refused_among_the_tensors(tmp_path):
+    shutil.copytree(tiny_checkpoint("llama", None, mlp_bias=True), tmp_path, dirs_exist_ok=True)
+    given = settings("llama", model_type="mistral", mlp_bias=True)
+    (tmp_path / "config.json").write_text(json.dumps(given))
+    with pytest.raises(logitpack.InputError, match=r"no place for .*down_proj\.bias"):
+        logitpack.load(tmp_path)
 
 
 def test_a_refusal_comes_before_the_weights_are_looked_for(tmp_path):

@@ -2,17 +2,20 @@
 
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, get_args
 
 from logitpack.errors import InputError
 from logitpack.families import _clip
+from logitpack.families import _limits as limits
 from logitpack.families._config import Config
 from logitpack.families._family import Family, Source
 from logitpack.families._heads import with_saved_head
 from logitpack.families._multimodal import text_settings, with_vocab
+from logitpack.layers.architecture import Bias
 
-__all__ = ["MODEL_TYPES", "Family", "Source", "describe", "text_settings", "with_vocab"]
+__all__ = ["MODEL_TYPES", "Family", "Source", "describe", "limits", "text_settings", "with_vocab"]
 
 MODEL_TYPES = [each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_"]
 
@@ -23,7 +26,7 @@ def describe(settings: Mapping[str, Any]) -> Family:
     model_type = settings.get("model_type")
     if model_type == _clip.MODEL_TYPE:
         towers = _clip.describe(config)
-        config.check_unread()
+        config.check_unread(towers.architecture)
         return towers
     if model_type not in MODEL_TYPES:
         remote = ", and code from a checkpoint is never run" if settings.get("auto_map") else ""
@@ -32,8 +35,15 @@ def describe(settings: Mapping[str, Any]) -> Family:
             f"use one of {', '.join(MODEL_TYPES)}, or clip"
         )
     family: Family = import_module(f"{__name__}.{model_type}").describe(config)
-    config.check_unread()
     architecture = family.architecture
+    config.check_unread(architecture)
+    if architecture.mixture:
+        experts = architecture.mixture.experts * sum(each.routed for each in architecture.layers)
+        if experts > limits.ALL_EXPERTS:
+            raise InputError(
+                f"config.json gives {experts:,} experts in all layers together, but logitpack's "
+                f"limit is {limits.ALL_EXPERTS:,}; correct the file"
+            )
     for layer in architecture.layers:
         kv_heads = layer.kv_heads or architecture.kv_heads
         if architecture.heads % kv_heads:
@@ -41,4 +51,14 @@ def describe(settings: Mapping[str, Any]) -> Family:
                 f"config.json has {architecture.heads} attention heads, which do not divide into "
                 f"its {kv_heads} key/value heads; correct num_key_value_heads"
             )
-    return with_saved_head(config, family)
+    return with_saved_head(config, _with_extra_biases(config, family))
+
+
+def _with_extra_biases(config: Config, family: Family) -> Family:
+    """The config of a GGUF file names the biases that it has and that its family lacks."""
+    if not (extra := config.get("extra_biases")):
+        return family
+    if not isinstance(extra, list) or any(each not in get_args(Bias) for each in extra):
+        config.refuse("extra_biases", f"it must list some of {', '.join(get_args(Bias))}")
+    biases = (*family.architecture.biases, *extra)
+    return replace(family, architecture=replace(family.architecture, biases=biases))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from logitpack.families import _limits
 from logitpack.families._config import Config
 from logitpack.families._family import Family, Projection, Sources, each_block
 from logitpack.layers.architecture import Architecture, Layer
@@ -27,7 +28,7 @@ def describe(config: Config) -> Family:
     """The text tower, which is causal. Its `vision` is the other."""
     text = _section(config, "text_config")
     vocab = text.size("vocab_size", default=49408)
-    limit = text.size("max_position_embeddings", default=77)
+    limit = text.size("max_position_embeddings", default=77, most=_limits.LEARNED_POSITIONS)
     architecture = replace(_stack(text, 512, 8, vocab, limit), learned_positions=True)
     ends = {
         "embedding.tokens": "text_model.embeddings.token_embedding",
@@ -53,6 +54,8 @@ def _vision(config: Config) -> Family:
     if vision.size("num_channels", default=3) != 3:
         vision.refuse("num_channels", "only RGB images are supported")
     tokens = (size // patch) ** 2 + 1
+    if tokens > (most := _limits.LEARNED_POSITIONS):
+        vision.refuse("image_size", f"logitpack's limit is {most:,} patches; correct the file")
     architecture = replace(_stack(vision, 768, 12, tokens, tokens), bidirectional=True)
     ends = {"embedding.tokens": POSITIONS, "decoder.final.norm": "vision_model.post_layernorm"}
     width = architecture.width
@@ -93,7 +96,7 @@ def _stack(
         activation="quick_gelu" if is_quick else config.activation("hidden_act", "gelu"),
         biases=("qkv", "output", "feed_forward"),
     )
-    config.check_unread()
+    config.check_unread(architecture)
     return architecture
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
 from logitpack.errors import InputError
-from logitpack.layers.architecture import Activation
+from logitpack.families import _limits
+from logitpack.layers.architecture import Activation, Architecture
 
 T = TypeVar("T")
 
@@ -23,11 +24,11 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 # Settings that change a model's answers somewhere, each with its harmless value. Configs also
 # carry notes from training, so a key that is not here and that no family reads is left alone.
+# Nor are the keys for biases here: a bias that the family lacks is refused among the tensors.
 _MEANINGFUL: dict[str, Any] = {
     "add_cross_attention": False,
     "alibi": False,
     "apply_residual_connection_post_layernorm": False,
-    "attention_bias": False,
     "attention_chunk_size": None,
     "attention_multiplier": None,
     "attn_logit_softcapping": None,
@@ -39,10 +40,8 @@ _MEANINGFUL: dict[str, Any] = {
     "is_causal": True,
     "is_encoder_decoder": False,
     "layer_norm_elementwise_affine": True,
-    "lm_head_bias": False,
     "logit_scale": 1,
     "logits_scaling": 1,
-    "mlp_bias": False,
     "n_routed_experts": 0,
     "no_rope_layers": None,
     "num_experts": 0,
@@ -89,17 +88,23 @@ class Config:
         self.read.add(key)
         return self._settings.get(key, default)
 
-    def size(self, *synonyms: str, default: int | None = None) -> int:
+    def size(self, *synonyms: str, default: int | None = None, most: int | None = None) -> int:
         """The first of `synonyms` that is set, as a positive integer. Null counts as absent."""
         for key in synonyms:
-            if (size := self.optional_size(key)) is not None:
+            if (size := self.optional_size(key, most=most)) is not None:
                 return size
         return self._missing(synonyms[-1]) if default is None else default
 
-    def optional_size(self, key: str, default: int | None = None) -> int | None:
+    def optional_size(
+        self, key: str, default: int | None = None, most: int | None = None
+    ) -> int | None:
+        """`most` replaces the key's usual limit."""
         size: int | None = self.get(key, default)
         if size is not None and not (type(size) is int and size > 0):
             self.refuse(key, "it must be a positive integer")
+        most = most or _limits.BY_KEY.get(key, _limits.ANY_SIZE)
+        if size is not None and size > most:
+            self.refuse(key, f"logitpack's limit for it is {most:,}; correct the file")
         return size
 
     def count(self, key: str, default: int) -> int:
@@ -161,15 +166,36 @@ class Config:
         message = f"{self._sets(key)}, which transformers ignores {where}; so does logitpack"
         warnings.warn(message, stacklevel=1)
 
-    def check_unread(self) -> None:
+    def check_unread(self, architecture: Architecture) -> None:
         """Refuse a setting that would change the results and that the family did not read."""
         for key, harmless in _MEANINGFUL.items():
-            if key not in self.read and self._settings.get(key) not in (None, harmless):
-                if key == "auto_map":
-                    self.refuse(key, "remote code is never run; if it is not needed, remove that")
-                if key not in _ROTARY:
-                    self.refuse(key, "logitpack does not compute that for this family")
-                self.ignore(key, "for this family")
+            is_set = key not in self.read and self._settings.get(key) not in (None, harmless)
+            if not is_set or self._holds_anyway(key, architecture):
+                continue
+            if key == "auto_map":
+                self.refuse(key, "remote code is never run; if it is not needed, remove that")
+            if key not in _ROTARY:
+                self.refuse(key, "logitpack does not compute that for this family")
+            self.ignore(key, "for this family")
+
+    def _holds_anyway(self, key: str, architecture: Architecture) -> bool:
+        """Whether a setting only describes what is computed without it, as converters' often do."""
+        value, text = self._settings[key], self._settings.get("text_config")
+        if "text_config" in self.read and isinstance(text, dict) and text.get(key) == value:
+            return True  # The text model has judged its own copy.
+        if key == "use_qk_norm":
+            return architecture.qk_norm is not None
+        if key == "alibi":
+            return architecture.alibi
+        if key in ("n_routed_experts", "num_experts", "num_local_experts"):
+            return bool(value == (architecture.mixture.experts if architecture.mixture else 1))
+        if key == "sliding_window":
+            spans_all = is_positive(value) and value >= architecture.max_positions
+            is_off = not value or self._settings.get("use_sliding_window") is False
+            return is_off or (spans_all and not architecture.stretches)
+        if key == "auto_map" and isinstance(value, dict):
+            return all(name.endswith(("Tokenizer", "Processor")) for name in value)
+        return False
 
     def _sets(self, key: str) -> str:
         return f"config.json sets {self._within}{key} = {self._settings.get(key)!r:.200}"

@@ -26,7 +26,7 @@ def text_half(
     config.get("audio_config")
     text = config.nested("text_config")
     family = describe(text)
-    text.check_unread()
+    text.check_unread(family.architecture)
     # transformers takes `image_token_id` and `image_token_index` to mean the same.
     ids = [
         config.get(key.replace("_index", "_id"), config.get(key, default))

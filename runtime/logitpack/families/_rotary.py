@@ -148,7 +148,7 @@ def _longrope(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotar
     factors, pairs = own.get("short_factor"), rotary.dims // 2
     if not isinstance(factors, list) or list(map(is_positive, factors)) != [True] * pairs:
         own.refuse("short_factor", f"it must list {pairs} positive numbers")
-    magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+    magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
     return replace(
         rotary,
         magnitude=own.number("attention_factor", magnitude),

@@ -2,6 +2,7 @@
 
 import torch
 
+from logitpack.families import _limits
 from logitpack.families._config import Config
 from logitpack.families._family import QUERY_KEY_VALUE, Family, Source, each_block, fused
 from logitpack.layers.architecture import Architecture, Layer
@@ -28,7 +29,9 @@ def describe(config: Config) -> Family:
         kv_heads=heads,
         head_dim=head_dim,
         layers=tuple(Layer(scale / (index + 1) if by_depth else scale) for index in range(depth)),
-        max_positions=config.size("max_position_embeddings", "n_positions", default=1024),
+        max_positions=config.size(
+            "max_position_embeddings", "n_positions", default=1024, most=_limits.LEARNED_POSITIONS
+        ),
         norm="layer",
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
         activation=config.activation("activation_function", "gelu_new"),

@@ -1,6 +1,6 @@
 """GPT-Neo: GPT-2, with unscaled attention that is local in some layers."""
 
-from logitpack.families import gpt2
+from logitpack.families import _limits, gpt2
 from logitpack.families._config import Config
 from logitpack.families._family import Family, each_block
 from logitpack.layers.architecture import Architecture, Layer
@@ -28,7 +28,7 @@ def describe(config: Config) -> Family:
         kv_heads=heads,
         head_dim=config.head_dim(width, heads),
         layers=_layers(config, depth),
-        max_positions=config.size("max_position_embeddings"),
+        max_positions=config.size("max_position_embeddings", most=_limits.LEARNED_POSITIONS),
         norm="layer",
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
         activation=config.activation("activation_function", "gelu_new"),
@@ -49,7 +49,10 @@ def _layers(config: Config, depth: int) -> tuple[Layer, ...]:
     runs = config.get("attention_types") or [[["global", "local"], 12]]
     listed = config.get("attention_layers")
     try:
-        kinds = listed or [kind for pattern, times in runs for kind in pattern * times]
+        # One layer too many is enough to refuse a huge run.
+        kinds = listed or [
+            kind for pattern, times in runs for kind in pattern * min(times, depth + 1)
+        ]
         layers = tuple(Layer(1.0, window=windows[kind]) for kind in kinds)
     except (KeyError, TypeError, ValueError):
         layers = ()

@@ -2,6 +2,7 @@
 
 import torch
 
+from logitpack.families import _limits
 from logitpack.families._config import Config
 from logitpack.families._family import Family, Source, each_block
 from logitpack.layers.architecture import Architecture, Layer
@@ -31,7 +32,7 @@ BLOCK = {
 def describe(config: Config) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     depth, head_dim = config.size("num_hidden_layers"), config.head_dim(width, heads)
-    limit = config.size("max_position_embeddings")
+    limit = config.size("max_position_embeddings", most=_limits.LEARNED_POSITIONS)
     narrow = config.size("word_embed_proj_dim", default=width)
     norm_first = config.flag("do_layer_norm_before", True)
     architecture = Architecture(

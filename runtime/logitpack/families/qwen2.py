@@ -9,7 +9,6 @@ from logitpack.layers.architecture import Architecture
 
 
 def describe(config: Config) -> Family:
-    config.get("attention_bias")  # Some tools add this, but the biases are always there.
     return llama.family(config, replace(architecture(config), biases=("qkv",)))
 
 
