@@ -16,6 +16,7 @@ _ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
     "ministral3": "mistral3",
+    "mistral": "mistral3",
     "mixtral": "llama",
     "olmo3": "olmo2",
     "qwen3_moe": "qwen3moe",
@@ -33,11 +34,14 @@ _KEYS = {
 }
 
 
-def write_gguf(path, family="llama", kind=Type.Q8_0, keys=(), extra=(), split=0, **overrides):
+def write_gguf(
+    path, family="llama", kind=Type.Q8_0, keys=(), extra=(), split=0, edit=None, **overrides
+):
     """Returns the transformers model that the file stands for.
 
     `keys` are more metadata, with {} for the architecture, and `extra` are more tensors. None
-    removes one. `split` is the most tensors in one part.
+    removes one. `split` is the most tensors in one part. `edit` is called with a dict of each
+    tensor's stored rows and their type, and may change it.
     """
     model = tiny_model(family, **SIZES | overrides)
     architecture, config = _ARCHITECTURES.get(family, family), model.config
@@ -61,12 +65,22 @@ def write_gguf(path, family="llama", kind=Type.Q8_0, keys=(), extra=(), split=0,
             raw = raw.reshape(-1, 2, config.head_dim // 2, *raw.shape[1:]).swapaxes(1, 2)
             raw = raw.reshape(-1, *raw.shape[3:])
         tensors[name] = raw, own_kind
+    if edit:
+        edit(tensors)
     for name, values in dict(extra).items():
         tensors[name] = values if values is None else (values, None)
     for name in filter(tensors.get, tensors):
         writer.add_tensor(name, np.ascontiguousarray(tensors[name][0]), raw_dtype=tensors[name][1])
     finish(writer)
     return model
+
+
+def fuse_qkv(tensors, kinds=("weight", "bias")):
+    """As the converter's --fuse-qkv does. A layer that lacks one of the three is left alone."""
+    for name in [name for name in tensors if ".attn_v." in name and name.endswith(kinds)]:
+        parts = [tensors.pop(name.replace("attn_v", f"attn_{each}")) for each in "qkv"]
+        rows = np.concatenate([rows for rows, _ in parts])
+        tensors[name.replace("attn_v", "attn_qkv")] = rows, parts[0][1]
 
 
 def finish(writer):

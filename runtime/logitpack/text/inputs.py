@@ -287,7 +287,7 @@ class Inputs:
         return split(tokenizer, tail, rest.text, whole, apart=rest.kind == "text")
 
     def _framed(self, source: Text, ids: list[int], truncate: bool, name: str) -> Ids:
-        """A chat gets no BOS, since its template writes one if the model was trained with it."""
+        """A chat gets no BOS here, since its rendered text has one if the model needs it."""
         tokenizer = required(self.tokenizer)
         if tokenizer.for_encoder or not source.is_chat:
             ids = tokenizer.add_special_tokens(ids)

@@ -197,7 +197,8 @@ def _with_json_arguments(value: dict[str, Any]) -> dict[str, Any]:
 
 def _apply(tokenizer: Tokenizer, messages: list[Message], prompt: bool, /, **options: Any) -> str:
     apply = tokenizer.hf.apply_chat_template
-    return str(apply(messages, tokenize=False, add_generation_prompt=prompt, **options))
+    text = str(apply(messages, tokenize=False, add_generation_prompt=prompt, **options))
+    return tokenizer.chat_opening + text.removeprefix(tokenizer.chat_opening)
 
 
 @lru_cache(maxsize=16)

@@ -42,6 +42,9 @@ class Tokenizer:
             if hf.bos_token_id is None:
                 raise InputError("add_bos is set, but this tokenizer has no BOS; leave it out")
             self.opening = [hf.bos_token_id]
+        # This is set for a GGUF file's tokenizer, whose chats start as its texts do.
+        opens_chats = getattr(hf, "init_kwargs", {}).get("add_bos_to_chats")
+        self.chat_opening: str = hf.bos_token if opens_chats and self.opening else ""
         self._raw_bytes: dict[int, bytes | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from logitpack.checkpoints.gguf.blocks import block_type
 from logitpack.layers.quantization import QuantizedMatrix, dense
 from tests.checkpoints.support import assert_same_model
 from tests.support.configs import LIMIT
-from tests.support.gguf_files import Type, finish, write_gguf
+from tests.support.gguf_files import Type, finish, fuse_qkv, write_gguf
 from tests.support.hub import local_hub
 from tests.support.models import tiny_checkpoint, tiny_tokenizer
 
@@ -121,13 +121,14 @@ def test_any_bytes_decode_exactly_as_in_the_gguf_package(name):
     assert torch.equal(found[usable], expected[usable])
 
 
-@pytest.mark.filterwarnings("error:.*logitpack ignores")
+@pytest.mark.filterwarnings("error:.*ignores")
+@pytest.mark.parametrize("edit", [None, fuse_qkv])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_families(family, path):
+def test_families(family, edit, path):
     if family in ("mixtral", "olmoe", "qwen3_moe") and transformers.__version__ < "5":
         pytest.skip("the test writes its file from transformers 5's experts")
     keys, settings = FAMILIES[family]
-    reference = write_gguf(path, family, keys=keys, **settings)
+    reference = write_gguf(path, family, keys=keys, edit=edit, **settings)
     assert_same_model(logitpack.load(path), reference)
 
 
@@ -191,6 +192,67 @@ def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_to_bytes(path
 def test_the_named_rule_splits_the_text(rule, expected, path):
     model = with_tokens(path, ["1", "<s>", "</s>", "11"], merges=["1 1"], pre=rule)
     assert model.tokenizer.convert_ids_to_tokens(model.tokenizer("1111").input_ids) == expected
+
+
+def test_a_sentencepiece_vocabulary_has_llama_cpps_default_ids(path):
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "<|im_end|>", "<fim>"]
+    ids = {"bos_token_id": None, "eos_token_id": 99, "fim_sep_token_id": 6}
+    model = with_tokens(path, tokens, model="llama", scores=[0.0] * 7, **ids)
+    assert model.tokenizer("ab<|im_end|>").input_ids == [1, 3, 4, 0, 5]
+    assert model.info["eos_token_ids"][:3] == [2, 6, 5]
+
+
+@pytest.mark.parametrize(("name", "spaces"), [("Phi-3 as Llama", [3]), ("Llama", [3, 3])])
+def test_phi3_is_known_by_its_name(name, spaces, path):
+    own = {"model": "llama", "tokens": ["<unk>", "<s>", "</s>", "▁", "a", "<|user|>"]}
+    own |= {"token_type": [2, 3, 3, 1, 1, 3], "scores": [0.0] * 6, "merges": None}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    write_gguf(path, keys=keys | {"general.name": name})
+    assert logitpack.load(path).tokenizer("<|user|> a").input_ids == [1, 5, *spaces, 4]
+
+
+def test_gemma_4_gets_its_bos_whatever_the_file_says(path):
+    tokens = ["<pad>", "<bos>", "<eos>", "a", "aa"]
+    model = with_tokens(path, tokens, model="gemma4", merges=["a a"], add_bos_token=False)
+    assert model.tokenizer("aaa").input_ids == [1, 4, 3]
+    assert not logitpack.load(path, add_bos=False).info["add_bos"]
+
+
+@pytest.mark.parametrize(
+    ("written", "adds", "options", "opening"),
+    [
+        ("", True, {}, [1]),
+        ("{{ bos_token }}", True, {}, [1]),
+        ("{% if tools %}{{ bos_token }}{% endif %}", True, {}, [1]),
+        ("{{ bos_token }}", False, {}, [1]),
+        ("", False, {}, []),
+        ("", True, {"add_bos": False}, []),
+        ("", True, {"tokenizer": tiny_tokenizer("bos")}, []),
+    ],
+)
+def test_a_chat_starts_with_one_bos_if_text_does(written, adds, options, opening, path):
+    """llama.cpp's programs take off the template's BOS, and tokenise the rest as any text."""
+    plain = tiny_tokenizer()
+    keys = {"tokenizer.chat_template": written + plain.chat_template}
+    write_gguf(path, keys=keys | {"tokenizer.ggml.add_bos_token": adds})
+    model, chat = logitpack.load(path, **options), [{"role": "user", "content": "the cat"}]
+    reply = [{"role": "assistant", "content": "sat"}]
+    prompt = opening + plain.encode("user: the cat\nassistant:")
+    np.testing.assert_allclose(model.logits([chat])[0], model.logits([prompt])[0], atol=1e-5)
+    for score in (*model.score([(chat, reply)]), *model.score_documents([chat + reply])):
+        assert score.token_ids.tolist() == plain.encode(" sat\n")
+        (expected,) = model.score([(prompt, score.token_ids)])
+        np.testing.assert_allclose(score.token_logprobs, expected.token_logprobs, atol=1e-5)
+
+
+def test_a_chat_with_tools_takes_the_files_template_for_them(path):
+    write_gguf(path, keys={"tokenizer.chat_template.tool_use": "{{ tools[0].name }} dog"})
+    model, chat = logitpack.load(path), [{"role": "user", "content": "a"}]
+    for given, text in [
+        (chat, "user: a\nassistant:"),
+        ({"messages": chat, "tools": [{"name": "the"}]}, "the dog"),
+    ]:
+        np.testing.assert_allclose(model.logits([given])[0], model.logits([text])[0], atol=1e-5)
 
 
 def test_an_unknown_rule_is_refused_unless_a_tokenizer_is_given(path):
@@ -258,10 +320,8 @@ def test_a_damaged_header_is_refused(at, damage, message, path):
         ({"keys": {"general.type": "adapter"}}, "type 'adapter'"),
         ({"keys": {"{}.block_count": None}}, "llama.block_count as None"),
         ({"keys": {"{}.block_count": 3}}, "lacks its embedding or layers"),
-        ({"keys": {"{}.feed_forward_length": 2**30}}, "no tensor is that large"),
         ({"keys": {"{}.block_count": 1}}, r"tensor blk\.1\..*no place"),
         ({"keys": {"{}.feed_forward_length": 64}}, r"gate_proj\.weight has shape \[96, 64\]"),
-        ({"keys": {"{}.attention.causal": False}}, "is_causal"),
         ({"keys": {"tokenizer.ggml.merges": ["zz top"]}}, "tokenizer in .* is damaged"),
         ({"extra": {"blk.1.ffn_up.weight": None}}, r"lacks layers\.1\.mlp\.up_proj"),
         ({"extra": {"output_norm.weight": np.ones(64, np.int32)}}, "output_norm.* the type I32"),
@@ -273,7 +333,6 @@ def test_inconsistent_files_are_refused(changes, message, path):
         logitpack.load(path)
 
 
-@pytest.mark.filterwarnings("ignore:.*logitpack ignores")
 def test_any_damage_to_the_header_loads_or_is_refused(path):
     untokenized = dict.fromkeys(
         f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "merges")
@@ -290,15 +349,13 @@ def test_any_damage_to_the_header_loads_or_is_refused(path):
     assert refused > 100
 
 
-def test_other_refusals_and_warnings(path, monkeypatch):
+def test_other_refusals(path, monkeypatch):
     with pytest.raises(logitpack.InputError, match=r"model\.gguf' does not exist"):
         logitpack.load(path)
     finish(gguf.GGUFWriter(path, "mamba"))
     with pytest.raises(logitpack.InputError, match=r"architecture 'mamba'.*gemma2"):
         logitpack.load(path)
-    write_gguf(path, keys={"{}.attention.clamp_kqv": 8.0})
-    with pytest.warns(UserWarning, match="clamp_kqv, which logitpack ignores"):
-        logitpack.load(path)
+    write_gguf(path)
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(logitpack.Error, match="gguf extra"):
         logitpack.load(path)

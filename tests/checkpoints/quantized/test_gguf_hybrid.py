@@ -11,10 +11,11 @@ from tests.support.gguf_files import Type, finish
 from tests.support.models import tiny_model
 
 pytestmark = [
-    pytest.mark.filterwarnings("error:.*logitpack ignores"),
+    pytest.mark.filterwarnings("error:.*ignores"),
     pytest.mark.skipif("gemma4_text" not in INSTALLED, reason="transformers is too old"),
 ]
 MERGED = [("attn_qkv_gate", "attn_qkv", "attn_gate"), ("ssm_beta_alpha", "ssm_beta", "ssm_alpha")]
+QKV = ["attn_q", "attn_k", "attn_v"]
 COMMON = {"context_length": 96, "embedding_length": 48, "attention.head_count": 6}
 COMMON |= {"attention.head_count_kv": 3, "attention.layer_norm_rms_epsilon": 1e-6}
 
@@ -25,6 +26,11 @@ def named(model, architecture):
     state = {name.replace("dt_bias", "dt_proj.bias"): t for name, t in model.state_dict().items()}
     state = {name.replace("layer_scalar", "layer_scalar.weight"): t for name, t in state.items()}
     return {names.get_name(name, (".weight", ".bias")): each for name, each in state.items()}
+
+
+def merge(tensors, layer, name, parts):
+    rows = [tensors.pop(f"blk.{layer}.{part}.weight") for part in parts]
+    tensors[f"blk.{layer}.{name}.weight"] = torch.cat(rows)
 
 
 def write(path, architecture, keys, tensors):
@@ -60,19 +66,25 @@ def test_qwen3_5(merged, tmp_path):
             tensors[name] = in_turn(tensor.T).T
         elif module == "attn_gate" or module.startswith("ssm_"):
             tensors[name] = in_turn(-tensor.exp() if module == "ssm_a" else tensor)
-    for name, *parts in MERGED if merged else []:
-        halves = [tensors.pop(f"blk.0.{part}.weight") for part in parts]
-        tensors[f"blk.0.{name}.weight"] = torch.cat(halves)
+    if merged:
+        for name, *parts in MERGED:
+            merge(tensors, 0, name, parts)
+        merge(tensors, 1, "attn_qkv", QKV)
     keys = {"block_count": 3, "nextn_predict_layers": 1, "feed_forward_length": 70}
     keys |= {"attention.key_length": 16, "rope.dimension_count": 4, "full_attention_interval": 2}
     keys |= {"ssm.conv_kernel": 4, "ssm.state_size": 8, "ssm.group_count": 3}
     keys |= {"ssm.time_step_rank": 6, "ssm.inner_size": 6 * 32}
+    keys |= {"rope.dimension_sections": [1, 1, 0, 0]}
     tensors["blk.2.nextn.enorm.weight"] = torch.ones(48)
     assert_same_model(logitpack.load(write(tmp_path / "a.gguf", "qwen35", keys, tensors)), model)
+    keys |= {"rope.dimension_sections": [1, 0, 0, 1]}
+    with pytest.raises(logitpack.InputError, match="dimension_sections"):
+        logitpack.load(write(tmp_path / "b.gguf", "qwen35", keys, tensors))
 
 
-def test_gemma4(tmp_path):
-    model = tiny_model("gemma4_text", vocab_size_per_layer_input=VOCAB)
+def gemma4(**overrides):
+    """The model, its metadata and its tensors."""
+    model = tiny_model("gemma4_text", vocab_size_per_layer_input=VOCAB, **overrides)
     tensors = named(model, gguf.MODEL_ARCH.GEMMA4)
     tensors.pop(None, None)  # The tied head has no name.
     tensors.pop("output.weight", None)
@@ -81,5 +93,25 @@ def test_gemma4(tmp_path):
     keys |= {"attention.key_length": 16, "attention.key_length_swa": 8}
     keys |= {"attention.sliding_window": 5, "attention.sliding_window_pattern": [True, False] * 2}
     keys |= {"attention.shared_kv_layers": 2, "embedding_length_per_layer_input": 6}
-    keys |= {"final_logit_softcapping": 4.0}
+    return model, keys, tensors
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_gemma4(merged, tmp_path):
+    model, keys, tensors = gemma4()
+    keys |= {"final_logit_softcapping": 4.0, "rope.freq_base": 1e6}
+    for layer in (0, 1) if merged else ():
+        merge(tensors, layer, "attn_qkv", QKV)
+    assert_same_model(logitpack.load(write(tmp_path / "a.gguf", "gemma4", keys, tensors)), model)
+
+
+def test_gemma4_has_llama_cpps_defaults_and_scaling(tmp_path):
+    full = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "factor": 2.0}
+    kinds = {"full_attention": full, "sliding_attention": {"rope_type": "default"}}
+    rotary = {kind: each | {"rope_theta": 1e4} for kind, each in kinds.items()}
+    model, keys, tensors = gemma4(rope_parameters=rotary, final_logit_softcapping=30.0)
+    for kind in kinds:
+        setattr(model.model.rotary_emb, f"{kind}_attention_scaling", 0.75)
+    tensors.pop("blk.2.layer_output_scale.weight").fill_(1)
+    keys |= {"rope.scaling.factor": 2.0, "rope.scaling.attn_factor": 0.75}
     assert_same_model(logitpack.load(write(tmp_path / "a.gguf", "gemma4", keys, tensors)), model)

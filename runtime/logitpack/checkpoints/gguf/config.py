@@ -1,36 +1,73 @@
-"""The config.json that a GGUF file's metadata stands for."""
+"""The config.json that a GGUF file's metadata stands for.
 
-import warnings
+The reference is llama.cpp. A key that changes its result is applied or refused, and an absent key
+has its default. Any other key is ignored, as it is there.
+"""
+
+import re
 
 from logitpack.checkpoints.gguf.architectures import ARCHITECTURES
 from logitpack.checkpoints.gguf.file import Contents
+from logitpack.checkpoints.gguf.layouts import BIASES
 from logitpack.checkpoints.gguf.metadata import Metadata, Settings
+from logitpack.checkpoints.gguf.rotary import read_rotary
 from logitpack.errors import InputError
+from logitpack.families import describe
+from logitpack.layers.quantization import dense
 
-# transformers' names for the settings that are simply renamed, wherever a file has them.
-_RENAMED = {
+_EPSILONS = {
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.scale": "attention_multiplier",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "embedding_scale": "embedding_multiplier",
-    "expert_used_count": "num_experts_per_tok",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "logit_scale": "logits_scaling",
-    "residual_scale": "residual_multiplier",
-}
-_RENAMED_ROTARY = {
-    "rope.scaling.factor": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-    "rope.scaling.yarn_truncate": "truncate",
 }
 
 
 def read_config(contents: Contents) -> Settings:
     metadata, entries = Metadata(contents), contents.entries
+    _check_kind(contents, metadata)
+    # The last layers may only draft further tokens.
+    depth = metadata.size("block_count") - (metadata.optional_size("nextn_predict_layers") or 0)
+    last = f"blk.{depth - 1}."
+    if "token_embd.weight" not in entries or not any(name.startswith(last) for name in entries):
+        raise InputError(f"{metadata.path} lacks its embedding or layers; convert the model again")
+    width, heads = metadata.size("embedding_length"), metadata.size("attention.head_count")
+    vocab = entries["token_embd.weight"].shape[0]
+    metadata.optional_size("vocab_size")  # The embedding decides, but a huge one shows damage.
+    inner = metadata.optional_size("feed_forward_length")
+    inner = inner or metadata.optional_size("expert_feed_forward_length")
+    config: Settings = {
+        "vocab_size": vocab,
+        "hidden_size": width,
+        "intermediate_size": inner or metadata.size("feed_forward_length"),
+        "num_hidden_layers": depth,
+        "num_attention_heads": heads,
+        "num_key_value_heads": metadata.size("attention.head_count_kv", heads),
+        "head_dim": metadata.size("attention.key_length", width // heads),
+        "max_position_embeddings": metadata.size("context_length"),
+        "tie_word_embeddings": "output.weight" not in entries,
+        **{name: metadata.number(key, 0) for key, name in _EPSILONS.items() if metadata.get(key)},
+        **_experts(metadata, depth),
+    }
+    for token in ("bos", "eos"):
+        config[f"{token}_token_id"] = contents.metadata.get(f"tokenizer.ggml.{token}_token_id")
+    config["pad_token_id"] = None  # A family's default may lie outside this vocabulary.
+    if metadata.architecture not in ("gemma4", "gpt2"):  # These have two rotations, and none.
+        config |= read_rotary(metadata, config["head_dim"])
+    if metadata.architecture != "gpt2":
+        config["attention_bias"] = any(name.endswith("attn_output.bias") for name in entries)
+    model_type, complete = ARCHITECTURES[metadata.architecture]
+    config["model_type"] = model_type
+    if complete:
+        config |= complete(metadata, config)
+    try:
+        usual = describe(config).architecture.biases
+    except InputError as error:
+        raise InputError(f"{metadata.path} is read as if {error}") from error
+    if extra := [kind for kind in BIASES if kind not in usual and _has_bias(contents, kind)]:
+        config["extra_biases"] = extra
+    return config
+
+
+def _check_kind(contents: Contents, metadata: Metadata) -> None:
     if (kind := contents.metadata.get("general.type", "model")) != "model":
         raise InputError(f"{metadata.path} is of the type {kind!r}; give the GGUF of a whole model")
     if metadata.architecture not in ARCHITECTURES:
@@ -38,71 +75,29 @@ def read_config(contents: Contents) -> Settings:
             f"{metadata.path} has the architecture {metadata.architecture!r}, and logitpack reads "
             f"GGUF files of {', '.join(ARCHITECTURES)}; try the model's original checkpoint"
         )
-    depth = metadata.size("block_count")
-    if metadata.get("nextn_predict_layers"):  # The last layers only draft further tokens.
-        depth -= metadata.size("nextn_predict_layers")
-    last = f"blk.{depth - 1}."
-    if "token_embd.weight" not in entries or not any(name.startswith(last) for name in entries):
-        raise InputError(f"{metadata.path} lacks its embedding or layers; convert the model again")
-    width, heads = metadata.size("embedding_length"), metadata.size("attention.head_count")
-    config = {
-        "vocab_size": entries["token_embd.weight"].shape[0],
-        "hidden_size": width,
-        "intermediate_size": metadata.size(
-            "feed_forward_length", metadata.get("expert_feed_forward_length")
-        ),
-        "num_hidden_layers": depth,
-        "num_attention_heads": heads,
-        "num_key_value_heads": metadata.size("attention.head_count_kv", heads),
-        "head_dim": metadata.size("attention.key_length", width // heads),
-        "max_position_embeddings": metadata.size("context_length"),
-        "tie_word_embeddings": "output.weight" not in entries,
-        **{key: value for key, value in metadata.renamed(_RENAMED).items() if value},
-    }
-    for token in ("bos", "eos"):
-        config[f"{token}_token_id"] = contents.metadata.get(f"tokenizer.ggml.{token}_token_id")
-    if metadata.get("expert_count"):
-        config["num_local_experts"] = metadata.size("expert_count")
-    config["pad_token_id"] = None  # A family's default may lie outside this vocabulary.
-    if metadata.architecture not in ("gemma4", "gpt2"):  # These have two rotations, and none.
-        config |= _rotary(metadata, config)
-    if metadata.architecture != "gpt2":
-        config["attention_bias"] = any(name.endswith("attn_output.bias") for name in entries)
-    if not metadata.get("attention.causal", True):
-        config["is_causal"] = False
-    model_type, complete = ARCHITECTURES[metadata.architecture]
-    config["model_type"] = model_type
-    if complete:
-        config |= complete(metadata, config)
-    for key in metadata.unread():
-        warnings.warn(f"{metadata.path} sets {key}, which logitpack ignores", stacklevel=1)
-    return config
+    if "prism.hadamard.version" in contents.metadata:
+        raise InputError(
+            f"{metadata.path} sets prism.hadamard.version, so its weights need transformed "
+            "activations, which logitpack does not compute; try the model's original checkpoint"
+        )
+    metadata.require("attention.causal", True)
 
 
-def _rotary(metadata: Metadata, config: Settings) -> Settings:
-    settings: Settings = {"rope_theta": metadata.get("rope.freq_base", 1e4)}
-    if (dims := metadata.size("rope.dimension_count", config["head_dim"])) != config["head_dim"]:
-        settings["partial_rotary_factor"] = dims / config["head_dim"]
-    scaling = metadata.renamed(_RENAMED_ROTARY | {"rope.scale_linear": "factor"})
-    kind = metadata.get("rope.scaling.type", "linear" if scaling.get("factor") else "none")
-    length = config["max_position_embeddings"]
-    trained = metadata.size("rope.scaling.original_context_length", length)
-    factors = metadata.rotary_factors()
-    if factors and kind in ("none", "longrope"):
-        # Llama 3's scaling is stored as one factor for each frequency, which is longrope's form.
-        always = factors.get("rope_freqs.weight")
-        trained = length if always else trained
-        settings["original_max_position_embeddings"] = trained
-        settings["rope_scaling"] = {
-            "rope_type": "longrope",
-            "short_factor": always or factors.get("rope_factors_short.weight"),
-            "long_factor": always or factors.get("rope_factors_long.weight"),
-            "factor": length / trained,
-            "attention_factor": metadata.get("rope.scaling.attn_factor", 1.0),
-            "original_max_position_embeddings": trained,
-        }
-    elif factors:
-        raise InputError(f"{metadata.path} scales its rotation twice; convert the model again")
-    elif kind != "none":
-        settings["rope_scaling"] = {"rope_type": kind, **scaling}
-    return settings
+def _experts(metadata: Metadata, depth: int) -> Settings:
+    """The counts mean nothing in a file that holds no experts."""
+    is_dense = not any("_exps." in name for name in metadata.entries)
+    if not (count := metadata.optional_size("expert_count")) or is_dense:
+        return {}
+    if (metadata.optional_size("expert_group_count") or 1) > 1:
+        metadata.refuse("expert_group_count", "logitpack's routers do not choose among groups")
+    top_k, given = metadata.size("expert_used_count"), metadata.get("expert_used_count")
+    if isinstance(given, list) and given[:depth] != [top_k] * depth:
+        metadata.refuse("expert_used_count", "logitpack needs the same number in every layer")
+    return {"num_local_experts": count, "num_experts_per_tok": top_k}
+
+
+def _has_bias(contents: Contents, kind: str) -> bool:
+    """llama.cpp adds any bias that it finds. Some tools write zeros for those that are absent."""
+    pattern = re.compile(rf"{BIASES[kind]}\.bias")
+    biases = (entry for name, entry in contents.entries.items() if pattern.fullmatch(name))
+    return any(dense(each.read()).any() for each in biases)

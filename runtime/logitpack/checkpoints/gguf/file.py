@@ -12,6 +12,7 @@ from math import prod
 from typing import Any, BinaryIO
 
 import numpy as np
+from torch import Tensor
 
 from logitpack.checkpoints.files import WeightFile
 from logitpack.checkpoints.gguf.blocks import BlockType, block_type
@@ -32,13 +33,26 @@ class Entry:
     start: int
     shape: tuple[int, ...]  # in torch's order, with the axis that varies fastest last
     kind: BlockType
+    scale: float = 1.0  # Another tensor of the file may give a factor for all of this one.
 
     @property
     def size(self) -> int:
         return prod(self.shape) // self.kind.entries * self.kind.size
 
     def read(self) -> Values:
-        return self.kind.decode(self.file.mapped(self.start, self.size), self.shape)
+        return self.decode(self.raw())
+
+    def decode(self, raw: Tensor) -> Values:
+        values = self.kind.decode(raw, self.shape)
+        if self.scale == 1:
+            return values
+        if isinstance(values, Tensor):
+            return values.float() * self.scale
+        offsets = None if values.offsets is None else values.offsets * self.scale
+        return replace(values, scales=values.scales * self.scale, offsets=offsets)
+
+    def raw(self) -> Tensor:
+        return self.file.mapped(self.start, self.size)
 
     def cut(self, rows: int) -> tuple["Entry", "Entry"]:
         """Its first `rows` rows, and the rest."""

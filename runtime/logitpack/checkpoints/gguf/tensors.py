@@ -1,7 +1,7 @@
 """A GGUF file's tensors, under transformers' names and with llama.cpp's conversions undone."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import ceil, prod
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from logitpack.checkpoints.files import Stored
 from logitpack.checkpoints.gguf.file import Contents, Entry
-from logitpack.checkpoints.gguf.metadata import ROTARY_TENSORS
+from logitpack.checkpoints.gguf.layouts import in_usual_layout
 from logitpack.errors import InputError
 from logitpack.families import Family
 from logitpack.layers.architecture import DeltaNet
@@ -74,58 +74,40 @@ _TENSORS = {
     "ssm_a": "attention.A_log",
     "ssm_dt.bias": "attention.dt_bias",
 }
-_MERGED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 # In these, the two halves of each query and key head are interleaved, as llama.cpp rotates pairs.
 _INTERLEAVED = ("granite", "llama", "mistral3", "smollm3")
 
 
 def read_tensors(contents: Contents, family: Family) -> dict[str, Stored]:
     architecture, sizes = contents.metadata["general.architecture"], family.architecture
-    drafts = contents.metadata.get(f"{architecture}.nextn_predict_layers") or 0
-    drafting = tuple(f"blk.{len(sizes.layers) + index}." for index in range(drafts))
     tensors: dict[str, Stored] = {}
-    for name, entry in _unmerged(contents.entries, sizes.delta_net):
-        if name in ROTARY_TENSORS or name.startswith(drafting):
-            continue
+    given, stacked = in_usual_layout(contents, sizes)
+    for name, stored in given.items():
         module, _, kind = _our_name(name, family).rpartition(".")
         source = family.sources.get(module) and family.source(module)
-        if not source or (source.fused and len(entry.shape) < 2):
+        if not source or (source.fused and name not in stacked):
             raise InputError(
-                f"{entry.file.path} has the tensor {name}, for which logitpack's {architecture} "
-                "has no place; convert the model again, or use its original checkpoint"
+                f"{contents.files[0].path} has the tensor {name}, for which logitpack's "
+                f"{architecture} has no place; convert the model again, or use its original "
+                "checkpoint"
             )
         theirs, part = f"{source.module}.{kind}", module.split(".", 3)[-1]
         if source.fused:
             stacks = [theirs]
             if "gate_up" in name:
                 stacks.append(f"{family.source(module.replace('.gate', '.up')).module}.{kind}")
-            tensors |= _experts(entry, stacks)
+            tensors |= _experts(stacked[name], stacks)
             continue
-        stored = Stored(entry.shape, entry.read, outputs_first=True)
         if part in ("attention.query", "attention.key") and architecture in _INTERLEAVED:
             stored = _changed(stored, partial(_in_halves, head_dim=sizes.head_dim))
         elif source.offset:  # GGUF stores a norm's whole weight, where some families subtract one.
             stored = _changed(stored, partial(_less, offset=source.offset))
         elif part == "mixture.shared_gate":
-            stored = _reshaped(stored, (1, entry.shape[-1]))
+            stored = _reshaped(stored, (1, stored.shape[-1]))
         elif sizes.delta_net and ".linear_attn." in theirs:
             stored = _delta_net(stored, f"{part}.{kind}".split(".")[1], sizes.delta_net)
         tensors[theirs] = stored
     return tensors
-
-
-def _unmerged(entries: dict[str, Entry], sizes: DeltaNet | None) -> Iterator[tuple[str, Entry]]:
-    """Recent files put pairs of DeltaNet's projections in one matrix."""
-    for name, entry in entries.items():
-        merged = next((each for each in _MERGED if name.endswith(f".{each}.weight")), None)
-        if merged is None or sizes is None:
-            yield name, entry
-            continue
-        last = sizes.value_heads * (1 if merged == "ssm_beta_alpha" else sizes.value_dim)
-        for own, part in zip(
-            _MERGED[merged], entry.cut(max(entry.shape[0] - last, 0)), strict=True
-        ):
-            yield name.replace(merged, own), part
 
 
 def _our_name(name: str, family: Family) -> str:
@@ -142,15 +124,14 @@ def _our_name(name: str, family: Family) -> str:
     return f"{block}{_MODULES.get(module)}.{kind}"
 
 
-def _experts(entry: Entry, stacks: list[str]) -> dict[str, Stored]:
+def _experts(experts: list[Entry], stacks: list[str]) -> dict[str, Stored]:
     """Each of `stacks` has {} for an expert's number. They share each expert's rows equally."""
-    pieces = entry.pieces((ceil(entry.shape[1] / len(stacks)), *entry.shape[2:]))
-    return {
-        stacks[index % len(stacks)].format(index // len(stacks)): Stored(
-            each.shape, each.read, True
-        )
-        for index, each in enumerate(pieces)
-    }
+    tensors = {}
+    for number, expert in enumerate(experts):
+        pieces = expert.pieces((ceil(expert.shape[0] / len(stacks)), *expert.shape[1:]))
+        for stack, piece in zip(stacks, pieces, strict=False):
+            tensors[stack.format(number)] = Stored(piece.shape, piece.read, True)
+    return tensors
 
 
 def _changed(stored: Stored, change: Callable[[Values], Values]) -> Stored:

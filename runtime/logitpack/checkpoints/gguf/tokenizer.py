@@ -26,6 +26,7 @@ _Pairs = list[tuple[str, str]]  # the merges, best first
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of token
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # ours: GGUF's
+_SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}  # by default
 _ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<turn|>", "<|end|>", "<|return|>")
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -73,11 +74,15 @@ def read_tokenizer(contents: Contents, add_bos: bool | None = None) -> Any:
     """A transformers tokenizer, or None if the file has no vocabulary."""
     from transformers import PreTrainedTokenizerFast
 
-    own = _settings(contents) | ({} if add_bos is None else {"add_bos_token": add_bos})
+    own = _settings(contents)
     if not own.get("tokens"):
         return None
+    if own.get("model") == "gemma4":  # Early files wrongly say no, so llama.cpp always adds it.
+        own["add_bos_token"] = True
+    if add_bos is not None:
+        own["add_bos_token"] = add_bos
     try:
-        core, special = _build(own, contents.metadata["general.architecture"])
+        core, special = _build(own, _strips(contents), _ends_of_turn(contents))
     except Exception as error:  # The tokenizers library raises nothing finer.
         cause = str(error) if isinstance(error, InputError) else f"is damaged ({error!r:.100})"
         raise InputError(
@@ -86,7 +91,8 @@ def read_tokenizer(contents: Contents, add_bos: bool | None = None) -> Any:
         ) from error
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
-        chat_template=contents.metadata.get("tokenizer.chat_template"),
+        chat_template=_chat_template(contents),
+        add_bos_to_chats=True,  # As in llama.cpp, a chat starts with a BOS if text does.
         model_input_names=["input_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,
         **{f"{name}_token": token for name, token in special.items()},
@@ -95,9 +101,9 @@ def read_tokenizer(contents: Contents, add_bos: bool | None = None) -> Any:
 
 def stop_ids(contents: Contents) -> list[int]:
     """The tokens that end a text or a turn. The format has no list of them."""
-    own, template = _settings(contents), str(contents.metadata.get("tokenizer.chat_template", ""))
-    ids = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
-    ends = {token for token in _ENDS_OF_TURN if token in template}
+    own, ends = _settings(contents), _ends_of_turn(contents)
+    names = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+    ids = [own.get(f"{name}_token_id") for name in names]
     if "<|return|>" in ends:  # In gpt-oss, <|end|> closes only one part of a reply.
         ends = {"<|return|>", "<|call|>"}
     tokens = own["tokens"] if isinstance(own.get("tokens"), list) else []
@@ -106,17 +112,52 @@ def stop_ids(contents: Contents) -> list[int]:
 
 
 def _settings(contents: Contents) -> dict[str, Any]:
+    """As in llama.cpp, an id outside the vocabulary counts as absent. Some writers put -1."""
     prefix = "tokenizer.ggml."
-    return {k[len(prefix) :]: v for k, v in contents.metadata.items() if k.startswith(prefix)}
+    own = {k[len(prefix) :]: v for k, v in contents.metadata.items() if k.startswith(prefix)}
+    if isinstance(tokens := own.get("tokens"), list):
+        for key in [key for key in own if key.endswith("_token_id")]:
+            if own[key] not in range(len(tokens)):
+                del own[key]
+    return _SENTENCEPIECE_IDS | own if own.get("model") == "llama" else own
 
 
-def _build(own: Mapping[str, Any], architecture: str) -> tuple[Tokenizer, dict[str, str]]:
+def _chat_template(contents: Contents) -> Any:
+    """A file may have a second template, for chats with tools."""
+    default = contents.metadata.get("tokenizer.chat_template")
+    if tool_use := contents.metadata.get("tokenizer.chat_template.tool_use"):
+        return {"default": default or tool_use, "tool_use": tool_use}
+    return default
+
+
+def _ends_of_turn(contents: Contents) -> set[str]:
+    template = str(_chat_template(contents))
+    return {token for token in _ENDS_OF_TURN if token in template}
+
+
+def _strips(contents: Contents) -> bool:
+    """Phi-3's markers, such as <|user|>, swallow the white space that follows them.
+
+    llama.cpp knows Phi-3 by its name, which also finds copies that are stored as Llama.
+    """
+    is_named = re.search("phi-?3", str(contents.metadata.get("general.name")), re.IGNORECASE)
+    is_phi3 = bool(is_named) or contents.metadata["general.architecture"] == "phi3"
+    return is_phi3 and contents.metadata.get("tokenizer.ggml.model") == "llama"
+
+
+def _build(
+    own: Mapping[str, Any], strips: bool, ends_of_turn: set[str]
+) -> tuple[Tokenizer, dict[str, str]]:
     tokens: list[str] = own["tokens"]
     types = dict(zip(tokens, own.get("token_type") or [_NORMAL] * len(tokens), strict=True))
     vocab = {token: index for index, token in enumerate(tokens)}
+    for token in ends_of_turn & vocab.keys():  # Early files give some of these as plain text.
+        if types[token] != _USER_DEFINED:
+            types[token] = _CONTROL
     ids = {name: own.get(f"{key}_token_id") for name, key in _SPECIAL.items()}
-    # Some writers mark an absent token with -1, as an unsigned number.
-    special = {name: tokens[i] for name, i in ids.items() if i is not None and i < 2**31}
+    special = {name: tokens[index] for name, index in ids.items() if index is not None}
+    if own.get("model") != "llama" and own.get("metaspace.prepend_scheme", "never") != "never":
+        raise InputError("sets metaspace.prepend_scheme, which logitpack lacks")
     if own.get("model") == "gpt2":
         if (splitting := _SPLITTINGS.get(own.get("pre", ""))) is None:
             raise InputError(f"splits text by the rule {own.get('pre')!r}, which logitpack lacks")
@@ -129,8 +170,6 @@ def _build(own: Mapping[str, Any], architecture: str) -> tuple[Tokenizer, dict[s
     else:
         raise InputError(f"is of the kind {own.get('model')!r}, which logitpack lacks")
 
-    # Phi-3's markers, such as <|user|>, swallow the white space that follows them.
-    strips = (architecture, own["model"]) == ("phi3", "llama")
     core.add_tokens(
         [
             AddedToken(
@@ -143,8 +182,11 @@ def _build(own: Mapping[str, Any], architecture: str) -> tuple[Tokenizer, dict[s
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
-    before = [special["bos"]] if own.get("add_bos_token", adds_bos) and "bos" in special else []
-    after = [special["eos"]] if own.get("add_eos_token") and "eos" in special else []
+    added = {"bos": own.get("add_bos_token", adds_bos), "eos": own.get("add_eos_token")}
+    for name in added.keys() - special.keys():
+        if added[name]:  # llama.cpp would add token 11, whatever that is.
+            raise InputError(f"adds a {name}_token to text, but has no {name}_token_id")
+    before, after = ([special[name]] if added[name] else [] for name in ("bos", "eos"))
     core.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
         pair=[*before, "$A", *after, *before, "$B", *after],
