@@ -41,4 +41,11 @@ def _rules(tokenizer: Any) -> list[Any]:
     core = getattr(tokenizer, "backend_tokenizer", None)
     whole = json.loads(core.to_str()) if core else {"vocabulary": tokenizer.get_vocab()}
     lasting = {key: whole[key] for key in whole.keys() - {"padding", "truncation"}}
-    return [lasting, tokenizer(_PROBE)["input_ids"], tokenizer.bos_token_id, tokenizer.eos_token_id]
+    probe, bos = tokenizer(_PROBE)["input_ids"], tokenizer.bos_token_id
+    rules = [lasting, probe, bos, tokenizer.eos_token_id]
+    # A GGUF file's chats gain the BOS that text gets, if their template writes none.
+    if getattr(tokenizer, "init_kwargs", {}).get("add_bos_to_chats") and probe[:1] == [bos]:
+        template = str(tokenizer.chat_template or "")
+        if template and "bos_token" not in template and tokenizer.bos_token not in template:
+            rules.append("add_bos_to_chats")
+    return rules

@@ -1,5 +1,6 @@
 """A GGUF file scores as the model that it stands for, with its own config and tokenizer."""
 
+import copy
 import struct
 import sys
 
@@ -243,6 +244,16 @@ def test_a_chat_starts_with_one_bos_if_text_does(written, adds, options, opening
         assert score.token_ids.tolist() == plain.encode(" sat\n")
         (expected,) = model.score([(prompt, score.token_ids)])
         np.testing.assert_allclose(score.token_logprobs, expected.token_logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize(("written", "differs"), [("", True), ("{{ bos_token }}", False)])
+def test_the_fingerprint_shows_a_bos_that_is_added_to_chats(written, differs, path):
+    keys = {"tokenizer.chat_template": written + tiny_tokenizer().chat_template}
+    write_gguf(path, keys=keys | {"tokenizer.ggml.add_bos_token": True})
+    model = logitpack.load(path)
+    plain = copy.deepcopy(model.tokenizer)
+    del plain.init_kwargs["add_bos_to_chats"]
+    assert (logitpack.load(path, tokenizer=plain).fingerprint() != model.fingerprint()) == differs
 
 
 def test_a_chat_with_tools_takes_the_files_template_for_them(path):
