@@ -115,3 +115,24 @@ def test_gemma4_has_llama_cpps_defaults_and_scaling(tmp_path):
     tensors.pop("blk.2.layer_output_scale.weight").fill_(1)
     keys |= {"rope.scaling.factor": 2.0, "rope.scaling.attn_factor": 0.75}
     assert_same_model(logitpack.load(write(tmp_path / "a.gguf", "gemma4", keys, tensors)), model)
+
+
+def test_gemma4_with_experts_and_fused_projections(tmp_path):
+    """Its router's scales are weights, and its layers without values cannot be fused."""
+    experts = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+    experts |= {"moe_intermediate_size": 12, "attention_k_eq_v": True}
+    model, keys, tensors = gemma4(num_global_key_value_heads=1, **experts)
+    for index, layer in enumerate(model.model.layers):
+        own = {
+            "ffn_gate_inp.scale": layer.router.scale,
+            "ffn_down_exps.scale": layer.router.per_expert_scale,
+            "ffn_gate_up_exps.weight": layer.experts.gate_up_proj,
+            "ffn_down_exps.weight": layer.experts.down_proj,
+        }
+        tensors |= {f"blk.{index}.{name}": each.data for name, each in own.items()}
+    tensors = {name: each for name, each in tensors.items() if not name.endswith("_exps")}
+    merge(tensors, 0, "attn_qkv", QKV)
+    keys |= {"expert_count": 5, "expert_used_count": 2, "expert_feed_forward_length": 12}
+    keys |= {"attention.head_count_kv": [3, 1, 3, 1]}
+    keys |= {"final_logit_softcapping": 4.0, "rope.freq_base": 1e6}
+    assert_same_model(logitpack.load(write(tmp_path / "a.gguf", "gemma4", keys, tensors)), model)

@@ -101,13 +101,13 @@ def _gemma4(metadata: Metadata, config: Settings) -> Settings:
         metadata.refuse("attention.sliding_window_pattern", "Gemma 4's last layer has no window")
     if cap := metadata.optional_number("final_logit_softcapping", 30.0):
         settings["final_logit_softcapping"] = cap
+    per_layer = metadata.optional_size("embedding_length_per_layer_input")
     settings |= {
         "head_dim": narrow,
         "global_head_dim": wide,
         "rope_parameters": _gemma4_rotary(metadata, wide, narrow),
         "num_kv_shared_layers": metadata.optional_size("attention.shared_kv_layers") or 0,
-        "hidden_size_per_layer_input": metadata.optional_size("embedding_length_per_layer_input")
-        or 0,
+        "hidden_size_per_layer_input": per_layer or 0,
         "vocab_size_per_layer_input": config["vocab_size"],
         "attention_k_eq_v": any(
             name.replace("attn_k", "attn_v") not in metadata.entries
