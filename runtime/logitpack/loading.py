@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,20 +19,22 @@ from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.compiled.graphs import MOST_LAYERS
 from logitpack.backends.config import EngineConfig
 from logitpack.checkpoints.checkpoint import Checkpoint, adapter_vocab
-from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
+from logitpack.checkpoints.files import Stored
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location
-from logitpack.checkpoints.memory import config_of, lora_config_of, snapshot
-from logitpack.checkpoints.origin import Origin
+from logitpack.checkpoints.memory import config_of, has_new_head, lora_config_of, snapshot
+from logitpack.checkpoints.origin import IN_MEMORY, Origin
 from logitpack.checkpoints.pooling import Pooling, read_pooling
 from logitpack.checkpoints.quantized import decoded, decoders_for
-from logitpack.checkpoints.saved import SavedModel
+from logitpack.checkpoints.saved import ADAPTER_CONFIG, SavedModel
 from logitpack.checkpoints.weights import (
+    SavedAdapter,
     Weights,
+    adapted_config,
     draw_model,
     read_adapter,
     read_model,
-    warn_of_unused_adapter,
 )
+from logitpack.checkpoints.wrappers import inner_model
 from logitpack.engine.client import EngineClient, ModelWeights
 from logitpack.engine.replicas import placement
 from logitpack.errors import InputError
@@ -42,6 +43,7 @@ from logitpack.layers.architecture import Architecture
 from logitpack.layers.sharding import TILE
 from logitpack.model import Model
 from logitpack.options import LOAD_OPTIONS, LoadOptions, Name, keywords_of
+from logitpack.text.adapters import adapted_tokenizer, saved_tokenizer
 from logitpack.text.inputs import Inputs
 from logitpack.text.loading import load_tokenizer
 from logitpack.text.tokenizer import Tokenizer
@@ -74,42 +76,45 @@ def load_from_hub(
     A folder ignores its revision.
 
     An adapter that was saved with resized embeddings sets the vocabulary size. Failing that,
-    `resize_to_tokenizer` makes it `len(tokenizer)`, as lm-eval does before it applies an adapter.
+    `resize_to_tokenizer` does as lm-eval does: the tokenizer is that of `name`, not of `adapter`,
+    and the vocabulary size is its length.
     """
     options = LoadOptions(**keywords)
-    pretrained, tokenizer = flag("pretrained", options.pretrained), options.tokenizer
-    saved = SavedModel(name, options.revision, hub, options.gguf_file)
-    location, config = saved.location, saved.config
+    saved, adapter = _open(name, hub, options, adapter_revision)
+    config = adapted_config(saved.config, adapter)
     draft = _Draft.of(config, options)  # refuses what it can before any large download
-    family, adapter, vocab, tokenizer_places = draft.family, None, None, [location]
-    if family.vision and (options.adapter is not None or not pretrained):
+    base, family = describe(saved.config), draft.family
+    if family.vision and (adapter or not options.pretrained):
         raise InputError(
-            "CLIP takes neither adapter= nor pretrained=False; load a whole checkpoint"
+            "CLIP takes neither an adapter nor pretrained=False; load a whole checkpoint"
         )
-    if (adapter_name := options.adapter) is None:
-        warn_of_unused_adapter(location)
+    weights = read_model(saved, base) if options.pretrained else draw_model(saved.config)
+    origin = Origin(config, weights.marks, hub=hub, tokenizer_given=options.tokenizer is not None)
+
+    # These may hold a tokenizer and settings for pooling, which replace the base model's.
+    adapters = [saved.adapter] if saved.adapter and saved.adapter is not saved.location else []
+    vocab = family.architecture.vocab
+    is_resized = vocab != base.architecture.vocab
+    if adapter and options.adapter is not None:
+        # lm-eval's rule holds unless the tokenizer that it picks does not fit the adapter.
+        may_differ = is_resized and not origin.tokenizer_given
+        if not resize_to_tokenizer or (
+            may_differ and len(saved_tokenizer(saved, adapters)[0] or ()) != vocab
+        ):
+            adapters.append(adapter.location)
+    if origin.tokenizer_given:
+        tokenizer = load_tokenizer(options.tokenizer, revision=tokenizer_revision, hub=hub)
     else:
-        adapter_location = Location(adapter_name, adapter_revision, "adapter_config.json", hub)
-        adapter = read_adapter(adapter_location)
-        vocab = adapter_vocab(family, adapter.tensors, adapter.lora_config)
-        if vocab not in (None, family.architecture.vocab):  # its tokenizer has the added tokens
-            tokenizer_places.insert(0, adapter_location)
-    weights = read_model(saved, family) if pretrained else draw_model(config)
-    if tokenizer is None and saved.gguf:  # Its own comes after an adapter's.
-        tokenizer = load_tokenizer(None, *tokenizer_places[:-1])
-        tokenizer = read_tokenizer(saved.gguf) if tokenizer is None else tokenizer
-    tokenizer = load_tokenizer(tokenizer, *tokenizer_places, revision=tokenizer_revision, hub=hub)
-    if vocab is None and resize_to_tokenizer and tokenizer is not None:
-        vocab = len(tokenizer)
-    tensors = weights.tensors
-    if vocab not in (None, family.architecture.vocab):
-        tensors = Checkpoint.of(family, tensors).tensors(vocab)
-        config = with_vocab(config, vocab)
-        draft = _Draft.of(config, options)
-    checkpoint = Checkpoint(draft.family, draft.engine_config.model(), tensors)
-    origin, checkpoint = _with_adapter(adapter, Origin(config, weights.marks, hub=hub), checkpoint)
+        tokenizer, template = saved_tokenizer(saved, adapters)
+        # An adapter that resizes the vocabulary has no base model to be told apart from.
+        origin = replace(origin, chat_template=None if is_resized else template)
+    may_resize = resize_to_tokenizer and not (adapter and adapter_vocab(base, adapter.lora))
+    if may_resize and tokenizer is not None and len(tokenizer) != base.architecture.vocab:
+        origin = replace(origin, config=with_vocab(config, len(tokenizer)))
+        draft = _Draft.of(origin.config, options)
+    origin, checkpoint = draft.adapted(origin, base, weights.tensors, adapter)
     generation = saved.generation_config()
-    about = {"name": saved.name, "revision": location.revision}
+    about = {"name": saved.name, "revision": saved.location.revision}
     if family.vision:
         vision = read_model(saved, family.vision)
         origin = origin.marked(*vision.marks, json.dumps(saved.preprocessing(), sort_keys=True))
@@ -119,43 +124,64 @@ def load_from_hub(
         except BaseException:
             images.client.close()
             raise
-    pooling = read_pooling(saved)
+    pooling = read_pooling(saved, adapters)
     return draft.build(origin, checkpoint, tokenizer, generation, about, pooling)
 
 
 @keywords_of(LoadOptions, without={*_ABOUT_FILES, "tokenizer"})
 def from_transformers(model: Any, tokenizer: Any = None, **keywords: Any) -> Model:
     """Copy a transformers or PEFT model from memory. The options are those of `load`."""
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
-        raise InputError(f"expected a transformers model, not {type(model).__name__}; see load")
+    source = inner_model(model)
     if unknown := keywords.keys() & _ABOUT_FILES:
         raise TypeError(f"from_transformers() got an unexpected keyword argument {min(unknown)!r}")
     options = LoadOptions(**keywords)
-    source: Any = model
-    origin = Origin(config_of(model)).changed()
-    draft = _Draft.of(origin.config, options)
-    lora = lora_config_of(model)
-    tensors = snapshot({k: v for k, v in source.state_dict().items() if not draft.family.skips(k)})
-    tensors = decoded(tensors, origin.config)
-    checkpoint = Checkpoint.whole(draft.family, draft.engine_config.model(), tensors, lora)
-    if (name := options.adapter) is not None:
-        adapter = read_adapter(Location(name, None, "adapter_config.json"))
-        origin, checkpoint = _with_adapter(adapter, origin, checkpoint)
+    adapter = _given_adapter(options, DEFAULT_HUB)
+    base_config, lora = config_of(source), lora_config_of(source)
+    origin = Origin(adapted_config(base_config, adapter), tokenizer_given=tokenizer is not None)
+    draft, base = _Draft.of(origin.config, options), describe(base_config)
+    # The state dict is the wrapper's, since only that can gather the weights that FSDP has sharded.
+    tensors = snapshot({k: v for k, v in model.state_dict().items() if not base.skips(k)})
+    tensors = decoded(tensors, base_config)
+    if adapter is None:
+        layers = draft.engine_config.model()
+        checkpoint = Checkpoint.whole(draft.family, layers, tensors, lora, has_new_head(source))
+        origin = origin.changed().with_adapter(IN_MEMORY if lora else None)
+    else:
+        own = Checkpoint.whole(base, None, tensors, lora)
+        origin, checkpoint = draft.adapted(origin.changed(), base, own.tensors(), adapter)
+        checkpoint.borrowed |= own.borrowed
+        if tokenizer is None:
+            tokenizer = adapted_tokenizer(None, adapter.location)
     defaults = getattr(source, "generation_config", None)
     generation = {} if defaults is None else json.loads(defaults.to_json_string())
-    about = {"name": source.config.name_or_path or type(model).__name__, "revision": None}
+    about = {"name": source.config.name_or_path or type(source).__name__, "revision": None}
     return draft.build(origin, checkpoint, load_tokenizer(tokenizer), generation, about)
 
 
 def plan(name: Name, *, hub: Hub = DEFAULT_HUB, **keywords: Any) -> EngineConfig:
     """What `load` would compile, from config.json and any adapter, without the model's weights."""
     options = LoadOptions(**keywords)
-    config = SavedModel(name, options.revision, hub, options.gguf_file).config
-    if (adapter_name := options.adapter) is not None:
-        adapter = read_adapter(Location(adapter_name, None, "adapter_config.json", hub))
-        if vocab := adapter_vocab(describe(config), adapter.tensors, adapter.lora_config):
-            config = with_vocab(config, vocab)
-    return _Draft.of(config, options).engine_config
+    saved, adapter = _open(name, hub, options)
+    return _Draft.of(adapted_config(saved.config, adapter), options).engine_config
+
+
+def _open(
+    name: Name, hub: Hub, options: LoadOptions, adapter_revision: str | None = None
+) -> tuple[SavedModel, SavedAdapter | None]:
+    """The base model and its adapter. `adapter=` takes the place of one that `name` holds."""
+    pretrained = flag("pretrained", options.pretrained)
+    saved = SavedModel(name, options.revision, hub, options.gguf_file, with_adapter=pretrained)
+    if options.adapter is None and saved.adapter:
+        return saved, read_adapter(saved.adapter)
+    return saved, _given_adapter(options, hub, adapter_revision)
+
+
+def _given_adapter(
+    options: LoadOptions, hub: Hub, revision: str | None = None
+) -> SavedAdapter | None:
+    if options.adapter is None:
+        return None
+    return read_adapter(Location(options.adapter, revision, ADAPTER_CONFIG, hub))
 
 
 @dataclass(frozen=True)
@@ -184,6 +210,19 @@ class _Draft:
         first = tuning.applied(size(), size, options)
         return cls(family, growth.with_longer(first, device, options), device, options)
 
+    def adapted(
+        self,
+        origin: Origin,
+        base: Family,
+        tensors: Mapping[str, Stored],
+        adapter: SavedAdapter | None,
+    ) -> tuple[Origin, Checkpoint]:
+        """`tensors` are those of `base`, the model before the adapter."""
+        model, lora = self.engine_config.model(), adapter.lora if adapter else None
+        if adapter:
+            origin = origin.with_adapter(adapter.location.name, adapter.marks)
+        return origin, Checkpoint.adapted(self.family, model, tensors, base, lora)
+
     def build(
         self,
         origin: Origin,
@@ -195,7 +234,6 @@ class _Draft:
         images: ImageTower | None = None,
     ) -> Model:
         architecture, layout = self.engine_config.architecture, self.engine_config.layout
-        adapter = self.options.adapter
         add_bos, has_encoder = self.options.add_bos, architecture.encoder is not None
         wrapped = None if tokenizer is None else Tokenizer(tokenizer, add_bos, has_encoder)
         own = {key: getattr(tokenizer, key, None) for key in ("bos_token_id", "eos_token_id")}
@@ -220,7 +258,6 @@ class _Draft:
         info = {
             **given,
             **about,
-            "adapter": adapter and os.fspath(adapter),
             "backend": self.engine_config.backend,
             "device": client.engine.description,
             "dtype": str(layout.dtype).removeprefix("torch."),
@@ -278,15 +315,6 @@ class _Draft:
             client.close()
             raise
         return client, replicas
-
-
-def _with_adapter(
-    adapter: Weights | None, origin: Origin, checkpoint: Checkpoint
-) -> tuple[Origin, Checkpoint]:
-    if adapter is None:
-        return origin, checkpoint
-    checkpoint, _ = checkpoint.updated(adapter.tensors, adapter.lora_config)
-    return origin.marked(*adapter.marks), checkpoint
 
 
 def _own_limit(architecture: Architecture, config: Mapping[str, Any]) -> float:

@@ -3,21 +3,18 @@
 import copy
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 from torch import Tensor
 
-from logitpack.api import choosing, generation, logits, scoring, surprisal
+from logitpack.api import choosing, generation, logits, scoring, surprisal, weights
 from logitpack.api.frontend import Frontend, LogprobOptions
 from logitpack.api.pooling import classify, embed
 from logitpack.api.sampling_options import SAMPLING_OPTIONS
 from logitpack.arguments import flag
 from logitpack.arrays import Floats
-from logitpack.checkpoints.lora import checked_config
-from logitpack.checkpoints.memory import snapshot
-from logitpack.checkpoints.weights import read_update
-from logitpack.engine.client import ModelWeights
 from logitpack.errors import InputError
 from logitpack.results import Choice, Generation, GenerationChunk, Score, Stats, Surprisal
 from logitpack.text.inputs import Input
@@ -66,7 +63,7 @@ class Model:
     @property
     def info(self) -> dict[str, Any]:
         """What was loaded and how it runs, fit for JSON."""
-        return copy.deepcopy(dict(self._info))
+        return copy.deepcopy({**self._info, "adapter": self._client.origin.applied_adapter})
 
     @overload
     def logits(self, inputs: Batch, **options: Any) -> Tensor: ...
@@ -256,27 +253,22 @@ class Model:
 
         A state dict holds some or all weights, under transformers' names. LoRA weights replace the
         last adapter, and need `lora_config`, a `peft.LoraConfig` or a dict, unless that adapter's
-        applies. A folder, or a hub id at `revision`, holds a whole model or a LoRA adapter.
+        applies. A folder, or a hub id at `revision`, holds a model, a LoRA adapter or both.
         """
         if self._frontend.family.vision:
             raise InputError("CLIP's weights cannot be swapped; load the new checkpoint")
-        if isinstance(state_dict, str | os.PathLike):
-            if lora_config is not None:
-                raise InputError("a saved adapter has its own config; leave out lora_config=")
-            has_head = self._client.checkpoint.has_lm_head
-            weights, origin = read_update(self._client.origin, has_head, state_dict, revision)
-            tensors, config = weights.tensors, weights.lora_config
-        else:
-            if revision is not None:
-                raise InputError("revision= goes with a hub id, not a state dict; leave it out")
-            config = None if lora_config is None else checked_config(lora_config)
-            tensors, origin = snapshot(state_dict), self._client.origin.changed()
+        weights.update(self._client, self.tokenizer, state_dict, revision, lora_config)
 
-        def change(old: ModelWeights) -> ModelWeights:
-            checkpoint, changed = old.checkpoint.updated(tensors, config)
-            return ModelWeights(checkpoint, origin, changed)
+    def disable_adapter(self) -> AbstractContextManager[None]:
+        """Inside this `with` block, the weights are the base model's, for every thread.
 
-        self._client.update_weights(change)
+        The tokenizer stays as it is, and updates are refused until the block ends.
+        """
+        return weights.adapter_disabled(self._client)
+
+    def remove_adapter(self) -> None:
+        """Go back to the base model's weights for good. The tokenizer stays as it is."""
+        weights.remove_adapter(self._client)
 
     def reset_prefix_cache(self) -> None:
         """Forget the prefixes that earlier calls computed. No result depends on them."""

@@ -6,6 +6,7 @@ import peft
 import torch
 from safetensors.torch import load_file, save_file
 
+import logitpack
 from tests.families.checks import assert_close
 from tests.support.configs import FAMILIES
 from tests.support.models import reference_logits, tiny_checkpoint, tiny_model
@@ -40,11 +41,25 @@ def trained(family, seed=1, overrides=None, **settings):
     targets = ["q_proj", "o_proj"] if "num_experts_per_tok" in FAMILIES[family] else "all-linear"
     settings = {"r": 4, "lora_alpha": 6, "target_modules": targets} | settings
     config = peft.LoraConfig(fan_in_fan_out=family == "gpt2", **settings)
-    model = peft.get_peft_model(tiny_model(family, **(overrides or {})), config).eval()
+    return disturbed(peft.get_peft_model(tiny_model(family, **(overrides or {})), config), seed)
+
+
+def disturbed(model, seed):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.requires_grad:
                 noise = torch.randn(weight.shape, generator=generator) * 0.1
                 weight.copy_(noise if "lora_" in name else weight + noise)
-    return model
+    return model.eval()
+
+
+def saved_over(base, folder, reference, **settings):
+    """Save a PEFT model as an adapter whose config names `base`."""
+    reference.peft_config["default"].base_model_name_or_path = str(base)
+    reference.save_pretrained(folder, **{"save_embedding_layers": False} | settings)
+    return folder
+
+
+def load(name, **options):
+    return logitpack.load(name, **{"backend": "torch"} | options)

@@ -9,7 +9,7 @@ import torch
 
 import logitpack
 from logitpack.checkpoints.lora import checked_config
-from tests.checkpoints.support import assert_same_model, copied, rewrite, trained
+from tests.checkpoints.support import assert_same_model, rewrite, trained
 from tests.support.configs import FAMILIES
 from tests.support.models import tiny_checkpoint, tiny_model
 
@@ -135,14 +135,3 @@ def test_t5s_embedding_is_refused(tmp_path):
     )
     with pytest.raises(logitpack.InputError, match="changes the embedding"):
         load("t5", tmp_path)
-
-
-def test_an_adapter_in_place_of_a_model(adapter):
-    with pytest.raises(logitpack.InputError, match="with this as adapter="):
-        logitpack.load(adapter)
-
-
-def test_an_adapter_beside_the_weights_is_not_left_out_silently(adapter):
-    with pytest.warns(UserWarning, match="adapter= applies it"):
-        model = logitpack.load(copied("llama", adapter, tokenizer=None), backend="torch")
-    assert_same_model(model, tiny_model("llama"))

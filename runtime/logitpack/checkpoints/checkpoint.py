@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from logitpack.arrays import Floats
 from logitpack.checkpoints.experts import StoredExperts
 from logitpack.checkpoints.files import Stored
 from logitpack.checkpoints.lora import Adapter, split_adapter
+from logitpack.checkpoints.wrappers import unwrapped
 from logitpack.errors import InputError
 from logitpack.families import Family, Source
 from logitpack.layers.quantization import (
@@ -27,6 +29,7 @@ from logitpack.layers.quantization import (
 )
 from logitpack.layers.transformer import Transformer
 
+SCORE = "score.weight"  # A classifier's head.
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Constants that transformers used to save, an unused T5 table, TRL's value head and CLIP's scale.
 _NOT_WEIGHTS = re.compile(
@@ -80,6 +83,9 @@ class Checkpoint:
         self._shapes |= self._host_shapes
         self._ties: dict[str, str] = {}
         self._adapter = Adapter()
+        self._enabled: Self | None = None  # The same with its adapter, while that is disabled.
+        # The tensors for which the base model has no values of its own, only an adapter's.
+        self.borrowed = frozenset[str]()
         self._tensors = self._renamed(tensors)
         head, embedding = (self._sources[f"{m}.weight"][0] for m in ("head", "embedding.tokens"))
         self._embedding = embedding
@@ -103,25 +109,67 @@ class Checkpoint:
         self.on_host = self._read_on_host()
 
     @classmethod
-    def of(cls, family: Family, tensors: Mapping[str, Stored]) -> Self:
-        """A checkpoint that only checks and converts tensors, and so needs no back end."""
-        return cls(family, Transformer(family.architecture, 1, torch.float32, 1), tensors)
+    def of(
+        cls, family: Family, tensors: Mapping[str, Stored], model: Transformer | None = None
+    ) -> Self:
+        """Without a `model`, it only checks and converts tensors, and so needs no back end."""
+        return cls(family, model or Transformer(family.architecture, 1, torch.float32, 1), tensors)
 
     @classmethod
     def whole(
         cls,
         family: Family,
-        model: Transformer,
+        model: Transformer | None,
         tensors: Mapping[str, Stored],
         lora_config: Mapping[str, Any] | None,
+        head_is_new: bool = False,
     ) -> Self:
-        """From a state dict that may hold an adapter beside its base model."""
+        """From a state dict that may hold an adapter beside its base model.
+
+        `head_is_new` says that the base model was saved without its classifier's head.
+        """
         base, adapter = split_adapter(tensors, lora_config)
         adapter = adapter or Adapter()
         # A bias that the adapter trains has no other copy, so it serves as the base model's too.
-        checkpoint = cls(family, model, {**adapter.replacements, **base})
+        checkpoint = cls.of(family, {**adapter.replacements, **base}, model)
         checkpoint._adapter = checkpoint._checked(adapter)
+        own = {_rename(family, name) for name in base} | checkpoint._ties.keys()
+        if head_is_new:
+            own -= {SCORE}
+        checkpoint.borrowed = frozenset(checkpoint._adapter.replacements.keys() - own)
         checkpoint.on_host = checkpoint._read_on_host()
+        return checkpoint
+
+    @classmethod
+    def adapted(
+        cls,
+        family: Family,
+        model: Transformer | None,
+        tensors: Mapping[str, Stored],
+        base_family: Family,
+        adapter: Adapter | None,
+    ) -> Self:
+        """`tensors` are those of `base_family`. With the adapter it becomes `family`, which may
+        have another vocabulary size, or a classifier's head."""
+        vocab, labels = family.architecture.vocab, len(family.labels)
+        is_resized = vocab != base_family.architecture.vocab
+        has_new_head = labels != len(base_family.labels)
+        borrowed: set[str] = set()
+        if is_resized or has_new_head:
+            lacks_head = base_family.may_lack_head or has_new_head
+            base = cls.of(replace(base_family, may_lack_head=lacks_head), tensors)
+            tensors = base.tensors(vocab if is_resized else None)
+            if is_resized:
+                borrowed.add(base._embedding)
+            if has_new_head:
+                assert adapter
+                tensors[SCORE] = classifier_head(adapter)
+                borrowed.add(SCORE)
+        checkpoint = cls.of(family, tensors, model)
+        if adapter is not None:
+            # The embeddings' added rows must outlast this adapter, as a later one may omit them.
+            checkpoint, _ = checkpoint.updated(adapter.frozen if is_resized else {}, adapter)
+        checkpoint.borrowed = frozenset(borrowed)
         return checkpoint
 
     def tensors(self, vocab: int | None = None) -> dict[str, Stored]:
@@ -164,30 +212,84 @@ class Checkpoint:
             values = quantize(values, "int8" if name == HEAD else self._quantization)
         return values.mT if weight.is_matrix else values
 
+    @property
+    def lora_config(self) -> Mapping[str, Any] | None:
+        """That of the last adapter."""
+        return self._adapter.config
+
+    @property
+    def keeps_earlier_adapter(self) -> bool:
+        """Whether a new adapter leaves an earlier one's values in use. Each has its own head."""
+        return bool(self.borrowed - {SCORE})
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self._adapter.names or self._adapter.frozen)
+
     def updated(
-        self, tensors: Mapping[str, Stored], lora_config: Mapping[str, Any] | None
+        self, base: Mapping[str, Stored], adapter: Adapter | None
     ) -> tuple[Self, list[str]]:
-        """A checkpoint with these tensors or this adapter, and our names for what changed."""
-        config = self._adapter.config if lora_config is None else lora_config
-        base, adapter = split_adapter(tensors, config)
-        if adapter is None and lora_config is not None:
-            raise InputError("the adapter has no lora_A or lora_B weights; check how it was saved")
+        """A checkpoint with these tensors of the base model, and with this adapter in place of the
+        last. Like `disabled` and `enabled`, it also returns our names for what changed."""
+        if adapter is not None and adapter.is_for_classifying and not self._family.labels:
+            raise InputError(
+                "the adapter makes a classifier of this model, so new weights are not enough; "
+                "give it to logitpack.load as adapter="
+            )
         other = copy.copy(self)
         replaced = self._renamed(base, self._ties)
         other._tensors = self._tensors | replaced
-        changed = {*replaced, *(head for head, tied in self._ties.items() if tied in replaced)}
+        changed = self._with_ties(replaced)
+        other.borrowed = self.borrowed - changed
         if adapter is None:  # The new values may include the adapter, so it is not added again.
             other._adapter = self._adapter.without(changed)
         else:
+            if SCORE in self.borrowed:
+                other.borrowed |= {SCORE}  # The head under a PEFT model's adapter is random.
+                classifier_head(adapter)  # This refuses an adapter without one.
             other._adapter = self._checked(adapter)
-            changed |= self._adapter.names | other._adapter.names
+            changed |= self._adapted_names() | other._adapted_names()
         # They are checked now, so that a refusal leaves the model as it was.
         for name in filter(changed.__contains__, self._shapes):
             if not dense(other._read(name)).isfinite().all():
                 raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
-        changed |= {stack for stack, names in self._experts.stacks.items() if changed & {*names}}
         other.on_host = other._read_on_host()
-        return other, [ours for ours, (theirs, _) in self._sources.items() if theirs in changed]
+        return other, self._our_names(changed)
+
+    def disabled(self, for_good: bool) -> tuple[Self, list[str]]:
+        """The base model. Unless it is `for_good`, `enabled` brings the adapter back."""
+        if self.borrowed:
+            if SCORE in self.borrowed:
+                cause = "the classifier's head is the adapter's"
+            elif self._embedding in self.borrowed:
+                cause = "the vocabulary was resized for the adapter"
+            else:
+                cause = f"training has overwritten {_some(sorted(self.borrowed))} in memory"
+            raise InputError(
+                f"{cause}, so there is no base model to go back to; load that model by itself"
+            )
+        other, changed = copy.copy(self), self._adapted_names()
+        other._adapter, other._enabled = Adapter(), None if for_good else self
+        for name in changed:
+            other._read(name)  # A file that has changed is refused now, with the model as it was.
+        other.on_host = other._read_on_host()
+        return other, self._our_names(changed)
+
+    def enabled(self) -> tuple[Self, list[str]]:
+        """It reads nothing, so it cannot fail and leave the base model in the adapter's place."""
+        assert self._enabled
+        return self._enabled, self._our_names(self._enabled._adapted_names())
+
+    def _adapted_names(self) -> set[str]:
+        return self._adapter.names | self._with_ties(self._adapter.frozen)
+
+    def _with_ties(self, names: Collection[str]) -> set[str]:
+        return {*names, *(head for head, tied in self._ties.items() if tied in names)}
+
+    def _our_names(self, names: set[str]) -> list[str]:
+        stacks = {stack for stack, experts in self._experts.stacks.items() if names & {*experts}}
+        wanted = names | stacks
+        return [ours for ours, (theirs, _) in self._sources.items() if theirs in wanted]
 
     @property
     def projection(self) -> Floats:
@@ -206,20 +308,23 @@ class Checkpoint:
     def _read(self, name: str) -> Values:
         if experts := self._experts.stacks.get(name):
             return stack_experts([self._read(expert) for expert in experts])
-        stored = self._adapter.replacements.get(name) or self._tensors[self._ties.get(name, name)]
+        adapter, tied = self._adapter, self._ties.get(name, name)
+        stored = adapter.replacements.get(name) or adapter.frozen.get(tied) or self._tensors[tied]
         tensor = stored.read()
         if isinstance(tensor, Tensor) and tensor.dtype not in _DTYPES:
             raise InputError(
                 f"{name} is {tensor.dtype}, but has no scales; quantised weights must be loaded "
                 "from a checkpoint whose config.json has their quantization_config"
             )
-        change = self._adapter.changes.get(name)
+        change = adapter.changes.get(name)
         return dense(tensor) + change.delta(name not in self._outputs_first) if change else tensor
 
     def _renamed(
         self, tensors: Mapping[str, Stored], ties: Mapping[str, str] | None = None
     ) -> dict[str, Stored]:
-        tensors = self._experts.unfused(tensors, lambda name: _rename(self._family, name))
+        tensors = self._experts.unfused(
+            unwrapped(tensors), lambda name: _rename(self._family, name)
+        )
         used = (name for name in tensors if not self._family.skips(name))
         weights = (name for name in used if not _NOT_WEIGHTS.fullmatch(name))
         known = {name: _rename(self._family, name) for name in weights}
@@ -259,7 +364,8 @@ class Checkpoint:
             self._check_shape(
                 name, shape if name in self._outputs_first else shape[::-1], f"LoRA for {name}"
             )
-        adapter = Adapter(adapter.config, changes, self._renamed(adapter.replacements))
+        frozen = self._renamed(adapter.frozen, self._ties)
+        adapter = Adapter(adapter.config, changes, self._renamed(adapter.replacements), frozen)
         if self._family.architecture.encoder and self._embedding in adapter.names:
             raise InputError(
                 "the adapter changes the embedding, which PEFT does apart for the encoder and the "
@@ -275,14 +381,20 @@ class Checkpoint:
             )
 
 
-def adapter_vocab(
-    family: Family, tensors: Mapping[str, Stored], lora_config: Mapping[str, Any] | None
-) -> int | None:
+def classifier_head(adapter: Adapter) -> Stored:
+    head = adapter.replacements.get(SCORE) or adapter.frozen.get(SCORE)
+    if head is None or len(head.shape) != 2 or not head.shape[0]:
+        raise InputError(
+            f"neither the adapter nor its base model has a classifier's head, the matrix {SCORE}; "
+            'train it with task_type="SEQ_CLS", over a decoder-only model'
+        )
+    return head
+
+
+def adapter_vocab(family: Family, adapter: Adapter) -> int | None:
     """The vocabulary size that an adapter was trained with, if it touches the embedding or head."""
-    base, adapter = split_adapter(tensors, lora_config)
-    adapter = adapter or Adapter()
     head, embedding = (f"{family.source(m).module}.weight" for m in ("head", "embedding.tokens"))
-    for name, stored in {**base, **adapter.replacements}.items():
+    for name, stored in {**adapter.frozen, **adapter.replacements}.items():
         if _rename(family, name) in (head, embedding) and stored.shape:
             return stored.shape[0]
     for name, change in adapter.changes.items():

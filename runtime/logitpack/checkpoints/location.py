@@ -61,10 +61,14 @@ class Location:
             self.revision = None
         self.hub = hub
         self._refusal: Error | None = None  # why only the cache is being read, if it is
-        if marker is not None and self.find(marker) is None:
+        if marker is not None:
+            self.require(marker)
+
+    def require(self, marker: str) -> None:
+        if self.find(marker) is None:
             is_adapter = self.find("adapter_config.json") is not None
             remedy = (
-                "load its base model, with this as adapter="
+                "it is an adapter, so name its base model in its place"
                 if is_adapter
                 else "check the name, and for a GGUF file pass gguf_file="
             )
@@ -155,7 +159,7 @@ class Location:
                 f"{filename} of {self.name} could not be downloaded ({error}); "
                 "check the disk and the network"
             ) from error
-        self.revision = path.parent.name
+        self.revision = path.parts[-len(Path(filename).parts) - 1]  # the snapshot's folder
         return path
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.wrappers import unwrapped
 from logitpack.errors import InputError
 from logitpack.layers.quantization import dense
 
@@ -44,22 +45,34 @@ class Adapter:
     config: Mapping[str, Any] | None = None
     changes: Mapping[str, Change] = field(default_factory=dict)  # by the name of the weight
     replacements: Mapping[str, Stored] = field(default_factory=dict)  # trained in full, not by LoRA
+    # Weights of the base model that were saved with it, such as embeddings. They stay tied.
+    frozen: Mapping[str, Stored] = field(default_factory=dict)
 
     @property
     def names(self) -> set[str]:
+        """The weights that it has trained."""
         return {*self.changes, *self.replacements}
 
+    @property
+    def is_for_classifying(self) -> bool:
+        """Without a task, PEFT records the class of the model that was adapted."""
+        config = self.config or {}
+        mapping = config.get("auto_mapping")
+        adapted = str(mapping.get("base_model_class")) if isinstance(mapping, Mapping) else ""
+        return config.get("task_type") == "SEQ_CLS" or adapted.endswith("SequenceClassification")
+
     def without(self, names: Container[str]) -> "Adapter":
-        changes = {name: each for name, each in self.changes.items() if name not in names}
-        replacements = {name: each for name, each in self.replacements.items() if name not in names}
-        return Adapter(self.config, changes, replacements)
+        def kept(parts: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: each for name, each in parts.items() if name not in names}
+
+        return Adapter(self.config, kept(self.changes), kept(self.replacements), kept(self.frozen))
 
 
 def split_adapter(
     tensors: Mapping[str, Stored], config: Mapping[str, Any] | None
 ) -> tuple[dict[str, Stored], Adapter | None]:
     """Separate the base model's tensors, under their own names, from the adapter's."""
-    others = {_unwrapped(name): stored for name, stored in tensors.items()}
+    others = unwrapped(tensors)
     matches = [match for name in others if (match := _FACTOR.fullmatch(name))]
     if not matches:
         return others, None
@@ -72,14 +85,22 @@ def split_adapter(
     for match in matches:
         factors.setdefault(match["module"], {})[match["side"]] = dense(others.pop(match[0]).read())
     base, replacements = {}, {}
+    # A live model's names show which modules are trained whole. Of a file, only the config tells.
+    is_live = matches[0]["owner"] is not None
     for name, stored in others.items():
         plain = _FROZEN.sub("", _TRAINED_COPY.sub("", name))
-        if _is_trained_whole(name, config):
+        if _is_trained_whole(name, config, is_live):
             replacements[plain] = stored
         else:
             base[plain] = stored
     changes = {f"{name}.weight": _change(name, pair, config) for name, pair in factors.items()}
     return base, Adapter(config, changes, replacements)
+
+
+def required(adapter: Adapter | None) -> Adapter:
+    if adapter is None:
+        raise InputError("the adapter has no lora_A or lora_B weights; check how it was saved")
+    return adapter
 
 
 def checked_config(config: Any) -> dict[str, Any]:
@@ -100,18 +121,13 @@ def checked_config(config: Any) -> dict[str, Any]:
     return copy.deepcopy(dict(config))
 
 
-def _unwrapped(name: str) -> str:
-    """Remove the prefixes that torch.compile and PEFT add to a name."""
-    return name.replace("_orig_mod.", "").removeprefix("base_model.model.")
-
-
-def _is_trained_whole(name: str, config: Mapping[str, Any]) -> bool:
+def _is_trained_whole(name: str, config: Mapping[str, Any], is_live: bool) -> bool:
     if ".original_module." in name:
         return False
     trains_biases = config.get("bias", "none") != "none"
     if _TRAINED_COPY.search(name) or (trains_biases and name.endswith(".bias")):
         return True
-    modules = list(config.get("modules_to_save") or ())
+    modules = [] if is_live else list(config.get("modules_to_save") or ())
     if modules and config.get("ensure_weight_tying"):  # the head then follows a trained embedding
         modules += ["lm_head", "embed_out"]
     return any(f"{module}." in name for module in modules)  # early PEFT matched any ending

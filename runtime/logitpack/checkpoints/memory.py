@@ -48,6 +48,12 @@ def config_of(model: Any) -> dict[str, Any]:
     return config
 
 
+def has_new_head(model: Any) -> bool:
+    """Whether it was loaded from a checkpoint that is no classifier's, so any such head is new."""
+    saved_classes = model.config.architectures or ()
+    return any(not name.endswith("ForSequenceClassification") for name in saved_classes)
+
+
 def lora_config_of(model: torch.nn.Module) -> dict[str, Any] | None:
     """The config of a PEFT model's single active adapter, or None for a model without one."""
     configs = list(getattr(model, "peft_config", {}).values())

@@ -11,32 +11,55 @@ from logitpack.checkpoints.location import DEFAULT_HUB, Hub
 
 Mark = str | WeightFile  # identifies weights: a commit, a digest, or a file to digest on demand
 _PROBE = "A probe: 12 345, naïve  text\n\t中文 🙂"  # shows how a tokenizer normalises and splits
+IN_MEMORY = "<in memory>"  # The name of an adapter that came from no file.
 
 
 @dataclass(frozen=True)
 class Origin:
     config: dict[str, Any]
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[Mark, ...] = ()  # those of the base model
     generation_config: dict[str, Any] = field(default_factory=dict)
     hub: Hub = DEFAULT_HUB  # for later updates from the hub
     quantization: str | None = None  # how the weights are rounded as they load
+    adapter: str | None = None  # its name, even while it is disabled
+    adapter_marks: tuple[Mark, ...] = ()
+    disabled_by: frozenset[object] = frozenset()  # one entry for each open `disable_adapter` block
+    tokenizer_given: bool = False  # The caller chose the tokenizer, so no adapter's replaces it.
+    chat_template: Any = None  # It is set only if an adapter's has replaced the base model's.
+
+    @property
+    def applied_adapter(self) -> str | None:
+        return None if self.disabled_by else self.adapter
 
     def marked(self, *marks: Mark) -> "Origin":
         return replace(self, marks=(*self.marks, *marks))
 
     def changed(self) -> "Origin":
         """Weights from memory are not hashed. They get a random mark, so that no others match."""
-        return replace(self, marks=(uuid.uuid4().hex,))
+        return replace(self, marks=_unique(), adapter_marks=_unique())
+
+    def with_adapter(self, name: str | None, marks: tuple[Mark, ...] = ()) -> "Origin":
+        return replace(self, adapter=name, adapter_marks=marks or _unique())
 
     def fingerprint(self, tokenizer: Any) -> str:
-        weights = [mark if isinstance(mark, str) else mark.digest() for mark in self.marks]
-        rules = None if tokenizer is None else _rules(tokenizer)
+        marks = self.marks
+        if self.applied_adapter == IN_MEMORY:  # Its mark is unique, so no file needs to be read.
+            marks = self.adapter_marks
+        elif self.applied_adapter is not None:
+            marks += self.adapter_marks
+        weights = [mark if isinstance(mark, str) else mark.digest() for mark in marks]
+        rules = None if tokenizer is None else tokenizer_rules(tokenizer)
         facts: list[Any] = [self.config, self.generation_config, weights, rules]
         facts += [self.quantization] if self.quantization else []
+        facts += [{"chat_template": self.chat_template}] if self.chat_template else []
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def _rules(tokenizer: Any) -> list[Any]:
+def _unique() -> tuple[str]:
+    return (uuid.uuid4().hex,)
+
+
+def tokenizer_rules(tokenizer: Any) -> list[Any]:
     """What decides a text's ids. Only a tokenizer with a Rust core can list its merges."""
     core = getattr(tokenizer, "backend_tokenizer", None)
     whole = json.loads(core.to_str()) if core else {"vocabulary": tokenizer.get_vocab()}

@@ -1,7 +1,7 @@
 """How a checkpoint turns a text into one vector, by sentence-transformers' files or by GGUF's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,13 +41,16 @@ class Pooling:
     refusal: str | None = None  # Why even the checkpoint's hidden states cannot be had.
 
 
-def read_pooling(saved: SavedModel) -> Pooling | None:
-    """None for a plain model. A fault stops only `embed`, so it is not raised here."""
+def read_pooling(saved: SavedModel, adapters: Sequence[Location] = ()) -> Pooling | None:
+    """None for a plain model. A fault stops only `embed`, so it is not raised here.
+
+    The settings of the last of `adapters` that has any replace the model's.
+    """
     try:
-        if saved.gguf:
-            return _read_gguf(saved.gguf)
-        path = saved.location.find("modules.json")
-        return _read_modules(saved, json.loads(path.read_bytes())) if path else None
+        for location in (*reversed(adapters), *(() if saved.gguf else (saved.location,))):
+            if path := location.find("modules.json"):
+                return _read_modules(location, saved.config, json.loads(path.read_bytes()))
+        return _read_gguf(saved.gguf) if saved.gguf else None
     except Error as error:
         return Pooling(refusal=error.reason)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -62,8 +65,9 @@ def _read_gguf(contents: Contents) -> Pooling | None:
     return Pooling(_MODES.get(mode, mode), from_gguf=True, unsupported=_unsupported_mode(mode))
 
 
-def _read_modules(saved: SavedModel, modules: list[dict[str, Any]]) -> Pooling:
-    location = saved.location
+def _read_modules(
+    location: Location, config: Mapping[str, Any], modules: list[dict[str, Any]]
+) -> Pooling:
     kinds = [
         each["type"].rpartition(".")[2]
         if each["type"].startswith("sentence_transformers.")
@@ -102,7 +106,7 @@ def _read_modules(saved: SavedModel, modules: list[dict[str, Any]]) -> Pooling:
         default_prompt=prompts[default_name] if default_name else "",
         include_prompt=bool(pooling.get("include_prompt", True)),
         as_chat="message" in settings.get("modality_config", {}),
-        max_tokens=_max_tokens(location, settings, saved.config),
+        max_tokens=_max_tokens(location, settings, config),
         unsupported=unsupported,
     )
 

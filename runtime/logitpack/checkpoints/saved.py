@@ -12,8 +12,11 @@ from logitpack.checkpoints.gguf.tensors import read_tensors
 from logitpack.checkpoints.gguf.tokenizer import stop_ids
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location, Name
 from logitpack.checkpoints.quantized import decoded
-from logitpack.errors import InputError
+from logitpack.errors import Error, InputError
 from logitpack.families import Family
+
+ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def is_gguf(name: Any) -> bool:
@@ -25,7 +28,10 @@ def is_gguf(name: Any) -> bool:
 
 
 class SavedModel:
-    """Opening it fetches config.json alone, or else the whole GGUF file, which holds the config."""
+    """Opening it fetches the configs alone, or else the whole GGUF file, which holds the config.
+
+    If `name` holds an adapter, that becomes `adapter`, and the rest describes its base model.
+    """
 
     def __init__(
         self,
@@ -34,11 +40,19 @@ class SavedModel:
         hub: Hub = DEFAULT_HUB,
         gguf_file: Name | None = None,
         marker: str | None = "config.json",
+        with_adapter: bool = True,
     ) -> None:
         self.gguf: Contents | None = None
+        self.adapter: Location | None = None
         if gguf_file is None and not is_gguf(name):
-            self.location = Location(name, revision, marker, hub)
-            self.name, self.config = self.location.name, self.location.read_json("config.json")
+            location = Location(name, revision, None, hub)
+            location.find("config.json")  # It comes first, so that a failure to fetch names it.
+            if with_adapter and location.find(ADAPTER_CONFIG):
+                self.adapter, location = location, _base_of(location)
+            if marker is not None:
+                location.require(marker)
+            self.location, self.name = location, location.name
+            self.config = location.read_json("config.json")
             return
         if gguf_file is None or (is_gguf(name) and os.path.isfile(name)):
             if gguf_file is not None:
@@ -72,7 +86,36 @@ class SavedModel:
         """Under transformers' names, with the files that hold them."""
         if self.gguf:
             return read_tensors(self.gguf, family), self.gguf.files
-        names = "model.safetensors", "pytorch_model.bin"
-        files = find_weight_files(self.location, *names, skips=family.skips)
+        files = find_weight_files(self.location, *_WEIGHT_FILES, skips=family.skips)
         used = {name: each for name, each in all_tensors(files).items() if not family.skips(name)}
         return decoded(used, self.config), tuple(files)
+
+
+def is_only_adapter(location: Location) -> bool:
+    """Whether it holds an adapter with no model. On the hub, a config.json stands for a model."""
+    if not location.find(ADAPTER_CONFIG):
+        return False
+    names = [name + ending for name in _WEIGHT_FILES for ending in ("", ".index.json")]
+    has_weights = location.folder is None or any(map(location.find, names))
+    return not (has_weights and location.find("config.json"))
+
+
+def _base_of(adapter: Location) -> Location:
+    """As in transformers, only a folder's own model comes before the one that the adapter names.
+
+    The weights beside an adapter on the hub often have it merged in already.
+    """
+    config = adapter.read_json(ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path") or adapter.name
+    if not is_only_adapter(adapter) and (adapter.folder or name == adapter.name):
+        return adapter
+    remedy = "load that model by its hub id or folder, with this as adapter="
+    if name == adapter.name or not isinstance(name, str):
+        raise InputError(f"{adapter.name} is an adapter that names no base model; {remedy}")
+    try:
+        return Location(name, config.get("revision"), "config.json", adapter.hub)
+    except Error as error:
+        raise type(error)(
+            f"{adapter.name} is an adapter for {name}, which cannot be read ({error}); "
+            f"or else {remedy}"
+        ) from error

@@ -2,21 +2,21 @@
 
 import hashlib
 import json
-import warnings
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from logitpack.checkpoints.checkpoint import Checkpoint
+from logitpack.checkpoints.checkpoint import SCORE, adapter_vocab, classifier_head
 from logitpack.checkpoints.files import Stored, all_tensors, find_weight_files
-from logitpack.checkpoints.location import Location, Name
-from logitpack.checkpoints.lora import checked_config
-from logitpack.checkpoints.origin import Mark, Origin
-from logitpack.checkpoints.saved import SavedModel
+from logitpack.checkpoints.location import Location
+from logitpack.checkpoints.lora import Adapter, checked_config, required, split_adapter
+from logitpack.checkpoints.origin import Mark
+from logitpack.checkpoints.saved import ADAPTER_CONFIG, SavedModel
 from logitpack.errors import InputError
-from logitpack.families import Family, describe
+from logitpack.families import Family, describe, with_vocab
 from logitpack.layers.quantization import dense
 
 
@@ -24,7 +24,13 @@ from logitpack.layers.quantization import dense
 class Weights:
     tensors: dict[str, Stored]
     marks: tuple[Mark, ...]  # what identifies them in a fingerprint
-    lora_config: dict[str, Any] | None = None  # set if they are an adapter
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    location: Location
+    lora: Adapter
+    marks: tuple[Mark, ...]
 
 
 def read_model(saved: SavedModel, family: Family) -> Weights:
@@ -35,21 +41,39 @@ def read_model(saved: SavedModel, family: Family) -> Weights:
     return Weights(tensors, (revision, saved.name) if saved.gguf else (revision,))
 
 
-def warn_of_unused_adapter(location: Location) -> None:
-    if location.folder and location.find("adapter_config.json"):
-        message = f"the adapter in {location.name} is left out; adapter= applies it"
-        warnings.warn(message, stacklevel=4)
-
-
-def read_adapter(location: Location) -> Weights:
+def read_adapter(location: Location) -> SavedAdapter:
     """An adapter is read at once, so that training may go on to overwrite its files."""
-    config = checked_config(location.read_json("adapter_config.json"))
+    config = checked_config(location.read_json(ADAPTER_CONFIG))
     files = find_weight_files(location, "adapter_model.safetensors", "adapter_model.bin")
     tensors = {
         name: Stored.of(dense(each.read()).clone()) for name, each in all_tensors(files).items()
     }
+    frozen, adapter = split_adapter(tensors, config)
     marks = [location.revision] if location.revision else [file.digest() for file in files]
-    return Weights(tensors, (*marks, json.dumps(config, sort_keys=True)), config)
+    marks.append(json.dumps(config, sort_keys=True))
+    return SavedAdapter(location, replace(required(adapter), frozen=frozen), tuple(marks))
+
+
+def adapted_config(config: dict[str, Any], adapter: SavedAdapter | None) -> dict[str, Any]:
+    """The base model's config.json, with the vocabulary size and the head of the adapter."""
+    if adapter is None:
+        return config
+    family, lora = describe(config), adapter.lora
+    if (vocab := adapter_vocab(family, lora)) not in (None, family.architecture.vocab):
+        config = with_vocab(config, vocab)
+    keeps_head = family.labels and SCORE not in {*lora.replacements, *lora.frozen}
+    if not lora.is_for_classifying or keeps_head:
+        return config
+    if (count := classifier_head(lora).shape[0]) == len(family.labels):
+        return config
+    saved_class = str((config.get("architectures") or [""])[0])
+    stem = re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", saved_class)
+    config = config | {"architectures": [f"{stem}ForSequenceClassification"]}
+    config.pop("num_labels", None)
+    if len(config.get("id2label") or ()) != count:
+        config["id2label"] = {str(index): f"LABEL_{index}" for index in range(count)}
+        config["label2id"] = {f"LABEL_{index}": index for index in range(count)}
+    return config
 
 
 def draw_model(config: Mapping[str, Any]) -> Weights:
@@ -77,34 +101,3 @@ def draw_model(config: Mapping[str, Any]) -> Weights:
     for tensor in tensors.values():
         digest.update(tensor.flatten().view(torch.uint8).numpy())
     return Weights({name: Stored.of(each) for name, each in tensors.items()}, (digest.hexdigest(),))
-
-
-def read_update(
-    origin: Origin, has_lm_head: bool, name: Name, revision: str | None
-) -> tuple[Weights, Origin]:
-    """The whole model or the adapter saved as `name`, and the origin of a model that takes it."""
-    saved = SavedModel(name, revision, origin.hub, marker=None)
-    location = saved.location
-    if not saved.config and location.find("adapter_config.json"):
-        adapter = read_adapter(location)
-        return adapter, origin.marked(*adapter.marks)
-    warn_of_unused_adapter(location)
-    ours = describe(origin.config)
-    theirs = describe(saved.config or origin.config)
-    # Neither size changes a result by itself, and the tensors' shapes are checked for both.
-    differing = [
-        field
-        for field, value in vars(theirs.architecture).items()
-        if field not in ("vocab", "max_positions") and value != getattr(ours.architecture, field)
-    ]
-    differing += ["labels"] * (theirs.labels != ours.labels)
-    if differing:
-        raise InputError(
-            f"the config.json of {location.name} describes another model (its "
-            f"{', '.join(differing)} differ), so new weights are not enough; use logitpack.load"
-        )
-    weights = read_model(saved, theirs)
-    checkpoint = Checkpoint.of(theirs, weights.tensors)
-    if has_lm_head and not checkpoint.has_lm_head:
-        raise InputError(f"{location.name} has no language-model head; use logitpack.load")
-    return replace(weights, tensors=checkpoint.tensors()), replace(origin, marks=weights.marks)

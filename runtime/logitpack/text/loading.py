@@ -6,14 +6,9 @@ from typing import Any
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location, is_denial
 from logitpack.errors import InputError
 
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
 # Without any of these, transformers builds an empty tokenizer and does not complain.
-_FILES = (
-    "tokenizer.json",
-    "vocab.json",
-    "tokenizer.model",
-    "spiece.model",
-    "tokenizer_config.json",
-)
+_FILES = (*VOCABULARY_FILES, "tokenizer_config.json")
 
 
 def load_tokenizer(

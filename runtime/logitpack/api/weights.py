@@ -1,0 +1,193 @@
+"""Changes the weights of a loaded model: updates, and taking its adapter off."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from logitpack.checkpoints.checkpoint import Checkpoint
+from logitpack.checkpoints.location import Location, Name
+from logitpack.checkpoints.lora import checked_config, required, split_adapter
+from logitpack.checkpoints.memory import snapshot
+from logitpack.checkpoints.origin import IN_MEMORY, Mark, Origin
+from logitpack.checkpoints.saved import SavedModel, is_gguf, is_only_adapter
+from logitpack.checkpoints.weights import SavedAdapter, adapted_config, read_adapter, read_model
+from logitpack.engine.client import EngineClient, ModelWeights
+from logitpack.errors import Error, InputError
+from logitpack.families import Family, describe
+from logitpack.text.adapters import check_same_tokenizer
+
+Change = Callable[[ModelWeights], ModelWeights]
+
+
+def update(
+    client: EngineClient, tokenizer: Any, source: Any, revision: str | None, lora_config: Any
+) -> None:
+    """`source` is a state dict, a folder or a hub id."""
+    if isinstance(source, str | os.PathLike):
+        if lora_config is not None:
+            raise InputError("a saved adapter has its own config; leave out lora_config=")
+        change = _from_files(client, tokenizer, source, revision)
+    elif revision is not None:
+        raise InputError("revision= goes with a hub id, not a state dict; leave it out")
+    else:
+        change = _from_memory(source, lora_config)
+    client.update_weights(lambda old: change(_outside_block(old)))
+
+
+def remove_adapter(client: EngineClient) -> None:
+    def remove(old: ModelWeights) -> ModelWeights:
+        checkpoint, changed = _with_adapter(_outside_block(old)).checkpoint.disabled(for_good=True)
+        return ModelWeights(checkpoint, old.origin.with_adapter(None), changed)
+
+    client.update_weights(remove)
+
+
+@contextmanager
+def adapter_disabled(client: EngineClient) -> Iterator[None]:
+    """Blocks may nest or overlap. The first takes the adapter off, and the last puts it back."""
+    block = object()
+
+    def disable(old: ModelWeights) -> ModelWeights:
+        origin = replace(old.origin, disabled_by=old.origin.disabled_by | {block})
+        if old.origin.disabled_by:
+            return old._replace(origin=origin)
+        checkpoint, changed = _with_adapter(old).checkpoint.disabled(for_good=False)
+        return ModelWeights(checkpoint, origin, changed)
+
+    def enable(old: ModelWeights) -> ModelWeights:
+        origin = replace(old.origin, disabled_by=old.origin.disabled_by - {block})
+        if origin.disabled_by:
+            return old._replace(origin=origin)
+        checkpoint, changed = old.checkpoint.enabled()
+        return ModelWeights(checkpoint, origin, changed)
+
+    def leave() -> None:
+        if block in client.origin.disabled_by and _is_open(client):
+            client.update_weights(enable)
+
+    try:
+        client.update_weights(disable)
+        yield
+    finally:
+        try:
+            leave()
+        except KeyboardInterrupt:  # Ctrl-C must not leave the base model in the adapter's place.
+            leave()
+            raise
+
+
+def _from_memory(state_dict: Any, lora_config: Any) -> Change:
+    given = None if lora_config is None else checked_config(lora_config)
+    tensors = snapshot(state_dict)
+
+    def change(old: ModelWeights) -> ModelWeights:
+        config = old.checkpoint.lora_config if given is None else given
+        base, adapter = split_adapter(tensors, config)
+        if given is not None:
+            adapter = required(adapter)
+        checkpoint, changed = old.checkpoint.updated(base, adapter)
+        origin = old.origin.changed() if base else old.origin
+        if adapter is not None:
+            origin = _readapted(origin, checkpoint, IN_MEMORY)
+        elif not checkpoint.has_adapter:
+            origin = origin.with_adapter(None)
+        return ModelWeights(checkpoint, origin, changed)
+
+    return change
+
+
+def _from_files(client: EngineClient, tokenizer: Any, name: Name, revision: str | None) -> Change:
+    origin = client.origin
+
+    def read(location: Location) -> SavedAdapter:
+        if tokenizer is not None and not origin.tokenizer_given:
+            check_same_tokenizer(tokenizer, location)
+        return read_adapter(location)
+
+    if not is_gguf(name):
+        location = Location(name, revision, None, origin.hub)
+        location.find("config.json")  # It comes first, so that a failure to fetch names it.
+        if is_only_adapter(location):
+            return _adapter_alone(read(location))
+        revision = location.revision
+    saved = SavedModel(name, revision, origin.hub, marker=None)
+    adapter = read(saved.adapter) if saved.adapter else None
+    lora = adapter.lora if adapter else None
+    config = saved.config or origin.config
+    base_family, family = describe(config), describe(adapted_config(config, adapter))
+    _check_same_model(describe(origin.config), family, saved.location)
+    weights = read_model(saved, base_family)
+    whole = Checkpoint.adapted(family, None, weights.tensors, base_family, lora)
+    if client.checkpoint.has_lm_head and not whole.has_lm_head:
+        raise InputError(f"{saved.location.name} has no language-model head; use logitpack.load")
+
+    def change(old: ModelWeights) -> ModelWeights:
+        checkpoint, changed = old.checkpoint.updated(whole.tensors(), lora)
+        checkpoint.borrowed = whole.borrowed
+        origin = replace(old.origin, marks=weights.marks).with_adapter(None)
+        if adapter:
+            origin = origin.with_adapter(adapter.location.name, adapter.marks)
+        return ModelWeights(checkpoint, origin, changed)
+
+    return change
+
+
+def _adapter_alone(adapter: SavedAdapter) -> Change:
+    def change(old: ModelWeights) -> ModelWeights:
+        checkpoint, changed = old.checkpoint.updated({}, adapter.lora)
+        origin = _readapted(old.origin, checkpoint, adapter.location.name, adapter.marks)
+        return ModelWeights(checkpoint, origin, changed)
+
+    return change
+
+
+def _readapted(
+    origin: Origin, checkpoint: Checkpoint, name: str, marks: tuple[Mark, ...] = ()
+) -> Origin:
+    if checkpoint.keeps_earlier_adapter:
+        origin = origin.marked(*origin.adapter_marks)
+    return origin.with_adapter(name, marks)
+
+
+def _check_same_model(ours: Family, theirs: Family, location: Location) -> None:
+    # Neither size changes a result by itself, and the tensors' shapes are checked for both.
+    differing = [
+        field
+        for field, value in vars(theirs.architecture).items()
+        if field not in ("vocab", "max_positions") and value != getattr(ours.architecture, field)
+    ]
+    if theirs.labels != ours.labels:
+        differing.append("labels")
+    if differing:
+        raise InputError(
+            f"the config.json of {location.name} describes another model (its "
+            f"{', '.join(differing)} differ), so new weights are not enough; use logitpack.load"
+        )
+
+
+def _outside_block(weights: ModelWeights) -> ModelWeights:
+    if weights.origin.disabled_by:
+        raise InputError(
+            "the weights cannot change while the adapter is disabled; "
+            "do it after the block of disable_adapter"
+        )
+    return weights
+
+
+def _with_adapter(weights: ModelWeights) -> ModelWeights:
+    """Doing nothing would pass off a model with a merged adapter as its own base."""
+    if weights.origin.adapter is None:
+        raise InputError(
+            "this model has no adapter to take off, and one that was merged into the weights "
+            "cannot be; load the base model with adapter=, or give update_weights the LoRA weights"
+        )
+    return weights
+
+
+def _is_open(client: EngineClient) -> bool:
+    try:
+        return client.checkpoint is not None
+    except Error:
+        return False

@@ -1,0 +1,106 @@
+"""The tokenizer and the chat template that were saved with an adapter."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
+from logitpack.checkpoints.location import Location
+from logitpack.checkpoints.origin import tokenizer_rules
+from logitpack.checkpoints.saved import SavedModel
+from logitpack.errors import InputError
+from logitpack.text.loading import VOCABULARY_FILES, load_tokenizer
+
+_MORE_TEMPLATES = "additional_chat_templates"
+_read = partial(load_tokenizer, None)
+
+
+def saved_tokenizer(saved: SavedModel, adapters: Sequence[Location]) -> tuple[Any, Any]:
+    """A model's tokenizer under these adapters, and its template if that is not the model's own."""
+    try:
+        base = read_tokenizer(saved.gguf) if saved.gguf else _read(saved.location)
+    except InputError:
+        if not any(map(_has_vocabulary, adapters)):
+            raise
+        base = None
+    tokenizer = reduce(adapted_tokenizer, adapters, base)
+    before, after = (getattr(each, "chat_template", None) for each in (base, tokenizer))
+    return tokenizer, None if after == before else after
+
+
+def adapted_tokenizer(base: Any, adapter: Location, read: Callable[[Location], Any] = _read) -> Any:
+    """The adapter's tokenizer and template, with those of `base` for whichever it lacks."""
+    if _has_vocabulary(adapter):
+        tokenizer = read(adapter)
+        if not tokenizer.chat_template and base is not None:
+            tokenizer.chat_template = base.chat_template
+        return tokenizer
+    if base is None:
+        return None
+    settings = adapter.read_json("tokenizer_config.json")
+    _check_special_tokens(base, settings, adapter)
+    if template := _template(adapter, settings):
+        base = copy.copy(base)
+        base.chat_template = template
+    return base
+
+
+def check_same_tokenizer(loaded: Any, adapter: Location) -> None:
+    """Refuse an adapter that would give some text or chat other ids than `loaded` does."""
+    own = adapted_tokenizer(loaded, adapter)
+    if own.chat_template != loaded.chat_template:
+        part = "chat template"
+    elif own is not loaded and _rules(own) != _rules(loaded):
+        part = "tokenizer"
+    else:
+        return
+    raise InputError(
+        f"{adapter.name} has another {part} than the loaded model, and an update changes only "
+        "weights; give it to logitpack.load, or load the model with the tokenizer= to keep"
+    )
+
+
+def _has_vocabulary(adapter: Location) -> bool:
+    return any(map(adapter.find, VOCABULARY_FILES))
+
+
+def _rules(tokenizer: Any) -> list[Any]:
+    """Saving may rewrite a post-processor without changing it. The probe shows what it adds."""
+    core, *probed = tokenizer_rules(tokenizer)
+    return [core | {"post_processor": None, "decoder": None}, *probed]
+
+
+def _template(adapter: Location, settings: dict[str, Any]) -> Any:
+    """A template, or several by name. As in transformers, files come before the config's entry."""
+    from transformers.utils.hub import list_repo_templates
+
+    if not (default := adapter.find("chat_template.jinja")):
+        given = settings.get("chat_template")
+        if not isinstance(given, list):
+            return given
+        try:
+            return {each["name"]: each["template"] for each in given}
+        except (KeyError, TypeError):
+            raise InputError(f"the chat_template of {adapter.name} is damaged; mend it") from None
+    if adapter.folder:
+        names = [path.stem for path in (adapter.folder / _MORE_TEMPLATES).glob("*.jinja")]
+    else:
+        listed = list_repo_templates(adapter.name, **adapter.hub_arguments)
+        names = [name.removesuffix(".jinja") for name in listed]
+    paths = {name: adapter.find(f"{_MORE_TEMPLATES}/{name}.jinja") for name in names}
+    paths["default"] = default
+    templates = {name: path.read_text("utf-8") for name, path in paths.items() if path}
+    return templates if len(templates) > 1 else templates["default"]
+
+
+def _check_special_tokens(base: Any, settings: dict[str, Any], adapter: Location) -> None:
+    """Without a vocabulary, a tokenizer's config can stand only for the base model's tokenizer."""
+    for key in ("bos_token", "eos_token"):
+        token = settings.get(key)
+        text = token.get("content") if isinstance(token, dict) else token
+        if text not in (None, getattr(base, key)):
+            raise InputError(
+                f"{adapter.name} sets its own {key}, but lacks its tokenizer's vocabulary; "
+                "add tokenizer.json, or pass a tokenizer as tokenizer="
+            )
