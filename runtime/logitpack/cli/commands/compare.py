@@ -142,9 +142,9 @@ def _check_vocabularies(sides: Iterable[tuple[str, LoadKeywords]]) -> None:
 
     found: list[Any] = []
     for name, options in sides:
-        if "adapter" in options:  # It may resize the vocabulary, which shows only as it loads.
-            return
         saved = SavedModel(name, options.get("revision"), gguf_file=options.get("gguf_file"))
+        if saved.adapter or "adapter" in options:
+            return  # An adapter may resize the vocabulary, which shows only as it loads.
         places = () if saved.gguf else (saved.location,)
         tokenizer = load_tokenizer(options.get("tokenizer"), *places)
         found.append((describe(saved.config).architecture.vocab, tokenizer))

@@ -1,6 +1,7 @@
 """Loads the model that `--model_args` describes, in `hf`'s words or in ours."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from logitpack.integrations._adapting import HARMLESS, LOAD_KEYWORDS, with_quant
 from logitpack.integrations._hub import HUB_KEYWORDS, split_hub
 from logitpack.integrations.lm_eval.live import LiveModel
 from logitpack.loading import load_from_hub
+from logitpack.text.adapters import adapted_tokenizer
 from logitpack.text.loading import load_tokenizer
 
 _OURS = {*LOAD_KEYWORDS, *HUB_KEYWORDS, "subfolder", "use_fast_tokenizer"}
@@ -136,6 +138,7 @@ def _load(
     tokenizer_hub, _ = split_hub(tokenizer or name, options, "tokenizer_config.json")
     hub, options = split_hub(name, options)
     revision = options.pop("revision", None)
+    adapter = None if is_peft or tokenizer is not None else options.get("adapter")
     if tokenizer is None and (options.get("gguf_file") or is_gguf(name)):
         if add_bos is not None:  # Otherwise `load` reads the file's own tokenizer as it is.
             contents = SavedModel(name, revision, hub, options.get("gguf_file")).gguf
@@ -146,6 +149,9 @@ def _load(
             tokenizer = _tokenizer(location, fast, add_bos)
         elif tokenizer or tokenizer_hub != hub:
             tokenizer = load_tokenizer(tokenizer or name, revision=revision, hub=tokenizer_hub)
+    if adapter and tokenizer is not None:  # As in `load`, and unlike `peft`, its own comes first.
+        read = partial(_tokenizer, fast=fast, add_bos=add_bos)
+        tokenizer = adapted_tokenizer(tokenizer, Location(adapter, None, None, hub), read)
     if add_bos is False:
         options["add_bos"] = False
     if in_memory:
