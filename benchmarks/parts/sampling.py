@@ -14,8 +14,8 @@ from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.compiled.graphs import TARGETS, TOP_KS
 from logitpack.engine.engine import LocalEngine
 from logitpack.engine.request import OutputSpec, Request
-from logitpack.engine.sampler import SamplingParams
 from logitpack.layers.transformer import Transformer
+from logitpack.options import SamplingParams
 from logitpack.planning.counting import CountingDevice
 
 SEQUENCES, CONTEXT = 32, 256
@@ -67,7 +67,7 @@ def measure(setting: str, repeats: int) -> HostStep:
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
-            seed=(0, n, 0),
+            substream=(n, 0),
         )
         prompt = np.full(CONTEXT, n, np.int32)
         requests.append(Request(prompt, NO_IDS, OutputSpec(top_k=1), sampling=sampling, id=(0, n)))

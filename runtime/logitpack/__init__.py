@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 from logitpack.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from logitpack.api.comparison import compare
     from logitpack.loading import from_transformers, load
-    from logitpack.model import Model
+    from logitpack.model import Model, compare
     from logitpack.results import Choice, Comparison, Generation, Score, Stats
 
 __all__ = [
@@ -33,7 +32,7 @@ _HOMES = {
     "Model": "model",
     "Score": "results",
     "Stats": "results",
-    "compare": "api.comparison",
+    "compare": "model",
     "from_transformers": "loading",
     "load": "loading",
 }

@@ -255,6 +255,8 @@ class _Draft:
         given = {
             key: getattr(self.options, key) for key, each in LOAD_OPTIONS.items() if each.in_info
         }
+        is_length_given = self.options.max_length is not None
+        may_cut = is_length_given or length >= _own_limit(architecture, config)
         info = {
             **given,
             **about,
@@ -264,7 +266,8 @@ class _Draft:
             "tp_degree": layout.tp_degree,
             "dp_degree": replicas,
             "max_length": length,
-            "max_length_given": self.options.max_length is not None,
+            "max_length_given": is_length_given,
+            "truncates": may_cut,
             "model_limit": architecture.max_positions,
             "buckets": [list(bucket) for bucket in layout.buckets],
             "layers_per_graph": layout.layers_per_graph,
@@ -272,11 +275,13 @@ class _Draft:
             "add_bos": bool(wrapped and wrapped.opening),
             "start_token_id": start_id,
             "eos_token_ids": eos_ids,
+            "has_lm_head": checkpoint.has_lm_head,
+            "embeds_images": images is not None,
+            "pooling_from": pooling and ("gguf" if pooling.from_gguf else "sentence-transformers"),
         }
         _log.info("running on the %(backend)s back end (%(device)s) in %(dtype)s", info)
         start = self.family.decoder_start
         eos, family = frozenset(eos_ids), self.family
-        may_cut = bool(info["max_length_given"]) or length >= _own_limit(architecture, config)
         parts = client, inputs, architecture, length, start, eos, family, pooling, images
         return Model(Frontend(*parts, may_cut=may_cut), info)
 

@@ -3,24 +3,43 @@
 import copy
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Self, TypeAlias, TypeVar, overload
+from functools import partial
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 from torch import Tensor
 
-from logitpack.api import choosing, generation, logits, scoring, surprisal, weights
+from logitpack.api import (
+    choosing,
+    comparison,
+    encoding,
+    generation,
+    logits,
+    scoring,
+    surprisal,
+    weights,
+)
 from logitpack.api.frontend import Frontend, LogprobOptions
-from logitpack.api.pooling import classify, embed
-from logitpack.api.sampling_options import SAMPLING_OPTIONS
+from logitpack.api.pooling import Embedder, classify, embed
 from logitpack.arguments import flag
-from logitpack.arrays import Floats
+from logitpack.arrays import Floats, Ids
 from logitpack.errors import InputError
-from logitpack.results import Choice, Generation, GenerationChunk, Score, Stats, Surprisal
+from logitpack.offloading import size_of, sized_work
+from logitpack.options import SamplingParams, keywords_of
+from logitpack.results import (
+    Choice,
+    Comparison,
+    Generation,
+    GenerationChunk,
+    Score,
+    Stats,
+    Status,
+    Surprisal,
+)
 from logitpack.text.inputs import Input
 
-T = TypeVar("T")
-PerPrompt: TypeAlias = T | Sequence[T]
 Batch = Tensor | np.ndarray
 
 
@@ -44,6 +63,12 @@ class Model:
     def stats(self) -> Stats:
         images = self._frontend.images
         return self._client.stats + images.client.stats if images else self._client.stats
+
+    @property
+    def status(self) -> Status:
+        """Whether the model can still run, and how much work it has. This never waits."""
+        own, images = self._client.status, self._frontend.images
+        return own + images.client.status if images else own
 
     @property
     def labels(self) -> list[str] | None:
@@ -119,7 +144,19 @@ class Model:
         instead if that is a chat, or if the default `max_length` is less than the model can read.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
-        return scoring.score(self._frontend, pairs, options, on_result)
+        return scoring.score(self._frontend, pairs, options, on_result).wait()
+
+    async def score_async(
+        self,
+        pairs: Iterable[tuple[Input, Input]],
+        *,
+        top_logprobs: int | None = None,
+        entropy: bool = False,
+    ) -> list[Score]:
+        """`score` for an event loop. Cancelling it aborts its work."""
+        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
+        start = partial(scoring.score, self._frontend, pairs, options, None)
+        return await (await sized_work(size_of(pairs), start)).wait_async()
 
     def score_documents(
         self,
@@ -186,61 +223,112 @@ class Model:
         `prompt_name` picks one of the checkpoint's prompts, as in sentence-transformers' `encode`.
         CLIP also takes images: PIL's, a `Path`, or a file's bytes.
         """
-        return embed(self._frontend, inputs, pooling, normalize, prompt_name)
+        for part in embed(self._frontend, inputs, pooling, normalize, prompt_name):
+            vectors = part.wait()
+        return vectors
 
+    async def embed_async(
+        self,
+        inputs: Iterable[Any],
+        pooling: str = "auto",
+        normalize: bool = False,
+        *,
+        prompt_name: str | None = None,
+    ) -> Floats:
+        """`embed` for an event loop. Cancelling it aborts its work."""
+        parts = embed(self._frontend, inputs, pooling, normalize, prompt_name)
+        size = size_of(inputs)
+        while part := await sized_work(size, lambda: next(parts, None)):
+            vectors = await part.wait_async()
+        return vectors
+
+    def embedding_settings(
+        self, pooling: str = "auto", normalize: bool = False, *, prompt_name: str | None = None
+    ) -> dict[str, Any]:
+        """What `embed` would do with these options, and its vectors' `width`, fit for JSON."""
+        return Embedder(self._frontend, pooling, normalize, prompt_name).settings()
+
+    def encode(
+        self,
+        inputs: Iterable[Input],
+        task: Literal["generate", "embed"] = "generate",
+        *,
+        truncate_to: int | None = None,
+    ) -> list[Ids]:
+        """The ids that `generate` or `embed` reads for each input.
+
+        `truncate_to` keeps the last so many, or for CLIP the first. Without it, a text that is far
+        over `max_length` is refused, so that it is never tokenised whole.
+        """
+        return encoding.encode(self._frontend, inputs, task, truncate_to)
+
+    @keywords_of(SamplingParams)
     def generate(
         self,
         prompts: Iterable[Input],
         *,
-        max_new_tokens: PerPrompt[int] = 64,
-        min_new_tokens: PerPrompt[int] = 0,
-        stop: PerPrompt[str | Sequence[str] | None] = None,
-        temperature: PerPrompt[float] = 0.0,
-        top_k: PerPrompt[int | None] = None,
-        top_p: PerPrompt[float] = 1.0,
-        repetition_penalty: PerPrompt[float] = 1.0,
-        seed: PerPrompt[int | None] = None,
-        eos_token_ids: PerPrompt[int | Sequence[int] | None] = None,
         n: int = 1,
         top_logprobs: int | None = None,
         entropy: bool = False,
         return_logits: bool = False,
         on_result: Callable[[int, Generation], object] | None = None,
+        **sampling: Any,
     ) -> list[Generation]:
         """Continue each prompt `n` times: greedily, unless `temperature` is above 0.
 
-        The options before `n` take one value, or a list with one per prompt; for `stop` and
+        A sampling option takes one value, or a list with one per prompt; for `stop` and
         `eos_token_ids` that is a list of lists. A prompt keeps its last `max_length -
         max_new_tokens` tokens. An EOS cannot be one of the first `min_new_tokens` tokens.
         """
-        sampling = _sampling_options(locals())
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
-        return generation.generate(self._frontend, prompts, sampling, n, options, on_result)
+        stream = generation.stream(
+            self._frontend, prompts, n, options, sampling, ends_at_close=False
+        )
+        return stream.results(on_result)
 
+    @keywords_of(SamplingParams)
     def stream(
         self,
         prompt: Input,
         *,
-        max_new_tokens: int = 64,
-        min_new_tokens: int = 0,
-        stop: str | Sequence[str] | None = None,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        repetition_penalty: float = 1.0,
-        seed: int | None = None,
-        eos_token_ids: int | Sequence[int] | None = None,
         top_logprobs: int | None = None,
         entropy: bool = False,
         return_logits: bool = False,
+        **sampling: Any,
     ) -> Generator[GenerationChunk, None, None]:
         """Continue one prompt as `generate` would, and yield a chunk for each token.
 
         Closing the iterator aborts the request.
         """
-        sampling = _sampling_options(locals())
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
-        return generation.stream(self._frontend, prompt, sampling, options)
+        return generation.stream(self._frontend, [prompt], 1, options, sampling).__iter__()
+
+    @keywords_of(SamplingParams)
+    def stream_batch(
+        self,
+        prompts: Iterable[Input],
+        *,
+        n: int = 1,
+        top_logprobs: int | None = None,
+        entropy: bool = False,
+        return_logits: bool = False,
+        after_echo: bool = False,
+        **sampling: Any,
+    ) -> generation.Stream:
+        """As `generate`, but with a chunk for each token, in a `for` or an `async for` loop.
+
+        Set `after_echo` if the text is to follow the prompt's whole characters. It then starts with
+        a replacement character where a prompt ends inside a character that no new token completes.
+        """
+        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
+        return generation.stream(self._frontend, prompts, n, options, sampling, after_echo)
+
+    def step_until(self, future: Future[Any]) -> None:
+        """Run the asynchronous calls of other threads on this one, until `future` is done.
+
+        Otherwise a worker thread runs them. On a CPU, the thread that loaded the model is faster.
+        """
+        self._client.lend_thread(future)
 
     def update_weights(
         self,
@@ -292,6 +380,9 @@ class Model:
         if images := self._frontend.images:
             images.client.close()
 
+    def _compare(self, other: "Model", inputs: Any) -> list[Comparison]:
+        return comparison.compare(self._frontend, other._frontend, inputs)
+
     def __enter__(self) -> Self:
         return self
 
@@ -303,5 +394,13 @@ class Model:
         return f"Model({', '.join(f'{key}={self._info[key]!r}' for key in shown)})"
 
 
-def _sampling_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: arguments[name] for name in SAMPLING_OPTIONS}
+def compare(
+    base: Model, other: Model, inputs: Iterable[Input | tuple[Input, Input]]
+) -> list[Comparison]:
+    """Compare two models on documents, or on the continuations of (context, continuation) pairs.
+
+    Both are fed the tokens that `base` would score, within the shorter of their `max_length`s.
+    """
+    if not isinstance(base, Model) or not isinstance(other, Model):
+        raise InputError("compare takes two models; get them from logitpack.load")
+    return base._compare(other, inputs)

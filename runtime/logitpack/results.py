@@ -95,11 +95,12 @@ class Generation(TokenScores):
     text: str | None  # without the ending EOS or stop string; None without a tokenizer
     finish_reason: Literal["stop", "length"]
     logits: NDArray[np.float32] | None = None  # [tokens, vocabulary]
+    text_offsets: NDArray[np.int32] | None = None  # where each token starts in `text`
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GenerationChunk:
-    """What `Model.stream` yields for each token."""
+    """What a stream yields for each token."""
 
     text: str | None  # It is empty while a character or a stop string may be incomplete.
     token_ids: NDArray[np.int32]
@@ -109,6 +110,21 @@ class GenerationChunk:
     top_logprobs: NDArray[np.float32] | None = None
     token_entropies: NDArray[np.float32] | None = None
     logits: NDArray[np.float32] | None = None
+    text_offsets: NDArray[np.int32] | None = None  # where the token starts in the sample's text
+    index: int = 0  # of the sample, in the order of `generate`'s results
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a monitor wants to know."""
+
+    failure: str | None  # Why the model cannot run any more, such as the death of a replica.
+    unfinished: int  # sequences, over all calls
+    calls: int  # since the model was loaded
+
+    def __add__(self, other: Self) -> Self:
+        unfinished, calls = self.unfinished + other.unfinished, self.calls + other.calls
+        return type(self)(self.failure or other.failure, unfinished, calls)
 
 
 @dataclass(frozen=True)

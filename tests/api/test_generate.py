@@ -4,7 +4,8 @@ import torch
 import transformers
 
 import logitpack
-from logitpack.engine.sampler import SamplingParams, sample
+from logitpack.engine.sampler import sample
+from logitpack.options import SamplingParams
 from tests.support.configs import LIMIT, VOCAB
 from tests.support.models import EOS, reference_logits, reference_model, tiny_model, tiny_tokenizer
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids
@@ -99,7 +100,7 @@ def test_samples_follow_transformers_distribution(top_k, top_p, min_p):
     )
     options = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": 1.5}
     seeded = (
-        SamplingParams(max_new_tokens=1, temperature=0.8, seed=(seed,), **options)
+        SamplingParams(max_new_tokens=1, temperature=0.8, seed=seed, **options)
         for seed in range(4000)
     )
     drawn = [sample(logits[0].numpy(), params, np.array(seen), []) for params in seeded]

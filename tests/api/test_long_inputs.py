@@ -2,13 +2,14 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import logitpack
 from logitpack import InputError
+from logitpack.text.inputs import Inputs
+from logitpack.text.tokenizer import Tokenizer
 from tests.support.chats import assistant, user
 from tests.support.configs import BOS, EOS, LIMIT
 from tests.support.models import reference_logprobs, tiny_checkpoint, tiny_tokenizer
@@ -27,7 +28,7 @@ def test_a_chat_is_never_cut(eager):
             call()
 
 
-def test_text_is_cut_only_at_the_models_limit_or_the_users(checkpoint, eager):
+def test_text_is_cut_only_at_the_models_limit_or_the_users(checkpoint, eager, monkeypatch):
     pair = "x" * 40, " cat"
     model = logitpack.load(checkpoint, max_length=20)
     with pytest.warns(UserWarning, match="lost the start"):
@@ -35,7 +36,9 @@ def test_text_is_cut_only_at_the_models_limit_or_the_users(checkpoint, eager):
     with pytest.warns(UserWarning, match="lost the start"):
         assert eager.score([("x" * 2 * LIMIT, " cat")])[0].truncated
     # This is a model whose default length is less than its positions, as on Inferentia2.
-    model._frontend = replace(model._frontend, may_cut=False)
+    monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 20)
+    monkeypatch.setattr("logitpack.backends.growth.total_memory", lambda _: 0)
+    model = logitpack.load(checkpoint)
     for call in (
         lambda: model.score([pair]),
         lambda: model.generate([pair[0]], max_new_tokens=2),
@@ -69,7 +72,8 @@ def test_every_token_of_a_long_chat_has_half_a_window_of_context(eager, checkpoi
     ids = tiny_tokenizer().apply_chat_template(chat, return_dict=True)["input_ids"]
     assert len(ids) > 2 * LIMIT
     assert score.truncated
-    (document,) = eager._frontend.inputs.documents([chat])
+    inputs = Inputs(eager.vocab_size, Tokenizer(eager.tokenizer, None, False), None, LIMIT)
+    (document,) = inputs.documents([chat])
     places, half = np.flatnonzero(document.scored) + 1, LIMIT // 2
     for place, found in zip(places.tolist(), score.token_logprobs, strict=True):
         stop = min(max(-(-place // half) * half, LIMIT), len(ids) - 1)

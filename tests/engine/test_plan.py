@@ -4,7 +4,7 @@ import pytest
 from logitpack.engine import _planner
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import OutputSpec, Request
-from logitpack.engine.sampler import SamplingParams
+from logitpack.options import SamplingParams
 
 SCORES = OutputSpec(top_k=1)
 

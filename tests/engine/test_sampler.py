@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from logitpack.engine.sampler import Candidates, SamplingParams, sample, sample_candidates
+from logitpack.engine.sampler import Candidates, sample, sample_candidates
+from logitpack.options import SAMPLING_OPTIONS, SamplingParams
 
 NO_PROMPT = np.zeros(0, np.int32)
 
@@ -32,6 +33,7 @@ def test_candidates_never_change_the_choice():
             logits, logits.round(), np.where(logits < np.sort(logits)[-3], -np.inf, logits)
         )
         likely = np.argsort(-logits)[:40]
+        bias = pick(None, None, None, {int(random.choice(likely)): pick(-100.0, 2.0, 9.0)})
         params = SamplingParams(
             max_new_tokens=9,
             temperature=pick(0, 1e-320, 0.3, 0.7, 1, 1, 1.5, 9),
@@ -41,10 +43,10 @@ def test_candidates_never_change_the_choice():
             repetition_penalty=pick(1, 1, 1, 1, 1.3, 5, 0.8),
             presence_penalty=pick(0, 0, 0, 2, -1),
             frequency_penalty=pick(0, 0, 0, 0.5),
-            logit_bias=pick((), (), (), ((int(random.choice(likely)), pick(-100.0, 2.0, 9.0)),)),
+            logit_bias=SAMPLING_OPTIONS["logit_bias"].checked("logit_bias", bias, len(logits)),
             min_new_tokens=pick(0, 0, 9),
-            eos_ids=frozenset([int(likely[0]), 10**6]),
-            seed=(seed,),
+            eos_token_ids=frozenset([int(likely[0]), 10**6]),
+            seed=seed,
         )
         history = params, random.choice(likely, 6), random.choice(likely, pick(0, 4)).tolist()
         token = sample_candidates(candidates_of(logits, 16), *history)
@@ -68,7 +70,7 @@ def test_candidates_never_change_the_choice():
     ],
 )
 def test_a_seed_gives_the_samples_that_it_gave_in_the_first_release(options, released):
-    params = SamplingParams(max_new_tokens=4, seed=(5, 6), **options)
+    params = SamplingParams(max_new_tokens=4, seed=5, substream=(6,), **options)
     for step, token in enumerate(released):
         logits, history = peaked(step), (params, NO_PROMPT, released[:step])
         assert sample(logits, *history) == token

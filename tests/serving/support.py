@@ -16,7 +16,7 @@ from unittest import mock
 
 import uvicorn
 
-from logitpack.serving.app import create_app
+from logitpack.serving.app import Access, create_app
 from logitpack.serving.limits import Limits
 from logitpack.serving.server import Server
 from tests.support.configs import VOCAB
@@ -103,7 +103,7 @@ def serve_command(*arguments, **variables):
 
 @contextmanager
 def serve_thread(model, **limits):
-    config = uvicorn.Config(create_app(model, Limits(**limits), None), log_config=None)
+    config = uvicorn.Config(create_app(model, Limits(**limits), Access()), log_config=None)
     server = Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or replies wait 40 ms
@@ -146,7 +146,7 @@ class Steps:
 @contextmanager
 def serve_stepwise(model, **limits):
     """(client, steps). The engine takes no step until the test allows it."""
-    engine = model._frontend.client.engine
+    engine = model._client.engine
     model.reset_prefix_cache()
     steps = Steps(engine.step)
     with mock.patch.object(engine, "step", steps), serve_thread(model, **limits) as client:

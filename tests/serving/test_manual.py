@@ -12,7 +12,7 @@ import pytest
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.tasks import TaskManager
 
-from tests.serving.routes.test_manifest import CLIENT_PYTHON
+from tests.serving.test_manifest import CLIENT_PYTHON
 from tests.support.configs import LIMIT
 
 ROOT = Path(__file__).parents[2]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from logitpack.serving import bodies, completing, limits
+from logitpack.serving import limits, openai, service
 from logitpack.text.tokenizer import Tokenizer
 from tests.serving.support import SCORING, answer, serve_held, serve_thread
 from tests.support.configs import LIMIT, VOCAB
@@ -86,7 +86,7 @@ def test_no_mix_of_values_is_the_server_s_fault(server):
         {},
     ]
     paths = ["/v1/completions"] * 6 + ["/completions", "/score_sequence", "/embed", "/tokenize"]
-    names, statuses = list(completing.CompletionBody.model_fields.keys() - {"stream"}), set()
+    names, statuses = list(openai.CompletionBody.model_fields.keys() - {"stream"}), set()
     for _ in range(250):
         body = {"prompt": "the", "max_tokens": 2} | rng.choice([{}, SCORING])
         path = rng.choice(paths)
@@ -131,7 +131,7 @@ def test_limits_answer_while_the_model_is_busy(model, monkeypatch):
         assert client.ask("/embed", iter([full, b" "]))[0] == 413  # in chunks, without a length
         assert client.ask("/embed", {"prompt": [[5]] * 5})[0] == 413
         assert client.ask("/v1/completions", {"prompt": [5], "n": 5})[0] == 413
-        monkeypatch.setattr(limits, "MAX_REPLY_LOGPROBS", 5)
+        monkeypatch.setattr(limits, "MAX_REPLY_NUMBERS", 5)
         assert client.ask("/v1/completions", SCORING | {"prompt": [5, 6]})[0] == 413
 
         response = client.send("/v1/completions", {"prompt": [5], "n": 2}).getresponse()
@@ -146,7 +146,7 @@ def test_limits_answer_while_the_model_is_busy(model, monkeypatch):
 
 
 def test_a_stalled_upload_times_out(model, monkeypatch):
-    monkeypatch.setattr(bodies, "UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr(service, "UPLOAD_SECONDS", 0.05)
     with serve_thread(model) as client:
         connection = client.connect()
         connection.request("POST", "/embed", b"{", {"Content-Length": "100"})

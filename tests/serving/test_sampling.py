@@ -6,7 +6,7 @@ import torch
 from transformers import MinPLogitsWarper
 
 import logitpack
-from logitpack.serving.text import Text
+from logitpack.serving.replies import Text
 from tests.serving.support import SCORING, serve_thread
 from tests.support.configs import VOCAB
 from tests.support.models import EOS, reference_logits, tiny_model, tiny_tokenizer
@@ -45,9 +45,7 @@ def test_min_p_keeps_the_tokens_that_transformers_keeps(server, model, folder):
 
 
 def test_seeded_samples_are_those_in_process(server, model):
-    """The server of release 0.1.0 gave its samples these seeds."""
-    seeds = [(5 + sample * 0x9E3779B97F4A7C15) % 2**64 for sample in range(3)]
-    outs = model.generate([PROMPT] * 3, seed=seeds, temperature=1, max_new_tokens=6)
+    outs = model.generate([PROMPT], n=3, seed=5, temperature=1, max_new_tokens=6)
     choices = server.choices(prompt=PROMPT, n=3, seed=5, max_tokens=6, skip_special_tokens=False)
     assert [each["text"] for each in choices] == [out.text for out in outs]
 

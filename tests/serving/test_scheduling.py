@@ -148,7 +148,7 @@ def test_a_client_that_leaves_aborts_even_a_lone_generation(model, path, prompt,
         client.await_queue(0)
         before = model.stats.forwards
         steps.release()
-        until(lambda: not model._frontend.client.engine.has_requests)
+        until(lambda: not model._client.engine.has_requests)
         assert model.stats.forwards - before <= 1
         assert client.metric(f'requests_total{{route="{path}",status="499"}}') == 1
 
@@ -166,7 +166,7 @@ def test_a_client_that_leaves_costs_nothing_more_and_others_go_on(model, options
         before = model.stats.tokens_computed
         steps.release()
         _, reply = answer(stayer)
-        until(lambda: not model._frontend.client.engine.has_requests)
+        until(lambda: not model._client.engine.has_requests)
         assert model.stats.tokens_computed - before <= 64 + 21  # one step was under way
         assert_alike(reply["choices"], client.choices(**stayer_body))
 

@@ -67,7 +67,7 @@ def test_shutdown_does_not_wait_for_a_client_that_does_not_read(model, monkeypat
     monkeypatch.setattr("logitpack.serving.server._UNREAD_SECONDS_AT_EXIT", 0.1)
     # The reply is far larger than the buffers of both sockets.
     body = json.dumps({"prompt": "the cat", "echo": True, "max_tokens": 0, "n": 2048})
-    monkeypatch.setattr("logitpack.serving.text.Text.echo", lambda *_: "a" * 10_000)
+    monkeypatch.setattr("logitpack.serving.replies.Text.echo", lambda *_: "a" * 10_000)
     with ExitStack() as connections, serve_thread(model) as client:  # Leaving stops the server.
         for content in (body, body.replace("{", '{"stream": true,')):
             connection = connections.enter_context(closing(client.send("/v1/completions", content)))

@@ -6,7 +6,7 @@ import tokenizers
 import transformers
 
 import logitpack
-from logitpack.serving.text import Text
+from logitpack.serving.replies import Text
 from tests.serving.support import openai_client, serve_thread
 from tests.support.configs import VOCAB
 from tests.support.models import tiny_checkpoint, tiny_model
@@ -39,7 +39,7 @@ def test_offsets_are_the_tokenizer_s_own(model):
 def test_tokens_keep_their_spaces_whatever_the_tokenizer_drops():
     with logitpack.from_transformers(tiny_model("llama"), sentencepiece_like()) as model:
         text = Text(model)
-        ids = text.encode(["the cat sat"])[0].tolist()
+        ids = model.encode(["the cat sat"])[0].tolist()
         assert list(map(text.name, ids)) == [" the", " cat", " sat"]
         assert offsets(text, "the cat sat", ids) == [0, 3, 7]
 
@@ -51,7 +51,7 @@ def test_parts_of_characters_have_distinct_names(model):
 @pytest.mark.parametrize("prompt", ["", "the cat", "<s>the cat", [7, 8], []])
 def test_prompts_are_encoded_as_the_model_would(model, prompt):
     (out,) = model.generate([prompt], max_new_tokens=1)
-    assert Text(model).encode([prompt])[0].tolist() == out.context_ids.tolist()
+    assert model.encode([prompt])[0].tolist() == out.context_ids.tolist()
 
 
 @pytest.fixture(scope="module", params=["llama2", "mistral"])

@@ -59,7 +59,7 @@ def choose(
                 on_result(index, choices[index])
 
     with numbered(owners):
-        score_pairs(frontend, pairs, options, collect)
+        score_pairs(frontend, pairs, options, collect).wait()
     return [choices[index] for index in range(len(prompts))]
 
 

@@ -1,40 +1,32 @@
 """`compare`: how far one model's predictions are from another's, token by token."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from logitpack.api.frontend import Frontend
 from logitpack.api.logit_slices import Window, distributions
 from logitpack.api.scoring import fitted_contexts
 from logitpack.api.windows import document_windows
 from logitpack.arguments import each_request, listed, numbered
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
-from logitpack.model import Model
 from logitpack.results import Comparison
 from logitpack.text.chat import is_chat
 from logitpack.text.labels import WholePrompt
 from logitpack.text.preferences import Preference
 
-if TYPE_CHECKING:
-    from logitpack.text.inputs import Input
 
-
-def compare(
-    base: Model, other: Model, inputs: "Iterable[Input | tuple[Input, Input]]"
-) -> list[Comparison]:
-    """Compare two models on documents, or on the continuations of (context, continuation) pairs.
-
-    Both are fed the tokens that `base` would score, within the shorter of their `max_length`s.
-    """
-    _check_models(base, other)
+def compare(base: Frontend, other: Frontend, inputs: Any) -> list[Comparison]:
+    if (base.decoder_start is None) != (other.decoder_start is None):
+        raise InputError("only one of these models has an encoder; compare two of one kind")
+    check_vocabularies(_vocabulary(base), _vocabulary(other))
     length = min(base.max_length, other.max_length)
-    may_cut = any(each._frontend.may_cut for each in (base, other) if each.max_length == length)
-    frontend = replace(base._frontend, max_length=length, may_cut=may_cut)
+    may_cut = any(each.may_cut for each in (base, other) if each.max_length == length)
+    frontend = replace(base, max_length=length, may_cut=may_cut)
     items = listed("inputs", inputs)
     about: dict[int, dict[str, Any]] = {}
     parts, scored = list[Window](), {}
@@ -61,24 +53,22 @@ def compare(
             "find_offsets": document.offsets,
         }
         scored[index] = document.scored
-    frontend.warn_of_truncation(sum(each["truncated"] for each in about.values()), len(items), 3)
+    frontend.warn_of_truncation(sum(each["truncated"] for each in about.values()), len(items), 5)
 
-    nothing = torch.empty(0, base.vocab_size, dtype=torch.float64)
+    nothing = torch.empty(0, base.architecture.vocab, dtype=torch.float64)
     found = [[_measures(np.empty(0, np.int32), nothing, nothing)] for _ in items]
-    for index, tokens, (ours, theirs) in distributions([frontend, other._frontend], parts):
-        found[index].append(_measures(tokens, ours, theirs))
+    with base.client.holding_weights(), other.client.holding_weights():
+        for index, tokens, (ours, theirs) in distributions([frontend, other], parts):
+            found[index].append(_measures(tokens, ours, theirs))
     return [
         Comparison(**about[index], **_joined(pieces, scored.get(index)))
         for index, pieces in enumerate(found)
     ]
 
 
-def _check_models(base: Any, other: Any) -> None:
-    if not isinstance(base, Model) or not isinstance(other, Model):
-        raise InputError("compare takes two models; get them from logitpack.load")
-    if base.is_encoder_decoder != other.is_encoder_decoder:
-        raise InputError("only one of these models has an encoder; compare two of one kind")
-    check_vocabularies((base.vocab_size, base.tokenizer), (other.vocab_size, other.tokenizer))
+def _vocabulary(frontend: Frontend) -> tuple[int, Any]:
+    tokenizer = frontend.inputs.tokenizer
+    return frontend.architecture.vocab, tokenizer and tokenizer.hf
 
 
 def check_vocabularies(base: tuple[int, Any], other: tuple[int, Any]) -> None:

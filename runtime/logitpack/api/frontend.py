@@ -12,10 +12,10 @@ from logitpack.arrays import NO_IDS, Ids
 from logitpack.checkpoints.pooling import Pooling
 from logitpack.engine.client import EngineClient
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
-from logitpack.engine.sampler import SamplingParams
 from logitpack.errors import InputError
 from logitpack.families import Family
 from logitpack.layers.architecture import Architecture
+from logitpack.options import SamplingParams
 from logitpack.text.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Frontend:
             f"cut, since it would lose its instruction; {remedy}"
         )
 
-    def warn_of_truncation(self, count: int, total: int, stacklevel: int = 4) -> None:
+    def warn_of_truncation(self, count: int, total: int, stacklevel: int) -> None:
         if count:
             warnings.warn(
                 f"{count} of {total} requests were too long for max_length={self.max_length}, and "

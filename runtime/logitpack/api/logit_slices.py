@@ -34,7 +34,8 @@ def distributions(
 ) -> Iterator[tuple[int, Ids, list[Tensor]]]:
     """In order: an input's index, some of its tokens, and the distributions that predict them.
 
-    Each model gives log-probabilities in float64, of shape [tokens, vocabulary].
+    Each model gives log-probabilities in float64, of shape [tokens, vocabulary]. This makes many
+    calls, so hold the models' weights around it.
     """
     rows = min(max(_LOGITS_AT_A_TIME // frontends[0].architecture.vocab, 1), _MOST_ROWS)
     for slices in _batched(windows, rows):
@@ -72,7 +73,6 @@ def _logits(frontend: Frontend, slices: Sequence[_Slice]) -> list[Tensor]:
         request.encoder_ids = scoring.encoder_ids
         request.will_be_extended = stop < len(window.tokens)
         requests.append(request)
-    with Call(frontend.client, requests) as call:
-        outputs = call.outputs(lambda index: slices[index].window.owner)
-        found = {output.request: output.values.logits for output in outputs}
+    with Call(frontend.client, requests, input_of=lambda at: slices[at].window.owner) as call:
+        found = {output.request: output.values.logits for output in call}
     return [torch.from_numpy(found[index]) for index in range(len(slices))]

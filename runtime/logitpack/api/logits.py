@@ -99,8 +99,8 @@ def _read(
         batch = torch.from_numpy(
             np.zeros((len(fed.ids), 1 if last else fed.length, *shape), np.float32)
         )
-    with Call(frontend.client, requests) as call:
-        for output in call.outputs(present.__getitem__):
+    with Call(frontend.client, requests, input_of=present.__getitem__) as call:
+        for output in call:
             values = output.values.logits if spec.logits else output.values.hidden_states
             index, found = present[output.request], torch.from_numpy(values)
             if batch is None:

@@ -11,16 +11,16 @@ from logitpack.api.images import is_image
 from logitpack.arguments import each_request, flag, listed, numbered, one_of
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.checkpoints.pooling import Pooling
-from logitpack.engine.call import Call
-from logitpack.engine.client import EngineClient, Message
+from logitpack.engine.call import Call, Pending
+from logitpack.engine.client import EngineClient
 from logitpack.engine.request import LAST_STATE, Request, RequestOutput, TokenOutputs
 from logitpack.errors import InputError
 from logitpack.families import text_settings
 from logitpack.text.chat import Chat, is_chat, parse_chat
 
-# A mean needs every token's state, even of a shared prefix. One call asks for this many numbers.
-_CALL_NUMBERS = 2**25
-CALL_IMAGES = 32
+# A mean needs every token's state, even of a shared prefix. One batch asks for this many numbers.
+_BATCH_NUMBERS = 2**25
+_CALL_IMAGES = 32
 _CLIP_CHARS = 10_000  # CLIP reads 77 tokens, so truncation need not tokenise more than this.
 
 
@@ -31,30 +31,24 @@ class Pooler:
         self, client: EngineClient, pooling: Pooling, projects: bool, skipped: int = 0
     ) -> None:
         """The states that it is given start after `skipped` tokens."""
-        self._client, self._pooling, self._projects = client, pooling, projects
+        self.client, self._pooling, self._projects = client, pooling, projects
         self._skipped = skipped
 
-    def __call__(self, message: Message) -> Message:
-        """It runs within the engine's step, so `update_weights` cannot come between the two."""
-        return list(map(self._pooled, message)) if isinstance(message, list) else message
-
-    def _pooled(self, output: RequestOutput) -> RequestOutput:
-        if output.error:
-            return output
+    def __call__(self, output: RequestOutput) -> RequestOutput:
         states = output.values.hidden_states[:, 0].astype(np.float64)  # [positions, width]
         weights = None
         if self._pooling.mode == "weightedmean":
             weights = np.arange(1, len(states) + 1) + self._skipped
         vector = np.average(states, 0, weights)
         if self._projects:
-            vector = np.einsum("oi,i", self._client.checkpoint.projection, vector)
+            vector = np.einsum("oi,i", self.client.checkpoint.projection, vector)
         if self._pooling.normalize:
             vector /= max(np.linalg.norm(vector), 1e-12)
         return output._replace(values=TokenOutputs(hidden_states=vector.astype(np.float32)))
 
 
 class Embedder:
-    """The steps of `embed` for text, which the server also takes."""
+    """The steps of `embed` for text."""
 
     def __init__(
         self,
@@ -69,7 +63,6 @@ class Embedder:
         self._is_clip = frontend.family.vision is not None
         self.pooling = _chosen_pooling(frontend, pooling, normalize)
         self.prompt = _chosen_prompt(self.pooling, prompt_name)
-        self.max_length = min(frontend.max_length, self.pooling.max_tokens or frontend.max_length)
         # A plain language model reads text as it does in `score`, with no EOS after it.
         self.closes = (
             frontend.pooling is not None
@@ -82,7 +75,7 @@ class Embedder:
         self.pooler = Pooler(frontend.client, self.pooling, self._is_clip, self._skipped)
 
     def ids(self, items: Sequence[Any], truncate: bool = False) -> list[Ids]:
-        """The caller applies `max_length` to them, by refusing or with `cut`.
+        """The caller applies `max_length` to them, by refusing or by cutting.
 
         A checkpoint with settings for embedding is the exception: what does not fit is refused
         here, even with `truncate`, since a cut would take its prompt and its template.
@@ -108,25 +101,38 @@ class Embedder:
             )
         return _fitting(ids, self._frontend)
 
-    def cut(self, ids: Ids) -> Ids:
+    def cut(self, ids: Ids, length: int) -> Ids:
         """A text that is too long keeps its end. For CLIP it keeps its start, and its EOS."""
-        if self._is_clip and len(ids) > self.max_length:
-            return np.append(ids[: self.max_length - 1], ids[-1])
-        return ids[-self.max_length :]
+        if self._is_clip and len(ids) > length:
+            return np.append(ids[: length - 1], ids[-1])
+        return ids[-length:]
 
-    def batches(self, sequences: Sequence[Ids]) -> Iterator[tuple[int, list[Request]]]:
-        """The requests of each call to the engine, with the index of the first."""
-        first, size, requests = 0, 0, []
-        for index, ids in enumerate(sequences):
+    def settings(self) -> dict[str, Any]:
+        tokenizer = self._frontend.inputs.tokenizer
+        return {
+            "mode": self.pooling.mode,
+            "normalize": self.pooling.normalize,
+            "prompt": self.prompt,
+            "as_chat": self.pooling.as_chat,
+            "include_prompt": self.pooling.include_prompt,
+            "max_tokens": self.pooling.max_tokens,
+            "add_eos": bool(self.closes and tokenizer and tokenizer.own_closing),
+            "width": self.width,
+        }
+
+    def batches(self, sequences: Sequence[Ids]) -> list[list[Request]]:
+        batches, size = [list[Request]()], 0
+        for ids in sequences:
+            if size >= _BATCH_NUMBERS:
+                batches.append([])
+                size = 0
             if self._is_clip:
                 token = self._frontend.family.pooled_token
                 ids = ids[: (ids if token is None else ids == token).argmax() + 1]
             wanted = 1 if self.pooling.mode == "last" else len(ids) - self._skipped
-            requests.append(Request(ids, NO_IDS, LAST_STATE, wanted))
+            batches[-1].append(Request(ids, NO_IDS, LAST_STATE, wanted))
             size += wanted * self.width
-            if size >= _CALL_NUMBERS or index == len(sequences) - 1:
-                yield first, requests
-                first, size, requests = index + 1, 0, []
+        return batches
 
     def _prompted(self, item: Any) -> Any:
         """The input as sentence-transformers gives it to the tokenizer."""
@@ -193,7 +199,8 @@ def _chosen_prompt(pooling: Pooling, name: Any) -> str:
 
 def embed(
     frontend: Frontend, inputs: Any, pooling: Any, normalize: Any, prompt_name: Any
-) -> Floats:
+) -> Iterator[Pending[Floats]]:
+    """Wait for each in turn, and the last has all vectors. Images are decoded a few at a time."""
     embedder, items = Embedder(frontend, pooling, normalize, prompt_name), listed("inputs", inputs)
     texts = [index for index, item in enumerate(items) if not is_image(item)]
     images = [index for index, item in enumerate(items) if is_image(item)]
@@ -203,17 +210,14 @@ def embed(
     with numbered(texts):
         sequences = embedder.ids([items[index] for index in texts])
         each_request(embedder.checked, sequences)
-    for first, requests in embedder.batches(sequences):
-        call = Call(frontend.client, requests, transform=embedder.pooler)
-        _fill(vectors, texts[first : first + len(requests)], call)
-    for first in range(0, len(images), CALL_IMAGES):
+    yield _filling(vectors, texts, embedder.pooler, *embedder.batches(sequences))
+    for first in range(0, len(images), _CALL_IMAGES):
         assert frontend.images
-        places, client = images[first : first + CALL_IMAGES], frontend.images.client
+        places = images[first : first + _CALL_IMAGES]
         with numbered(places):
             requests = each_request(frontend.images.request, (items[index] for index in places))
-        pooler = Pooler(client, embedder.pooling, projects=True)
-        _fill(vectors, places, Call(client, requests, transform=pooler))
-    return vectors
+        pooler = Pooler(frontend.images.client, embedder.pooling, projects=True)
+        yield _filling(vectors, places, pooler, requests)
 
 
 def classify(frontend: Frontend, inputs: Any) -> Floats:
@@ -232,15 +236,18 @@ def classify(frontend: Frontend, inputs: Any) -> Floats:
         last = int(np.flatnonzero(ids != padding).max(initial=0))
         requests.append(Request(ids[: last + 1], NO_IDS, LAST_STATE))
     logits = np.empty((len(requests), len(frontend.family.labels)), np.float32)
-    call = Call(client, requests, transform=Pooler(client, Pooling(), projects=True))
-    _fill(logits, range(len(requests)), call)
-    return logits
+    pooler = Pooler(client, Pooling(), projects=True)
+    return _filling(logits, range(len(requests)), pooler, requests).wait()
 
 
-def _fill(rows: Floats, places: Sequence[int], call: Call) -> None:
-    with call:
-        for output in call.outputs(places.__getitem__):
-            rows[places[output.request]] = output.values.hidden_states
+def _filling(
+    rows: Floats, places: Sequence[int], pooler: Pooler, *batches: Sequence[Request]
+) -> Pending[Floats]:
+    def add(output: RequestOutput) -> None:
+        rows[places[output.request]] = output.values.hidden_states
+
+    call = Call(pooler.client, *batches, input_of=places.__getitem__, transform=pooler)
+    return Pending(call, add, lambda: rows)
 
 
 def _fitting(ids: Ids, frontend: Frontend) -> Ids:

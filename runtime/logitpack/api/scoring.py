@@ -11,8 +11,8 @@ from logitpack.api.frontend import Frontend, LogprobOptions, check_callback
 from logitpack.api.windows import document_windows
 from logitpack.arguments import each_request, listed
 from logitpack.arrays import NO_IDS, Ids
-from logitpack.engine.call import Call
-from logitpack.engine.request import Request, TokenOutputs
+from logitpack.engine.call import Call, Pending
+from logitpack.engine.request import Request, RequestOutput, TokenOutputs
 from logitpack.errors import InputError
 from logitpack.results import Score
 from logitpack.text.inputs import Pair
@@ -26,7 +26,7 @@ _SAMPLE = 256  # pairs
 
 def score(
     frontend: Frontend, given: Any, options: LogprobOptions, on_result: OnScore
-) -> list[Score]:
+) -> Pending[list[Score]]:
     check_callback(on_result)
     items = listed("pairs", given)
     pairs = frontend.inputs.pairs(items)
@@ -37,7 +37,7 @@ def score(
 
 def score_pairs(
     frontend: Frontend, pairs: Sequence[Pair], options: LogprobOptions, on_result: OnScore
-) -> list[Score]:
+) -> Pending[list[Score]]:
     contexts = fitted_contexts(frontend, pairs)
     cut = [context is not pair.context for context, pair in zip(contexts, pairs, strict=True)]
     frontend.warn_of_truncation(sum(cut), len(cut), stacklevel=5)
@@ -46,16 +46,18 @@ def score_pairs(
         for context, pair in zip(contexts, pairs, strict=True)
     ]
     scores: dict[int, Score] = {}
-    with Call(frontend.client, requests) as call:
-        for output in call.outputs():
-            index, pair = output.request, pairs[output.request]
-            about = {"truncated": cut[index], "find_offsets": pair.offsets}
-            scores[index] = as_score(
-                contexts[index], pair.continuation, output.values, options, **about
-            )
-            if on_result:
-                on_result(index, scores[index])
-    return [scores[index] for index in range(len(pairs))]
+
+    def add(output: RequestOutput) -> None:
+        index, pair = output.request, pairs[output.request]
+        about = {"truncated": cut[index], "find_offsets": pair.offsets}
+        scores[index] = as_score(
+            contexts[index], pair.continuation, output.values, options, **about
+        )
+        if on_result:
+            on_result(index, scores[index])
+
+    call = Call(frontend.client, requests)
+    return Pending(call, add, lambda: [scores[index] for index in range(len(pairs))])
 
 
 def score_documents(
@@ -73,7 +75,7 @@ def score_documents(
         lambda each: document_windows(frontend, each, overlap, bos_per_window), documents
     )
     cut = [each.scored is not None and len(each.ids) > frontend.max_length for each in documents]
-    frontend.warn_of_truncation(sum(cut), len(cut))
+    frontend.warn_of_truncation(sum(cut), len(cut), stacklevel=4)
     for index, own in enumerate(all_windows):
         parts.append(range(len(requests), len(requests) + len(own)))
         requests += [frontend.request(context, options.spec, tokens) for context, tokens in own]
@@ -96,10 +98,10 @@ def score_documents(
         if on_result:
             on_result(index, scores[index])
 
-    with Call(frontend.client, requests) as call:
-        for index in (index for index, own in enumerate(parts) if not own):
-            finish(index)
-        for output in call.outputs(owners.__getitem__):
+    for index in (index for index, own in enumerate(parts) if not own):
+        finish(index)
+    with Call(frontend.client, requests, input_of=owners.__getitem__) as call:
+        for output in call:
             found[output.request], owner = output.values, owners[output.request]
             left[owner] -= 1
             if not left[owner]:

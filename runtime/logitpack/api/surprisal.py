@@ -38,7 +38,8 @@ def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surp
         lambda each: _tokens(frontend, *each), list(zip(sentences, documents, strict=True))
     )
     if bow_correction:
-        logprobs = _corrected_logprobs(frontend, tokens)
+        with frontend.client.holding_weights():
+            logprobs = _corrected_logprobs(frontend, tokens)
     else:
         ids = [each.ids for each in tokens]
         scores = score_documents(frontend, ids, LogprobOptions(), False, None, overlap=True)

@@ -1,102 +1,129 @@
-"""Requests that were submitted together, from their caller's side."""
+"""Requests that are submitted together, from their caller's side."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from queue import SimpleQueue
-from typing import Self
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
 
-import numpy as np
-
-from logitpack.engine.client import EngineClient, Message
+from logitpack.engine.client import EngineClient
 from logitpack.engine.request import Request, RequestOutput
+from logitpack.engine.submission import Submission, Transform
 from logitpack.errors import Error
 
-Transform = Callable[[Message], Message]
-_numbers = itertools.count(1)
+T = TypeVar("T")
 
 
 class Call:
-    """Entering its `with` block submits the requests, and leaving aborts the unfinished ones.
+    """Iterate over it once, with `for` or `async for`, to submit it and get each output.
 
-    An event loop cannot block, so it gives a `deliver` function instead, which is called on the
-    stepping thread. The loop passes each message on to `receive`, and some other thread steps.
-    `transform` is applied to each message on the stepping thread, before it is delivered.
+    Leaving its `with` block aborts the requests that have not finished. All of a call sees one set
+    of weights. A batch goes to the engine when the one before it is done, and the requests are
+    numbered through all batches.
+
+    `input_of` maps a request's index to that of the input that an error should name. `transform`
+    is applied to each output within the engine's step, and so under the call's weights.
     """
 
     def __init__(
         self,
         client: EngineClient,
-        requests: Sequence[Request],
-        deliver: Callable[[Message], object] | None = None,
-        is_stream: bool = False,
+        *batches: Sequence[Request],
+        input_of: Callable[[int], int] = int,
         transform: Transform | None = None,
+        is_stream: bool = False,
     ) -> None:
-        self._transform = transform
-        self._client, self.is_stream = client, is_stream
-        self._mailbox = SimpleQueue[Message]()
-        self._deliver = deliver or self._mailbox.put
-        self.number, self.unfinished = 0, dict(enumerate(requests))
-        self._generated: dict[int, list[int]] = defaultdict(list)
+        self._client, self._input_of = client, input_of
+        self._submission = Submission(batches, transform, is_stream)
+        requests = self._submission.unfinished
+        # For each request whose last output is still to be read, whether it generates.
+        self._expected = {index: each.sampling is not None for index, each in requests.items()}
+        self._last_message: object = None
+        self._has_started = False
 
     def __enter__(self) -> Self:
-        tokens = sum(each.length + each.encoder_length for each in self.unfinished.values())
-        try:
-            self._submit()
-            self._client.count_requested(tokens)
-        except BaseException:  # Python does not call `__exit__` after Ctrl-C in here.
-            self.abort()
-            raise
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.abort()
 
-    def outputs(self, input_of: Callable[[int], int] = int) -> Iterator[RequestOutput]:
-        """Wait for each output. For errors, `input_of` maps a request's index to its input's."""
-        while self.unfinished:
-            for output in self.receive(self._client.wait(self._mailbox)):
-                if output.error:
-                    raise Error(output.error, input_of(output.request))
-                yield output
+    def __iter__(self) -> Iterator[RequestOutput]:
+        self._submit()
+        while self._expected:
+            self._client.step_until(self._has_message, self._submission.bell)
+            yield from self._receive()
 
-    def deliver(self, message: Message) -> None:
-        self._deliver(self._transform(message) if self._transform else message)
-
-    def receive(self, message: Message) -> Iterator[RequestOutput]:
-        """The outputs in a message, except those of requests that have been aborted."""
-        if isinstance(message, Exception):
-            raise message
-        if message is None:
-            self._submit()
-        for output in message or ():
-            index = output.request
-            if output.id[0] == self.number and (request := self.unfinished.get(index)):
-                if request.sampling and not output.error:
-                    self._generated[index].append(output.values.token_ids.item())
-                    self._client.count_requested(1)
-                if output.finished:
-                    self._forget(index)
-                yield output
+    async def __aiter__(self) -> AsyncIterator[RequestOutput]:
+        arrived = asyncio.Event()
+        self._submission.listener = asyncio.get_running_loop(), arrived
+        self._submit()
+        while self._expected:
+            if self._has_message():
+                await asyncio.sleep(0)  # A backlog must not keep other tasks from running.
+                for output in self._receive():
+                    yield output
+            else:
+                await arrived.wait()
+                arrived.clear()
 
     def abort(self, index: int | None = None) -> None:
         """Give up one request, or all."""
-        asked = list(self.unfinished) if index is None else [index]
-        self._client.abort(self, [each for each in asked if self._forget(each)])
-
-    def _forget(self, index: int) -> bool:
-        self._generated.pop(index, None)
-        return self.unfinished.pop(index, None) is not None
+        asked = list(self._expected) if index is None else [index]
+        indices = [each for each in asked if self._expected.pop(each, None) is not None]
+        self._client.abort(self._submission, indices)
+        if indices and not self._expected and (listener := self._submission.listener):
+            listener[1].set()  # Another task may be waiting for these requests.
 
     def _submit(self) -> None:
-        """Submit the unfinished requests under a new number, so that old outputs are ignored."""
-        self.number, requests = next(_numbers), []
-        for index, request in self.unfinished.items():
-            if request.id[0]:  # An engine may still point at the one that was submitted before.
-                request = replace(request)
-            if generated := self._generated.get(index):
-                request.continuation = np.array(generated, np.int32)
-            request.id = self.number, index
-            requests.append(request)
-        self._client.submit(self, requests)
+        if self._has_started:
+            raise Error("these results have been asked for already; make the call again")
+        self._has_started = True
+        self._client.submit(self._submission)
+
+    def _has_message(self) -> bool:
+        """A call that was paused goes on once it has read all that it was sent."""
+        submission = self._submission
+        if submission.is_paused and not submission.mailbox:
+            self._client.resume(submission)
+        return bool(submission.mailbox) or not self._expected
+
+    def _receive(self) -> Iterator[RequestOutput]:
+        """The outputs of the next message, except those of requests that have been aborted."""
+        if not self._expected:
+            return
+        message = self._submission.mailbox.popleft()
+        if isinstance(message, Exception):
+            raise message
+        if message is self._last_message:
+            return
+        self._last_message = message
+        for output in message:
+            if (generates := self._expected.get(output.request)) is None:
+                continue
+            if output.error:
+                raise Error(output.error, self._input_of(output.request))
+            if generates:
+                self._client.count_requested(1)
+            if output.finished:
+                del self._expected[output.request]
+            yield output
+
+
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """A result that is still to be computed. `add` takes each of the call's outputs."""
+
+    call: Call
+    add: Callable[[RequestOutput], object]
+    result: Callable[[], T]
+
+    def wait(self) -> T:
+        with self.call:
+            for output in self.call:
+                self.add(output)
+        return self.result()
+
+    async def wait_async(self) -> T:
+        with self.call:
+            async for output in self.call:
+                self.add(output)
+        return self.result()

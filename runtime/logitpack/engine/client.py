@@ -1,44 +1,35 @@
-"""Shares one engine among the threads that use a model.
+"""Shares one engine among the threads and event loops that use a model.
 
 The engine has no thread of its own. A thread that waits for outputs runs the next step for
 everybody, unless another thread is doing so already. That keeps Ctrl-C prompt, and leaves the
-cores to one team of OpenMP threads.
+cores to one team of OpenMP threads. An event loop cannot step, so a worker does that for it, unless
+a thread has been lent for the purpose.
 """
 
+import asyncio
 import os
 import threading
+import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, Protocol
+from queue import Empty
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.origin import Origin
 from logitpack.engine.engine import Engine
-from logitpack.engine.request import Request, RequestOutput
+from logitpack.engine.request import RequestOutput
+from logitpack.engine.submission import Bell, Submission
 from logitpack.errors import Error, InputError
-from logitpack.results import Stats
+from logitpack.results import Stats, Status
 
-# A call is sent one step's outputs, or an error that ended it, or None if the engine was reset.
-Message = list[RequestOutput] | Exception | None
-
-_WAKE = object()  # tells a waiting thread that it may be its turn to step
+T = TypeVar("T")
 _POLL_SECONDS = 0.1  # in case a wake-up was lost to Ctrl-C
-
-
-class Receiver(Protocol):
-    """A call, as the client sees it."""
-
-    number: int
-    is_stream: bool
-    unfinished: dict[int, Request]
-
-    def deliver(self, message: Message) -> None: ...
 
 
 class ModelWeights(NamedTuple):
@@ -56,22 +47,33 @@ class EngineClient:
     def __init__(self, engine: Engine, weights: ModelWeights, survives_fork: bool) -> None:
         self.engine, self._last_origin = engine, weights.origin
         self._weights: ModelWeights | None = weights
-        self._survives_fork, self._pid = survives_fork, os.getpid()
-        self._calls: dict[int, Receiver] = {}  # by number
-        self._inbox: deque[Callable[[], None]] = deque()  # submissions and aborts, for the engine
-        # Aborts are also put here while `update_weights` or `close` keeps the inbox waiting.
-        self._early_aborts: deque[Callable[[], None]] = deque()
-        self._waiters: list[SimpleQueue[Any]] = []
-        # Only the holder of `_engine_lock` touches the engine. A thread that needs the engine to
-        # itself takes `_priority_lock` first, which keeps the others from starting new steps.
-        self._engine_lock, self._priority_lock = threading.Lock(), threading.Lock()
-        self._interrupted = self._can_decode = False
-        self._tokens_requested: dict[int, int] = defaultdict(int)  # by thread, so it needs no lock
+        self._survives_fork = survives_fork
+        self._open: dict[Submission, None] = {}  # all that are unfinished, oldest first
+        self._started: dict[int, Submission] = {}  # those in the engine, by number
+        self._inbox = deque[Submission]()  # those to be started
+        self._aborts = deque[tuple[Submission, Sequence[int]]]()
+        self._to_notify: list[Submission] = []  # those whose event loops may not know of a message
+        self._interrupted = self.can_decode = False
+        self._reset_error: Exception | None = None
+        # These are counted by thread, so they need no lock.
+        self._tokens_requested: dict[int, int] = defaultdict(int)
+        self._calls_made: dict[int, int] = defaultdict(int)
+        self._worker_task: Future[None] | None
+        self._adopt_process()
 
     @property
     def stats(self) -> Stats:
         requested = sum(list(self._tokens_requested.values()))
         return replace(self.engine.stats, tokens_requested=requested)
+
+    @property
+    def status(self) -> Status:
+        failure = _closed() if self._weights is None else self.engine.failure or self._reset_error
+        return Status(
+            failure=None if failure is None else str(failure),
+            unfinished=sum(len(each.unfinished) for each in list(self._open)),
+            calls=sum(list(self._calls_made.values())),
+        )
 
     @property
     def origin(self) -> Origin:
@@ -82,24 +84,72 @@ class EngineClient:
     def checkpoint(self) -> Checkpoint:
         return self._open_weights().checkpoint
 
-    def wait(self, mailbox: SimpleQueue[Any]) -> Any:
-        """Step the engine, whenever it has work, until `mailbox` has a message to return."""
+    def require_lm_head(self) -> None:
+        if not self.checkpoint.has_lm_head:
+            raise InputError(
+                "this checkpoint has no language-model head, so it cannot score or generate text; "
+                "use classify for a classifier, or else embed or hidden_states"
+            )
+
+    def submit(self, submission: Submission) -> None:
+        self._check_process()
+        self._open_weights()
+        requests = list(submission.unfinished.values())
+        if any(each.spec.top_k or each.spec.logits for each in requests):
+            self.require_lm_head()
+        if requests:
+            self._open[submission] = None
+            self.resume(submission)
+            self.count_requested(sum(each.length + each.encoder_length for each in requests))
+            self._calls_made[threading.get_ident()] += 1
+
+    def resume(self, submission: Submission) -> None:
+        submission.is_paused = False
+        self._inbox.append(submission)
+        self._find_stepper(submission)
+
+    def abort(self, submission: Submission, indices: Sequence[int]) -> None:
+        indices = [each for each in indices if submission.unfinished.pop(each, None)]
+        if not indices or self._weights is None or os.getpid() != self._pid:
+            return
+        self._aborts.append((submission, indices))
+        if submission.listener or self._is_busy:
+            self._find_stepper(submission)
+        else:  # There may be no next step, and replicas would keep working.
+            with self._engine_lock:
+                self._step(run=False)
+
+    def count_requested(self, tokens: int) -> None:
+        self._tokens_requested[threading.get_ident()] += tokens
+
+    def step_until(self, is_done: Callable[[], bool], bell: Bell) -> None:
+        """Step the engine whenever it has work. `bell` rings when `is_done` may have changed."""
         self._check_process()
         try:
-            self._waiters.append(mailbox)
-            while True:
-                has_work = self._inbox or self._interrupted or self.engine.has_requests
-                if has_work and mailbox.empty() and not self._is_busy:
+            self._waiters.append(bell)
+            while not is_done():
+                if self._has_work and not self._is_busy:
                     with self._engine_lock:
                         self._step()
-                    continue
-                with suppress(Empty):
-                    if (message := mailbox.get(timeout=_POLL_SECONDS)) is not _WAKE:
-                        return message
+                else:
+                    with suppress(Empty):
+                        bell.rings.get(timeout=_POLL_SECONDS)
         finally:
             with suppress(ValueError):
-                self._waiters.remove(mailbox)
+                self._waiters.remove(bell)
             self._wake()
+
+    def lend_thread(self, until: Future[Any]) -> None:
+        """Step for event loops on this thread, in place of the worker."""
+        bell = Bell()
+        until.add_done_callback(lambda _: bell.ring())
+        try:
+            self._lenders.add(bell)
+            self.step_until(until.done, bell)
+        finally:
+            self._lenders.discard(bell)
+            for submission in list(self._open):
+                self._find_stepper(submission)
 
     def prepare(self, decode: bool, everything: bool = False) -> None:
         """Compile, allocate and copy the weights now, and not in the first step that needs it."""
@@ -109,22 +159,37 @@ class EngineClient:
             self._recover()
             self.engine.prepare(decode, everything)
             self._copy_weights()
-            self._can_decode |= decode
+            self.can_decode |= decode
 
-        if everything or not (decode and self._can_decode):
+        if everything or not (decode and self.can_decode):
             self._exclusively(prepare)
 
     def update_weights(self, change: Callable[[ModelWeights], ModelWeights]) -> None:
-        """Requests that have been submitted finish under the old weights first."""
+        """Calls that have been submitted finish under the old weights first."""
 
-        def update() -> None:
+        def update() -> bool:
             self._open_weights()
-            self._finish_requests()
+            self._finish_calls()
+            # This is checked last, since a new holder's first call may just have been finished.
+            if self._is_held:
+                return False
             self._copy_weights()
             self._weights = change(self._open_weights())
             self._copy_weights()
+            return True
 
-        self._exclusively(update)
+        while not self._exclusively(update):
+            while self._is_held:
+                time.sleep(_POLL_SECONDS / 10)
+
+    @contextmanager
+    def holding_weights(self) -> Iterator[None]:
+        """Other threads' updates wait meanwhile, so that several calls see the same weights."""
+        try:
+            self._holders.add(threading.get_ident())
+            yield
+        finally:
+            self._holders.discard(threading.get_ident())
 
     def reset_prefix_cache(self) -> None:
         def reset() -> None:
@@ -140,92 +205,121 @@ class EngineClient:
         def close() -> None:
             if self._weights is None:
                 return
-            for call in [call for call in list(self._calls.values()) if call.is_stream]:
-                call.deliver(_closed())
-                self.abort(call, list(call.unfinished))
-            if self._calls:
-                self._finish_requests()
+            streams = [each for each in list(self._open) if each.is_stream]
+            self._aborts.extend((each, list(each.unfinished)) for each in streams)
+            self._fail(streams, _closed())
+            if self._open:
+                self._finish_calls()
             self._last_origin, self._weights = self._weights.origin, None
             self.engine.close()
 
         if self._survives_fork or os.getpid() == self._pid:
             self._exclusively(close)
 
-    def submit(self, call: Receiver, requests: Sequence[Request]) -> None:
-        self._check_process()
-        if not self.checkpoint.has_lm_head and any(r.spec.top_k or r.spec.logits for r in requests):
-            raise InputError(
-                "this checkpoint has no language-model head, so it cannot score or generate text; "
-                "use classify for a classifier, or else embed or hidden_states"
-            )
-        self._calls[call.number] = call
-        self._inbox.append(partial(self.engine.submit, requests))
-        self._wake()
+    @property
+    def _has_work(self) -> bool:
+        if self._inbox or self._aborts or self._to_notify:
+            return True
+        return bool(self._open if self._interrupted else self._started)
 
-    def abort(self, call: Receiver, indices: Sequence[int]) -> None:
-        if not call.unfinished:
-            self._calls.pop(call.number, None)
-        if not indices or self._weights is None or os.getpid() != self._pid:
-            return
-        abort = partial(self.engine.abort, [(call.number, index) for index in indices])
-        self._inbox.append(abort)
-        if self._priority_lock.locked():
-            self._early_aborts.append(abort)
-        # Pass the abort on now. There may be no next step, and replicas would keep working.
-        if not self._is_busy:
-            with self._engine_lock:
-                self._step(run=False)
-
-    def count_requested(self, tokens: int) -> None:
-        self._tokens_requested[threading.get_ident()] += tokens
+    @property
+    def _is_held(self) -> bool:
+        return bool(self._holders - {threading.get_ident()})
 
     @property
     def _is_busy(self) -> bool:
         return self._engine_lock.locked() or self._priority_lock.locked()
 
-    def _step(self, run: bool = True, admit: bool = True) -> None:
-        """Pass on the inbox if `admit` is set, and step if `run` is. Hold the engine's lock."""
+    def _step(self, run: bool = True, draining: bool = False) -> None:
+        """Pass on what callers ask for, and step if `run` is set. Hold the engine's lock.
+
+        While it is `draining`, no new call starts and none is paused.
+        """
         try:
+            self._open_weights()
             self._recover()
             self._interrupted = True  # Only Ctrl-C leaves this set.
             if run:
                 self._copy_weights()
-            self._admit(admit)
-            by_call = defaultdict(list)
-            for output in self.engine.step() if run and self.engine.has_requests else ():
-                by_call[output.id[0]].append(output)
-            for number, outputs in by_call.items():
-                if call := self._calls.get(number):
-                    call.deliver(outputs)
-            self._admit(admit)
+            self._admit(draining)
+            if run and self.engine.has_requests:
+                self._deliver(self.engine.step(), draining)
+            self._admit(draining)
             self._interrupted = False
         except Exception as error:
-            self._reset(error)
+            self._inbox.clear()
+            self._aborts.clear()
+            self._fail(list(self._open), error)
+            self._interrupted = True
+            if self._weights is not None:
+                with suppress(Exception):  # `status` reports it, and the next call tries again.
+                    self._recover()
+        self._notify()
 
-    def _admit(self, admit: bool) -> None:
-        while self._early_aborts:  # The engine ignores an abort that it gets twice.
-            self._early_aborts.popleft()()
-        while admit and self._inbox:
-            self._inbox.popleft()()
+    def _admit(self, draining: bool) -> None:
+        while self._aborts:
+            submission, indices = self._aborts.popleft()
+            self.engine.abort([(submission.number, index) for index in indices])
+            for index in indices:
+                submission.forget(index)
+            if submission.number in self._started or not submission.unfinished:
+                self._advance(submission)
+        while self._inbox and not draining:
+            self._advance(self._inbox.popleft())
+
+    def _deliver(self, outputs: Iterable[RequestOutput], draining: bool) -> None:
+        by_call = defaultdict(list)
+        for output in outputs:
+            if submission := self._started.get(output.id[0]):
+                by_call[submission].append(output)
+        self._to_notify += by_call
+        for submission, own in by_call.items():
+            submission.deliver(own)
+            self._advance(submission)
+            if not draining and submission.is_far_behind(len(own)):
+                self.engine.abort([(submission.number, index) for index in submission.in_engine])
+                self._started.pop(submission.number, None)
+                submission.is_paused = True
+                submission.bell.ring()
+
+    def _advance(self, submission: Submission) -> None:
+        """Start its next batch, unless the engine has one."""
+        if submission.in_engine and submission.number in self._started:
+            return
+        self._started.pop(submission.number, None)
+        if requests := submission.start():
+            self._started[submission.number] = submission
+            self.engine.submit(requests)
+        else:
+            self._open.pop(submission, None)
 
     def _recover(self) -> None:
         """After Ctrl-C in a step, the engine's state is in doubt, so every call starts again."""
-        if self._interrupted:
-            self._reset(None)
-
-    def _reset(self, message: Exception | None) -> None:
-        self._interrupted = True
-        self._inbox.clear()
-        for number, call in list(self._calls.items()):
-            call.deliver(message)
-            self._calls.pop(number, None)
-        self.engine.reset()
+        if not self._interrupted:
+            return
+        self._started.clear()
+        try:
+            self.engine.reset()
+        except Exception as error:
+            self._reset_error = error
+            raise
+        self._reset_error = None
+        for submission in list(self._open):
+            self._advance(submission)
         self._interrupted = False
 
-    def _finish_requests(self) -> None:
+    def _fail(self, submissions: Sequence[Submission], error: Exception) -> None:
+        self._to_notify += submissions
+        for submission in submissions:
+            submission.fail(error)
+            self._open.pop(submission, None)
+        self._notify()
+
+    def _finish_calls(self) -> None:
+        self._inbox.extend(list(self._open))  # Some may be paused.
         self._step(run=False)
-        while self.engine.has_requests:
-            self._step(admit=False)
+        while self._started:
+            self._step(draining=True)
 
     def _copy_weights(self) -> None:
         if (weights := self._open_weights()).uncopied:
@@ -237,17 +331,48 @@ class EngineClient:
             raise _closed()
         return self._weights
 
-    def _exclusively(self, action: Callable[[], None]) -> None:
+    def _exclusively(self, action: Callable[[], T]) -> T:
+        """It takes a function, since Ctrl-C could leave a context manager holding the locks."""
         self._check_process()
         try:
             with self._priority_lock, self._engine_lock:
-                action()
+                return action()
         finally:
             self._wake()
 
+    def _find_stepper(self, submission: Submission) -> None:
+        if submission.listener and not self._lenders:
+            task = self._worker_task
+            if task is None or task.running() or task.done():
+                self._worker_task = self._worker.submit(
+                    self.step_until, lambda: not self._has_work, Bell()
+                )
+        self._wake()
+
+    def _notify(self) -> None:
+        """Waking an event loop gives up the GIL, so each is woken once for all its calls."""
+        by_loop = defaultdict(list)
+        for submission in self._to_notify:
+            if submission.listener:
+                loop, event = submission.listener
+                by_loop[loop].append(event)
+        for loop, events in by_loop.items():
+            with suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(_set_all, events)
+        self._to_notify.clear()
+
     def _wake(self) -> None:
-        for mailbox in self._waiters[:1]:
-            mailbox.put(_WAKE)
+        for bell in self._waiters[:1]:
+            bell.ring()
+
+    def _adopt_process(self) -> None:
+        self._pid = os.getpid()
+        # Only the holder of `_engine_lock` touches the engine. A thread that needs the engine to
+        # itself takes `_priority_lock` first, which keeps the others from starting new steps.
+        self._engine_lock, self._priority_lock = threading.Lock(), threading.Lock()
+        self._waiters, self._lenders, self._holders = list[Bell](), set[Bell](), set[int]()
+        self._worker = ThreadPoolExecutor(1, "logitpack-engine")  # It starts at its first use.
+        self._worker_task = None
 
     def _check_process(self) -> None:
         if os.getpid() == self._pid:
@@ -260,8 +385,13 @@ class EngineClient:
         # The parent's other threads are gone, and may have held the locks. So are OpenMP's
         # threads, for which a parallel kernel would wait for ever.
         torch.set_num_threads(1)
-        self._engine_lock, self._priority_lock = threading.Lock(), threading.Lock()
-        self._pid, self._waiters, self._interrupted = os.getpid(), [], True
+        self._adopt_process()
+        self._interrupted = True
+
+
+def _set_all(events: Iterable[asyncio.Event]) -> None:
+    for event in events:
+        event.set()
 
 
 def _closed() -> Error:

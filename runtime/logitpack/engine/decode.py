@@ -27,7 +27,7 @@ class RunningSequence:
     @property
     def is_finished(self) -> bool:
         params = self.params
-        return len(self.generated) == params.max_new_tokens or self.last_token in params.eos_ids
+        return len(self.generated) == params.max_new_tokens or params.is_eos(self.last_token)
 
     def resumable(self) -> Request:
         """A request that goes on from where this sequence is now."""

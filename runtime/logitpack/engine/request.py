@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from logitpack.arrays import Floats, Ids
-from logitpack.engine.sampler import SamplingParams
+from logitpack.options import SamplingParams
 
 RequestId = tuple[int, int]  # the number of a call, and the request's index in it
 

@@ -2,41 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from logitpack.arrays import Floats, Ids
+from logitpack.errors import InputError
 from logitpack.layers.masking import MASK_VALUE
+from logitpack.options import SamplingParams
 
 # The device adds up a row's probabilities in float32, so their total may be off by this much.
 _TOTAL_ERROR = 2e-4
 # Skipping to one token's random number costs about as much as drawing this many.
 _DRAWS_PER_SKIP = 500
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    max_new_tokens: int
-    min_new_tokens: int = 0  # no EOS is sampled among the first this many tokens
-    eos_ids: frozenset[int] = frozenset()
-    temperature: float = 0.0
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    # These three are OpenAI's. The two penalties count generated tokens only.
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    seed: tuple[int, ...] = (0,)
-
-    def takes_argmax(self, generated: int) -> bool:
-        """Whether the next token is the model's first choice, so that no logits are needed."""
-        shifts = self.presence_penalty or self.frequency_penalty or self.logit_bias
-        is_plain = self.temperature == 0 and self.repetition_penalty == 1 and not shifts
-        return is_plain and generated >= self.min_new_tokens
+_MOST_BIASED = 256  # With a bias on more tokens, the whole row is quicker than the candidates.
 
 
 class Candidates(NamedTuple):
@@ -53,10 +32,13 @@ def sample(logits: Floats, params: SamplingParams, prompt: Ids, generated: Seque
     scores = logits.astype(np.float64)
     for ids, penalise in _penalties(params, prompt, generated, len(scores)):
         scores[ids] = penalise(scores[ids])
+    best = int(scores.argmax())
+    if scores[best] == -np.inf:
+        raise InputError("logit_bias and min_new_tokens leave no token to choose; ban fewer")
     if params.temperature == 0:
-        return int(scores.argmax())
+        return best
     with np.errstate(over="ignore"):  # A tiny temperature leaves only the best.
-        scores = (scores - scores.max()) / params.temperature
+        scores = (scores - scores[best]) / params.temperature
     kept = np.flatnonzero(scores >= _lowest_kept(scores, params))
     # This is the Gumbel-max trick, with noise for every id. Unlike a search of the cumulative sum,
     # its outcome hardly ever turns on the last bits of the logits, which vary with the batch.
@@ -73,6 +55,10 @@ def sample_candidates(
     count = np.count_nonzero(candidates.logits > floor)
     ids, logits = candidates.ids[:count], candidates.logits[:count].astype(np.float64)
     if params.repetition_penalty < 1:  # It raises low logits by more than it raises `floor`.
+        return None
+    if (bias := params.logit_bias) and (
+        isinstance(bias.ids, slice) or len(bias.ids) > _MOST_BIASED
+    ):
         return None
     scores, penalties = logits, _penalties(params, prompt, generated, vocab)
     if penalties:
@@ -96,7 +82,7 @@ def sample_candidates(
         scores, ceiling = (scores - best) / params.temperature, (floor - best) / params.temperature
     # The lowest score that is kept lies between these two. Below `ceiling`, scores are unknown.
     known = scores[is_known]
-    if 0 < params.top_k <= len(known) or params.top_p == 1:
+    if (params.top_k and params.top_k <= len(known)) or params.top_p == 1:
         lowest = highest = _lowest_kept(np.append(known, -np.inf), params)
     else:
         least, most = _other_mass(candidates, logits, floor, len(ids), best, params.temperature)
@@ -150,13 +136,11 @@ def _other_mass(
 
 def _penalties(
     params: SamplingParams, prompt: Ids, generated: Sequence[int], vocab_size: int
-) -> list[tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]:
+) -> list[tuple[Any, Callable[[np.ndarray], np.ndarray]]]:
     """In the order in which they apply: some token ids, and what becomes of their scores."""
-    penalties: list[tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]] = []
-    if params.logit_bias:
-        biased, biases = map(np.array, zip(*params.logit_bias, strict=True))
-        distinct, places = np.unique(biased, return_inverse=True)
-        penalties.append((distinct, lambda scores: scores + np.bincount(places, biases)))
+    penalties: list[tuple[Any, Callable[[np.ndarray], np.ndarray]]] = []
+    if bias := params.logit_bias:
+        penalties.append((bias.ids, bias.values.__add__))
     if (factor := params.repetition_penalty) != 1:
         seen = np.concatenate([prompt, np.array(generated, np.int32)])
         penalties.append((seen, lambda x: np.where(x < 0, x * factor, x / factor)))
@@ -165,7 +149,9 @@ def _penalties(
         shifts = params.presence_penalty + params.frequency_penalty * counts
         penalties.append((ids, lambda scores: scores - shifts))
     if len(generated) < params.min_new_tokens:
-        banned = np.array([eos for eos in params.eos_ids if 0 <= eos < vocab_size], np.int32)
+        banned = np.array(
+            [eos for eos in params.eos_token_ids or () if 0 <= eos < vocab_size], np.int32
+        )
         penalties.append((banned, lambda scores: np.full_like(scores, -np.inf)))
     return penalties
 
@@ -174,7 +160,7 @@ def _uniforms(
     params: SamplingParams, step: int, vocab_size: int, ids: np.ndarray | None = None
 ) -> np.ndarray:
     """The random numbers of `ids`, which ascend. The seed's stream has one for each step and id."""
-    bits = np.random.PCG64(params.seed)
+    bits = np.random.PCG64(((params.seed or 0) % 2**64, *params.substream))
     if ids is None or len(ids) * _DRAWS_PER_SKIP > vocab_size:
         every = np.random.Generator(bits.advance(step * vocab_size)).random(vocab_size)
         return every if ids is None else every[ids]
@@ -194,7 +180,7 @@ def _gumbel(uniforms: np.ndarray) -> np.ndarray:
 def _lowest_kept(scores: np.ndarray, params: SamplingParams) -> float:
     """The lowest score that top-k, top-p and min-p leave. The best of `scores` is 0."""
     lowest = -np.inf
-    if 0 < params.top_k < len(scores):
+    if params.top_k and params.top_k < len(scores):
         lowest = np.partition(scores, -params.top_k)[-params.top_k]
     return max(float(lowest), _top_p_cutoff(scores[scores >= lowest], 0.0, params))
 

@@ -11,6 +11,7 @@ from logitpack.model import Model
 DEFAULTS = {
     "top_k": 50,
     "top_p": 1.0,
+    "min_p": None,
     "repetition_penalty": 1.0,
     "min_length": 0,
     "min_new_tokens": None,
@@ -35,7 +36,6 @@ _UNSUPPORTED = {
 _UNSUPPORTED_IN_SAMPLING = {
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
-    "min_p": 0,
     "top_h": None,
     "typical_p": 1,
 }
@@ -67,5 +67,6 @@ def generate_options(
         "temperature": temperature,
         "top_k": settings["top_k"] if temperature else None,
         "top_p": top_p if temperature and top_p is not None else 1.0,
+        "min_p": (settings["min_p"] or 0.0) if temperature else 0.0,
         "repetition_penalty": 1.0 if penalty is None else penalty,
     }

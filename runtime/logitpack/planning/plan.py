@@ -16,8 +16,7 @@ from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.fitting import setting
 from logitpack.engine.request import OutputSpec, Request
-from logitpack.engine.sampler import SamplingParams
-from logitpack.options import LoadOptions
+from logitpack.options import LoadOptions, SamplingParams
 from logitpack.planning.estimate import Estimator, launches_of
 from logitpack.planning.hardware import INSTANCES
 from logitpack_compiler.graph import Graph

@@ -1,16 +1,10 @@
 """What the server takes on, and how it says no."""
 
-import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 MAX_LOGPROBS = 20  # alternatives per token
-MAX_REPLY_LOGPROBS = 2**24
+MAX_REPLY_NUMBERS = 2**24  # tokens and their alternatives
 UPLOAD_SECONDS = 60  # of silence within a body; without it, a stalled client would block shutdown
-_MOST_ON_LOOP = 4096  # characters, tokens or numbers: a few milliseconds of work
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,16 +27,13 @@ def longer_model(needed: int) -> str:
     return f"serve with --max-length {needed}, if the model has that many positions"
 
 
-def check_reply_size(tokens: int, alternatives: int) -> None:
-    if tokens > (most := MAX_REPLY_LOGPROBS // (alternatives + 1)):
+def check_reply_size(tokens: int, alternatives: int = 0) -> None:
+    """A reply is held in memory until it is sent, so this bounds what one request can take."""
+    if tokens > (most := MAX_REPLY_NUMBERS // (alternatives + 1)):
+        fewer = ", or for fewer alternatives" if alternatives else ""
         raise Refusal(
             413,
-            f"the reply could hold over {MAX_REPLY_LOGPROBS} log-probabilities; "
-            f"ask for those of at most {most} tokens at once, or for fewer alternatives",
-            "logprobs",
+            f"the reply could hold {tokens} tokens, counting each sample; "
+            f"ask for at most {most} at once{fewer}",
+            "logprobs" if alternatives else "max_tokens",
         )
-
-
-async def sized_work(size: int, work: Callable[[], T]) -> T:
-    """Large work goes to a thread, so that it holds up nobody. For small work that costs more."""
-    return work() if size <= _MOST_ON_LOOP else await asyncio.to_thread(work)

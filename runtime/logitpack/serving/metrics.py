@@ -45,12 +45,10 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         service, stats = self._service, self._service.model.stats
         yield GaugeMetricFamily("logitpack_queued_prompts", "Unanswered prompts.", service.queued)
-        stepper = service.stepper
+        status = service.model.status
         yield GaugeMetricFamily(
-            "logitpack_waiting_tasks", "Unfinished sequences in the engine.", stepper.unfinished
+            "logitpack_waiting_tasks", "Unfinished sequences in the engine.", status.unfinished
         )
-        yield CounterMetricFamily(
-            "logitpack_calls", "Submissions to the engine.", stepper.calls_made
-        )
+        yield CounterMetricFamily("logitpack_calls", "Submissions to the engine.", status.calls)
         for name, meaning in _STATS.items():
             yield CounterMetricFamily(f"logitpack_{name}", meaning, getattr(stats, name))

@@ -1,5 +1,8 @@
-"""The parts that replies have in common: numbers fit for JSON, the envelope, and event streams."""
+"""The parts that replies have in common: names, text, numbers, envelopes and events."""
 
+import asyncio
+import os
+import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable
@@ -10,10 +13,66 @@ from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from logitpack.arrays import Floats
-from logitpack.serving.limits import sized_work
+from logitpack.arrays import Floats, Ids
+from logitpack.errors import InputError
+from logitpack.model import Model
+from logitpack.offloading import sized_work
+from logitpack.text.detokenizer import detokenize
+from logitpack.text.offsets import token_spans
+from logitpack.text.tokenizer import Tokenizer
 
 BANNED = -9999.0  # JSON has no -inf, so this stands for it, as in OpenAI's API.
+_FOLDERS = re.compile(r"(?<![\w/.])/(?:[^\s/'\"]+/)+(?=[^\s/])")
+
+
+def public_name(name: str) -> str:
+    """A hub id as it is, and a path as its last part. Clients need not know this machine."""
+    path = os.path.expanduser(name)
+    is_local = os.path.isabs(path) or os.path.exists(path)
+    return os.path.basename(os.path.abspath(path)) if is_local else name
+
+
+def without_folders(message: str) -> str:
+    """An error of the model, with each absolute path cut to its last part."""
+    return _FOLDERS.sub("", message)
+
+
+class Text:
+    """Tokens as the strings that replies hold. Without a tokenizer, all text is empty."""
+
+    def __init__(self, model: Model) -> None:
+        self.tokenizer = None
+        if model.tokenizer is not None:
+            add_bos = model.info["add_bos"]
+            self.tokenizer = Tokenizer(model.tokenizer, add_bos, model.is_encoder_decoder)
+            self.name(0)  # The first name decodes the whole vocabulary.
+
+    def required_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError("this model has no tokenizer; send ids, or serve it with --tokenizer")
+        return self.tokenizer
+
+    def echo(self, prompt: str | list[int], final: bool = True) -> str:
+        """The prompt as text. Unless it is `final`, an incomplete last character is left out."""
+        if isinstance(prompt, str):
+            return prompt
+        return detokenize(self.tokenizer, prompt, final=final)[0] if self.tokenizer else ""
+
+    def echo_with_offsets(
+        self, prompt: str | list[int], ids: Ids, final: bool = True
+    ) -> tuple[str, list[int]]:
+        """The `echo`, and the character at which each of the prompt's `ids` starts."""
+        if self.tokenizer is None or not prompt:
+            return "", [0] * len(ids)
+        if not isinstance(prompt, str):
+            return detokenize(self.tokenizer, prompt, final=final)
+        starts, ends = token_spans(self.tokenizer, prompt).T
+        # Some tokenizers leave a token's leading space out of its offsets.
+        starts = np.minimum(starts, np.append(0, ends)[:-1])
+        return prompt, [0] * (len(ids) - len(starts)) + list(starts.tolist())
+
+    def name(self, token: int) -> str:
+        return self.tokenizer.token_name(token) if self.tokenizer else f"token_id:{token}"
 
 
 def json_logprobs(logprobs: Floats) -> Any:
@@ -51,12 +110,9 @@ class Envelope:
         return Response(content, media_type="application/json")
 
 
-def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }
+async def json_reply(size: int, reply: Any) -> Response:
+    """FastAPI's own encoder would walk a long reply on the event loop."""
+    return Response(await sized_work(size, lambda: to_json(reply)), media_type="application/json")
 
 
 class EventStream(Response):
@@ -75,5 +131,6 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         while data is not None:
             await send({"type": "http.response.body", "body": event(data), "more_body": True})
+            await asyncio.sleep(0)  # Neither call need wait, and other requests must get a turn.
             data = await anext(self._events, None)
         await send({"type": "http.response.body", "body": event(b"[DONE]")})

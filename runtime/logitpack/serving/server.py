@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,9 +14,8 @@ import uvicorn
 
 from logitpack.errors import Error
 from logitpack.model import Model
-from logitpack.serving.app import create_app
+from logitpack.serving.app import LOOPBACK_HOSTS, Access, create_app
 from logitpack.serving.limits import Limits
-from logitpack.serving.stepper import Stepper
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that none writes to a closing socket
 # A client that reads none of its reply for this long is dropped. The second applies after SIGTERM.
@@ -49,14 +48,23 @@ class Server(uvicorn.Server):
 
 
 def serve(
-    load: Callable[[], Model], host: str, port: int, limits: Limits, api_key: str | None
+    load: Callable[[], Model],
+    host: str,
+    port: int,
+    limits: Limits,
+    api_key: str | None,
+    allowed_hosts: Sequence[str],
 ) -> None:
     """Return after SIGTERM, once every request in flight has its answer."""
     with _bind(host, port) as listener, load() as model:  # a busy port shows before a long compile
         _warm_up(model)
-        stepper = Stepper(model._frontend.client)
+        address, port = listener.getsockname()[:2]
+        is_local = ipaddress.ip_address(address).is_loopback
+        shown = f"[{address}]" if ":" in address else address
+        hosts = [name.lower() for name in (*LOOPBACK_HOSTS, host, shown, *allowed_hosts)]
+        access = Access(api_key, hosts, bool(allowed_hosts) or (is_local and api_key is None))
         config = uvicorn.Config(
-            create_app(model, limits, api_key, stepper),
+            create_app(model, limits, access),
             log_level="warning",
             access_log=False,
             lifespan="off",
@@ -71,17 +79,15 @@ def serve(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)
         listener.listen(config.backlog)
-        address, port = listener.getsockname()[:2]
-        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+        if api_key is None and not is_local:
             _log.warning("anyone who can reach this port can use the model; see --api-key")
-        _log.info("listening at http://%s:%d", f"[{address}]" if ":" in address else address, port)
+        _log.info("listening at http://%s:%d", shown, port)
         # The thread that loaded the model also steps it. Another would start a second team of
         # OpenMP threads, and with more of them than cores, they sleep between kernels.
         with ThreadPoolExecutor(1, "logitpack-http") as thread:
             serving = thread.submit(server.run, [listener])
-            serving.add_done_callback(lambda _: stepper.stop())
             try:
-                stepper.run()
+                model.step_until(serving)
             except BaseException:
                 server.should_exit = server.force_exit = True
                 raise
@@ -93,11 +99,9 @@ def serve(
 def _warm_up(model: Model) -> None:
     """Compile every graph, and pay for the first use of each kind of call."""
     model.warm_up(generate=True)
-    if model._frontend.client.checkpoint.has_lm_head:
+    if model.info["has_lm_head"]:
         model.score([([0], [0])], top_logprobs=1)
         model.generate([[0]], max_new_tokens=1)
-    if tokenizer := model._frontend.inputs.tokenizer:
-        tokenizer.token_name(0)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,59 +1,245 @@
-"""What every route needs: the model, its text, and a place in the queue."""
+"""What every route does before it calls the model: read a body, check it, and queue its prompts."""
 
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+import asyncio
+import math
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from fastapi import Depends, Request
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import from_json
 
+from logitpack.api.generation import Stream
+from logitpack.arguments import each_request
 from logitpack.arrays import Ids
+from logitpack.errors import Error, InputError
 from logitpack.model import Model
-from logitpack.serving import bodies
-from logitpack.serving.limits import Limits, Refusal, sized_work
-from logitpack.serving.order import Order
-from logitpack.serving.stepper import Stepper
-from logitpack.serving.text import Text, size_of
+from logitpack.offloading import size_of, sized_work
+from logitpack.options import SAMPLING_OPTIONS
+from logitpack.serving.limits import UPLOAD_SECONDS, Limits, Refusal, longer_model
+from logitpack.serving.replies import Text, public_name
+
+B = TypeVar("B", bound="Body")
+
+
+def _as_list(given: Any) -> list[Any]:
+    is_one = not isinstance(given, list) or (given and isinstance(given[0], int))
+    return [given] if is_one else given
+
+
+def _prompts(given: Any) -> list[Any]:
+    if given == []:
+        raise ValueError("give at least one prompt")
+    return _as_list(given)
+
+
+# There may be millions, so `Service.encode` checks each only after they have been counted.
+Prompts = Annotated[Any, AfterValidator(_prompts)]
+_Stops = Annotated[
+    list[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=64, fail_fast=True),
+    BeforeValidator(_as_list),
+]
+
+
+class Body(BaseModel):
+    """An unknown field is refused: ignoring it could give an answer to another question."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+    long_fields: ClassVar[Sequence[str]] = ("prompt", "input", "tokens")  # Routes limit these.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bounded(cls, given: Any, info: ValidationInfo) -> Any:
+        """Null means the default. pydantic holds the GIL, so it is given nothing huge to check."""
+        if not isinstance(given, dict):
+            raise ValueError("the body must be a JSON object")
+        model = info.context
+        assert isinstance(model, Model)
+        most = max(2**16, 4 * model.max_length, model.vocab_size)
+        if len(given) > most:
+            raise Refusal(400, f"the body has {len(given)} fields; send only those of the protocol")
+        given = {name: value for name, value in given.items() if value is not None}
+        known = cls.model_fields
+        unknown = next((name for name in given if name not in known), None)
+        if unknown is not None and cls.model_config["extra"] == "forbid":
+            message = f"{unknown:.80}: this server has no such option; leave it out"
+            raise Refusal(400, message, unknown[:80])
+        for name in (given.keys() & known.keys()).difference(cls.long_fields):
+            if size_of(given[name], most, counts_text=False) > most:
+                raise Refusal(413, f"{name}: it holds over {most} values; send fewer", name)
+        return given
+
+
+class _OwnSampling(Body):
+    """The sampling options whose names, defaults or ranges over HTTP are not those of Python."""
+
+    n: int = Field(1, ge=1)
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)  # Clients keep all tokens with either 0 or -1.
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict, fail_fast=True
+    )
+    stop: _Stops = Field(default_factory=list)
+    stop_token_ids: list[int] = Field(default_factory=list, fail_fast=True)
+    skip_special_tokens: bool = True
+
+    @field_validator("logit_bias", "stop_token_ids")
+    @classmethod
+    def _in_vocabulary(cls, ids: Any, info: ValidationInfo) -> Any:
+        assert isinstance(info.context, Model)
+        vocab = info.context.vocab_size
+        for each in ids:
+            if not str(each).isdecimal() or len(str(each)) > 10 or int(each) >= vocab:
+                raise ValueError(f"this model's ids are 0 to {vocab - 1}, so not {each!r:.20}")
+        return ids
+
+
+def _checked_option(value: Any, info: ValidationInfo) -> Any:
+    assert info.field_name
+    assert isinstance(info.context, Model)
+    SAMPLING_OPTIONS[info.field_name].checked(info.field_name, value, info.context.vocab_size)
+    return value
+
+
+# The protocols have their own names for these, or lack them.
+_NOT_FIELDS = ("max_new_tokens", "min_new_tokens", "eos_token_ids")
+_OTHER_OPTIONS: dict[str, Any] = {
+    name: (Annotated[Any, AfterValidator(_checked_option)], option.default)
+    for name, option in SAMPLING_OPTIONS.items()
+    if name not in _OwnSampling.model_fields and name not in _NOT_FIELDS
+}
+
+
+if TYPE_CHECKING:
+    _AllSampling = _OwnSampling
+else:
+    _AllSampling = create_model("Sampling", __base__=_OwnSampling, **_OTHER_OPTIONS)
+
+
+class SamplingBody(_AllSampling):
+    def sampling(self, service: "Service") -> dict[str, Any]:
+        """The sampling options of `Model.generate`, apart from `max_new_tokens`."""
+        names = (name for name in SAMPLING_OPTIONS if name not in _NOT_FIELDS)
+        return {name: getattr(self, name) for name in names} | {
+            "top_k": max(self.top_k, 0),
+            "top_p": max(self.top_p, math.ulp(0)),  # 0 keeps only the best.
+            "stop": [string for string in self.stop if string],
+            "eos_token_ids": [*service.eos_ids, *self.stop_token_ids],
+        }
 
 
 class Service:
-    def __init__(self, model: Model, limits: Limits, stepper: Stepper) -> None:
-        self.model, self.limits, self.stepper = model, limits, stepper
-        self.frontend, self.info, self.text = model._frontend, model.info, Text(model)
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self.model, self.limits, self.info = model, limits, model.info
+        self.name, self.text = public_name(self.info["name"]), Text(model)
+        self.eos_ids = [each for each in self.info["eos_token_ids"] if 0 <= each < model.vocab_size]
         self.queued = 0  # prompts of unanswered requests
+        self._fingerprint: asyncio.Task[str] | None = None
 
-    async def read(self, request: Request, form: type[bodies.B]) -> bodies.B:
-        return await bodies.read(request, form, self.limits.body_mib)
+    def fingerprint(self) -> asyncio.Task[str]:
+        """It reads a local model whole, so that is done once, and only if a client asks."""
 
-    async def admit(
-        self,
-        request: Request,
-        prompts: Sequence[Any],
-        samples: int = 1,
-        truncate: bool = False,
-        encode: Callable[[Sequence[Any], bool], list[Ids]] | None = None,
-    ) -> tuple[Order, list[Ids]]:
-        """Hold places in the queue until the request ends, and tokenise its prompts."""
-        count, most = len(prompts) * samples, min(self.limits.prompts, self.limits.queue)
-        if count > most:
+        def fingerprint() -> str:
+            try:
+                return self.model.fingerprint()
+            except (Error, OSError):  # The files have changed, so nothing identifies the weights.
+                return uuid.uuid4().hex
+
+        self._fingerprint = self._fingerprint or asyncio.create_task(asyncio.to_thread(fingerprint))
+        return self._fingerprint
+
+
+class Exchange:
+    """One request. Its work is cancelled when the client disconnects, and aborted when it ends."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        service: Service = request.app.state.service
+        self.service, self.model, self.text = service, service.model, service.text
+        # A stream outlives its route's function, so the application closes this.
+        self.cleanup: ExitStack = request.state.cleanup
+        self.size = 0  # the bytes of the body
+
+    async def read(self, form: type[B]) -> B:
+        """The body is JSON whatever its content type says."""
+        content = await self._content()
+        # After the body, the only thing left to receive is word that the client has gone.
+        departure = asyncio.ensure_future(self._request.receive())
+        departure.add_done_callback(lambda _: self._request.state.cancel())
+        self.cleanup.callback(departure.cancel)
+        self.size = len(content)
+        return await sized_work(self.size, partial(_parse, content, form, self.model))
+
+    def admit(self, count: int) -> None:
+        """Hold a place in the queue for each prompt or sample, until the request ends."""
+        service, limits = self.service, self.service.limits
+        if count > (most := min(limits.prompts, limits.queue)):
             raise Refusal(
                 413,
                 f"the request has {count} prompts, counting each sample, but the limit is {most}; "
-                "send fewer at once, or serve with "
-                f"--max-prompts {max(count, self.limits.prompts)} "
-                f"and --max-queue {max(count, self.limits.queue)}",
+                f"send fewer at once, or serve with --max-prompts {max(count, limits.prompts)} "
+                f"and --max-queue {max(count, limits.queue)}",
                 "prompt",
             )
-        if self.queued + count > self.limits.queue:
+        if service.queued + count > limits.queue:
             raise Refusal(
                 429,
-                f"{self.queued} prompts are waiting, and the limit is {self.limits.queue}; "
-                f"try again later, or serve with --max-queue {self.queued + count} or more",
+                f"{service.queued} prompts are waiting, and the limit is {limits.queue}; "
+                f"try again later, or serve with --max-queue {service.queued + count} or more",
             )
-        self.queued += count
-        request.state.cleanup.callback(self._release, count)
-        order, size = Order(request, self.stepper), sum(map(size_of, prompts))
-        return order, await sized_work(
-            size, lambda: (encode or self.text.encode)(prompts, truncate)
-        )
+
+        def release() -> None:
+            service.queued -= count
+
+        service.queued += count
+        self.cleanup.callback(release)
+
+    async def encode(
+        self,
+        prompts: Sequence[Any],
+        task: Literal["generate", "embed"] = "generate",
+        truncate_to: int | None = None,
+    ) -> list[Ids]:
+        """As `Model.encode`. A prompt far over the limit is refused or cut without being read."""
+
+        def checked(prompt: Any) -> Any:
+            if isinstance(prompt, list):
+                prompt = self._bounded_ids(prompt, truncate_to)
+                if set(map(type, prompt)) <= {int}:
+                    return prompt
+            elif isinstance(prompt, str):
+                return prompt
+            raise InputError("each prompt must be a string or a list of token ids")
+
+        def encode() -> list[Ids]:
+            return self.model.encode(each_request(checked, prompts), task, truncate_to=truncate_to)
+
+        return await sized_work(self.size, encode)
+
+    async def stream(self, body: SamplingBody, prompts: list[Ids], **options: Any) -> Stream:
+        """`Model.stream_batch`, with the body's sampling options beside `options`."""
+        options |= body.sampling(self.service)
+        size = self.size + 32 * len(prompts) * body.n
+        start = partial(self.model.stream_batch, prompts, n=body.n, **options)
+        return self.cleanup.enter_context(await sized_work(size, start))
 
     def require_decoder_only(self, feature: str) -> None:
         if self.model.is_encoder_decoder:
@@ -61,13 +247,57 @@ class Service:
                 400, f"{feature} needs a model without an encoder; this one generates only"
             )
 
-    def _release(self, count: int) -> None:
-        self.queued -= count
+    def _bounded_ids(self, ids: list[Any], kept: int | None) -> list[Any]:
+        if kept is not None:  # CLIP keeps the start of a prompt, and other models keep the end.
+            return ids[:kept] + ids[-kept:] if len(ids) > 2 * kept else ids
+        if len(ids) > (limit := self.model.max_length) + 1:
+            raise InputError(
+                f"it has {len(ids)} tokens, too many for the model's max_length of {limit}; send "
+                f"fewer (in lm-eval, set max_length={limit}), or {longer_model(len(ids))}"
+            )
+        return ids
+
+    async def _content(self) -> bytearray:
+        declared = int(self._request.headers.get("content-length", 0))
+        most_mib = self.service.limits.body_mib
+        # A body that is sent in chunks declares no length.
+        remedy = f"serve with --max-body-mib {-(-declared // 2**20)}"
+        too_large = Refusal(
+            413,
+            f"the body is over {most_mib} MiB; send fewer prompts at once, "
+            f"or {remedy if declared else 'raise --max-body-mib'}",
+        )
+        if declared > most_mib << 20:
+            raise too_large
+        content = bytearray()
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS) as timeout:
+                async for chunk in self._request.stream():
+                    content += chunk
+                    if len(content) > most_mib << 20:
+                        raise too_large
+                    timeout.reschedule(asyncio.get_running_loop().time() + UPLOAD_SECONDS)
+        except TimeoutError:
+            raise Refusal(408, f"the body stalled for {UPLOAD_SECONDS} s; send it again") from None
+        return content
 
 
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+def _parse(content: bytearray, form: type[B], model: Model) -> B:
+    try:
+        return form.model_validate(from_json(content), context=model)
+    except ValidationError as faults:
+        fault = faults.errors(include_input=False)[0]
+        place = ".".join(map(str, fault["loc"]))[:80]
+        reason = fault["msg"].removeprefix("Value error, ")
+        message = f"{place}: {reason}" if place and not reason.startswith(place) else reason
+        raise Refusal(400, message, place.partition(".")[0] or None) from None
+    except ValueError as error:
+        raise Refusal(400, f"the body is not JSON in UTF-8: {error}") from None
 
 
-Serving = Annotated[Service, Depends(_service)]
+async def _exchange(request: Request) -> Exchange:
+    """FastAPI would run a plain function on a thread."""
+    return Exchange(request)
+
+
+Serving = Annotated[Exchange, Depends(_exchange)]

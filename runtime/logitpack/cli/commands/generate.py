@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import logitpack
-from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags, sampling_flags
 from logitpack.cli.progress import summarise
 from logitpack.errors import InputError
 from logitpack.text.chat import Chat, parse_template_kwargs
@@ -27,12 +27,9 @@ _BATCH_SAMPLES = 4096
 _BATCH_NUMBERS = 4_000_000  # token ids and log-probabilities
 
 
-def _sampling(metavar: str, description: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=description, rich_help_panel="Sampling")
-
-
 @app.command()
 @load_flags()
+@sampling_flags()
 def generate(
     *,
     name: ModelArgument,
@@ -60,12 +57,10 @@ def generate(
         int | None, typer.Option(metavar="K", help="Print JSON with the K likeliest tokens.")
     ] = None,
     entropy: Annotated[bool, typer.Option("--entropy", help="Print JSON with entropies.")] = False,
-    temperature: Annotated[float | None, _sampling("T", "Sample if above 0, else greedy.")] = None,
-    top_k: Annotated[int | None, _sampling("K", "Sample from the K likeliest tokens.")] = None,
-    top_p: Annotated[float | None, _sampling("P", "Sample from the likeliest mass P.")] = None,
-    repetition_penalty: Annotated[float | None, _sampling("X", "Above 1, curbs repeats.")] = None,
-    n: Annotated[int, _sampling("N", f"Draw N samples, up to {MAX_SAMPLES:,}.", "--n", "-n")] = 1,
-    seed: Annotated[int | None, _sampling("N", "Make the samples repeatable.")] = None,
+    n: Annotated[
+        int, typer.Option("--n", "-n", metavar="N", help=f"Draw N samples, up to {MAX_SAMPLES:,}.")
+    ] = 1,
+    sampling: dict[str, Any],
 ) -> None:
     """Continue a prompt, and print the new text."""
     from logitpack.jobs.reading.source import read_standard_input
@@ -82,13 +77,8 @@ def generate(
         "stop": stop or None,
         "eos_token_ids": eos_token_id or None,
         "top_logprobs": top_logprobs,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "repetition_penalty": repetition_penalty,
-        "seed": seed,
     }
-    options: dict[str, Any] = {key: flag for key, flag in flags.items() if flag is not None}
+    options = sampling | {key: flag for key, flag in flags.items() if flag is not None}
     text = read_standard_input() if prompt == "-" else prompt
     with logitpack.load(name, **load_options) as model:
         started = time.monotonic()

@@ -1,5 +1,7 @@
 """`logitpack serve`: a model over HTTP."""
 
+import re
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -30,6 +32,13 @@ def serve(
         str | None,
         typer.Option(metavar="KEY", envvar="LOGITPACK_API_KEY", help="Require this bearer key."),
     ] = None,
+    allowed_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Accept this name, beside localhost, as a request's Host or Origin. Repeatable.",
+        ),
+    ] = None,
     max_body_mib: Annotated[int, _limit("The size of a request.")] = Limits.body_mib,
     max_prompts: Annotated[int, _limit("Prompts in a request.")] = Limits.prompts,
     max_queue: Annotated[int, _limit("Prompts of all unanswered requests.")] = Limits.queue,
@@ -37,9 +46,16 @@ def serve(
     """Serve a model to OpenAI, lm-eval and Manifest clients."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise InputError("the key is empty or has white space at an end; give another --api-key")
+    for each in allowed_host or ():
+        if not re.fullmatch(r"\*|(\*\.)?[\w.-]+|\[[\dA-Fa-f:.]+\]", each):
+            raise InputError(
+                "--allowed-host takes a name such as example.com, *.example.com or [fd00::1], "
+                f"with no scheme or port, not {each!r:.60}"
+            )
     for module in ("fastapi", "prometheus_client", "uvicorn"):
         import_extra(module, "serve", "logitpack serve")
     from logitpack.serving import server
 
     limits = Limits(max_body_mib, max_prompts, max_queue)
-    server.serve(lambda: logitpack.load(name, **load_options), host, port, limits, api_key)
+    load = partial(logitpack.load, name, **load_options)
+    server.serve(load, host, port, limits, api_key, allowed_host or ())

@@ -11,11 +11,8 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process, stopping_criteria, utils
 
-from logitpack.api.frontend import LogprobOptions
-from logitpack.api.sampling_options import checked_prompts
-from logitpack.engine.call import Call
-from logitpack.engine.request import TokenOutputs
 from logitpack.model import Model
+from logitpack.results import GenerationChunk
 
 _NATIVE_CRITERIA = (stopping_criteria.MaxLengthCriteria, stopping_criteria.EosTokenCriteria)
 
@@ -27,6 +24,7 @@ _NATIVE = {
     logits_process.TemperatureLogitsWarper: ("temperature", "temperature"),
     logits_process.TopKLogitsWarper: ("top_k", "top_k"),
     logits_process.TopPLogitsWarper: ("top_p", "top_p"),
+    logits_process.MinPLogitsWarper: ("min_p", "min_p"),
 }
 
 
@@ -60,23 +58,23 @@ class Search:
         keeps_logits = self._wants("logits") or self._wants("scores")
         pad = self.config.pad_token_id
         pad = next(iter(self._eos_ids), 0) if pad is None else pad
-        frontend, options = self.model._frontend, LogprobOptions(logits=keeps_logits)
-        prompts = checked_prompts(frontend, list(self.prompts), self._options())
-        frontend.client.prepare(decode=True)
+        stream = self.model.stream_batch(
+            self.prompts, return_logits=keeps_logits, **self._options()
+        )
         # transformers' criteria and streamers want a column at a time, but rows may run ahead.
-        ahead = [deque[TokenOutputs]() for _ in prompts]
-        with Call(frontend.client, [each.request(frontend, options) for each in prompts]) as call:
-            outputs = call.outputs()
+        ahead = [deque[GenerationChunk]() for _ in self.prompts]
+        with stream:
+            chunks = iter(stream)
             while live := (~done).nonzero()[:, 0].tolist():
                 tokens = torch.full((len(done),), pad)
                 for row in live:
                     while not ahead[row]:
-                        output = next(outputs)
-                        ahead[output.request].append(output.values)
-                    values = ahead[row].popleft()
-                    tokens[row] = values.token_ids.item()
-                    if keeps_logits:
-                        logits[sequences.shape[1], row] = torch.from_numpy(values.logits[0])
+                        chunk = next(chunks)
+                        ahead[chunk.index].append(chunk)
+                    chunk = ahead[row].popleft()
+                    tokens[row] = chunk.token_ids.item()
+                    if chunk.logits is not None:
+                        logits[sequences.shape[1], row] = torch.from_numpy(chunk.logits[0])
                 sequences = torch.cat([sequences, tokens[:, None].to(sequences.device)], 1)
                 if self.streamer is not None:
                     self.streamer.put(tokens)
@@ -85,7 +83,7 @@ class Search:
                 done |= sequences.shape[1] >= self.config.max_length
                 for row in live:
                     if done[row]:
-                        call.abort(row)
+                        stream.abort(row)
         if self.streamer is not None:
             self.streamer.end()
         if not self.config.return_dict_in_generate:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from logitpack.api.pooling import Embedder
 from logitpack.errors import InputError
 from logitpack.jobs.rows import Fields, Kind, Request
 from logitpack.jobs.task import OnResult, Scored, Task
@@ -27,19 +26,12 @@ class Embedding(Task):
     image_folder: Path | None = None  # If it is set, rows hold the paths of images, from there.
 
     def for_model(self, model: Model) -> Task:
-        if self.image_folder and model._frontend.images is None:
+        if self.image_folder and not model.info["embeds_images"]:
             raise InputError("this model embeds only text; --image-column needs CLIP")
-        embedder = Embedder(model._frontend, self.pooling, self.normalize, self.prompt_name)
-        pooling, tokenizer = embedder.pooling, model._frontend.inputs.tokenizer
-        resolved = {
-            "mode": pooling.mode,
-            "normalize": pooling.normalize,
-            "prompt": embedder.prompt,
-            "as_chat": pooling.as_chat,
-            "include_prompt": pooling.include_prompt,
-            "max_tokens": pooling.max_tokens,
-            "add_eos": bool(embedder.closes and tokenizer and tokenizer.own_closing),
-        }
+        resolved = model.embedding_settings(
+            self.pooling, self.normalize, prompt_name=self.prompt_name
+        )
+        del resolved["width"]  # Records do not hold it, since the fingerprint covers it.
         return replace(self, resolved=resolved)
 
     def settings(self) -> dict[str, Any]:
@@ -61,14 +53,14 @@ class Embedding(Task):
         before, now = recorded.get("pooling"), self.resolved
         if not isinstance(before, dict):
             return recorded, True
-        own, keys = model._frontend.pooling, ("mode", "normalize", "prompt", "as_chat")
-        has_modules = own is not None and not own.from_gguf
+        keys = ("mode", "normalize", "prompt", "as_chat")
+        has_modules = model.info["pooling_from"] == "sentence-transformers"
         then, today = [before[key] for key in keys], [now[key] for key in keys]
         # That release followed only modules.json, and only if no pooling was chosen.
         plain = ["last" if self.pooling == "auto" else self.pooling, self.normalize, "", False]
         if then != (today if has_modules and self.pooling == "auto" else plain):
             return recorded, True
-        had_eos = has_modules or not model._frontend.client.checkpoint.has_lm_head
+        had_eos = has_modules or not model.info["has_lm_head"]
         longest = model.max_length
         limits = {min(each["max_tokens"] or longest, longest) for each in (before, now)}
         is_same = then == today and len(limits) == 1 and (had_eos or not now["add_eos"])

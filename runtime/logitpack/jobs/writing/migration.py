@@ -44,7 +44,7 @@ class Migration:
             self._all_changed |= settings["context_column"] is not None
             recorded["context_column"] = settings["context_column"]
         # A row of up to this many tokens was not cut, or would be cut alike today.
-        self._safe_length = math.inf if model._frontend.may_cut else model.max_length
+        self._safe_length = math.inf if model.info["truncates"] else model.max_length
         default = min(model.info["model_limit"], _LONGEST_DEFAULT)
         for name in ("max_length", "other_max_length"):
             if recorded.get(name) == default < settings.get(name, 0):

@@ -68,7 +68,7 @@ def test_a_long_prompt_loses_its_start_and_says_so(server, folder):
 
 def test_params_and_images(server, folder):
     _, params = server.ask("/params")
-    assert params["model_name"] == params["model_path"] == str(folder)
+    assert params["model_name"] == params["model_path"] == Path(folder).name
     status, reply = server.ask("/embed", {"prompt": "a", "modality": "image"})
     assert status == 400
     assert reply["message"].startswith("modality")
