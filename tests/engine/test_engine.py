@@ -11,7 +11,8 @@ from logitpack.backends.batch import Bucket
 from logitpack.engine import request as request_module
 from logitpack.engine.engine import LocalEngine
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
-from logitpack.engine.sampler import SamplingParams, sample
+from logitpack.engine.sampler import sample
+from logitpack.options import SamplingParams
 from tests.standins.symbolic_backend import POISON, VOCAB, SymbolicBackend, logits_after
 
 SCORES = OutputSpec(top_k=1)
@@ -68,7 +69,7 @@ def assert_right(request, outputs):
     assert [each.finished for each in outputs] == [False] * (len(outputs) - 1) + [True]
     found = TokenOutputs.concatenate([each.values for each in outputs])
     tokens, params = request.continuation.tolist(), request.sampling
-    while params and len(tokens) < params.max_new_tokens and not params.eos_ids & set(tokens):
+    while params and len(tokens) < params.max_new_tokens and not any(map(params.is_eos, tokens)):
         logits = logits_after(source, [*request.prompt, *tokens])
         tokens.append(sample(logits, params, request.prompt, tokens))
     whole, first = [*request.prompt, *tokens], len(request.prompt) - request.prompt_outputs
@@ -108,9 +109,9 @@ def random_request(random, length, has_encoder, poison):
         )
     params = SamplingParams(
         max_new_tokens=int(random.integers(1, room + 1)),
-        eos_ids=frozenset([VOCAB - 1] * (kind == 3)),
+        eos_token_ids=frozenset([VOCAB - 1] * (kind == 3)),
         temperature=random.choice([0.0, 2.0]),
-        seed=(int(random.integers(99)),),
+        seed=int(random.integers(99)),
     )
     spec = spec._replace(logits=random.random() < 0.2)
     return Request(prompt, ids(0, 0), spec, sampling=params, encoder_ids=source)

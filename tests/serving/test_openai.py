@@ -1,5 +1,6 @@
 """The real clients of /v1/completions and /v1/embeddings, against the real command."""
 
+from pathlib import Path
 import random
 
 import lm_eval
@@ -92,7 +93,7 @@ def test_openai_parses_completions(client, model, folder):
         model="any", prompt="the cat", max_tokens=5, temperature=0, logprobs=2, n=2
     )
     Completion.model_validate(reply.to_dict(), strict=True)
-    assert reply.model == str(folder)
+    assert reply.model == Path(folder).name
     assert [choice.text for choice in reply.choices] == [out.text] * 2
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(out.context_ids), 10)
 
@@ -177,7 +178,7 @@ def test_lm_eval_computes_a_few_shot_prefix_once_at_batch_size_1(monkeypatch):
 
 def test_openai_parses_models_and_errors(client, folder):
     (card,) = client.models.list()
-    assert Model.model_validate(card.to_dict(), strict=True).id == str(folder)
+    assert Model.model_validate(card.to_dict(), strict=True).id == Path(folder).name
     with pytest.raises(openai.BadRequestError) as caught:
         client.completions.create(model="any", prompt="a", temperature=-1)
     assert (caught.value.param, caught.value.type) == ("temperature", "invalid_request_error")

@@ -133,6 +133,7 @@ def test_limits_answer_while_the_model_is_busy(model, monkeypatch):
         assert client.ask("/v1/completions", {"prompt": [5], "n": 5})[0] == 413
         monkeypatch.setattr(limits, "MAX_REPLY_NUMBERS", 5)
         assert client.ask("/v1/completions", SCORING | {"prompt": [5, 6]})[0] == 413
+        monkeypatch.undo()
 
         response = client.send("/v1/completions", {"prompt": [5], "n": 2}).getresponse()
         assert (response.status, response.headers["Retry-After"]) == (429, "1")

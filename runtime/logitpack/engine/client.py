@@ -88,7 +88,7 @@ class EngineClient:
         if not self.checkpoint.has_lm_head:
             raise InputError(
                 "this checkpoint has no language-model head, so it cannot score or generate text; "
-                "use classify for a classifier, or else embed or hidden_states"
+                "for a classifier use Model.classify or `logitpack score`, and otherwise embed"
             )
 
     def submit(self, submission: Submission) -> None:
