@@ -75,7 +75,7 @@ def test_a_missing_head_is_named():
 
 @pytest.mark.parametrize("options", [{}, XLA])
 def test_plain_pooling_matches_transformers(options, monkeypatch):
-    monkeypatch.setattr(pooling, "_CALL_NUMBERS", 500)  # The means take several calls.
+    monkeypatch.setattr(pooling, "_BATCH_NUMBERS", 500)  # The means take several calls.
     folder = headless()
     reference = transformers.AutoModel.from_pretrained(folder)
     with logitpack.load(folder, **options) as model, torch.no_grad():

@@ -153,7 +153,7 @@ def test_sampling_keeps_the_best_fifty_tokens_as_transformers_does():
         (BRIEF | {"num_beams": 4}, "the task asks for num_beams=4.*--gen_kwargs num_beams=1"),
         (BRIEF | {"frequency_penalty": 1}, "no generation option frequency_penalty"),
         (BRIEF | {"do_sample": True}, "needs a temperature"),
-        (SAMPLED | {"min_p": 0.1}, "min_p=0.1"),
+        (SAMPLED | {"typical_p": 0.5}, "typical_p=0.5"),
         (SAMPLED | {"top_p": 2}, "top_p must be"),
         (SAMPLED | {"top_p": 0}, "top_p must be"),
     ],

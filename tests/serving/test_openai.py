@@ -1,7 +1,7 @@
 """The real clients of /v1/completions and /v1/embeddings, against the real command."""
 
-from pathlib import Path
 import random
+from pathlib import Path
 
 import lm_eval
 import openai
