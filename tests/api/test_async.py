@@ -1,0 +1,148 @@
+"""The calls for an event loop, and streams of several samples."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import logitpack
+from logitpack import InputError
+from tests.engine.test_client import before_each_forward
+from tests.support.memory import added_peak
+from tests.support.models import tiny_checkpoint
+from tests.support.requests import assert_match_reference, branching_pairs, random_ids
+
+PROMPTS = ["the cat", "hello world"]
+SAMPLING = {"max_new_tokens": 8, "temperature": 1.0, "seed": 3, "n": 2, "stop": "e"}
+
+
+def test_an_event_loop_gets_what_blocking_calls_give(model, checkpoint):
+    async def main():
+        stream = model.stream_batch(PROMPTS, **SAMPLING)
+        scores = model.score_async(branching_pairs(), top_logprobs=2)
+        vectors = model.embed_async(iter(PROMPTS), "mean", normalize=True)
+        return await asyncio.gather(scores, vectors, stream.results_async())
+
+    scores, vectors, outs = asyncio.run(main())
+    assert_match_reference(checkpoint, scores + outs)
+    np.testing.assert_allclose(vectors, model.embed(PROMPTS, "mean", True), atol=1e-5)
+    assert [out.text for out in outs] == [out.text for out in model.generate(PROMPTS, **SAMPLING)]
+
+
+def test_chunks_join_into_the_results_at_either_end(eager):
+    async def read():
+        return [chunk async for chunk in eager.stream_batch(PROMPTS, **SAMPLING)]
+
+    for chunks in (asyncio.run(read()), list(eager.stream_batch(PROMPTS, **SAMPLING))):
+        for index, out in enumerate(eager.generate(PROMPTS, **SAMPLING)):
+            own = [chunk for chunk in chunks if chunk.index == index]
+            assert "".join(chunk.text for chunk in own) == out.text
+            assert [chunk.token_ids.item() for chunk in own] == out.token_ids.tolist()
+            assert own[-1].finish_reason == out.finish_reason
+
+
+def test_text_offsets_are_where_the_tokenizer_puts_each_token(eager):
+    ids = eager.tokenizer(" the cat sat").input_ids
+    bias = dict.fromkeys(ids, 50)
+    (out,) = eager.generate(["a"], logit_bias=bias, frequency_penalty=9, max_new_tokens=6)
+    starts = [len(eager.tokenizer.decode(out.token_ids[:count])) for count in range(6)]
+    assert out.text_offsets.tolist() == starts
+
+
+def test_one_sample_can_be_given_up_and_a_stream_is_read_once(eager):
+    with eager.stream_batch([[5], [6]], max_new_tokens=9, eos_token_ids=[]) as stream:
+        indices = []
+        for chunk in stream:
+            indices.append(chunk.index)
+            stream.abort(0)
+    assert (indices.count(0) <= 1, indices.count(1)) == (True, 9)
+    with pytest.raises(logitpack.Error, match="asked for already"):
+        stream.results()
+
+
+def test_cancelling_aborts_the_work_and_the_loop_never_steps(eager, monkeypatch):
+    in_forward, cancelled, steppers = threading.Event(), threading.Event(), set()
+
+    def hold(_):
+        steppers.add(threading.current_thread())
+        in_forward.set()
+        cancelled.wait()
+
+    async def main():
+        pairs = [(random_ids(60, seed), [5]) for seed in range(20)]
+        task = asyncio.create_task(eager.score_async(pairs))
+        await asyncio.to_thread(in_forward.wait)
+        task.cancel()
+        await asyncio.wait([task])
+        cancelled.set()
+        await eager.score_async([([5], [6])])
+
+    before_each_forward(monkeypatch, hold)
+    before = eager.stats.forwards
+    asyncio.run(main())
+    assert eager.stats.forwards - before == 2
+    assert threading.current_thread() not in steppers
+
+
+def test_a_lent_thread_takes_the_steps(eager, monkeypatch):
+    steppers = set()
+    before_each_forward(monkeypatch, lambda _: steppers.add(threading.current_thread()))
+
+    async def main():
+        while not eager._client._lenders:
+            await asyncio.sleep(0.001)
+        return await eager.score_async(branching_pairs())
+
+    with ThreadPoolExecutor(1) as thread:
+        eager.step_until(future := thread.submit(asyncio.run, main()))
+    assert len(future.result()) == 10
+    assert steppers == {threading.current_thread()}
+
+
+def test_errors_name_their_input_and_closing_ends_a_stream(checkpoint):
+    async def main(model):
+        with pytest.raises(InputError, match="request 1"):
+            await model.score_async([([5], [6]), ([5], [10**6])])
+        with pytest.raises(logitpack.Error, match="closed"):  # noqa: PT012
+            async for _ in model.stream_batch([[5]] * 500, max_new_tokens=90, eos_token_ids=[]):
+                model.close()
+        with pytest.raises(logitpack.Error, match="closed"):
+            await model.embed_async(["a"])
+        assert "closed" in model.status.failure
+
+    asyncio.run(main(logitpack.load(checkpoint, device="cpu")))
+
+
+def test_generation_pauses_while_nobody_reads_it(eager, monkeypatch):
+    monkeypatch.setattr("logitpack.engine.submission._MOST_UNREAD", 20)
+    options = {"max_new_tokens": 60, "n": 4, "temperature": 1, "seed": 0, "eos_token_ids": []}
+    chunks = iter(eager.stream_batch([[5]], **options))
+    read, before = [next(chunks)], eager.stats.tokens_computed
+    eager.generate([[6]], max_new_tokens=60, eos_token_ids=[])
+    assert eager.stats.tokens_computed - before <= 60 + 20 + 2 * 4
+    read += chunks
+    for index, out in enumerate(eager.generate([[5]], **options)):
+        assert [c.token_ids.item() for c in read if c.index == index] == out.token_ids.tolist()
+
+
+def test_many_long_samples_take_little_memory_for_each_token():
+    with logitpack.load(tiny_checkpoint("llama", num_hidden_layers=1), prefix_cache=0) as model:
+        options = {"max_new_tokens": 90, "eos_token_ids": []}
+        model.generate([[5]], n=200, **options)
+        assert added_peak(lambda: model.generate([[5]], n=1000, **options)) < 90_000 * 100
+
+
+def test_encode_gives_the_ids_that_the_model_reads(eager):
+    chat, long = [{"role": "user", "content": "the cat"}], "the cat sat " * 9000
+    expected = eager.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    assert eager.encode([chat])[0].tolist() == eager.tokenizer(expected).input_ids
+    assert (
+        eager.encode([long], truncate_to=500)[0].tolist() == eager.tokenizer(long).input_ids[-500:]
+    )
+    np.testing.assert_allclose(
+        eager.embed(eager.encode([chat], "embed")), eager.embed([chat]), atol=1e-5
+    )
+    with pytest.raises(InputError, match="max_length"):
+        eager.encode([long])

@@ -1,0 +1,117 @@
+"""What one client sends must not slow the others, or fail them. Work is counted, never timed."""
+
+import json
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+import logitpack
+from tests.serving.support import ENDLESS, answer, serve_held, serve_stepwise, serve_thread
+from tests.support.models import tiny_checkpoint
+
+MANY = 300_000
+MESSAGE = {"role": "user", "content": "a"}
+HUGE = [
+    ("/v1/completions", lambda: {"prompt": [""] * MANY}, 413),
+    ("/v1/completions", lambda: {"prompt": [5] * MANY}, 400),
+    ("/v1/completions", lambda: {"prompt": [[[]] * MANY]}, 400),
+    ("/v1/completions", lambda: {"prompt": "a", "stop": ["a"] * MANY}, 413),
+    ("/v1/completions", lambda: {"prompt": "a", "stop_token_ids": [5] * MANY}, 413),
+    ("/v1/completions", lambda: {"prompt": "a", "logit_bias": dict.fromkeys(range(MANY), 1)}, 413),
+    ("/v1/completions", lambda: dict.fromkeys(range(MANY), 1), 400),
+    ("/v1/completions", lambda: {"prompt": "a", "stream_options": dict.fromkeys(range(MANY))}, 413),
+    ("/v1/chat/completions", lambda: {"messages": [MESSAGE] * MANY}, 413),
+    ("/v1/chat/completions", lambda: {"messages": [{"content": [{"text": ""}] * MANY}]}, 413),
+    ("/v1/chat/completions", lambda: {"messages": [MESSAGE], "tools": [{}] * MANY}, 413),
+    ("/v1/embeddings", lambda: {"input": [[]] * MANY}, 413),
+    ("/score_sequence", lambda: {"prompt": [5] * MANY}, 200),
+    ("/completions", lambda: {"prompt": [5] * MANY}, 200),
+    ("/embed", lambda: {"prompt": [5] * MANY}, 200),
+    ("/tokenize", lambda: {"prompt": "a " * MANY}, 200),
+    ("/detokenize", lambda: {"tokens": [5] * MANY}, 413),
+]
+
+
+@contextmanager
+def counted_calls():
+    """Python holds the GIL between calls, so these slow the engine on whichever thread they run."""
+    count = [0]
+
+    def profile(frame, event, _):
+        count[0] += event in ("call", "c_call")
+
+    threading.setprofile(profile)
+    try:
+        yield count
+    finally:
+        threading.setprofile(None)
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize(("path", "body", "status"), HUGE, ids=range(len(HUGE)))
+def test_a_huge_body_is_not_walked_in_python(model, path, body, status, monkeypatch):
+    monkeypatch.setattr("logitpack.offloading._HUGE", 10**9)  # That thread outlives a profile.
+    content = json.dumps(body()).encode()
+    with counted_calls() as count, serve_thread(model) as client:
+        client.ask("/embed", {"prompt": "a"})
+        before = count[0]
+        assert client.ask(path, content)[0] == status
+        assert count[0] - before < MANY / 5
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/completions"])
+def test_an_extreme_penalty_is_refused_and_others_are_untouched(model, path):
+    body = {"prompt": [5, 6], "max_tokens": 9, "temperature": 0}
+    with serve_held(model) as (client, held):
+        other = client.send("/v1/completions", body)
+        status, reply = client.ask(path, body | {"temperature": 1, "repetition_penalty": 1e-320})
+        assert (status, "repetition_penalty" in str(reply)) == (400, True)
+        held.release()
+        assert answer(other)[1]["choices"] == client.choices(**body)
+
+
+def test_a_long_bias_costs_a_step_no_more_calls_than_a_short_one():
+    def calls_for(entries, tokens):
+        bias = dict.fromkeys(range(3, 3 + entries), -1.0) | {2: -100}
+        count = [0]
+        sys.setprofile(lambda *_: count.__setitem__(0, count[0] + 1))
+        try:
+            model.generate([[5]], max_new_tokens=tokens, temperature=1, logit_bias=bias)
+        finally:
+            sys.setprofile(None)
+        return count[0]
+
+    with logitpack.load(tiny_checkpoint("llama", None, vocab_size=50_010), prefix_cache=0) as model:
+        calls_for(1, 2)
+        short, long = (calls_for(n, 22) - calls_for(n, 2) for n in (1, 50_000))
+    assert long <= short
+
+
+def test_many_long_samples_are_refused_if_the_reply_could_not_be_held():
+    folder = tiny_checkpoint("llama", max_position_embeddings=2**15)
+    with logitpack.load(folder) as model, serve_thread(model) as client:
+        for path, body in [
+            ("/v1/completions", {"prompt": "a"}),
+            ("/v1/completions", {"prompt": "a", "stream": True}),
+            ("/v1/chat/completions", {"messages": [MESSAGE]}),
+            ("/completions", {"prompt": "a"}),
+        ]:
+            status, reply = client.ask(path, body | {"n": 2048, "max_tokens": 30_000})
+            assert (status, "ask for at most" in str(reply)) == (413, True)
+        assert client.metric("calls_total") == 0
+
+
+def test_a_short_generation_does_not_wait_for_many_long_ones(model):
+    with serve_stepwise(model) as (client, steps):
+        long = client.send(
+            "/v1/completions", ENDLESS | {"prompt": [5], "n": 2048, "max_tokens": 90}
+        )
+        steps.allow(6)
+        short = client.send("/v1/completions", ENDLESS | {"prompt": [7], "max_tokens": 3})
+        client.await_tasks(2048 + 1)
+        steps.allow(10)
+        client.await_tasks(2048)
+        assert answer(short)[0] == 200
+        long.close()
