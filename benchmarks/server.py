@@ -24,12 +24,12 @@ import logitpack
 from benchmarks.timing import Seconds, timed
 from benchmarks.workloads.sources import find
 
-_TOLERANCE = 1e-3  # per token, in float32
+TOLERANCE = 1e-3  # per token, in float32
 _open = build_opener(ProxyHandler({})).open
 
 
 @contextmanager
-def _server(*arguments: str) -> Iterator[str]:
+def running_server(*arguments: str, quiet: bool = False) -> Iterator[str]:
     command = [sys.executable, "-m", "logitpack", "serve", "--port", "0", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -40,7 +40,8 @@ def _server(*arguments: str) -> Iterator[str]:
                 sys.stderr.write(line)
             else:
                 sys.exit("the server did not start")
-            threading.Thread(target=sys.stderr.writelines, args=[process.stderr]).start()
+            read = list if quiet else sys.stderr.writelines
+            threading.Thread(target=read, args=[process.stderr]).start()
             yield found[1]
         finally:
             process.terminate()
@@ -104,7 +105,7 @@ def main(
             ours = timed(partial(in_process, prompts))
             computed[0] += local.stats.tokens_computed - before.tokens_computed
             forwards[0] += local.stats.forwards - before.forwards
-            with _server(model, "--backend", "torch", "--dtype", "float32") as url:
+            with running_server(model, "--backend", "torch", "--dtype", "float32") as url:
                 _ask(url, others)
                 warm = _total(url, "tokens_computed"), _total(url, "forwards")
                 rounds.append((ours, timed(partial(served, url))))
@@ -116,7 +117,7 @@ def main(
         for (_, scores), (_, answers) in rounds
         for score, answer in zip(scores, answers, strict=True)
     )
-    if not error <= _TOLERANCE:
+    if not error <= TOLERANCE:
         sys.exit(f"the server's log-probabilities are up to {error:.2g} off those in process")
     times = [Seconds.of([seconds for seconds, _ in side]) for side in zip(*rounds, strict=True)]
     print(f"{model}, {workload}: {len(prompts)} prompts, {sum(map(len, prompts)):,} tokens")
