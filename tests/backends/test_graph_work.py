@@ -7,6 +7,7 @@ from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
 from logitpack.loading import plan
 from logitpack_compiler import costs
 from logitpack_compiler.lowering import lower
+from tests.support.models import tiny_checkpoint
 from tests.support.shapes import config_folder
 
 # By cache rows: `vector_elements` in release 0.1.0's graph of these two layers and 512 tokens.
@@ -25,6 +26,11 @@ def graphs(tmp_path_factory):
     config = plan(folder, backend="neuron", tp_degree=2)
     assert {rows for _, rows in config.layout.buckets + config.layout.extra_buckets} == {*RELEASED}
     return Graphs(config.model(), config.layout)
+
+
+def test_a_long_job_on_t5_compiles_nothing_that_a_short_one_does_not():
+    folder = tiny_checkpoint("t5", n_positions=512)
+    assert plan(folder, backend="xla").layout.extra_buckets == ()
 
 
 @pytest.mark.parametrize(("top_k", "most"), [(1, 8), (20, 30), (128, 30)])

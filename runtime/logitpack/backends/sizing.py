@@ -104,7 +104,7 @@ def configure(
             max_length=length,
             pads_shards=pads_shards and ranks > 1,
             buckets=packs,
-            extra_buckets=_extra_buckets(can, packs) if buckets is None else (),
+            extra_buckets=_extra_buckets(can, architecture, packs) if buckets is None else (),
             decode_buckets=tuple(decode),
             cache_rows=max(rows, (asked or 0) + packs[-1].tokens),
             layers_per_graph=layers_per_graph,
@@ -137,9 +137,14 @@ def _default_buckets(can: Capabilities, on_cpu: bool, max_length: int) -> Bucket
     return [(512, 1024), (512, 2048), (512, max_length)]
 
 
-def _extra_buckets(can: Capabilities, defaults: Sequence[Bucket]) -> tuple[Bucket, ...]:
-    """Sizes between the defaults, for which the first score does not wait."""
-    if not can.compiles or can.copies_kv_cache:
+def _extra_buckets(
+    can: Capabilities, architecture: Architecture, defaults: Sequence[Bucket]
+) -> tuple[Bucket, ...]:
+    """Sizes between the defaults, for which the first score does not wait.
+
+    With an encoder, most attention goes to its input, so they would not repay their compilation.
+    """
+    if not can.compiles or can.copies_kv_cache or architecture.encoder:
         return ()
     tokens, most = defaults[-1]
     return tuple(Bucket(tokens, rows) for rows in (256, 4096) if rows < most)

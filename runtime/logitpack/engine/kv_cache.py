@@ -31,6 +31,9 @@ class KVCacheManager:
         self._is_cached = np.zeros(rows, np.bool_)
         self._last_used = np.zeros(rows, np.int64)
         self._clock = 0
+        # Rows that were idle at `_sorted_at`, least recently used first. Those that have not been
+        # used since are older than all other idle rows, so one sort serves many evictions.
+        self._oldest, self._sorted_at = np.zeros(0, np.int64), 0
         self._children: dict[tuple[Hashable, int], int] = {}
         self._edges: dict[int, tuple[Hashable, int]] = {}  # the inverse of `_children`
         self._prefixes = np.zeros(rows, np.int64)  # the number of the prefix that ends at each row
@@ -51,8 +54,7 @@ class KVCacheManager:
     def allocate(self, count: int) -> Ids:
         """Hold `count` rows. The lowest free ones come first, so that little memory is touched."""
         if (missing := count - (len(free := self._free_rows(count)))) > 0:
-            self._evict(missing)
-            free = self._free_rows(count)
+            free = np.sort(np.append(free, self._evict(missing)))
         rows = free[:count].astype(np.int32)
         assert len(rows) == count, "the scheduler asked for more rows than are available"
         self._holders[rows] = 1
@@ -79,6 +81,11 @@ class KVCacheManager:
         self._children.clear()
         self._edges.clear()
         self._is_cached[:] = False
+
+    def uncache(self, rows: Ids) -> None:
+        """Take `rows` out of the prefix cache. They too stay valid for those that hold them."""
+        for row in rows[self._is_cached[rows]].tolist():
+            self._forget(row)
 
     def prefixes(self, rows: Ids) -> list[Hashable]:
         """The number of the prefix that ends at each row."""
@@ -137,11 +144,21 @@ class KVCacheManager:
     def _idle_rows(self) -> np.ndarray:
         return np.flatnonzero((self._holders == 0) & self._is_cached)
 
-    def _evict(self, count: int) -> None:
-        if count > 0:
-            idle = self._idle_rows()
-            for row in idle[self._last_used[idle].argpartition(count - 1)[:count]].tolist():
+    def _evict(self, count: int) -> np.ndarray:
+        """Free the `count` least recently used idle rows, or all if there are fewer."""
+        evicted: list[int] = []
+        while (missing := count - len(evicted)) > 0:
+            if not len(self._oldest):
+                if not len(idle := self._idle_rows()):
+                    break
+                self._oldest = idle[self._last_used[idle].argsort(kind="stable")]
+                self._sorted_at = self._clock
+            rows, self._oldest = self._oldest[:missing], self._oldest[missing:]
+            is_idle = (self._holders[rows] == 0) & self._is_cached[rows]
+            for row in rows[is_idle & (self._last_used[rows] < self._sorted_at)].tolist():
                 self._forget(row)
+                evicted.append(row)
+        return np.array(evicted, np.int64)
 
     def _forget(self, row: int) -> None:
         del self._children[self._edges.pop(row)]
