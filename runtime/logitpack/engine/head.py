@@ -29,7 +29,11 @@ class Distributions(NamedTuple):
     @classmethod
     def of(cls, shards: ShardSummaries, top_k: int) -> "Distributions":
         peaks, sums, weighted = shards.moments.transpose(2, 1, 0).astype(np.float64, "C")
+        # A shard of banned tokens adds nothing. Its sums may be NaN, which is -inf minus -inf.
+        is_banned = peaks < float(np.float32(MASK_VALUE))
+        peaks[is_banned], sums[is_banned], weighted[is_banned] = MASK_VALUE, 0, 0
         peak = peaks.max(0)
+        peak[peak <= MASK_VALUE / 2] = np.nan  # With every token banned, there is no distribution.
         with np.errstate(all="ignore"):  # The engine looks for NaNs afterwards.
             scales = np.exp(peaks - peak)
             total = (scales * sums).sum(0)

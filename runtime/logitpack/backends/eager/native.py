@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitpack.arrays import Ids
+from logitpack.arrays import Floats, Ids
 from logitpack.backends.backend import ShardSummaries
 from logitpack.backends.batch import Batch
 from logitpack.backends.config import EngineConfig
@@ -28,6 +28,7 @@ from logitpack.backends.eager.packed import (
     replace_layers,
 )
 from logitpack.layers.architecture import DeltaNet, Layer
+from logitpack.layers.masking import MASK_VALUE
 from logitpack.layers.quantization import HEAD, NamedWeights, Tied, Values
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary, with_runners_up
@@ -106,7 +107,7 @@ class NativeOperations(Operations):
 
     def summarise(self, logits: Tensor, top_k: int) -> Summary:
         moments, best = logits.new_empty(len(logits), 3), np.empty((len(logits), 1), np.int32)
-        self._kernels.summarise(array(logits), moments.numpy(), best, torch.get_num_threads())
+        self._summarise(array(logits), moments.numpy(), best)
         return with_runners_up(
             Summary(moments, moments[:, :1], torch.from_numpy(best)), logits, top_k
         )
@@ -127,7 +128,7 @@ class NativeOperations(Operations):
         for tile, first in enumerate(firsts):
             logits = memory[: count * min(width, vocab - first)].reshape(count, -1)
             kernels.linear(x, head.panels.handles[0], None, logits, first, 0, threads)
-            kernels.summarise(logits, moments[tile], best[tile], threads)
+            self._summarise(logits, moments[tile], best[tile])
             if first:
                 best[tile] += first
             if len(targets):
@@ -135,6 +136,12 @@ class NativeOperations(Operations):
                 target_logits[here] = logits[rows[here], targets[here] - first]
         moments = moments.swapaxes(0, 1)
         return ShardSummaries(moments, moments[:, :, 0], best[:, :, 0].T, target_logits)
+
+    def _summarise(self, logits: Floats, moments: Floats, best: Ids) -> None:
+        self._kernels.summarise(logits, moments, best, torch.get_num_threads())
+        # The kernel's peak skips NaNs, so a row of them would pass for one of banned tokens.
+        if (is_low := moments[:, 0] <= MASK_VALUE).any():
+            moments[is_low, 0] = logits[is_low].max(1)
 
 
 class _NativeAttention:
