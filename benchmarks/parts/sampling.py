@@ -49,6 +49,8 @@ class PeakedDevice(CountingDevice):
             self._results["summary", summaries[0].shape[1]] = summaries
 
     def read_shards(self, name: str, rows: int) -> list[Tensor]:
+        if name.startswith("fresh."):  # Prefill checks the rows that it wrote.
+            return super().read_shards(name, rows)
         shards = [row.repeat(rows, 1) for row in self._results[name, self.ports[name].shape[1]]]
         self.bytes_read += sum(shard.nbytes for shard in shards)
         return shards

@@ -10,6 +10,7 @@ from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Bucket
 from logitpack.engine import request as request_module
 from logitpack.engine.engine import LocalEngine
+from logitpack.engine.kv_cache import KVCacheManager
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 from logitpack.engine.sampler import sample
 from logitpack.options import SamplingParams
@@ -66,6 +67,7 @@ def assert_right(request, outputs):
     if POISON in (*source, *request.prompt):
         assert "NaN" in outputs[-1].error
         return
+    assert outputs[-1].error is None
     assert [each.finished for each in outputs] == [False] * (len(outputs) - 1) + [True]
     found = TokenOutputs.concatenate([each.values for each in outputs])
     tokens, params = request.continuation.tolist(), request.sampling
@@ -97,7 +99,8 @@ def random_request(random, length, has_encoder, poison):
 
     prompt, source = ids(1, length - 1), ids(1, length // 2) if has_encoder else None
     if random.random() < poison:
-        prompt[0] = POISON
+        spoilt = source if has_encoder and random.random() < 0.5 else prompt
+        spoilt[random.integers(len(spoilt))] = POISON
     room, kind = length - len(prompt), int(random.integers(5))
     spec = SCORES if random.random() < 0.7 else OutputSpec(random.integers(1, 4), kind % 2 == 0)
     if kind < 2:
@@ -123,15 +126,16 @@ def test_random_arrivals_aborts_evictions_preemptions_and_nans(seed, monkeypatch
     monkeypatch.setattr(request_module, "_PROMISED_TOKENS", random.choice([1, 256]))
     length, has_encoder = int(random.integers(2, 14)), seed % 3 == 0
     buckets = [tuple(random.integers([1, 0], 9).tolist()) for _ in range(random.integers(0, 3))]
-    engine, _ = engine_of(
+    engine, backend = engine_of(
         [*buckets, (int(random.integers(1, 9)), length - 1)],
         length,
         spare=random.choice([0, 5, 60]) + length * has_encoder,
         keep=random.choice([0, 4, 20, 1000]),
         static=seed % 4 > 0,
-        sequences=int(random.integers(1, 5)),
+        sequences=int(random.integers(1, 9)),
     )
-    requests, outputs, poison = {}, {}, 0.05 * (seed % 5 == 0)
+    backend.shows_source = seed % 7 > 0
+    requests, outputs, poison = {}, {}, random.choice([0, 0, 0.05, 0.4])
     for turn in itertools.count():
         assert turn < 20_000
         if turn < 80 and random.random() < 0.25:
@@ -225,6 +229,18 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
         run(engine)
         computed.append(engine.stats.tokens_computed - before)
     assert computed == [10, 10, 0, 10, 0, 5]
+
+
+def test_a_full_cache_is_sorted_once_for_many_evictions(monkeypatch):
+    cache, sorts = KVCacheManager(1000, 1000), []
+    idle_rows = cache._idle_rows
+    monkeypatch.setattr(cache, "_idle_rows", lambda: sorts.append(1) or idle_rows())
+    for first in range(300):
+        rows = cache.allocate(10)
+        assert rows.tolist() == [(10 * first + n) % 1000 for n in range(10)]
+        cache.insert([None], range(10), [first] * 10, rows)
+        cache.release(rows)
+    assert len(sorts) == 2
 
 
 def test_aborted_requests_are_not_computed():

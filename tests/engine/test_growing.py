@@ -162,8 +162,10 @@ def test_a_lack_of_memory_fails_only_the_long_request(monkeypatch):
     first = next(stream)
     with monkeypatch.context() as patch:
         patch.setattr(torch, "empty", room_for_one_layer)
-        with pytest.raises(logitpack.Error, match=r"request 1: .*memory.*--max-length 8"):
-            model.score([(context[:3], [5]), (context, [5])])
+        for _ in range(3):
+            with pytest.raises(logitpack.Error, match=r"request 1: .*memory.*--max-length 8"):
+                model.score([(context[:3], [5]), (context, [5])])
+    assert len(sizes) == 2  # Each attempt restarts the stream, so there was only one.
     assert list(map(len, backend._cache)) == [rows, rows]
     [whole] = model.generate([context[:2]], max_new_tokens=5, eos_token_ids=[])
     streamed = np.concatenate([each.token_ids for each in (first, *stream)])

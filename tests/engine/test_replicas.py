@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +126,19 @@ def test_faults_weights_and_death(monkeypatch):
         assert inherited.get(b"PYTHONPATH") == os.environb.get(b"PYTHONPATH")
     with pytest.raises(logitpack.Error, match=r"request 4: .*NaN"):
         model.score([*PAIRS[:4], ([250, 0], [5]), *PAIRS[4:]])
+
+    # NaNs that come again and again cost a large call at most a pack on each replica.
+    many, failures = [(random_ids(60, seed), [5]) for seed in range(100)], 0
+    assert_match_reference(source, model.score(PAIRS))  # The aborted work is now counted too.
+    tokens = model.stats.tokens_computed
+    with ThreadPoolExecutor(1) as thread:
+        scores = thread.submit(model.score, many)
+        while not scores.done():
+            with pytest.raises(logitpack.Error, match="NaN"):
+                model.score([([0], [5])])
+            failures += 1
+    assert_match_reference(source, scores.result()[::10])
+    assert model.stats.tokens_computed - tokens <= 100 * 60 + 2 * 16 + 2 * failures
 
     def interrupt(*_):
         raise KeyboardInterrupt

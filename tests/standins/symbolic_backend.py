@@ -7,7 +7,7 @@ import numpy as np
 from logitpack.engine.head import summarise_logits
 
 VOCAB = 5
-POISON = 99  # A batch that reads this token gives NaNs everywhere, as a masked NaN does.
+POISON = 99  # A batch that holds this token gives NaNs everywhere, as a masked NaN does.
 
 
 def logits_after(source, prefix):
@@ -20,6 +20,7 @@ class SymbolicBackend:
     description, compilations, max_top_k = "symbols", 0, 2
     vocab_size, sampling_candidates = VOCAB, 2
     failure = None
+    shows_source = True  # If not, a NaN seems to begin in every slot of its batch.
 
     def __init__(self, layout, static_shapes):
         self.layout, self.static_shapes = layout, static_shapes
@@ -38,8 +39,9 @@ class SymbolicBackend:
             assert len(batch.encoded.rows) <= self.layout.encoder_tokens
         tokens = batch.input_ids.tolist()
         read = [self.rows[row] for row in (*cached.rows, *batch.encoded.rows)]
-        is_spoilt = POISON in tokens or any(spoilt for *_, spoilt in read)
-        self.outputs = {}
+        assert not any(spoilt for *_, spoilt in read)
+        is_spoilt = POISON in tokens
+        self.outputs, self.is_spoilt = {}, is_spoilt
         for slot, row in enumerate(own.rows):
             seen = [tokens[key] for key in _seen(own, slot)]
             if batch.phase == "encoder":
@@ -59,6 +61,14 @@ class SymbolicBackend:
             self.rows[row] = source, prefix, is_spoilt
             if slot in batch.wanted:
                 self.outputs[slot] = logits_after(source, prefix) * (np.nan if is_spoilt else 1)
+
+    def count_nonfinite(self, finite_slots):
+        """A NaN reaches the rows of the other slots in the second layer. An encoder has one."""
+        batch = self.batches[-1]
+        assert all(np.isfinite(self.outputs[slot]).all() for slot in finite_slots)
+        yield np.full(len(batch.input_ids), int(self.is_spoilt))
+        if batch.phase != "encoder" and self.shows_source:
+            yield (batch.input_ids == POISON).astype(int)
 
     def logits(self, slots):
         assert list(slots) == sorted(set(slots))

@@ -1,6 +1,6 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
@@ -64,10 +64,16 @@ class ShardSummaries(NamedTuple):
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
-class Backend(Protocol):
-    """`hidden_states`, `logits` and `summarise` read the last forward.
+def nonfinite_per_row(rows: torch.Tensor) -> np.ndarray:
+    if rows.sum(dtype=torch.float32).isfinite():  # This usual case takes only one pass.
+        return np.zeros(len(rows), np.int64)
+    return (~rows.isfinite()).sum(1).cpu().numpy()
 
-    Their `slots` are some of its wanted slots, distinct and ascending.
+
+class Backend(Protocol):
+    """`count_nonfinite`, `hidden_states`, `logits` and `summarise` read the last forward.
+
+    Their slots are some of its wanted slots, distinct and ascending.
     """
 
     @property
@@ -106,6 +112,12 @@ class Backend(Protocol):
 
     def forward(self, batch: Batch) -> None:
         """Run the layers, and write the batch's keys and values to the KV cache."""
+
+    def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:
+        """[slots] for each layer, last first: the NaNs and infinities in the rows just written.
+
+        It may yield nothing if finite last states at `finite_slots` prove that there are none.
+        """
 
     def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
         """[slots, width]: the input of one of the batch's `hidden_layers`, or the last state."""

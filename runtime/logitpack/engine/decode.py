@@ -34,6 +34,11 @@ class RunningSequence:
         generated = np.array(self.generated, np.int32)
         return replace(self.request, continuation=generated, isolated=self.isolated)
 
+    def undo(self, cache: KVCacheManager) -> None:
+        """Give back the row of a decode step that gave no token."""
+        cache.release(self.rows[-1:])
+        self.rows = self.rows[:-1]
+
     def close(self, cache: KVCacheManager) -> None:
         """Leave the decoded tokens in the prefix cache, where a chat's next turn finds them."""
         rows, prefilled = self.rows[self.request.encoder_length :], self.request.length

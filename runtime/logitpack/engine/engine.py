@@ -7,10 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-from logitpack.arrays import NO_IDS
+from logitpack.arrays import NO_IDS, Mask
 from logitpack.backends.backend import Backend, Layout
-from logitpack.engine import head
-from logitpack.engine.decode import RunningSequence
+from logitpack.backends.batch import Batch
+from logitpack.engine import faults, head
+from logitpack.engine.faults import Fault
 from logitpack.engine.prefill import Chunk
 from logitpack.engine.request import OutputSpec, Request, RequestId, RequestOutput, TokenOutputs
 from logitpack.engine.scheduler import Scheduler, Step
@@ -57,11 +58,6 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-class _NotFinite(Exception):
-    def __init__(self, suspects: Iterable[Request]) -> None:
-        self.suspects = {request.id for request in suspects}
-
-
 class LocalEngine:
     """The engine for one copy of a model, in this process."""
 
@@ -86,22 +82,16 @@ class LocalEngine:
         self.scheduler.add(requests)
 
     def abort(self, request_ids: Iterable[RequestId]) -> None:
-        for request_id in request_ids:
-            self.scheduler.abort(request_id)
+        self.scheduler.abort(request_ids)
 
     def step(self) -> list[RequestOutput]:
         step = self.scheduler.schedule()
-        self._run(step)
-        try:
-            outputs = self._sample(step.sequences) if step.sequences else self._read(step.chunks)
-            outputs += self._read_images(step) if step.images else []
-        except _NotFinite as fault:
-            return self._isolate(fault.suspects)
+        run = self._decode if step.sequences else self._encode if step.images else self._prefill
+        outputs, fault = run(step)
+        for request in fault.guilty if fault else ():
+            outputs.append(RequestOutput(request.id, TokenOutputs(), True, faults.REASON))
         outputs = [output for output in outputs if output.id in self.scheduler.requests]
-        for output in outputs:
-            if output.finished:
-                self.scheduler.remove(output.id)
-        self.scheduler.finish(step)
+        self.scheduler.finish(step, [output.id for output in outputs if output.finished], fault)
         return outputs
 
     def reset(self) -> None:
@@ -120,75 +110,84 @@ class LocalEngine:
     def close(self) -> None:
         self._backend.close()
 
-    def _run(self, step: Step) -> None:
-        if step.chunks:
-            self._stats += Stats(tokens_cached=sum(chunk.tokens_cached for chunk in step.chunks))
-        for batch in step.batches:
-            self._backend.forward(batch)
-            tokens = len(batch.input_ids)
-            padding = batch.bucket.tokens - tokens if self._backend.static_shapes else 0
-            self._stats += Stats(forwards=1, tokens_computed=tokens, tokens_padded=padding)
+    def _forward(self, batch: Batch) -> None:
+        self._backend.forward(batch)
+        tokens = len(batch.input_ids)
+        padding = batch.bucket.tokens - tokens if self._backend.static_shapes else 0
+        self._stats += Stats(forwards=1, tokens_computed=tokens, tokens_padded=padding)
 
-    def _read(self, chunks: Sequence[Chunk]) -> list[RequestOutput]:
-        """Chunks that want the same kind of output share one run of the head."""
+    def _prefill(self, step: Step) -> tuple[list[RequestOutput], Fault | None]:
+        """The rows are checked too, since a NaN in them need not show in any wanted output."""
+        for batch in step.batches:
+            self._forward(batch)
+            if batch.phase == "encoder" and (damage := faults.inspect(self._backend)):
+                return [], faults.in_encoder(step.chunks, damage)
+        found, faulty = self._read(step.chunks)
+        is_faulty, damage = any(flags.any() for flags in faulty.values()), None
+        if any(batch.phase == "prefill" for batch in step.batches):
+            last = [c.read_slots for c in found if not c.group.wants_inner_layers_only]
+            finite_slots = NO_IDS if is_faulty else np.concatenate([NO_IDS, *last])
+            damage = faults.inspect(self._backend, finite_slots)
+        fault = faults.in_prefill(faulty, damage) if is_faulty or damage else None
+        undone, outputs = set(fault.chunks) if fault else set(), []
+        sound = [chunk for chunk in step.chunks if chunk not in undone]
+        self._stats += Stats(tokens_cached=sum(chunk.tokens_cached for chunk in sound))
+        for chunk in filter(found.__contains__, sound):
+            finished = chunk.group.outputs(chunk, found[chunk])
+            outputs += [RequestOutput(request.id, values) for request, values in finished]
+        return outputs, fault
+
+    def _read(self, chunks: Sequence[Chunk]) -> tuple[dict[Chunk, TokenOutputs], dict[Chunk, Mask]]:
+        """The outputs at each chunk's `read_slots`, and which of them are faulty.
+
+        Chunks that want the same kind of output share one run of the head.
+        """
         by_spec: dict[OutputSpec, list[Chunk]] = defaultdict(list)
         for chunk in chunks:
             if not chunk.group.generates:
                 by_spec[chunk.group.spec].append(chunk)
-        outputs = []
+        outputs, faulty = {}, dict.fromkeys(chunks, np.zeros(0, np.bool_))
         for spec, alike in by_spec.items():
             slots = [chunk.read_slots for chunk in alike]
             targets = np.concatenate([chunk.read_targets[chunk.read_is_new] for chunk in alike])
-            found, faulty, start = TokenOutputs(), np.zeros(0, np.bool_), 0
+            found, flags, start = TokenOutputs(), np.zeros(0, np.bool_), 0
             if len(targets):
                 found = head.read(self._backend, spec, np.concatenate(slots), targets)
-                faulty = head.is_faulty(found)
+                flags = head.is_faulty(found)
             for chunk, count in zip(alike, map(len, slots), strict=True):
                 own, start = slice(start, start + count), start + count
-                if len(suspects := chunk.read_requests[chunk.read_is_new][faulty[own]]):
-                    raise _NotFinite(chunk.group.requests[index] for index in suspects)
-                finished = chunk.group.outputs(chunk, found.at(own))
-                outputs += [RequestOutput(request.id, values) for request, values in finished]
-        return outputs
+                outputs[chunk], faulty[chunk] = found.at(own), flags[own]
+        return outputs, faulty
 
-    def _read_images(self, step: Step) -> list[RequestOutput]:
-        found = head.read(self._backend, step.images[0].spec, step.batches[0].wanted, NO_IDS)
-        if len(faulty := np.flatnonzero(head.is_faulty(found))):
-            raise _NotFinite(step.images[index] for index in faulty.tolist())
-        return [RequestOutput(r.id, found.at(slice(n, n + 1))) for n, r in enumerate(step.images)]
+    def _encode(self, step: Step) -> tuple[list[RequestOutput], Fault | None]:
+        (batch,) = step.batches
+        self._forward(batch)
+        found = head.read(self._backend, step.images[0].spec, batch.wanted, NO_IDS)
+        is_faulty = head.is_faulty(found)
+        outputs = [
+            RequestOutput(image.id, found.at(slice(index, index + 1)))
+            for index, image in enumerate(step.images)
+            if not is_faulty[index]
+        ]
+        if not is_faulty.any():
+            return outputs, None
+        return outputs, faults.in_images(step.images, is_faulty, faults.inspect(self._backend))
 
-    def _sample(self, sequences: Sequence[RunningSequence]) -> list[RequestOutput]:
-        found = list(zip(sequences, head.next_tokens(self._backend, sequences), strict=True))
-        if suspects := [sequence.request for sequence, values in found if values is None]:
-            raise _NotFinite(suspects)
-        outputs = []
-        for sequence, values in found:
-            assert values
-            sequence.generated.append(values.token_ids.item())
-            sequence.isolated = False
-            outputs.append(RequestOutput(sequence.request.id, values, sequence.is_finished))
-        return outputs
-
-    def _unfinished(self) -> dict[RequestId, Request]:
-        """Each request in a form that goes on from where it is, after a `reset`."""
-        running = {key: each.resumable() for key, each in self.scheduler.running.items()}
-        return self.scheduler.requests | running
-
-    def _isolate(self, suspects: set[RequestId]) -> list[RequestOutput]:
-        """Find the request behind a NaN, which spreads to others even through the mask.
-
-        Any cached row may be spoilt, so all requests start again, and the suspects run alone. One
-        that fails alone is at fault.
-        """
-        requests = self._unfinished()
-        guilty = [key for key in suspects if key in requests and requests[key].isolated]
-        self.reset()
-        innocent = [request for key, request in requests.items() if key not in suspects]
-        rerun = (requests[key] for key in sorted(suspects.difference(guilty)) if key in requests)
-        self.submit([replace(request, isolated=True) for request in rerun])
-        self.submit(innocent)
-        reason = (
-            "the model gave a NaN or an infinity; check its weights, and if dtype is float16, "
-            "use bfloat16 or float32"
-        )
-        return [RequestOutput(key, TokenOutputs(), True, reason) for key in guilty]
+    def _decode(self, step: Step) -> tuple[list[RequestOutput], Fault | None]:
+        """Every slot has an output, so a spoilt row shows there."""
+        (batch,) = step.batches
+        self._forward(batch)
+        found, outputs = head.next_tokens(self._backend, step.sequences), []
+        for sequence, values in zip(step.sequences, found, strict=True):
+            if isinstance(values, Exception):
+                unforeseen = f"choosing its next token failed with {values!r:.300}"
+                reason = values.reason if isinstance(values, Error) else unforeseen
+                outputs.append(RequestOutput(sequence.request.id, TokenOutputs(), True, reason))
+            elif values is not None:
+                sequence.generated.append(values.token_ids.item())
+                sequence.isolated = False
+                outputs.append(RequestOutput(sequence.request.id, values, sequence.is_finished))
+        if len(outputs) == len(found):
+            return outputs, None
+        is_faulty = np.array([values is None for values in found])
+        return outputs, faults.in_decode(step.sequences, is_faulty, faults.inspect(self._backend))

@@ -8,7 +8,7 @@ from logitpack.backends.backend import GrowingBackend
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.fitting import setting
 from logitpack.engine.engine import LocalEngine
-from logitpack.engine.request import Request, RequestOutput, TokenOutputs
+from logitpack.engine.request import Request, RequestId, RequestOutput, TokenOutputs
 
 
 class GrowingEngine(LocalEngine):
@@ -20,6 +20,8 @@ class GrowingEngine(LocalEngine):
         super().__init__(backend, config.layout, config.prefix_cache)
         self._config = config
         self._submitted = 0  # the greatest reach of the requests submitted since the last step
+        # The `max_length` for which memory was last short, and the requests that this restarted.
+        self._refused = 0, set[RequestId]()
 
     def submit(self, requests: Sequence[Request]) -> None:
         super().submit(requests)
@@ -41,27 +43,39 @@ class GrowingEngine(LocalEngine):
 
     def _grow(self) -> list[RequestOutput]:
         """If memory is short, only the requests that need more of it fail."""
-        requests, length = list(self._unfinished().values()), self._layout.max_length
+        requests = [self.scheduler.resumable(key) for key in self.scheduler.requests]
+        length = self._layout.max_length
         longest = max(map(_reach, requests), default=0)
         if longest <= length:  # The long request has been aborted.
             return []
-        config, failed = self._config.holding(longest), []
+        config = self._config.holding(longest)
+        fitting = [each for each in requests if _reach(each) <= length]
+        reason = (
+            f"the GPU has too little free memory for {longest} tokens; free some, or cut "
+            f"long inputs with {setting('max_length', length)}"
+        )
+        too_long = (each for each in requests if _reach(each) > length)
+        failed = [RequestOutput(each.id, TokenOutputs(), True, reason) for each in too_long]
+        if self._is_refused(config):
+            self.abort([output.id for output in failed])
+            return failed
         try:
             backend = self._backend.grown(config)
         except torch.OutOfMemoryError:
-            reason = (
-                f"the GPU has too little free memory for {longest} tokens; free some, or cut "
-                f"long inputs with {setting('max_length', length)}"
-            )
-            too_long = (each for each in requests if _reach(each) > length)
-            failed = [RequestOutput(each.id, TokenOutputs(), True, reason) for each in too_long]
-            requests = [each for each in requests if _reach(each) <= length]
+            requests = fitting
+            self._refused = config.layout.max_length, {each.id for each in fitting}
         else:
-            self._backend, self._layout = backend, config.layout
+            self._backend, self._layout, failed = backend, config.layout, []
             self._prefix_cache = config.prefix_cache
         self.reset()
         self.submit(requests)
         return failed
+
+    def _is_refused(self, config: EngineConfig) -> bool:
+        """Even a failed attempt empties the KV cache, so no request is restarted for a second."""
+        length, restarted = self._refused
+        is_running = not restarted.isdisjoint(self.scheduler.requests)
+        return is_running and config.layout.max_length >= length
 
 
 def _reach(request: Request, generated: int = 0) -> int:

@@ -91,8 +91,11 @@ def read(backend: Backend, spec: OutputSpec, slots: Ids, targets: Ids) -> TokenO
 
 def next_tokens(
     backend: Backend, sequences: Sequence[RunningSequence]
-) -> list[TokenOutputs | None]:
-    """Choose the next token of each sequence in a decode step. A NaN in its logits gives None."""
+) -> list[TokenOutputs | Exception | None]:
+    """Choose the next token of each sequence in a decode step.
+
+    A sequence gets None if its logits hold a NaN, and the exception if its sampling raises one.
+    """
     slots = np.arange(len(sequences), dtype=np.int32)
     specs = [each.request.spec for each in sequences]
     top_k, entropy = max(spec.top_k for spec in specs), any(spec.entropy for spec in specs)
@@ -109,31 +112,35 @@ def next_tokens(
     is_finite = np.isfinite(found.log_totals)
     tokens, chosen = found.top_ids[:, 0].copy(), found.top_logits[:, 0].copy()
 
-    unsettled = []
-    for slot in sampled if is_finite.all() else ():
+    unsettled, errors = [], dict[int, Exception]()
+    for slot in filter(is_finite.__getitem__, sampled):
         each, ids, top = sequences[slot], found.top_ids[slot], found.top_logits[slot]
         candidates = Candidates(ids, top, found.log_totals.item(slot), backend.vocab_size)
         history = each.params, each.request.prompt, each.generated
-        if logits or (token := sample_candidates(candidates, *history)) is None:
-            unsettled.append(slot)
-        else:
-            tokens[slot], chosen[slot] = token, top[(ids == token).argmax()]
+        try:
+            if logits or (token := sample_candidates(candidates, *history)) is None:
+                unsettled.append(slot)
+            else:
+                tokens[slot], chosen[slot] = token, top[(ids == token).argmax()]
+        except Exception as error:
+            errors[slot] = error
     if missing := sorted({*unsettled, *returned} - logits.keys()):
         logits = dict(zip(missing, backend.logits(slots[missing]), strict=True))
     for slot in unsettled:
         each = sequences[slot]
-        tokens[slot] = token = sample(
-            logits[slot], each.params, each.request.prompt, each.generated
-        )
-        chosen[slot] = logits[slot][token]
+        try:
+            token = sample(logits[slot], each.params, each.request.prompt, each.generated)
+            tokens[slot], chosen[slot] = token, logits[slot][token]
+        except Exception as error:
+            errors[slot] = error
 
     by_spec = {spec: found.outputs(spec, slots, tokens, chosen) for spec in set(specs)}
-    outputs: list[TokenOutputs | None] = []
+    outputs: list[TokenOutputs | Exception | None] = []
     for slot, spec in enumerate(specs):
         values = by_spec[spec].at(slice(slot, slot + 1))
         if spec.logits:
             values = values._replace(logits=logits[slot][None].copy())
-        outputs.append(values if is_finite[slot] else None)
+        outputs.append(errors.get(slot, values) if is_finite[slot] else None)
     return outputs
 
 

@@ -57,10 +57,15 @@ class Plan:
         targets: Ids = self._tokens[self._continuations[requests] + reads]
         return targets
 
+    def places_of(self, nodes: Ids) -> tuple[np.ndarray, np.ndarray]:
+        """For each node, the start and the end of the run of sorted requests in which it lies."""
+        starts = self.stops.searchsorted(nodes, "right")
+        return starts, self.stops.searchsorted(self.end_ids[nodes], "right")
+
     def is_shared(self, nodes: Ids) -> np.ndarray:
         """Whether each node lies in more than one request."""
-        before = self.stops.searchsorted(nodes, "right")
-        shared: np.ndarray = self.stops.searchsorted(self.end_ids[nodes], "right") - before > 1
+        starts, ends = self.places_of(nodes)
+        shared: np.ndarray = ends - starts > 1
         return shared
 
 

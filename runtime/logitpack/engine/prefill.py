@@ -2,10 +2,11 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,13 +29,29 @@ class Budget:
     rows: int  # the rows of the KV cache that may be taken
     spared_rows: int  # Generation leaves this many rows, so that a short score never waits.
     sequences: int  # how many more sequences may start to decode
+    claim: "Claim"
     first_slot: int = 0  # the slot at which the next chunk starts
 
     def rows_for(self, group: "PrefillGroup") -> int:
-        return self.rows - self.spared_rows * group.generates
+        if not group.generates:
+            return self.rows
+        claimed = 0 if group.next_call in self.claim.calls else self.claim.rows
+        return self.rows - self.spared_rows - claimed
+
+    def sequences_for(self, group: "PrefillGroup") -> int:
+        claimed = 0 if group.next_call in self.claim.calls else self.claim.sequences
+        return self.sequences - claimed
 
 
-@dataclass
+class Claim(NamedTuple):
+    """Room that the generations of other calls must leave for `calls`, and for scores."""
+
+    calls: Collection[int] = ()
+    rows: int = 0
+    sequences: int = 0
+
+
+@dataclass(eq=False)
 class Chunk:
     """A run of a plan's nodes, led by those of their ancestors that earlier chunks computed."""
 
@@ -51,6 +68,7 @@ class Chunk:
     read_targets: Ids
     encoded: Keys  # the encoder's output, seen from all of this chunk's slots
     to_encode: Ids  # the encoder's input, if this step must compute that output
+    takes_encoded: bool  # whether the group took the rows of that output for this chunk
     tokens_cached: int  # the tokens that the prefix cache saved from being computed
 
     @property
@@ -82,37 +100,77 @@ class PrefillGroup:
     that is all that later nodes can see of earlier ones.
     """
 
+    requests: Sequence[Request]
+    plan: Plan
+
     def __init__(self, requests: Sequence[Request], cache: KVCacheManager) -> None:
-        self.requests, self.plan, self._cache = requests, Plan(requests), cache
-        first = requests[0]
+        self._cache, first = cache, requests[0]
         self.spec, self.generates = first.spec, first.sampling is not None
-        self.isolated = first.isolated
+        self.isolated, self.is_cacheable = first.isolated, True
+        self.call = first.id[0]  # Only small calls share a group.
         self._will_be_extended = any(each.will_be_extended for each in requests)
         self.encoder_ids = NO_IDS if first.encoder_ids is None else first.encoder_ids
         self._encoder_rows = NO_IDS
-        # The prefix cache's name for the empty prefix. A new object can match nothing there.
-        self.root: Hashable = object() if self.isolated else None
-        self._next_node = self._completed = 0
+        self.root: Hashable = None  # the prefix cache's name for the empty prefix
+        self._next_node = 0
         self._path_nodes, self._path_rows = NO_IDS, NO_IDS
         # By request, the outputs that earlier chunks gave.
         self._partial: dict[int, list[TokenOutputs]] = defaultdict(list)
-        # The rows that the group must be able to hold at once if it is to finish.
-        self.most_rows = first.encoder_length + int(self.plan.lengths.max())
-        if self.generates:
-            self.most_rows = max(r.encoder_length + r.length + r.decode_rows() for r in requests)
+        self._make_plan(requests)
+        # The tokens of the unfinished requests that are still wanted. The scheduler lowers it.
+        self.wanted_tokens = self.unfinished_tokens
+
+    @property
+    def remaining(self) -> int:
+        return len(self.requests) - self._completed
 
     @property
     def is_done(self) -> bool:
-        return self._completed == len(self.requests)
+        return not self.remaining
+
+    @property
+    def unfinished_tokens(self) -> int:
+        return int(self._tokens_before[-1] - self._tokens_before[self._completed])
+
+    @property
+    def next_call(self) -> int:
+        return self._next_request.id[0]
+
+    @property
+    def wants_inner_layers_only(self) -> bool:
+        return bool(self.spec.hidden_layers) and None not in self.spec.hidden_layers
+
+    @property
+    def _missing_rows(self) -> int:
+        return self.most_rows - len(self._encoder_rows) - len(self._path_rows)
+
+    @property
+    def _next_request(self) -> Request:
+        return self.requests[int(self.plan.order[self._completed])]
 
     def unfinished(self) -> list[Request]:
         return [self.requests[index] for index in self.plan.order[self._completed :].tolist()]
 
+    def requests_with(self, nodes: Ids) -> list[Request]:
+        """The requests in which any of `nodes` lies."""
+        runs = set(zip(*(each.tolist() for each in self.plan.places_of(nodes)), strict=True))
+        places = sorted({place for run in runs for place in range(*run)})
+        return [self.requests[index] for index in self.plan.order[places].tolist()]
+
+    def rows_to_score(self, pack: int) -> int:
+        """How many more rows it needs to fill a pack, and to finish its longest sequence."""
+        return max(self._missing_rows, min(len(self.plan) - self._next_node, pack))
+
+    def rows_to_start(self, sequences: int) -> int:
+        """About how many more rows it needs to start some of its generations."""
+        nodes = (len(self.plan) - self._next_node) // self.remaining
+        return self._missing_rows + (sequences - 1) * (nodes + self._next_request.decode_rows())
+
     def close(self) -> None:
         self._cache.release(np.concatenate([self._encoder_rows, self._path_rows]))
 
-    def may_use(self, budget: Budget) -> bool:
-        has_place = budget.sequences > 0 or not self.generates
+    def _may_use(self, budget: Budget) -> bool:
+        has_place = not self.generates or budget.sequences_for(self) > 0
         return has_place and len(self.encoder_ids) <= budget.encoded_keys
 
     def schedule(self, budget: Budget) -> Chunk | None:
@@ -120,7 +178,7 @@ class PrefillGroup:
         plan, start, ancestors = self.plan, self._next_node, len(self._path_nodes)
         # The encoder's output needs this many rows, until the group's first chunk takes them.
         missing = len(self.encoder_ids) - len(self._encoder_rows)
-        if not self.may_use(budget) or missing > max(budget.rows_for(self), 0):
+        if not self._may_use(budget) or missing > max(budget.rows_for(self), 0):
             return None
         to_encode = self.encoder_ids if missing and not self._find_encoder_rows() else NO_IDS
         budget.rows -= missing
@@ -168,6 +226,7 @@ class PrefillGroup:
             *reads,
             encoded,
             to_encode,
+            bool(missing),
             reused,
         )
         budget.encoded_keys -= len(self.encoder_ids)
@@ -214,7 +273,7 @@ class PrefillGroup:
             # The leaves of a large call would only push each other out of the cache.
             shared = plan.is_shared(nodes)
             nodes, rows = nodes[shared], rows[shared]
-        if chunk.is_new.any():
+        if chunk.is_new.any() and self.is_cacheable:
             depths, tokens = plan.cache_ids[nodes].tolist(), plan.input_ids[nodes].tolist()
             cache.insert(self._path_prefixes(), depths, tokens, rows)
         self._next_node, self._completed = chunk.stop, chunk.completed
@@ -224,6 +283,47 @@ class PrefillGroup:
         self._path_nodes = chunk.nodes[on_path]
         self._path_rows = cache.hold(chunk.keys.rows[on_path])
         cache.release(chunk.keys.rows)
+
+    def undo(self, chunk: Chunk) -> None:
+        """Let go of a chunk's rows in place of `advance`, so that its nodes are scheduled again."""
+        self._cache.release(chunk.keys.rows[chunk.ancestors :])
+        if chunk.takes_encoded:
+            self._cache.release(self._encoder_rows)
+            self._encoder_rows, self.root = NO_IDS, None
+
+    def keep(self, is_wanted: Callable[[Request], bool]) -> None:
+        """Plan again with only some of the unfinished requests, which keep their progress."""
+        plan, order = self.plan, self.plan.order.tolist()
+        places = [
+            place
+            for place in range(self._completed, len(order))
+            if is_wanted(self.requests[order[place]])
+        ]
+        if not places:
+            self.close()
+            self.requests, self._completed = [], 0
+            self._partial.clear()
+            return
+        # The first of them stays first, so its part of the path becomes the first nodes.
+        depth = np.count_nonzero(plan.end_ids[self._path_nodes] >= plan.stops[places[0]])
+        self._cache.release(self._path_rows[depth:])
+        self._path_nodes = np.arange(depth, dtype=np.int32)
+        self._path_rows, self._next_node = self._path_rows[:depth], int(depth)
+        indices, partial = [order[place] for place in places], self._partial
+        self._partial = defaultdict(list)
+        self._partial.update(
+            (new, partial[old]) for new, old in enumerate(indices) if old in partial
+        )
+        self._make_plan([self.requests[index] for index in indices])
+
+    def _make_plan(self, requests: Sequence[Request]) -> None:
+        self.requests, self.plan, self._completed = requests, Plan(requests), 0
+        # [requests + 1]: the tokens of the sorted requests before each. An empty one counts too.
+        self._tokens_before = np.append(0, np.cumsum(self.plan.lengths + 1, dtype=np.int64))
+        # The rows that the group must be able to hold at once if it is to finish.
+        self.most_rows = len(self.encoder_ids) + int(self.plan.lengths.max())
+        if self.generates:
+            self.most_rows = max(r.encoder_length + r.length + r.decode_rows() for r in requests)
 
     def _path_prefixes(self) -> list[Hashable]:
         return [self.root, *self._cache.prefixes(self._path_rows)]
@@ -271,8 +371,8 @@ class PrefillGroup:
         reached = bisect.bisect_right(stops, stop, completed)
         if not self.generates:
             return stop, reached, 0
-        room = self._next_node + budget.rows_for(self)
-        while completed < min(reached, self._completed + budget.sequences):
+        room, places = self._next_node + budget.rows_for(self), budget.sequences_for(self)
+        while completed < min(reached, self._completed + places):
             needed = self.requests[self.plan.order[completed]].decode_rows()
             if stops[completed] + reserved + needed > room:
                 break

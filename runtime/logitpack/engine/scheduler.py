@@ -1,9 +1,9 @@
 """Decides what each forward holds. It deals in integers only, and never touches a device."""
 
-from collections import defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, islice, product
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,22 @@ import numpy as np
 from logitpack.arrays import NO_IDS
 from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Batch, Bucket, Keys
+from logitpack.engine import fairness
 from logitpack.engine.decode import RunningSequence, attended_keys
+from logitpack.engine.faults import Fault
 from logitpack.engine.kv_cache import KVCacheManager
-from logitpack.engine.prefill import Budget, Chunk, PrefillGroup
+from logitpack.engine.prefill import Budget, Chunk, Claim, PrefillGroup
+from logitpack.engine.queues import GroupQueues
 from logitpack.engine.request import Request, RequestId
 
-# A submission of more requests than this is planned by itself, so that the small ones that arrive
-# with it do not wait for their place in its order.
+# A large call is planned by itself, so that small ones do not wait for their place in its order.
+# One that does not generate is large if it has more unfinished requests than this.
 _MOST_TO_MERGE = 64
+# While there is other work, one suspect starts in this many steps. So a client that sends a NaN
+# again as soon as it hears of the last one takes few of the forwards.
+_STEPS_PER_SUSPECT = 16
+# Room is made for this many of the first groups in each queue.
+_CLAIMANTS_PER_QUEUE = 8
 
 
 @dataclass
@@ -32,158 +40,238 @@ class Step:
 
 
 class Scheduler:
-    """Prefill and decode take turns, and so do the groups that are being prefilled.
-
-    A group starts only if the KV cache can hold its longest sequence beside those of the other
-    started groups, with one pack to spare. Running sequences always end or can be preempted, so
-    every started group can finish.
-    """
+    """Prefill and decode take turns, and so do the groups that are being prefilled."""
 
     def __init__(self, layout: Layout, prefix_cache: int, static_shapes: bool) -> None:
         self._layout, self._static_shapes = layout, static_shapes
         self.cache = KVCacheManager(layout.cache_rows, prefix_cache)
         self.requests: dict[RequestId, Request] = {}  # all that are unfinished
+        self._call_sizes = Counter[int]()  # how many of those each call has
         self.running: dict[RequestId, RunningSequence] = {}  # oldest first
-        self._submissions: list[Sequence[Request]] = []  # not yet planned
-        # Each kind has a queue, so that large calls and generation hold up nothing else. The keys
-        # say whether the submission was large, and whether it generates.
-        self._waiting = {kind: deque[PrefillGroup]() for kind in product((False, True), repeat=2)}
-        self._isolated, self._started = deque[PrefillGroup](), deque[PrefillGroup]()
-        self._has_aborted = False  # A planned group may still hold an aborted request.
-        self._decode_is_due = False  # The last step was a prefill.
+        self._unplanned: list[Request] = []
+        self._queues = GroupQueues(layout)
+        self._group_of: dict[RequestId, PrefillGroup] = {}
+        self._shrunk: dict[PrefillGroup, None] = {}  # the groups that requests have just left
         self._images = deque[Request]()
+        self._decode_is_due = False  # The last step was a prefill.
+        # Requests that may have caused a NaN wait here, and hold no rows, until each runs alone.
+        self._suspects = OrderedDict[RequestId, Request]()
+        self._steps_to_suspect = 0
+        # What a NaN has spoilt is tried again without new requests, which could spoil it again.
+        self._spoilt_sequences: list[RequestId] = []
+        self._spoilt_images: list[Request] = []
 
     def add(self, requests: Sequence[Request]) -> None:
-        self.requests.update((request.id, request) for request in requests)
-        self._submissions.append(requests)
+        self._call_sizes.update(request.id[0] for request in requests)
+        self._queue(requests)
 
-    def remove(self, request_id: RequestId) -> None:
-        """Forget a request that has finished, or that nobody wants any more."""
-        if sequence := self.running.pop(request_id, None):
-            sequence.close(self.cache)
-        self.requests.pop(request_id, None)
-
-    def abort(self, request_id: RequestId) -> None:
-        self._has_aborted |= request_id in self.requests and request_id not in self.running
-        self.remove(request_id)
+    def abort(self, request_ids: Iterable[RequestId]) -> None:
+        for request_id in request_ids:
+            self._remove(request_id)
         if not self.requests:
             self._release_unused()
 
+    def resumable(self, request_id: RequestId) -> Request:
+        """The request in a form that goes on from where it is, once its rows are lost."""
+        sequence = self.running.get(request_id)
+        return sequence.resumable() if sequence else self.requests[request_id]
+
     def schedule(self) -> Step:
-        if self._has_aborted:
-            self._drop_aborted()
-        self._plan_submissions()
-        if self._images:
+        self._drop_aborted()
+        self._start_suspect()
+        self._plan()
+        if self._images or self._spoilt_images:
             return self._schedule_images()
         step = None if self.running and self._decode_is_due else self._schedule_prefill()
         self._decode_is_due = step is not None
         return step or self._schedule_decode()
 
-    def finish(self, step: Step) -> None:
+    def finish(
+        self, step: Step, finished: Iterable[RequestId] = (), fault: Fault | None = None
+    ) -> None:
         """Call this once the step's outputs have been read."""
+        for sequence in fault.sequences if fault else ():
+            sequence.undo(self.cache)  # This comes first, as a removed sequence caches its rows.
+        for request_id in finished:
+            self._remove(request_id)
+        undone = set(fault.chunks) if fault else set()
         for chunk in step.chunks:
-            group = chunk.group
-            for request, rows in group.prompts(chunk) if group.generates else ():
-                if request.id in self.requests:
-                    sequence = RunningSequence(request, self.cache.hold(rows), group.root)
-                    self.running[request.id] = sequence
-            group.advance(chunk)
-            self._started.remove(group)
-            if group.is_done:
-                group.close()
-            else:
-                self._started.append(group)
+            if chunk not in undone:
+                self._advance(chunk)
+        if fault:
+            self._undo(fault)
         self._release_unused()
+
+    def _queue(self, requests: Sequence[Request]) -> None:
+        self.requests.update((request.id, request) for request in requests)
+        self._unplanned += requests
+
+    def _remove(self, request_id: RequestId) -> None:
+        """Forget a request that has finished, or that nobody wants any more."""
+        if request_id in self.requests:
+            self._withdraw(request_id)
+            self._suspects.pop(request_id, None)
+            del self.requests[request_id]
+            self._call_sizes[call := request_id[0]] -= 1
+            if not self._call_sizes[call]:
+                del self._call_sizes[call]
+
+    def _withdraw(self, request_id: RequestId) -> None:
+        """Take a request out of decode, or out of its group."""
+        if sequence := self.running.pop(request_id, None):
+            sequence.close(self.cache)
+        elif group := self._group_of.pop(request_id, None):
+            group.wanted_tokens -= _tokens(self.requests[request_id])
+            self._shrunk[group] = None
+
+    def _advance(self, chunk: Chunk) -> None:
+        group = chunk.group
+        for request, rows in group.prompts(chunk) if group.generates else ():
+            if self._group_of.get(request.id) is group:
+                self._withdraw(request.id)
+                sequence = RunningSequence(request, self.cache.hold(rows), group.root)
+                self.running[request.id] = sequence
+        group.advance(chunk)
+        self._queues.end_turn(group)
+        if group.is_done:
+            group.close()
+
+    def _undo(self, fault: Fault) -> None:
+        """Take out the suspects. The other requests lose only their part of this step."""
+        for chunk in fault.encodings:
+            self.cache.uncache(chunk.encoded.rows)
+        for chunk in fault.chunks:
+            chunk.group.undo(chunk)
+        for request in fault.suspects:
+            if request.id in self.requests:  # A plan may hold requests that have been aborted.
+                suspect = replace(self.resumable(request.id), isolated=True)
+                self._withdraw(request.id)
+                self.requests[request.id] = self._suspects[request.id] = suspect
+
+        # A group that held a suspect may hold more, so it does not go on beside the victims.
+        victims, sources, encoding = [], [], []
+        in_doubt = set(fault.encodings)
+        for chunk in fault.chunks:
+            group = chunk.group
+            if group.wanted_tokens < group.unfinished_tokens:
+                self._prune(group)
+                sources.append(group)
+            elif chunk in in_doubt:
+                encoding.append(group)
+            else:
+                victims.append(group)
+        self._queues.set_apart(victims)
+        self._queues.set_apart([group for group in sources if not group.is_done], is_source=True)
+        # One of these encoder inputs is at fault, so each half of them is tried by itself.
+        self._queues.set_apart(encoding[: len(encoding) // 2])
+        self._queues.set_apart(encoding[len(encoding) // 2 :])
+        if fault.sequences:
+            self._spoilt_sequences = [sequence.request.id for sequence in fault.sequences]
+        self._spoilt_images += [each for each in fault.images if each.id not in self._suspects]
+
+    def _start_suspect(self) -> None:
+        self._steps_to_suspect -= 1
+        is_idle = len(self._suspects) == len(self.requests)
+        if self._suspects and (is_idle or self._steps_to_suspect <= 0):
+            self._unplanned.append(self._suspects.popitem(last=False)[1])
+            self._steps_to_suspect = _STEPS_PER_SUSPECT
 
     def _release_unused(self) -> None:
         if not self.requests:
-            self._submissions = []
+            self._unplanned, self._spoilt_images = [], []
             self._images.clear()
             self._drop_aborted()
+            self._queues.clear()
         self.cache.trim()
 
-    def _plan_submissions(self) -> None:
-        """Make groups of new requests. Only small submissions share a group with each other."""
+    def _plan(self) -> None:
+        """Make groups of new requests. Only small calls share a group with each other."""
+        by_call: dict[int, list[Request]] = defaultdict(list)
+        for request in self._unplanned:
+            if request.input_embeds is not None:
+                self._images.append(request)
+            elif request.id in self.requests:
+                by_call[request.id[0]].append(request)
+        self._unplanned = []
         groups: dict[tuple[Any, ...], list[Request]] = defaultdict(list)
-        for number, requests in enumerate(self._submissions):
-            is_small = len(requests) <= _MOST_TO_MERGE and (
-                len(requests) == 1 or _tokens(requests) <= 8 * self._layout.widest
-            )
+        for call, requests in by_call.items():
+            usual = ("small", None) if self._is_small(requests) else ("large", call)
             for request in requests:
-                if request.input_embeds is not None:
-                    self._images.append(request)
-                elif request.id in self.requests:
-                    # Requests with different values here are never planned together.
-                    apart = request.id if request.isolated else None if is_small else number
-                    source = None if request.encoder_ids is None else request.encoder_ids.tobytes()
-                    groups[apart, request.sampling is None, request.spec, source].append(request)
-        self._submissions = []
-        for (apart, *_), members in groups.items():
+                # Requests with different values here are never planned together.
+                kind = ("isolated", request.id) if request.isolated else usual
+                source = None if request.encoder_ids is None else request.encoder_ids.tobytes()
+                groups[*kind, request.sampling is None, request.spec, source].append(request)
+        for key, members in groups.items():
             group = PrefillGroup(members, self.cache)
-            is_large = apart is not None
-            queue = self._isolated if group.isolated else self._waiting[is_large, group.generates]
-            queue.append(group)
+            self._group_of.update((request.id, group) for request in members)
+            self._queues.add(group, key[0])
+
+    def _is_small(self, requests: Sequence[Request]) -> bool:
+        """`requests` are the unplanned ones of one call."""
+        most = fairness.FEW_GENERATIONS if requests[0].sampling else _MOST_TO_MERGE
+        if self._call_sizes[requests[0].id[0]] > most:
+            return False
+        return len(requests) == 1 or sum(map(_tokens, requests)) <= 8 * self._layout.widest
 
     def _drop_aborted(self) -> None:
         """Plan a group again without its aborted requests, once they are half of its work."""
-        self._has_aborted = False
-        for queue in (*self._waiting.values(), self._isolated, self._started):
-            for group in [queue.popleft() for _ in range(len(queue))]:
-                unfinished = group.unfinished()
-                wanted = [request for request in unfinished if request.id in self.requests]
-                if 2 * _tokens(wanted) > _tokens(unfinished):
-                    queue.append(group)
-                    self._has_aborted |= len(wanted) < len(unfinished)
-                else:
-                    group.close()
-                    self._submissions += [wanted] if wanted else []
+        shrunk, self._shrunk = self._shrunk, {}
+        for group in shrunk:
+            if not group.is_done and 2 * group.wanted_tokens <= group.unfinished_tokens:
+                self._prune(group)
+
+    def _prune(self, group: PrefillGroup) -> None:
+        group.keep(lambda request: self._group_of.get(request.id) is group)
+        if group.is_done:
+            self._queues.discard(group)
 
     def _schedule_prefill(self) -> Step | None:
-        if not (self._started or self._isolated or any(self._waiting.values())):
+        if not self._group_of:
             return None
-        layout, running = self._layout, self.running.values()
-        promised = sum(each.request.decode_rows(len(each.generated)) for each in running)
-        most = layout.decode_buckets[-1].tokens
-        # The widest bucket may read too few cache rows for a long sequence. Then the next is tried.
-        for limits in map(self._limits, reversed(layout.buckets)):
-            budget = Budget(
-                tokens=limits.tokens,
-                cached_keys=limits.cache_rows,
-                encoded_keys=layout.encoder_tokens,
-                rows=self.cache.available - promised,
-                spared_rows=layout.widest,
-                # Prompts are prefilled ahead of need, so that their packs are full.
-                sequences=2 * most - len(running) if len(running) < most else 0,
-            )
-            scheduled = (group.schedule(budget) for group in self._in_turn(budget))
-            if chunks := [chunk for chunk in scheduled if chunk]:
-                return Step(list(self._prefill_batches(chunks)), chunks)
+        layout, claim = self._layout, self._make_room()
+        rows, most = self._unpromised_rows(), layout.decode_buckets[-1].tokens
+        # Prompts are prefilled ahead of need, so that their packs are full.
+        places = 2 * most - len(self.running)
+        places = places if len(self.running) < most else min(places, claim.sequences)
+        for lane in self._queues.lanes():
+            # The widest bucket may read too few cache rows for a long sequence. Then the next does.
+            for limits in map(self._limits, reversed(layout.buckets)):
+                budget = Budget(
+                    tokens=limits.tokens,
+                    cached_keys=limits.cache_rows,
+                    encoded_keys=layout.encoder_tokens,
+                    rows=rows,
+                    spared_rows=layout.widest,
+                    sequences=places,
+                    claim=claim,
+                )
+                if chunks := self._queues.fill(lane, budget):
+                    return Step(list(self._prefill_batches(chunks)), chunks)
         return None
 
-    def _in_turn(self, budget: Budget) -> Iterator[PrefillGroup]:
-        """The groups that may use `budget`, in order."""
-        older = list(self._started)
-        if self._isolated or any(group.isolated for group in older):
-            yield from older[:1] or islice(self._start(self._isolated, budget, 0), 1)
-            return
-        # New groups go first, until they have half of the pack. Then come the started groups, and
-        # then more new ones if there is room.
-        for groups, share in ((older, budget.tokens // 2), ([], 0)):
-            for queue in self._waiting.values():
-                yield from self._start(queue, budget, share)
-            yield from (group for group in groups if budget.tokens)
+    def _unpromised_rows(self) -> int:
+        running = self.running.values()
+        return self.cache.available - sum(s.request.decode_rows(len(s.generated)) for s in running)
 
-    def _start(
-        self, queue: deque[PrefillGroup], budget: Budget, share: int
-    ) -> Iterator[PrefillGroup]:
-        """Start groups from the front of `queue` while more than `share` tokens are left."""
+    def _make_room(self) -> Claim:
+        """Preempt the sequences of large calls, as far as others may claim their rows or places."""
         layout = self._layout
-        room = layout.cache_rows - layout.widest - sum(each.most_rows for each in self._started)
-        while queue and budget.tokens > share and queue[0].may_use(budget):
-            if (room := room - queue[0].most_rows) < 0:
-                break
-            self._started.append(queue.popleft())
-            yield self._started[-1]
+        while self.running and len(self._call_sizes) > 1:
+            groups = self._queues.next_up(_CLAIMANTS_PER_QUEUE)
+            claim = fairness.claim_of(groups, self.running, self._call_sizes, layout.widest)
+            spared = layout.widest if claim.sequences else 0
+            has_rows = claim.rows + spared <= self._unpromised_rows()
+            has_places = claim.sequences + len(self.running) <= 2 * layout.decode_buckets[-1].tokens
+            if claim == Claim() or (has_rows and has_places):
+                return claim
+            self._preempt()
+        return Claim()
+
+    def _preempt(self) -> None:
+        """A sequence gives up its rows, and is prefilled again when there is room."""
+        request = self.resumable(fairness.next_to_preempt(self.running, self._call_sizes))
+        self._withdraw(request.id)
+        self._queue([request])
 
     def _prefill_batches(self, chunks: Sequence[Chunk]) -> Iterator[Batch]:
         if encoding := [chunk for chunk in chunks if len(chunk.to_encode)]:
@@ -212,11 +300,16 @@ class Scheduler:
 
     def _schedule_images(self) -> Step:
         """As many whole images as fit in a pack. All images of one model have the same length."""
-        bucket, length = self._layout.buckets[-1], self._images[0].length
-        most = 1 if self._images[0].isolated else bucket.tokens // length
-        taken = [self._images.popleft() for _ in range(min(most, len(self._images)))]
+        bucket, waiting = self._layout.buckets[-1], self._images
+        taken, self._spoilt_images = self._spoilt_images, []
+        if not taken:
+            taken = [waiting.popleft()]
+            most = 1 if taken[0].isolated else bucket.tokens // taken[0].length
+            while waiting and len(taken) < most and not waiting[0].isolated:
+                taken.append(waiting.popleft())
         if not (images := [each for each in taken if each.id in self.requests]):
             return Step(())
+        length = images[0].length
         rows = self.cache.allocate(len(images) * length)
         self.cache.release(rows)  # No later forward reads them.
         starts = np.arange(0, len(rows), length, dtype=np.int32)
@@ -231,14 +324,9 @@ class Scheduler:
         layout = self._layout
         limits = self._limits(layout.decode_buckets[-1])
         while self.cache.available < min(len(self.running), limits.tokens):
-            # The youngest gives up its rows, and is prefilled again when there is room.
-            sequence = self.running.pop(next(reversed(self.running)))
-            sequence.close(self.cache)
-            self.add([sequence.resumable()])
-        running = list(self.running.values())
-        chosen = [each for each in running if each.isolated][:1] or running[: limits.tokens]
-        if not chosen:
-            assert self._submissions or not self.requests, "the scheduler is stuck"
+            self._preempt()
+        if not (chosen := self._next_sequences()[: limits.tokens]):
+            assert self._unplanned or not self.requests, "the scheduler is stuck"
             return Step(())
         most_encoded = layout.encoder_tokens if self._static_shapes else layout.cache_rows
         while True:
@@ -261,6 +349,17 @@ class Scheduler:
             [Batch("decode", bucket, input_ids, own, cached, encoded, slots)], (), sequences
         )
 
+    def _next_sequences(self) -> list[RunningSequence]:
+        """The sequences that the next decode step may hold, in the order of their claim to it."""
+        running, spoilt, self._spoilt_sequences = self.running, self._spoilt_sequences, []
+        if again := [running[key] for key in spoilt if key in running]:
+            return again
+        if isolated := [each for each in running.values() if each.isolated]:
+            return isolated[:1]
+        if len(self._call_sizes) == 1:
+            return list(running.values())
+        return [running[key] for key in fairness.decode_order(running)]
+
     def _limits(self, bucket: Bucket) -> Bucket:
         """Without static shapes, a forward may read any number of cached rows."""
         return bucket if self._static_shapes else Bucket(bucket.tokens, self._layout.cache_rows)
@@ -274,5 +373,5 @@ class Scheduler:
         )
 
 
-def _tokens(requests: Iterable[Request]) -> int:
-    return sum(request.length + 1 for request in requests)
+def _tokens(request: Request) -> int:
+    return request.length + 1

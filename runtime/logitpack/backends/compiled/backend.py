@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from logitpack.arrays import Floats, Ids
-from logitpack.backends.backend import Layout, ShardSummaries
+from logitpack.backends.backend import Layout, ShardSummaries, nonfinite_per_row
 from logitpack.backends.batch import Batch, Bucket, Phase
 from logitpack.backends.compiled.graphs import TARGETS, TOP_KS, Graphs
 from logitpack.backends.device import Device
@@ -43,6 +43,7 @@ class CompiledBackend:
         self._extra_buckets, self._demand = sorted(layout.extra_buckets), Counter[Bucket]()
         # The size of the last forward, and the inner hidden states that were read from it.
         self._tokens, self._states = 0, dict[int, Floats]()
+        self._filled = 0  # how many of its slots were not padding
 
     @property
     def description(self) -> str:
@@ -87,7 +88,7 @@ class CompiledBackend:
     def forward(self, batch: Batch) -> None:
         bucket = self._bucket_of(batch)
         graphs = self._graphs_of(batch, bucket)
-        self._tokens, self._states = bucket.tokens, {}
+        self._tokens, self._filled, self._states = bucket.tokens, len(batch.input_ids), {}
         self._write("batch", self._flatten(batch, bucket))
         if (embeds := batch.input_embeds) is not None:
             # They replace the embedding's graph, and there are no keys and values to commit.
@@ -98,6 +99,16 @@ class CompiledBackend:
             self._device.run(graph.name)
             if layers_done in batch.hidden_layers:
                 self._states[layers_done] = self._device.read("hidden", 0).numpy()
+
+    def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:
+        # A slot multiplies the values of its own half of the pack and of any half before, masked
+        # or not. So one finite slot in the last half that is used saves reading from the device.
+        half = self._tokens // 2
+        if len(finite_slots) and (self._filled <= half or finite_slots.max() >= half):
+            return
+        for index in reversed(self._model.decoder.cache_rows):
+            shards = self._device.read_shards(f"fresh.{index}", self._filled)
+            yield np.sum([nonfinite_per_row(shard) for shard in shards], 0)
 
     def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
         if layer is not None:

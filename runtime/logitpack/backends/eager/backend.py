@@ -4,6 +4,7 @@ No weight requires a gradient, so nothing here needs `torch.no_grad`, which Ctrl
 """
 
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from logitpack.arrays import NO_IDS, Floats, Ids
-from logitpack.backends.backend import Layout, ShardSummaries
+from logitpack.backends.backend import Layout, ShardSummaries, nonfinite_per_row
 from logitpack.backends.batch import Batch
 from logitpack.backends.config import EngineConfig, position_tables
 from logitpack.backends.eager.operations import Operations
@@ -37,6 +38,7 @@ class EagerBackend:
         self._cache = self._allocate(self._model.decoder, layout.cache_rows)
         # The wanted slots of the last forward, and their hidden states by layer.
         self._wanted, self._states = NO_IDS, dict[int | None, Tensor]()
+        self._written = NO_IDS  # the rows of the KV cache that it wrote
 
     def load(self, weights: NamedWeights) -> None:
         self._operations.load(weights)
@@ -56,7 +58,7 @@ class EagerBackend:
 
     def forward(self, batch: Batch) -> None:
         model, self._wanted, self._states = self._model, batch.wanted, {}
-        stack, cache = model.decoder, self._cache
+        stack, cache, self._written = model.decoder, self._cache, batch.own.rows
         if batch.phase == "decode" and (last := self._operations.decode(batch, cache)) is not None:
             self._states[None] = last
             return
@@ -64,13 +66,18 @@ class EagerBackend:
             # An encoder's own keys and values are needed only within each layer.
             stack, slots = model.encoder, np.arange(len(batch.input_ids), dtype=np.int32)
             cache = self._allocate(stack, len(slots))[:1] * len(stack.layers)
-            rows, batch = batch.own.rows, replace(batch, own=batch.own._replace(rows=slots))
+            batch = replace(batch, own=batch.own._replace(rows=slots))
         with self._operations.without_autocast():
             self._states[None] = last = stack.final(self._layers(stack, batch, cache))
             if stack is model.encoder:
                 for block, layer_cache in zip(model.decoder.layers, self._cache, strict=True):
                     assert block.cross
-                    layer_cache[self._tensor(rows)] = block.cross.keys_and_values(last)
+                    layer_cache[self._tensor(self._written)] = block.cross.keys_and_values(last)
+
+    def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:
+        rows = self._tensor(self._written)
+        for index in reversed(self._model.decoder.cache_rows):
+            yield nonfinite_per_row(self._cache[index].index_select(0, rows))
 
     def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
         return self._select(slots, layer).cpu().numpy()
