@@ -25,6 +25,7 @@ HUGE = [
     ("/v1/chat/completions", lambda: {"messages": [MESSAGE] * MANY}, 413),
     ("/v1/chat/completions", lambda: {"messages": [{"content": [{"text": ""}] * MANY}]}, 413),
     ("/v1/chat/completions", lambda: {"messages": [MESSAGE], "tools": [{}] * MANY}, 413),
+    ("/v1/chat/completions", lambda: {"messages": [calling(json.dumps({"a": [[]] * MANY}))]}, 413),
     ("/v1/embeddings", lambda: {"input": [[]] * MANY}, 413),
     ("/score_sequence", lambda: {"prompt": [5] * MANY}, 200),
     ("/completions", lambda: {"prompt": [5] * MANY}, 200),
@@ -32,6 +33,10 @@ HUGE = [
     ("/tokenize", lambda: {"prompt": "a " * MANY}, 200),
     ("/detokenize", lambda: {"tokens": [5] * MANY}, 413),
 ]
+
+
+def calling(arguments):
+    return {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}
 
 
 @contextmanager

@@ -31,7 +31,15 @@ from logitpack.serving.replies import (
     json_logprobs,
     json_reply,
 )
-from logitpack.serving.service import Body, Exchange, Prompts, SamplingBody, Serving
+from logitpack.serving.service import (
+    Body,
+    Exchange,
+    Prompts,
+    SamplingBody,
+    Serving,
+    check_size,
+    without_gc,
+)
 from logitpack.text.chat import parse_chat
 from logitpack.text.completion import Completion
 
@@ -480,9 +488,11 @@ def _chat_ids(exchange: Exchange, body: ChatBody) -> Ids:
         )
     parts = {key: getattr(body, key) for key in ("messages", "tools", "chat_template_kwargs")}
     try:
-        chat = parse_chat(parts)
+        with without_gc():
+            chat = parse_chat(parts)
     except InputError as error:
         raise Refusal(400, f"messages: {error}", "messages") from None
+    check_size("messages", chat.messages, exchange.model)  # Tool calls may have been JSON text.
     return exchange.model.encode([chat])[0]
 
 

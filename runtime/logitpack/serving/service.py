@@ -1,10 +1,11 @@
 """What every route does before it calls the model: read a body, check it, and queue its prompts."""
 
 import asyncio
+import gc
 import math
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -70,8 +71,7 @@ class Body(BaseModel):
             raise ValueError("the body must be a JSON object")
         model = info.context
         assert isinstance(model, Model)
-        most = max(2**16, 4 * model.max_length, model.vocab_size)
-        if len(given) > most:
+        if len(given) > _most_values(model):
             raise Refusal(400, f"the body has {len(given)} fields; send only those of the protocol")
         given = {name: value for name, value in given.items() if value is not None}
         known = cls.model_fields
@@ -80,8 +80,7 @@ class Body(BaseModel):
             message = f"{unknown:.80}: this server has no such option; leave it out"
             raise Refusal(400, message, unknown[:80])
         for name in (given.keys() & known.keys()).difference(cls.long_fields):
-            if size_of(given[name], most, counts_text=False) > most:
-                raise Refusal(413, f"{name}: it holds over {most} values; send fewer", name)
+            check_size(name, given[name], model)
         return given
 
 
@@ -260,31 +259,50 @@ class Exchange:
     async def _content(self) -> bytearray:
         declared = int(self._request.headers.get("content-length", 0))
         most_mib = self.service.limits.body_mib
-        # A body that is sent in chunks declares no length.
-        remedy = f"serve with --max-body-mib {-(-declared // 2**20)}"
-        too_large = Refusal(
-            413,
-            f"the body is over {most_mib} MiB; send fewer prompts at once, "
-            f"or {remedy if declared else 'raise --max-body-mib'}",
-        )
         if declared > most_mib << 20:
-            raise too_large
+            raise _too_large(most_mib, f"serve with --max-body-mib {-(-declared // 2**20)}")
         content = bytearray()
         try:
             async with asyncio.timeout(UPLOAD_SECONDS) as timeout:
                 async for chunk in self._request.stream():
                     content += chunk
-                    if len(content) > most_mib << 20:
-                        raise too_large
+                    if len(content) > most_mib << 20:  # A body in chunks declares no length.
+                        raise _too_large(most_mib, "raise --max-body-mib")
                     timeout.reschedule(asyncio.get_running_loop().time() + UPLOAD_SECONDS)
         except TimeoutError:
             raise Refusal(408, f"the body stalled for {UPLOAD_SECONDS} s; send it again") from None
         return content
 
 
+def _too_large(most_mib: int, remedy: str) -> Refusal:
+    return Refusal(413, f"the body is over {most_mib} MiB; send fewer prompts at once, or {remedy}")
+
+
+def check_size(name: str, value: Any, model: Model) -> None:
+    """Refuse a field with more values than any request that the model can answer."""
+    most = _most_values(model)
+    if size_of(value, most, counts_text=False) > most:
+        raise Refusal(413, f"{name}: it holds over {most} values; send fewer", name)
+
+
+def _most_values(model: Model) -> int:
+    return max(2**16, 4 * model.max_length, model.vocab_size)
+
+
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """JSON has no cycles, and looking for them would take most of the time to parse it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def _parse(content: bytearray, form: type[B], model: Model) -> B:
     try:
-        return form.model_validate(from_json(content), context=model)
+        with without_gc():
+            return form.model_validate(from_json(content), context=model)
     except ValidationError as faults:
         fault = faults.errors(include_input=False)[0]
         place = ".".join(map(str, fault["loc"]))[:80]
