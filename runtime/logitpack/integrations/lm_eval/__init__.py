@@ -29,6 +29,7 @@ from logitpack.integrations.lm_eval.generation import Plan, Recipe
 from logitpack.integrations.lm_eval.reporting import Report, naming, progress
 from logitpack.integrations.lm_eval.tokens import HfTokens, Ids
 from logitpack.model import Model
+from logitpack.options import SCORE_SETTINGS
 from logitpack.results import Generation, Score
 
 __all__ = ["LogitpackLM"]
@@ -87,7 +88,7 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
 
     def _identity(self) -> Any:
         info, tokenizer = self.model.info, self.tokenizer
-        names = ("add_bos", "backend", "dtype", "max_length", "max_length_given", "quantization")
+        names = (*SCORE_SETTINGS, "backend", "max_length_given")
         return [
             (self._live or self.model).fingerprint(),
             {name: info[name] for name in names},
