@@ -38,7 +38,7 @@ class Request:
     sampling: SamplingParams | None = None  # set for generation
     encoder_ids: Ids | None = None
     id: RequestId = (0, 0)
-    # An isolated request shares no forward and no cached prefix, to show whether it causes a NaN.
+    # An isolated request shares no forward, to show whether it causes a NaN.
     isolated: bool = field(default=False, kw_only=True)
     # The next request will extend this one, so it stays cached even beyond the cache's capacity.
     will_be_extended: bool = field(default=False, kw_only=True)
