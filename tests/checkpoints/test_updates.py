@@ -202,3 +202,14 @@ def test_a_bad_folder_changes_nothing(tmp_path):
             model.update_weights(**arguments)
     assert_same_model(model, tiny_model("llama"))
     assert model.fingerprint() == fingerprint
+
+
+def test_an_update_may_ban_tokens_with_the_head_s_bias():
+    source = tiny_model("gptj")
+    with logitpack.from_transformers(source, device="cpu") as model:
+        source.lm_head.bias.data[100:] = -torch.inf
+        model.update_weights(source.state_dict())
+        (score,) = model.score([([5], [6, 200])])
+    np.testing.assert_allclose(
+        score.token_logprobs, reference_logprobs(source, [5], [6, 200]), atol=1e-4
+    )

@@ -250,8 +250,12 @@ class Checkpoint:
             other._adapter = self._checked(adapter)
             changed |= self._adapted_names() | other._adapted_names()
         # They are checked now, so that a refusal leaves the model as it was.
+        head_bias, _ = self._sources.get("head.bias", (None, None))
         for name in filter(changed.__contains__, self._shapes):
-            if not dense(other._read(name)).isfinite().all():
+            values = dense(other._read(name))
+            if name == head_bias:
+                values = values[~values.isneginf()]  # That only bans a token.
+            if not values.isfinite().all():
                 raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
         other.on_host = other._read_on_host()
         return other, self._our_names(changed)

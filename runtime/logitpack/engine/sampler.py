@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from logitpack.arrays import Floats, Ids
-from logitpack.errors import InputError
+from logitpack.errors import Error
 from logitpack.layers.masking import MASK_VALUE
 from logitpack.options import SamplingParams
 
@@ -34,7 +34,7 @@ def sample(logits: Floats, params: SamplingParams, prompt: Ids, generated: Seque
         scores[ids] = penalise(scores[ids])
     best = int(scores.argmax())
     if scores[best] == -np.inf:
-        raise InputError("logit_bias and min_new_tokens leave no token to choose; ban fewer")
+        raise Error("logit_bias and min_new_tokens leave no token to choose; ban fewer")
     if params.temperature == 0:
         return best
     with np.errstate(over="ignore"):  # A tiny temperature leaves only the best.
