@@ -114,6 +114,7 @@ def main(
     clients: Annotated[int, typer.Option(min=1)] = 50,
     pause: Annotated[float, typer.Option(help="A client's mean pause, in seconds.")] = 5.0,
     seconds: Annotated[float, typer.Option(help="For each kind of bad body.")] = 30.0,
+    only: Annotated[str, typer.Option(help="Run the rows whose names hold this text.")] = "",
 ) -> None:
     """Measure the latency of well-behaved clients, on the torch back end in float32."""
     source = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
@@ -133,6 +134,8 @@ def main(
         print("| The other client sends | Answers | Median, ms | 95th percentile | Most | It |")
         print("|---|---|---|---|---|---|")
         for name, bad in {"Nothing": None, **_bad_bodies(vocab, poison)}.items():
+            if only not in name:
+                continue
             outcomes = Counter[str]()
             with running_server(folder, *flags, quiet=True) as url:
                 threads = []

@@ -1,6 +1,7 @@
 """What one client sends must not slow the others, or fail them. Work is counted, never timed."""
 
 import json
+import select
 import sys
 import threading
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 import logitpack
-from tests.serving.support import ENDLESS, answer, serve_held, serve_stepwise, serve_thread
+from tests.serving.support import ENDLESS, answer, serve_held, serve_stepwise, serve_thread, until
 from tests.support.models import tiny_checkpoint
 
 MANY = 300_000
@@ -120,3 +121,24 @@ def test_a_short_generation_does_not_wait_for_many_long_ones(model):
         client.await_tasks(2048)
         assert answer(short)[0] == 200
         long.close()
+
+
+def test_large_bodies_wait_out_a_rest_and_are_bounded_together(model, monkeypatch):
+    monkeypatch.setattr("logitpack.serving.service._REST_PER_SECOND", 10**9)
+    large, medium = (json.dumps({"prompt": "a"}).ljust(n).encode() for n in (2**20, 2**16))
+    with serve_thread(model, body_mib=1) as client:
+        assert client.ask("/embed", large)[0] == 200
+        waiting = client.send("/embed", large)
+        assert client.ask("/embed", medium)[0] == 200
+        assert client.choices("/embed", prompt="a")
+        assert not select.select([waiting.sock], [], [], 0)[0]
+        waiting.close()
+        until(lambda: client.metric('requests_total{route="/embed",status="499"}') == 1)
+
+        monkeypatch.setattr("logitpack.serving.service.HELD_BODIES", 1)
+        both = [client.send("/embed", large) for _ in range(2)]
+        (refused, *_), _, _ = select.select([each.sock for each in both], [], [], 120)
+        assert refused.recv(12) == b"HTTP/1.1 429"
+        assert client.choices("/embed", prompt="a")
+        for each in both:
+            each.close()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 MAX_LOGPROBS = 20  # alternatives per token
 MAX_REPLY_NUMBERS = 2**24  # tokens and their alternatives
+HELD_BODIES = 16  # The bodies of unanswered requests may take this many times the largest size.
 UPLOAD_SECONDS = 60  # of silence within a body; without it, a stalled client would block shutdown
 
 

@@ -38,9 +38,8 @@ from logitpack.serving.service import (
     SamplingBody,
     Serving,
     check_size,
-    without_gc,
 )
-from logitpack.text.chat import parse_chat
+from logitpack.text.chat import Chat, parse_chat
 from logitpack.text.completion import Completion
 
 router = APIRouter()
@@ -167,7 +166,8 @@ async def completions(exchange: Serving) -> Response:
 async def chat_completions(exchange: Serving) -> Response:
     body = await exchange.read(ChatBody)
     exchange.admit(body.n)
-    ids = await sized_work(exchange.size, partial(_chat_ids, exchange, body))
+    chat = await exchange.parse(partial(_chat, exchange, body))
+    (ids,) = await sized_work(exchange.size, lambda: exchange.model.encode([chat]))
     return await _ChatCompletion(exchange, body, ids).reply()
 
 
@@ -478,7 +478,7 @@ class _ChatCompletion:
         return {"content": content, "refusal": None}
 
 
-def _chat_ids(exchange: Exchange, body: ChatBody) -> Ids:
+def _chat(exchange: Exchange, body: ChatBody) -> Chat:
     if len(body.messages) > (limit := exchange.model.max_length):
         raise Refusal(
             400,
@@ -488,12 +488,11 @@ def _chat_ids(exchange: Exchange, body: ChatBody) -> Ids:
         )
     parts = {key: getattr(body, key) for key in ("messages", "tools", "chat_template_kwargs")}
     try:
-        with without_gc():
-            chat = parse_chat(parts)
+        chat = parse_chat(parts)
     except InputError as error:
         raise Refusal(400, f"messages: {error}", "messages") from None
     check_size("messages", chat.messages, exchange.model)  # Tool calls may have been JSON text.
-    return exchange.model.encode([chat])[0]
+    return chat
 
 
 def _append(choice: dict[str, Any], columns: tuple[list[Any], ...]) -> None:

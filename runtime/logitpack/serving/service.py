@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import math
+import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
@@ -31,10 +33,13 @@ from logitpack.errors import Error, InputError
 from logitpack.model import Model
 from logitpack.offloading import size_of, sized_work
 from logitpack.options import SAMPLING_OPTIONS
-from logitpack.serving.limits import UPLOAD_SECONDS, Limits, Refusal, longer_model
+from logitpack.serving.limits import HELD_BODIES, UPLOAD_SECONDS, Limits, Refusal, longer_model
 from logitpack.serving.replies import Text, public_name
 
 B = TypeVar("B", bound="Body")
+T = TypeVar("T")
+_LARGE_BODY = 2**15  # bytes
+_REST_PER_SECOND = 9  # The parsing of large bodies of one size takes at most a tenth of the time.
 
 
 def _as_list(given: Any) -> list[Any]:
@@ -151,6 +156,8 @@ class Service:
         self.name, self.text = public_name(self.info["name"]), Text(model)
         self.eos_ids = [each for each in self.info["eos_token_ids"] if 0 <= each < model.vocab_size]
         self.queued = 0  # prompts of unanswered requests
+        self.held_bytes = 0  # of their bodies
+        self.turns = defaultdict[int, asyncio.Lock](asyncio.Lock)  # to parse, by size
         self._fingerprint: asyncio.Task[str] | None = None
 
     def fingerprint(self) -> asyncio.Task[str]:
@@ -184,8 +191,34 @@ class Exchange:
         departure = asyncio.ensure_future(self._request.receive())
         departure.add_done_callback(lambda _: self._request.state.cancel())
         self.cleanup.callback(departure.cancel)
-        self.size = len(content)
-        return await sized_work(self.size, partial(_parse, content, form, self.model))
+        return await self.parse(partial(_parse, content, form, self.model))
+
+    async def parse(self, work: Callable[[], T]) -> T:
+        """Run work that holds the GIL, and so stops the engine, for a time that follows the body.
+
+        Large bodies take turns with others of about their size, and a rest follows each turn.
+        """
+        if self.size < _LARGE_BODY:
+            return await sized_work(self.size, work)
+        turn, seconds = self.service.turns[self.size.bit_length() // 4], 0.0
+
+        def timed() -> T:
+            nonlocal seconds
+            started = time.thread_time()
+            try:
+                with _without_gc():
+                    return work()
+            finally:
+                seconds = time.thread_time() - started
+
+        def rest(task: asyncio.Future[T]) -> None:
+            task.get_loop().call_later(_REST_PER_SECOND * seconds, turn.release)
+
+        await turn.acquire()
+        # The turn lasts until the work is done, even if the client leaves meanwhile.
+        task = asyncio.ensure_future(sized_work(self.size, timed))
+        task.add_done_callback(rest)
+        return await asyncio.shield(task)
 
     def admit(self, count: int) -> None:
         """Hold a place in the queue for each prompt or sample, until the request ends."""
@@ -261,13 +294,27 @@ class Exchange:
         most_mib = self.service.limits.body_mib
         if declared > most_mib << 20:
             raise _too_large(most_mib, f"serve with --max-body-mib {-(-declared // 2**20)}")
-        content = bytearray()
+        content, service = bytearray(), self.service
+
+        def release() -> None:
+            service.held_bytes -= self.size
+
+        self.cleanup.callback(release)
         try:
             async with asyncio.timeout(UPLOAD_SECONDS) as timeout:
                 async for chunk in self._request.stream():
                     content += chunk
+                    self.size += len(chunk)
+                    service.held_bytes += len(chunk)
                     if len(content) > most_mib << 20:  # A body in chunks declares no length.
                         raise _too_large(most_mib, "raise --max-body-mib")
+                    is_full = service.held_bytes > (HELD_BODIES * most_mib) << 20
+                    if is_full and self.size >= _LARGE_BODY:
+                        raise Refusal(
+                            429,
+                            f"the bodies of unanswered requests hold over {HELD_BODIES * most_mib} "
+                            "MiB; try again later, or raise --max-body-mib",
+                        )
                     timeout.reschedule(asyncio.get_running_loop().time() + UPLOAD_SECONDS)
         except TimeoutError:
             raise Refusal(408, f"the body stalled for {UPLOAD_SECONDS} s; send it again") from None
@@ -290,7 +337,7 @@ def _most_values(model: Model) -> int:
 
 
 @contextmanager
-def without_gc() -> Iterator[None]:
+def _without_gc() -> Iterator[None]:
     """JSON has no cycles, and looking for them would take most of the time to parse it."""
     gc.disable()
     try:
@@ -301,8 +348,7 @@ def without_gc() -> Iterator[None]:
 
 def _parse(content: bytearray, form: type[B], model: Model) -> B:
     try:
-        with without_gc():
-            return form.model_validate(from_json(content), context=model)
+        return form.model_validate(from_json(content), context=model)
     except ValidationError as faults:
         fault = faults.errors(include_input=False)[0]
         place = ".".join(map(str, fault["loc"]))[:80]
