@@ -10,20 +10,23 @@ import numpy as np
 T = TypeVar("T")
 _SCALARS = {bool, float, int, type(None)}
 _MOST_ON_LOOP = 4096  # characters, tokens or numbers: a few milliseconds of work
-_HUGE = 2**20
-# Huge work takes turns on one thread, so it can never occupy all the threads that other work needs.
-_huge_work = ThreadPoolExecutor(1, "logitpack-huge")
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Each piece of work gets a thread of its own. In a pool, long work would hold up the rest."""
+    executor = ThreadPoolExecutor(1, "logitpack")
+    try:
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
+    finally:
+        executor.shutdown(wait=False)
 
 
 async def sized_work(size: int, work: Callable[[], T]) -> T:
     """Large work goes to a thread, so that it holds up nobody. For small work that costs more."""
-    if size <= _MOST_ON_LOOP:
-        return work()
-    executor = _huge_work if size > _HUGE else None
-    return await asyncio.get_running_loop().run_in_executor(executor, work)
+    return work() if size <= _MOST_ON_LOOP else await in_thread(work)
 
 
-def size_of(value: Any, most: int = _HUGE, counts_text: bool = True) -> int:
+def size_of(value: Any, most: int = _MOST_ON_LOOP, counts_text: bool = True) -> int:
     """The characters and other values in nested lists and dicts. It stops counting above `most`.
 
     A value of unknown size, such as a generator or an image, counts as too large for the loop.

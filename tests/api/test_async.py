@@ -1,6 +1,8 @@
 """The calls for an event loop, and streams of several samples."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -146,3 +148,47 @@ def test_encode_gives_the_ids_that_the_model_reads(eager):
     )
     with pytest.raises(InputError, match="max_length"):
         eager.encode([long])
+
+
+def test_a_second_read_leaves_the_first_alone(eager):
+    stream = eager.stream_batch([[5]], max_new_tokens=9, eos_token_ids=[])
+    next(chunks := iter(stream))
+    with pytest.raises(logitpack.Error, match="asked for already"):
+        next(iter(stream))
+    assert len(list(chunks)) == 8
+
+
+def test_another_thread_can_abort_what_a_loop_waits_for(eager, monkeypatch):
+    in_forward, aborted = threading.Event(), threading.Event()
+    before_each_forward(monkeypatch, lambda _: (in_forward.set(), aborted.wait()))
+    stream = eager.stream_batch([[5, 6]], max_new_tokens=9)
+    with ThreadPoolExecutor(1) as thread:
+        results = thread.submit(asyncio.run, stream.results_async())
+        in_forward.wait()
+        stream.abort()
+        try:
+            assert results.result(timeout=60) == []
+        finally:
+            aborted.set()
+
+
+def test_abandoned_work_does_not_delay_the_exit_and_a_fork_goes_on(checkpoint):
+    script = f"""
+import asyncio, atexit, os
+atexit.register(lambda: print(model.stats.forwards))
+import logitpack
+model = logitpack.load({str(checkpoint)!r}, device="cpu")
+large = [([5] * 60, [6])] * 200
+asyncio.run(model.score_async(large))
+if not (child := os.fork()):
+    os._exit(len(asyncio.run(model.score_async(large))) != 200)
+assert os.waitpid(child, 0)[1] == 0
+loop = asyncio.new_event_loop()
+stream = model.stream_batch([[5]], n=20_000, max_new_tokens=90, eos_token_ids=[])
+loop.run_until_complete(anext(chunks := aiter(stream)))
+"""
+    ran = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=300
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert int(ran.stdout) < 300  # The stream would pause only after 500 steps.

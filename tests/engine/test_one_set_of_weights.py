@@ -1,9 +1,10 @@
 """One call sees one set of weights, whatever updates and interrupts come while it runs."""
 
 import asyncio
+import itertools
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, partial
 
 import numpy as np
@@ -189,3 +190,41 @@ def test_random_calls_streams_updates_and_interrupts(model, seed, monkeypatch):
     update(model, 0)
     assert model.status.unfinished == 0
     assert not model._client.engine.has_requests
+
+
+def test_a_replica_never_runs_a_call_on_half_of_an_update(monkeypatch):
+    def interrupted_halfway(weights):
+        monkeypatch.undo()
+        load(itertools.islice(weights, 4))
+        waiting.append(thread.submit(model.score, [([5], [6, 7])]))
+        while not model.status.unfinished:
+            threading.Event().wait(0.001)
+        # The next update takes the engine before the waiting call can.
+        monkeypatch.setattr(type(model._client), "_is_busy", True)
+        raise KeyboardInterrupt
+
+    options = {"device": "cpu", "dp_degree": 2, "buckets": [16]}
+    with (
+        logitpack.from_transformers(source(0), **options) as model,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        load, waiting = model._client.engine.load, []
+        monkeypatch.setattr(model._client.engine, "load", interrupted_halfway)
+        with pytest.raises(KeyboardInterrupt):
+            update(model, 1)
+        update(model, 2)
+        monkeypatch.undo()
+        assert versions_of(waiting[0].result()) == {1}
+
+
+def test_an_update_that_waits_goes_before_new_comparisons(model):
+    with ThreadPoolExecutor(2) as threads:
+        with model._client.holding_weights():
+            updating = threads.submit(update, model, 1)
+            while not model._client._updaters:
+                threading.Event().wait(0.001)
+            later = threads.submit(logitpack.compare, model, model, TEXTS[:1])
+            assert not wait([updating, later], timeout=0.3).done
+        (found,) = later.result()
+    expected = reference_logprobs(source(1), found.context_ids, found.token_ids)
+    np.testing.assert_allclose(found.base_logprobs, expected, atol=1e-4)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 import logitpack
+from logitpack.text.tokenizer import Tokenizer
 from tests.serving.support import ENDLESS, answer, serve_held, serve_stepwise, serve_thread, until
 from tests.support.models import tiny_checkpoint
 
@@ -57,8 +58,7 @@ def counted_calls():
 
 
 @pytest.mark.parametrize(("path", "body", "status"), HUGE, ids=range(len(HUGE)))
-def test_a_huge_body_is_not_walked_in_python(model, path, body, status, monkeypatch):
-    monkeypatch.setattr("logitpack.offloading._HUGE", 10**9)  # That thread outlives a profile.
+def test_a_huge_body_is_not_walked_in_python(model, path, body, status):
     content = json.dumps(body()).encode()
     with counted_calls() as count, serve_thread(model) as client:
         client.ask("/embed", {"prompt": "a"})
@@ -139,6 +139,38 @@ def test_large_bodies_wait_out_a_rest_and_are_bounded_together(model, monkeypatc
         both = [client.send("/embed", large) for _ in range(2)]
         (refused, *_), _, _ = select.select([each.sock for each in both], [], [], 120)
         assert refused.recv(12) == b"HTTP/1.1 429"
-        assert client.choices("/embed", prompt="a")
+        assert client.ask("/embed", json.dumps({"prompt": "a"}).ljust(2**15 - 1).encode())[0] == 200
         for each in both:
             each.close()
+
+
+def test_stalled_uploads_leave_room_for_smaller_bodies(model, monkeypatch):
+    monkeypatch.setattr("logitpack.serving.service.HELD_BODIES", 1)
+    with serve_thread(model, body_mib=1) as client:
+        stalled = [client.connect() for _ in range(2)]
+        for each in stalled:
+            each.request("POST", "/embed", b" " * (2**20 - 9), {"Content-Length": str(2**20)})
+        assert select.select([each.sock for each in stalled], [], [], 120)[0]
+        assert client.ask("/embed", json.dumps({"prompt": "a"}).ljust(2**16).encode())[0] == 200
+        for each in stalled:
+            each.close()
+
+
+def test_a_long_tokenisation_holds_up_nobody_and_ends_when_its_client_leaves(model, monkeypatch):
+    def encode(tokenizer, text, real=Tokenizer.encode):
+        if len(text) > 10**5:
+            sizes.append(len(text))
+            assert released.wait(120)
+        return real(tokenizer, text)
+
+    sizes, released = [], threading.Event()
+    monkeypatch.setattr(Tokenizer, "encode", encode)
+    with serve_thread(model) as client:
+        slow = [client.send("/tokenize", {"prompt": "the cat " * 2**18}) for _ in range(8)]
+        until(lambda: len(sizes) == 8)
+        assert client.ask("/embed", json.dumps({"prompt": "a"}).ljust(2**21).encode())[0] == 200
+        for each in slow:
+            each.close()
+        until(lambda: client.metric('requests_total{route="/tokenize",status="499"}') == 8)
+        released.set()
+    assert len(sizes) <= 2 * 8  # A chunk is found with the start of the next. Each text has 16.

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 
@@ -142,7 +140,8 @@ def test_a_prompt_that_does_not_fit_is_flagged_or_refused(server, length, max_to
     status, reply = server.ask("/v1/completions", body)
     if truncated is None:
         assert status == 400
-        assert re.match(f"prompt 1(: it)? has {length} tokens", reply["error"]["message"])
+        assert f"prompt 1 has {length} tokens" in reply["error"]["message"]
+        assert reply["error"]["param"] == "prompt"
         assert server.metric("calls_total") == before
     else:
         assert [choice["truncated"] for choice in reply["choices"]] == [False, truncated]

@@ -57,7 +57,7 @@ def compare(base: Frontend, other: Frontend, inputs: Any) -> list[Comparison]:
 
     nothing = torch.empty(0, base.architecture.vocab, dtype=torch.float64)
     found = [[_measures(np.empty(0, np.int32), nothing, nothing)] for _ in items]
-    with base.client.holding_weights(), other.client.holding_weights():
+    with base.client.holding_weights(other.client):
         for index, tokens, (ours, theirs) in distributions([frontend, other], parts):
             found[index].append(_measures(tokens, ours, theirs))
     return [

@@ -1,9 +1,7 @@
 """`generate` and the streams. All of them, and so the server, read the engine through `Stream`."""
 
-import asyncio
 import zlib
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -13,9 +11,10 @@ import torch
 from logitpack.api.frontend import Frontend, LogprobOptions, check_callback
 from logitpack.arguments import each_request, flag, integer, listed
 from logitpack.arrays import Ids
-from logitpack.engine.call import Call
+from logitpack.engine.call import Call, Pending
 from logitpack.engine.request import RequestOutput
 from logitpack.errors import InputError
+from logitpack.offloading import in_thread
 from logitpack.options import SAMPLING_OPTIONS, SamplingParams, plain
 from logitpack.results import Generation, GenerationChunk
 from logitpack.text.chat import is_chat
@@ -77,26 +76,21 @@ class Stream:
                 yield self._chunk(output)
 
     async def __aiter__(self) -> AsyncGenerator[GenerationChunk, None]:
-        if not self._frontend.client.can_decode:
-            await asyncio.to_thread(self._prepare)
+        await self._prepare_async()
         with self._call:
             async for output in self._call:
                 yield self._chunk(output)
 
     def results(self, on_result: OnResult = None) -> list[Generation]:
         """What `generate` gives. A sample that is aborted meanwhile is left out."""
-        collector = _Collector(self._prompts, self._n, on_result)
-        with closing(self.__iter__()) as chunks:
-            for chunk in chunks:
-                collector.add(chunk)
-        return collector.results()
+        pending = self._pending(on_result)
+        self._prepare()
+        return pending.wait()
 
     async def results_async(self, on_result: OnResult = None) -> list[Generation]:
-        collector = _Collector(self._prompts, self._n, on_result)
-        async with aclosing(self.__aiter__()) as chunks:
-            async for chunk in chunks:
-                collector.add(chunk)
-        return collector.results()
+        pending = self._pending(on_result)
+        await self._prepare_async()
+        return await pending.wait_async()
 
     def abort(self, index: int | None = None) -> None:
         """Give up one sample, or all."""
@@ -105,6 +99,14 @@ class Stream:
     def _prepare(self) -> None:
         if self._prompts:
             self._frontend.client.prepare(decode=True)
+
+    async def _prepare_async(self) -> None:
+        if not self._frontend.client.can_decode:
+            await in_thread(self._prepare)
+
+    def _pending(self, on_result: OnResult) -> Pending[list[Generation]]:
+        collector = _Collector(self._prompts, self._n, on_result)
+        return Pending(self._call, lambda each: collector.add(self._chunk(each)), collector.results)
 
     def _chunk(self, output: RequestOutput) -> GenerationChunk:
         index, values = output.request, output.values

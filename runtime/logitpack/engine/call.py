@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
@@ -14,9 +15,9 @@ T = TypeVar("T")
 
 
 class Call:
-    """Iterate over it once, with `for` or `async for`, to submit it and get each output.
+    """In its `with` block, iterate with `for` or `async for` to submit it and get each output.
 
-    Leaving its `with` block aborts the requests that have not finished. All of a call sees one set
+    Leaving the block aborts the requests that have not finished. All of a call sees one set
     of weights. A batch goes to the engine when the one before it is done, and the requests are
     numbered through all batches.
 
@@ -41,13 +42,16 @@ class Call:
         self._has_started = False
 
     def __enter__(self) -> Self:
+        if self._has_started:
+            raise Error("these results have been asked for already; make the call again")
+        self._has_started = True
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.abort()
 
     def __iter__(self) -> Iterator[RequestOutput]:
-        self._submit()
+        self._client.submit(self._submission)
         while self._expected:
             self._client.step_until(self._has_message, self._submission.bell)
             yield from self._receive()
@@ -55,7 +59,7 @@ class Call:
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:
         arrived = asyncio.Event()
         self._submission.listener = asyncio.get_running_loop(), arrived
-        self._submit()
+        self._client.submit(self._submission)
         while self._expected:
             if self._has_message():
                 await asyncio.sleep(0)  # A backlog must not keep other tasks from running.
@@ -71,13 +75,9 @@ class Call:
         indices = [each for each in asked if self._expected.pop(each, None) is not None]
         self._client.abort(self._submission, indices)
         if indices and not self._expected and (listener := self._submission.listener):
-            listener[1].set()  # Another task may be waiting for these requests.
-
-    def _submit(self) -> None:
-        if self._has_started:
-            raise Error("these results have been asked for already; make the call again")
-        self._has_started = True
-        self._client.submit(self._submission)
+            loop, arrived = listener
+            with suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(arrived.set)  # A task may be waiting for these requests.
 
     def _has_message(self) -> bool:
         """A call that was paused goes on once it has read all that it was sent."""

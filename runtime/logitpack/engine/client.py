@@ -12,7 +12,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from queue import Empty
@@ -22,6 +22,7 @@ import torch
 
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.origin import Origin
+from logitpack.engine import worker
 from logitpack.engine.engine import Engine
 from logitpack.engine.request import RequestOutput
 from logitpack.engine.submission import Bell, Submission
@@ -37,7 +38,7 @@ class ModelWeights(NamedTuple):
 
     checkpoint: Checkpoint
     origin: Origin
-    # The weights that the device still lacks. After Ctrl-C, the next step finishes copying them.
+    # The weights that the device still lacks. After Ctrl-C, the next call finishes copying them.
     uncopied: Sequence[str]
 
 
@@ -58,7 +59,6 @@ class EngineClient:
         # These are counted by thread, so they need no lock.
         self._tokens_requested: dict[int, int] = defaultdict(int)
         self._calls_made: dict[int, int] = defaultdict(int)
-        self._worker_task: Future[None] | None
         self._adopt_process()
 
     @property
@@ -171,25 +171,37 @@ class EngineClient:
             self._open_weights()
             self._finish_calls()
             # This is checked last, since a new holder's first call may just have been finished.
-            if self._is_held:
+            if self._holders - {threading.get_ident()}:
                 return False
             self._copy_weights()
             self._weights = change(self._open_weights())
             self._copy_weights()
             return True
 
-        while not self._exclusively(update):
-            while self._is_held:
-                time.sleep(_POLL_SECONDS / 10)
+        try:
+            self._updaters.add(threading.get_ident())
+            while not self._exclusively(update):
+                _wait_for_other_threads(self._holders)
+        finally:
+            self._updaters.discard(threading.get_ident())
 
     @contextmanager
-    def holding_weights(self) -> Iterator[None]:
-        """Other threads' updates wait meanwhile, so that several calls see the same weights."""
+    def holding_weights(self, *others: "EngineClient") -> Iterator[None]:
+        """Other threads' updates wait meanwhile, so that several calls see the same weights.
+
+        Updates that wait already go first. Nothing is held until then, so this cannot deadlock.
+        """
+        clients = self, *others
+        for client in clients:
+            client._check_process()
+            _wait_for_other_threads(client._updaters)
         try:
-            self._holders.add(threading.get_ident())
+            for client in clients:
+                client._holders.add(threading.get_ident())
             yield
         finally:
-            self._holders.discard(threading.get_ident())
+            for client in clients:
+                client._holders.discard(threading.get_ident())
 
     def reset_prefix_cache(self) -> None:
         def reset() -> None:
@@ -223,10 +235,6 @@ class EngineClient:
         return bool(self._open if self._interrupted else self._started)
 
     @property
-    def _is_held(self) -> bool:
-        return bool(self._holders - {threading.get_ident()})
-
-    @property
     def _is_busy(self) -> bool:
         return self._engine_lock.locked() or self._priority_lock.locked()
 
@@ -239,8 +247,6 @@ class EngineClient:
             self._open_weights()
             self._recover()
             self._interrupted = True  # Only Ctrl-C leaves this set.
-            if run:
-                self._copy_weights()
             self._admit(draining)
             if run and self.engine.has_requests:
                 self._deliver(self.engine.step(), draining)
@@ -288,6 +294,7 @@ class EngineClient:
             return
         self._started.pop(submission.number, None)
         if requests := submission.start():
+            self._copy_weights()  # A replica starts at once, so this cannot wait for a step.
             self._started[submission.number] = submission
             self.engine.submit(requests)
         else:
@@ -342,12 +349,17 @@ class EngineClient:
 
     def _find_stepper(self, submission: Submission) -> None:
         if submission.listener and not self._lenders:
-            task = self._worker_task
-            if task is None or task.running() or task.done():
-                self._worker_task = self._worker.submit(
-                    self.step_until, lambda: not self._has_work, Bell()
-                )
+            self._worker.run_soon(self._step_for_loops)
         self._wake()
+
+    def _step_for_loops(self) -> None:
+        def is_done() -> bool:
+            if worker.exiting.is_set() or self._lenders or not self._has_work:
+                return True
+            is_awaited = any(each.listener for each in list(self._open))
+            return not (is_awaited or self._aborts or self._to_notify)
+
+        self.step_until(is_done, Bell())
 
     def _notify(self) -> None:
         """Waking an event loop gives up the GIL, so each is woken once for all its calls."""
@@ -371,8 +383,7 @@ class EngineClient:
         # itself takes `_priority_lock` first, which keeps the others from starting new steps.
         self._engine_lock, self._priority_lock = threading.Lock(), threading.Lock()
         self._waiters, self._lenders, self._holders = list[Bell](), set[Bell](), set[int]()
-        self._worker = ThreadPoolExecutor(1, "logitpack-engine")  # It starts at its first use.
-        self._worker_task = None
+        self._updaters, self._worker = set[int](), worker.Worker()
 
     def _check_process(self) -> None:
         if os.getpid() == self._pid:
@@ -387,6 +398,13 @@ class EngineClient:
         torch.set_num_threads(1)
         self._adopt_process()
         self._interrupted = True
+
+
+def _wait_for_other_threads(threads: set[int]) -> None:
+    """Wait for those that are in the set now. Ctrl-C may have left this thread itself in it."""
+    others = threads - {threading.get_ident()}
+    while others := others & threads:
+        time.sleep(_POLL_SECONDS / 10)
 
 
 def _set_all(events: Iterable[asyncio.Event]) -> None:

@@ -184,7 +184,7 @@ async def embeddings(exchange: Serving) -> Response:
     if body.dimensions not in (None, width := model.embedding_settings()["width"]):
         raise Refusal(400, f"dimensions: this model gives {width}; leave it out", "dimensions")
     exchange.admit(len(body.input))
-    lengths = list(map(len, await exchange.encode(body.input, "embed")))
+    lengths = list(map(len, await exchange.encode(body.input, "embed", field="input")))
     for index, length in enumerate(lengths):
         if length > model.max_length:
             raise Refusal(

@@ -5,12 +5,13 @@ import gc
 import math
 import time
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
+import anyio
 from fastapi import Depends, Request
 from pydantic import (
     AfterValidator,
@@ -27,11 +28,10 @@ from pydantic import (
 from pydantic_core import from_json
 
 from logitpack.api.generation import Stream
-from logitpack.arguments import each_request
 from logitpack.arrays import Ids
-from logitpack.errors import Error, InputError
+from logitpack.errors import Error
 from logitpack.model import Model
-from logitpack.offloading import size_of, sized_work
+from logitpack.offloading import in_thread, size_of, sized_work
 from logitpack.options import SAMPLING_OPTIONS
 from logitpack.serving.limits import HELD_BODIES, UPLOAD_SECONDS, Limits, Refusal, longer_model
 from logitpack.serving.replies import Text, public_name
@@ -156,8 +156,9 @@ class Service:
         self.name, self.text = public_name(self.info["name"]), Text(model)
         self.eos_ids = [each for each in self.info["eos_token_ids"] if 0 <= each < model.vocab_size]
         self.queued = 0  # prompts of unanswered requests
-        self.held_bytes = 0  # of their bodies
-        self.turns = defaultdict[int, asyncio.Lock](asyncio.Lock)  # to parse, by size
+        # Bodies compete only with those of their own `_size_class`, for memory and to be parsed.
+        self.held_bytes = Counter[int]()
+        self.turns = defaultdict[int, asyncio.Lock](asyncio.Lock)
         self._fingerprint: asyncio.Task[str] | None = None
 
     def fingerprint(self) -> asyncio.Task[str]:
@@ -169,7 +170,7 @@ class Service:
             except (Error, OSError):  # The files have changed, so nothing identifies the weights.
                 return uuid.uuid4().hex
 
-        self._fingerprint = self._fingerprint or asyncio.create_task(asyncio.to_thread(fingerprint))
+        self._fingerprint = self._fingerprint or asyncio.create_task(in_thread(fingerprint))
         return self._fingerprint
 
 
@@ -200,7 +201,7 @@ class Exchange:
         """
         if self.size < _LARGE_BODY:
             return await sized_work(self.size, work)
-        turn, seconds = self.service.turns[self.size.bit_length() // 4], 0.0
+        turn, seconds = self.service.turns[_size_class(self.size)], 0.0
 
         def timed() -> T:
             nonlocal seconds
@@ -249,22 +250,19 @@ class Exchange:
         prompts: Sequence[Any],
         task: Literal["generate", "embed"] = "generate",
         truncate_to: int | None = None,
+        field: str = "prompt",
     ) -> list[Ids]:
         """As `Model.encode`. A prompt far over the limit is refused or cut without being read."""
 
-        def checked(prompt: Any) -> Any:
-            if isinstance(prompt, list):
-                prompt = self._bounded_ids(prompt, truncate_to)
-                if set(map(type, prompt)) <= {int}:
-                    return prompt
-            elif isinstance(prompt, str):
-                return prompt
-            raise InputError("each prompt must be a string or a list of token ids")
-
         def encode() -> list[Ids]:
-            return self.model.encode(each_request(checked, prompts), task, truncate_to=truncate_to)
+            checked = [self._checked(*each, field, truncate_to) for each in enumerate(prompts)]
+            return self.model.encode(checked, task, truncate_to=truncate_to)
 
-        return await sized_work(self.size, encode)
+        # Tokenising cannot be stopped, so a client that leaves keeps its places until it is done.
+        with anyio.CancelScope(shield=True):
+            encoded = await sized_work(self.size, encode)
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        return encoded
 
     async def stream(self, body: SamplingBody, prompts: list[Ids], **options: Any) -> Stream:
         """`Model.stream_batch`, with the body's sampling options beside `options`."""
@@ -279,46 +277,60 @@ class Exchange:
                 400, f"{feature} needs a model without an encoder; this one generates only"
             )
 
-    def _bounded_ids(self, ids: list[Any], kept: int | None) -> list[Any]:
-        if kept is not None:  # CLIP keeps the start of a prompt, and other models keep the end.
-            return ids[:kept] + ids[-kept:] if len(ids) > 2 * kept else ids
-        if len(ids) > (limit := self.model.max_length) + 1:
-            raise InputError(
-                f"it has {len(ids)} tokens, too many for the model's max_length of {limit}; send "
-                f"fewer (in lm-eval, set max_length={limit}), or {longer_model(len(ids))}"
+    def _checked(self, index: int, prompt: Any, field: str, kept: int | None) -> Any:
+        if isinstance(prompt, str):
+            return prompt
+        if isinstance(prompt, list):
+            if kept is None and len(prompt) > (limit := self.model.max_length) + 1:
+                hint = f" (in lm-eval, set max_length={limit})" if field == "prompt" else ""
+                raise Refusal(
+                    400,
+                    f"prompt {index} has {len(prompt)} tokens, too many for the model's max_length "
+                    f"of {limit}; send fewer{hint}, or {longer_model(len(prompt))}",
+                    field,
+                )
+            if kept is not None and len(prompt) > 2 * kept:
+                prompt = prompt[:kept] + prompt[-kept:]  # CLIP keeps the start, and others the end.
+            if set(map(type, prompt)) <= {int}:
+                return prompt
+        raise Refusal(400, f"prompt {index} must be a string or a list of token ids", field)
+
+    def _hold(self, size: int) -> None:
+        """Count the body at its new size."""
+        held, most_mib = self.service.held_bytes, HELD_BODIES * self.service.limits.body_mib
+        held[_size_class(self.size)] -= self.size
+        held[_size_class(size)] += size
+        self.size = size
+        if size >= _LARGE_BODY and held[_size_class(size)] > most_mib << 20:
+            raise Refusal(
+                429,
+                f"unanswered requests hold over {most_mib} MiB in bodies of about this size; "
+                "try again later, or raise --max-body-mib",
             )
-        return ids
 
     async def _content(self) -> bytearray:
         declared = int(self._request.headers.get("content-length", 0))
         most_mib = self.service.limits.body_mib
         if declared > most_mib << 20:
             raise _too_large(most_mib, f"serve with --max-body-mib {-(-declared // 2**20)}")
-        content, service = bytearray(), self.service
-
-        def release() -> None:
-            service.held_bytes -= self.size
-
-        self.cleanup.callback(release)
+        content = bytearray()
+        self.cleanup.callback(self._hold, 0)
         try:
             async with asyncio.timeout(UPLOAD_SECONDS) as timeout:
                 async for chunk in self._request.stream():
                     content += chunk
-                    self.size += len(chunk)
-                    service.held_bytes += len(chunk)
                     if len(content) > most_mib << 20:  # A body in chunks declares no length.
                         raise _too_large(most_mib, "raise --max-body-mib")
-                    is_full = service.held_bytes > (HELD_BODIES * most_mib) << 20
-                    if is_full and self.size >= _LARGE_BODY:
-                        raise Refusal(
-                            429,
-                            f"the bodies of unanswered requests hold over {HELD_BODIES * most_mib} "
-                            "MiB; try again later, or raise --max-body-mib",
-                        )
+                    self._hold(len(content))
                     timeout.reschedule(asyncio.get_running_loop().time() + UPLOAD_SECONDS)
         except TimeoutError:
             raise Refusal(408, f"the body stalled for {UPLOAD_SECONDS} s; send it again") from None
         return content
+
+
+def _size_class(size: int) -> int:
+    """Each class has sizes 16 times those of the last."""
+    return size.bit_length() // 4
 
 
 def _too_large(most_mib: int, remedy: str) -> Refusal:

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from logitpack.offloading import size_of, sized_work
+from logitpack.offloading import sized_work
 from logitpack.serving.limits import Refusal
 from logitpack.serving.replies import json_reply
 from logitpack.serving.service import Body, Serving
@@ -37,12 +37,13 @@ async def tokenizer_info(exchange: Serving) -> dict[str, Any]:
 
 @router.post("/tokenize")
 async def tokenize(exchange: Serving) -> Response:
-    def encode() -> list[int]:
-        plain = Chunker(tokenizer).encode(body.prompt)
-        return tokenizer.add_special_tokens(plain) if body.add_special_tokens else plain
-
     body, tokenizer = await exchange.read(TokenizeBody), exchange.text.required_tokenizer()
-    ids = await sized_work(exchange.size, encode)
+    chunks, ids = Chunker(tokenizer).chunks(body.prompt), list[int]()
+    # It goes a chunk at a time, so that the work ends when the client leaves.
+    while chunk := await sized_work(exchange.size, lambda: next(chunks, None)):
+        ids += chunk.ids
+    if body.add_special_tokens:
+        ids = tokenizer.add_special_tokens(ids)
     reply = {"tokens": ids, "count": len(ids), "max_model_len": exchange.model.max_length}
     return await json_reply(len(ids), reply)
 
@@ -54,8 +55,8 @@ async def detokenize(exchange: Serving) -> dict[str, Any]:
 
     body, model = await exchange.read(DetokenizeBody), exchange.model
     tokenizer, most = exchange.text.required_tokenizer(), max(_MOST_DECODED, model.max_length + 1)
-    if not isinstance(body.tokens, list):
-        raise Refusal(400, "tokens: give a list of token ids", "tokens")
-    if size_of(body.tokens, most) > most:
+    if isinstance(body.tokens, list) and len(body.tokens) > most:
         raise Refusal(413, f"tokens: send at most {most} at once", "tokens")
+    if not isinstance(body.tokens, list) or not set(map(type, body.tokens)) <= {int}:
+        raise Refusal(400, "tokens: give a list of token ids", "tokens")
     return {"prompt": await sized_work(exchange.size, decode)}
