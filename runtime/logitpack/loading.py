@@ -33,6 +33,7 @@ from logitpack.checkpoints.weights import (
     draw_model,
     read_adapter,
     read_model,
+    with_trained_padding,
 )
 from logitpack.checkpoints.wrappers import inner_model
 from logitpack.engine.client import EngineClient, ModelWeights
@@ -112,6 +113,7 @@ def load_from_hub(
     if may_resize and tokenizer is not None and len(tokenizer) != base.architecture.vocab:
         origin = replace(origin, config=with_vocab(config, len(tokenizer)))
         draft = _Draft.of(origin.config, options)
+    origin = replace(origin, config=with_trained_padding(origin.config, adapter, tokenizer))
     origin, checkpoint = draft.adapted(origin, base, weights.tensors, adapter)
     generation = saved.generation_config()
     about = {"name": saved.name, "revision": saved.location.revision}
@@ -152,10 +154,12 @@ def from_transformers(model: Any, tokenizer: Any = None, **keywords: Any) -> Mod
         checkpoint.borrowed |= own.borrowed
         if tokenizer is None:
             tokenizer = adapted_tokenizer(None, adapter.location)
+    tokenizer = load_tokenizer(tokenizer)
+    origin = replace(origin, config=with_trained_padding(origin.config, adapter, tokenizer))
     defaults = getattr(source, "generation_config", None)
     generation = {} if defaults is None else json.loads(defaults.to_json_string())
     about = {"name": source.config.name_or_path or type(source).__name__, "revision": None}
-    return draft.build(origin, checkpoint, load_tokenizer(tokenizer), generation, about)
+    return draft.build(origin, checkpoint, tokenizer, generation, about)
 
 
 def plan(name: Name, *, hub: Hub = DEFAULT_HUB, **keywords: Any) -> EngineConfig:

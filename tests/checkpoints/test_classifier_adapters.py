@@ -145,3 +145,20 @@ def test_the_command_gives_rewards(tmp_path):
     assert run("score", base, rows, "-o", output, "--adapter", adapter).error is None
     expected = reference(torch.tensor([tiny_tokenizer()("the cat")["input_ids"]])).logits.item()
     assert json.loads(output.read_text())["score"]["reward"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_the_head_reads_the_token_that_it_was_trained_on(tmp_path, family):
+    base, tokenizer = tiny_checkpoint(family), tiny_tokenizer()
+    live = tuned(base, 1)
+    plain = saved_over(base, tmp_path / "plain", live)
+    # TRL's RewardTrainer does this for a tokenizer that has no padding token of its own.
+    tokenizer.pad_token = tokenizer.eos_token
+    live.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    folder = saved_over(base, tmp_path / "trained", live)
+    tokenizer.save_pretrained(folder)
+    in_memory = logitpack.from_transformers(tiny_model(family), adapter=folder, backend="torch")
+    for model in (load(folder), load(base, adapter=folder, tokenizer=base), in_memory):
+        assert_classifies_as(model, live)
+    with pytest.raises(logitpack.InputError, match="another padding token"):
+        load(plain).update_weights(folder)

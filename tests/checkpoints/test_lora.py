@@ -135,3 +135,15 @@ def test_t5s_embedding_is_refused(tmp_path):
     )
     with pytest.raises(logitpack.InputError, match="changes the embedding"):
         load("t5", tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_head_that_is_kept_tied_follows_the_trained_parameters():
+    tied = {"tie_word_embeddings": True}
+    live = trained(
+        "llama", overrides=tied, modules_to_save=["embed_tokens"], ensure_weight_tying=True
+    )
+    model = logitpack.load(tiny_checkpoint("llama", **tied), backend="torch")
+    changed = {name: each for name, each in live.named_parameters() if each.requires_grad}
+    model.update_weights(changed, lora_config=live.peft_config["default"])
+    assert_same_model(model, live)

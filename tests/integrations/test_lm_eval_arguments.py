@@ -9,7 +9,7 @@ from lm_eval.models.huggingface import HFLM
 
 import logitpack
 from logitpack.integrations.lm_eval import LogitpackLM
-from tests.checkpoints.support import trained
+from tests.checkpoints.support import saved_over, trained
 from tests.integrations.lm_eval_support import REFERENCE, ask, both, compare
 from tests.support.configs import VOCAB
 from tests.support.gguf_files import write_gguf
@@ -137,3 +137,12 @@ def test_a_model_in_memory_is_used_as_it_is():
         compare(pair, "generate_until", [("the cat", {"max_gen_toks": 5})])
     with pytest.raises(logitpack.InputError, match="dtype cannot apply"):
         LogitpackLM(loaded, dtype="bfloat16")
+
+
+def test_a_folder_with_only_an_adapter_takes_add_bos_token(tmp_path):
+    base = tiny_checkpoint("llama", "bos")
+    folder = saved_over(base, tmp_path, trained("llama"))
+    for add_bos in (True, False):
+        alone = LogitpackLM(str(folder), add_bos_token=add_bos)
+        named = LogitpackLM(str(base), peft=str(folder), add_bos_token=add_bos)
+        compare((alone, named), "loglikelihood", [("the cat", " sat")])

@@ -98,6 +98,7 @@ def test_a_live_model_resumes_by_its_weights(cache):
 def test_repeats_that_sample_without_do_sample_are_not_read_back(tmp_path):
     cached = CachingLM(LogitpackLM(tiny_checkpoint("llama")), str(tmp_path / "answers.db"))
     arguments = "the cat", {"temperature": 1.0, "max_gen_toks": 8}
+    cached.generate_until([Instance("generate_until", {}, arguments, 0, ("pets", 0, 1))])
     for _ in range(2):
         repeats = [Instance("generate_until", {}, arguments, 0, ("pets", 0, 3))] * 3
         assert len(set(cached.generate_until(repeats))) == 3

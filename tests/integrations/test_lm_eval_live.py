@@ -7,6 +7,8 @@ import peft
 import pytest
 import torch
 import transformers
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 
 import logitpack
@@ -69,6 +71,29 @@ def test_tied_weights_are_followed(family):
     train(model)
     assert compare(pair, "loglikelihood", PAIRS[:2]) != before
     assert pair[0].model is first
+
+
+def test_an_update_of_our_copy_stands_until_the_model_changes(tmp_path):
+    model, other = tiny_model("llama"), tiny_model("llama", seed=1)
+    ours, theirs = following(model)
+    cached = CachingLM(ours, str(tmp_path / "answers.db"))
+    requests = [Instance("loglikelihood", {}, each, 0) for each in PAIRS]
+
+    def assert_answers_as(reference):
+        assert_same(cached.loglikelihood(requests), ask(reference, "loglikelihood", PAIRS))
+
+    assert_answers_as(theirs)
+    ours.model.update_weights(other.state_dict())
+    assert_answers_as(following(other)[1])
+    model.model.norm.weight.data[3] += 1
+    assert_answers_as(theirs)
+
+
+def test_a_wrapped_model_is_followed():
+    model = tiny_model("llama")
+    ours = LogitpackLM(torch.nn.DataParallel(model), tokenizer=tiny_tokenizer())
+    train(model)
+    scores((ours, following(model)[1]))
 
 
 def test_only_what_changed_is_copied():
@@ -176,7 +201,6 @@ def test_old_weights_never_stand_in_for_ones_that_are_refused():
         with pytest.raises(logitpack.InputError, match="holds a NaN"):
             ask(pair[0], "loglikelihood", PAIRS)
     model.load_state_dict(saved)
-    pair[0].model.update_weights(tiny_model("llama", seed=1).state_dict())
     assert_same(scores(pair), before)
     peft.get_peft_model(model, lora(use_dora=True))
     with pytest.raises(logitpack.InputError, match="use_dora"):

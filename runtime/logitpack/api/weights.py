@@ -12,7 +12,13 @@ from logitpack.checkpoints.lora import checked_config, required, split_adapter
 from logitpack.checkpoints.memory import snapshot
 from logitpack.checkpoints.origin import IN_MEMORY, Mark, Origin
 from logitpack.checkpoints.saved import SavedModel, is_gguf, is_only_adapter
-from logitpack.checkpoints.weights import SavedAdapter, adapted_config, read_adapter, read_model
+from logitpack.checkpoints.weights import (
+    SavedAdapter,
+    adapted_config,
+    read_adapter,
+    read_model,
+    with_trained_padding,
+)
 from logitpack.engine.client import EngineClient, ModelWeights
 from logitpack.errors import Error, InputError
 from logitpack.families import Family, describe
@@ -104,7 +110,17 @@ def _from_files(client: EngineClient, tokenizer: Any, name: Name, revision: str 
     def read(location: Location) -> SavedAdapter:
         if tokenizer is not None and not origin.tokenizer_given:
             check_same_tokenizer(tokenizer, location)
-        return read_adapter(location)
+        adapter = read_adapter(location)
+        is_classifier = bool(describe(origin.config).labels)
+        if (
+            is_classifier
+            and with_trained_padding(origin.config, adapter, tokenizer) != origin.config
+        ):
+            raise InputError(
+                f"{location.name} was trained with another padding token than the loaded model "
+                "has, which moves the token that its head reads; give it to logitpack.load"
+            )
+        return adapter
 
     if not is_gguf(name):
         location = Location(name, revision, None, origin.hub)

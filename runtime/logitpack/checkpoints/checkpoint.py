@@ -219,7 +219,7 @@ class Checkpoint:
 
     @property
     def keeps_earlier_adapter(self) -> bool:
-        """Whether a new adapter leaves an earlier one's values in use. Each has its own head."""
+        """Whether an earlier adapter's values stay in use. A classifier's head is replaced."""
         return bool(self.borrowed - {SCORE})
 
     @property
@@ -369,7 +369,13 @@ class Checkpoint:
                 name, shape if name in self._outputs_first else shape[::-1], f"LoRA for {name}"
             )
         frozen = self._renamed(adapter.frozen, self._ties)
-        adapter = Adapter(adapter.config, changes, self._renamed(adapter.replacements), frozen)
+        replacements = self._renamed(adapter.replacements)
+        if adapter.keeps_head_tied and self.has_lm_head:
+            # The two are then one parameter, which `named_parameters` lists only once.
+            for head, embedding in self._ties.items():
+                if embedding in replacements:
+                    replacements.setdefault(head, replacements[embedding])
+        adapter = Adapter(adapter.config, changes, replacements, frozen)
         if self._family.architecture.encoder and self._embedding in adapter.names:
             raise InputError(
                 "the adapter changes the embedding, which PEFT does apart for the encoder and the "

@@ -61,6 +61,13 @@ class Adapter:
         adapted = str(mapping.get("base_model_class")) if isinstance(mapping, Mapping) else ""
         return config.get("task_type") == "SEQ_CLS" or adapted.endswith("SequenceClassification")
 
+    @property
+    def keeps_head_tied(self) -> bool:
+        """PEFT ties the head to a trained embedding only if the config names one in these words."""
+        config = self.config or {}
+        names = {str(each).rpartition(".")[2] for each in config.get("modules_to_save") or ()}
+        return bool(config.get("ensure_weight_tying") and names & {"embed_tokens", "lm_head"})
+
     def without(self, names: Container[str]) -> "Adapter":
         def kept(parts: Mapping[str, Any]) -> dict[str, Any]:
             return {name: each for name, each in parts.items() if name not in names}
@@ -115,8 +122,8 @@ def checked_config(config: Any) -> dict[str, Any]:
         unusual.append("peft_type")
     if unusual:
         raise InputError(
-            f"the adapter sets {unusual[-1]} = {config[unusual[-1]]!r}, and only plain LoRA is "
-            "supported; merge it with PEFT's merge_and_unload, and load the result"
+            f"the adapter sets {unusual[-1]} = {config[unusual[-1]]!r:.60}, and only plain LoRA "
+            "is supported; merge it with PEFT's merge_and_unload, and load the result"
         )
     return copy.deepcopy(dict(config))
 

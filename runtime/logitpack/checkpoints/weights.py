@@ -76,6 +76,26 @@ def adapted_config(config: dict[str, Any], adapter: SavedAdapter | None) -> dict
     return config
 
 
+def with_trained_padding(
+    config: dict[str, Any], adapter: SavedAdapter | None, tokenizer: Any
+) -> dict[str, Any]:
+    """A classifier's config, with the padding id under which its adapter was trained.
+
+    The head reads the last token that is not padding. Trainers copy that id from the tokenizer into
+    the model's config, but save only the tokenizer with an adapter.
+    """
+    if adapter is None or tokenizer is None or not adapter.lora.is_for_classifying:
+        return config
+    token = adapter.location.read_json("tokenizer_config.json").get("pad_token")
+    text = token.get("content") if isinstance(token, dict) else token
+    padding = tokenizer.get_vocab().get(text) if isinstance(text, str) else None
+    section = config.get("text_config") or config
+    if padding is None or padding == section.get("pad_token_id"):
+        return config
+    section = section | {"pad_token_id": padding}
+    return config | {"text_config": section} if config.get("text_config") else section
+
+
 def draw_model(config: Mapping[str, Any]) -> Weights:
     """The weights that transformers' `from_config` draws from torch's global generator."""
     import transformers

@@ -197,7 +197,7 @@ def test_the_named_rule_splits_the_text(rule, expected, path):
 
 def test_a_sentencepiece_vocabulary_has_llama_cpps_default_ids(path):
     tokens = ["<unk>", "<s>", "</s>", "▁", "a", "<|im_end|>", "<fim>"]
-    ids = {"bos_token_id": None, "eos_token_id": 99, "fim_sep_token_id": 6}
+    ids = {"bos_token_id": None, "eos_token_id": 99, "eom_token_id": 6}
     model = with_tokens(path, tokens, model="llama", scores=[0.0] * 7, **ids)
     assert model.tokenizer("ab<|im_end|>").input_ids == [1, 3, 4, 0, 5]
     assert model.info["eos_token_ids"][:3] == [2, 6, 5]

@@ -88,8 +88,8 @@ def _yarn(metadata: Metadata, factor: float) -> Settings:
     scaling: Settings = {"rope_type": "yarn", "factor": factor}
     if metadata.optional_size("rope.scaling.original_context_length"):
         scaling[_TRAINED] = trained_length(metadata)
-    # llama.cpp ignores these four keys. One that repeats what is computed is part of the
-    # fingerprints that jobs have stored, so it stays.
+    # llama.cpp ignores these four keys. A key that has its usual value changes nothing, and is
+    # kept in the config, since jobs have stored fingerprints that include it.
     for key, name, usual in [
         ("yarn_attn_factor", "attention_factor", gain(1)),
         ("yarn_beta_fast", "beta_fast", 32),

@@ -102,8 +102,7 @@ def read_tokenizer(contents: Contents, add_bos: bool | None = None) -> Any:
 def stop_ids(contents: Contents) -> list[int]:
     """The tokens that end a text or a turn. The format has no list of them."""
     own, ends = _settings(contents), _ends_of_turn(contents)
-    names = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-    ids = [own.get(f"{name}_token_id") for name in names]
+    ids = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
     if "<|return|>" in ends:  # In gpt-oss, <|end|> closes only one part of a reply.
         ends = {"<|return|>", "<|call|>"}
     tokens = own["tokens"] if isinstance(own.get("tokens"), list) else []

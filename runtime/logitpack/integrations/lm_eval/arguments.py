@@ -15,6 +15,7 @@ from logitpack.backends.sizing import default_dtype
 from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.saved import SavedModel, is_gguf
+from logitpack.checkpoints.wrappers import inner_model
 from logitpack.errors import InputError
 from logitpack.integrations._adapting import HARMLESS, LOAD_KEYWORDS, with_quantization
 from logitpack.integrations._hub import HUB_KEYWORDS, split_hub
@@ -126,7 +127,8 @@ def _load(
 ) -> tuple[logitpack.Model, LiveModel | None]:
     if pretrained is None:
         raise InputError("no model was named; add --model_args pretrained=NAME")
-    in_memory = isinstance(pretrained, torch.nn.Module)
+    if in_memory := isinstance(pretrained, torch.nn.Module):
+        pretrained = inner_model(pretrained)
     if subfolder := options.pop("subfolder", None):
         if in_memory or not os.path.isdir(pretrained):
             raise InputError("subfolder works only in a local folder; download the model first")
@@ -139,18 +141,21 @@ def _load(
     hub, options = split_hub(name, options)
     revision = options.pop("revision", None)
     adapter = None if is_peft or tokenizer is not None else options.get("adapter")
+    read = partial(_tokenizer, fast=fast, add_bos=add_bos)
     if tokenizer is None and (options.get("gguf_file") or is_gguf(name)):
         if add_bos is not None:  # Otherwise `load` reads the file's own tokenizer as it is.
             contents = SavedModel(name, revision, hub, options.get("gguf_file")).gguf
             tokenizer = contents and read_tokenizer(contents, add_bos)
     elif not callable(tokenizer):
         if add_bos is not None or not fast or in_memory:
-            location = Location(tokenizer or name, revision, None, tokenizer_hub)
-            tokenizer = _tokenizer(location, fast, add_bos)
+            saved = None if tokenizer or in_memory else SavedModel(name, revision, hub)
+            if saved and saved.adapter and saved.adapter is not saved.location:
+                tokenizer = adapted_tokenizer(read(saved.location), saved.adapter, read)
+            else:
+                tokenizer = read(Location(tokenizer or name, revision, None, tokenizer_hub))
         elif tokenizer or tokenizer_hub != hub:
             tokenizer = load_tokenizer(tokenizer or name, revision=revision, hub=tokenizer_hub)
     if adapter and tokenizer is not None:  # As in `load`, and unlike `peft`, its own comes first.
-        read = partial(_tokenizer, fast=fast, add_bos=add_bos)
         tokenizer = adapted_tokenizer(tokenizer, Location(adapter, None, None, hub), read)
     if add_bos is False:
         options["add_bos"] = False

@@ -52,7 +52,7 @@ class KeyedLM(LM):  # type: ignore[misc]
         self._sample_keys = {
             hash_args("generate_until", each.args)
             for each in requests
-            if (each.repeats or 1) > 1 and self._is_sampled(each.args[1])
+            if self._is_sampled(each.args[1])
         }
 
     def _is_sampled(self, gen_kwargs: dict[str, Any]) -> bool:

@@ -44,6 +44,9 @@ class LiveModel:
     def sync(self) -> None:
         """Copy the tensors that changed, or load again if `update_weights` cannot do it."""
         state, old = _State.of(self._source), self._digests
+        now = state.structure, state.digests, Origin({}).fingerprint(self._tokenizer)
+        if self._loaded and now == (self._structure, old, self._tokenizer_digest):
+            return  # An update that the user made to `model` stands, as it is the latest.
         changed = {n: t for n, t in state.base.items() if state.digests[n] != old.get(n)}
         # An update would part a quantised tensor from its scales, or drop a saved adapter.
         is_quantized = bool(state.settings[0].get("quantization_config"))
@@ -60,8 +63,9 @@ class LiveModel:
 
     def fingerprint(self) -> str:
         """Unlike that of `model`, it is the same for the same weights in any process."""
-        if self._options.get("adapter"):
-            return self.model.fingerprint()
+        own = self.model.fingerprint()
+        if self._options.get("adapter") or (self._structure, own) != self._loaded:
+            return own
         marks = (digest([self._structure, self._digests]),)
         origin = Origin({}, marks, quantization=self.model.info["quantization"])
         return origin.fingerprint(self._tokenizer)
@@ -73,6 +77,7 @@ class LiveModel:
 
     def _record(self, state: "_State") -> None:
         self._structure, self._digests = state.structure, state.digests
+        self._tokenizer_digest = Origin({}).fingerprint(self._tokenizer)
         self._loaded = state.structure, self.model.fingerprint()
 
 
