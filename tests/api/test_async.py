@@ -183,6 +183,7 @@ asyncio.run(model.score_async(large))
 if not (child := os.fork()):
     os._exit(len(asyncio.run(model.score_async(large))) != 200)
 assert os.waitpid(child, 0)[1] == 0
+next(left_open := model.stream([7], eos_token_ids=[]))
 loop = asyncio.new_event_loop()
 stream = model.stream_batch([[5]], n=20_000, max_new_tokens=90, eos_token_ids=[])
 loop.run_until_complete(anext(chunks := aiter(stream)))
@@ -190,5 +191,5 @@ loop.run_until_complete(anext(chunks := aiter(stream)))
     ran = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=300
     )
-    assert ran.returncode == 0, ran.stderr
+    assert (ran.returncode, "Traceback" in ran.stderr) == (0, False), ran.stderr
     assert int(ran.stdout) < 300  # The stream would pause only after 500 steps.

@@ -12,6 +12,7 @@ import pytest
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.tasks import TaskManager
 
+from tests.jobs.support import run
 from tests.serving.test_manifest import CLIENT_PYTHON
 from tests.support.configs import LIMIT
 
@@ -50,17 +51,21 @@ def test_the_manifest_client(server):
 
 
 @pytest.mark.parametrize(("index", "task"), [(0, "pets_choice"), (1, "pets_generation")])
-def test_lm_eval(server, folder, monkeypatch, tmp_path, index, task):
+@pytest.mark.parametrize("is_ours", [True, False], ids=["logitpack eval", "lm_eval"])
+def test_lm_eval(server, folder, monkeypatch, tmp_path, index, task, is_ours):
     # Indexing its own tasks and listing packages would take most of the time.
     only_ours = partialmethod(TaskManager.__init__, include_defaults=False)
     monkeypatch.setattr(TaskManager, "__init__", only_ours)
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
-    words = commands("lm_eval", server)[index]
+    words = commands("logitpack eval", server)[index][2:]
     words[words.index("--tasks") + 1] = task
     words[-1] = re.sub(r"HuggingFaceTB/[^,]*", str(folder), words[-1])
     words[-1] = words[-1].replace("2050", str(LIMIT + 2))
     more = ["--include_path", ROOT / "tests/integrations/tasks", "--output_path", tmp_path]
-    monkeypatch.setattr(sys, "argv", [*words, *map(str, more)])
-    cli_evaluate()
+    if is_ours:
+        run("eval", *words, *more)
+    else:
+        monkeypatch.setattr(sys, "argv", ["lm_eval", *words, *map(str, more)])
+        cli_evaluate()
     (path,) = tmp_path.rglob("results*.json")
     assert json.loads(path.read_text())["n-samples"][task]["effective"] == 4

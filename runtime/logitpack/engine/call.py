@@ -9,6 +9,7 @@ from typing import Generic, Self, TypeVar
 from logitpack.engine.client import EngineClient
 from logitpack.engine.request import Request, RequestOutput
 from logitpack.engine.submission import Submission, Transform
+from logitpack.engine.worker import exiting
 from logitpack.errors import Error
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class Call:
         # For each request whose last output is still to be read, whether it generates.
         self._expected = {index: each.sampling is not None for index, each in requests.items()}
         self._last_message: object = None
-        self._has_started = False
+        self._has_started, self._exiting = False, exiting
 
     def __enter__(self) -> Self:
         if self._has_started:
@@ -71,6 +72,8 @@ class Call:
 
     def abort(self, index: int | None = None) -> None:
         """Give up one request, or all."""
+        if self._exiting.is_set():  # A stream that was left open is closed after the modules go.
+            return
         asked = list(self._expected) if index is None else [index]
         indices = [each for each in asked if self._expected.pop(each, None) is not None]
         self._client.abort(self._submission, indices)
