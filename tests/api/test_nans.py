@@ -16,7 +16,7 @@ from tests.support.requests import assert_match_reference, branching_pairs, rand
 
 POISON = 300  # `innocent` never gives this id, and no model below generates it.
 PACK = 16
-BACK_ENDS = ["kernels", "pytorch", "xla"]
+BACK_ENDS = ["kernels", "pytorch", pytest.param("xla", marks=pytest.mark.slow)]
 
 
 def innocent(ids):
@@ -73,8 +73,14 @@ def bad_requests(has_encoder):
         yield request([3], [POISON]) if has_encoder else request([3, POISON, 4])
 
 
-@pytest.mark.parametrize("back_end", BACK_ENDS)
-@pytest.mark.parametrize("family", ["llama", "t5", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    ("family", "back_end"),
+    [
+        ("llama", "xla"),
+        *itertools.product(["llama", "t5", "qwen3_5_text"], ["kernels", "pytorch"]),
+        *(pytest.param(each, "xla", marks=pytest.mark.slow) for each in ("t5", "qwen3_5_text")),
+    ],
+)
 def test_other_calls_keep_their_progress_and_their_results(family, back_end, monkeypatch):
     source = poisoned(family)
     model = logitpack.from_transformers(source, buckets=[PACK], **options_of(back_end, monkeypatch))

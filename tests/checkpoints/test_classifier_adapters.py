@@ -162,3 +162,13 @@ def test_the_head_reads_the_token_that_it_was_trained_on(tmp_path, family):
         assert_classifies_as(model, live)
     with pytest.raises(logitpack.InputError, match="another padding token"):
         load(plain).update_weights(folder)
+
+
+def test_a_config_without_a_padding_id_has_its_family_s(tmp_path):
+    base = copied("gemma3", tmp_path / "base")
+    config = json.loads((base / "config.json").read_text())
+    config["text_config"].pop("pad_token_id", None)
+    (base / "config.json").write_text(json.dumps(config))
+    live = tuned(base, 2)
+    assert live.config.text_config.pad_token_id == 0
+    assert_classifies_as(load(saved_over(base, tmp_path / "adapter", live)), live)

@@ -15,7 +15,6 @@ from logitpack.engine.call import Call, Pending
 from logitpack.engine.client import EngineClient
 from logitpack.engine.request import LAST_STATE, Request, RequestOutput, TokenOutputs
 from logitpack.errors import InputError
-from logitpack.families import text_settings
 from logitpack.text.chat import Chat, is_chat, parse_chat
 
 # A mean needs every token's state, even of a shared prefix. One batch asks for this many numbers.
@@ -227,8 +226,7 @@ def classify(frontend: Frontend, inputs: Any) -> Floats:
             "with a language model, score each label as a continuation"
         )
     client = frontend.client
-    config = client.origin.config
-    padding = text_settings(config.get("text_config") or config).get("pad_token_id")
+    padding = _padding_id(client.origin.config)
     sequences = frontend.inputs.wholes(listed("inputs", inputs), closes=True)
     requests = []
     for ids in each_request(lambda ids: _fitting(ids, frontend), sequences):
@@ -238,6 +236,19 @@ def classify(frontend: Frontend, inputs: Any) -> Floats:
     logits = np.empty((len(requests), len(frontend.family.labels)), np.float32)
     pooler = Pooler(client, Pooling(), projects=True)
     return _filling(logits, range(len(requests)), pooler, requests).wait()
+
+
+def _padding_id(config: dict[str, Any]) -> Any:
+    """A saved config may leave out the id if it is its family's default, as Gemma's 0 is."""
+    text = config.get("text_config") or config
+    if "pad_token_id" in text:
+        return text["pad_token_id"]
+    import transformers
+
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        return None
+    defaults = transformers.CONFIG_MAPPING[config["model_type"]]().get_text_config()
+    return getattr(defaults, "pad_token_id", None)
 
 
 def _filling(
