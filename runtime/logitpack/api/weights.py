@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from logitpack.checkpoints.checkpoint import Checkpoint
-from logitpack.checkpoints.location import Location, Name
+from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.lora import checked_config, required, split_adapter
 from logitpack.checkpoints.memory import snapshot
 from logitpack.checkpoints.origin import IN_MEMORY, Mark, Origin
@@ -22,6 +22,7 @@ from logitpack.checkpoints.weights import (
 from logitpack.engine.client import EngineClient, ModelWeights
 from logitpack.errors import Error, InputError
 from logitpack.families import Family, describe
+from logitpack.options import Name
 from logitpack.text.adapters import check_same_tokenizer
 
 Change = Callable[[ModelWeights], ModelWeights]

@@ -10,7 +10,7 @@ from typing import Any
 
 from logitpack.arguments import flag
 from logitpack.errors import Error, InputError
-from logitpack.options import Name as Name
+from logitpack.options import Name
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from logitpack.checkpoints.gguf.config import read_config
 from logitpack.checkpoints.gguf.file import Contents, read_contents
 from logitpack.checkpoints.gguf.tensors import read_tensors
 from logitpack.checkpoints.gguf.tokenizer import stop_ids
-from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location, Name
+from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location
 from logitpack.checkpoints.quantized import decoded
 from logitpack.errors import Error, InputError
 from logitpack.families import Family
+from logitpack.options import Name
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -89,6 +90,12 @@ class SavedModel:
         files = find_weight_files(self.location, *_WEIGHT_FILES, skips=family.skips)
         used = {name: each for name, each in all_tensors(files).items() if not family.skips(name)}
         return decoded(used, self.config), tuple(files)
+
+
+def special_token(settings: dict[str, Any], key: str) -> Any:
+    """The text of a token in tokenizer_config.json, which may give it as a dict with its flags."""
+    token = settings.get(key)
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def is_only_adapter(location: Location) -> bool:

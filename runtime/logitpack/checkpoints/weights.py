@@ -14,7 +14,7 @@ from logitpack.checkpoints.files import Stored, all_tensors, find_weight_files
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.lora import Adapter, checked_config, required, split_adapter
 from logitpack.checkpoints.origin import Mark
-from logitpack.checkpoints.saved import ADAPTER_CONFIG, SavedModel
+from logitpack.checkpoints.saved import ADAPTER_CONFIG, SavedModel, special_token
 from logitpack.errors import InputError
 from logitpack.families import Family, describe, with_vocab
 from logitpack.layers.quantization import dense
@@ -86,8 +86,7 @@ def with_trained_padding(
     """
     if adapter is None or tokenizer is None or not adapter.lora.is_for_classifying:
         return config
-    token = adapter.location.read_json("tokenizer_config.json").get("pad_token")
-    text = token.get("content") if isinstance(token, dict) else token
+    text = special_token(adapter.location.read_json("tokenizer_config.json"), "pad_token")
     padding = tokenizer.get_vocab().get(text) if isinstance(text, str) else None
     section = config.get("text_config") or config
     if padding is None or padding == section.get("pad_token_id"):

@@ -8,7 +8,7 @@ from typing import Any
 from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.origin import tokenizer_rules
-from logitpack.checkpoints.saved import SavedModel
+from logitpack.checkpoints.saved import SavedModel, special_token
 from logitpack.errors import InputError
 from logitpack.text.loading import VOCABULARY_FILES, load_tokenizer
 
@@ -97,9 +97,7 @@ def _template(adapter: Location, settings: dict[str, Any]) -> Any:
 def _check_special_tokens(base: Any, settings: dict[str, Any], adapter: Location) -> None:
     """Without a vocabulary, a tokenizer's config can stand only for the base model's tokenizer."""
     for key in ("bos_token", "eos_token"):
-        token = settings.get(key)
-        text = token.get("content") if isinstance(token, dict) else token
-        if text not in (None, getattr(base, key)):
+        if special_token(settings, key) not in (None, getattr(base, key)):
             raise InputError(
                 f"{adapter.name} sets its own {key}, but lacks its tokenizer's vocabulary; "
                 "add tokenizer.json, or pass a tokenizer as tokenizer="
