@@ -34,5 +34,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(INSTALL) --editable ".[xla,eval,gguf,serve,ray]" --group dev
+	$(INSTALL) --editable ".[xla,eval,datasets,gguf,serve,ray]" --group dev
 	touch .venv/.installed $@

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.workloads import generated
 from benchmarks.workloads.workload import Arguments, Kind, Workload, by_kind
 from logitpack.errors import InputError, import_extra
-from logitpack.jobs.reading.source import Dialect, Source
+from logitpack.jobs.corpus import Dialect, Source
 from logitpack.jobs.rows import Columns
 
 _FEWSHOT_SEED = 1234  # lm-eval's default
@@ -32,17 +32,16 @@ def find(name: str, limit: int | None = None, include_path: Path | None = None) 
 
 
 def _from_file(path: Path, limit: int | None) -> _Requests:
-    with Source(path, Columns(), Dialect()) as source:
-        for row in islice(source.requests(), limit):
-            if row.fault:
-                raise InputError(f"{path}: {row.complaint}")
-            if not all(isinstance(each, str) for each in (row.context, *row.targets)):
-                raise InputError(f"{path}: {row.place}: the peers take text, not token ids")
-            for target in row.targets:
-                if row.kind == "text":
-                    yield "loglikelihood_rolling", (target,)
-                else:
-                    yield "loglikelihood", (row.context, target)
+    for row in islice(Source(path, Columns(), Dialect()).requests(), limit):
+        if row.fault:
+            raise InputError(f"{path}: {row.complaint}")
+        if not all(isinstance(each, str) for each in (row.context, *row.targets)):
+            raise InputError(f"{path}: {row.place}: the peers take text, not token ids")
+        for target in row.targets:
+            if row.kind == "text":
+                yield "loglikelihood_rolling", (target,)
+            else:
+                yield "loglikelihood", (row.context, target)
 
 
 def _from_task(name: str, limit: int | None, include_path: Path | None) -> _Requests:

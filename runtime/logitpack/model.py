@@ -380,6 +380,9 @@ class Model:
         if images := self._frontend.images:
             images.client.close()
 
+    def _fingerprint_in_format_1(self) -> str:
+        return self._client.origin.fingerprint_in_format_1(self.tokenizer)
+
     def _compare(self, other: "Model", inputs: Any) -> list[Comparison]:
         return comparison.compare(self._frontend, other._frontend, inputs)
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.jobs.tasks.embedding import Embedding
-from logitpack.jobs.writing.record import Record
+from logitpack.jobs.migration import upgraded_embedding
+from logitpack.jobs.resume import Record
+from logitpack.jobs.tasks import Embedding
 from tests.api.test_pooling import assert_close, run
 from tests.serving.support import serve_thread
 from tests.support.configs import EOS
@@ -197,9 +198,9 @@ def resumed(model, options, **pooling):
     plain = {"mode": "last", "normalize": False, "prompt": "", "as_chat": False}
     recorded = {"job": "embed", "pooling": plain | {"max_tokens": None, "refusal": None} | pooling}
     task = Embedding(**options).for_model(model)
-    settings, is_same = task.upgraded(recorded, model)
+    settings, is_same = upgraded_embedding(task, recorded, model)
     Record(settings, None).require(task.settings())
-    assert task.upgraded(task.settings(), model) == (task.settings(), True)
+    assert upgraded_embedding(task, task.settings(), model) == (task.settings(), True)
     return is_same
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tokenizers
 import torch
 
 import logitpack
@@ -37,6 +38,10 @@ def test_every_file_that_changes_an_answer_changes_it(tmp_path):
         lambda: edit(folder / "generation_config.json", lambda old: old.update(eos_token_id=9)),
         lambda: edit(folder / "tokenizer.json", lambda old: old["model"]["merges"].pop()),
         lambda: tiny_tokenizer("bos").save_pretrained(folder),
+        lambda: edit(
+            folder / "tokenizer.json", lambda old: old.update(normalizer={"type": "NFKC"})
+        ),
+        lambda: (folder / "chat_template.jinja").write_text("{{ messages[0].content }}"),
         lambda: trained("llama", seed=2).save_pretrained(adapter),
         lambda: edit(adapter / "adapter_config.json", lambda old: old.update(lora_alpha=1)),
     ]:
@@ -60,3 +65,23 @@ def test_files_that_changed_after_loading_are_not_taken_for_the_model(tmp_path):
     tiny_model("llama", seed=1).save_pretrained(tmp_path)
     with pytest.raises(logitpack.Error, match="has changed since the model was loaded"):
         model.fingerprint()
+
+
+def test_it_does_not_depend_on_how_the_library_describes_the_tokenizer(monkeypatch):
+    """Version 0.20 of tokenizers changed how merges are written, and 1.0 renamed most keys."""
+
+    def otherwise(core, real=tokenizers.Tokenizer.to_str):
+        described = json.loads(real(core)) | {"version": "2.0", "role_to_token": None}
+        described["pre_tokenizer"] = {"type": "Split", "pattern": {"Regex": {"pattern": " ?"}}}
+        described["added_tokens"] = [
+            each | {"control": False} for each in described["added_tokens"]
+        ]
+        merges = list(map(" ".join, described["model"]["merges"]))
+        described["model"] |= {"byte_level": True, "merges": merges}
+        return json.dumps(described)
+
+    model = logitpack.load(tiny_checkpoint("llama"))
+    before, in_format_1 = model.fingerprint(), model._fingerprint_in_format_1()
+    monkeypatch.setattr(tokenizers.Tokenizer, "to_str", otherwise)
+    assert model.fingerprint() == before
+    assert model._fingerprint_in_format_1() != in_format_1

@@ -2,6 +2,7 @@
 
 import json
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -78,3 +79,55 @@ def test_parquet_gives_what_json_lines_do_or_names_its_nulls(score):
 )
 def test_what_would_be_ignored_is_refused(score, row, flags, message):
     assert message in score([row], *flags).error
+
+
+ASKED, REPLY = user("Add.\n1 and 2"), assistant("3")
+TURNS = [system("Be brief."), user("Hi."), assistant("Hello."), ASKED, REPLY]
+SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
+SHAREGPT = [{"from": SPEAKERS[each["role"]], "value": each["content"]} for each in TURNS]
+PARTS = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in TURNS]
+ALPACA = {"instruction": "Add.", "input": "1 and 2", "output": "3"}
+USE_OF_TOOLS = [*CHAT, {"role": "tool", "content": "noon"}, assistant("Noon.")]
+SHAREGPT_TOOLS = [
+    {"from": "human", "value": "Time?"},
+    {"from": "function_call", "value": json.dumps({"name": "now", "arguments": {"tz": "UTC"}})},
+    {"from": "observation", "value": "noon"},
+    {"from": "gpt", "value": "Noon."},
+]
+# Each layout, and the plain row that it stands for.
+LAYOUTS = [
+    ({"conversations": SHAREGPT}, {"messages": TURNS}),
+    ({"conversations": SHAREGPT_TOOLS}, {"messages": USE_OF_TOOLS}),
+    ({"messages": PARTS}, {"messages": TURNS}),
+    ({"text": TURNS}, {"messages": TURNS}),
+    (ALPACA, {"messages": [ASKED, REPLY]}),
+    (ALPACA | {"system": "Be brief.", "history": [["Hi.", "Hello."]]}, {"messages": TURNS}),
+    (ALPACA | {"input": ""}, {"messages": [user("Add."), REPLY]}),
+    ({"prompt": "the cat", "completion": " sat"}, {"context": "the cat", "continuation": " sat"}),
+    ({"prompt": TURNS[:4], "completion": [REPLY]}, {"context": TURNS[:4], "continuation": [REPLY]}),
+    ({"context": [ASKED], "continuation": [REPLY]}, {"messages": [ASKED, REPLY]}),
+    (
+        {"prompt": TURNS[:3] + CHAT[:1], "completion": USE_OF_TOOLS[1:]},
+        {"messages": [*TURNS[:2], TURNS[2] | {"weight": 0}, *USE_OF_TOOLS]},
+    ),
+]
+
+
+def test_each_layout_in_each_container_scores_as_the_plain_row(score, tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    for index, (row, _) in enumerate(LAYOUTS):
+        cells = {k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()}
+        save(folder / f"{index}.jsonl", [row])
+        save(folder / f"{index}.csv", as_csv([cells], delimiter=";").encode("utf-8-sig"))
+        pq.write_table(pa.Table.from_pylist([row]), folder / f"{index}.parquet")
+        pd.DataFrame([cells]).to_excel(folder / f"{index}.xlsx", index=False, startrow=2)
+    found = [row["score"]["logprob"] for row in score([plain for _, plain in LAYOUTS], folder).rows]
+    plain, others = found[: len(LAYOUTS)], found[len(LAYOUTS) :]
+    assert others == pytest.approx([each for each in plain for _ in range(4)], abs=1e-3)
+
+
+def test_text_in_json_stays_text_though_it_spells_a_chat(score):
+    [row] = score([{"text": json.dumps(TURNS)}]).rows
+    assert row["score"]["num_bytes"] == len(json.dumps(TURNS))
+    cut_short = as_csv([{"text": json.dumps(TURNS)[:-9]}])
+    assert "is not valid JSON" in score(cut_short, name="in.csv").error

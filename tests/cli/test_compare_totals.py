@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from logitpack.jobs.differences import Differences, labelled
-from logitpack.jobs.statistics import RowBootstrap
+from logitpack.jobs.reports import Differences, RowBootstrap, labelled_differences
 from tests.jobs.support import run, save
 from tests.support.models import BOS, reference_distributions, tiny_checkpoint, tiny_tokenizer
 
@@ -82,7 +81,9 @@ def test_questions_alone_have_no_perplexity(tmp_path):
     assert {found[name + end] for name in TRUE_TOKEN_FIGURES for end in ("", "_stderr")} == {None}
     assert set(found["delta_p_percentiles"].values()) == {None}
     assert found["mean_kl"] > found["mean_kl_stderr"] > 0
-    assert [value for _, value, _ in labelled(found)].count("n/a") == len(TRUE_TOKEN_FIGURES)
+    assert [value for _, value, _ in labelled_differences(found)].count("n/a") == len(
+        TRUE_TOKEN_FIGURES
+    )
 
 
 def test_one_row_has_no_standard_error(tmp_path):
@@ -141,6 +142,6 @@ def test_an_impossible_token_spoils_only_its_own_figures():
     totals, kl, same_top = Differences(), np.array([0.5]), np.array([True])
     totals.add(saved_row(kl, same_top, [-1.0], [None]))
     totals.add(saved_row(kl, same_top, [-3.0], [-2.0]))
-    shown = {label: value for label, value, _ in labelled(totals.figures())}
+    shown = {label: value for label, value, _ in labelled_differences(totals.figures())}
     assert shown["other perplexity"] == "inf"
     assert shown["base perplexity"].startswith(f"{np.exp(2):.5g} +/- ")

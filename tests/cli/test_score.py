@@ -4,8 +4,7 @@ import math
 import pytest
 
 from logitpack.jobs.rows import Columns, Row
-from logitpack.jobs.task import BATCH_SIZE
-from logitpack.jobs.tasks.scoring import Scoring
+from logitpack.jobs.tasks import BATCH_SIZE, Scoring
 from logitpack.text.tokenizer import Tokenizer
 from tests.jobs.support import PAIRS, as_csv, as_jsonl, many_rows, run, save
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
@@ -220,7 +219,7 @@ def test_the_table_shows_text_as_it_is(score):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["-o", "out.xlsx"], "outputs are .jsonl"),
+        (["-o", "out.zip"], "outputs are .jsonl"),
         (["-o", "no/such/out.jsonl"], "does not exist"),
         (["--resume"], "name it with -o"),
         (["--table", "--tokens"], "leave out"),

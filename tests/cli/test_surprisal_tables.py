@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logitpack.jobs import words as word_tables
-from logitpack.jobs.tasks.surprisal import WordSurprisals
+from logitpack.jobs import surprisal as word_tables
+from logitpack.jobs.surprisal import WordSurprisals
 from tests.api.test_surprisal import minicons_words
 from tests.jobs.support import as_csv, as_jsonl, run, save
 from tests.support.models import tiny_checkpoint, tiny_tokenizer
@@ -148,8 +148,9 @@ def test_a_job_stops_between_texts_and_resumes_there(monkeypatch):
     monkeypatch.setattr(WordSurprisals, "call", fail_once)
     flags = *FLAGS, "-o", "out.jsonl", "--resume", "--batch-rows", "1"
     assert surprisal(ROWS, *flags).error is not None
+    earlier = len(texts)
     assert surprisal(ROWS, *flags).error is None
-    assert texts == ["the cat, then, sat", "dogs bark", "dogs bark", "in the rain"]
+    assert texts[earlier:] == ["dogs bark", "in the rain"]
     rows = [json.loads(line)["surprisal"] for line in Path("out.jsonl").read_text().splitlines()]
     assert values(rows) == pytest.approx(minicons(*TEXTS.values()), abs=1e-3)
     as_regions = "--region-columns", "word,item,part", *flags[4:]

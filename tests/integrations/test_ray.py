@@ -13,7 +13,8 @@ import pytest
 import logitpack
 from logitpack.integrations import ray as integration
 from logitpack.integrations.ray import score_dataset
-from tests.jobs.support import run
+from tests.jobs.support import run, save
+from tests.jobs.writing.test_folders import command, files_in, interrupt, make_shards
 from tests.support.models import tiny_checkpoint
 from tests.support.pooled import classifier, reference_classes
 from tests.support.shapes import LLAMA_2_13B, config_folder
@@ -142,6 +143,59 @@ def test_a_reward_model_gives_the_columns_of_the_score_command(ray, tmp_path):
         for side in ("chosen", "rejected"):
             [expected] = reference_classes(reference, folder, row["prompt"] + row[side])
             assert score[side]["reward"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_folder_gets_the_same_files_though_one_of_two_workers_is_killed(
+    ray, tmp_path, monkeypatch
+):
+    class Doomed(integration._FileScorer):
+        """The first to reach the file numbered 5 dies after it has saved a batch of it."""
+
+        def _score(self, output):
+            def append(*arguments):
+                type(output).append(output, *arguments)
+                with suppress(FileExistsError):
+                    (tmp_path / "killed").touch(exist_ok=False)
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+            (tmp_path / f"{os.getpid()}.worker").touch()
+            output.append = append if output.path.name.startswith("5.") else output.append
+            summary = super()._score(output)
+            del output.append
+            time.sleep(0.5)  # leaves some files for a worker that was slower to start
+            return summary
+
+    monkeypatch.setattr(integration, "_FileScorer", Doomed)
+    monkeypatch.chdir(tmp_path)
+    make_shards(20)
+    assert run(*command("whole/")).error is None
+    assert run(*command("out/", "--ray", "--workers", 2)).error is None
+    assert (tmp_path / "killed").exists()
+    assert len(list(tmp_path.glob("*.worker"))) >= 2
+    assert files_in("out") == files_in("whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["compare", "surprisal"])
+def test_other_commands_give_the_same_on_ray_and_resume_there(ray, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    make_shards(5)
+    whole = run(*command("whole/", name=name))
+    interrupt(monkeypatch, command("out/", name=name), at_shard=2)
+    on_ray = run(*command("out/", "--ray", "--resume", "--workers", 1, name=name))
+    assert (on_ray.error, on_ray.out) == (None, whole.out)
+    assert files_in("out") == files_in("whole")
+
+
+def test_a_workers_error_is_one_line(ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_shards(2)
+    save(tmp_path / "in/bad.jsonl", "{oops")
+    assert "-o FOLDER/" in run(*command("out.jsonl", "--ray")).error
+    error = run(*command("out/", "--ray")).error
+    assert error.startswith("logitpack: in/bad.jsonl: line 1: not valid JSON")
+    assert "\n" not in error
 
 
 def test_a_dataset_that_does_not_fit_is_refused_before_any_actor_starts(ray):

@@ -18,7 +18,7 @@ from logitpack import cli
 
 _SLOW_IMPORTS = [
     "logitpack.loading",
-    "logitpack.jobs.writing.output",
+    "logitpack.jobs.run",
     "pandas",
     "torch._dynamo",
     "transformers.models.auto.tokenization_auto",
@@ -131,4 +131,4 @@ def _run_doomed(arguments, kill_at, room, errors):
 
 
 def _is_here(path):
-    return os.path.exists(path) and os.path.dirname(os.path.abspath(path)) == os.getcwd()
+    return os.path.exists(path) and os.path.abspath(path).startswith(os.getcwd() + os.sep)

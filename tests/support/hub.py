@@ -1,10 +1,12 @@
 """A small hub on loopback, for huggingface_hub's real client."""
 
 import hashlib
+import json
 import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote
 
 import pytest
 from huggingface_hub import constants, file_download, hf_api, utils
@@ -17,11 +19,15 @@ TOKEN = "hf_test"
 class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         server = self.server
-        name = re.match("(?:/api/models)?/([^/]+/[^/?]+)", self.path)
+        name = re.match("(?:/api/models|/api)?/((?:datasets/)?[^/]+/[^/?]+)", self.path)
         if not name or name[1] not in server.branches:
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
         if server.denial and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": server.denial})
+        if self.path.startswith("/api/datasets/"):
+            return self.describe_dataset(
+                name[1], unquote(self.path[name.end() :].partition("?")[0])
+            )
         asked = re.fullmatch(f"/{name[1]}/resolve/([^/]+)/(.+)", self.path)
         if not asked:  # such as a listing of extra chat templates
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
@@ -36,7 +42,29 @@ class _Handler(BaseHTTPRequestHandler):
         etag = f'"{hashlib.sha1(body).hexdigest()}"'
         return self.answer(200, {"X-Repo-Commit": commit, "ETag": etag}, body)
 
-    do_GET = do_HEAD
+    do_GET = do_POST = do_HEAD
+
+    def describe_dataset(self, name, route):
+        """Answer for the repository as a whole, or for some of its paths."""
+        commit = self.server.branches[name]["main"]
+        root = self.server.commits[commit]
+        if route.startswith("/tree/"):
+            folder = root / "/".join(route.split("/")[3:])
+            if not folder.is_dir():
+                return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+            paths = folder.glob("**/*" if "recursive=true" in self.path.lower() else "*")
+        elif route.startswith("/paths-info/"):
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            paths = [root / each for each in asked["paths"] if (root / each).exists()]
+        else:
+            about = {"id": name.removeprefix("datasets/"), "sha": commit, "siblings": []}
+            return self.answer(200, {}, json.dumps(about).encode())
+        entries = [
+            {"path": str(path.relative_to(root)), "size": path.stat().st_size, "oid": commit}
+            | {"type": "directory" if path.is_dir() else "file"}
+            for path in paths
+        ]
+        return self.answer(200, {}, json.dumps(entries).encode())
 
     def answer(self, status, headers, body=b""):
         self.server.requests.append(self.path)
@@ -44,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def log_message(self, *arguments):
         pass
@@ -69,7 +97,7 @@ class _Server(ThreadingHTTPServer):
 def local_hub(cache):
     """Point huggingface_hub at an empty hub, with `cache` as its cache and no saved token."""
     with _Server() as server, pytest.MonkeyPatch.context() as patch:
-        address = f"http://127.0.0.1:{server.server_port}"
+        server.address = address = f"http://127.0.0.1:{server.server_port}"
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         for key, value in {
             "ENDPOINT": address,

@@ -14,6 +14,7 @@ from logitpack.api.windows import document_windows
 from logitpack.arguments import each_request, listed, numbered
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
+from logitpack.prefetching import in_foreground
 from logitpack.results import Comparison
 from logitpack.text.chat import is_chat
 from logitpack.text.labels import WholePrompt
@@ -57,9 +58,13 @@ def compare(base: Frontend, other: Frontend, inputs: Any) -> list[Comparison]:
 
     nothing = torch.empty(0, base.architecture.vocab, dtype=torch.float64)
     found = [[_measures(np.empty(0, np.int32), nothing, nothing)] for _ in items]
-    with base.client.holding_weights(other.client):
-        for index, tokens, (ours, theirs) in distributions([frontend, other], parts):
-            found[index].append(_measures(tokens, ours, theirs))
+
+    def measure() -> None:
+        with base.client.holding_weights(other.client):
+            for index, tokens, (ours, theirs) in distributions([frontend, other], parts):
+                found[index].append(_measures(tokens, ours, theirs))
+
+    in_foreground(measure)
     return [
         Comparison(**about[index], **_joined(pieces, scored.get(index)))
         for index, pieces in enumerate(found)

@@ -14,6 +14,7 @@ from logitpack.api.windows import windows
 from logitpack.arguments import each_request, listed
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
+from logitpack.prefetching import in_foreground
 from logitpack.results import Surprisal
 from logitpack.text.inputs import Document
 from logitpack.text.spacing import spaced_regions
@@ -39,7 +40,7 @@ def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surp
     )
     if bow_correction:
         with frontend.client.holding_weights():
-            logprobs = _corrected_logprobs(frontend, tokens)
+            logprobs = in_foreground(_corrected_logprobs, frontend, tokens)
     else:
         ids = [each.ids for each in tokens]
         scores = score_documents(frontend, ids, LogprobOptions(), False, None, overlap=True)

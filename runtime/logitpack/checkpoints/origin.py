@@ -11,6 +11,12 @@ from logitpack.checkpoints.location import DEFAULT_HUB, Hub
 
 Mark = str | WeightFile  # identifies weights: a commit, a digest, or a file to digest on demand
 _PROBE = "A probe: 12 345, naïve  text\n\t中文 🙂"  # shows how a tokenizer normalises and splits
+_MORE_PROBES = (
+    " The cat's, DON'T we'll (x=-1.5e3); snake_case camelCase a/b\\c... 1234567 $9,000%!?",
+    "one\r\n\r\n  two \n\n\n    three\t\tfour:\n/five   ",
+    "\xc9t\xe9 e\u0301 Stra\xdfe \ufb01 \uff21\uff11 \xb2 \u201cq\u201d a\xa0b\u200bc\x07",
+    "Привет καλημέρα مرحبا नमस्ते สวัสดี 한국어 ひらがなカタカナ漢字。",
+)
 IN_MEMORY = "<in memory>"  # The name of an adapter that came from no file.
 
 
@@ -42,16 +48,27 @@ class Origin:
         return replace(self, adapter=name, adapter_marks=marks or _unique())
 
     def fingerprint(self, tokenizer: Any) -> str:
+        """It covers what the tokenizer does, and not how a version of its library describes it."""
+        if tokenizer is None:
+            return self._digest(None)
+        return self._digest([_behavior(tokenizer), getattr(tokenizer, "chat_template", None)])
+
+    def fingerprint_in_format_1(self, tokenizer: Any) -> str:
+        """The digest that a job's record holds if it has format 1."""
+        rules = None if tokenizer is None else tokenizer_rules(tokenizer)
+        template = [{"chat_template": self.chat_template}] if self.chat_template else []
+        return self._digest(rules, *template)
+
+    def _digest(self, rules: Any, *others: Any) -> str:
         marks = self.marks
         if self.applied_adapter == IN_MEMORY:  # Its mark is unique, so no file needs to be read.
             marks = self.adapter_marks
         elif self.applied_adapter is not None:
             marks += self.adapter_marks
         weights = [mark if isinstance(mark, str) else mark.digest() for mark in marks]
-        rules = None if tokenizer is None else tokenizer_rules(tokenizer)
         facts: list[Any] = [self.config, self.generation_config, weights, rules]
         facts += [self.quantization] if self.quantization else []
-        facts += [{"chat_template": self.chat_template}] if self.chat_template else []
+        facts += others
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
 
@@ -72,3 +89,16 @@ def tokenizer_rules(tokenizer: Any) -> list[Any]:
         if template and "bos_token" not in template and tokenizer.bos_token not in template:
             rules.append("add_bos_to_chats")
     return rules
+
+
+def _behavior(tokenizer: Any) -> list[Any]:
+    """The vocabulary and the merges, and for all other rules, the ids of texts that show them."""
+    described, *probed = tokenizer_rules(tokenizer)
+    model, added = described.get("model", {}), described.get("added_tokens", [])
+    vocabulary = model.get("vocab") or described["vocabulary"]
+    if isinstance(vocabulary, list):  # Each of a unigram model's tokens has a score.
+        vocabulary = [(token, round(score, 4)) for token, score in vocabulary]
+    merges = [each if isinstance(each, str) else " ".join(each) for each in model.get("merges", [])]
+    flags = ("id", "content", "lstrip", "rstrip", "single_word")
+    ids = [tokenizer(text, verbose=False)["input_ids"] for text in _MORE_PROBES]
+    return [vocabulary, merges, [[each[flag] for flag in flags] for each in added], ids, *probed]

@@ -3,16 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from logitpack.cli.jobs import Files
 from logitpack.cli.options import Command
 from logitpack.errors import InputError
-
-if TYPE_CHECKING:
-    from logitpack.jobs.reading.source import Source
 
 _EXTRA = (
     "chat_template_kwargs",
@@ -38,12 +35,6 @@ def output_flag(description: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=description, rich_help_panel="Output", **settings)
 
 
-Output = Annotated[
-    Path | None,
-    output_flag("A .jsonl, .jsonl.gz, .csv or .parquet file.", "--output", "-o", metavar="OUT"),
-]
-Resume = Annotated[bool, output_flag("Go on with OUT from where it stopped.", "--resume")]
-Overwrite = Annotated[bool, output_flag("Replace OUT if it exists.", "--overwrite")]
 OutputKey = Annotated[str, output_flag("The key that each row gains.", metavar="NAME")]
 BatchRows = Annotated[
     int, typer.Option(help="Rows that are scored and saved together.", metavar="N", min=1)
@@ -54,13 +45,13 @@ BosPerWindow = Annotated[
 ]
 
 
-def _source(
+def _files(
     *,
-    file: Annotated[
-        Path,
+    inputs: Annotated[
+        list[str],
         typer.Argument(
-            metavar="FILE",
-            help="JSON Lines, JSON, CSV, TSV, Parquet or text; - for standard input.",
+            metavar="INPUT...",
+            help="Files, folders or patterns; - for standard input; or with --split, a hub id.",
         ),
     ],
     context_column: Annotated[
@@ -96,21 +87,49 @@ def _source(
         str | None, _flag("The columns that hold a sentence's parts, in order.", metavar="A,B,...")
     ] = None,
     image_column: Annotated[
-        str | None, _column("Paths of images, from FILE's folder, in place of text.")
+        str | None, _column("Paths of images, from the file's folder, in place of text.")
     ] = None,
     lines: Annotated[bool, _flag("Take each line of plain text as a document.", "--lines")] = False,
     format: Annotated[
-        str | None, _flag("jsonl, json, csv, tsv, parquet or text.", metavar="NAME")
+        str | None, _flag("jsonl, json, csv, tsv, xlsx, parquet, arrow or text.", metavar="NAME")
     ] = None,
-    encoding: Annotated[str | None, _flag("If not UTF-8 or UTF-16.", metavar="NAME")] = None,
+    encoding: Annotated[
+        str | None, _flag("If not UTF-8, and the file has no byte-order mark.", metavar="NAME")
+    ] = None,
     delimiter: Annotated[str | None, _flag("What separates cells.", metavar="CHAR")] = None,
     quotes: Annotated[
         bool | None,
         _flag("Whether quotes in a table enclose cells, or are text.", "--quotes/--no-quotes"),
     ] = None,
+    sheet: Annotated[str | None, _flag("The workbook's sheet.", metavar="NAME")] = None,
+    split: Annotated[
+        str | None, _flag("The split of a data set on the hub or in a folder.", metavar="NAME")
+    ] = None,
+    subset: Annotated[
+        str | None, _flag("The subset (config) of a data set on the hub.", metavar="NAME")
+    ] = None,
+    output: Annotated[
+        str | None,
+        output_flag(
+            "A file, whose suffix names its format; or FOLDER/, for one output for each input.",
+            "--output",
+            "-o",
+            metavar="OUT",
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, output_flag("Go on with OUT from where it stopped.", "--resume")
+    ] = False,
+    overwrite: Annotated[bool, output_flag("Replace what exists.", "--overwrite")] = False,
+    ray: Annotated[
+        bool, typer.Option("--ray", help="Spread the input files over a running Ray cluster.")
+    ] = False,
+    workers: Annotated[
+        int | None, typer.Option(help="With --ray: the copies of the model.", metavar="N", min=1)
+    ] = None,
     documents_only: bool = False,
-) -> "Source":
-    from logitpack.jobs.reading.source import Dialect, Source
+) -> Files:
+    from logitpack.jobs.corpus import Corpus, Dialect
     from logitpack.jobs.rows import Columns
 
     if image_column and text_column:
@@ -132,7 +151,9 @@ def _source(
         template_kwargs=chat_template_kwargs,
     )
     delimiter = "\t" if delimiter == r"\t" else delimiter
-    return Source(file, columns, Dialect(format, lines, encoding, delimiter, quotes))
+    dialect = Dialect(format, lines, encoding or "utf-8", delimiter, quotes, sheet)
+    corpus = Corpus(inputs, columns, dialect, split, subset)
+    return Files(corpus, output, resume, overwrite, ray, workers)
 
 
 def _only(flag: str, names: list[str] | None) -> str | None:
@@ -162,22 +183,21 @@ def _listed(flag: str, given: str | None, at_least: int) -> tuple[str, ...]:
 
 
 def file_flags(*extra: str, documents_only: bool = False) -> Callable[[Command], Command]:
-    """Give a command the FILE argument and its flags. It receives them as its `source` argument.
+    """Give a command INPUT and the flags for files. It receives them as its `files` argument.
 
     `extra` names the flags of `_EXTRA` that it takes. With `documents_only`, rows have no context.
     """
     left_out = {"documents_only", *_EXTRA, *(_WITH_CONTEXT if documents_only else ())} - {*extra}
-    flags = {n: p for n, p in inspect.signature(_source).parameters.items() if n not in left_out}
+    flags = {n: p for n, p in inspect.signature(_files).parameters.items() if n not in left_out}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in flags}
-            with _source(**given, documents_only=documents_only) as source:
-                command(**arguments, source=source)
+            command(**arguments, files=_files(**given, documents_only=documents_only))
 
         own = dict(inspect.signature(command).parameters)
-        del own["source"]
+        del own["files"]
         parameters = [*own.values(), *flags.values()]
         with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         with_flags.__annotations__ = {each.name: each.annotation for each in parameters}

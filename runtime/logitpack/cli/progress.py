@@ -1,91 +1,71 @@
 """What a command says on standard error while it works, and when it is done."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from logitpack.jobs.job import Job
-    from logitpack.jobs.task import Scored
-    from logitpack.model import Model
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Self
 
 _LOG_EVERY = 60  # seconds between lines, where there is no terminal for a bar
 
 logger = logging.getLogger("logitpack")
 
 
-def run_with_progress(job: Job, model: Model) -> Iterator[list[Scored]]:
-    """Yield the job's batches. The bar is hidden between them, so that the caller can print."""
-    from rich import progress
-    from rich.console import Console
+class Progress:
+    """One bar for a whole job. The time left is estimated from the mean speed of this run."""
 
-    console = Console(stderr=True)
-    on_terminal = console.is_terminal
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        "rows",
-        progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        speed_estimate_period=600,
-    )
-    total = None if job.end is None else job.end.rows
-    task = bar.add_task("", total=total, completed=job.position.rows)
-    done: float = job.position.rows
-    shown = time.monotonic()
+    def __init__(self, total: int | None, done: int = 0, unit: str = "rows") -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, TimeElapsedColumn
+        from rich.progress import Progress as Bar
 
-    def advance(rows: float) -> None:
-        nonlocal done, shown
-        done += rows
-        if time.monotonic() - shown >= (0.1 if on_terminal else _LOG_EVERY):
-            shown = time.monotonic()
-            bar.update(task, completed=done)
-            if not on_terminal:
-                logger.info(f"{done:,.0f}{'' if total is None else f' of {total:,}'} rows")
+        self._total, self._unit, self._earlier, self._done = total, unit, done, float(done)
+        self._started = self._shown = time.monotonic()
+        console = Console(stderr=True)
+        columns = BarColumn(), TimeElapsedColumn(), "{task.description}"
+        self._bar = Bar(*columns, console=console, transient=True, redirect_stdout=False)
+        self._bar.disable = not console.is_terminal
+        self._task = self._bar.add_task(self._describe(), total=total, completed=done)
 
-    batches = job.run(model, advance)
-    while True:
-        with bar if on_terminal else nullcontext():
-            batch = next(batches, None)
-        if batch is None:
-            return
-        done = job.position.rows
-        yield batch
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
 
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
 
-@contextmanager
-def summarising(job: Job, model: Model) -> Iterator[None]:
-    """Print the warnings and the summary of a job that ends without an error."""
-    started = time.monotonic()
-    yield
-    counts = job.counts
-    if not job.position.rows:
-        logger.warning("warning: %s has no rows", job.source.name)
-    if counts.truncated:
-        logger.warning(
-            f"warning: {_counted(counts.truncated, 'request')} lost the start of the context, "
-            f"to fit {model.max_length:,} tokens (--max-length)"
-        )
-    if counts.skipped:
-        logger.warning(f"warning: skipped {_counted(counts.skipped, 'row')}; {counts.first_fault}")
-    summarise(model, counts.requests, time.monotonic() - started)
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        self.__exit__()
+        yield
+        self._bar.start()
+
+    def advance(self, count: float) -> None:
+        self._done += count
+        if time.monotonic() - self._shown >= (_LOG_EVERY if self._bar.disable else 0.1):
+            self._shown = time.monotonic()
+            self._bar.update(self._task, completed=self._done, description=self._describe())
+            if self._bar.disable:
+                logger.info(self._describe())
+
+    def _describe(self) -> str:
+        if self._total is None:
+            return f"{self._done:,.0f} {self._unit}"
+        text = f"{self._done:,.0f} of {self._total:,} {self._unit}"
+        if self._done <= self._earlier:
+            return text
+        each = (time.monotonic() - self._started) / (self._done - self._earlier)
+        return f"{text}, {timedelta(seconds=round(each * max(self._total - self._done, 0)))} left"
 
 
-def summarise(model: Model, requests: int, seconds: float) -> None:
-    stats = model.stats
+def summarise(backend: str, requests: int, asked: int, computed: int, seconds: float) -> None:
     logger.info(
-        f"{_counted(requests, 'request')}, {stats.tokens_requested:,} tokens asked, "
-        f"{stats.tokens_computed:,} computed; {seconds:.1f} s, "
-        f"{stats.tokens_computed / seconds:,.0f} computed tokens/s on the {model.backend} back end"
+        f"{counted(requests, 'request')}, {asked:,} tokens asked, {computed:,} computed; "
+        f"{seconds:.1f} s, {computed / seconds:,.0f} computed tokens/s on the {backend} back end"
     )
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

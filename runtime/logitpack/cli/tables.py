@@ -1,27 +1,35 @@
-"""Plain tables that read the same in a terminal, a pipe and a log."""
+"""Tables for people to read. They look the same in a terminal, a pipe and a log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import typer
+
+_NEVER_WRAPS = 10_000  # columns
 
 
 def print_table(
     words: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence[str]]
 ) -> None:
     """`words` head the first columns, aligned left, and `figures` the rest, aligned right."""
-    lines = [(*words, *figures), *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    sides = "<" * len(words) + ">" * len(figures)
-    for line in lines:
-        cells = zip(line, sides, widths, strict=True)
-        typer.echo("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
+    _draw("<" * len(words) + ">" * len(figures), [(*words, *figures), *rows])
 
 
 def print_figures(lines: Sequence[tuple[str, str, str]]) -> None:
     """Each line is a label, a value and its definition."""
-    left, middle = (max(len(line[index]) for line in lines) for index in (0, 1))
-    for label, value, definition in lines:
-        typer.echo(f"{label:<{left}}  {value:>{middle}}  {definition}".rstrip())
+    _draw("<><", lines)
+
+
+def _draw(sides: str, lines: Iterable[Sequence[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = (Column(justify="left" if side == "<" else "right") for side in sides)
+    table, console = Table.grid(*columns, padding=(0, 2)), Console(width=_NEVER_WRAPS)
+    for line in lines:
+        table.add_row(*map(Text, line))  # As `Text`, [brackets] are not markup.
+    for segments in console.render_lines(table, pad=False):
+        typer.echo("".join(segment.text for segment in segments).rstrip())
 
 
 def readable_size(nbytes: int) -> str:

@@ -11,6 +11,7 @@ from logitpack.engine.request import Request, RequestOutput
 from logitpack.engine.submission import Submission, Transform
 from logitpack.engine.worker import exiting
 from logitpack.errors import Error
+from logitpack.prefetching import in_foreground
 
 T = TypeVar("T")
 
@@ -52,9 +53,9 @@ class Call:
         self.abort()
 
     def __iter__(self) -> Iterator[RequestOutput]:
-        self._client.submit(self._submission)
+        in_foreground(self._client.submit, self._submission)
         while self._expected:
-            self._client.step_until(self._has_message, self._submission.bell)
+            in_foreground(self._client.step_until, self._has_message, self._submission.bell)
             yield from self._receive()
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:

@@ -1,32 +1,41 @@
-"""Scoring a Ray Dataset on several machines, with one model per actor."""
+"""Scores a Ray Dataset, or the files of a job, on several machines with one model per actor."""
 
 import hashlib
 import json
 import math
 import os
+import pickle
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from filelock import FileLock
 
 import logitpack
 from logitpack.arguments import one_of
 from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.chips import CHIPS, INF2, Hardware
 from logitpack.errors import Error, InputError, import_extra
-from logitpack.jobs.reading.parquet import to_fields
+from logitpack.jobs import BATCH_ROWS
+from logitpack.jobs.arrow import to_fields
+from logitpack.jobs.resume import Folder
 from logitpack.jobs.rows import Columns, Request, Row
-from logitpack.jobs.task import BATCH_ROWS
-from logitpack.jobs.tasks.scoring import Scoring
+from logitpack.jobs.run import Job, Runner, Summary
+from logitpack.jobs.tasks import Advance, Scoring, Task
 
 __all__ = ["score_dataset"]
 
 _ORDER = "__logitpack_order"  # the sort key: a column that is dropped before scoring
 _ORDER_PREFIX = 256  # characters
 _BLOCKS_PER_WORKER = 4  # so that workers finish at about the same time
+_PATHS = ("adapter", "tokenizer", "cache_dir")
 _SETTINGS = ("LOGITPACK_CACHE_DIR", "LOGITPACK_NO_COMPILE")
+
+Models = list[tuple[str, dict[str, Any]]]  # each one's name, and its keywords for `load`
 
 
 def score_dataset(
@@ -83,10 +92,8 @@ def score_dataset(
     if output_key in names:
         raise InputError(f"the dataset already has {output_key!r}; choose another output_key")
 
-    model = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
     cluster = ray.cluster_resources()
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    needs, load_options = _needs(model, load_options, cluster, nodes)
+    needs, [(model, load_options)] = _needs_of_all(ray, [(os.fspath(model), load_options)])
     needs |= resources or {}
     workers = workers or _workers_that_fit(needs, cluster)
 
@@ -105,13 +112,127 @@ def score_dataset(
         fn_constructor_args=(model, load_options, columns, scoring),
         batch_format="pyarrow",
         batch_size=None,
-        compute=ray_data.ActorPoolStrategy(size=workers),
-        num_cpus=needs.pop("CPU"),
-        num_gpus=needs.pop("GPU", 0),
-        resources=needs,
-        runtime_env={"env_vars": {n: os.environ[n] for n in _SETTINGS if n in os.environ}},
+        **_actor_options(ray_data, workers, needs),
     )
     return scored.materialize() if takes_every_cpu else scored
+
+
+def check_on_ray(job: Job, advance: Advance) -> None:
+    """Read the job's files through, each on whichever node is free."""
+    ray = import_extra("ray", "ray", "--ray")
+    if not ray.is_initialized():
+        try:
+            ray.init(address="auto", log_to_driver=False)
+        except ConnectionError:
+            raise Error("no Ray cluster was found; run `ray start`, or set RAY_ADDRESS") from None
+    for _ in _map_outputs(job, _check_file):
+        advance(1)
+
+
+def run_on_ray(job: Job, models: Models, workers: int | None, advance: Advance) -> Summary:
+    """Each actor reads, scores and writes one file at a time."""
+    ray, ray_data = (import_extra(name, "ray", "--ray") for name in ("ray", "ray.data"))
+    needs, models = _needs_of_all(ray, models)
+    fitting = _workers_that_fit(needs, ray.cluster_resources(), spare_cpus=0) if not workers else 0
+    options = _actor_options(ray_data, min(workers or fitting, len(job.outputs)), needs)
+    arguments = (
+        job.task,
+        job.sources[0].columns,
+        models,
+        job.folder,
+        [o.shard for o in job.outputs if o.shard.first_glued][:1],
+    )
+    before = [each.record.done.rows if each.record else 0 for each in job.outputs]
+    counts = Counter[str]()
+    for index, summary in _map_outputs(job, _FileScorer, fn_constructor_args=arguments, **options):
+        counts.update(summary.counts)
+        advance(getattr(job.outputs[index].shard.end, "rows", 0) - before[index])
+    return Summary(counts, summary.infos)
+
+
+def _map_outputs(job: Job, function: Any, **options: Any) -> Iterator[tuple[int, Any]]:
+    """Send each output to `function`, and replace it with the one that comes back."""
+    ray_data = import_extra("ray.data", "ray", "--ray")
+    items = [{"index": at, "output": pickle.dumps(each)} for at, each in enumerate(job.outputs)]
+    dataset = ray_data.from_items(items, override_num_blocks=len(items))
+    dataset.context.enable_progress_bars = False  # The command has a bar of its own.
+    for item in dataset.map(function, **options).iter_rows():
+        if isinstance(outcome := pickle.loads(item["outcome"]), Exception):
+            raise outcome
+        job.outputs[item["index"]], result = outcome
+        yield item["index"], result
+
+
+def _with_output(item: dict[str, Any], work: Callable[[Any], Any]) -> dict[str, Any]:
+    """Our own errors come back as values, so that the user gets one line and no traceback."""
+    output = pickle.loads(item["output"])
+    try:
+        outcome: Any = output, work(output)
+    except (Error, OSError) as error:
+        is_missing = isinstance(error, FileNotFoundError)
+        outcome = Error(f"{error}; every node must mount the same folders") if is_missing else error
+    return {"index": item["index"], "outcome": pickle.dumps(outcome)}
+
+
+def _check_file(item: dict[str, Any]) -> dict[str, Any]:
+    return _with_output(item, lambda output: output.check())
+
+
+class _FileScorer:
+    def __init__(
+        self, task: Task, columns: Columns, models: Models, folder: Folder, glued: list[Any]
+    ) -> None:
+        self._task, self._columns, self._models = task, columns, models
+        self._folder, self._glued = folder, glued
+
+    def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
+        return _with_output(item, self._score)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        loaded = [logitpack.load(name, **options) for name, options in self._models]
+        runner = Runner(self._task, self._columns, loaded)
+        runner.start(self._glued, self._folder)
+        return runner
+
+    def _score(self, output: Any) -> Summary:
+        """If an actor dies, Ray gives its file to another, which goes on from the last batch."""
+        runner, lock = self._runner, output.record_path.with_suffix(".lock")
+        with FileLock(lock):  # An actor that Ray has given up on may still be writing.
+            summary = runner.run([output], lambda _: None)
+            lock.unlink()
+        output.shard.task = self._task  # The runner's may hold a model.
+        return summary._replace(tokenizer=None)
+
+
+def _actor_options(ray_data: Any, workers: int, needs: dict[str, float]) -> dict[str, Any]:
+    return {
+        "compute": ray_data.ActorPoolStrategy(size=workers),
+        "num_cpus": needs["CPU"],
+        "num_gpus": needs.get("GPU", 0),
+        "resources": {name: each for name, each in needs.items() if name not in ("CPU", "GPU")},
+        "runtime_env": {"env_vars": {n: os.environ[n] for n in _SETTINGS if n in os.environ}},
+    }
+
+
+def _needs_of_all(ray: Any, models: Models) -> tuple[dict[str, float], Models]:
+    """What an actor reserves to hold all of `models`, which share a GPU but no NeuronCore."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    needs: dict[str, float] = {}
+    placed = []
+    for name, options in models:
+        # An actor has a working folder of its own.
+        paths = {key: _absolute(options[key]) for key in _PATHS if key in options}
+        own, options = _needs(_absolute(name), options | paths, ray.cluster_resources(), nodes)
+        cores = needs.get("neuron_cores", 0) + own.get("neuron_cores", 0)
+        needs |= own | ({"neuron_cores": cores} if cores else {})
+        placed.append((_absolute(name), options))
+    return needs, placed
+
+
+def _absolute(name: Any) -> Any:
+    is_path = isinstance(name, str | os.PathLike) and os.path.exists(name)
+    return os.path.abspath(name) if is_path else name
 
 
 def _needs(
@@ -153,15 +274,17 @@ def _needs(
     return needs, options
 
 
-def _workers_that_fit(needs: dict[str, float], cluster: dict[str, float]) -> int:
+def _workers_that_fit(
+    needs: dict[str, float], cluster: dict[str, float], spare_cpus: int = 1
+) -> int:
     for name, amount in needs.items():
         if amount > cluster.get(name, 0):
             raise Error(
                 f"each actor needs {amount:g} of {name}, and the cluster has "
                 f"{cluster.get(name, 0):g}; add nodes, or pass workers= to wait for them"
             )
-    # One CPU is left for sorting and for whatever reads the result.
-    spare = cluster | {"CPU": cluster.get("CPU", 0) - 1}
+    # A Dataset needs a CPU for sorting, and for whatever reads the result.
+    spare = cluster | {"CPU": cluster.get("CPU", 0) - spare_cpus}
     return max(min(int(spare[name] // amount) for name, amount in needs.items() if amount), 1)
 
 
@@ -177,7 +300,7 @@ def _with_lists(value: Any) -> Any:
 def _requests(block: pa.Table, columns: Columns) -> Iterator[Request]:
     """A Dataset's rows have no numbers, so each is named by an excerpt."""
     for fields in to_fields(block):
-        yield columns.request(Row(f"the row {reprlib.repr(fields)}", fields, is_arrow=True))
+        yield columns.request(Row(f"the row {reprlib.repr(fields)}", fields, origin="arrow"))
 
 
 def _with_order(block: pa.Table, columns: Columns, scoring: Scoring) -> pa.Table:

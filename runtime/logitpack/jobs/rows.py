@@ -1,26 +1,31 @@
 """A row of a file, and what it asks of the model."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, get_args
 
 from logitpack.errors import InputError
-from logitpack.jobs.cells import (
-    ChatColumns,
+from logitpack.text.cells import (
+    EMPTY,
+    alpaca_in,
     chat_or_content_in,
     choices_in,
     content_in,
     length,
     plain_name,
     refuse_padding,
+    refuse_system,
     shorten,
+    whole_chat,
 )
 from logitpack.text.chat import Chat, Content, parse_template_kwargs
 from logitpack.text.preferences import split_preference
 from logitpack.text.spacing import is_glued, joined
 
 MAX_ROW_SIZE = 10_000_000  # characters
+MAX_SKIPPED_SIZE = 20 * MAX_ROW_SIZE  # A larger row stops even a job that skips bad rows.
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
 
 # Choices beside one of these columns are more likely to lack a flag than to lack a context.
@@ -28,11 +33,12 @@ LIKELY_CONTEXTS = frozenset({"question", "prompt", "query", "input", "ctx", "ins
 
 Fields = dict[str, Any]
 Kind = Literal["continuation", "choices", "text", "preference", "messages", "regions"]
-# A row that fits one of the other kinds is read as that, whatever else it holds.
-FALLBACK_KINDS: tuple[Kind, ...] = ("preference", "messages")
+Layouts = dict[str, tuple[str, ...]]  # the columns of each kind of row, or of a data set's layout
+# A row that fits any other layout is read as that, whatever else it holds.
+FALLBACKS = ("preference", "messages", "conversations", "completion", "alpaca")
 
-_EMPTY: tuple[Any, ...] = (None, "", [])
-_LABELLED = ("context", "prompt", "messages", "text")  # the columns that labels may follow
+_LABELLED = ("context", "prompt", "messages", "text", "conversations")  # Labels may follow these.
+_IDS = re.compile(r"\[\d+(, \d+)*\]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +48,10 @@ class Row:
     place: str  # "line 7", or "row 7" where there are no lines
     fields: Fields
     fault: str | None = None  # why it could not be read
-    is_arrow: bool = False  # Its objects have null for the keys that only other rows have.
+    # Arrow's objects have null for the keys of other rows. A table has only text, so it spells a
+    # chat as JSON. So does a table that is a job's output, and it spells token ids too.
+    origin: Literal["json", "arrow", "table", "output"] = "json"
+    values: Fields | None = None  # A workbook's own values, of which `fields` holds the text.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +75,11 @@ class Request:
     def is_document(self) -> bool:
         """Whether its one target is scored by itself, with no context."""
         return self.kind in ("text", "messages", "regions")
+
+    @property
+    def ends_text(self) -> bool:
+        """Whether a batch may end here. Only the words of a text depend on each other."""
+        return True
 
     @property
     def size(self) -> int:
@@ -110,27 +124,30 @@ class Columns:
         return self.context is not None or bool(self._named)
 
     @property
-    def wanted(self) -> dict[Kind, tuple[str, ...]]:
+    def wanted(self) -> Layouts:
         """The columns of each kind of row that may occur, the context first."""
         context = self.context or "context"
         if self.labels:
             return {"choices": (self.text or self.messages or context,)}
         if self.regions:
             return {"regions": self.regions}
-        kinds: dict[Kind, tuple[str, ...]] = {
+        kinds: Layouts = {
             "continuation": (context, self.continuation or "continuation"),
             "choices": (context, *(self.choices or ["choices"])),
             "text": (self.text or "text",),
             "preference": (self.context or "prompt", *(self.preference or ["chosen", "rejected"])),
             "messages": (self.messages or "messages",),
+            "conversations": ("conversations",),
+            "completion": (self.context or "prompt", "completion"),
+            "alpaca": ("instruction", "output"),
         }
         if self.context is not None:
-            del kinds["text"], kinds["messages"]
+            del kinds["text"], kinds["messages"], kinds["conversations"], kinds["alpaca"]
         if self.documents_only:
-            del kinds["continuation"], kinds["choices"], kinds["preference"]
-        return {kind: names for kind, names in kinds.items() if getattr(self, kind)} or kinds
+            del kinds["continuation"], kinds["choices"], kinds["preference"], kinds["completion"]
+        return {kind: kinds[kind] for kind in self._named if kind in kinds} or kinds
 
-    def match(self, header: Iterable[str]) -> dict[Kind, tuple[str, ...]]:
+    def match(self, header: Iterable[str]) -> Layouts:
         """The kinds of row for which `header` has all the columns."""
         found = set(map(plain_name, header))
         wanted = self.wanted
@@ -142,7 +159,7 @@ class Columns:
         if self.context is not None or self.labels:
             return kinds
         # Choices need no context, and replies may hold their own prompt.
-        if "choices" in wanted and set(kinds) <= set(FALLBACK_KINDS):
+        if "choices" in wanted and set(kinds) <= set(FALLBACKS):
             choices = wanted["choices"][1:]
             may_lack_context = self.choices or not found & LIKELY_CONTEXTS
             if found >= set(map(plain_name, choices)) and may_lack_context:
@@ -163,7 +180,7 @@ class Columns:
             flags = "--context-column" if self.labels else "--text-column"
         return f"expected the columns {wanted}, but found {found}; name yours with {flags}"
 
-    def find(self, header: tuple[str, ...]) -> dict[Kind, tuple[str, ...]]:
+    def find(self, header: tuple[str, ...]) -> Layouts:
         """The kinds of row that `header` allows, with their columns as it spells them."""
         return _find(self, header)
 
@@ -171,23 +188,24 @@ class Columns:
         if row.fault is not None:
             return Request(row.place, row.fields, row.fault)
         try:
-            request = self._with_join(self._with_chat_columns(self._interpret(row), row))
+            layouts = self.find(tuple(row.fields))
+            layout = "choices" if self.labels else _choose_layout(layouts, row.fields)
+            request = self._interpret(row, layout, layouts[layout])
+            request = self._with_join(self._with_chat_columns(request, row, layout))
         except InputError as error:
             return Request(row.place, row.fields, error.reason)
         return request if request.size <= MAX_ROW_SIZE else Request(row.place, {}, TOO_LARGE)
 
-    def _with_chat_columns(self, request: Request, row: Row) -> Request:
+    def _with_chat_columns(self, request: Request, row: Row, layout: str) -> Request:
         """The row's `system`, `tools` and `chat_template_kwargs` go with its chat."""
         context, targets = request.context, request.targets
         first = targets[0] if request.is_document else context
         if not isinstance(first, Chat):
-            if self.labels or request.kind == "preference":
-                ChatColumns.of(row.fields).refuse_beside(str(context))
+            if self.labels or layout in ("preference", "completion"):
+                refuse_system(row.fields, str(context))
             return request
-        first = ChatColumns.of(row.fields).applied(
-            first, parse_template_kwargs(self.template_kwargs)
-        )
-        for each in (first, *targets) if row.is_arrow else ():
+        first = whole_chat(first, row.fields, parse_template_kwargs(self.template_kwargs))
+        for each in (first, *targets) if row.origin == "arrow" else ():
             if isinstance(each, Chat):
                 refuse_padding(each)
         if request.is_document:
@@ -216,65 +234,72 @@ class Columns:
     def _has_prompt(self, request: Request) -> bool:
         """Whether a preference row's prompt has a cell of its own, and was not cut from a reply."""
         names = self.find(tuple(request.fields))["preference"]
-        return len(names) == 3 and request.fields[names[0]] not in _EMPTY
+        return len(names) == 3 and request.fields[names[0]] not in EMPTY
 
-    def _interpret(self, row: Row) -> Request:
-        fields = row.fields
-        kinds = self.find(tuple(fields))
+    def _interpret(self, row: Row, layout: str, names: tuple[str, ...]) -> Request:
+        place, fields, first, last = row.place, row.fields, names[0], names[-1]
         if self.labels:
-            [name] = kinds["choices"]
-            context = chat_or_content_in(fields[name], name)
-            return Request(row.place, fields, None, "choices", context, self.labels)
-        kind = _choose_kind(kinds, fields)
-        if kind == "choices":
-            return self._interpret_choices(row, kinds[kind])
-        if kind == "preference":
-            return _interpret_preference(row, kinds[kind])
-        if kind == "regions":
-            regions = [content_in("" if fields[n] is None else fields[n], n) for n in kinds[kind]]
-            return Request(row.place, fields, kind=kind, targets=(regions,))
-        if kind == "messages":
-            [name] = kinds[kind]
-            if not isinstance(chat := chat_or_content_in(fields[name], name), Chat):
-                raise InputError(
-                    f"{name!r} must hold a list of messages, not {shorten(repr(chat))}"
-                )
-            return Request(row.place, fields, kind=kind, targets=(chat,))
-        first, last = kinds[kind][0], kinds[kind][-1]
-        content = content_in(fields[first], first)
-        if kind == "text":
+            return Request(place, fields, None, "choices", _cell(row, first, True), self.labels)
+        if layout == "choices":
+            return self._interpret_choices(row, names)
+        if layout == "preference":
+            return _interpret_preference(row, names)
+        if layout == "regions":
+            regions = [content_in("" if fields[n] is None else fields[n], n) for n in names]
+            return Request(place, fields, kind="regions", targets=(regions,))
+        if layout == "alpaca":
+            return Request(place, fields, kind="messages", targets=(alpaca_in(fields),))
+        content = _cell(row, first, often_chat=layout in FALLBACKS)
+        if layout in ("messages", "conversations"):
+            if not isinstance(content, Chat):
+                raise InputError(f"{first!r} must hold a list of messages, not {content!r:.40}")
+            return Request(place, fields, kind="messages", targets=(content,))
+        if layout == "text":
             if self.text is None and not self.documents_only and _context_is_filled(fields):
                 raise InputError(
                     f"the row has a context and {first!r}; pass --continuation-column {first} to "
                     f"score that after the context, or --text-column {first} to score it alone"
                 )
-            return Request(row.place, fields, targets=(content,))
-        if not (target := content_in(fields[last], last)):
+            return Request(place, fields, targets=(content,))
+        is_chat = layout == "completion" and isinstance(content, Chat)
+        if not (target := _cell(row, last, is_chat)):
             raise InputError(f"{last!r} is empty")
-        return Request(row.place, fields, kind=kind, context=content, targets=(target,))
+        if is_chat and isinstance(content, Chat) and isinstance(target, Chat) and len(target) > 1:
+            unscored = replace(content, messages=[m | {"weight": 0} for m in content.messages])
+            return Request(place, fields, kind="messages", targets=(unscored + target,))
+        return Request(place, fields, None, "continuation", content, (target,))
 
     def _interpret_choices(self, row: Row, names: tuple[str, ...]) -> Request:
         fields = row.fields
         context: Content = ""
         if len(names) > max(len(self.choices), 1):
-            context, names = content_in(fields[names[0]], names[0]), names[1:]
+            context, names = _cell(row, names[0]), names[1:]
         places: tuple[int, ...] = ()
         if len(names) == 1:
             targets = choices_in(fields[names[0]], names[0])
         else:
-            places = tuple(i for i, name in enumerate(names) if fields[name] not in (None, "", []))
-            targets = tuple(content_in(fields[names[i]], names[i]) for i in places)
+            places = tuple(i for i, name in enumerate(names) if fields[name] not in EMPTY)
+            targets = tuple(_cell(row, names[i]) for i in places)
         if not targets or not all(targets):
             raise InputError("a choice is empty" if targets else "every choice is empty")
         return Request(row.place, fields, None, "choices", context, targets, places)
 
 
+def _cell(row: Row, name: str, often_chat: bool = False) -> Content:
+    """Text may spell a chat in a table, and in a column that often holds chats."""
+    value = row.fields[name]
+    if row.origin == "output" and _IDS.fullmatch(str(value)):
+        raise InputError(f"{name!r} may be text or token ids; score the original file")
+    may_spell_chat = often_chat or row.origin in ("table", "output")
+    return (chat_or_content_in if may_spell_chat else content_in)(value, name)
+
+
 def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
     fields = row.fields
-    chosen, rejected = (chat_or_content_in(fields[name], name) for name in names[-2:])
+    chosen, rejected = (_cell(row, name, often_chat=True) for name in names[-2:])
     prompt = None
-    if len(names) == 3 and fields[names[0]] not in _EMPTY:
-        prompt = chat_or_content_in(fields[names[0]], names[0])
+    if len(names) == 3 and fields[names[0]] not in EMPTY:
+        prompt = _cell(row, names[0], often_chat=True)
     context, *replies = split_preference(prompt, chosen, rejected)
     if not context and (len(names) == 2 or fields[names[0]] is None):
         raise InputError(
@@ -283,14 +308,14 @@ def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
         )
     if len(names) == 2 and not isinstance(context, Chat):
         for name, value in fields.items():
-            is_likely = plain_name(name) in LIKELY_CONTEXTS | {"context"} and value not in _EMPTY
+            is_likely = plain_name(name) in LIKELY_CONTEXTS | {"context"} and value not in EMPTY
             if is_likely and str(value).strip() not in str(chosen):
                 raise InputError(f"{name!r} looks like the prompt; pass --context-column {name}")
     return Request(row.place, fields, None, "preference", context, tuple(replies))
 
 
 @lru_cache(maxsize=64)
-def _find(columns: Columns, header: tuple[str, ...]) -> dict[Kind, tuple[str, ...]]:
+def _find(columns: Columns, header: tuple[str, ...]) -> Layouts:
     if not (kinds := columns.match(header)):
         raise InputError(columns.lacking(header))
     return {kind: tuple(_spelling(name, header) for name in kinds[kind]) for kind in kinds}
@@ -309,10 +334,10 @@ def _context_is_filled(fields: Fields) -> bool:
     return any(value and plain_name(name) == "context" for name, value in fields.items())
 
 
-def _choose_kind(kinds: dict[Kind, tuple[str, ...]], fields: Fields) -> Kind:
+def _choose_layout(kinds: Layouts, fields: Fields) -> str:
     """In a table of mixed rows, the columns that a row does not use are null or empty."""
     filled = [kind for kind, names in kinds.items() if fields[names[-1]] not in (None, "")]
-    fallbacks = [kind for kind in FALLBACK_KINDS if kind in filled]
+    fallbacks = [kind for kind in FALLBACKS if kind in filled]
     filled = [kind for kind in filled if kind not in fallbacks]
     if len(filled) > 1:
         one, other = filled[:2]

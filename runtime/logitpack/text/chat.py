@@ -15,6 +15,11 @@ _ROLES = ("user", "assistant", *SYSTEM_ROLES, *TOOL_ROLES)
 KEYS = ("messages", "system", "tools", "chat_template_kwargs")
 # Other trainers leave a turn out of the loss with these keys, each by a rule of its own.
 _LOSS_KEYS = ("train", "training", "masked", "loss", "loss_mask", "loss_weight", "step_loss_mask")
+_SHAREGPT_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,8 @@ def check_reply(reply: Chat) -> None:
 
 
 def _message(given: Any, index: int) -> Message:
+    if isinstance(given, Mapping) and given.get("role") is None and "from" in given:
+        given = _from_sharegpt(given, index)
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InputError(
             f'message {index} must be like {{"role": "user", "content": "..."}}, not {given!r:.60}'
@@ -113,6 +120,16 @@ def _message(given: Any, index: int) -> Message:
     message["content"] = None if content is None and calls else _text(content, index)
     _check_weight(message, index)
     return message
+
+
+def _from_sharegpt(given: Mapping[str, Any], index: int) -> Message:
+    message = dict(given)
+    speaker, value = str(message.pop("from")), message.pop("value", None)
+    message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+    if speaker != "function_call":
+        return message | {"content": value}
+    calls = [{"type": "function", "function": each} for each in _tool_calls(value, index)]
+    return message | {"content": "", "tool_calls": calls}
 
 
 def _text(content: Any, index: int) -> str:

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import random
 import re
 
@@ -7,20 +9,31 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 
 from logitpack import InputError
-from logitpack.jobs.reading.streams import HEAD_SIZE
+from logitpack.jobs import arrow, tables
+from logitpack.jobs import read as reading
+from logitpack.jobs.read import HEAD_SIZE
 from logitpack.jobs.rows import MAX_ROW_SIZE, Columns
 from tests.jobs.support import PAIRS, as_csv, as_jsonl
 
 CSV, JSONL = as_csv(PAIRS), as_jsonl(PAIRS)
 TSV = as_csv(PAIRS, delimiter="\t")
+HALVES = JSONL.encode()[:99], JSONL.encode()[99:]
 HEADER = "context,continuation\n"
 
 
 def as_parquet(rows):
     sink = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(rows), sink, row_group_size=2)
+    return sink.getvalue().to_pybytes()
+
+
+def as_arrow(rows, new=pa.ipc.new_stream):
+    sink, table = pa.BufferOutputStream(), pa.Table.from_pylist(rows)
+    with new(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write_table(table, max_chunksize=2)
     return sink.getvalue().to_pybytes()
 
 
@@ -38,13 +51,22 @@ FORMS = {
     "semicolons.csv": as_csv(PAIRS, delimiter=";"),
     "hinted.csv": "sep=;\n" + as_csv(PAIRS, delimiter=";"),
     "titled.csv": "Export of 3 March,,\n\n" + CSV + ",,\n\n",
-    "unmarked.csv": CSV.encode("utf-16-be"),
+    "big-endian.csv": "\ufeff".encode("utf-16-be") + CSV.encode("utf-16-be"),
     "clean.tsv": TSV,
     "excel.txt": TSV.encode("utf-16"),
     "clean.parquet": as_parquet(PAIRS),
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
     "packed.CSV.GZ": gzip.compress(CSV.encode()),
     "packed.parquet.gz": gzip.compress(as_parquet(PAIRS)),
+    "frames.jsonl.zst": b"".join(zstandard.compress(half) for half in HALVES),
+    "skippable.jsonl.zst": b"P*M\x18\x01\0\0\0x" + zstandard.compress(JSONL.encode()),
+    "streams.jsonl.xz": b"".join(lzma.compress(half) + b"\0" * 4 for half in HALVES),
+    "streams.jsonl.bz2": b"".join(map(bz2.compress, HALVES)),
+    "members.json.gz": b"".join(map(gzip.compress, HALVES)),
+    "arrays.json": json.dumps(PAIRS[:2]) + json.dumps(PAIRS[2:]),
+    "file.arrow": as_arrow(PAIRS, pa.ipc.new_file),
+    "streams.arrow": as_arrow(PAIRS[:2]) + as_arrow(PAIRS[2:]),
+    "nameless-arrow": zstandard.compress(as_arrow(PAIRS)),
     "nameless-json": JSONL,
     "nameless-table": CSV,
 }
@@ -87,12 +109,13 @@ def test_line_breaks_converted_inside_cells_are_converted_back(read):
 @pytest.mark.parametrize(
     "text", ["Достопримечательности Петербурга", "สวัสดีครับ", "यह एक अच्छा दिन है"]
 )
-def test_unmarked_utf16_with_few_spaces_is_not_taken_for_utf8(read, text, encoding):
-    [request] = read("a.txt", text.encode(encoding))
-    assert request.targets == (text,)
+def test_unmarked_utf16_needs_its_encoding(read, text, encoding):
+    with pytest.raises(InputError, match="pass its --encoding"):
+        read("a.txt", text.encode(encoding))
+    assert read("a.txt", text.encode(encoding), encoding=encoding)[0].targets == (text,)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("text", ["x$-7", "ÀÉÎÕÜàéîõü", "\x1b[31mred\x1b[0m", "да", "ok 🙂", "a"])
 def test_short_and_odd_texts_are_not_taken_for_another_encoding(read, text, encoding):
     assert read("a.txt", text.encode(encoding))[0].targets == (text,)
@@ -104,7 +127,7 @@ def test_a_character_cut_by_the_end_of_the_sample_does_not_rule_out_utf8(read, s
     assert read("a.txt", text)[0].targets == (text,)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_one_damaged_character_costs_one_line(read, encoding):
     data = "the cat\na\ud83d b\nthe dog\n".encode(encoding, "surrogatepass")
     requests = read("a.txt", data, lines=True)
@@ -236,7 +259,15 @@ def test_a_bad_row_is_named_and_spares_the_others(read, name, content, complaint
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cut short"),
         ("a.parquet", as_parquet(PAIRS)[:-9], "damaged or cut short"),
         ("a.txt", "the cat".encode("utf-32-le"), "full of zero bytes"),
-        ("a.xlsx", b"PK\x03\x04...", "save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04...", "the workbook is damaged"),
+        ("a.jsonl.zst", FORMS["frames.jsonl.zst"][:-3], "zstd data is cut short"),
+        ("a.jsonl.bz2", FORMS["streams.jsonl.bz2"][:-3], "bz2 data is cut short"),
+        ("a.jsonl.xz", FORMS["streams.jsonl.xz"][:-9], "xz data is cut short"),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode()) + gzip.compress(b"{}"), "or damaged"),
+        ("a.arrow", as_arrow(PAIRS)[:-30], "Arrow file is damaged or cut short"),
+        ("a.parquet", as_parquet(PAIRS) * 3, "several Parquet files joined"),
+        ("a.parquet", as_parquet(PAIRS[:1]) + as_parquet(PAIRS * 9), "files joined"),
+        ("a.arrow", as_arrow(PAIRS, pa.ipc.new_file) * 2, "several Arrow files joined"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",
 )
@@ -257,3 +288,37 @@ def test_rows_over_the_limit_are_refused(read):
     }.items():
         with pytest.raises(InputError, match="over the limit"):
             read(name, content)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
+def test_a_row_of_gigabytes_is_refused_long_before_its_end(read, name, monkeypatch):
+    """The data is damaged after 10 MB, and the limits are a hundredth of the real ones."""
+    for module in (reading, tables):
+        monkeypatch.setattr(module, "MAX_ROW_SIZE", MAX_ROW_SIZE // 100)
+    monkeypatch.setattr(reading, "MAX_SKIPPED_SIZE", MAX_ROW_SIZE // 5)
+    start = {"a.jsonl": b'{"text": "', "a.json": b'[{"text": "'}.get(name, b"text\n")
+    with pytest.raises(InputError, match="over the limit"):
+        read(
+            f"{name}.zst",
+            zstandard.compress(start + b"a" * MAX_ROW_SIZE) + b"junk",
+            format="text" if name == "a.txt" else None,
+        )
+
+
+@pytest.mark.parametrize("cell", ["a" * 5000, [0] * 5000])
+@pytest.mark.parametrize("saved", [as_parquet, as_arrow])
+def test_a_huge_row_of_arrow_never_becomes_python_objects(read, monkeypatch, saved, cell):
+    monkeypatch.setattr(arrow, "MAX_SKIPPED_SIZE", 4000)
+    monkeypatch.delattr(arrow, "to_fields")
+    with pytest.raises(InputError, match="too large to skip"):
+        read("nameless", saved([{"text": cell}]))
+
+
+def test_arrays_are_read_as_the_json_module_reads_them_wherever_the_buffer_ends(read, monkeypatch):
+    generator = random.Random(0)
+    values = [float("inf"), 10**30, -1.5e-7, None, True, "\ud83d", 'a"]\\', [[], {}], "é" * 99]
+    for size in range(1, 40):
+        monkeypatch.setattr(reading, "HEAD_SIZE", size + 4)
+        rows = [{"text": "a", "value": generator.choice(values)} for _ in range(20)]
+        requests = read("a.json", json.dumps(rows, indent=generator.choice([None, 1])))
+        assert [request.fields for request in requests] == rows

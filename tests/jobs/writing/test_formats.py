@@ -3,12 +3,13 @@ import decimal
 import gzip
 import json
 
+import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logitpack.jobs.writing import jsonl, parquet
-from logitpack.jobs.writing.jsonl import encode_rows
+from logitpack.jobs import arrow, write
 from tests.jobs.support import PAIRS, run, save
 from tests.support.models import tiny_checkpoint
 
@@ -31,7 +32,7 @@ def without_nulls(value):
 
 def test_lines_are_strict_json_whatever_a_row_holds():
     row = {"a": [float("nan"), 1.5], "b": "x\u2028y\x85\ud83d", "c": b"\xff", "d": 10**30}
-    [line] = encode_rows([row]).decode().splitlines()
+    [line] = write.encode_row(row).decode().splitlines()
     assert json.loads(line) == row | {"a": [None, 1.5], "c": "/w=="}
 
 
@@ -67,7 +68,7 @@ def test_parquet_columns_keep_their_types(score, tmp_path):
 
 @pytest.mark.parametrize("chunk_bytes", [1, 1 << 20])
 def test_parquet_types_cover_the_whole_file(score, tmp_path, monkeypatch, chunk_bytes):
-    monkeypatch.setattr(parquet, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(arrow, "_CHUNK_BYTES", chunk_bytes)
     rows = [
         {"text": "a", "number": 1, "meta": {"x": 1}, "mixed": 7, "huge": 2**60 + 1, "empty": {}},
         {"text": "b", "number": 0.5, "meta": {"y": "z"}, "mixed": "7", "huge": 0.5, "late": True},
@@ -92,7 +93,7 @@ def test_no_rows_make_an_empty_table(score, tmp_path):
 
 @pytest.mark.parametrize("chunk_bytes", [1, 1 << 20])
 def test_true_among_numbers_is_not_stored_as_a_number(score, tmp_path, monkeypatch, chunk_bytes):
-    monkeypatch.setattr(parquet, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(arrow, "_CHUNK_BYTES", chunk_bytes)
     columns = {
         "plain": [1.5, True],
         "list": [[1.5, True], []],
@@ -111,5 +112,68 @@ def test_a_long_row_is_written_in_pieces_that_make_the_same_line(score, tmp_path
     rows = [{"text": "the café 東京" * 9, "a": {}}, {"context": "a", "choices": [" b c", " d"]}]
     source, flags = save(tmp_path / "in.jsonl", rows), ("--top-logprobs", 3, "--entropy")
     whole = score(source, "whole.jsonl", *flags).read_bytes()
-    monkeypatch.setattr(jsonl, "_PIECE", 7)
+    monkeypatch.setattr(write, "_PIECE", 7)
     assert score(source, "pieces.jsonl", *flags).read_bytes() == whole
+
+
+GUARDED = ["=1+1", "'=1", "-x", "-1.5", "@a", " +a", "\ttab", "'quoted'", "<r>a</r>", "a\r\nb\x1b"]
+
+
+@pytest.mark.parametrize(
+    "suffix", ["csv", "tsv.bz2", "xlsx", "json", "arrow", "jsonl.xz", "json.zst"]
+)
+def test_an_output_that_is_read_again_gives_the_first_scores(score, tmp_path, suffix):
+    rows = [{"=name": "a", "text": text} for text in GUARDED]
+    first = score(save(tmp_path / "in.jsonl", rows), f"out.{suffix}")
+    expected = score(tmp_path / "in.jsonl", "first.jsonl").read_text().splitlines()
+    found = score(first, "again.jsonl", "--output-key", "again").read_text().splitlines()
+    for old, new in zip(map(json.loads, expected), map(json.loads, found), strict=True):
+        assert (new["=name"], new["text"], new["again"]) == ("a", old["text"], old["score"])
+
+
+def test_ids_that_a_table_has_spelled_are_not_scored_as_text(score, tmp_path):
+    table = score(save(tmp_path / "in.jsonl", [{"text": [5, 6]}]), "out.csv")
+    assert "may be text or token ids" in run("score", "unused", table, "--output-key", "b").error
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_json_file_is_one_array(score, tmp_path, count):
+    source = save(tmp_path / "in.jsonl", [{"text": "a"}] * count)
+    lines = score(source, "out.jsonl").read_text().splitlines()
+    assert json.loads(score(source, "out.json").read_text()) == list(map(json.loads, lines))
+
+
+def test_a_workbook_keeps_its_values_and_makes_no_formula(score, tmp_path):
+    own = {
+        "text": "'=1+1",
+        "count": 7,
+        "ok": True,
+        "when": datetime.datetime(2020, 1, 2),
+        "x": None,
+    }
+    pd.DataFrame([own]).to_excel(tmp_path / "in.xlsx", index=False)
+    names, cells = openpyxl.load_workbook(score(tmp_path / "in.xlsx", "out.xlsx")).active.values
+    assert dict(zip(names, cells, strict=True)).items() > own.items()
+    book = openpyxl.load_workbook(score(save(tmp_path / "a.jsonl", [{"text": "=1"}]), "a.xlsx"))
+    assert (book.active["A2"].value, book.active["A2"].data_type) == ("=1", "s")
+
+
+def test_a_cell_that_a_workbook_would_cut_is_refused(tmp_path):
+    source = save(tmp_path / "in.jsonl", [{"text": "a", "page": "a" * 40_000}])
+    error = run("score", tiny_checkpoint("gpt2"), source, "-o", tmp_path / "out.xlsx").error
+    assert "row 2, column 2 does not fit" in error
+    assert error.endswith(f"the scored rows are in {tmp_path}/out.xlsx.partial")
+
+
+@pytest.mark.parametrize("output", ["out.parquet", "out.arrow"])
+def test_several_typed_inputs_share_one_schema(score, tmp_path, output):
+    (tmp_path / "in").mkdir()
+    day = datetime.date(2020, 1, 2)
+    tables = [{"text": ["a"], "day": [None], "n": [1]}, {"text": ["b"], "day": [day], "m": [0.5]}]
+    for name, table in zip("ab", tables, strict=True):
+        table["text"] = pa.array(table["text"]).dictionary_encode()
+        pq.write_table(pa.table(table), tmp_path / f"in/{name}.parquet")
+    path = score(tmp_path / "in", output)
+    found = pq.read_table(path) if "parquet" in output else pa.ipc.open_file(path).read_all()
+    expected = {"text": ["a", "b"], "day": [None, day], "n": [1, None], "m": [None, 0.5]}
+    assert found.drop_columns("score").to_pydict() == expected

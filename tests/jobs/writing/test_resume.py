@@ -1,4 +1,3 @@
-import fcntl
 import gzip
 import json
 import signal
@@ -9,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import logitpack
-from logitpack.jobs.writing import output as output_module
+from logitpack.jobs import arrow
+from logitpack.jobs.shard import Shard
 from tests.jobs.support import as_jsonl, many_rows, run, run_apart, save
 from tests.support.models import tiny_checkpoint
 
@@ -200,22 +200,21 @@ def test_the_input_is_never_overwritten():
     assert "is the input" in outcome.error
 
 
-@pytest.mark.parametrize("flags", [[], ["--resume"]])
-@pytest.mark.parametrize("output", ["out.jsonl", "out.jsonl.gz", "out.parquet"])
-def test_an_output_that_is_finished_while_the_model_loads_is_kept(monkeypatch, output, flags):
-    save(Path("other.jsonl"), ROWS[:3])
-    files = {}
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_a_second_run_is_refused_and_another_programs_file_is_kept(monkeypatch, output):
+    Path("link.jsonl").symlink_to(output)
 
     def load_slowly(*arguments, **options):
-        monkeypatch.setattr(logitpack, "load", load)
-        result_of(output, source="other.jsonl")
-        files.update({path: path.read_bytes() for path in Path().iterdir()})
+        for name, flag in ((output, "--resume"), ("link.jsonl", "--overwrite")):
+            assert "another run is writing" in run(*command(name, flag)).error
+        save(Path(output), "precious")
         return load(*arguments, **options)
 
     load = logitpack.load
     monkeypatch.setattr(logitpack, "load", load_slowly)
-    assert f"another run wrote {output}" in run(*command(output, *flags)).error
-    assert {path: path.read_bytes() for path in Path().iterdir()} == files
+    assert f"something else wrote {output}" in run(*command(output)).error
+    assert {path.name for path in Path().iterdir()} == {"in.jsonl", "link.jsonl", output}
+    assert Path(output).read_text() == "precious"
 
 
 def test_a_file_that_appears_while_rows_are_scored_is_kept(monkeypatch):
@@ -223,18 +222,51 @@ def test_a_file_that_appears_while_rows_are_scored_is_kept(monkeypatch):
         save(Path("out.parquet"), "precious")
         write(*arguments)
 
-    write = output_module.write_parquet
+    write = arrow.write
     with monkeypatch.context() as patch:
-        patch.setattr(output_module, "write_parquet", write_late)
+        patch.setattr(arrow, "write", write_late)
         assert "move it away" in run(*command("out.parquet")).error
     assert Path("out.parquet").rename("moved").read_text() == "precious"
     assert "30 rows were done" in run(*command("out.parquet", "--resume")).notes
     assert len(rows_in("out.parquet")) == 30
 
 
-def test_two_runs_cannot_write_one_file():
-    before = result_of("out.jsonl")
-    with Path("out.jsonl").open("rb") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        assert "another run is writing" in run(*command("out.jsonl", "--overwrite")).error
-    assert Path("out.jsonl").read_bytes() == before
+@pytest.mark.parametrize("link", [None, Path.symlink_to, Path.hardlink_to])
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl"])
+def test_overwriting_keeps_permissions_and_links(monkeypatch, output, link):
+    def convert(*arguments):
+        modes.update(path.stat().st_mode & 0o777 for path in Path().glob("*out.csv.[pd]*"))
+        real(*arguments)
+
+    modes, real, private = set(), Shard.convert, save(Path(f"private-{output}"), "old")
+    private.chmod(0o600)
+    link(Path(output), private) if link else (private := private.rename(output))
+    monkeypatch.setattr(Shard, "convert", convert)
+    assert result_of(output, "--overwrite").count(b"the cat") == len(ROWS)
+    assert private.samefile(output)
+    assert modes | {private.stat().st_mode & 0o777} == {0o600}
+
+
+def test_a_new_output_is_no_more_readable_than_its_input():
+    usual = Path("in.jsonl").stat().st_mode
+    for mode in (usual, usual & ~0o077):
+        Path("in.jsonl").chmod(mode)
+        for output in (f"{mode}.jsonl", f"{mode}.json"):
+            result_of(output)
+            assert Path(output).stat().st_mode == mode
+
+
+def test_no_batch_depends_on_the_prefixes_of_another():
+    """A resumed job has no cached prefixes, and they would change its rounding."""
+    save(
+        Path("in.jsonl"), [{"context": list(range(5, 55)), "continuation": [n]} for n in range(40)]
+    )
+    assert "2,000 tokens asked, 150 computed" in run(*command("out.jsonl")).notes
+
+
+@pytest.mark.parametrize("row", [TOO_LONG, {"text": 5}])
+def test_skipping_every_row_is_an_error(row):
+    save(Path("in.jsonl"), [row] * 3)
+    for output in ("-", "out.jsonl", "out.jsonl", "out/"):
+        flags = [] if output == "-" else ["--resume"]
+        assert "every row is invalid" in run(*command(output, "--skip-invalid", *flags)).error

@@ -14,7 +14,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from logitpack.jobs.writing.record import Record
+from logitpack.jobs.resume import Record
 from tests.jobs.support import run, save
 from tests.support.configs import LIMIT
 from tests.support.models import tiny_checkpoint

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import logitpack
-from logitpack.jobs.writing import record
+from logitpack.jobs import resume
 from tests.jobs.support import run
 from tests.support.models import tiny_checkpoint
 
@@ -36,7 +36,7 @@ def _in_a_later_release(tmp_path, monkeypatch):
     """It has another version number, other default buckets, and one more key in `model.info`."""
     shutil.copytree(Path(__file__).parent / "files", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(record, "version", lambda _: "99.0")
+    monkeypatch.setattr(resume, "version", lambda _: "99.0")
     load, info = logitpack.load, logitpack.Model.info.fget
     defaults = {"buckets": [64]}
     monkeypatch.setattr(logitpack, "load", lambda name, **given: load(name, **defaults | given))

@@ -1,26 +1,19 @@
-"""`logitpack embed`: each row of a file, with its vector added."""
+"""`logitpack embed`: each row of a corpus, with its vector added."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from logitpack.arguments import one_of
 from logitpack.cli.file_options import (
     BatchRows,
-    Output,
     OutputKey,
-    Overwrite,
-    Resume,
     SkipInvalid,
     file_flags,
     output_flag,
 )
-from logitpack.cli.jobs import run_job
+from logitpack.cli.jobs import Files, run_job
 from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
-
-if TYPE_CHECKING:
-    from logitpack.jobs.reading.source import Source
 
 app = typer.Typer()
 
@@ -31,11 +24,8 @@ app = typer.Typer()
 def embed(
     *,
     name: ModelArgument,
-    source: "Source",
+    files: Files,
     load_options: LoadKeywords,
-    output: Output = None,
-    resume: Resume = False,
-    overwrite: Overwrite = False,
     output_key: OutputKey = "embedding",
     pooling: Annotated[
         str, output_flag("auto (the checkpoint's own, or else last), last or mean.", metavar="NAME")
@@ -50,11 +40,9 @@ def embed(
     skip_invalid: SkipInvalid = False,
     batch_rows: BatchRows = 1024,
 ) -> None:
-    """Give each row of a file a vector."""
-    from logitpack.jobs.tasks.embedding import Embedding
-    from logitpack.jobs.writing.destination import Destination
+    """Give each row of a corpus a vector."""
+    from logitpack.jobs.tasks import Embedding
 
-    folder = source.path.parent if source.path and source.path.is_file() else Path()
     task = Embedding(
         key=output_key,
         skip_invalid=skip_invalid,
@@ -62,7 +50,6 @@ def embed(
         pooling=one_of("--pooling", pooling, ["auto", "last", "mean"]),
         normalize=normalize,
         prompt_name=prompt_name,
-        image_folder=folder if source.columns.images else None,
+        images=files.corpus.columns.images,
     )
-    destination = Destination(output, source, resume=resume, overwrite=overwrite)
-    run_job(task, source, destination, name, load_options)
+    run_job(task, files, [(name, load_options)])

@@ -63,8 +63,7 @@ def generate(
     sampling: dict[str, Any],
 ) -> None:
     """Continue a prompt, and print the new text."""
-    from logitpack.jobs.reading.source import read_standard_input
-    from logitpack.jobs.writing.jsonl import encode_rows
+    from logitpack.jobs.write import encode_row
 
     if not 1 <= n <= MAX_SAMPLES:
         raise InputError(f"-n takes 1 to {MAX_SAMPLES:,} samples, not {n:,}")
@@ -79,17 +78,32 @@ def generate(
         "top_logprobs": top_logprobs,
     }
     options = sampling | {key: flag for key, flag in flags.items() if flag is not None}
-    text = read_standard_input() if prompt == "-" else prompt
+    text = _read_standard_input() if prompt == "-" else prompt
     with logitpack.load(name, **load_options) as model:
         started = time.monotonic()
         request = _as_chat(text, template_kwargs, model.tokenizer) if chat else text
         for index, result in enumerate(_samples(model, request, len(text), n, options)):
             if as_json or top_logprobs or entropy:
-                sys.stdout.buffer.write(encode_rows([_describe(result, model.tokenizer)]))
+                sys.stdout.buffer.write(encode_row(_describe(result, model.tokenizer)))
             else:
                 print(f"---\n{result.text}" if index else result.text)
         sys.stdout.flush()
-        summarise(model, n, time.monotonic() - started)
+        stats, seconds = model.stats, time.monotonic() - started
+        summarise(model.backend, n, stats.tokens_requested, stats.tokens_computed, seconds)
+
+
+def _read_standard_input() -> str:
+    """All of it, decoded as a text file is."""
+    from logitpack.jobs.read import decode, fault_in, unpack
+    from logitpack.jobs.rows import MAX_ROW_SIZE
+
+    _, stream = decode(*unpack(sys.stdin.buffer), "utf-8")
+    stream.reconfigure(newline=None)
+    if fault_in(text := stream.read(MAX_ROW_SIZE + 1)):
+        raise InputError(
+            f"standard input must be UTF-8 text of at most {MAX_ROW_SIZE:,} characters"
+        )
+    return text
 
 
 def _samples(
@@ -115,7 +129,7 @@ def _as_chat(text: str, template_kwargs: dict[str, Any], tokenizer: Any) -> Chat
 
 
 def _describe(result: "Generation", tokenizer: Any) -> dict[str, Any]:
-    from logitpack.jobs.tasks.scoring import token_fields
+    from logitpack.jobs.tasks import token_fields
 
     return {
         "text": result.text,

@@ -1,28 +1,21 @@
-"""`logitpack score`: each row of a file, with its score added."""
+"""`logitpack score`: each row of a corpus, with its score added."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from logitpack.cli.file_options import (
     BatchRows,
     BosPerWindow,
-    Output,
     OutputKey,
-    Overwrite,
-    Resume,
     SkipInvalid,
     file_flags,
     output_flag,
 )
-from logitpack.cli.jobs import loaded, run_job
+from logitpack.cli.jobs import Files, run_job
 from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
-from logitpack.cli.progress import run_with_progress
 from logitpack.errors import InputError
-from logitpack.jobs.task import BATCH_ROWS
-
-if TYPE_CHECKING:
-    from logitpack.jobs.reading.source import Source
+from logitpack.jobs import BATCH_ROWS
 
 app = typer.Typer()
 
@@ -33,11 +26,8 @@ app = typer.Typer()
 def score(
     *,
     name: ModelArgument,
-    source: "Source",
+    files: Files,
     load_options: LoadKeywords,
-    output: Output = None,
-    resume: Resume = False,
-    overwrite: Overwrite = False,
     table: Annotated[bool, output_flag("Print a table in place of JSON Lines.", "--table")] = False,
     output_key: OutputKey = "score",
     tokens: Annotated[
@@ -57,12 +47,9 @@ def score(
     bos_per_window: BosPerWindow = False,
     batch_rows: BatchRows = BATCH_ROWS,
 ) -> None:
-    """Score each row of a file: a continuation, choices, a pair of replies, a chat or a text."""
-    from logitpack.jobs.job import Job
-    from logitpack.jobs.tasks.choosing import Choosing
-    from logitpack.jobs.tasks.scoring import Scoring
-    from logitpack.jobs.writing.destination import Destination
-    from logitpack.jobs.writing.table import print_table
+    """Score each row of a corpus: a continuation, choices, a pair of replies, a chat or a text."""
+    from logitpack.cli.score_table import print_scores
+    from logitpack.jobs.tasks import Choosing, Scoring
 
     task = Scoring(
         key=output_key,
@@ -74,16 +61,12 @@ def score(
         bos_per_window=bos_per_window,
         add_eos=add_eos,
     )
-    if labels := source.columns.labels:
-        task = Choosing(**vars(task), labels=labels, join=source.columns.join)
-    if table and (str(output or "-") != "-" or task.is_per_token):
-        raise InputError("--table prints a line per text; leave out -o and the per-token flags")
-    destination = Destination(output, source, resume=resume, overwrite=overwrite)
+    if labels := files.corpus.columns.labels:
+        task = Choosing(**vars(task), labels=labels, join=files.corpus.columns.join)
     if not table:
-        run_job(task, source, destination, name, load_options)
+        run_job(task, files, [(name, load_options)])
         return
-    job = Job(source, task)
-    with loaded(job, name, load_options) as model:
-        if model.labels:
-            raise InputError("--table shows log-probabilities, which a classifier lacks; omit it")
-        print_table(run_with_progress(job, model), task, model)
+    if files.output not in (None, "-") or task.is_per_token:
+        raise InputError("--table prints a line per text; leave out -o and the per-token flags")
+    with files.job(task, streams="") as job:
+        files.run(job, [(name, load_options)], show=print_scores)

@@ -1,26 +1,23 @@
 """`logitpack surprisal`: a tidy table with a line for each word or region."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from logitpack.cli.file_options import (
     BatchRows,
-    Output,
     OutputKey,
-    Overwrite,
-    Resume,
     SkipInvalid,
     file_flags,
     output_flag,
 )
-from logitpack.cli.jobs import run_job
+from logitpack.cli.jobs import Files, run_job
 from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.errors import InputError
-from logitpack.jobs.task import BATCH_ROWS
+from logitpack.jobs import BATCH_ROWS
 
 if TYPE_CHECKING:
-    from logitpack.jobs.reading.source import Source
     from logitpack.jobs.rows import Columns
 
 app = typer.Typer()
@@ -36,7 +33,7 @@ def _input_flag(description: str, metavar: str) -> Any:
 def surprisal(
     *,
     name: ModelArgument,
-    source: "Source",
+    files: Files,
     load_options: LoadKeywords,
     word_column: Annotated[
         str | None, _input_flag("The words, if each row is one word.", "NAME")
@@ -44,9 +41,6 @@ def surprisal(
     group_columns: Annotated[
         str | None, _input_flag("With --word-column: the columns that name a text.", "A,B,...")
     ] = None,
-    output: Output = None,
-    resume: Resume = False,
-    overwrite: Overwrite = False,
     output_key: OutputKey = "surprisal",
     bits: Annotated[bool, output_flag("Give bits in place of nats.", "--bits")] = False,
     bow_correction: Annotated[
@@ -56,24 +50,23 @@ def surprisal(
     batch_rows: BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the surprisal of each word, or of each of your own regions, as a tidy CSV table."""
-    from logitpack.jobs.tasks.surprisal import Surprisals, WordSurprisals
-    from logitpack.jobs.writing.destination import Destination
+    from logitpack.jobs.surprisal import Surprisals, WordSurprisals
 
-    source.columns = _columns(source.columns, word_column, group_columns)
+    columns = _columns(files.corpus.columns, word_column, group_columns)
+    files = replace(files, corpus=replace(files.corpus, columns=columns))
     task = (Surprisals if word_column is None else WordSurprisals)(
-        columns=source.columns,
+        columns=columns,
         key=output_key,
         skip_invalid=skip_invalid,
         batch_rows=batch_rows,
         bits=bits,
         bow_correction=bow_correction,
     )
-    destination = Destination(output, source, resume=resume, overwrite=overwrite, streams_csv=True)
-    run_job(task, source, destination, name, load_options)
+    run_job(task, files, [(name, load_options)], streams="csv")
 
 
 def _columns(given: "Columns", word_column: str | None, group_columns: str | None) -> "Columns":
-    from logitpack.jobs.words import SentenceColumns, WordColumns
+    from logitpack.jobs.surprisal import SentenceColumns, WordColumns
 
     if word_column is None:
         if group_columns is not None:

@@ -1,4 +1,4 @@
-"""The totals of a comparison, by the definitions of llama.cpp's `--kl-divergence`."""
+"""The totals of `perplexity` and of `compare`, summed from rows' results in constant memory."""
 
 import heapq
 import math
@@ -9,14 +9,165 @@ from typing import Any
 import numpy as np
 
 from logitpack.jobs.rows import Fields
-from logitpack.jobs.statistics import Histogram, RowBootstrap
-from logitpack.jobs.tasks.comparing import CONTEXT_TOKENS
+from logitpack.jobs.tasks import CONTEXT_TOKENS, perplexity
 
 WORST_TOKENS = 100
 LISTED_FLIPS = 1000
 _FOLLOWING_TOKENS = 6
 _PERCENTILES = {"min": 0, "p0.1": 0.1, "p1": 1, "p5": 5, "p10": 10, "median": 50}
 _PERCENTILES |= {"p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
+_DROPPED_BITS = 11  # of a float32's 23, so that a bin's start is within 0.025% of its values
+_POOLS = 4096
+_RESAMPLES = 4000  # A standard error is then within about 1% of its limit.
+
+
+@dataclass
+class Totals:
+    """Sums over all rows. Words and bytes are unknown once a row is given as ids or a chat."""
+
+    logprob: float = 0.0
+    documents: int = 0
+    continuations: int = 0
+    skipped: int = 0
+    tokens: int = 0
+    words: int | None = 0
+    bytes: int | None = 0
+
+    def add(self, result: Fields) -> None:
+        if result.get("error") is not None:
+            self.skipped += 1
+            return
+        # JSON has null where a value was infinite.
+        self.logprob += -math.inf if result["logprob"] is None else result["logprob"]
+        self.tokens += result["num_tokens"]
+        self.documents += result["is_document"]
+        self.continuations += not result["is_document"]
+        if result["num_words"] is None or self.words is None or self.bytes is None:
+            self.words = self.bytes = None
+        else:
+            self.words += result["num_words"]
+            self.bytes += result["num_bytes"]
+
+    def figures(self, window: int) -> dict[str, float | None]:
+        return {
+            "token_perplexity": perplexity(self.logprob, self.tokens),
+            "word_perplexity": perplexity(self.logprob, self.words),
+            "byte_perplexity": perplexity(self.logprob, self.bytes),
+            "bits_per_byte": -self.logprob / self.bytes / math.log(2) if self.bytes else None,
+            "logprob": self.logprob,
+            "num_documents": self.documents,
+            "num_continuations": self.continuations,
+            "num_skipped": self.skipped,
+            "num_tokens": self.tokens,
+            "num_words": self.words,
+            "num_bytes": self.bytes,
+            "window": window,
+            "stride": window,  # windows do not overlap
+        }
+
+
+# figure: (label, definition)
+_TOTALS = {
+    "token_perplexity": ("token perplexity", "exp(-log-likelihood / tokens)"),
+    "word_perplexity": ("word perplexity", "exp(-log-likelihood / words)"),
+    "byte_perplexity": ("byte perplexity", "exp(-log-likelihood / bytes)"),
+    "bits_per_byte": ("bits per byte", "log2(byte perplexity)"),
+    "logprob": ("log-likelihood", "in nats, summed over all rows"),
+    "num_documents": ("documents", "each scored by itself, from its first token"),
+    "num_continuations": ("continuations", "each scored after its context, which is not counted"),
+    "num_skipped": ("skipped rows", "in none of the totals"),
+    "num_tokens": ("tokens", "of this model's tokenizer, each scored once"),
+    "num_words": ("words", "split at white space"),
+    "num_bytes": ("bytes", "in UTF-8"),
+    "window": ("window", "the most tokens that the model sees at once"),
+    "stride": ("stride", "the tokens scored in each window of a long document"),
+}
+
+
+def labelled_totals(figures: dict[str, float | None]) -> list[tuple[str, str, str]]:
+    """Each figure's label, value and definition, for a person to read."""
+    optional = ("num_documents", "num_continuations", "num_skipped")
+    return [
+        (label, _spell(figures[name]), definition)
+        for name, (label, definition) in _TOTALS.items()
+        if figures[name] or name not in optional
+    ]
+
+
+def _spell(value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    if isinstance(value, int):
+        return str(value)
+    return f"{value:.4f}" if abs(value) < 1e12 else f"{value:.4e}"
+
+
+class RowBootstrap:
+    """The means over tokens of several series, and their spread when whole rows are resampled.
+
+    Each row has a pool to itself until there are too many. From then on, all the rows are spread
+    over the pools at random, and resampling the pools gives the same spread as resampling rows.
+    """
+
+    def __init__(self, series: int) -> None:
+        self.rows = 0
+        self.tokens = 0
+        self._pools = np.zeros((_POOLS, 1 + series))  # a count of tokens, then each series' sum
+        self._random = np.random.default_rng(0)
+
+    def add_row(self, values: np.ndarray) -> None:
+        """`values` is [series, tokens], with at least one token."""
+        if self.rows == _POOLS:
+            rows, self._pools = self._pools, np.zeros_like(self._pools)
+            np.add.at(self._pools, self._random.integers(_POOLS, size=_POOLS), rows)
+        pool = self.rows if self.rows < _POOLS else self._random.integers(_POOLS)
+        self._pools[pool] += [values.shape[1], *values.sum(1)]
+        self.rows += 1
+        self.tokens += values.shape[1]
+
+    def means(self) -> np.ndarray:
+        """[series]. They are NaN if there are no rows."""
+        return _means(self._pools.sum(0))
+
+    def resampled_means(self) -> np.ndarray:
+        """[series, resamples]. The same rows always give the same resamples."""
+        count, random = min(self.rows, _POOLS), np.random.default_rng(1)
+        draws = (random.integers(count, size=count) for _ in range(_RESAMPLES))
+        return _means(np.stack([self._pools.take(each, 0).sum(0) for each in draws], axis=1))
+
+
+def _means(totals: np.ndarray) -> np.ndarray:
+    means: np.ndarray = totals[1:] / totals[0]
+    return means
+
+
+class Histogram:
+    """Counts float32 values by their leading bits. The least and the greatest are kept exactly."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(1 << (32 - _DROPPED_BITS), np.int64)
+        self._least, self._greatest = math.inf, -math.inf
+
+    def add(self, values: np.ndarray) -> None:
+        np.add.at(self._counts, values.astype(np.float32).view(np.uint32) >> _DROPPED_BITS, 1)
+        self._least = min(self._least, float(values.min()))
+        self._greatest = max(self._greatest, float(values.max()))
+
+    def percentile(self, percent: float) -> float | None:
+        """It is interpolated between the two nearest ranks, as by NumPy and llama.cpp."""
+        if self._least > self._greatest:  # Nothing was added.
+            return None
+        if percent in (0, 100):
+            return self._greatest if percent else self._least
+        bins = np.flatnonzero(self._counts)
+        values = (bins.astype(np.uint32) << _DROPPED_BITS).view(np.float32)
+        order = values.argsort()
+        ranks = self._counts[bins[order]].cumsum()
+        rank = percent / 100 * (int(ranks[-1]) - 1)
+        nearest = ranks.searchsorted([math.floor(rank), math.ceil(rank)], "right")
+        low, high = values[order][nearest].tolist()
+        value: float = low if low == high else low + (high - low) * (rank % 1)
+        return min(max(value, self._least), self._greatest)
 
 
 @dataclass(frozen=True, order=True)
@@ -32,7 +183,7 @@ class WorstToken:
 
 @dataclass
 class Differences:
-    """Sums up what `Comparing.describe` gives, so that it can also be fed from a saved output."""
+    """The totals of a comparison, by the definitions of llama.cpp's `--kl-divergence`."""
 
     rows: int = 0
     skipped: int = 0
@@ -140,7 +291,7 @@ def _estimates(
 
 
 # figure: (label, whether it is shown as a percentage, definition)
-_LABELS = {
+_DIFFERENCES = {
     "mean_kl": ("mean KL", False, "in nats, from base to other, over the whole vocabulary"),
     "same_top": ("same top token", True, "how often both have the same first choice"),
     "base_perplexity": ("base perplexity", False, "per token"),
@@ -152,10 +303,10 @@ _LABELS = {
 }
 
 
-def labelled(figures: dict[str, Any]) -> list[tuple[str, str, str]]:
+def labelled_differences(figures: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Each figure's label, value and definition, for a person to read."""
     lines = []
-    for name, (label, is_percentage, definition) in _LABELS.items():
+    for name, (label, is_percentage, definition) in _DIFFERENCES.items():
         scale, unit = (100, "%") if is_percentage else (1, "")
         value, error = figures[name], figures[f"{name}_stderr"]
         spread = f" +/- {error * scale:.2g}" if error is not None and math.isfinite(error) else ""

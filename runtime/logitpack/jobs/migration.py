@@ -8,20 +8,16 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from logitpack.jobs.job import Job
 from logitpack.jobs.rows import Request, Row
-from logitpack.jobs.tasks.embedding import Embedding
-from logitpack.jobs.writing.files import replacing
-from logitpack.jobs.writing.jsonl import encode_rows
-from logitpack.jobs.writing.record import VERSION, Record
+from logitpack.jobs.tasks import Embedding
+from logitpack.jobs.write import encode_row
 from logitpack.text.chat import Chat
 
 if TYPE_CHECKING:
+    from logitpack.jobs.run import Runner
+    from logitpack.jobs.shard import Shard
     from logitpack.model import Model
 
 _LONGEST_DEFAULT = 8192  # for `max_length`, in format 1
@@ -30,13 +26,16 @@ _NEW_SETTINGS = ("join", "no_add_eos", "chat_template_kwargs")
 
 
 class Migration:
-    """`record` is the old one in today's form, which must pass `require` like any other."""
+    """`settings` are the `recorded` ones in today's form, which must match like any others."""
 
-    def __init__(self, old: Record, settings: dict[str, Any], job: Job, model: Model) -> None:
-        self._job, self._key = job, old.settings.get("output_key", job.task.key)
-        recorded, self._all_changed = old.settings, settings["job"] == "surprisal"
-        if isinstance(job.task, Embedding):
-            recorded, is_same = job.task.upgraded(recorded, model)
+    def __init__(self, recorded: dict[str, Any], runner: Runner, shard: Shard) -> None:
+        settings, model, self._source = runner.settings, runner.model, shard.sources[0]
+        self._key, self._all_changed = runner.task.key, settings["job"] == "surprisal"
+        for name, each in zip(("fingerprint", "other_fingerprint"), runner.models, strict=False):
+            if recorded.get(name) == each._fingerprint_in_format_1():
+                recorded = recorded | {name: settings[name]}
+        if isinstance(runner.task, Embedding):
+            recorded, is_same = upgraded_embedding(runner.task, recorded, model)
             self._all_changed = not is_same
         recorded = recorded | {name: settings.get(name) for name in _NEW_SETTINGS}
         # A file of choices whose context was left unnamed is now refused until it is named.
@@ -55,14 +54,14 @@ class Migration:
             and not model.info["add_bos"]
             and start not in (tokenizer.bos_token_id, tokenizer.eos_token_id)
         )
-        self.record = replace(old, settings=recorded, version=VERSION)
+        self.settings = recorded
 
     def has_changed(self, request: Request) -> bool:
         """Whether today's rules may give the row another result."""
         if request.fault is not None:
             return False
         contents = request.context, *request.targets
-        columns = self._job.source.columns
+        columns = self._source.columns
         if self._all_changed or columns.labels or request.kind == "preference":
             return True
         if any(isinstance(each, Chat) for each in contents):
@@ -75,18 +74,40 @@ class Migration:
         sizes = [len(str(each).encode()) for each in contents]
         return sizes[0] + max(sizes[1:]) + 4 > self._safe_length
 
-    def set_aside(self, lines: Iterable[bytes], path: Path) -> None:
-        """Copy the lines to `path`, with null for each result that no longer holds."""
-        with replacing(path) as file:
-            for line in lines:
-                is_stale = self.is_stale(line)
-                file.write(
-                    encode_rows([json.loads(line) | {self._key: None}]) if is_stale else line
-                )
+    def without_stale_result(self, line: bytes) -> bytes:
+        return encode_row(json.loads(line) | {self._key: None}) if self.is_stale(line) else line
 
     def is_stale(self, line: bytes) -> bool:
         """A row that was skipped, and would be skipped again, stays as it is."""
         fields = json.loads(line)
         was_skipped = fields.pop(self._key).get("error") is not None
-        request = self._job.source.columns.request(Row("", fields))
+        is_table = self._source.format in ("csv", "tsv", None)
+        request = self._source.columns.request(
+            Row("", fields, None, "table" if is_table else "json")
+        )
         return not was_skipped if request.fault is not None else self.has_changed(request)
+
+
+def upgraded_embedding(
+    task: Embedding, recorded: dict[str, Any], model: Model
+) -> tuple[dict[str, Any], bool]:
+    """A record's settings in today's form, and whether its vectors are those of today.
+
+    An earlier release recorded only how it pooled, as an object under "pooling". If it would
+    not have recorded that for this task's options, the settings are left to be refused.
+    """
+    before, now = recorded.get("pooling"), task.resolved
+    if not isinstance(before, dict):
+        return recorded, True
+    keys = ("mode", "normalize", "prompt", "as_chat")
+    has_modules = model.info["pooling_from"] == "sentence-transformers"
+    then, today = [before[key] for key in keys], [now[key] for key in keys]
+    # That release followed only modules.json, and only if no pooling was chosen.
+    plain = ["last" if task.pooling == "auto" else task.pooling, task.normalize, "", False]
+    if then != (today if has_modules and task.pooling == "auto" else plain):
+        return recorded, True
+    had_eos = has_modules or not model.info["has_lm_head"]
+    longest = model.max_length
+    limits = {min(each["max_tokens"] or longest, longest) for each in (before, now)}
+    is_same = then == today and len(limits) == 1 and (had_eos or not now["add_eos"])
+    return recorded | task.settings() | {"prompt_name": None}, is_same

@@ -1,8 +1,8 @@
-"""Scores as a table for a terminal."""
+"""The table of `logitpack score --table`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from logitpack.errors import InputError
 from logitpack.jobs.rows import Fields, Request
-from logitpack.jobs.task import Scored, Task
+from logitpack.jobs.tasks import Scored
 from logitpack.text.chat import Chat, Content
 
 if TYPE_CHECKING:
@@ -22,21 +23,20 @@ _EXCERPT = 40  # characters
 _PIPED_WIDTH = 132
 
 
-def print_table(batches: Iterable[list[Scored]], task: Task, model: Model) -> None:
-    console = Console()
-    if not console.is_terminal:
-        console = Console(width=_PIPED_WIDTH)
-    for batch in batches:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        table.add_column("context", overflow="fold")
-        table.add_column("scored text", overflow="fold")
-        for name in _FIGURES:
-            table.add_column(name, justify="right", no_wrap=True)
-        table.add_column("notes", no_wrap=True)
-        for scored in batch:
-            for cells in _lines(scored.request, task.result(scored, model)):
-                table.add_row(*map(Text, cells))  # as Text, so that [brackets] are not markup
-        console.print(table)
+def print_scores(batch: list[tuple[Scored, Fields]], model: Model) -> None:
+    if model.labels:
+        raise InputError("--table shows log-probabilities, which a classifier lacks; omit it")
+    console = Console() if Console().is_terminal else Console(width=_PIPED_WIDTH)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column("context", overflow="fold")
+    table.add_column("scored text", overflow="fold")
+    for name in _FIGURES:
+        table.add_column(name, justify="right", no_wrap=True)
+    table.add_column("notes", no_wrap=True)
+    for scored, result in batch:
+        for cells in _lines(scored.request, result):
+            table.add_row(*map(Text, cells))  # as Text, so that [brackets] are not markup
+    console.print(table)
 
 
 def _lines(request: Request, result: Fields) -> Iterator[tuple[str, ...]]:

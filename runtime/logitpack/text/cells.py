@@ -4,15 +4,19 @@ import ast
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from logitpack.errors import InputError
 from logitpack.text import chat
 from logitpack.text.chat import Chat, Content
 
-_STARTS_LIKE_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_EMPTY: tuple[Any, ...] = (None, "", [], {}, "[]", "{}")
+Fields = dict[str, Any]
+
+EMPTY: tuple[Any, ...] = (None, "", [], {})
+_STARTS_LIKE_A_CHAT = re.compile(
+    r"""\s*(\[\s*\{\s*["'](role|content|from)|\{\s*["']messages)["']\s*:"""
+)
 # Other tools put these columns into the prompt. Each is given with the name that is read here.
 _OTHER_NAMES = {"system_prompt": "system", "system_message": "system", "functions": "tools"}
 
@@ -32,15 +36,38 @@ def length(content: Content) -> int:
 
 
 def chat_or_content_in(value: Any, name: str) -> Content:
-    """For the columns that often hold chats, which a CSV cell spells as JSON or Python does."""
-    if isinstance(value, str) and _STARTS_LIKE_A_CHAT.match(value):
-        value = _list_in_cell(value)
-        if value is None:
+    """Text that spells a chat, as JSON or Python does, is read as that chat."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        parsed = _parsed(value)
+        if parsed is None and _STARTS_LIKE_A_CHAT.match(value):
             raise InputError(f"{name!r} starts like a list of messages, but is not valid JSON")
+        if chat.is_chat(parsed) and (isinstance(parsed, dict) or {"role", "from"} & {*parsed[0]}):
+            value = parsed
     return content_in(value, name)
 
 
+def alpaca_in(fields: Fields) -> Chat:
+    """As in LLaMA-Factory, the input goes on a new line, and the history holds earlier turns."""
+    cells = {plain_name(name): cell for name, cell in fields.items()}
+    asked = [content_in(cells[n], n) for n in ("instruction", "input") if cells.get(n) not in EMPTY]
+    reply, history = content_in(cells["output"], "output"), cells.get("history") or []
+    if not asked or not all(isinstance(part, str) for part in (*asked, reply)):
+        raise InputError("'instruction' and 'output' must hold text")
+    turns = _parsed(history) if isinstance(history, str) else history
+    if not isinstance(turns, list) or not all(isinstance(t, list) and len(t) == 2 for t in turns):
+        raise InputError(f"'history' must be a list of [instruction, output], not {history!r:.60}")
+    return chat.parse_chat(
+        [
+            {"role": role, "content": content}
+            for turn in (*turns, ["\n".join(map(str, asked)), reply])
+            for role, content in zip(("user", "assistant"), turn, strict=True)
+        ]
+    )
+
+
 def content_in(value: Any, name: str) -> Content:
+    if isinstance(value, InputError):  # A workbook's cell has this in place of text that it lacks.
+        raise InputError(f"{name!r} {value}")
     if isinstance(value, list) and all(type(each) is int for each in value):
         return value
     if chat.is_chat(value):
@@ -59,7 +86,7 @@ def content_in(value: Any, name: str) -> Content:
 
 
 def choices_in(value: Any, name: str) -> tuple[Content, ...]:
-    choices = _list_in_cell(value) if isinstance(value, str) else value
+    choices = _parsed(value) if isinstance(value, str) else value
     if not isinstance(choices, list) or not choices:
         raise InputError(
             f'{name!r} must hold a list such as [" yes", " no"], not {shorten(repr(value))}'
@@ -67,44 +94,37 @@ def choices_in(value: Any, name: str) -> tuple[Content, ...]:
     return tuple(content_in(choice, f"{name}[{index}]") for index, choice in enumerate(choices))
 
 
-@dataclass(frozen=True)
-class ChatColumns:
+def _chat_columns(fields: Fields) -> Fields:
     """The cells beside a chat that bear on how it is rendered, under their plain names."""
+    named = ((plain_name(name), value) for name, value in fields.items())
+    wanted, empty = (*chat.KEYS[1:], *_OTHER_NAMES), (*EMPTY, "[]", "{}")
+    return {name: cell for name, cell in named if name in wanted and cell not in empty}
 
-    cells: dict[str, Any]
 
-    @classmethod
-    def of(cls, fields: dict[str, Any]) -> "ChatColumns":
-        named = ((plain_name(name), value) for name, value in fields.items())
-        wanted = (*chat.KEYS[1:], *_OTHER_NAMES)
-        return cls({name: cell for name, cell in named if name in wanted and cell not in _EMPTY})
+def whole_chat(first: Chat, fields: Fields, default_kwargs: Fields) -> Chat:
+    """`first` is the part of the row's chat that comes first."""
+    parts = {"messages": first.messages}
+    for name, cell in _chat_columns(fields).items():
+        if name not in _OTHER_NAMES:
+            is_spelled = name != "system" and isinstance(cell, str)
+            parts[name] = _parsed(cell) or cell if is_spelled else cell
+        elif not any(message["content"] == cell for message in first.messages):
+            raise InputError(
+                f"{name!r} would be ignored; rename that column to {_OTHER_NAMES[name]!r} to "
+                "put it in the chat, or remove it"
+            )
+    whole = chat.parse_chat(parts) + first[:0]
+    return replace(whole, template_kwargs=default_kwargs | whole.template_kwargs)
 
-    def applied(self, first: Chat, default_kwargs: dict[str, Any]) -> Chat:
-        """`first` is the part of the row's chat that comes first."""
-        parts = {"messages": first.messages}
-        for name, cell in self.cells.items():
-            is_written = any(message["content"] == cell for message in first.messages)
-            if name in _OTHER_NAMES and not is_written:
-                raise InputError(
-                    f"{name!r} would be ignored; rename that column to {_OTHER_NAMES[name]!r} to "
-                    "put it in the chat, or remove it"
-                )
-            if name in ("tools", "chat_template_kwargs") and isinstance(cell, str):
-                cell = _list_in_cell(cell) or cell
-            if name not in _OTHER_NAMES:
-                parts[name] = cell
-        whole = chat.parse_chat(parts) + first[:0]
-        return replace(whole, template_kwargs=default_kwargs | whole.template_kwargs)
 
-    def refuse_beside(self, prompt: str) -> None:
-        """A prompt of text has no template that would write these."""
-        for name, cell in self.cells.items():
-            is_system = _OTHER_NAMES.get(name, name) == "system"
-            if is_system and str(cell).strip() not in prompt:
-                raise InputError(
-                    f"{name!r} would be ignored, since the prompt is text; give the row as "
-                    "messages, write it into the prompt, or remove that column"
-                )
+def refuse_system(fields: Fields, prompt: str) -> None:
+    """A prompt of text has no template that would write a system message."""
+    for name, cell in _chat_columns(fields).items():
+        if _OTHER_NAMES.get(name, name) == "system" and str(cell).strip() not in prompt:
+            raise InputError(
+                f"{name!r} would be ignored, since the prompt is text; give the row as "
+                "messages, write it into the prompt, or remove that column"
+            )
 
 
 def refuse_padding(content: Chat) -> None:
@@ -130,8 +150,8 @@ def _null_keys(value: Any) -> Iterator[str]:
             yield from _null_keys(each)
 
 
-def _list_in_cell(cell: str) -> Any:
-    """A list as JSON spells it, or as Python does (pandas writes those)."""
+def _parsed(cell: str) -> Any:
+    """A value as JSON spells it, or as Python does (pandas writes those)."""
     try:
         return json.loads(cell)
     except (ValueError, RecursionError):

@@ -1,0 +1,225 @@
+"""Reads and writes Parquet, and Arrow's two formats: "arrow" is the file, "arrows" the stream."""
+
+import json
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from logitpack.errors import InputError
+from logitpack.jobs.read import chunks_of
+from logitpack.jobs.rows import MAX_SKIPPED_SIZE, TOO_LARGE, Fields, Row
+from logitpack.jobs.write import to_json
+
+MAGIC = {"parquet": b"PAR1\x15", "arrow": b"ARROW1\0\0", "arrows": b"\xff\xff\xff\xff"}
+_BATCH_BYTES = 1 << 20
+_BATCH_ROWS = 256
+_CHUNK_BYTES = 1 << 22  # of JSON, which is parsed into Python objects
+_GROUP_BYTES = 1 << 24  # of Arrow data in a row group
+_MISFIT = (pa.ArrowException, OverflowError, UnicodeError)
+
+
+def read_schema(file: IO[bytes], format: str) -> pa.Schema:
+    file.seek(0)
+    if format == "parquet":
+        return pq.read_schema(file)
+    return (pa.ipc.open_file if format == "arrow" else pa.ipc.open_stream)(file).schema
+
+
+def read_batches(file: IO[bytes], format: str) -> Iterator[pa.RecordBatch]:
+    """A few rows at a time, however many the file stores together."""
+    size = file.seek(0, 2)
+    file.seek(0)
+    if format == "parquet":
+        parquet = pq.ParquetFile(file, buffer_size=_BATCH_BYTES, pre_buffer=False)
+        for index in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(index)
+            values = sum(group.column(at).num_values for at in range(group.num_columns))
+            rows = _rows_that_fit(group.num_rows, max(group.total_byte_size, values))
+            yield from parquet.iter_batches(rows, row_groups=[index], use_threads=False)
+        return
+    while file.tell() < size:  # Streams that were joined follow each other.
+        reader = (pa.ipc.open_file if format == "arrow" else pa.ipc.open_stream)(file)
+        if format == "arrow":
+            reader = map(reader.get_batch, range(reader.num_record_batches))
+        for batch in reader:
+            batch.validate(full=True)
+            rows = _rows_that_fit(len(batch), batch.nbytes)
+            yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+        if format == "arrow":
+            return
+
+
+def _rows_that_fit(rows: int, size: int) -> int:
+    if size > MAX_SKIPPED_SIZE * max(rows, 1):
+        raise InputError(f"{TOO_LARGE}, and too large to skip; remove it")
+    return min(max(rows * _BATCH_BYTES // max(size, 1), 1), _BATCH_ROWS)
+
+
+def read_rows(file: IO[bytes], format: str) -> Iterator[Row]:
+    name, number = "Parquet" if format == "parquet" else "Arrow", 0
+    if format != "arrows" and _is_joined(file, MAGIC[format]):
+        raise InputError(f"it is several {name} files joined; give them as separate inputs")
+    try:
+        for batch in read_batches(file, format):
+            for index in range(len(batch) if batch.nbytes > MAX_SKIPPED_SIZE else 0):
+                _rows_that_fit(1, batch.slice(index, 1).nbytes)
+            for fields in to_fields(batch):
+                number += 1
+                yield Row(f"row {number}", fields, origin="arrow")
+    except (InputError, pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        where, reason = f"after row {number}: " if number else "", " ".join(str(error).split())
+        if not isinstance(error, InputError):
+            reason = f"the {name} file is damaged or cut short ({reason})"
+        raise InputError(where + reason) from error
+
+
+def _is_joined(file: IO[bytes], magic: bytes) -> bool:
+    """A file ends with the letters that start it. Only its last footer would be read."""
+    seam, tail = magic.rstrip(b"\0\x15") + magic, b""
+    file.seek(0)
+    return any(seam in (tail := tail[-len(seam) :] + chunk) for chunk in chunks_of(file))
+
+
+def to_fields(batch: pa.RecordBatch | pa.Table) -> list[Fields]:
+    names = batch.schema.names
+    if len(set(names)) < len(names):
+        raise InputError(f"two columns are called {max(names, key=names.count)!r}; rename one")
+    # Python's times have no nanoseconds, so Arrow spells them.
+    columns = [
+        column.cast(pa.string()) if pa.types.is_temporal(column.type) else column
+        for column in batch.columns
+    ]
+    values = zip(*(column.to_pylist() for column in columns), strict=True)
+    return [dict(zip(names, row, strict=True)) for row in values]
+
+
+def write(
+    target: IO[bytes],
+    format: str,
+    lines: IO[bytes],
+    result: pa.Field,
+    original: tuple[pa.Schema, Iterable[pa.RecordBatch]] | None,
+) -> None:
+    """`original` gives the rows' own columns in their own types, if the input had types."""
+    if original is None:
+        types = _infer_types(lines, result.name)
+        mixed = {name for name in types if types[name] is None}
+        schema = pa.schema(types | dict.fromkeys(mixed, pa.string())).append(result)
+        tables = _from_json(lines, schema, mixed)
+    else:
+        schema, tables = original[0].append(result), _beside_original(lines, result, *original)
+    writers = {"parquet": pq.ParquetWriter, "arrow": pa.ipc.new_file, "arrows": pa.ipc.new_stream}
+    with writers[format](target, schema) as writer:
+        group, size = [], 0
+        for table in tables:
+            group.append(table)
+            size += table.nbytes
+            if size >= _GROUP_BYTES:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.concat_tables(group))
+
+
+def common_schema(schemas: list[pa.Schema], format: str) -> pa.Schema | None:
+    """None if no schema holds the rows of all."""
+    try:
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
+    except pa.ArrowException:
+        return None
+    if format != "arrow":
+        return schema
+    # An Arrow file has one dictionary for a column, and each batch that is read may have its own.
+    plain = (
+        f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in schema
+    )
+    return pa.schema(plain, schema.metadata)
+
+
+def _beside_original(
+    lines: IO[bytes], result: pa.Field, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.Table]:
+    lines.seek(0)
+    for batch in batches:
+        own = dict(zip(batch.schema.names, batch.columns, strict=True))
+        columns = [own.get(f.name, pa.nulls(len(batch), f.type)) for f in schema]
+        results = [json.loads(line)[result.name] for line in islice(lines, len(batch))]
+        yield pa.table([*columns, pa.array(results, result.type)], schema=schema.append(result))
+
+
+def _from_json(lines: IO[bytes], schema: pa.Schema, mixed: set[str]) -> Iterator[pa.Table]:
+    for chunk in _chunks(lines):
+        columns = []
+        for field in schema:
+            values = _column(chunk, field.name)
+            if field.name in mixed:
+                values = [_as_json(value) for value in values]
+            columns.append(pa.array(values, field.type))
+        yield pa.table(columns, schema=schema)
+
+
+def _as_json(value: Any) -> bytes | None:
+    return None if value is None else to_json(value).encode(errors="backslashreplace")
+
+
+def _infer_types(lines: IO[bytes], result_key: str) -> dict[str, pa.DataType | None]:
+    """The type that holds every value of each column, or None where no type does."""
+    seen: dict[str, set[pa.DataType | None]] = {}
+    for chunk in _chunks(lines):
+        for name in dict.fromkeys(name for row in chunk for name in row if name != result_key):
+            seen.setdefault(name, set()).add(_type_of(_column(chunk, name)))
+    types = {name: _unify(found) for name, found in seen.items()}
+    # Widening can still fail, as for 2**60 among floats.
+    widened = [name for name, found in seen.items() if len(found) > 1]
+    for chunk in _chunks(lines) if widened else ():
+        for name in widened:
+            if types[name] is not None:
+                types[name] = _type_of(_column(chunk, name), types[name])
+    for name in types:
+        if types[name] is None:
+            message = f"no Arrow type holds every value of {name!r}; storing them as JSON text"
+            warnings.warn(message, stacklevel=1)
+    return types
+
+
+def _type_of(values: list[Any], type: pa.DataType | None = None) -> pa.DataType | None:
+    try:
+        array = pa.array(values, type)
+    except _MISFIT:
+        return None
+    return array.type if _is_unchanged(values, array.to_pylist()) else None
+
+
+def _is_unchanged(given: Any, stored: Any) -> bool:
+    """Arrow converts some values without a word, such as true among floats to 1.0."""
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return all(_is_unchanged(each, stored.get(key)) for key, each in given.items())
+    if isinstance(given, list) and isinstance(stored, list):
+        return all(map(_is_unchanged, given, stored))
+    return given == stored and isinstance(given, bool) == isinstance(stored, bool)
+
+
+def _unify(types: set[pa.DataType | None]) -> pa.DataType | None:
+    if any(type is None for type in types):
+        return None
+    schemas = [pa.schema({"column": type}) for type in sorted(types, key=str)]
+    try:
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
+        pq.ParquetWriter(pa.MockOutputStream(), schema).close()  # it refuses, say, empty objects
+    except _MISFIT:
+        return None
+    return schema[0].type
+
+
+def _chunks(lines: IO[bytes]) -> Iterator[list[Fields]]:
+    lines.seek(0)
+    while chunk := lines.readlines(_CHUNK_BYTES):
+        yield [json.loads(line) for line in chunk]
+
+
+def _column(chunk: list[Fields], name: str) -> list[Any]:
+    return [row.get(name) for row in chunk]

@@ -1,0 +1,351 @@
+"""Finds the files that a job's inputs name, and reads each in the format that it proves to have."""
+
+import glob
+import json
+import logging
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+
+from logitpack.errors import InputError, import_extra
+from logitpack.jobs import arrow, read, tables
+from logitpack.jobs.rows import LIKELY_CONTEXTS, Columns, Request, Row
+from logitpack.text.cells import shorten
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "text")
+RECORDS = ".logitpack"  # the folder, inside a folder of outputs, that holds the job's records
+BINARY = arrow.MAGIC | {"xlsx": b"PK\x03\x04"}
+_SUFFIXES = {f".{name}": name for name in (*FORMATS, "arrows")} | {
+    ".ndjson": "jsonl",
+    ".tab": "tsv",
+    ".xlsm": "xlsx",
+    ".pq": "parquet",
+    ".feather": "arrow",
+    ".txt": "text",
+    ".md": "text",
+}
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_SIDE_FILE = re.compile(
+    r"(readme|licen[cs]e|notice|changelog|citation|(check|md5|sha\d+)sums?)(\.(md|txt|rst|cff))?"
+    r"|(dataset_infos?|dataset_dict|metadata|manifest|config|croissant|stats|index)\.json"
+    r"|(\.|~\$|_SUCCESS|_metadata|_common_metadata).*|.*\.(resume|resume\.rows|partial|crc)",
+    re.IGNORECASE,
+)
+_JSON_ROWS = re.compile(r'\s*(\[\s*)?\{\s*"')
+_NO_ROWS = re.compile(r"\s*(\[\s*)?\]?\s*$")
+
+logger = logging.getLogger("logitpack")
+
+
+def named_format(path: Path) -> tuple[str | None, str | None]:
+    """The format and the compression that a file's suffixes name."""
+    compression = _COMPRESSIONS.get(path.suffix.lower())
+    inner = Path(path.stem) if compression else path
+    return _SUFFIXES.get(inner.suffix.lower()), compression
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user says of a file. The rest is worked out from its name and its start."""
+
+    format: str | None = None
+    lines: bool = False
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    quotes: bool | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise InputError(f"--format takes {', '.join(FORMATS)}, not {self.format!r}")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise InputError(f"--delimiter takes one character, not {self.delimiter!r}")
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise InputError(f"--encoding {self.encoding} is unknown; try cp1252") from None
+
+
+class Source:
+    """The requests in a file, or on standard input if the path is `-`."""
+
+    def __init__(self, path: Path, columns: Columns, dialect: Dialect) -> None:
+        self.path = None if str(path) == "-" else path.absolute()
+        self.name = str(path) if self.path else "standard input"
+        self.relative = Path(self.name)  # its place in the corpus, and so in a folder of outputs
+        self.columns, self.dialect = columns, dialect
+        self.is_repeatable = self.path is not None and path.is_file()
+        self.folder = path.absolute().parent if self.is_repeatable else Path()
+        self.format: str | None = None  # It is known once the file has been opened.
+        self.schema: pa.Schema | None = None
+        self.copy: IO[bytes] | None = None  # of a pipe, if its format must be read out of order
+        self._notes: set[str] = set()
+        if self.path is not None and not path.exists():
+            raise InputError(
+                f"{path}: there is no such file; for a data set on the hub, add --split"
+            )
+
+    def identity(self) -> tuple[int, int] | None:
+        """The device and inode of the file, also if it is redirected to standard input."""
+        with suppress(OSError):
+            status = self.path.stat() if self.path else os.fstat(sys.stdin.fileno())
+            return status.st_dev, status.st_ino
+        return None
+
+    def requests(self) -> Iterator[Request]:
+        """Every row from the start. A fault that leaves the later rows in doubt is raised."""
+        without_context = None
+        with self.opened() as (head, file):
+            for row in self._rows(head, file):
+                request = self.columns.request(row)
+                if request.kind == "choices" and not self.columns.has_context(row.fields):
+                    self._refuse_unnamed_context(row)
+                    without_context = without_context or row.place
+                    self._note(
+                        f"{without_context}: scoring choices with no context; "
+                        "pass --context-column if a column holds one"
+                    )
+                yield replace(request, fields=row.values) if row.values else request
+
+    @contextmanager
+    def opened(self) -> Iterator[tuple[str, Any]]:
+        """The first characters and all of the text, or for a binary format a file that can seek."""
+        try:
+            with ExitStack() as stack:
+                yield ("", self.copy) if self.copy else self._open(stack)
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from error
+        except UnicodeError as error:
+            raise InputError(f"{self.name}: {error}; pass another --encoding") from error
+
+    def _open(self, stack: ExitStack) -> tuple[str, Any]:
+        # A thread that waits on the buffered standard input would hold its lock at exit.
+        file: Any = stack.enter_context(self.path.open("rb")) if self.path else sys.stdin.buffer
+        file = file if self.path else getattr(file, "raw", file)
+        start, content = read.unpack(file)
+        stated = self.dialect.format or named_format(Path(self.name))[0]
+        found = next((name for name, magic in BINARY.items() if start.startswith(magic)), None)
+        if found is None and stated not in BINARY:
+            head, text = read.decode(start, content, self.dialect.encoding)
+            self.format = self._choose_format(head, stated)
+            if self.format in ("json", "jsonl"):
+                self.format = "json" if head.lstrip().startswith("[") else "jsonl"
+            return head, text
+        self.format = found or stated
+        if self.is_repeatable and os.pread(file.fileno(), 8, 0) == start[:8]:
+            return "", file
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        self.copy = self.copy if self.is_repeatable else copy
+        shutil.copyfileobj(content, stack.enter_context(copy) if self.is_repeatable else copy)
+        return "", copy
+
+    def _rows(self, head: str, file: Any) -> Iterator[Row]:
+        format, dialect = str(self.format), self.dialect
+        if dialect.lines and format != "text":
+            raise InputError(f"--lines is for plain text; add --format text to read {format} so")
+        if format in arrow.MAGIC:
+            yield from arrow.read_rows(file, format)
+            self.schema = arrow.read_schema(file, format)
+        elif format == "xlsx":
+            yield from tables.read_workbook(file, self.columns, dialect.sheet)
+        elif format not in ("csv", "tsv"):
+            file.reconfigure(newline=None)
+            if format == "text":
+                plain = read.read_lines if dialect.lines else read.read_document
+                yield from plain(file, self.columns.text or "text")
+            else:
+                yield from read.read_json(head, file)
+        elif head.strip():
+            quotes = dialect.quotes is not False
+            header = tables.require_header(head, self.columns, self._delimiters(format), quotes)
+            if header.line > 1:
+                self._note(
+                    f"taking line {header.line} as the header, and skipping what is above it"
+                )
+            yield from tables.read_table(head, file, header, quotes=dialect.quotes)
+
+    def _delimiters(self, format: str) -> str:
+        """The delimiters to try. A table of one column fits them all, and gets the first."""
+        return self.dialect.delimiter or ("\t" if format == "tsv" else "") + tables.DELIMITERS
+
+    def _choose_format(self, head: str, stated: str | None) -> str:
+        if self.dialect.format or self.dialect.lines or stated not in (None, "text"):
+            return stated or "text"
+        if self.dialect.delimiter:
+            return "csv"
+        quotes = self.dialect.quotes is not False
+        header = tables.find_header(head, self.columns, self._delimiters("csv"), quotes)
+        if header is not None and header.may_be_prose:
+            if stated is None and not self.columns.are_named and not _JSON_ROWS.match(head):
+                self._note(f"line {header.line} could be a header; pass --format csv if it is one")
+            header = None
+        if stated == "text":
+            # Excel gives tab-separated tables this suffix.
+            if header and header.delimiter == "\t":
+                self._note("reading it as a table; pass --format text if it is a document")
+                return "tsv"
+            if header and self.columns.are_named:  # only a table has columns to name
+                return "csv"
+            # A Markdown document may well show a table.
+            if ".md" not in Path(self.name.lower()).suffixes and (header or _JSON_ROWS.match(head)):
+                likely = "json" if _JSON_ROWS.match(head) else "csv"
+                raise InputError(
+                    f"it is named as a document, but seems to hold rows; pass --format {likely} "
+                    "to score each row, or --format text to score it as one document"
+                )
+            return "text"
+        if _JSON_ROWS.match(head) or _NO_ROWS.match(head):
+            return "json"
+        if self.columns.are_named:  # only a table has columns to name
+            return "csv"
+        if header is None and (cells := tables.first_cells(head)) and not self.columns.match(cells):
+            raise InputError(
+                f"it seems to be a table: {self.columns.lacking(cells)}, "
+                "or pass --format text to score it as one document"
+            )
+        format = "csv" if header else "text"
+        self._note(f"reading it as {format}; pass --format if it is something else")
+        return format
+
+    def _refuse_unnamed_context(self, row: Row) -> None:
+        """Only a flag that names the default column says that the choices have no context."""
+        if self.columns.choices in ((), ("choices",)):
+            return
+        others = (name for name in row.fields if name not in self.columns.choices)
+        if likely := [name for name in others if name.strip().lower() in LIKELY_CONTEXTS]:
+            raise InputError(
+                f"{row.place}: {likely[0]!r} may be the context of the choices; pass "
+                f"--context-column {likely[0]!r} if it is, or rename that column to score the "
+                "choices with no context"
+            )
+
+    def _note(self, note: str) -> None:
+        if note not in self._notes:  # A file is read more than once.
+            self._notes.add(note)
+            logger.info("%s: %s", self.name, note)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The files, folders, patterns and data sets that the user named, and how to read them."""
+
+    names: Sequence[str]
+    columns: Columns
+    dialect: Dialect
+    split: str | None = None
+    subset: str | None = None
+
+    def sources(self, is_output: Callable[[Path], bool] = lambda _: False) -> list[Source]:
+        """In the order named, and within each name by path. `is_output` finds the job's own."""
+        found: dict[Path, tuple[Path, Path]] = {}
+        left_out: list[Path] = []
+        for name in self.names:
+            root, files = self._expand(name, left_out)
+            if not files:
+                raise InputError(f"{name} holds no data files; check it, or name the files")
+            for file in files:
+                found.setdefault(file.parent.resolve() / file.name, (root, file))
+        # A shell turns a pattern into the names of side files and outputs too.
+        has_rows = any(_holds_rows(file) for _, file in found.values())
+        kept = [
+            (r, f) for r, f in found.values() if not is_output(f) and not (has_rows and _is_side(f))
+        ]
+        kept = kept or list(found.values())
+        left_out += {file for _, file in found.values()} - {file for _, file in kept}
+        if shown := sorted(str(f) for f in left_out if not f.name.startswith(".")):
+            logger.info("not reading %s", shorten(", ".join(shown), 300))
+        base = os.path.commonpath([os.path.abspath(root) for root, _ in kept])
+        sources = [Source(file, self.columns, self.dialect) for _, file in kept]
+        for source in sources:
+            if source.path is not None:
+                source.relative = Path(os.path.relpath(source.path, base))
+        return sources
+
+    def _expand(self, name: str, left_out: list[Path]) -> tuple[Path, list[Path]]:
+        """The data files behind a name, and the folder that their outputs' names start from."""
+        root = Path(name)
+        if self.split is not None and not root.exists():
+            files = _download(name, self.subset, self.split)
+            return files[0].parent, files
+        if self.subset is not None or (self.split is not None and not (root / self.split).is_dir()):
+            raise InputError(
+                f"{name} has no such part; --split is for a data set on the hub or a folder with "
+                "that split in it, and --subset is for the hub, with --split"
+            )
+        if root.is_dir():
+            root /= self.split or ""
+            files = list(_walk(root, set()))
+        elif not root.exists() and glob.escape(name) != name:
+            matches = list(map(Path, glob.glob(name, recursive=True)))
+            files = [
+                f for each in matches for f in (_walk(each, set()) if each.is_dir() else [each])
+            ]
+            root = next(each for each in root.parents if glob.escape(str(each)) == str(each))
+        else:
+            return root.parent, [root]
+        data = [file for file in files if not _is_side(file)]
+        # Files of rows are the data. Only where there are none, documents are, or else any file.
+        wants_text = self.dialect.lines or self.dialect.format == "text"
+        rows = [] if wants_text else list(filter(_holds_rows, data))
+        data = rows or [file for file in data if named_format(file)[0] == "text"] or data
+        left_out += set(files) - set(data)
+        return root, sorted(data, key=_natural_order)
+
+
+def _holds_rows(path: Path) -> bool:
+    return named_format(path)[0] not in (None, "text") and not _is_side(path)
+
+
+def _is_side(path: Path) -> bool:
+    return bool(_SIDE_FILE.fullmatch(path.name))
+
+
+def _natural_order(path: Path) -> tuple[list[Any], str]:
+    """It puts shard-2 before shard-10."""
+    pieces = [re.split("([0-9]+)", part) for part in path.parts]
+    return [[int(p) if at % 2 else p for at, p in enumerate(each)] for each in pieces], str(path)
+
+
+def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+    """Hidden folders and those of other jobs' outputs are left out, and links are followed."""
+    if (folder / "dataset_info.json").exists() and (state := folder / "state.json").exists():
+        try:  # `datasets` saved this folder, and may have cached other Arrow files in it since.
+            listed = json.loads(state.read_bytes())["_data_files"]
+            yield from [folder / Path(each["filename"]).name for each in listed]
+        except (ValueError, LookupError, TypeError):
+            raise InputError(f"{state} is damaged; save the data set again") from None
+        return
+    for path in folder.iterdir() if folder.resolve() not in above else ():
+        if not path.is_dir():
+            yield path
+        elif not path.name.startswith((".", "__", "_temporary")) and not (path / RECORDS).exists():
+            yield from _walk(path, above | {folder.resolve()})
+
+
+def _download(name: str, subset: str | None, split: str) -> list[Path]:
+    """The Arrow files that `datasets` makes of one split. It fetches no other split."""
+    datasets = import_extra("datasets", "datasets", "Reading a data set from the hub")
+    try:
+        files = datasets.load_dataset_builder(name, subset).config.data_files
+        if files and split not in files:
+            raise ValueError(f"its splits are {', '.join(map(str, files))}")
+        only = {"data_files": {split: files[split]}} if files else {}
+        dataset = datasets.load_dataset(
+            name, subset, split=split, verification_mode="no_checks", **only
+        )
+    except Exception as error:  # Its errors have no common base.
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise InputError(
+            f"{name} is not a file, and its split {split!r} did not load from the hub "
+            f"({cause:.400}); check the name, --subset and --split"
+        ) from error
+    return [Path(each["filename"]) for each in dataset.cache_files]

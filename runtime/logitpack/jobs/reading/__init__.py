@@ -1,1 +1,0 @@
-"""Files as people have them, read as a stream of rows."""

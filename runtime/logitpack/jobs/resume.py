@@ -1,0 +1,489 @@
+"""Outputs that a later run can take up after a kill, and the records that let it."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import logging
+import os
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from filelock import FileLock, Timeout
+
+from logitpack.errors import Error, InputError
+from logitpack.jobs import arrow
+from logitpack.jobs.corpus import RECORDS
+from logitpack.jobs.migration import Migration
+from logitpack.jobs.read import unpack
+from logitpack.jobs.rows import Fields, Request
+from logitpack.jobs.shard import Position, Shard
+from logitpack.jobs.write import check_target, compressing, create, encode_row, replacing
+
+if TYPE_CHECKING:
+    from logitpack.jobs.run import Runner
+
+VERSION = 2
+_REMEDY = "pass --resume to go on with it, or --overwrite to replace it"
+_SPLITS = "../dataset_dict.json"
+_START_AGAIN = "pass --overwrite in place of --resume to start again"
+
+logger = logging.getLogger("logitpack")
+
+
+@dataclass(frozen=True)
+class Record:
+    settings: dict[str, Any]
+    end: Position | None  # the whole input; None for a pipe, or once a bad row may be mended
+    done: Position = field(default_factory=Position)
+    size: int = 0  # the bytes written for the rows done
+    checksum: int = 0  # their CRC-32
+    finished: bool = False
+    parquet_checksum: int | None = None  # the CRC-32 of the file made of them, in any format
+    earlier_rows: int = 0  # how many rows of a job in format 1 were set aside to be copied back
+    skipped: int = 0  # how many of the rows done
+    input_checksum: int | None = None  # With it, a finished input need not be parsed again.
+    is_array: bool = False  # Format 1 wrote JSON Lines to a .json file.
+    version: int = VERSION
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            stored = json.loads(path.read_bytes())
+            format = stored["version"]
+            if format in (1, VERSION):
+                stored["settings"] = dict(stored["settings"])
+                stored["end"] = stored["end"] and Position(**stored["end"])
+                stored["done"] = Position(**stored["done"])
+                return cls(**stored)
+        except FileNotFoundError:
+            raise InputError(f"there is no {path} to resume from; {_START_AGAIN}") from None
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise InputError(f"{path} is damaged; {_START_AGAIN}") from None
+        raise InputError(
+            f"{path} has format {format}, and this logitpack reads up to {VERSION}; "
+            f"use the release that wrote it, or {_START_AGAIN}"
+        )
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the job read a whole file, which unlike a pipe cannot have ended early.
+
+        Release 0.1.0 recorded the end of a pipe as it did a file's, so its jobs are never closed.
+        """
+        return self.finished and self.end is not None and "release" in self.settings
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as file:
+            file.write(json.dumps(asdict(self), indent=1).encode())
+
+    def require(self, settings: dict[str, Any], remedy: str = _START_AGAIN) -> None:
+        """A setting that a record lacks was off, so a new one must default to a false value."""
+        for name, now in json.loads(json.dumps(settings)).items():  # as they would be stored
+            if (before := self.settings.get(name)) != now and (before or now):
+                change = "the model or tokenizer files are not those of the earlier run"
+                if not name.endswith("fingerprint"):
+                    change = f"{name} was {before!r} in the earlier run, and is now {now!r}"
+                raise InputError(f"cannot resume: {change}; go back to that, or {remedy}")
+
+
+class Output:
+    """Each batch is appended and synced before the record counts it. So whenever a run dies, the
+    record describes a whole prefix of the rows, and the next run cuts off whatever follows.
+
+    A single file of JSON Lines grows in place. Any other is made at the end, from `rows_path`.
+    """
+
+    def __init__(
+        self, path: Path, shard: Shard, compression: str | None, stem: Path | None = None
+    ) -> None:
+        """The names of the record and of other working files start with `stem`, or else `path`."""
+        self.path, self.shard, self._compression, self._stem = path, shard, compression, stem
+        self.record_path = Path(f"{stem or path}.resume")
+        self._aside_path = Path(f"{stem or path}.resume.rows")  # See migration.py.
+        self.record: Record | None = None
+        self._stamp: tuple[int, int, int] | None = None
+        self._kept: Iterator[bytes] = iter(())
+
+    @property
+    def _converts(self) -> bool:
+        is_plain = self.shard.format == "jsonl" and self._compression in (None, "gzip")
+        return self._stem is not None or not is_plain
+
+    @property
+    def rows_path(self) -> Path:
+        return Path(f"{self._stem or self.path}.partial") if self._converts else self.path
+
+    @property
+    def _can_read_back(self) -> bool:
+        return self.shard.format in ("jsonl", "json", *arrow.MAGIC)
+
+    @property
+    def _is_converted(self) -> bool:
+        """Whether the rows are only in the finished file."""
+        finished = self.record is not None and self.record.finished and self.path.exists()
+        return self._converts and finished and (self._can_read_back or not _stamp(self.rows_path))
+
+    def claim(self, inputs: set[tuple[int, int] | None], resume: bool, overwrite: bool) -> None:
+        """Refuse what must not be written, and find the earlier run. Hold the lock."""
+        for path in (self.path, self.rows_path):
+            if self._stem is None or path.exists():
+                check_target(path, inputs, None if resume or overwrite else _REMEDY)
+        self._stamp = _stamp(self.path)
+        if resume:
+            self._load()
+
+    def _load(self) -> None:
+        """With nothing to keep there is no earlier run, so one command both starts and resumes."""
+        self._stamp = _stamp(self.path)
+        if self._stem is None and self.shard.format == "json" and self.record_path.exists():
+            is_lines = self._stamp and not Record.load(self.record_path).is_array
+            self.shard.format = "jsonl" if is_lines else "json"
+        has_rows = any(map(_stamp, (self.path, self.rows_path, self._aside_path)))
+        self.record = Record.load(self.record_path) if has_rows else None
+
+    def check(self) -> None:
+        """Read the input through, unless it is done, and compare it with the earlier run's."""
+        shard, record = self.shard, self.record
+        if not shard.is_repeatable:
+            return
+        checksums = [_checksum(source.path) for source in shard.sources if source.path]
+        shard.checksum = zlib.crc32(repr((checksums, shard.sources[0].dialect)).encode())
+        if record and record.is_closed and record.input_checksum == shard.checksum and self._stamp:
+            shard.end, shard.skipped = record.end, record.skipped
+            return
+        shard.check()
+        if record is None or record.end in (None, shard.end) or shard.end is None:
+            return
+        if record.end and not (record.end.rows == shard.end.rows and self._compares_rows(record)):
+            # The digest also differs if a row is now refused, and no lines are left to compare.
+            is_unclear = record.version < VERSION and self._is_converted
+            raise self._outdated() if is_unclear else self._another_input()
+
+    def start(self, runner: Runner) -> bool:
+        """Move the shard past the rows that are done. Return whether there is more to write."""
+        if self._stem is not None:  # Its folder was started since, or another worker had begun it.
+            self._stem.parent.mkdir(parents=True, exist_ok=True)
+            self._load()
+        self._refuse_other_writer()
+        old = self.record
+        if old and old.version < VERSION:
+            migration = Migration(old.settings, runner, self.shard)
+            replace(old, settings=migration.settings).require(runner.settings)
+            self._check_unchanged(old)
+            old = self._migrated(replace(old, settings=migration.settings), migration)
+        elif old:
+            old.require(runner.settings)
+            self._check_unchanged(old)
+        record = old or Record({"release": version("logitpack")} | runner.settings, None)
+        self.record = record
+        if old and not self._skip_done(old):
+            self._finish(replace(self.record, version=VERSION))
+            return False
+        # A pipe may have ended early, so even a finished job may get more rows.
+        record = replace(self.record, end=self.shard.end, finished=False)
+        self._save(replace(record, version=VERSION, is_array=self.shard.format == "json"))
+        if not self._converts and not self.path.exists():
+            self.path.touch(self.shard.mode)
+        elif self._converts and not record.size:
+            create(self.rows_path, self.path, self.shard.mode)
+        os.truncate(self.rows_path, record.size)
+        if record.done.rows < record.earlier_rows and self._aside_path.exists():
+            self._kept = islice(_lines(self._aside_path), record.done.rows, None)
+        self._stamp = _stamp(self.path)
+        return True
+
+    def kept_line(self, request: Request) -> bytes | None:
+        """The line that a migration set aside for the next row, if it still holds."""
+        line = next(self._kept, None)
+        return line if line and self._result_in(line, request) is not None else None
+
+    def append(self, pieces: Iterable[bytes], done: Position, skipped: int) -> None:
+        assert self.record is not None
+        size, checksum = self.record.size, self.record.checksum
+        with self.rows_path.open("ab") as file:
+            for piece in (
+                _gzip_member(pieces) if self._compression and not self._converts else pieces
+            ):
+                file.write(piece)
+                size, checksum = size + len(piece), zlib.crc32(piece, checksum)
+            file.flush()
+            os.fsync(file.fileno())
+        skipped += self.record.skipped
+        self._save(replace(self.record, done=done, size=size, checksum=checksum, skipped=skipped))
+
+    def allow_mending(self) -> None:
+        """A bad row has stopped the job, so the rows that are not done may change."""
+        assert self.record is not None
+        self._save(replace(self.record, end=None))
+
+    def finish(self) -> None:
+        assert self.record is not None
+        record = replace(self.record, finished=True)
+        self._kept = iter(())
+        if self._converts:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.path, self.shard.mode) as file, self.rows_path.open("rb") as lines:
+                try:
+                    with compressing(file, self._compression) as target:
+                        self.shard.convert(target, lines)
+                except InputError as error:
+                    raise InputError(f"{error}; the scored rows are in {self.rows_path}") from None
+                self._refuse_other_writer()
+            record = replace(record, parquet_checksum=_checksum(self.path))
+        self._finish(record)
+
+    def lines(self) -> Iterator[bytes]:
+        """The rows that are done, as JSON Lines."""
+        assert self.record is not None
+        if not self._is_converted or not self._can_read_back:
+            yield from islice(_lines(self.rows_path), self.record.done.rows)
+        elif self.shard.format in arrow.MAGIC:
+            with self.path.open("rb") as file:
+                for batch in arrow.read_batches(file, self.shard.format):
+                    yield from map(encode_row, arrow.to_fields(batch))
+        else:
+            yield from (line.rstrip(b",\n") for line in _lines(self.path) if line[:1] == b"{")
+
+    def _save(self, record: Record) -> None:
+        record.save(self.record_path)
+        self.record = record
+
+    def _finish(self, record: Record) -> None:
+        end = record.done if self.shard.end or record.end else None
+        self._save(replace(record, end=end, input_checksum=self.shard.checksum))
+        self.shard.end, self.shard.skipped = record.done, record.skipped
+        if record.earlier_rows <= record.done.rows:
+            self._aside_path.unlink(missing_ok=True)
+        # A table cannot be read back, so its rows stay for the totals, or if a pipe may bring more.
+        if self._converts and (self._can_read_back or (end and not self.shard.task.has_totals)):
+            self.rows_path.unlink(missing_ok=True)
+
+    def _check_unchanged(self, record: Record) -> None:
+        if self._converts and record.finished and self.path.exists():
+            if _checksum(self.path) != record.parquet_checksum:
+                raise self._changed(self.path)
+            if self._is_converted:
+                return
+        size = self.rows_path.stat().st_size if self.rows_path.exists() else 0
+        # What follows the rows of a finished job was put there by someone else.
+        if size < record.size or (record.finished and size > record.size):
+            raise self._changed(self.rows_path)
+        if record.size and _checksum(self.rows_path, record.size) != record.checksum:
+            raise self._changed(self.rows_path)
+
+    def _migrated(self, old: Record, migration: Migration) -> Record:
+        """The old record if all its rows hold. If not, a new one that keeps those that do."""
+        if not self._is_converted:
+            stale = sum(map(migration.is_stale, self.lines()))
+        elif self.shard.is_repeatable:
+            stale = old.done.rows * any(
+                map(migration.has_changed, self.shard.sources[0].requests())
+            )
+        elif not self._can_read_back or any(map(migration.is_stale, self.lines())):
+            raise self._outdated()
+        else:
+            stale = 0
+        if not stale:
+            return old
+        logger.warning(
+            f"scoring {stale:,} of the {old.done.rows:,} rows of the earlier run again, since this "
+            "release has changed a rule that they used; CHANGELOG.md lists the changes"
+        )
+        if kept := 0 if self._is_converted else old.done.rows:
+            with replacing(self._aside_path, self.rows_path.stat().st_mode & 0o666) as file:
+                file.writelines(map(migration.without_stale_result, self.lines()))
+        settings = old.settings | {"release": version("logitpack")}
+        self._save(record := Record(settings, self.shard.end, earlier_rows=kept))
+        return record
+
+    def _compares_rows(self, record: Record) -> bool:
+        """A row's digest covers the words of its fault, which another release may have changed."""
+        is_ours = record.version == VERSION and record.settings.get("release") == version(
+            "logitpack"
+        )
+        return not is_ours and self.shard.task.skip_invalid and not self._is_converted
+
+    def _skip_done(self, record: Record) -> bool:
+        """Return whether there is more to write."""
+        shard, is_whole = self.shard, record.finished and self.path.exists()
+        if is_whole and shard.end == record.done:
+            return False
+        done, is_same = shard.skip(record.done.rows), None
+        if self._compares_rows(record):
+            for request, line in zip(done, self.lines(), strict=False):
+                self._result_in(line, request)
+            is_same = shard.position.rows == record.done.rows
+        elif self._is_converted and self._can_read_back and not record.is_closed:
+            self._read_back(done, record)
+        for _ in done:
+            pass
+        self.record = replace(self.record or record, done=shard.position)
+        is_same, has_more = is_same or shard.position == record.done, shard.has_more()
+        is_closed = record.is_closed or (self._is_converted and not self._can_read_back)
+        if not is_same or (has_more and is_closed):
+            if self._is_converted:
+                self.rows_path.unlink(missing_ok=True)
+            raise self._another_input()
+        return has_more or not is_whole
+
+    def _read_back(self, done: Iterator[Request], record: Record) -> None:
+        """Make the file of rows again from the finished file, in case more rows follow."""
+        key = self.shard.task.key
+        create(self.rows_path, self.path, self.shard.mode)
+        with self.rows_path.open("wb") as file:
+            for request, line in zip(done, self.lines(), strict=False):
+                file.write(encode_row(request.fields | {key: json.loads(line)[key]}))
+            file.flush()
+            os.fsync(file.fileno())
+        size, checksum = self.rows_path.stat().st_size, _checksum(self.rows_path)
+        self.record = replace(record, size=size, checksum=checksum)
+
+    def _result_in(self, line: bytes, request: Request) -> Fields | None:
+        """The result in a line of the output, whose other columns must be those of `request`."""
+        written = json.loads(line)
+        result: Fields | None = written.pop(self.shard.task.key)
+        # A row that could not be read was written with no columns.
+        if written and written != json.loads(encode_row(request.fields)):
+            raise self._another_input()
+        return result
+
+    def _refuse_other_writer(self) -> None:
+        if _stamp(self.path) != self._stamp:
+            raise Error(
+                f"something else wrote {self.path} during this run; "
+                "move it away, then run the same command with --resume"
+            )
+
+    def _another_input(self) -> InputError:
+        return InputError(
+            f"cannot resume: {self.shard.name} is not the input of the earlier run; "
+            f"give that one, or {_START_AGAIN}"
+        )
+
+    def _outdated(self) -> InputError:
+        return InputError(
+            f"cannot resume: an earlier release finished {self.path}, from another input or under "
+            f"rules that have changed; keep it as it is, or {_START_AGAIN}"
+        )
+
+    def _changed(self, path: Path) -> InputError:
+        return InputError(f"cannot resume: {path} has changed; {_START_AGAIN}")
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder of outputs, all of which have the settings of one job."""
+
+    path: Path
+
+    @contextmanager
+    def held(self, outputs: list[Output], overwrite: bool) -> Iterator[None]:
+        """Nothing is replaced until a model has loaded, so the outputs to replace are listed."""
+        records = self.path / RECORDS
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file; name a folder, or leave out the slash")
+        made = [each for each in (records, self.path) if not each.exists()]
+        records.mkdir(parents=True, exist_ok=True)
+        with locked(records / "lock", self.path):
+            names = [str(each.path.relative_to(self.path)) for each in outputs if overwrite]
+            (records / "replaced").write_text(json.dumps(names))
+            try:
+                yield
+                _copy_dataset_files(outputs)
+            finally:
+                for name in ("replaced", "start.lock", "lock"):
+                    (records / name).unlink(missing_ok=True)
+                for folder in made:
+                    with suppress(OSError):  # It stays if anything was written.
+                        folder.rmdir()
+
+    def start(self, settings: dict[str, Any]) -> None:
+        """Each process that has loaded the model calls it before it writes."""
+        records = self.path / RECORDS
+        with FileLock(records / "start.lock"):
+            replaced = set(json.loads((records / "replaced").read_bytes()))
+            for path in records.rglob("*.resume"):
+                name = str(path.relative_to(records).with_suffix(""))
+                has_rows = _stamp(self.path / name) or _stamp(records / f"{name}.partial")
+                if has_rows and name not in replaced:
+                    remedy = f"replace or remove every output in {self.path}, such as {name}"
+                    Record.load(path).require(settings, remedy)
+            for name in replaced:
+                # An empty file keeps its links and permissions, and none of the old job's rows.
+                with suppress(FileNotFoundError):
+                    os.truncate(self.path / name, 0)
+                (records / f"{name}.partial").unlink(missing_ok=True)
+                (records / f"{name}.resume").unlink(missing_ok=True)
+            with replacing(records / "replaced") as file:
+                file.write(b"[]")
+
+
+def _copy_dataset_files(outputs: list[Output]) -> None:
+    """With these, `datasets.load_from_disk` opens the outputs of a folder that it saved."""
+    places = {(each.shard.sources[0].folder, each.path.parent): each for each in outputs}
+    for (source, target), output in places.items():
+        if not all((source / name).exists() for name in ("state.json", "dataset_info.json")):
+            continue
+        state = json.loads((source / "state.json").read_bytes())
+        if not all((target / each["filename"]).exists() for each in state["_data_files"]):
+            continue
+        info = json.loads((source / "dataset_info.json").read_bytes())
+        # The features come from the files, and `datasets` caches results under the fingerprint.
+        mark = f"{zlib.crc32(repr((state, output.record and output.record.settings)).encode()):x}"
+        state |= {"_fingerprint": mark, "_format_columns": None}
+        (target / "state.json").write_text(json.dumps(state))
+        (target / "dataset_info.json").write_text(json.dumps(info | {"features": None}))
+        if output.shard.sources[0].relative.parent.name and (source / _SPLITS).exists():
+            shutil.copyfile(source / _SPLITS, target / _SPLITS)
+
+
+@contextmanager
+def locked(lock: Path, output: Path) -> Iterator[None]:
+    try:
+        held = FileLock(lock).acquire(timeout=0)
+    except Timeout:
+        raise Error(f"another run is writing {output}; let it end first") from None
+    with held:
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    """A value that changes whenever the file is written. It is None for a missing or empty file."""
+    status = path.stat() if path.exists() else None
+    return (
+        (status.st_ino, status.st_size, status.st_mtime_ns) if status and status.st_size else None
+    )
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        # Python's reader gives the whole batches that come before one that a kill cut short.
+        yield from (
+            gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else unpack(file)[1]
+        )
+
+
+def _gzip_member(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """One batch, compressed by itself. Readers join a gzip file's members into one stream."""
+    compressor = zlib.compressobj(6, wbits=31)
+    yield from map(compressor.compress, pieces)
+    yield compressor.flush()
+
+
+def _checksum(path: Path, size: int | None = None) -> int:
+    checksum, left = 0, path.stat().st_size if size is None else size
+    with path.open("rb") as file:
+        while block := file.read(min(left, 1 << 20)):
+            checksum, left = zlib.crc32(block, checksum), left - len(block)
+    return checksum

@@ -1,0 +1,354 @@
+"""A job from start to end: its outputs, the check of its rows, and the loop over its batches."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
+
+from logitpack.errors import Error, InputError
+from logitpack.jobs.corpus import BINARY, RECORDS, Corpus, Source, named_format
+from logitpack.jobs.resume import Folder, Output, locked
+from logitpack.jobs.rows import Columns, Fields, Request
+from logitpack.jobs.shard import Position, Shard
+from logitpack.jobs.tasks import Advance, RowError, Scored, Task
+from logitpack.jobs.write import check_target, encode_in_pieces
+from logitpack.options import SCORE_SETTINGS
+from logitpack.prefetching import in_turn
+from logitpack.text.cells import shorten
+from logitpack.text.chat import parse_template_kwargs
+
+if TYPE_CHECKING:
+    from logitpack.model import Model
+
+Show = Callable[[list[tuple[Scored, Fields]], "Model"], None]  # It gets each batch and its results.
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Job:
+    """In its `with` block, no other job can write its outputs.
+
+    Without `output`, rows go to standard output in the format `streams`, or nowhere if that is "".
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        corpus: Corpus,
+        output: str | None,
+        resume: bool,
+        overwrite: bool,
+        streams: str,
+    ) -> None:
+        if resume and overwrite:
+            raise InputError("pass --resume or --overwrite, not both")
+        self.task, self._resume, self._overwrite, self._stack = task, resume, overwrite, ExitStack()
+        self.folder: Folder | None = None
+        self._path = path = None if output in (None, "-") else Path(str(output))
+        self.sources = sources = corpus.sources(self._is_output)
+        self.name = shorten(", ".join(corpus.names), 200) if len(sources) > 1 else sources[0].name
+        self.inputs = {source.identity() for source in sources}
+        is_corpus = [source.name for source in sources] != [str(Path(corpus.names[0]))]
+        is_corpus &= all(source.is_repeatable for source in sources)
+        if path is None or path.is_fifo() or path.is_char_device():
+            if resume:
+                raise InputError("--resume needs a file to go on with; name it with -o")
+            shard = Shard(sources, task, _format_of(path)[0] if path else streams)
+            self.outputs: list[Output | Stream] = [Stream(path, shard)]
+        elif (
+            str(output).endswith("/")
+            or path.is_dir()
+            or (is_corpus and not path.suffix and not path.exists())
+        ):
+            self.folder = Folder(path := path.absolute())
+            self.outputs = [self._in_folder(path, each) for each in sources]
+            [(name, count)] = Counter(each.path for each in self.outputs).most_common(1)
+            if count > 1:
+                raise InputError(f"two inputs would both be written to {name}; rename one")
+        else:
+            format, compression = _format_of(path)
+            self.outputs = [Output(path, Shard(sources, task, format), compression)]
+        self.saves = isinstance(self.outputs[0], Output)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.callback(lambda: [each.copy.close() for each in self.sources if each.copy])
+            files = [each for each in self.outputs if isinstance(each, Output)]
+            if self.folder:
+                stack.enter_context(self.folder.held(files, self._overwrite))
+            elif files:
+                check_target(files[0].path, self.inputs, None)
+                real = Path(os.path.realpath(files[0].path))
+                stack.enter_context(locked(real.with_name(f".{real.name}.lock"), files[0].path))
+            for file in files:
+                file.claim(self.inputs, self._resume, self._overwrite)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    @property
+    def first_fault(self) -> str:
+        """The end of a message about skipped rows."""
+        for shard in (each.shard for each in self.outputs if each.shard.first_fault):
+            return f"; {shard.prefix if self.folder else ''}{shard.first_fault}"
+        return ""
+
+    def refuse_if_all_skipped(self) -> None:
+        shards = [each.shard for each in self.outputs]
+        rows, skipped = sum(s.end.rows for s in shards if s.end), sum(s.skipped for s in shards)
+        if all(shard.end for shard in shards) and 0 < rows == skipped:
+            raise InputError(f"every row is invalid, so nothing is left to score{self.first_fault}")
+
+    def saved_results(self) -> Iterator[Fields]:
+        """What each row of the finished files gained, whichever run wrote it."""
+        for file in self.outputs:
+            if isinstance(file, Output):
+                yield from (json.loads(line)[self.task.key] for line in file.lines())
+
+    def _is_output(self, file: Path) -> bool:
+        if self._path is None:
+            return False
+        name = os.path.relpath(file, self._path)
+        record = f"{file}.resume" if name == "." else f"{self._path / RECORDS / name}.resume"
+        return not name.startswith("../") and os.path.exists(record)
+
+    def _in_folder(self, folder: Path, source: Source) -> Output:
+        """An output has its input's name and format, except that plain text gives JSON Lines."""
+        if not source.is_repeatable:
+            raise InputError(f"{source.name} has no name for an output in {folder}; give -o a file")
+        with source.opened():
+            name, format = source.relative, str(source.format)
+        compression = named_format(name)[1]
+        if compression and (format == "text" or format in BINARY):
+            name, compression = name.with_suffix(""), None
+        if format == "text":
+            name, format = Path(f"{name}.jsonl"), "jsonl"
+        shard = Shard([source], self.task, format)
+        return Output(folder / name, shard, compression, folder / RECORDS / name)
+
+
+def _format_of(path: Path) -> tuple[str, str | None]:
+    format, compression = named_format(path)
+    if (compression and format in BINARY) or path.suffix.lower() in (".zip", ".xls", ".xlsm"):
+        raise InputError(
+            f"cannot write {path}: outputs are .jsonl, .json, .csv or .tsv, which may be "
+            "compressed, or .parquet, .arrow or .xlsx"
+        )
+    return "jsonl" if format in (None, "text") else str(format), compression
+
+
+@dataclass
+class Stream:
+    """Standard output, a pipe or a device. It has the methods of `Output`, and keeps no record."""
+
+    path: Path | None
+    shard: Shard
+    record = None
+
+    def check(self) -> None:
+        if self.shard.is_repeatable:
+            self.shard.check()
+
+    def start(self, runner: Runner) -> bool:
+        self._target = self.path.open("wb", 0) if self.path else sys.stdout.buffer
+        is_direct = self.shard.format in ("jsonl", "")
+        self._lines: IO[bytes] = self._target if is_direct else tempfile.TemporaryFile()  # noqa: SIM115
+        self.shard.skipped = 0
+        return True
+
+    def kept_line(self, request: Request) -> None:
+        return None
+
+    def append(self, pieces: Iterable[bytes], done: Position, skipped: int) -> None:
+        self._lines.writelines(pieces if self.shard.format else ())
+        self._lines.flush()
+        self.shard.skipped += skipped
+
+    def allow_mending(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        if self._lines is not self._target:
+            with self._lines:
+                self.shard.convert(self._target, self._lines)
+        self._target.close() if self.path else self._target.flush()
+
+
+@dataclass
+class _Batch:
+    output: Output | Stream
+    requests: list[Request]  # A batch without any ends its output.
+    kept: list[bytes | None]  # for each row, the line of an earlier run that still holds
+    done: Position
+    scored: list[Scored] = field(default_factory=list)
+    error: RowError | None = None
+
+
+class Summary(NamedTuple):
+    counts: Counter[
+        str
+    ]  # of "requests", "truncated", "earlier" rows, tokens "asked" and "computed"
+    infos: list[dict[str, Any]]  # of the models
+    tokenizer: Any = None
+
+
+class Runner:
+    """Scores batch after batch. Meanwhile the next is read and tokenised, and the last written."""
+
+    def __init__(self, task: Task, columns: Columns, models: list[Model]) -> None:
+        self.models, self.model, self.task = models, models[0], task.for_model(*models)
+        self._columns, self._counts = columns, Counter[str]()
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """What must stay the same, besides the input, for all rows of an output to be comparable.
+
+        The fingerprint stands in for the name, so that a checkpoint may move. The back end, the
+        degrees and the buckets change only rounding, so a job may go on with others.
+        """
+        settings: dict[str, Any] = {"job": None}  # Every task but scoring gives its name here.
+        for prefix, model in zip(("", "other_"), self.models, strict=False):
+            own = {"fingerprint": model.fingerprint()} | {n: model.info[n] for n in SCORE_SETTINGS}
+            settings |= {prefix + name: value for name, value in own.items()}
+        columns = asdict(self._columns)
+        del columns["documents_only"]
+        return settings | {
+            **self.task.settings(),
+            "output_key": self.task.key,
+            "labels": columns.pop("labels"),
+            "join": columns.pop("join"),
+            "chat_template_kwargs": parse_template_kwargs(columns.pop("template_kwargs")),
+            **{f"{name}_column": value for name, value in columns.items()},
+        }
+
+    def start(self, shards: list[Shard], folder: Folder | None) -> None:
+        """Refuse what only the model shows, before anything is written."""
+        for glued in filter(None, (shard.first_glued for shard in shards)):
+            self.task.check_join(glued, self.model)
+        if folder:
+            folder.start(self.settings)
+
+    def run(
+        self,
+        outputs: list[Output | Stream],
+        advance: Advance,
+        show: Show | None = None,
+        while_writing: Callable[[], AbstractContextManager[None]] | None = None,
+    ) -> Summary:
+        self._counts, before = Counter(), self.model.stats
+
+        def write(batch: _Batch) -> None:
+            with (while_writing or nullcontext)():
+                self._write(batch, show)
+
+        batches = self._batches(outputs)
+        scoring = in_turn(lambda: self._score(next(batches, None), advance), self._forget_prefixes)
+        written: Future[None] | None = None
+        # A job counts its truncated rows once, and it has checked every join itself.
+        with ThreadPoolExecutor(1) as writer, warnings.catch_warnings(), closing(scoring):
+            warnings.filterwarnings("ignore", ".*(lost the start|lack their leading space)")
+            try:
+                for batch in scoring:
+                    if written:
+                        written.result()
+                    if batch.error:
+                        batch.output.allow_mending()
+                        raise batch.output.shard.with_remedy(batch.error)
+                    written = writer.submit(write, batch)
+            finally:
+                if written:
+                    written.result()
+        self._counts["asked"] = self.model.stats.tokens_requested - before.tokens_requested
+        self._counts["computed"] = self.model.stats.tokens_computed - before.tokens_computed
+        return Summary(self._counts, [model.info for model in self.models], self.model.tokenizer)
+
+    def _forget_prefixes(self) -> None:
+        """A cached prefix rounds differently, and a resumed job would not have it."""
+        for model in self.models:
+            model.reset_prefix_cache()
+
+    def _batches(self, outputs: list[Output | Stream]) -> Iterator[_Batch]:
+        for output in outputs:
+            shard = output.shard
+            shard.open(self.task)
+            with _explaining_failure(output):
+                has_more = output.start(self)
+            self._counts["earlier"] += output.record.done.rows if output.record else 0
+            if has_more:
+                for requests in self.task.batches(shard.requests):
+                    kept = list(map(output.kept_line, requests))
+                    yield _Batch(output, requests, kept, shard.position)
+                if shard.end not in (None, shard.position):
+                    raise InputError(f"{shard.name} changed while it was being scored; start again")
+                yield _Batch(output, [], [], shard.position)
+            shard.close()
+
+    def _score(self, batch: _Batch | None, advance: Advance) -> _Batch | None:
+        if batch is None:
+            return None
+        left: float = len(batch.requests)
+
+        def advance_within(rows: float) -> None:
+            nonlocal left
+            advance(min(rows, left))
+            left = max(left - rows, 0)
+
+        new = [each for each, line in zip(batch.requests, batch.kept, strict=True) if line is None]
+        try:
+            batch.scored = self.task.run(self.model, new, advance_within)
+        except RowError as error:
+            batch.error = error
+        advance(left)
+        return batch
+
+    def _write(self, batch: _Batch, show: Show | None) -> None:
+        output, shard, key = batch.output, batch.output.shard, self.task.key
+        faults = [each.request.complaint for each in batch.scored if each.request.fault is not None]
+        if faults and not shard.first_fault:
+            shard.first_fault = faults[0]
+        scores = [score for each in batch.scored for score in each.scores]
+        truncated = sum(getattr(score, "truncated", False) for score in scores)
+        self._counts.update(requests=len(scores), truncated=truncated)
+        results = ((each, self.task.result(each, self.model)) for each in batch.scored)
+        if show and batch.scored:
+            show(shown := list(results), self.model)
+            results = (each for each in shown)
+
+        def pieces() -> Iterator[bytes]:
+            for request, line in zip(batch.requests, batch.kept, strict=True):
+                yield from (
+                    [line] if line else encode_in_pieces(request.fields, key, next(results)[1])
+                )
+
+        with _explaining_failure(output):
+            if batch.requests:
+                output.append(pieces(), batch.done, len(faults))
+            else:
+                output.finish()
+                shard.end = batch.done
+
+
+@contextmanager
+def _explaining_failure(output: Output | Stream) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _OUT_OF_ROOM or isinstance(output, Stream):
+            raise
+        raise Error(
+            f"cannot write {output.path}: {os.strerror(error.errno)}; "
+            "make room, then run the same command with --resume"
+        ) from error

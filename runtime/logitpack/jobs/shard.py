@@ -1,0 +1,152 @@
+"""The inputs that go to one output: their rows in order, and the output's format."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import IO, Any
+
+import pyarrow as pa
+
+from logitpack.errors import InputError
+from logitpack.jobs import arrow, write
+from logitpack.jobs.corpus import Source
+from logitpack.jobs.rows import Fields, Request
+from logitpack.jobs.tasks import RowError, Task
+from logitpack.prefetching import stop_if_cancelled
+from logitpack.text.cells import shorten
+
+_TABLES = ("csv", "tsv", "xlsx")
+
+
+@dataclass(frozen=True)
+class Position:
+    """A number of rows from the start of the input, and a digest of them."""
+
+    rows: int = 0
+    digest: str = hashlib.sha256().hexdigest()
+
+
+class Shard:
+    def __init__(self, sources: list[Source], task: Task, format: str) -> None:
+        self.sources, self.task, self.format = sources, task, format
+        self.name = shorten(", ".join(source.name for source in sources), 200)
+        # With several files, each row's place names its own.
+        self.prefix = f"{self.name}: " if len(sources) == 1 else ""
+        self.is_repeatable = all(source.is_repeatable for source in sources)
+        self.end: Position | None = None  # It is not known for a pipe.
+        self.checksum: int | None = None  # of the files' bytes
+        self.skipped = 0  # the rows that are known to have a fault
+        self.first_fault: str | None = None
+        self.first_glued: Request | None = None
+        self.requests: Iterator[Request] = iter(())
+        self._rows = 0
+        self._digest: Any = None
+        self._kinds: set[str] = set()
+
+    @property
+    def position(self) -> Position:
+        """How far the input has been read."""
+        return Position(self._rows, self._digest.hexdigest()) if self._digest else Position()
+
+    @property
+    def mode(self) -> int:
+        """The permissions of a new output. Whoever may not read the input may not read it."""
+        files = [source.path for source in self.sources if source.path and source.is_repeatable]
+        modes = [file.stat().st_mode for file in files]
+        return 0o600 | sum(b for b in (0o060, 0o006) if all(m & b & 0o044 for m in modes))
+
+    def check(self) -> None:
+        """Read it through, so that a bad row is found before a model loads."""
+        for request in self._read():
+            if request.fault is not None:
+                self.skipped += 1
+                self.first_fault = self.first_fault or request.complaint
+            if request.glued and not self.first_glued:
+                self.first_glued = replace(request, place=self.prefix + request.place, fields={})
+        self.end = self.position
+        self.close()
+
+    def open(self, task: Task) -> None:
+        """`task` is the one for the loaded model."""
+        self.task, self.requests, self.first_fault = task, self._read(), None
+
+    def close(self) -> None:
+        """A closed shard holds no rows, and can be sent to another process."""
+        self.requests, self._digest = iter(()), None
+
+    def skip(self, rows: int) -> Iterator[Request]:
+        return islice(self.requests, rows)
+
+    def has_more(self) -> bool:
+        following = list(islice(self.requests, 1))
+        self.requests = chain(following, self.requests)
+        return bool(following)
+
+    def with_remedy(self, error: RowError) -> RowError:
+        return RowError(f"{self.prefix}{error} (--skip-invalid goes on past such rows)")
+
+    def convert(self, target: IO[bytes], lines: IO[bytes]) -> None:
+        """Write the scored rows, which `lines` holds as JSON Lines, in the output's format."""
+        lines.seek(0)
+        if self.format == "jsonl":
+            shutil.copyfileobj(lines, target)
+        elif self.format == "json":
+            write.write_json(target, lines)
+        elif self.format == "xlsx":
+            write.write_workbook(target, lambda: self._table_lines(lines))
+        elif self.format in _TABLES:
+            delimiter = "\t" if self.format == "tsv" else ","
+            write.write_csv(target, lambda: self._table_lines(lines), delimiter)
+        else:
+            schemas = [each.schema for each in self.sources if each.schema is not None]
+            is_typed = len(schemas) == len(self.sources)
+            schema = arrow.common_schema(schemas, self.format) if is_typed else None
+            kinds = self._kinds or self.sources[0].columns.match(schema.names if schema else ())
+            result = pa.field(self.task.key, self.task.arrow_type(kinds))
+            original = None if schema is None else (schema, self._original_batches())
+            arrow.write(target, self.format, lines, result, original)
+
+    def _original_batches(self) -> Iterator[pa.RecordBatch]:
+        for source in self.sources:
+            with source.opened() as (_, file):
+                yield from arrow.read_batches(file, str(source.format))
+
+    def _table_lines(self, lines: IO[bytes]) -> Iterator[tuple[Fields, Fields]]:
+        """JSON has no dates, so a workbook's own values are read from the workbook again."""
+        lines.seek(0)
+        is_typed = all(source.format == self.format == "xlsx" for source in self.sources)
+        originals = (request.fields for source in self.sources for request in source.requests())
+        for number, fields in enumerate(map(json.loads, lines), start=1):
+            result = fields.pop(self.task.key)
+            yield from self.task.csv_rows(number, next(originals) if is_typed else fields, result)
+
+    def _read(self) -> Iterator[Request]:
+        self._rows, self._digest = 0, hashlib.sha256()
+        for source in self.sources:
+            for request in self.task.requests(source):
+                stop_if_cancelled()
+                if not self.prefix:
+                    request = replace(request, place=f"{source.relative}: {request.place}")
+                if objection := self._clash(request) or self.task.objection(request):
+                    raise InputError(f"{self.prefix}{request.place}: {objection}")
+                try:
+                    self.task.check(request)
+                except RowError as error:
+                    raise self.with_remedy(error) from None
+                self._rows += 1
+                if request.fault is None:
+                    self._kinds.add(request.kind)
+                # Resume records store this digest, so what goes into it must never change.
+                self._digest.update(repr((request.fields, request.fault)).encode())
+                yield request
+
+    def _clash(self, request: Request) -> str | None:
+        for name in request.fields if self.format else ():
+            if name == self.task.key or (
+                self.format in _TABLES and self.task.adds_csv_column(name)
+            ):
+                return self.task.clash(name)
+        return None

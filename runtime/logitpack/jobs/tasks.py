@@ -1,0 +1,633 @@
+"""The kinds of job: what the model does with each row, and what the row gains."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+import logitpack
+from logitpack.arguments import each_request, numbered
+from logitpack.errors import Error, InputError
+from logitpack.jobs import BATCH_ROWS
+from logitpack.jobs.rows import Fields, Request
+from logitpack.text.cells import length
+from logitpack.text.chat import Chat, Content
+from logitpack.text.labels import label_pairs
+from logitpack.text.preferences import Preference, preferences
+
+if TYPE_CHECKING:
+    from logitpack.jobs.corpus import Source
+    from logitpack.model import Model
+    from logitpack.results import Choice, Comparison, Score, TokenScores
+
+BATCH_SIZE = 4_000_000  # characters of input, plus numbers of output
+MAX_ROW_NUMBERS = 1_000_000_000
+CONTEXT_TOKENS = 24  # how much of a token's context a comparison keeps, to show it in
+_IDS = ("token_ids", "base_top_ids", "other_top_ids")
+_VALUES = ("token_kl", "base_logprobs", "other_logprobs")
+
+Advance = Callable[[float], None]  # called with the fraction of a row that was just scored
+OnResult = Callable[[int, Any], object]  # as `on_result` in `Model.score`
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """A request with one result per target, or none if it has a fault."""
+
+    request: Request
+    scores: tuple[Any, ...] = ()
+
+
+class RowError(InputError):
+    """A row that cannot be scored."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    """Each row gains an object under `key`."""
+
+    key: str = "score"
+    skip_invalid: bool = False
+    batch_rows: int = BATCH_ROWS
+    batch_size: ClassVar[int] = BATCH_SIZE
+    has_totals: ClassVar[bool] = False  # The results are read back at the end, to be summed.
+
+    @abstractmethod
+    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
+        """One result for each target of each request. The requests are all documents, or none is.
+
+        An error's `request` is an index among those targets. Calling `on_result` is optional.
+        """
+
+    @abstractmethod
+    def describe(self, scored: Scored, model: Model) -> Fields:
+        """The object that a row without a fault gains. Its values may be NumPy arrays."""
+
+    @abstractmethod
+    def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
+        """The type of each key that `describe` may give for these kinds of row."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The task's name as "job", and the options that `--resume` must find unchanged."""
+
+    def for_model(self, model: Model, *others: Model) -> Task:
+        """The task that does this job with these models. It is called once, after they load."""
+        return self
+
+    def requests(self, source: Source) -> Iterator[Request]:
+        """One request for each row of `source`, in order."""
+        return source.requests()
+
+    def objection(self, request: Request) -> str | None:
+        """A message that refuses the whole job on account of this row."""
+        return None
+
+    def output_size(self, request: Request) -> int:
+        """About how many numbers the row's results hold, beyond a few for each character."""
+        return 0
+
+    def csv_rows(self, number: int, own: Fields, result: Fields) -> Iterator[tuple[Fields, Fields]]:
+        """For each line of row `number` in a CSV file: its own cells, and those that it gains."""
+        yield own, dict(_flattened(self.key, result))
+
+    def adds_csv_column(self, name: str) -> bool:
+        return name.startswith(f"{self.key}.")
+
+    def clash(self, name: str) -> str:
+        """The message for a row that has a column which the job would add."""
+        return f"the row already has {name!r}; choose another name with --output-key"
+
+    def result(self, scored: Scored, model: Model) -> Fields:
+        if scored.request.fault is not None:
+            return {"error": scored.request.complaint}
+        return self.describe(scored, model)
+
+    def arrow_type(self, kinds: Collection[str]) -> pa.StructType:
+        """It does not depend on the values, so that files and blocks scored apart can be joined."""
+        return pa.struct(self.arrow_fields(kinds) | {"error": pa.string()})
+
+    def batches(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
+        """Cuts depend only on the rows since the last cut, so a resumed job makes the same ones."""
+        batch: list[Request] = []
+        size = 0
+        for request in requests:
+            batch.append(request)
+            size += request.size + self.output_size(request)
+            if (len(batch) >= self.batch_rows or size >= self.batch_size) and request.ends_text:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def check(self, request: Request) -> None:
+        if request.fault is not None and not self.skip_invalid:
+            raise RowError(request.complaint)
+
+    def check_join(self, request: Request, model: Model) -> None:
+        """It refuses the whole job. A model with an encoder never reads the two texts as one."""
+        if request.glued and not model.is_encoder_decoder:
+            raise InputError(
+                f"{request.place}: the context and what follows it would run together, as in "
+                f"{request.glued!r}; pass --join ' ' to put a space between them, or --join '' if "
+                "the cut is meant to lie inside a word"
+            )
+
+    def run(
+        self, model: Model, batch: list[Request], advance: Advance = lambda _: None
+    ) -> list[Scored]:
+        results = [Scored(request) for request in batch]
+        for request in batch:
+            self.check(request)
+            self.check_join(request, model)
+        sound = [row for row, request in enumerate(batch) if request.fault is None]
+        groups = [
+            [row for row in sound if batch[row].is_document],
+            [row for row in sound if not batch[row].is_document],
+        ]
+
+        def on_result(index: int, _: Any) -> None:
+            advance(1 / len(batch[owners[index]].targets))
+
+        while groups:
+            if not (rows := groups.pop()):
+                continue
+            owners = [row for row in rows for _ in batch[row].targets]
+            try:
+                scores = iter(self.call(model, [batch[row] for row in rows], on_result))
+            except Error as error:
+                if error.request is None:
+                    raise
+                culprit = owners[error.request]
+                results[culprit] = Scored(replace(batch[culprit], fault=error.reason))
+                self.check(results[culprit].request)
+                # A call reports one fault. Halving keeps many faults from costing a call each
+                # over the whole batch.
+                rows.remove(culprit)
+                groups += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
+                continue
+            for row in rows:
+                results[row] = Scored(batch[row], tuple(next(scores) for _ in batch[row].targets))
+        return results
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each value inside objects and lists of objects, under a name like score.choices.0.logprob."""
+    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        value = {index: each for index, each in enumerate(value) if each is not None}
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _flattened(f"{name}.{key}", each)
+    else:
+        yield name, value
+
+
+def _pairs_of(request: Request, model: Model, add_eos: bool | None = None) -> list[Any]:
+    """By default only the replies of a preference row get an EOS, as TRL gives them one."""
+    tokenizer = model.tokenizer
+    is_preference = request.kind == "preference"
+    if add_eos is None:
+        add_eos = is_preference and getattr(tokenizer, "eos_token", None) is not None
+    targets = [_with_eos(target, tokenizer) if add_eos else target for target in request.targets]
+    if is_preference and not model.is_encoder_decoder:
+        return preferences(request.context, *targets)
+    return [(request.context, target) for target in targets]
+
+
+def _label_pairs_of(request: Request, model: Model, join: str | None) -> list[tuple[Any, str]]:
+    labels = tuple(map(str, request.targets))
+    return label_pairs(request.context, labels, join, model.tokenizer, model.is_encoder_decoder)
+
+
+def _with_eos(target: Any, tokenizer: Any) -> Any:
+    """As in TRL, text gets one EOS, and a chat's turn has its own marker."""
+    if not isinstance(target, str):
+        return target
+    if (eos := getattr(tokenizer, "eos_token", None)) is None:
+        raise InputError("this model has no EOS token; leave out --add-eos")
+    return target.removesuffix(eos) + str(eos)
+
+
+def perplexity(logprob: float, units: int | None) -> float | None:
+    """None where there is nothing to divide by, or the value is beyond a float."""
+    try:
+        return math.exp(-logprob / units) if units else None
+    except OverflowError:
+        return None
+
+
+def _best_choice(logprobs: list[float]) -> int:
+    """The first, if several tie."""
+    return logprobs.index(max(logprobs))
+
+
+def token_fields(result: TokenScores, tokenizer: Any) -> Fields:
+    ids = result.token_ids
+    optional = ("top_ids", "top_logprobs", "token_entropies")
+    return {
+        "token_ids": ids,
+        "tokens": None if tokenizer is None else tokenizer.convert_ids_to_tokens(ids.tolist()),
+        "token_logprobs": result.token_logprobs,
+    } | {name: array for name in optional if (array := getattr(result, name)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring(Task):
+    tokens: bool = False
+    top_logprobs: int = 0
+    entropy: bool = False
+    bos_per_window: bool = False
+    add_eos: bool | None = None
+
+    @property
+    def is_per_token(self) -> bool:
+        return self.tokens or self.entropy or self.top_logprobs > 0
+
+    def for_model(self, model: Model, *others: Model) -> Task:
+        if not model.labels:
+            return self
+        if self.is_per_token or self.bos_per_window:
+            raise InputError(
+                "this model is a classifier, which has no scores for tokens; "
+                "leave out --bos-per-window and the per-token flags"
+            )
+        return Classifying(
+            key=self.key,
+            skip_invalid=self.skip_invalid,
+            batch_rows=self.batch_rows,
+            add_eos=self.add_eos,
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "top_logprobs": self.top_logprobs,
+            "entropy": self.entropy,
+            "bos_per_window": self.bos_per_window,
+            "tokens": self.is_per_token,
+            "add_eos": self.add_eos is True,
+            "no_add_eos": self.add_eos is False,
+        }
+
+    def output_size(self, request: Request) -> int:
+        """How many ids and log-probabilities `top_logprobs` adds, at one token per character."""
+        return 2 * self.top_logprobs * sum(map(length, request.targets))
+
+    def objection(self, request: Request) -> str | None:
+        if self.output_size(request) <= MAX_ROW_NUMBERS:
+            return None
+        return (
+            f"--top-logprobs times the length of the row's text is over the limit of "
+            f"{MAX_ROW_NUMBERS // 2:,}; ask for fewer, or split the text"
+        )
+
+    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
+        options: dict[str, Any] = {
+            "top_logprobs": self.top_logprobs,
+            "entropy": self.entropy,
+            "on_result": on_result,
+        }
+        if requests[0].is_document:
+            texts = [request.targets[0] for request in requests]
+            return model.score_documents(texts, bos_per_window=self.bos_per_window, **options)
+        pairs = [pair for each in requests for pair in _pairs_of(each, model, self.add_eos)]
+        return model.score(pairs, **options)
+
+    def describe(self, scored: Scored, model: Model) -> Fields:
+        if scored.request.kind == "choices":
+            best = _best_choice([score.logprob for score in scored.scores])
+            return self.describe_choices(scored, model, best)
+        each = self._describe_each(scored, model)
+        if scored.request.kind != "preference":
+            return each[0]
+        chosen, rejected = each
+        margin = chosen["logprob"] - rejected["logprob"]
+        return {"chosen": chosen, "rejected": rejected, "margin": margin}
+
+    def describe_choices(self, scored: Scored, model: Model, best: int) -> Fields:
+        each = self._describe_each(scored, model)
+        per_byte = [one["logprob"] / one["num_bytes"] for one in each if one["num_bytes"]]
+        # An empty choice keeps its place, so that an index always names the same column.
+        places = scored.request.places or range(len(each))
+        by_place = dict(zip(places, each, strict=True))
+        return each[best] | {
+            "best": places[best],
+            "best_per_byte": places[_best_choice(per_byte)] if len(per_byte) == len(each) else None,
+            "choices": [by_place.get(place) for place in range(places[-1] + 1)],
+        }
+
+    def _describe_each(self, scored: Scored, model: Model) -> list[Fields]:
+        pairs = zip(scored.scores, scored.request.targets, strict=True)
+        return [self._describe_one(score, target, model.tokenizer) for score, target in pairs]
+
+    def _describe_one(self, score: Score, target: Content, tokenizer: Any) -> Fields:
+        logprob, tokens = score.logprob, len(score.token_ids)
+        fields = {
+            "logprob": logprob,
+            "num_tokens": tokens,
+            "num_bytes": len(target.encode()) if isinstance(target, str) else None,
+            "perplexity": perplexity(logprob, tokens),
+            "is_greedy": bool(score.is_greedy),
+            "truncated": bool(score.truncated),
+        }
+        return fields | token_fields(score, tokenizer) if self.is_per_token else fields
+
+    def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
+        one = {
+            "logprob": pa.float64(),
+            "num_tokens": pa.int64(),
+            "num_bytes": pa.int64(),
+            "perplexity": pa.float64(),
+            "is_greedy": pa.bool_(),
+            "truncated": pa.bool_(),
+        }
+        ids, values = pa.list_(pa.int32()), pa.list_(pa.float32())
+        if self.is_per_token:
+            one |= {"token_ids": ids, "tokens": pa.list_(pa.string()), "token_logprobs": values}
+        if self.top_logprobs:
+            one |= {"top_ids": pa.list_(ids), "top_logprobs": pa.list_(values)}
+        if self.entropy:
+            one |= {"token_entropies": values}
+        fields = one | {
+            "best": pa.int64(),
+            "best_per_byte": pa.int64(),
+            "choices": pa.list_(pa.struct(one)),
+        }
+        if "preference" in kinds:
+            fields |= {"chosen": pa.struct(one), "rejected": pa.struct(one), "margin": pa.float64()}
+        return fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perplexity(Scoring):
+    """A row's score, with what else the totals of a corpus need."""
+
+    has_totals = True
+
+    def for_model(self, model: Model, *others: Model) -> Task:
+        if model.labels:
+            raise InputError(
+                f"{model.info['name']} is a classifier, which gives tokens no probabilities and so "
+                "has no perplexity; logitpack score gives its logits or rewards"
+            )
+        return self
+
+    def settings(self) -> dict[str, Any]:
+        return {"job": "perplexity", "bos_per_window": self.bos_per_window}
+
+    def objection(self, request: Request) -> str | None:
+        if request.kind not in ("choices", "preference"):
+            return None
+        held = "choices" if request.kind == "choices" else "two replies"
+        return f"the row has {held}, which have no one perplexity; use logitpack score"
+
+    def describe(self, scored: Scored, model: Model) -> Fields:
+        [text], is_document = scored.request.targets, scored.request.is_document
+        words = len(text.split()) if isinstance(text, str) else None
+        return super().describe(scored, model) | {"num_words": words, "is_document": is_document}
+
+    def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
+        return super().arrow_fields(kinds) | {"num_words": pa.int64(), "is_document": pa.bool_()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choosing(Scoring):
+    """A row's targets are the labels, and the result of each is the row's one `Choice`."""
+
+    labels: tuple[str, ...]
+    join: str | None = None
+
+    def for_model(self, model: Model, *others: Model) -> Task:
+        if model.labels:
+            raise InputError(
+                "this model is a classifier, with labels of its own; leave out --labels"
+            )
+        return self
+
+    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
+        count = len(self.labels)
+        labels = [
+            _with_eos(each, model.tokenizer) if self.add_eos else each for each in self.labels
+        ]
+
+        def on_choice(row: int, choice: Choice) -> None:
+            for index in range(row * count, (row + 1) * count):
+                on_result(index, choice)
+
+        with numbered(range(0, len(requests) * count, count)):
+            choices = model.choose(
+                [request.context for request in requests],
+                labels,
+                join=self.join,
+                top_logprobs=self.top_logprobs,
+                entropy=self.entropy,
+                on_result=on_choice,
+            )
+        return [choice for choice in choices for _ in range(count)]
+
+    def describe(self, scored: Scored, model: Model) -> Fields:
+        request, choice = scored.request, scored.scores[0]
+        pairs = _label_pairs_of(request, model, self.join)
+        request = replace(request, targets=tuple(text for _, text in pairs))
+        best = int(choice.probabilities.argmax())
+        return {
+            "label": self.labels[best],
+            "probabilities": dict(zip(self.labels, choice.probabilities.tolist(), strict=True)),
+            "label_mass": choice.mass,
+        } | self.describe_choices(Scored(request, tuple(choice.scores)), model, best)
+
+    def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
+        return super().arrow_fields(kinds) | {
+            "label": pa.string(),
+            "probabilities": pa.struct(dict.fromkeys(self.labels, pa.float64())),
+            "label_mass": pa.float64(),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classifying(Task):
+    add_eos: bool | None = None
+
+    def settings(self) -> dict[str, Any]:
+        eos = {"add_eos": self.add_eos is True, "no_add_eos": self.add_eos is False}
+        return {"job": "classify"} | eos
+
+    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
+        items = []
+        for request in requests:
+            # The template ends a reply that follows a chat.
+            add_eos = False if isinstance(request.context, Chat) else self.add_eos
+            items += _pairs_of(request, model, add_eos)
+        logits = model.classify(each_request(_joined, items))
+        for index, row in enumerate(logits):
+            on_result(index, row)
+        return list(logits)
+
+    def describe(self, scored: Scored, model: Model) -> Fields:
+        labels, request = model.labels or [], scored.request
+        is_reward = len(labels) == 1
+        each = [
+            {"reward": row.item()} if is_reward else {"label": labels[row.argmax()], "logits": row}
+            for row in scored.scores
+        ]
+        if request.kind == "preference":
+            margin = {"margin": each[0]["reward"] - each[1]["reward"]} if is_reward else {}
+            return {"chosen": each[0], "rejected": each[1]} | margin
+        if request.kind != "choices":
+            return each[0]
+        # An empty choice keeps its place, so that an index always names the same column.
+        by_place = dict(zip(request.places or range(len(each)), each, strict=True))
+        best = {"best": max(by_place, key=lambda n: by_place[n]["reward"])} if is_reward else {}
+        return best | {"choices": [by_place.get(place) for place in range(max(by_place) + 1)]}
+
+    def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
+        one = {"reward": pa.float64(), "label": pa.string(), "logits": pa.list_(pa.float32())}
+        fields = one | {"best": pa.int64(), "choices": pa.list_(pa.struct(one))}
+        if "preference" in kinds:
+            fields |= {"chosen": pa.struct(one), "rejected": pa.struct(one), "margin": pa.float64()}
+        return fields
+
+
+def _joined(item: Any) -> Any:
+    """A classifier reads a prompt and its reply as one text or one chat."""
+    if isinstance(item, Preference):
+        return item
+    context, target = item
+    if not context:
+        return target
+    if isinstance(context, Chat) and isinstance(target, str):
+        target = Chat([{"role": "assistant", "content": target}])
+    if type(context) is not type(target):
+        raise InputError("give a classifier both parts as text, as messages or as ids")
+    return context + target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Task):
+    pooling: str = "auto"
+    normalize: bool = False
+    prompt_name: str | None = None
+    resolved: dict[str, Any] = field(default_factory=dict)  # what those three mean for the model
+    images: bool = False  # Rows hold the paths of images, from the folder of their file.
+
+    def requests(self, source: Source) -> Iterator[Request]:
+        for request in source.requests():
+            if self.images and request.targets:
+                request = replace(request, targets=(str(source.folder / str(request.targets[0])),))
+            yield request
+
+    def for_model(self, model: Model, *others: Model) -> Task:
+        if self.images and not model.info["embeds_images"]:
+            raise InputError("this model embeds only text; --image-column needs CLIP")
+        resolved = model.embedding_settings(
+            self.pooling, self.normalize, prompt_name=self.prompt_name
+        )
+        del resolved["width"]  # Records do not hold it, since the fingerprint covers it.
+        return replace(self, resolved=resolved)
+
+    def settings(self) -> dict[str, Any]:
+        """The fingerprint does not cover sentence-transformers' files, so "embedding" does."""
+        return {
+            "job": "embed",
+            "prompt_name": self.prompt_name,
+            "pooling": self.pooling,
+            "normalize": self.normalize,
+            "embedding": self.resolved,
+        }
+
+    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
+        inputs: list[Any] = [request.targets[0] for request in requests]
+        if self.images:
+            inputs = list(map(Path, inputs))
+        vectors = model.embed(inputs, self.pooling, self.normalize, prompt_name=self.prompt_name)
+        for index, vector in enumerate(vectors):
+            on_result(index, vector)
+        return list(vectors)
+
+    def describe(self, scored: Scored, model: Model) -> Fields:
+        return {"vector": scored.scores[0]}
+
+    def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
+        return {"vector": pa.list_(pa.float32())}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparing(Task):
+    """The job's first model is the base."""
+
+    key: str = "comparison"
+    other: Model | None = None
+    labels: tuple[str, ...] = ()
+    join: str | None = None  # for the labels
+    batch_size = 50_000  # Progress shows only between batches, and whole distributions are slow.
+    has_totals = True
+
+    def for_model(self, model: Model, *others: Model) -> Task:
+        return replace(self, other=others[0])
+
+    def settings(self) -> dict[str, Any]:
+        return {"job": "compare"}
+
+    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Comparison]:
+        assert self.other is not None
+        inputs: list[Any] = []
+        for request in requests:
+            if self.labels:
+                inputs += _label_pairs_of(request, model, self.join)
+            else:
+                inputs += request.targets if request.is_document else _pairs_of(request, model)
+        return logitpack.compare(model, self.other, inputs)
+
+    def describe(self, scored: Scored, model: Model) -> Fields:
+        texts = [
+            {"context_ids": each.context_ids[-CONTEXT_TOKENS:]}
+            | {name: getattr(each, name) for name in (*_IDS, *_VALUES)}
+            for each in scored.scores
+        ]
+        base, other, kl = (
+            [float(text[name].sum(dtype=np.float64)) for text in texts]
+            for name in ("base_logprobs", "other_logprobs", "token_kl")
+        )
+        count = sum(len(each.token_ids) for each in scored.scores)
+        same = sum(int(each.same_top.sum()) for each in scored.scores)
+        fields: Fields = {
+            "num_tokens": count,
+            "mean_kl": sum(kl) / count if count else None,
+            "same_top": same / count if count else None,
+            "base_logprob": sum(base),
+            "other_logprob": sum(other),
+        }
+        if scored.request.kind in ("choices", "preference"):
+            places = scored.request.places or range(len(texts))
+            if self.labels:
+                from logitpack.api.choosing import label_logprobs
+
+                ids = [text["token_ids"] for text in texts]
+                base, other = (
+                    label_logprobs(ids, [text[name] for text in texts]).tolist()
+                    for name in ("base_logprobs", "other_logprobs")
+                )
+            before, after = places[_best_choice(base)], places[_best_choice(other)]
+            fields |= {"base_best": before, "other_best": after, "flipped": before != after}
+        return fields | {"texts": texts}
+
+    def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
+        text = dict.fromkeys(("context_ids", *_IDS), pa.list_(pa.int32()))
+        text |= dict.fromkeys(_VALUES, pa.list_(pa.float32()))
+        return {
+            "num_tokens": pa.int64(),
+            **dict.fromkeys(("mean_kl", "same_top", "base_logprob", "other_logprob"), pa.float64()),
+            **dict.fromkeys(("base_best", "other_best"), pa.int64()),
+            "flipped": pa.bool_(),
+            "texts": pa.list_(pa.struct(text)),
+        }
+
+    def csv_rows(self, number: int, own: Fields, result: Fields) -> Iterator[tuple[Fields, Fields]]:
+        figures = {name: each for name, each in result.items() if name != "texts"}
+        return super().csv_rows(number, own, figures)
