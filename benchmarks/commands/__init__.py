@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from benchmarks.commands import agent, cpu, models, parts, preferences, races
+from benchmarks.commands import agent, cpu, files, models, parts, preferences, races
 from logitpack.errors import Error
 
 _COMMANDS = (
@@ -22,6 +22,8 @@ _COMMANDS = (
     models.draw,
     agent.agent,
     preferences.preferences,
+    files.files,
+    files.shards,
 )
 
 app = typer.Typer(

@@ -166,7 +166,10 @@ def test_a_folder_gets_the_same_files_though_one_of_two_workers_is_killed(
             time.sleep(0.5)  # leaves some files for a worker that was slower to start
             return summary
 
-    monkeypatch.setattr(integration, "_FileScorer", Doomed)
+    def map_outputs(job, function, real=integration._map_outputs, **options):
+        return real(job, Doomed if function is integration._FileScorer else function, **options)
+
+    monkeypatch.setattr(integration, "_map_outputs", map_outputs)
     monkeypatch.chdir(tmp_path)
     make_shards(20)
     assert run(*command("whole/")).error is None
