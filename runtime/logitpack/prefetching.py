@@ -45,6 +45,11 @@ def in_foreground(action: Callable[..., T], *arguments: Any) -> T:
     return action(*arguments) if call is None else call.hand_over(partial(action, *arguments))
 
 
+def in_background(work: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Unlike an executor's, the thread does not hold up the program's exit."""
+    return _Call(partial(work, *arguments)).outcome
+
+
 def stop_if_cancelled() -> None:
     """Long work that does not use the engine calls this as it goes."""
     if (call := getattr(_local, "call", None)) and call.is_cancelled:
@@ -56,7 +61,7 @@ class _Call(Generic[T]):
         self.is_ready, self.is_cancelled = threading.Event(), False
         self._actions = SimpleQueue[Callable[[], Any] | None]()
         self._replies = SimpleQueue[Future[Any]]()
-        self._outcome = Future[T]()
+        self.outcome = Future[T]()
         self.thread = threading.Thread(target=self._run, args=[work], daemon=True)
         self.thread.start()
 
@@ -68,7 +73,7 @@ class _Call(Generic[T]):
             except Exception as error:
                 reply.set_exception(error)
             self._replies.put(reply)
-        return self._outcome.result()
+        return self.outcome.result()
 
     def cancel(self) -> None:
         self.is_cancelled, reply = True, Future[Any]()
@@ -84,8 +89,8 @@ class _Call(Generic[T]):
     def _run(self, work: Callable[[], T]) -> None:
         _local.call = self
         try:
-            self._outcome.set_result(work())
+            self.outcome.set_result(work())
         except BaseException as error:
-            self._outcome.set_exception(error)
+            self.outcome.set_exception(error)
         self._actions.put(None)
         self.is_ready.set()

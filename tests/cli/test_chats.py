@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -131,3 +132,14 @@ def test_text_in_json_stays_text_though_it_spells_a_chat(score):
     assert row["score"]["num_bytes"] == len(json.dumps(TURNS))
     cut_short = as_csv([{"text": json.dumps(TURNS)[:-9]}])
     assert "is not valid JSON" in score(cut_short, name="in.csv").error
+
+
+def test_chats_as_datasets_spells_them_and_sharegpts_pairs(score):
+    spelled = as_csv([{"messages": str(np.array([{"id": 1} | each for each in TURNS]))}])
+    assert (
+        score(spelled, name="in.csv").rows[0]["score"]
+        == score([{"messages": TURNS}]).rows[0]["score"]
+    )
+    pair = {"conversations": SHAREGPT[:4], "chosen": SHAREGPT[4], "rejected": SHAREGPT[2]}
+    plain = {"prompt": TURNS[:4], "chosen": [TURNS[4]], "rejected": [TURNS[2]]}
+    assert score([pair]).rows[0]["score"] == score([plain]).rows[0]["score"]

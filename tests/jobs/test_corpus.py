@@ -19,6 +19,8 @@ from tests.support.models import tiny_checkpoint
 SIDE_FILES = [
     *("README.md", "LICENSE", ".gitattributes", "dataset_infos.json", "_SUCCESS", "load.py"),
     *("~$a.xlsx", "notes.txt", "a.jsonl.resume", ".cache/x.jsonl", "__MACOSX/a.jsonl"),
+    *("_temporary/0/a.parquet", "_committed_1", "README_zh.md", "metadata.json"),
+    *("old.jsonl", "old.jsonl.resume"),
     *("scored/.logitpack/a.jsonl.resume", "scored/a.jsonl"),
 ]
 
@@ -48,6 +50,7 @@ def test_a_folders_data_comes_in_natural_order_and_the_rest_is_named(caplog):
     Path("data/train/loop").unlink()
     assert "data/notes.txt" in caplog.text
     assert found("data/*.zst") == data[1:3]
+    assert found("data/**") == data
     assert found("data/t*") == data[3:]
     assert found("data", split="train")[0] == "a.json"
 
@@ -60,8 +63,21 @@ def test_named_files_keep_their_order_and_come_once():
     assert found("data/README.md") == ["README.md"]
 
 
+def test_a_split_is_found_by_the_names_of_its_files():
+    make("repo", ["data/test-0-of-1.parquet", "data/test_gen-0.parquet", "data/latest.parquet"])
+    assert found("repo", split="test") == ["data/test-0-of-1.parquet"]
+
+
+def test_a_delta_table_is_refused_since_its_files_hold_deleted_rows():
+    make("table", ["_delta_log/0.json", "a.parquet"])
+    with pytest.raises(InputError, match="Delta table"):
+        found("table")
+
+
 def test_documents_are_the_data_where_there_are_no_rows():
-    make("books", ["README.md", "a.txt", "b.md", "cover.png"])
+    make("books", ["README.zh.md", "LICENSE-MIT.txt", "a.txt", "b.md", "cover.png"])
+    assert found("books") == ["a.txt", "b.md"]
+    make("books", ["a.txt.jsonl", ".logitpack/a.txt.jsonl.resume"])
     assert found("books") == ["a.txt", "b.md"]
     make("books", ["authors.csv"])
     assert found("books", lines=True) == ["a.txt", "b.md"]
@@ -75,7 +91,7 @@ def test_documents_are_the_data_where_there_are_no_rows():
         ("data", None, "data holds no data files"),
         ("data/*.jsonl", None, "holds no data files"),
         ("owner/name", None, "no such file; for a data set on the hub, add --split"),
-        ("data", "train", "no such part"),
+        ("data", "train", "no data files of the split 'train'"),
     ],
 )
 def test_a_name_without_data_is_refused(name, split, message):
@@ -90,6 +106,8 @@ def test_a_folder_that_datasets_saved_gives_one_that_it_loads():
     splits = datasets.DatasetDict(train=train, test=train.select([4]))
     splits.save_to_disk("data", num_shards={"train": 2, "test": 1})
     datasets.load_from_disk("data").map(lambda row: row)  # This caches other Arrow files there.
+    assert found("data/train/*") == found(*map(str, sorted(Path("data/train").iterdir())))
+    assert len(found("data/train/*")) == 2
     assert run("score", model, "data", "-o", "out").error is None
     scored = datasets.load_from_disk("out")
     assert scored["train"].features["id"] == train.features["id"]

@@ -50,7 +50,7 @@ def _files(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Files, folders or patterns; - for standard input; or with --split, a hub id.",
         ),
     ],

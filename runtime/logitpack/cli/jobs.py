@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -57,16 +57,23 @@ class Files:
         if page:
             self._check_page(page, job)
         with job:
-            with Progress(len(job.outputs), unit="files checked") as progress:
+            with Progress(len(job.sources), unit="files checked") as progress:
                 if self.ray:
                     from logitpack.integrations.ray import check_on_ray
 
                     check_on_ray(job, progress.advance)
                 for output in [] if self.ray else job.outputs:
                     output.check()
-                    progress.advance(1)
+                    progress.advance(len(output.shard.sources))
             job.refuse_if_all_skipped()
-            yield job
+            if job.folder:
+                job.folder.refuse_repeats(job.files)
+            try:
+                yield job
+            except KeyboardInterrupt:
+                if job.files:
+                    logger.info("stopped; the same command with --resume goes on from here")
+                raise
 
     def run(
         self,
@@ -83,7 +90,7 @@ class Files:
         done = sum(each.record.done.rows for each in job.outputs if each.record)
 
         def on_batch(batch: list[tuple[Scored, Fields]], model: Model) -> None:
-            if add and not job.saves:
+            if add and not job.files:
                 for _, result in batch:
                     add(result)
             if show:
@@ -101,7 +108,7 @@ class Files:
                 runner = Runner(job.task, self.corpus.columns, loaded)
                 runner.start(shards, job.folder)
                 # The bar would be drawn over rows that go to the same terminal.
-                aside = None if job.saves else progress.hidden
+                aside = nullcontext if job.files else progress.hidden
                 summary = runner.run(
                     job.outputs, progress.advance, on_batch if show or add else None, aside
                 )
@@ -138,7 +145,8 @@ def _report(job: Job, summary: Summary, seconds: float) -> None:
     if not any(shard.end and shard.end.rows for shard in shards):
         logger.warning("warning: %s has no rows", job.name)
     if counts["earlier"]:
-        logger.info("%s rows were done by an earlier run", f"{counts['earlier']:,}")
+        verb = "was" if counts["earlier"] == 1 else "were"
+        logger.info(f"{counted(counts['earlier'], 'row')} {verb} done by an earlier run")
     if counts["truncated"]:
         logger.warning(
             f"warning: {counted(counts['truncated'], 'request')} lost the start of the context, "

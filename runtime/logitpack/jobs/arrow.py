@@ -41,6 +41,11 @@ def read_batches(file: IO[bytes], format: str) -> Iterator[pa.RecordBatch]:
             rows = _rows_that_fit(group.num_rows, max(group.total_byte_size, values))
             yield from parquet.iter_batches(rows, row_groups=[index], use_threads=False)
         return
+    ending = MAGIC[format] + bytes(4) if format == "arrows" else b"ARROW1"
+    file.seek(max(size - len(ending), 0))
+    if file.read() != ending:
+        raise OSError("it has no end marker")
+    file.seek(0)
     while file.tell() < size:  # Streams that were joined follow each other.
         reader = (pa.ipc.open_file if format == "arrow" else pa.ipc.open_stream)(file)
         if format == "arrow":
@@ -81,7 +86,11 @@ def _is_joined(file: IO[bytes], magic: bytes) -> bool:
     """A file ends with the letters that start it. Only its last footer would be read."""
     seam, tail = magic.rstrip(b"\0\x15") + magic, b""
     file.seek(0)
-    return any(seam in (tail := tail[-len(seam) :] + chunk) for chunk in chunks_of(file))
+    for chunk in chunks_of(file):
+        tail = tail[-len(seam) :] + chunk
+        if seam in tail:
+            return True
+    return False
 
 
 def to_fields(batch: pa.RecordBatch | pa.Table) -> list[Fields]:
@@ -131,13 +140,15 @@ def common_schema(schemas: list[pa.Schema], format: str) -> pa.Schema | None:
         schema = pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowException:
         return None
+    if any(each.names != schema.names for each in schemas):
+        schema = pa.schema([each.with_nullable(True) for each in schema], schema.metadata)
     if format != "arrow":
         return schema
     # An Arrow file has one dictionary for a column, and each batch that is read may have its own.
-    plain = (
-        f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in schema
-    )
-    return pa.schema(plain, schema.metadata)
+    for index, field in enumerate(schema):
+        if pa.types.is_dictionary(field.type):
+            schema = schema.set(index, field.with_type(field.type.value_type))
+    return schema
 
 
 def _beside_original(

@@ -1,7 +1,6 @@
 """Finds the files that a job's inputs name, and reads each in the format that it proves to have."""
 
 import glob
-import json
 import logging
 import os
 import re
@@ -16,7 +15,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from logitpack.errors import InputError, import_extra
+from logitpack.errors import InputError
+from logitpack.integrations.datasets import download, saved_files
 from logitpack.jobs import arrow, read, tables
 from logitpack.jobs.rows import LIKELY_CONTEXTS, Columns, Request, Row
 from logitpack.text.cells import shorten
@@ -35,11 +35,12 @@ _SUFFIXES = {f".{name}": name for name in (*FORMATS, "arrows")} | {
 }
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _SIDE_FILE = re.compile(
-    r"(readme|licen[cs]e|notice|changelog|citation|(check|md5|sha\d+)sums?)(\.(md|txt|rst|cff))?"
-    r"|(dataset_infos?|dataset_dict|metadata|manifest|config|croissant|stats|index)\.json"
-    r"|(\.|~\$|_SUCCESS|_metadata|_common_metadata).*|.*\.(resume|resume\.rows|partial|crc)",
+    r"(readme|licen[cs]e|notice|changelog|citation|requirements|(check|md5|sha\d+)sums?)"
+    r"(([-_.][\w-]+)?\.(md|txt|rst|cff)|-\w+)?|dataset_(infos?|dict)\.json|(\.|~\$|_).*"
+    r"|.*\.(resume|resume\.rows|partial|crc|py|ipynb|sh|ya?ml|png|jpe?g|pdf)",
     re.IGNORECASE,
 )
+_LIKELY_SIDE_FILE = re.compile(r"(metadata|manifest|config|croissant|stats|index)\.json")
 _JSON_ROWS = re.compile(r'\s*(\[\s*)?\{\s*"')
 _NO_ROWS = re.compile(r"\s*(\[\s*)?\]?\s*$")
 
@@ -87,19 +88,15 @@ class Source:
         self.folder = path.absolute().parent if self.is_repeatable else Path()
         self.format: str | None = None  # It is known once the file has been opened.
         self.schema: pa.Schema | None = None
+        self.header: list[str] = []
         self.copy: IO[bytes] | None = None  # of a pipe, if its format must be read out of order
         self._notes: set[str] = set()
         if self.path is not None and not path.exists():
-            raise InputError(
-                f"{path}: there is no such file; for a data set on the hub, add --split"
-            )
-
-    def identity(self) -> tuple[int, int] | None:
-        """The device and inode of the file, also if it is redirected to standard input."""
-        with suppress(OSError):
-            status = self.path.stat() if self.path else os.fstat(sys.stdin.fileno())
-            return status.st_dev, status.st_ino
-        return None
+            hint = "" if path.suffix else "; for a data set on the hub, add --split"
+            raise InputError(f"{path}: there is no such file{hint}")
+        self.status: os.stat_result | None = None
+        with suppress(OSError):  # Standard input may be a file that was redirected.
+            self.status = path.stat() if self.path else os.fstat(sys.stdin.fileno())
 
     def requests(self) -> Iterator[Request]:
         """Every row from the start. A fault that leaves the later rows in doubt is raised."""
@@ -128,14 +125,15 @@ class Source:
             raise InputError(f"{self.name}: {error}; pass another --encoding") from error
 
     def _open(self, stack: ExitStack) -> tuple[str, Any]:
-        # A thread that waits on the buffered standard input would hold its lock at exit.
         file: Any = stack.enter_context(self.path.open("rb")) if self.path else sys.stdin.buffer
-        file = file if self.path else getattr(file, "raw", file)
+        if not self.path and hasattr(file, "raw"):
+            file = file.raw  # A thread that waits on the buffer would hold its lock at exit.
+            os.set_blocking(file.fileno(), True)
         start, content = read.unpack(file)
         stated = self.dialect.format or named_format(Path(self.name))[0]
         found = next((name for name, magic in BINARY.items() if start.startswith(magic)), None)
         if found is None and stated not in BINARY:
-            head, text = read.decode(start, content, self.dialect.encoding)
+            head, text = read.decode(content, self.dialect.encoding)
             self.format = self._choose_format(head, stated)
             if self.format in ("json", "jsonl"):
                 self.format = "json" if head.lstrip().startswith("[") else "jsonl"
@@ -143,9 +141,11 @@ class Source:
         self.format = found or stated
         if self.is_repeatable and os.pread(file.fileno(), 8, 0) == start[:8]:
             return "", file
-        copy = tempfile.TemporaryFile()  # noqa: SIM115
-        self.copy = self.copy if self.is_repeatable else copy
-        shutil.copyfileobj(content, stack.enter_context(copy) if self.is_repeatable else copy)
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(content, copy)
+        if not self.is_repeatable:
+            self.copy = copy
+            stack.pop_all()
         return "", copy
 
     def _rows(self, head: str, file: Any) -> Iterator[Row]:
@@ -167,6 +167,7 @@ class Source:
         elif head.strip():
             quotes = dialect.quotes is not False
             header = tables.require_header(head, self.columns, self._delimiters(format), quotes)
+            self.header = header.names
             if header.line > 1:
                 self._note(
                     f"taking line {header.line} as the header, and skipping what is above it"
@@ -246,25 +247,23 @@ class Corpus:
 
     def sources(self, is_output: Callable[[Path], bool] = lambda _: False) -> list[Source]:
         """In the order named, and within each name by path. `is_output` finds the job's own."""
-        found: dict[Path, tuple[Path, Path]] = {}
+        roots: dict[Path, Path] = {}
         left_out: list[Path] = []
         for name in self.names:
             root, files = self._expand(name, left_out)
             if not files:
-                raise InputError(f"{name} holds no data files; check it, or name the files")
-            for file in files:
-                found.setdefault(file.parent.resolve() / file.name, (root, file))
-        # A shell turns a pattern into the names of side files and outputs too.
-        has_rows = any(_holds_rows(file) for _, file in found.values())
-        kept = [
-            (r, f) for r, f in found.values() if not is_output(f) and not (has_rows and _is_side(f))
-        ]
-        kept = kept or list(found.values())
-        left_out += {file for _, file in found.values()} - {file for _, file in kept}
-        if shown := sorted(str(f) for f in left_out if not f.name.startswith(".")):
+                which = f" of the split {self.split!r}" if self.split else ""
+                raise InputError(f"{name} holds no data files{which}; check it, or name the files")
+            roots |= {file: root for file in files if file not in roots}
+        # One file may have been named in two ways. A shell's pattern names side files and outputs.
+        files = list({file.parent.resolve() / file.name: file for file in roots}.values())
+        has_rows = any(_holds_rows(file) and not _is_side(file) for file in files)
+        kept = [f for f in files if not is_output(f) and not (has_rows and _is_side(f))] or files
+        left_out += set(files) - set(kept)
+        if shown := sorted({str(file) for file in left_out if not file.name.startswith(".")}):
             logger.info("not reading %s", shorten(", ".join(shown), 300))
-        base = os.path.commonpath([os.path.abspath(root) for root, _ in kept])
-        sources = [Source(file, self.columns, self.dialect) for _, file in kept]
+        base = os.path.commonpath([os.path.abspath(roots[file]) for file in kept])
+        sources = [Source(file, self.columns, self.dialect) for file in kept]
         for source in sources:
             if source.path is not None:
                 source.relative = Path(os.path.relpath(source.path, base))
@@ -274,39 +273,53 @@ class Corpus:
         """The data files behind a name, and the folder that their outputs' names start from."""
         root = Path(name)
         if self.split is not None and not root.exists():
-            files = _download(name, self.subset, self.split)
+            files = download(name, self.subset, self.split)
             return files[0].parent, files
-        if self.subset is not None or (self.split is not None and not (root / self.split).is_dir()):
-            raise InputError(
-                f"{name} has no such part; --split is for a data set on the hub or a folder with "
-                "that split in it, and --subset is for the hub, with --split"
-            )
+        if self.subset is not None:
+            raise InputError("--subset is for a data set on the hub, with --split")
+        if self.split is not None and (root / self.split).is_dir():
+            return replace(self, split=None)._expand(str(root / self.split), left_out)
         if root.is_dir():
-            root /= self.split or ""
-            files = list(_walk(root, set()))
+            matches = [root]
         elif not root.exists() and glob.escape(name) != name:
             matches = list(map(Path, glob.glob(name, recursive=True)))
-            files = [
-                f for each in matches for f in (_walk(each, set()) if each.is_dir() else [each])
-            ]
             root = next(each for each in root.parents if glob.escape(str(each)) == str(each))
-        else:
+        elif self.split is None:
             return root.parent, [root]
-        data = [file for file in files if not _is_side(file)]
+        else:
+            raise InputError(f"{name} is one file; leave out --split")
+        files = [file for each in matches for file in _walk(each, set())]
+        data = [file for file in files if not _is_side(file, root)]
+        data = [file for file in data if not records_of(file)] or data
         # Files of rows are the data. Only where there are none, documents are, or else any file.
         wants_text = self.dialect.lines or self.dialect.format == "text"
         rows = [] if wants_text else list(filter(_holds_rows, data))
         data = rows or [file for file in data if named_format(file)[0] == "text"] or data
         left_out += set(files) - set(data)
+        if self.split is not None:
+            named = re.compile(rf"(^|[-._/]){re.escape(self.split)}[-./]")
+            data = [file for file in data if named.search(str(file.relative_to(root)))]
         return root, sorted(data, key=_natural_order)
 
 
+def records_of(file: Path) -> list[Path]:
+    """The records of the jobs whose output `file` is."""
+    file = Path(os.path.abspath(file))
+    stems = [file, *(folder / RECORDS / file.relative_to(folder) for folder in file.parents)]
+    return [Path(f"{stem}.resume") for stem in stems if os.path.exists(f"{stem}.resume")]
+
+
 def _holds_rows(path: Path) -> bool:
-    return named_format(path)[0] not in (None, "text") and not _is_side(path)
+    return named_format(path)[0] not in (None, "text")
 
 
-def _is_side(path: Path) -> bool:
-    return bool(_SIDE_FILE.fullmatch(path.name))
+def _is_side(path: Path, root: Path | None = None) -> bool:
+    """`root` is the folder in which it was found, if the user did not name it."""
+    if path.name == "state.json" or (path.name.startswith("cache-") and path.suffix == ".arrow"):
+        return (path.parent / "dataset_info.json").exists()
+    folders = path.relative_to(root).parts[:-1] if root else ()
+    is_likely = root and _LIKELY_SIDE_FILE.fullmatch(path.name)
+    return bool(is_likely or _SIDE_FILE.fullmatch(path.name) or any(f[0] == "_" for f in folders))
 
 
 def _natural_order(path: Path) -> tuple[list[Any], str]:
@@ -315,37 +328,15 @@ def _natural_order(path: Path) -> tuple[list[Any], str]:
     return [[int(p) if at % 2 else p for at, p in enumerate(each)] for each in pieces], str(path)
 
 
-def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
-    """Hidden folders and those of other jobs' outputs are left out, and links are followed."""
-    if (folder / "dataset_info.json").exists() and (state := folder / "state.json").exists():
-        try:  # `datasets` saved this folder, and may have cached other Arrow files in it since.
-            listed = json.loads(state.read_bytes())["_data_files"]
-            yield from [folder / Path(each["filename"]).name for each in listed]
-        except (ValueError, LookupError, TypeError):
-            raise InputError(f"{state} is damaged; save the data set again") from None
-        return
-    for path in folder.iterdir() if folder.resolve() not in above else ():
-        if not path.is_dir():
-            yield path
-        elif not path.name.startswith((".", "__", "_temporary")) and not (path / RECORDS).exists():
-            yield from _walk(path, above | {folder.resolve()})
-
-
-def _download(name: str, subset: str | None, split: str) -> list[Path]:
-    """The Arrow files that `datasets` makes of one split. It fetches no other split."""
-    datasets = import_extra("datasets", "datasets", "Reading a data set from the hub")
-    try:
-        files = datasets.load_dataset_builder(name, subset).config.data_files
-        if files and split not in files:
-            raise ValueError(f"its splits are {', '.join(map(str, files))}")
-        only = {"data_files": {split: files[split]}} if files else {}
-        dataset = datasets.load_dataset(
-            name, subset, split=split, verification_mode="no_checks", **only
-        )
-    except Exception as error:  # Its errors have no common base.
-        cause = " ".join(str(error.__cause__ or error).split())
-        raise InputError(
-            f"{name} is not a file, and its split {split!r} did not load from the hub "
-            f"({cause:.400}); check the name, --subset and --split"
-        ) from error
-    return [Path(each["filename"]) for each in dataset.cache_files]
+def _walk(path: Path, above: set[Path]) -> Iterator[Path]:
+    """Hidden folders are left out, and links are followed."""
+    if not path.is_dir():
+        yield path
+    elif path.name == "_delta_log":
+        raise InputError(f"{path.parent} is a Delta table, with old rows too; export it as Parquet")
+    elif saved := saved_files(path):
+        yield from saved
+    elif path.resolve() not in above:
+        for each in path.iterdir():
+            if not (each.name.startswith(".") and each.is_dir()):
+                yield from _walk(each, above | {path.resolve()})

@@ -1,12 +1,15 @@
 """Turns a file's bytes into text, and reads the rows of JSON and of plain text."""
 
 import codecs
+import gzip
 import io
 import json
 import lzma
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import IO, Any
 
@@ -23,7 +26,7 @@ HEAD_SIZE = 1 << 16  # how much of a file is looked at to tell its form
 _UNDECODABLE = "\udcff"
 codecs.register_error("logitpack.mark", lambda error: (_UNDECODABLE, error.end))
 
-_COMPRESSIONS = {
+_MAGIC = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
@@ -31,8 +34,9 @@ _COMPRESSIONS = {
 }
 _FOREIGN = {
     rb"\xd0\xcf\x11\xe0": "an old or encrypted Office file; save it as xlsx, CSV or text",
+    rb"\x04\x22\x4d\x18": "compressed with lz4; pipe it through lz4cat",
     rb"%PDF-": "a PDF; save it as text",
-    rb"(?s).{257}ustar[\0 ][0 ]": "a tar archive; unpack it",
+    rb"(?s).{257}ustar(\x0000|  \0)": "a tar archive; unpack it",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the data with git lfs pull",
 }
 _CONTROLS = re.compile(r"[\x00\x02-\x08\x0e-\x1a]")
@@ -56,7 +60,8 @@ class _ChunkReader(io.RawIOBase):
 
 
 def chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: stream.read(HEAD_SIZE), b"")
+    """With `read1`, a slow pipe's rows do not wait for a whole chunk."""
+    return iter(partial(getattr(stream, "read1", stream.read), HEAD_SIZE), b"")
 
 
 def _peek(chunks: Iterator[bytes]) -> tuple[bytes, IO[bytes]]:
@@ -70,9 +75,12 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, IO[bytes]]:
 def unpack(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:
     """The first bytes of the content, and all of it, with any compression taken off."""
     head, stream = _peek(chunks_of(stream))
-    for compression, magic in _COMPRESSIONS.items():
+    for compression, magic in _MAGIC.items():
         if re.match(magic, head):
-            return _peek(_decompress(stream, compression))
+            return unpack(io.BufferedReader(_ChunkReader(_decompress(stream, compression))))
+    for magic, description in _FOREIGN.items():
+        if re.match(magic, head):
+            raise InputError(f"the file is {description}")
     return head, stream
 
 
@@ -80,9 +88,11 @@ def _decompress(stream: IO[bytes], compression: str) -> Iterator[bytes]:
     try:
         if compression == "xz":
             yield from _decompress_xz(stream)
+        elif compression == "gzip":  # Arrow refuses the zeros that pad some files.
+            yield from chunks_of(gzip.GzipFile(fileobj=stream))  # type: ignore[arg-type]
         else:
             yield from chunks_of(pa.input_stream(stream, compression=compression))
-    except (OSError, EOFError, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         if "too much memory" in str(error):
             raise InputError("its window is too long; pipe it through zstdcat --long=31") from error
         raise InputError(f"the {compression} data is cut short or damaged ({error})") from error
@@ -101,11 +111,8 @@ def _decompress_xz(stream: IO[bytes]) -> Iterator[bytes]:
         raise EOFError("it has no end marker")
 
 
-def decode(start: bytes, stream: IO[bytes], encoding: str) -> tuple[str, io.TextIOWrapper]:
+def decode(stream: IO[bytes], encoding: str) -> tuple[str, io.TextIOWrapper]:
     """The first characters of the text, and all of it. A byte-order mark overrides `encoding`."""
-    for magic, description in _FOREIGN.items():
-        if re.match(magic, start):
-            raise InputError(f"the file is {description}")
     named = webencodings.Encoding(encoding, codecs.lookup(encoding))
     pieces, _ = webencodings.iter_decode(chunks_of(stream), named, "logitpack.mark")
     start, stream = _peek(piece.encode(errors="surrogatepass") for piece in pieces)

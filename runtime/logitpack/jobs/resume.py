@@ -6,7 +6,6 @@ import gzip
 import json
 import logging
 import os
-import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,8 +18,9 @@ from typing import TYPE_CHECKING, Any, Self
 from filelock import FileLock, Timeout
 
 from logitpack.errors import Error, InputError
+from logitpack.integrations.datasets import describe_outputs
 from logitpack.jobs import arrow
-from logitpack.jobs.corpus import RECORDS
+from logitpack.jobs.corpus import RECORDS, records_of
 from logitpack.jobs.migration import Migration
 from logitpack.jobs.read import unpack
 from logitpack.jobs.rows import Fields, Request
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 VERSION = 2
 _REMEDY = "pass --resume to go on with it, or --overwrite to replace it"
-_SPLITS = "../dataset_dict.json"
 _START_AGAIN = "pass --overwrite in place of --resume to start again"
 
 logger = logging.getLogger("logitpack")
@@ -50,7 +49,7 @@ class Record:
     earlier_rows: int = 0  # how many rows of a job in format 1 were set aside to be copied back
     skipped: int = 0  # how many of the rows done
     input_checksum: int | None = None  # With it, a finished input need not be parsed again.
-    is_array: bool = False  # Format 1 wrote JSON Lines to a .json file.
+    in_place: bool = False  # The output is JSON Lines that grows in place, whatever its name.
     version: int = VERSION
 
     @classmethod
@@ -62,6 +61,8 @@ class Record:
                 stored["settings"] = dict(stored["settings"])
                 stored["end"] = stored["end"] and Position(**stored["end"])
                 stored["done"] = Position(**stored["done"])
+                if format == 1:
+                    stored["in_place"] = not path.stem.lower().endswith((".csv", ".parquet", ".pq"))
                 return cls(**stored)
         except FileNotFoundError:
             raise InputError(f"there is no {path} to resume from; {_START_AGAIN}") from None
@@ -84,21 +85,25 @@ class Record:
         with replacing(path) as file:
             file.write(json.dumps(asdict(self), indent=1).encode())
 
-    def require(self, settings: dict[str, Any], remedy: str = _START_AGAIN) -> None:
+    def require(
+        self, settings: dict[str, Any], remedy: str = _START_AGAIN, refusal: str = "cannot resume"
+    ) -> None:
         """A setting that a record lacks was off, so a new one must default to a false value."""
         for name, now in json.loads(json.dumps(settings)).items():  # as they would be stored
             if (before := self.settings.get(name)) != now and (before or now):
                 change = "the model or tokenizer files are not those of the earlier run"
                 if not name.endswith("fingerprint"):
+                    if name == "job":
+                        before, now = before or "score", now or "score"
                     change = f"{name} was {before!r} in the earlier run, and is now {now!r}"
-                raise InputError(f"cannot resume: {change}; go back to that, or {remedy}")
+                raise InputError(f"{refusal}: {change}; go back to that, or {remedy}")
 
 
 class Output:
     """Each batch is appended and synced before the record counts it. So whenever a run dies, the
     record describes a whole prefix of the rows, and the next run cuts off whatever follows.
 
-    A single file of JSON Lines grows in place. Any other is made at the end, from `rows_path`.
+    A single .jsonl or .jsonl.gz file grows in place. Others are made at the end, from `rows_path`.
     """
 
     def __init__(
@@ -131,8 +136,11 @@ class Output:
         finished = self.record is not None and self.record.finished and self.path.exists()
         return self._converts and finished and (self._can_read_back or not _stamp(self.rows_path))
 
-    def claim(self, inputs: set[tuple[int, int] | None], resume: bool, overwrite: bool) -> None:
-        """Refuse what must not be written, and find the earlier run. Hold the lock."""
+    def claim(self, inputs: set[tuple[int, int]], resume: bool, overwrite: bool) -> None:
+        """Refuse what must not be written, and find the earlier run. The caller holds the lock."""
+        for record in records_of(self.path) if self.path.exists() else ():
+            if record != Path(os.path.abspath(self.record_path)):
+                raise InputError(f"{self.path} is another job's output; remove it, or name another")
         for path in (self.path, self.rows_path):
             if self._stem is None or path.exists():
                 check_target(path, inputs, None if resume or overwrite else _REMEDY)
@@ -143,9 +151,9 @@ class Output:
     def _load(self) -> None:
         """With nothing to keep there is no earlier run, so one command both starts and resumes."""
         self._stamp = _stamp(self.path)
-        if self._stem is None and self.shard.format == "json" and self.record_path.exists():
-            is_lines = self._stamp and not Record.load(self.record_path).is_array
-            self.shard.format = "jsonl" if is_lines else "json"
+        if self._stamp and self._converts and Record.load(self.record_path).in_place:
+            self.shard.format = "jsonl"
+            self._compression = "gzip" if self._compression == "gzip" else None
         has_rows = any(map(_stamp, (self.path, self.rows_path, self._aside_path)))
         self.record = Record.load(self.record_path) if has_rows else None
 
@@ -160,36 +168,34 @@ class Output:
             shard.end, shard.skipped = record.end, record.skipped
             return
         shard.check()
-        if record is None or record.end in (None, shard.end) or shard.end is None:
+        if not record or not record.end or not shard.end or record.end == shard.end:
             return
-        if record.end and not (record.end.rows == shard.end.rows and self._compares_rows(record)):
+        if not (record.end.rows == shard.end.rows and self._compares_rows(record)):
             # The digest also differs if a row is now refused, and no lines are left to compare.
             is_unclear = record.version < VERSION and self._is_converted
             raise self._outdated() if is_unclear else self._another_input()
 
     def start(self, runner: Runner) -> bool:
         """Move the shard past the rows that are done. Return whether there is more to write."""
-        if self._stem is not None:  # Its folder was started since, or another worker had begun it.
+        if self._stem is not None:  # The folder may have been emptied since, or a worker have died.
             self._stem.parent.mkdir(parents=True, exist_ok=True)
             self._load()
         self._refuse_other_writer()
         old = self.record
-        if old and old.version < VERSION:
-            migration = Migration(old.settings, runner, self.shard)
-            replace(old, settings=migration.settings).require(runner.settings)
-            self._check_unchanged(old)
-            old = self._migrated(replace(old, settings=migration.settings), migration)
-        elif old:
+        if old is None:
+            self.record = Record({"release": version("logitpack")} | runner.settings, None)
+        else:
+            migration = old.version < VERSION and Migration(old.settings, runner, self.shard)
+            old = replace(old, settings=migration.settings) if migration else old
             old.require(runner.settings)
             self._check_unchanged(old)
-        record = old or Record({"release": version("logitpack")} | runner.settings, None)
-        self.record = record
+            self.record = old = self._migrated(old, migration) if migration else old
         if old and not self._skip_done(old):
             self._finish(replace(self.record, version=VERSION))
             return False
         # A pipe may have ended early, so even a finished job may get more rows.
         record = replace(self.record, end=self.shard.end, finished=False)
-        self._save(replace(record, version=VERSION, is_array=self.shard.format == "json"))
+        self._save(replace(record, version=VERSION, in_place=not self._converts))
         if not self._converts and not self.path.exists():
             self.path.touch(self.shard.mode)
         elif self._converts and not record.size:
@@ -208,10 +214,9 @@ class Output:
     def append(self, pieces: Iterable[bytes], done: Position, skipped: int) -> None:
         assert self.record is not None
         size, checksum = self.record.size, self.record.checksum
+        pieces = _gzip_member(pieces) if self._compression and not self._converts else pieces
         with self.rows_path.open("ab") as file:
-            for piece in (
-                _gzip_member(pieces) if self._compression and not self._converts else pieces
-            ):
+            for piece in pieces:
                 file.write(piece)
                 size, checksum = size + len(piece), zlib.crc32(piece, checksum)
             file.flush()
@@ -270,7 +275,7 @@ class Output:
         if self._converts and record.finished and self.path.exists():
             if _checksum(self.path) != record.parquet_checksum:
                 raise self._changed(self.path)
-            if self._is_converted:
+            if self._is_converted and (self._can_read_back or not self.shard.task.has_totals):
                 return
         size = self.rows_path.stat().st_size if self.rows_path.exists() else 0
         # What follows the rows of a finished job was put there by someone else.
@@ -284,9 +289,8 @@ class Output:
         if not self._is_converted:
             stale = sum(map(migration.is_stale, self.lines()))
         elif self.shard.is_repeatable:
-            stale = old.done.rows * any(
-                map(migration.has_changed, self.shard.sources[0].requests())
-            )
+            requests = self.shard.sources[0].requests()
+            stale = old.done.rows if any(map(migration.has_changed, requests)) else 0
         elif not self._can_read_back or any(map(migration.is_stale, self.lines())):
             raise self._outdated()
         else:
@@ -362,10 +366,15 @@ class Output:
                 "move it away, then run the same command with --resume"
             )
 
+    @property
+    def _start_again(self) -> str:
+        files = " and ".join(str(each) for each in (self.path, self.rows_path) if each.exists())
+        return f"remove {files} to score that input again" if self._stem else _START_AGAIN
+
     def _another_input(self) -> InputError:
         return InputError(
             f"cannot resume: {self.shard.name} is not the input of the earlier run; "
-            f"give that one, or {_START_AGAIN}"
+            f"give that one, or {self._start_again}"
         )
 
     def _outdated(self) -> InputError:
@@ -375,7 +384,7 @@ class Output:
         )
 
     def _changed(self, path: Path) -> InputError:
-        return InputError(f"cannot resume: {path} has changed; {_START_AGAIN}")
+        return InputError(f"cannot resume: {path} has changed; {self._start_again}")
 
 
 @dataclass(frozen=True)
@@ -383,6 +392,7 @@ class Folder:
     """A folder of outputs, all of which have the settings of one job."""
 
     path: Path
+    mode: int  # if it is new
 
     @contextmanager
     def held(self, outputs: list[Output], overwrite: bool) -> Iterator[None]:
@@ -391,31 +401,54 @@ class Folder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; name a folder, or leave out the slash")
         made = [each for each in (records, self.path) if not each.exists()]
-        records.mkdir(parents=True, exist_ok=True)
-        with locked(records / "lock", self.path):
-            names = [str(each.path.relative_to(self.path)) for each in outputs if overwrite]
-            (records / "replaced").write_text(json.dumps(names))
-            try:
-                yield
-                _copy_dataset_files(outputs)
-            finally:
-                for name in ("replaced", "start.lock", "lock"):
-                    (records / name).unlink(missing_ok=True)
-                for folder in made:
-                    with suppress(OSError):  # It stays if anything was written.
-                        folder.rmdir()
+        self.path.mkdir(self.mode, parents=True, exist_ok=True)
+        records.mkdir(exist_ok=True)
+        try:
+            with locked(records / "lock", self.path):
+                names = [str(each.path.relative_to(self.path)) for each in outputs if overwrite]
+                (records / "replaced").write_text(json.dumps(names))
+                try:
+                    yield
+                    for target, output in {each.path.parent: each for each in outputs}.items():
+                        source, record = output.shard.sources[0], Record.load(output.record_path)
+                        is_split = target != self.path
+                        describe_outputs(source.folder, target, record.settings, is_split)
+                finally:
+                    (records / "replaced").unlink()
+                    (records / "start.lock").unlink(missing_ok=True)
+        finally:
+            for folder in made:
+                with suppress(OSError):  # It stays if anything was written.
+                    folder.rmdir()
+
+    def refuse_repeats(self, outputs: list[Output]) -> None:
+        """An output's name depends on the other inputs, so a finished input may get a new one."""
+        own = {each.record_path for each in outputs}
+        new = {each.shard.checksum: each.shard for each in outputs if each.record is None}
+        for path, name in self._records():
+            record = None if path in own else Record.load(path)
+            if record and record.done.rows and record.input_checksum in new:
+                raise InputError(
+                    f"{new[record.input_checksum].name} has been scored into {self.path / name}, "
+                    "and would now get a second output; name the inputs as before, or remove it"
+                )
+
+    def _records(self) -> Iterator[tuple[Path, str]]:
+        """The record and the name of each output that has rows."""
+        for path in (self.path / RECORDS).rglob("*.resume"):
+            name = str(path.relative_to(self.path / RECORDS).with_suffix(""))
+            if _stamp(self.path / name) or _stamp(path.with_suffix(".partial")):
+                yield path, name
 
     def start(self, settings: dict[str, Any]) -> None:
         """Each process that has loaded the model calls it before it writes."""
         records = self.path / RECORDS
         with FileLock(records / "start.lock"):
             replaced = set(json.loads((records / "replaced").read_bytes()))
-            for path in records.rglob("*.resume"):
-                name = str(path.relative_to(records).with_suffix(""))
-                has_rows = _stamp(self.path / name) or _stamp(records / f"{name}.partial")
-                if has_rows and name not in replaced:
+            for path, name in self._records():
+                if name not in replaced:
                     remedy = f"replace or remove every output in {self.path}, such as {name}"
-                    Record.load(path).require(settings, remedy)
+                    Record.load(path).require(settings, remedy, "cannot add to that folder")
             for name in replaced:
                 # An empty file keeps its links and permissions, and none of the old job's rows.
                 with suppress(FileNotFoundError):
@@ -424,25 +457,6 @@ class Folder:
                 (records / f"{name}.resume").unlink(missing_ok=True)
             with replacing(records / "replaced") as file:
                 file.write(b"[]")
-
-
-def _copy_dataset_files(outputs: list[Output]) -> None:
-    """With these, `datasets.load_from_disk` opens the outputs of a folder that it saved."""
-    places = {(each.shard.sources[0].folder, each.path.parent): each for each in outputs}
-    for (source, target), output in places.items():
-        if not all((source / name).exists() for name in ("state.json", "dataset_info.json")):
-            continue
-        state = json.loads((source / "state.json").read_bytes())
-        if not all((target / each["filename"]).exists() for each in state["_data_files"]):
-            continue
-        info = json.loads((source / "dataset_info.json").read_bytes())
-        # The features come from the files, and `datasets` caches results under the fingerprint.
-        mark = f"{zlib.crc32(repr((state, output.record and output.record.settings)).encode()):x}"
-        state |= {"_fingerprint": mark, "_format_columns": None}
-        (target / "state.json").write_text(json.dumps(state))
-        (target / "dataset_info.json").write_text(json.dumps(info | {"features": None}))
-        if output.shard.sources[0].relative.parent.name and (source / _SPLITS).exists():
-            shutil.copyfile(source / _SPLITS, target / _SPLITS)
 
 
 @contextmanager
@@ -460,18 +474,16 @@ def locked(lock: Path, output: Path) -> Iterator[None]:
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
     """A value that changes whenever the file is written. It is None for a missing or empty file."""
-    status = path.stat() if path.exists() else None
-    return (
-        (status.st_ino, status.st_size, status.st_mtime_ns) if status and status.st_size else None
-    )
+    if not path.exists() or not (status := path.stat()).st_size:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _lines(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        # Python's reader gives the whole batches that come before one that a kill cut short.
-        yield from (
-            gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else unpack(file)[1]
-        )
+        # `unpack` reads ahead, and so would fail at a batch that a kill has cut short.
+        is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+        yield from gzip.GzipFile(fileobj=file) if is_gzip else unpack(file)[1]
 
 
 def _gzip_member(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -53,6 +53,10 @@ class Row:
     origin: Literal["json", "arrow", "table", "output"] = "json"
     values: Fields | None = None  # A workbook's own values, of which `fields` holds the text.
 
+    @property
+    def is_table(self) -> bool:
+        return self.origin in ("table", "output")
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -173,7 +177,8 @@ class Columns:
 
     def lacking(self, header: Iterable[str]) -> str:
         """Say that `header` does not fit, and what to do."""
-        wanted = ", or ".join(" and ".join(map(repr, names)) for names in self.wanted.values())
+        usual = [names for kind, names in self.wanted.items() if kind in get_args(Kind)]
+        wanted = ", or ".join(" and ".join(map(repr, names)) for names in usual)
         found = shorten(", ".join(map(repr, header)), 200) or "none"
         flags = "--context-column, --continuation-column, --choices-column or --text-column"
         if self.labels or self.documents_only:
@@ -189,7 +194,7 @@ class Columns:
             return Request(row.place, row.fields, row.fault)
         try:
             layouts = self.find(tuple(row.fields))
-            layout = "choices" if self.labels else _choose_layout(layouts, row.fields)
+            layout = "choices" if self.labels else _choose_layout(layouts, row)
             request = self._interpret(row, layout, layouts[layout])
             request = self._with_join(self._with_chat_columns(request, row, layout))
         except InputError as error:
@@ -288,10 +293,11 @@ class Columns:
 def _cell(row: Row, name: str, often_chat: bool = False) -> Content:
     """Text may spell a chat in a table, and in a column that often holds chats."""
     value = row.fields[name]
-    if row.origin == "output" and _IDS.fullmatch(str(value)):
-        raise InputError(f"{name!r} may be text or token ids; score the original file")
-    may_spell_chat = often_chat or row.origin in ("table", "output")
-    return (chat_or_content_in if may_spell_chat else content_in)(value, name)
+    content = (chat_or_content_in if often_chat or row.is_table else content_in)(value, name)
+    is_new_chat = isinstance(content, Chat) and not often_chat
+    if row.origin == "output" and (is_new_chat or _IDS.fullmatch(value)):
+        raise InputError(f"{name!r} may be text, or token ids or a chat; score the original file")
+    return content
 
 
 def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
@@ -300,6 +306,8 @@ def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
     prompt = None
     if len(names) == 3 and fields[names[0]] not in EMPTY:
         prompt = _cell(row, names[0], often_chat=True)
+    elif isinstance(chosen, Chat) and len(chosen) == 1 and fields.get("conversations"):
+        prompt = _cell(row, "conversations", often_chat=True)  # ShareGPT's pairs of replies
     context, *replies = split_preference(prompt, chosen, rejected)
     if not context and (len(names) == 2 or fields[names[0]] is None):
         raise InputError(
@@ -322,20 +330,19 @@ def _find(columns: Columns, header: tuple[str, ...]) -> Layouts:
 
 
 def _spelling(name: str, header: tuple[str, ...]) -> str:
-    matches = (
-        [name] if name in header else [own for own in header if plain_name(own) == plain_name(name)]
-    )
-    if len(matches) > 1:
+    matches = [own for own in header if plain_name(own) == plain_name(name)]
+    if len(matches) > 1 and name not in header:
         raise InputError(f"{matches[0]!r} and {matches[1]!r} could both be {name!r}; rename one")
-    return matches[0]
+    return name if name in header else matches[0]
 
 
 def _context_is_filled(fields: Fields) -> bool:
     return any(value and plain_name(name) == "context" for name, value in fields.items())
 
 
-def _choose_layout(kinds: Layouts, fields: Fields) -> str:
+def _choose_layout(kinds: Layouts, row: Row) -> str:
     """In a table of mixed rows, the columns that a row does not use are null or empty."""
+    fields = row.fields
     filled = [kind for kind, names in kinds.items() if fields[names[-1]] not in (None, "")]
     fallbacks = [kind for kind in FALLBACKS if kind in filled]
     filled = [kind for kind in filled if kind not in fallbacks]
@@ -348,6 +355,7 @@ def _choose_layout(kinds: Layouts, fields: Fields) -> str:
     if filled:
         return filled[0]
     is_text = "text" in kinds and not _context_is_filled(fields)
-    if fallbacks and not (is_text and fields[kinds["text"][0]] == ""):  # That is an empty document.
+    is_empty_document = is_text and fields[kinds["text"][0]] == "" and not row.is_table
+    if fallbacks and not is_empty_document:
         return fallbacks[0]
     return "text" if is_text else next(iter(kinds))

@@ -10,7 +10,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -18,14 +18,14 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
 
 from logitpack.errors import Error, InputError
-from logitpack.jobs.corpus import BINARY, RECORDS, Corpus, Source, named_format
+from logitpack.jobs.corpus import BINARY, RECORDS, Corpus, Source, named_format, records_of
 from logitpack.jobs.resume import Folder, Output, locked
 from logitpack.jobs.rows import Columns, Fields, Request
 from logitpack.jobs.shard import Position, Shard
 from logitpack.jobs.tasks import Advance, RowError, Scored, Task
 from logitpack.jobs.write import check_target, encode_in_pieces
 from logitpack.options import SCORE_SETTINGS
-from logitpack.prefetching import in_turn
+from logitpack.prefetching import in_background, in_turn
 from logitpack.text.cells import shorten
 from logitpack.text.chat import parse_template_kwargs
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from logitpack.model import Model
 
 Show = Callable[[list[tuple[Scored, Fields]], "Model"], None]  # It gets each batch and its results.
+Hook = Callable[[], AbstractContextManager[None]]
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -58,20 +59,20 @@ class Job:
         self._path = path = None if output in (None, "-") else Path(str(output))
         self.sources = sources = corpus.sources(self._is_output)
         self.name = shorten(", ".join(corpus.names), 200) if len(sources) > 1 else sources[0].name
-        self.inputs = {source.identity() for source in sources}
+        self.inputs = {(s.st_dev, s.st_ino) for s in (each.status for each in sources) if s}
         is_corpus = [source.name for source in sources] != [str(Path(corpus.names[0]))]
         is_corpus &= all(source.is_repeatable for source in sources)
+        is_bare = path and not path.suffix and not path.exists()
         if path is None or path.is_fifo() or path.is_char_device():
             if resume:
                 raise InputError("--resume needs a file to go on with; name it with -o")
             shard = Shard(sources, task, _format_of(path)[0] if path else streams)
             self.outputs: list[Output | Stream] = [Stream(path, shard)]
-        elif (
-            str(output).endswith("/")
-            or path.is_dir()
-            or (is_corpus and not path.suffix and not path.exists())
-        ):
-            self.folder = Folder(path := path.absolute())
+        elif str(output).endswith("/") or path.is_dir() or (is_corpus and is_bare):
+            path, first = Path(os.path.abspath(path)), Path(corpus.names[0])
+            self.folder = Folder(
+                path, first.stat().st_mode & 0o777 | 0o700 if first.is_dir() else 0o777
+            )
             self.outputs = [self._in_folder(path, each) for each in sources]
             [(name, count)] = Counter(each.path for each in self.outputs).most_common(1)
             if count > 1:
@@ -79,12 +80,15 @@ class Job:
         else:
             format, compression = _format_of(path)
             self.outputs = [Output(path, Shard(sources, task, format), compression)]
-        self.saves = isinstance(self.outputs[0], Output)
+
+    @property
+    def files(self) -> list[Output]:
+        return [each for each in self.outputs if isinstance(each, Output)]
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.callback(lambda: [each.copy.close() for each in self.sources if each.copy])
-            files = [each for each in self.outputs if isinstance(each, Output)]
+            files = self.files
             if self.folder:
                 stack.enter_context(self.folder.held(files, self._overwrite))
             elif files:
@@ -96,8 +100,8 @@ class Job:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
 
     @property
     def first_fault(self) -> str:
@@ -114,16 +118,12 @@ class Job:
 
     def saved_results(self) -> Iterator[Fields]:
         """What each row of the finished files gained, whichever run wrote it."""
-        for file in self.outputs:
-            if isinstance(file, Output):
-                yield from (json.loads(line)[self.task.key] for line in file.lines())
+        for file in self.files:
+            yield from (json.loads(line)[self.task.key] for line in file.lines())
 
     def _is_output(self, file: Path) -> bool:
-        if self._path is None:
-            return False
-        name = os.path.relpath(file, self._path)
-        record = f"{file}.resume" if name == "." else f"{self._path / RECORDS / name}.resume"
-        return not name.startswith("../") and os.path.exists(record)
+        is_inside = self._path and not os.path.relpath(file, self._path).startswith("../")
+        return bool(is_inside and records_of(file))
 
     def _in_folder(self, folder: Path, source: Source) -> Output:
         """An output has its input's name and format, except that plain text gives JSON Lines."""
@@ -163,7 +163,10 @@ class Stream:
             self.shard.check()
 
     def start(self, runner: Runner) -> bool:
-        self._target = self.path.open("wb", 0) if self.path else sys.stdout.buffer
+        self._target = self.path.open("wb") if self.path else sys.stdout.buffer
+        if not self.path and hasattr(self._target, "raw"):
+            # A thread that waits on the shared buffer would hold its lock at exit.
+            self._target = open(self._target.fileno(), "wb", closefd=False)  # noqa: SIM115
         is_direct = self.shard.format in ("jsonl", "")
         self._lines: IO[bytes] = self._target if is_direct else tempfile.TemporaryFile()  # noqa: SIM115
         self.shard.skipped = 0
@@ -184,7 +187,9 @@ class Stream:
         if self._lines is not self._target:
             with self._lines:
                 self.shard.convert(self._target, self._lines)
-        self._target.close() if self.path else self._target.flush()
+        self._target.flush()
+        if self.path:
+            self._target.close()
 
 
 @dataclass
@@ -198,9 +203,8 @@ class _Batch:
 
 
 class Summary(NamedTuple):
-    counts: Counter[
-        str
-    ]  # of "requests", "truncated", "earlier" rows, tokens "asked" and "computed"
+    # It counts "requests", those "truncated", "earlier" rows, and tokens "asked" and "computed".
+    counts: Counter[str]
     infos: list[dict[str, Any]]  # of the models
     tokenizer: Any = None
 
@@ -246,19 +250,14 @@ class Runner:
         outputs: list[Output | Stream],
         advance: Advance,
         show: Show | None = None,
-        while_writing: Callable[[], AbstractContextManager[None]] | None = None,
+        while_writing: Hook = nullcontext,
     ) -> Summary:
         self._counts, before = Counter(), self.model.stats
-
-        def write(batch: _Batch) -> None:
-            with (while_writing or nullcontext)():
-                self._write(batch, show)
-
         batches = self._batches(outputs)
         scoring = in_turn(lambda: self._score(next(batches, None), advance), self._forget_prefixes)
         written: Future[None] | None = None
         # A job counts its truncated rows once, and it has checked every join itself.
-        with ThreadPoolExecutor(1) as writer, warnings.catch_warnings(), closing(scoring):
+        with warnings.catch_warnings(), closing(scoring):
             warnings.filterwarnings("ignore", ".*(lost the start|lack their leading space)")
             try:
                 for batch in scoring:
@@ -267,7 +266,11 @@ class Runner:
                     if batch.error:
                         batch.output.allow_mending()
                         raise batch.output.shard.with_remedy(batch.error)
-                    written = writer.submit(write, batch)
+                    written = in_background(self._write, batch, show, while_writing)
+            except KeyboardInterrupt:
+                if isinstance(outputs[0], Stream):  # Its reader may have stalled.
+                    written = None
+                raise
             finally:
                 if written:
                     written.result()
@@ -314,7 +317,7 @@ class Runner:
         advance(left)
         return batch
 
-    def _write(self, batch: _Batch, show: Show | None) -> None:
+    def _write(self, batch: _Batch, show: Show | None, while_writing: Hook) -> None:
         output, shard, key = batch.output, batch.output.shard, self.task.key
         faults = [each.request.complaint for each in batch.scored if each.request.fault is not None]
         if faults and not shard.first_fault:
@@ -322,18 +325,17 @@ class Runner:
         scores = [score for each in batch.scored for score in each.scores]
         truncated = sum(getattr(score, "truncated", False) for score in scores)
         self._counts.update(requests=len(scores), truncated=truncated)
-        results = ((each, self.task.result(each, self.model)) for each in batch.scored)
+        new = (self.task.result(each, self.model) for each in batch.scored)
         if show and batch.scored:
-            show(shown := list(results), self.model)
-            results = (each for each in shown)
+            with while_writing():
+                show(shown := list(zip(batch.scored, new, strict=True)), self.model)
+            new = (result for _, result in shown)
 
         def pieces() -> Iterator[bytes]:
             for request, line in zip(batch.requests, batch.kept, strict=True):
-                yield from (
-                    [line] if line else encode_in_pieces(request.fields, key, next(results)[1])
-                )
+                yield from [line] if line else encode_in_pieces(request.fields, key, next(new))
 
-        with _explaining_failure(output):
+        with _explaining_failure(output), while_writing():
             if batch.requests:
                 output.append(pieces(), batch.done, len(faults))
             else:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -54,9 +55,12 @@ class Shard:
     @property
     def mode(self) -> int:
         """The permissions of a new output. Whoever may not read the input may not read it."""
-        files = [source.path for source in self.sources if source.path and source.is_repeatable]
-        modes = [file.stat().st_mode for file in files]
-        return 0o600 | sum(b for b in (0o060, 0o006) if all(m & b & 0o044 for m in modes))
+        mode = 0o666
+        for status in (each.status for each in self.sources if each.status):
+            if stat.S_ISREG(status.st_mode):
+                mode &= 0o666 if status.st_mode & stat.S_IRGRP else 0o606
+                mode &= 0o666 if status.st_mode & stat.S_IROTH else 0o660
+        return mode
 
     def check(self) -> None:
         """Read it through, so that a bad row is found before a model loads."""
@@ -99,7 +103,9 @@ class Shard:
             write.write_workbook(target, lambda: self._table_lines(lines))
         elif self.format in _TABLES:
             delimiter = "\t" if self.format == "tsv" else ","
-            write.write_csv(target, lambda: self._table_lines(lines), delimiter)
+            write.write_csv(
+                target, lambda: self._table_lines(lines), delimiter, self.sources[0].header
+            )
         else:
             schemas = [each.schema for each in self.sources if each.schema is not None]
             is_typed = len(schemas) == len(self.sources)
@@ -107,7 +113,11 @@ class Shard:
             kinds = self._kinds or self.sources[0].columns.match(schema.names if schema else ())
             result = pa.field(self.task.key, self.task.arrow_type(kinds))
             original = None if schema is None else (schema, self._original_batches())
-            arrow.write(target, self.format, lines, result, original)
+            try:
+                arrow.write(target, self.format, lines, result, original)
+            except pa.ArrowInvalid:  # The common type does not hold some value, such as 2**60.
+                target.truncate(target.seek(0))
+                arrow.write(target, self.format, lines, result, None)
 
     def _original_batches(self) -> Iterator[pa.RecordBatch]:
         for source in self.sources:

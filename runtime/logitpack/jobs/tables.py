@@ -22,7 +22,8 @@ from logitpack.jobs.write import needs_guard
 DELIMITERS = ",;\t|"
 MAX_WORKBOOK_BYTES = 1 << 29  # once it is unpacked
 _COLUMN_NAME = re.compile(r"[^\W\d]\w*(?:[ .-]\w+){0,2}")
-_RESULT_COLUMN = re.compile(r"num_tokens|.+\.(num_tokens|vector|reward|logits|error)")
+_RESULT_COLUMN = re.compile(r".+\.(logprob|mean_kl|surprisal|vector|reward|logits)")
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 _HEADER_WITHIN = 30  # lines
 _SAMPLE = 20  # records below a header that are looked at
 _NO_DELIMITER = "\uffff"  # the csv module needs one, and Unicode keeps this out of text
@@ -43,7 +44,8 @@ class Header:
     @cached_property
     def is_of_output(self) -> bool:
         """Whether a job wrote the table, as its columns of results show."""
-        return any(map(_RESULT_COLUMN.fullmatch, self.names))
+        has_words = {"surprisal", "num_tokens"} <= set(self.names)
+        return has_words or any(map(_RESULT_COLUMN.fullmatch, self.names))
 
 
 def read_table(head: str, text: IO[str], header: Header, *, quotes: bool | None) -> Iterator[Row]:
@@ -163,7 +165,7 @@ def read_workbook(file: IO[bytes], columns: Columns, name: str | None) -> Iterat
     import openpyxl
 
     try:
-        _check_archive(zipfile.ZipFile(file))
+        _check_archive(archive := zipfile.ZipFile(file))
         with warnings.catch_warnings(action="ignore"):  # They are about styles that it drops.
             book, formulas = (
                 openpyxl.load_workbook(file, read_only=True, data_only=only)
@@ -178,7 +180,9 @@ def read_workbook(file: IO[bytes], columns: Columns, name: str | None) -> Iterat
             raise InputError(f"the sheets {fitting} all hold rows; choose one with --sheet")
         for title in (fitting or [title for title in heads if heads[title].strip(',"\n')])[:1]:
             header = require_header(heads[title], columns, ",\t", True)
-            yield from _read_sheet(book[title], formulas[title], header)
+            # A sheet that is streamed does not list its merged cells.
+            merged = _MERGED.findall(archive.read(book[title]._worksheet_path))
+            yield from _read_sheet(book[title], formulas[title], header, merged)
     except InputError:
         raise
     except (
@@ -215,12 +219,25 @@ def _head_of(sheet: Any) -> str:
     return text.getvalue()
 
 
-def _read_sheet(sheet: Any, formulas: Any, header: Header) -> Iterator[Row]:
+def _read_sheet(sheet: Any, formulas: Any, header: Header, merged: list[Any]) -> Iterator[Row]:
+    """A cell that is merged over several rows holds its value in each."""
+    from openpyxl.utils import column_index_from_string
+
+    ends: dict[int, dict[int, int]] = {}  # by the first row and the column: the last row
+    for letters, first, last in merged:
+        ends.setdefault(int(first), {})[column_index_from_string(letters.decode()) - 1] = int(last)
+    carried: dict[int, tuple[int, Any]] = {}
     formulas.reset_dimensions()
     rows = enumerate(zip(sheet.rows, formulas.values, strict=True), start=1)
     for number, (cells, typed) in islice(rows, header.line - 1, None):
         pairs = [_value_and_text(*each) for each in zip(cells, typed, strict=True)]
         pairs += [(None, "")] * (len(header.names) - len(pairs))
+        for column, (last, pair) in carried.items():
+            if number <= last:
+                pairs[column] = pair
+        for column, last in ends.get(number, {}).items() if number > header.line else ():
+            if column < len(header.names):
+                carried[column] = last, pairs[column]
         values, texts = [value for value, _ in pairs], [text for _, text in pairs]
         if number == header.line:
             names = ["" if value is None else str(value) for value in values]
@@ -238,12 +255,15 @@ def _value_and_text(cell: Any, typed: Any) -> tuple[Any, str | InputError]:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
-    if value is None and typed is not None and cell.data_type == "n":
+    # Programs that do not calculate store no result for a formula, or 0.
+    if value in (None, 0) and typed != value and cell.data_type == "n":
         remedy = "save the workbook from a spreadsheet program, or store the cell as text"
-        return str(typed), InputError(f"is a formula with no stored result; {remedy}")
+        own = str(typed) if value is None else value
+        return own, InputError(f"is a formula whose result may not be stored; {remedy}")
     if value is None or (isinstance(value, str) and cell.data_type != "e"):
         return value and unescape(value), unescape(value or "")
-    if isinstance(value, int | float) and cell.number_format in ("General", "@"):
+    formats = ("General", "@", "0") if isinstance(value, int) else ("General", "@")
+    if isinstance(value, int | float) and cell.number_format in formats:
         return value, str(value).upper() if isinstance(value, int) else f"{value:.15G}"
     return value, InputError(f"holds {value}, which is not stored as text; retype it as text")
 
@@ -360,6 +380,12 @@ def _is_exact(header: Header, columns: Columns) -> bool:
 def _is_title(first: Header, later: Header, columns: Columns, lines: list[str]) -> bool:
     """Whether `first` only happens to hold a column's name, and `later` is the real header."""
     if _count_matched(later, columns) > _count_matched(first, columns):
+        return True
+    is_apart = not _count_filled(
+        next(csv.reader([lines[later.line - 2]], delimiter=later.delimiter))
+    )
+    is_names = all(map(_COLUMN_NAME.fullmatch, filter(None, later.names)))
+    if is_names and _count_filled(later.names) > (1 if is_apart else _count_filled(first.names)):
         return True
     stands_alone = _count_filled(first.names) == 1 and bool(first.names[0].strip())
     is_wider = _count_filled(later.names) > 1 and not _is_padded(later.names)

@@ -223,9 +223,12 @@ def perplexity(logprob: float, units: int | None) -> float | None:
         return None
 
 
-def _best_choice(logprobs: list[float]) -> int:
-    """The first, if several tie."""
-    return logprobs.index(max(logprobs))
+def _with_parts(one: Fields, kinds: Collection[str], *indices: str) -> dict[str, pa.DataType]:
+    """The types of one text's fields, and of the same for each choice or reply."""
+    fields = one | dict.fromkeys(indices, pa.int64()) | {"choices": pa.list_(pa.struct(one))}
+    if "preference" in kinds:
+        fields |= {"chosen": pa.struct(one), "rejected": pa.struct(one), "margin": pa.float64()}
+    return fields
 
 
 def token_fields(result: TokenScores, tokenizer: Any) -> Fields:
@@ -258,12 +261,8 @@ class Scoring(Task):
                 "this model is a classifier, which has no scores for tokens; "
                 "leave out --bos-per-window and the per-token flags"
             )
-        return Classifying(
-            key=self.key,
-            skip_invalid=self.skip_invalid,
-            batch_rows=self.batch_rows,
-            add_eos=self.add_eos,
-        )
+        shared = {name: getattr(self, name) for name in ("key", "skip_invalid", "batch_rows")}
+        return Classifying(**shared, add_eos=self.add_eos)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -301,7 +300,7 @@ class Scoring(Task):
 
     def describe(self, scored: Scored, model: Model) -> Fields:
         if scored.request.kind == "choices":
-            best = _best_choice([score.logprob for score in scored.scores])
+            best = int(np.argmax([score.logprob for score in scored.scores]))
             return self.describe_choices(scored, model, best)
         each = self._describe_each(scored, model)
         if scored.request.kind != "preference":
@@ -318,7 +317,9 @@ class Scoring(Task):
         by_place = dict(zip(places, each, strict=True))
         return each[best] | {
             "best": places[best],
-            "best_per_byte": places[_best_choice(per_byte)] if len(per_byte) == len(each) else None,
+            "best_per_byte": places[int(np.argmax(per_byte))]
+            if len(per_byte) == len(each)
+            else None,
             "choices": [by_place.get(place) for place in range(places[-1] + 1)],
         }
 
@@ -354,14 +355,7 @@ class Scoring(Task):
             one |= {"top_ids": pa.list_(ids), "top_logprobs": pa.list_(values)}
         if self.entropy:
             one |= {"token_entropies": values}
-        fields = one | {
-            "best": pa.int64(),
-            "best_per_byte": pa.int64(),
-            "choices": pa.list_(pa.struct(one)),
-        }
-        if "preference" in kinds:
-            fields |= {"chosen": pa.struct(one), "rejected": pa.struct(one), "margin": pa.float64()}
-        return fields
+        return _with_parts(one, kinds, "best", "best_per_byte")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -488,10 +482,7 @@ class Classifying(Task):
 
     def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
         one = {"reward": pa.float64(), "label": pa.string(), "logits": pa.list_(pa.float32())}
-        fields = one | {"best": pa.int64(), "choices": pa.list_(pa.struct(one))}
-        if "preference" in kinds:
-            fields |= {"chosen": pa.struct(one), "rejected": pa.struct(one), "margin": pa.float64()}
-        return fields
+        return _with_parts(one, kinds, "best")
 
 
 def _joined(item: Any) -> Any:
@@ -613,7 +604,7 @@ class Comparing(Task):
                     label_logprobs(ids, [text[name] for text in texts]).tolist()
                     for name in ("base_logprobs", "other_logprobs")
                 )
-            before, after = places[_best_choice(base)], places[_best_choice(other)]
+            before, after = places[int(np.argmax(base))], places[int(np.argmax(other))]
             fields |= {"base_best": before, "other_best": after, "flipped": before != after}
         return fields | {"texts": texts}
 

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -113,27 +113,29 @@ def write_json(target: IO[bytes], lines: IO[bytes]) -> None:
     target.write(b"\n]\n")
 
 
-def _table(lines: TableLines) -> Iterator[list[Any]]:
-    """The header, which needs a pass over all lines, and then the cells of each."""
+def _table(lines: TableLines, header: Sequence[str] = ()) -> Iterator[list[Any]]:
+    """The names that the lines have, or with no lines `header`, and then the cells of each."""
     own: Fields = {}
     added: Fields = {}
     for fields, cells in lines():
         own |= dict.fromkeys(fields)
         added |= dict.fromkeys(cells)
-    if names := [*own, *sorted(added, key=lambda name: name.rpartition(".")[2] == "error")]:
+    if names := [*own, *sorted(added, key=lambda name: name.rpartition(".")[2] == "error")] or list(
+        header
+    ):
         yield names
     for fields, cells in lines():
         values = map((fields | cells).get, names)
         yield [to_json(each) if isinstance(each, list | dict) else each for each in values]
 
 
-def write_csv(target: IO[bytes], lines: TableLines, delimiter: str) -> None:
+def write_csv(target: IO[bytes], lines: TableLines, delimiter: str, header: Sequence[str]) -> None:
     text = codecs.getwriter("utf-8")(target, "backslashreplace")
     # Text is always quoted, so that no reader splits it at a semicolon or trims its spaces.
     writer = csv.writer(
         text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
     )
-    for cells in _table(lines):
+    for cells in _table(lines, header):
         writer.writerow(f"'{c}" if isinstance(c, str) and needs_guard(c) else c for c in cells)
 
 
@@ -171,7 +173,7 @@ def compressing(file: IO[bytes], compression: str | None) -> Any:
     return pa.output_stream(file, compression=compression) if compression else file
 
 
-def check_target(path: Path, inputs: set[tuple[int, int] | None], remedy: str | None) -> None:
+def check_target(path: Path, inputs: set[tuple[int, int]], remedy: str | None) -> None:
     """`inputs` holds each input's device and inode. Without a `remedy`, the file may exist."""
     if path.is_dir():
         raise InputError(f"{path} is a folder; name a file in it")

@@ -70,6 +70,8 @@ def content_in(value: Any, name: str) -> Content:
         raise InputError(f"{name!r} {value}")
     if isinstance(value, list) and all(type(each) is int for each in value):
         return value
+    if isinstance(value, dict) and {"role", "from"} & value.keys():
+        value = [value]
     if chat.is_chat(value):
         try:
             return chat.parse_chat(value)
@@ -156,6 +158,7 @@ def _parsed(cell: str) -> Any:
         return json.loads(cell)
     except (ValueError, RecursionError):
         pass
+    cell = cell.replace("}\n {", "}, {")  # NumPy puts no commas between the objects of an array.
     try:
         value = ast.literal_eval(cell)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

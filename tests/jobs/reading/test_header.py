@@ -63,6 +63,10 @@ def test_a_title_above_a_table_of_texts(read):
     ]
 
 
+def test_a_legend_above_a_table_of_texts(read):
+    assert [each.fields["id"] for each in read("a.csv", "Type,Text\n\nid,text\n1,a\n")] == ["1"]
+
+
 def test_a_cell_that_holds_a_columns_name_is_not_taken_for_the_header(read):
     requests = read("a.csv", ",text\n0,a\n1,text\n2,b\n")
     assert [request.targets for request in requests] == [("a",), ("text",), ("b",)]

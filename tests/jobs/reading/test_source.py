@@ -2,8 +2,11 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pandas as pd
 import pyarrow as pa
@@ -63,6 +66,7 @@ FORMS = {
     "streams.jsonl.xz": b"".join(lzma.compress(half) + b"\0" * 4 for half in HALVES),
     "streams.jsonl.bz2": b"".join(map(bz2.compress, HALVES)),
     "members.json.gz": b"".join(map(gzip.compress, HALVES)),
+    "padded.jsonl.gz": gzip.compress(gzip.compress(JSONL.encode())) + b"\0" * 9,
     "arrays.json": json.dumps(PAIRS[:2]) + json.dumps(PAIRS[2:]),
     "file.arrow": as_arrow(PAIRS, pa.ipc.new_file),
     "streams.arrow": as_arrow(PAIRS[:2]) + as_arrow(PAIRS[2:]),
@@ -265,6 +269,9 @@ def test_a_bad_row_is_named_and_spares_the_others(read, name, content, complaint
         ("a.jsonl.xz", FORMS["streams.jsonl.xz"][:-9], "xz data is cut short"),
         ("a.jsonl.xz", lzma.compress(JSONL.encode()) + gzip.compress(b"{}"), "or damaged"),
         ("a.arrow", as_arrow(PAIRS)[:-30], "Arrow file is damaged or cut short"),
+        ("a.arrow", as_arrow([{"text": "abcdefgh", "n": -1}])[:-8], "damaged or cut short"),
+        ("a.arrow", b"", "damaged or cut short"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.parquet", as_parquet(PAIRS) * 3, "several Parquet files joined"),
         ("a.parquet", as_parquet(PAIRS[:1]) + as_parquet(PAIRS * 9), "files joined"),
         ("a.arrow", as_arrow(PAIRS, pa.ipc.new_file) * 2, "several Arrow files joined"),
@@ -322,3 +329,22 @@ def test_arrays_are_read_as_the_json_module_reads_them_wherever_the_buffer_ends(
         rows = [{"text": "a", "value": generator.choice(values)} for _ in range(20)]
         requests = read("a.json", json.dumps(rows, indent=generator.choice([None, 1])))
         assert [request.fields for request in requests] == rows
+
+
+def test_only_a_table_with_results_is_taken_for_an_output(read):
+    [request] = read("a.csv", "text,num_tokens,job.error\n'-- said he,4,\n")
+    assert request.targets == ("'-- said he",)
+
+
+def test_an_empty_cell_of_text_does_not_hide_a_rows_other_columns(read):
+    requests = read("a.csv", "text,prompt,completion\na,,\n,b, c\n")
+    assert [(each.context, *each.targets) for each in requests] == [("", "a"), ("b", " c")]
+
+
+def test_a_slow_pipe_gives_each_row_that_has_come():
+    ours, theirs = os.pipe()
+    row = as_jsonl([{"text": "a" * 1000}]).encode()
+    with open(ours, "rb", 0) as pipe, open(theirs, "wb") as writer, ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: (writer.write(row * 70), writer.flush()))
+        rows = reading.read_json(*reading.decode(reading.unpack(pipe)[1], "utf-8"))
+        assert len(list(islice(rows, 70))) == 70

@@ -2,6 +2,7 @@ import datetime
 import io
 
 import openpyxl
+import pandas as pd
 import pytest
 
 from logitpack import InputError
@@ -25,7 +26,9 @@ def workbook(formats=(), hidden=(), **sheets):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("title", [[], [["Text"]], [["Export", "3 March"], [], [None]]])
+@pytest.mark.parametrize(
+    "title", [[], [["Text"]], [["text", "the sentence"]], [["Export", "3 March"], [], [None]]]
+)
 def test_a_title_blank_rows_and_other_sheets_change_nothing(read, title):
     rows = [*title, *TABLE[:3], [], *TABLE[3:], [None, " "]]
     content = workbook(hidden=["old"], notes=[["Read me"]], old=TABLE, data=rows)
@@ -50,6 +53,19 @@ def test_a_cell_is_scored_only_if_its_spelling_is_known(read):
     assert [each.fields["text"] for each in requests[:3]] == cells[:3]
     assert all(each.fault.endswith("as text") for each in requests[4:])
     assert requests[4].complaint.startswith("row 6: 'text' holds 0.5")
+
+
+def test_what_pandas_merges_is_in_each_row_and_its_formulas_are_refused(read):
+    rows = {"context": ["a", "a", "b", "b"], "continuation": [" c", " d", " c", "=="], "n": 1}
+    file = io.BytesIO()
+    pd.DataFrame(rows).set_index(["context", "continuation"]).to_excel(file, engine="xlsxwriter")
+    *sound, formula = read("a.xlsx", file.getvalue())
+    assert [(each.context, *each.targets) for each in sound] == [
+        ("a", " c"),
+        ("a", " d"),
+        ("b", " c"),
+    ]
+    assert "is a formula" in formula.fault
 
 
 def test_joined_or_huge_workbooks_are_refused(read, monkeypatch):

@@ -138,7 +138,11 @@ def test_finished_shards_are_not_parsed_again_and_new_ones_are_added(monkeypatch
         assert "1 request," in run(*command("in/out/", "--resume")).notes
     assert checked == ["in/new.jsonl"]
     save(Path("in/sub/0.jsonl"), [{"text": "other"}])
-    assert "0.jsonl is not the input" in run(*command("in/out/", "--resume")).error
+    error = run(*command("in/out/", "--resume")).error
+    assert "0.jsonl is not the input" in error
+    assert error.endswith("in/out/sub/0.jsonl to score that input again")
+    Path("in/out/sub/0.jsonl").unlink()
+    assert "1 request," in run(*command("in/out/", "--resume")).notes
 
 
 def test_no_other_job_spoils_the_folder(monkeypatch):
@@ -162,12 +166,18 @@ def test_no_other_job_spoils_the_folder(monkeypatch):
     assert run(*command("out/", "--overwrite", "--dtype", "int3")).error
     assert "is the input" in run(*command("in/", "--overwrite")).error
     assert "is the input" in run(*command("in/sub/0.jsonl", "--overwrite")).error
+    for inside in ("out/sub/", "out/sub/0.jsonl"):
+        outcome = run(*command(inside, "--overwrite", source="in/sub"))
+        assert "another job's output" in outcome.error
+    assert "would now get a second output" in run(*command("out/", source="in/sub")).error
     assert (files_in("out"), files_in("in")) == before
 
 
 def test_an_interrupted_overwrite_leaves_none_of_the_old_jobs_rows(monkeypatch):
     make_shards(4)
+    Path("in").chmod(0o700)
     run(*command("out/"))
+    assert Path("out").stat().st_mode & 0o777 == 0o700
     Path("out/sub/3.json.xz").chmod(0o600)
     interrupt(monkeypatch, command("out/", "--overwrite", "--tokens"), at_shard=1)
     assert Path("out/sub/3.json.xz").read_bytes() == b""

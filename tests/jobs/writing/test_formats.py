@@ -131,9 +131,10 @@ def test_an_output_that_is_read_again_gives_the_first_scores(score, tmp_path, su
         assert (new["=name"], new["text"], new["again"]) == ("a", old["text"], old["score"])
 
 
-def test_ids_that_a_table_has_spelled_are_not_scored_as_text(score, tmp_path):
-    table = score(save(tmp_path / "in.jsonl", [{"text": [5, 6]}]), "out.csv")
-    assert "may be text or token ids" in run("score", "unused", table, "--output-key", "b").error
+@pytest.mark.parametrize("text", [[5, 6], '[{"role": "user", "content": "a"}]'])
+def test_a_cell_of_an_output_that_may_not_have_been_text_is_refused(score, tmp_path, text):
+    table = score(save(tmp_path / "in.jsonl", [{"text": text}]), "out.csv")
+    assert "may be text, or token ids" in run("score", "unused", table, "--output-key", "b").error
 
 
 @pytest.mark.parametrize("count", [0, 3])
@@ -177,3 +178,19 @@ def test_several_typed_inputs_share_one_schema(score, tmp_path, output):
     found = pq.read_table(path) if "parquet" in output else pa.ipc.open_file(path).read_all()
     expected = {"text": ["a", "b"], "day": [None, day], "n": [1, None], "m": [None, 0.5]}
     assert found.drop_columns("score").to_pydict() == expected
+
+
+def test_inputs_whose_types_do_not_agree_lose_no_value(score, tmp_path):
+    (tmp_path / "in").mkdir()
+    required = pa.schema(
+        [("text", pa.string()), ("id", pa.int64()), pa.field("n", pa.int8(), False)]
+    )
+    pq.write_table(pa.table([["a"], [2**60 + 1], [1]], schema=required), tmp_path / "in/a.parquet")
+    pq.write_table(pa.table({"text": ["b"], "id": [0.5]}), tmp_path / "in/b.parquet")
+    with pytest.warns(UserWarning, match="as JSON text"):
+        found = pq.read_table(score(tmp_path / "in", "out.parquet")).to_pydict()
+    assert (found["id"], found["n"]) == ([str(2**60 + 1), "0.5"], [1, None])
+
+
+def test_a_table_without_rows_keeps_its_header(score, tmp_path):
+    assert score(save(tmp_path / "in.csv", "id,text\n"), "out.csv").read_text() == '"id","text"\n'

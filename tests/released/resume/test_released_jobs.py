@@ -79,6 +79,15 @@ def test_a_job_goes_on_and_keeps_its_rows(job):
         assert row == fresh
 
 
+@pytest.mark.parametrize("name", ["out.json", "out.feather", "out.zstd"])
+def test_a_job_that_wrote_json_lines_under_another_name_goes_on_so(name):
+    for suffix in ("", ".resume"):
+        Path(f"out.jsonl{suffix}").rename(name + suffix)
+    for _ in range(2):
+        assert score("out.jsonl", "--resume", output=name).error is None
+        assert [row["id"] for row in rows_in(name)] == [row["id"] for row in rows_in("pairs.jsonl")]
+
+
 def test_a_job_that_finished_on_a_short_pipe_goes_on():
     before = rows_in("short.parquet")
     assert score("short.parquet", "--resume").error is None

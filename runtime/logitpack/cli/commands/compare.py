@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from logitpack.cli.figures import labelled_differences
 from logitpack.cli.file_options import (
     BatchRows,
     OutputKey,
@@ -47,7 +48,7 @@ def compare(
 ) -> None:
     """Measure the KL divergence, top-1 agreement and change in perplexity between two models."""
     from logitpack.cli.pages import worst_tokens_page
-    from logitpack.jobs.reports import Differences, labelled_differences
+    from logitpack.jobs.reports import Differences
     from logitpack.jobs.tasks import Comparing
     from logitpack.jobs.write import to_json
 

@@ -97,7 +97,7 @@ def _read_standard_input() -> str:
     from logitpack.jobs.read import decode, fault_in, unpack
     from logitpack.jobs.rows import MAX_ROW_SIZE
 
-    _, stream = decode(*unpack(sys.stdin.buffer), "utf-8")
+    _, stream = decode(unpack(sys.stdin.buffer)[1], "utf-8")
     stream.reconfigure(newline=None)
     if fault_in(text := stream.read(MAX_ROW_SIZE + 1)):
         raise InputError(

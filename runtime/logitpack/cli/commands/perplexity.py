@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from logitpack.cli.figures import labelled_totals
 from logitpack.cli.file_options import (
     BatchRows,
     BosPerWindow,
@@ -43,7 +44,7 @@ def perplexity(
 ) -> None:
     """Measure the token, word and byte perplexity of all the text in a corpus."""
     from logitpack.cli.pages import Page
-    from logitpack.jobs.reports import Totals, labelled_totals
+    from logitpack.jobs.reports import Totals
     from logitpack.jobs.tasks import Perplexity
 
     if html and files.resume:
