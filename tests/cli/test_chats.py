@@ -90,7 +90,7 @@ PARTS = [each | {"content": [{"type": "text", "text": each["content"]}]} for eac
 ALPACA = {"instruction": "Add.", "input": "1 and 2", "output": "3"}
 USE_OF_TOOLS = [*CHAT, {"role": "tool", "content": "noon"}, assistant("Noon.")]
 SHAREGPT_TOOLS = [
-    {"from": "human", "value": "Time?"},
+    {"from": "Human", "value": "Time?"},
     {"from": "function_call", "value": json.dumps({"name": "now", "arguments": {"tz": "UTC"}})},
     {"from": "observation", "value": "noon"},
     {"from": "gpt", "value": "Noon."},

@@ -98,6 +98,8 @@ def _behavior(tokenizer: Any) -> list[Any]:
     vocabulary = model.get("vocab") or described["vocabulary"]
     if isinstance(vocabulary, list):  # Each of a unigram model's tokens has a score.
         vocabulary = [(token, round(score, 4)) for token, score in vocabulary]
+    else:  # Two flat lists are quicker to write than a sorted object.
+        vocabulary = [tokens := sorted(vocabulary), [vocabulary[token] for token in tokens]]
     merges = [each if isinstance(each, str) else " ".join(each) for each in model.get("merges", [])]
     flags = ("id", "content", "lstrip", "rstrip", "single_word")
     ids = [tokenizer(text, verbose=False)["input_ids"] for text in _MORE_PROBES]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import pickle
@@ -122,9 +123,11 @@ def check_on_ray(job: Job, advance: Advance) -> None:
     ray = import_extra("ray", "ray", "--ray")
     if not ray.is_initialized():
         try:
-            ray.init(address="auto", log_to_driver=False)
+            ray.init(address="auto", log_to_driver=False, logging_level=logging.WARNING)
         except ConnectionError:
             raise Error("no Ray cluster was found; run `ray start`, or set RAY_ADDRESS") from None
+        import_extra("ray.data", "ray", "--ray")
+        logging.getLogger("ray.data").setLevel(logging.ERROR)  # Importing it has set the level.
     for _ in _map_outputs(job, _check_file):
         advance(1)
 

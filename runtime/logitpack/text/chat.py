@@ -124,7 +124,7 @@ def _message(given: Any, index: int) -> Message:
 
 def _from_sharegpt(given: Mapping[str, Any], index: int) -> Message:
     message = dict(given)
-    speaker, value = str(message.pop("from")), message.pop("value", None)
+    speaker, value = str(message.pop("from")).lower(), message.pop("value", None)
     message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
     if speaker != "function_call":
         return message | {"content": value}
