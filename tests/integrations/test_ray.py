@@ -12,7 +12,7 @@ import pytest
 
 import logitpack
 from logitpack.integrations import ray as integration
-from logitpack.integrations.ray import score_dataset
+from logitpack.integrations.ray import files, resources, score_dataset
 from tests.jobs.support import run, save
 from tests.jobs.writing.test_folders import command, files_in, interrupt, make_shards
 from tests.support.models import tiny_checkpoint
@@ -149,7 +149,7 @@ def test_a_reward_model_gives_the_columns_of_the_score_command(ray, tmp_path):
 def test_a_folder_gets_the_same_files_though_one_of_two_workers_is_killed(
     ray, tmp_path, monkeypatch
 ):
-    class Doomed(integration._FileScorer):
+    class Doomed(files._FileScorer):
         """The first to reach the file numbered 5 dies after it has saved a batch of it."""
 
         def _score(self, output):
@@ -166,10 +166,10 @@ def test_a_folder_gets_the_same_files_though_one_of_two_workers_is_killed(
             time.sleep(0.5)  # leaves some files for a worker that was slower to start
             return summary
 
-    def map_outputs(job, function, real=integration._map_outputs, **options):
-        return real(job, Doomed if function is integration._FileScorer else function, **options)
+    def map_outputs(job, function, real=files._map_outputs, **options):
+        return real(job, Doomed if function is files._FileScorer else function, **options)
 
-    monkeypatch.setattr(integration, "_map_outputs", map_outputs)
+    monkeypatch.setattr(files, "_map_outputs", map_outputs)
     monkeypatch.chdir(tmp_path)
     make_shards(20)
     assert run(*command("whole/")).error is None
@@ -224,17 +224,17 @@ def test_a_dataset_that_does_not_fit_is_refused_before_any_actor_starts(ray):
     ],
 )
 def test_actors_reserve_what_the_model_runs_on(cluster, options, needs, workers):
-    reserved, definite = integration._needs(str(tiny_checkpoint("llama")), options, cluster)
+    reserved, definite = resources._needs(str(tiny_checkpoint("llama")), options, cluster)
     assert reserved == {"CPU": 1} | needs
     assert (definite["backend"] == "neuron") == ("neuron_cores" in needs)
     assert definite["dp_degree"] == 1
-    assert integration._workers_that_fit(reserved, cluster) == workers
+    assert resources.workers_that_fit(reserved, cluster) == workers
 
 
 @pytest.mark.parametrize(("cores", "degree"), [(2, 2), (12, 4), (32, 8)])
 def test_the_default_degree_is_one_that_a_single_node_can_run(cores, degree, tmp_path):
     folder, nodes = config_folder(tmp_path, **LLAMA_2_13B), [{"neuron_cores": cores}] * 8
-    reserved, _ = integration._needs(str(folder), {}, {"neuron_cores": 8 * cores}, [{}, *nodes])
+    reserved, _ = resources._needs(str(folder), {}, {"neuron_cores": 8 * cores}, [{}, *nodes])
     assert reserved["neuron_cores"] == degree
 
 

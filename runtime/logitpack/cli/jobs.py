@@ -59,7 +59,7 @@ class Files:
         with job:
             with Progress(len(job.sources), unit="files checked") as progress:
                 if self.ray:
-                    from logitpack.integrations.ray import check_on_ray
+                    from logitpack.integrations.ray.files import check_on_ray
 
                     check_on_ray(job, progress.advance)
                 for output in [] if self.ray else job.outputs:
@@ -98,7 +98,7 @@ class Files:
 
         with ExitStack() as stack:
             if self.ray:
-                from logitpack.integrations.ray import run_on_ray
+                from logitpack.integrations.ray.files import run_on_ray
 
                 started, progress = time.monotonic(), stack.enter_context(Progress(total, done))
                 summary = run_on_ray(job, models, self.workers, progress.advance)
