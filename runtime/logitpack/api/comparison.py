@@ -64,7 +64,7 @@ def compare(base: Frontend, other: Frontend, inputs: Any) -> list[Comparison]:
             for index, tokens, (ours, theirs) in distributions([frontend, other], parts):
                 found[index].append(_measures(tokens, ours, theirs))
 
-    in_foreground(measure)
+    in_foreground(measure)  # Its arithmetic would start a second OpenMP team on another thread.
     return [
         Comparison(**about[index], **_joined(pieces, scored.get(index)))
         for index, pieces in enumerate(found)

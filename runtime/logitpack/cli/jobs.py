@@ -62,9 +62,10 @@ class Files:
                     from logitpack.integrations.ray.files import check_on_ray
 
                     check_on_ray(job, progress.advance)
-                for output in [] if self.ray else job.outputs:
-                    output.check()
-                    progress.advance(len(output.shard.sources))
+                else:
+                    for output in job.outputs:
+                        output.check()
+                        progress.advance(len(output.shard.sources))
             job.refuse_if_all_skipped()
             if job.folder:
                 job.folder.refuse_repeats(job.files)
@@ -88,11 +89,13 @@ class Files:
         shards = [each.shard for each in job.outputs]
         total = sum(s.end.rows for s in shards if s.end) if all(s.end for s in shards) else None
         done = sum(each.record.done.rows for each in job.outputs if each.record)
+        # The results in files are read back at the end, and the others are added as they come.
+        add_now = None if job.files else add
 
         def on_batch(batch: list[tuple[Scored, Fields]], model: Model) -> None:
-            if add and not job.files:
+            if add_now:
                 for _, result in batch:
-                    add(result)
+                    add_now(result)
             if show:
                 show(batch, model)
 
@@ -110,7 +113,7 @@ class Files:
                 # The bar would be drawn over rows that go to the same terminal.
                 aside = nullcontext if job.files else progress.hidden
                 summary = runner.run(
-                    job.outputs, progress.advance, on_batch if show or add else None, aside
+                    job.outputs, progress.advance, on_batch if show or add_now else None, aside
                 )
         job.refuse_if_all_skipped()
         _report(job, summary, time.monotonic() - started)

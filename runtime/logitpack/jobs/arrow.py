@@ -157,7 +157,7 @@ def _beside_original(
     lines.seek(0)
     for batch in batches:
         own = dict(zip(batch.schema.names, batch.columns, strict=True))
-        columns = [own.get(f.name, pa.nulls(len(batch), f.type)) for f in schema]
+        columns = [own[f.name] if f.name in own else pa.nulls(len(batch), f.type) for f in schema]
         results = [json.loads(line)[result.name] for line in islice(lines, len(batch))]
         yield pa.table([*columns, pa.array(results, result.type)], schema=schema.append(result))
 

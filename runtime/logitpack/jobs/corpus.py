@@ -114,17 +114,17 @@ class Source:
                 yield replace(request, fields=row.values) if row.values else request
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[str, Any]]:
-        """The first characters and all of the text, or for a binary format a file that can seek."""
+    def opened(self, seekable: bool = True) -> Iterator[tuple[str, Any]]:
+        """The first characters and all of the text, or for a binary format its bytes."""
         try:
             with ExitStack() as stack:
-                yield ("", self.copy) if self.copy else self._open(stack)
+                yield ("", self.copy) if self.copy else self._open(stack, seekable)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
         except UnicodeError as error:
             raise InputError(f"{self.name}: {error}; pass another --encoding") from error
 
-    def _open(self, stack: ExitStack) -> tuple[str, Any]:
+    def _open(self, stack: ExitStack, seekable: bool) -> tuple[str, Any]:
         file: Any = stack.enter_context(self.path.open("rb")) if self.path else sys.stdin.buffer
         if not self.path and hasattr(file, "raw"):
             file = file.raw  # A thread that waits on the buffer would hold its lock at exit.
@@ -139,6 +139,8 @@ class Source:
                 self.format = "json" if head.lstrip().startswith("[") else "jsonl"
             return head, text
         self.format = found or stated
+        if not seekable:
+            return "", content
         if self.is_repeatable and os.pread(file.fileno(), 8, 0) == start[:8]:
             return "", file
         copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115

@@ -310,9 +310,8 @@ class Output:
 
     def _compares_rows(self, record: Record) -> bool:
         """A row's digest covers the words of its fault, which another release may have changed."""
-        is_ours = record.version == VERSION and record.settings.get("release") == version(
-            "logitpack"
-        )
+        release = record.settings.get("release")
+        is_ours = record.version == VERSION and release == version("logitpack")
         return not is_ours and self.shard.task.skip_invalid and not self._is_converted
 
     def _skip_done(self, record: Record) -> bool:

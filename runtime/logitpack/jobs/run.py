@@ -129,7 +129,7 @@ class Job:
         """An output has its input's name and format, except that plain text gives JSON Lines."""
         if not source.is_repeatable:
             raise InputError(f"{source.name} has no name for an output in {folder}; give -o a file")
-        with source.opened():
+        with source.opened(seekable=False):
             name, format = source.relative, str(source.format)
         compression = named_format(name)[1]
         if compression and (format == "text" or format in BINARY):

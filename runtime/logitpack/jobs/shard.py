@@ -6,6 +6,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -95,17 +96,16 @@ class Shard:
     def convert(self, target: IO[bytes], lines: IO[bytes]) -> None:
         """Write the scored rows, which `lines` holds as JSON Lines, in the output's format."""
         lines.seek(0)
+        table = partial(self._table_lines, lines)
         if self.format == "jsonl":
             shutil.copyfileobj(lines, target)
         elif self.format == "json":
             write.write_json(target, lines)
         elif self.format == "xlsx":
-            write.write_workbook(target, lambda: self._table_lines(lines))
+            write.write_workbook(target, table)
         elif self.format in _TABLES:
             delimiter = "\t" if self.format == "tsv" else ","
-            write.write_csv(
-                target, lambda: self._table_lines(lines), delimiter, self.sources[0].header
-            )
+            write.write_csv(target, table, delimiter, self.sources[0].header)
         else:
             schemas = [each.schema for each in self.sources if each.schema is not None]
             is_typed = len(schemas) == len(self.sources)

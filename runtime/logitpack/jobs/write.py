@@ -120,9 +120,8 @@ def _table(lines: TableLines, header: Sequence[str] = ()) -> Iterator[list[Any]]
     for fields, cells in lines():
         own |= dict.fromkeys(fields)
         added |= dict.fromkeys(cells)
-    if names := [*own, *sorted(added, key=lambda name: name.rpartition(".")[2] == "error")] or list(
-        header
-    ):
+    names = [*own, *sorted(added, key=lambda name: name.rpartition(".")[2] == "error")]
+    if names := names or list(header):
         yield names
     for fields, cells in lines():
         values = map((fields | cells).get, names)
@@ -154,9 +153,9 @@ def write_workbook(target: IO[bytes], lines: TableLines) -> None:
     for row, cells in enumerate(_table(lines)):
         for column, cell in enumerate(cells):
             # A workbook's numbers are floats, and `write` would take some texts for formulas.
-            is_text = isinstance(cell, str) or (isinstance(cell, int) and abs(cell) >= 10**15)
-            text = str(cell).encode(errors="backslashreplace").decode()
-            if sheet.write_string(row, column, text) if is_text else sheet.write(row, column, cell):
+            if isinstance(cell, str) or (isinstance(cell, int) and abs(cell) >= 10**15):
+                cell = str(cell).encode(errors="backslashreplace").decode()
+            if (sheet.write_string if isinstance(cell, str) else sheet.write)(row, column, cell):
                 raise InputError(
                     f"row {row + 1:,}, column {column + 1:,} does not fit in a workbook, which "
                     "holds 1,048,576 rows of 16,384 cells of 32,767 characters; use another format"
