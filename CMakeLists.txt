@@ -25,6 +25,6 @@ if(OpenMP_C_FOUND AND CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_C_COMPILER_VE
     target_compile_definitions(_kernels_${isa} PRIVATE MODULE_INIT=PyInit__kernels_${isa})
     # GCC's OpenMP library is the one that PyTorch loads, so both use the same threads.
     target_link_libraries(_kernels_${isa} PRIVATE OpenMP::OpenMP_C m)
-    install(TARGETS _kernels_${isa} DESTINATION logitpack/backends/eager)
+    install(TARGETS _kernels_${isa} DESTINATION logitpack/backends/torch)
   endforeach()
 endif()

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.timing import timed
 from benchmarks.workloads.window import Window
-from logitpack.backends.eager.kernels import find_kernels
+from logitpack.backends.torch.kernels import find_kernels
 from logitpack.engine.plan import Plan
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.experts import Experts

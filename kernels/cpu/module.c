@@ -1,4 +1,4 @@
-/* logitpack.backends.eager._kernels_*: checks shapes and indices, then runs without the GIL. */
+/* logitpack.backends.torch._kernels_*: checks shapes and indices, then runs without the GIL. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <omp.h>

@@ -8,8 +8,8 @@ import logitpack
 from logitpack.backends.batch import Batch, Bucket, Keys
 from logitpack.backends.chips import INF2, Hardware
 from logitpack.backends.choice import start
-from logitpack.backends.eager.kernels import find_kernels, instruction_sets
 from logitpack.backends.sizing import size
+from logitpack.backends.torch.kernels import find_kernels, instruction_sets
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.files import Stored
 from logitpack.families import describe

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from logitpack.backends.eager import attention
-from logitpack.backends.eager.attention import Visibility
-from logitpack.backends.eager.kernels import find_kernels
-from logitpack.backends.eager.native import NativeOperations
-from logitpack.backends.eager.operations import Operations
+from logitpack.backends.torch import attention
+from logitpack.backends.torch.attention import Visibility
+from logitpack.backends.torch.kernels import find_kernels
+from logitpack.backends.torch.native import NativeOperations
+from logitpack.backends.torch.operations import Operations
 from logitpack.layers import basic, masking
 from logitpack.layers.architecture import Architecture, Layer
 from logitpack.layers.basic import FeedForward, Linear, Norm

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import logitpack
-from logitpack.backends.eager.kernels import find_kernels
+from logitpack.backends.torch.kernels import find_kernels
 from tests.support.models import tiny_checkpoint
 
 FLAGS = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []

@@ -15,12 +15,12 @@ import torch
 
 from logitpack.backends.backend import Layout
 from logitpack.backends.batch import Batch, Bucket, Keys
-from logitpack.backends.eager.attention import Visibility
-from logitpack.backends.eager.backend import EagerBackend
-from logitpack.backends.eager.kernels import Storage, instruction_sets
-from logitpack.backends.eager.matrix import pack
-from logitpack.backends.eager.native import NativeOperations
-from logitpack.backends.eager.operations import Operations
+from logitpack.backends.torch.attention import Visibility
+from logitpack.backends.torch.backend import EagerBackend
+from logitpack.backends.torch.kernels import Storage, instruction_sets
+from logitpack.backends.torch.matrix import pack
+from logitpack.backends.torch.native import NativeOperations
+from logitpack.backends.torch.operations import Operations
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth, Rotary
 from logitpack.layers.block import Block
 from logitpack.layers.quantization import EMBEDDING, HEAD, QuantizedMatrix, Tied, dense, quantize
@@ -39,7 +39,7 @@ def built(request, tmp_path_factory):
         name not in instruction_sets() or "LOGITPACK_TEST_EMULATE" in os.environ
     ):
         return name, emulated_avx512(tmp_path_factory.mktemp("emulated"))
-    return name, import_module(f"logitpack.backends.eager._kernels_{name}")
+    return name, import_module(f"logitpack.backends.torch._kernels_{name}")
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.backends.eager.backend import EagerBackend
+from logitpack.backends.torch.backend import EagerBackend
 from tests.families.checks import assert_close, check_everything
 from tests.support.configs import FAMILIES, LIMIT, VOCAB
 from tests.support.models import reference_logprobs, reference_model, tiny_checkpoint, tiny_model

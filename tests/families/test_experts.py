@@ -8,8 +8,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import logitpack
-from logitpack.backends.eager.kernels import find_kernels
-from logitpack.backends.eager.native import best_operations
+from logitpack.backends.torch.kernels import find_kernels
+from logitpack.backends.torch.native import best_operations
 from logitpack.families import describe
 from logitpack.layers import dispatch
 from logitpack.layers.dispatch import Blocks

@@ -13,8 +13,8 @@ from logitpack.backends.chips import INF2, Chip, chip_of
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.device import Device
-from logitpack.backends.eager.backend import EagerBackend
-from logitpack.backends.eager.native import best_operations
+from logitpack.backends.torch.backend import EagerBackend
+from logitpack.backends.torch.native import best_operations
 from logitpack.backends.tuning import CacheDir as CacheDir
 from logitpack.errors import Error, InputError
 from logitpack_compiler.cache import CompileCache

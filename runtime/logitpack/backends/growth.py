@@ -14,7 +14,7 @@ import torch
 
 from logitpack.backends.batch import Bucket
 from logitpack.backends.config import EngineConfig
-from logitpack.backends.eager.attention import working_bytes
+from logitpack.backends.torch.attention import working_bytes
 from logitpack.layers.transformer import Transformer
 from logitpack.options import LoadOptions
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from logitpack.arrays import Floats
 from logitpack.backends.batch import Batch
-from logitpack.backends.eager.kernels import (
+from logitpack.backends.torch.kernels import (
     ACTIVATIONS,
     ARRANGEMENTS,
     Handle,
@@ -16,8 +16,8 @@ from logitpack.backends.eager.kernels import (
     NormArrays,
     window_of,
 )
-from logitpack.backends.eager.known import has_only, is_known_module
-from logitpack.backends.eager.packed import (
+from logitpack.backends.torch.known import has_only, is_known_module
+from logitpack.backends.torch.packed import (
     FusedNorm,
     PackedFeedForward,
     PackedLinear,

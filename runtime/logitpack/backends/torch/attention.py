@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitpack.arrays import Ids
-from logitpack.backends.eager.known import is_known_attention
+from logitpack.backends.torch.known import is_known_attention
 from logitpack.layers.architecture import Layer
 from logitpack.layers.attention import join
 from logitpack.layers.masking import MASK_VALUE, AttentionMask, attend

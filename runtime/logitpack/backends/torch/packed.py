@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from logitpack.arrays import Floats, Ids
-from logitpack.backends.eager.kernels import ACTIVATIONS, Handle, Kernels, NormArrays
-from logitpack.backends.eager.known import is_known_module
-from logitpack.backends.eager.matrix import PackedMatrix, in_strips, pack
+from logitpack.backends.torch.kernels import ACTIVATIONS, Handle, Kernels, NormArrays
+from logitpack.backends.torch.known import is_known_module
+from logitpack.backends.torch.matrix import PackedMatrix, in_strips, pack
 from logitpack.layers.architecture import Activation
 from logitpack.layers.basic import FeedForward, Linear, Norm, soft_cap
 from logitpack.layers.positions import Positions

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from logitpack.arrays import Ids
 from logitpack.backends.backend import ShardSummaries
 from logitpack.backends.batch import Batch
-from logitpack.backends.eager.attention import BlockedAttention, Visibility
-from logitpack.backends.eager.delta_rule import BlockedDeltaRule, DeltaRule
-from logitpack.backends.eager.experts import replace_experts
-from logitpack.backends.eager.kernels import Kernels
+from logitpack.backends.torch.attention import BlockedAttention, Visibility
+from logitpack.backends.torch.delta_rule import BlockedDeltaRule, DeltaRule
+from logitpack.backends.torch.experts import replace_experts
+from logitpack.backends.torch.kernels import Kernels
 from logitpack.layers.architecture import DeltaNet, Layer
 from logitpack.layers.quantization import NamedWeights, Values, dense, untied
 from logitpack.layers.transformer import Transformer

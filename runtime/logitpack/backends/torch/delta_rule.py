@@ -8,8 +8,8 @@ from torch import Tensor
 
 from logitpack.arrays import Ids
 from logitpack.backends.batch import Batch, Keys
-from logitpack.backends.eager.kernels import Kernels
-from logitpack.backends.eager.packed import array
+from logitpack.backends.torch.kernels import Kernels
+from logitpack.backends.torch.packed import array
 from logitpack.layers.architecture import DeltaNet
 from logitpack.layers.delta_rule import Ancestry, DeltaInputs, delta_rule
 

@@ -10,15 +10,15 @@ from logitpack.arrays import Floats, Ids
 from logitpack.backends.backend import ShardSummaries
 from logitpack.backends.batch import Batch
 from logitpack.backends.config import EngineConfig
-from logitpack.backends.eager.attention import BlockedAttention, Visibility
-from logitpack.backends.eager.delta_rule import DeltaRule, NativeDeltaRule
-from logitpack.backends.eager.experts import PackedExpertLinear
-from logitpack.backends.eager.fused import FusedLayers
-from logitpack.backends.eager.kernels import Kernels, find_kernels, window_of
-from logitpack.backends.eager.known import is_known_attention
-from logitpack.backends.eager.matrix import pack, release_freed_memory
-from logitpack.backends.eager.operations import Attention, Operations
-from logitpack.backends.eager.packed import (
+from logitpack.backends.torch.attention import BlockedAttention, Visibility
+from logitpack.backends.torch.delta_rule import DeltaRule, NativeDeltaRule
+from logitpack.backends.torch.experts import PackedExpertLinear
+from logitpack.backends.torch.fused import FusedLayers
+from logitpack.backends.torch.kernels import Kernels, find_kernels, window_of
+from logitpack.backends.torch.known import is_known_attention
+from logitpack.backends.torch.matrix import pack, release_freed_memory
+from logitpack.backends.torch.operations import Attention, Operations
+from logitpack.backends.torch.packed import (
     PackedHead,
     PackedLinear,
     PackedTable,

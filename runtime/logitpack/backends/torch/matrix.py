@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitpack.arrays import Floats
-from logitpack.backends.eager.kernels import STEP_BYTES, STRIP, Handle, Kernels, Storage
+from logitpack.backends.torch.kernels import STEP_BYTES, STRIP, Handle, Kernels, Storage
 from logitpack.layers.quantization import QuantizedMatrix, Values
 
 _FLOATS = {

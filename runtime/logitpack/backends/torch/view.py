@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from logitpack.backends.batch import Batch, Keys
-from logitpack.backends.eager.attention import Visibility
-from logitpack.backends.eager.delta_rule import DeltaRule
-from logitpack.backends.eager.operations import Operations
+from logitpack.backends.torch.attention import Visibility
+from logitpack.backends.torch.delta_rule import DeltaRule
+from logitpack.backends.torch.operations import Operations
 from logitpack.layers.architecture import Layer
 from logitpack.layers.delta_rule import DeltaInputs
 from logitpack.layers.transformer import Stack

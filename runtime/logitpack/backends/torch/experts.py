@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from logitpack.backends.eager.kernels import ACTIVATIONS, Kernels
-from logitpack.backends.eager.known import is_known_module
-from logitpack.backends.eager.packed import Panels
+from logitpack.backends.torch.kernels import ACTIVATIONS, Kernels
+from logitpack.backends.torch.known import is_known_module
+from logitpack.backends.torch.packed import Panels
 from logitpack.layers.architecture import Activation
 from logitpack.layers.basic import Linear
 from logitpack.layers.experts import ExpertLinear, Experts, MixtureOfExperts, gated

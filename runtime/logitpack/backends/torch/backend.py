@@ -16,8 +16,8 @@ from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.backends.backend import Layout, ShardSummaries, nonfinite_per_row
 from logitpack.backends.batch import Batch
 from logitpack.backends.config import EngineConfig, position_tables
-from logitpack.backends.eager.operations import Operations
-from logitpack.backends.eager.view import EagerView
+from logitpack.backends.torch.operations import Operations
+from logitpack.backends.torch.view import EagerView
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Stack
 
