@@ -14,6 +14,8 @@ import pytest
 
 pytest.importorskip("lighteval")
 
+import shlex
+
 from lighteval.main_custom import app
 from lighteval.models.custom.custom_model import CustomModelConfig
 from lighteval.models.model_input import GenerationParameters
@@ -27,8 +29,8 @@ from typer.testing import CliRunner
 
 import logitpack
 from logitpack.integrations import lighteval as model_file
-from tests.integrations import manual
 from tests.integrations.tasks.pets import QUESTIONS
+from tests.manual.pages import example
 from tests.support.configs import LIMIT
 from tests.support.hub import TOKEN, local_hub
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
@@ -194,16 +196,17 @@ def _pets(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("_pets")
 def test_the_manuals_example_runs(tmp_path):
-    [example] = manual.examples("sh", "lighteval custom")
-    assignment, command = example.splitlines()
+    assignment, command = example("docs/lm-eval.md", "lighteval custom").splitlines()
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     path = subprocess.check_output(
         f'{assignment}; echo "$FILE"', shell=True, env=variables, text=True
     )
     folder = tiny_checkpoint("llama", max_position_embeddings=2048)
-    ours = {manual.MODEL: folder, "$FILE": path.strip(), "gsm8k": "pets_generation"}
+    ours = {"HuggingFaceTB/SmolLM2-135M": folder, "$FILE": path.strip(), "gsm8k": "pets_generation"}
+    for named, own in ours.items():
+        command = command.replace(named, str(own))
     arguments = [
-        *manual.words(command, ours)[2:],
+        *shlex.split(command)[2:],
         "--custom-tasks",
         TASKS,
         "--output-dir",

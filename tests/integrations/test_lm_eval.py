@@ -1,6 +1,5 @@
 """Whole tasks, run by the real harness."""
 
-import functools
 import json
 import re
 import sys
@@ -9,11 +8,9 @@ from importlib.metadata import entry_points
 import pytest
 import transformers
 from lm_eval.api.registry import get_model
-from lm_eval.tasks import TaskManager
 
 import logitpack
 from logitpack.integrations.lm_eval import LogitpackLM
-from tests.integrations import manual
 from tests.integrations.lm_eval_support import (
     FOLDER,
     TASKS,
@@ -162,28 +159,6 @@ def test_the_advice_for_refused_generation_options_works(tmp_path):
             *("--model_args", f"pretrained={folder}", "--gen_kwargs", given),
         )
         assert outcome.error is None
-
-
-@pytest.mark.parametrize("example", manual.examples("sh", "pretrained="))
-def test_the_manuals_commands_run(example, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    ours = {manual.MODEL: tiny_checkpoint("llama"), "arc_easy": TASKS[0], "gsm8k": TASKS[1]}
-    program, command, *arguments = manual.words(example, ours)
-    assert (program, command) == ("logitpack", "eval")
-    _, results = evaluate(tmp_path, *arguments)
-    assert results["config"]["model"] == "logitpack"
-    assert list(results["results"]) == [arguments[arguments.index("--tasks") + 1]]
-
-
-def test_the_manuals_python_runs(monkeypatch):
-    ours = functools.partialmethod(TaskManager.__init__, include_path=FOLDER)
-    monkeypatch.setattr(TaskManager, "__init__", ours)
-    [example], names = manual.examples("python", "lm_eval"), {}
-    exec(
-        manual.replaced(example, {manual.MODEL: tiny_checkpoint("llama"), "arc_easy": TASKS[0]}),
-        names,
-    )
-    assert len(names["results"]["samples"][TASKS[0]]) == 4
 
 
 def test_the_command_shows_the_harness_help_or_says_what_to_install(monkeypatch):

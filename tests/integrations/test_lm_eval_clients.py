@@ -5,7 +5,6 @@ import itertools
 import pytest
 
 import logitpack
-from tests.integrations import manual
 from tests.integrations.lm_eval_support import WHOLE_TASKS, logged
 from tests.serving.support import serve_thread
 from tests.support.models import tiny_checkpoint
@@ -66,13 +65,3 @@ def test_a_cache_keeps_repeats_and_models_apart(sample, served, tmp_path):
     assert served[0].stats.forwards == before
     sample(*cache, task="pets_generation", extra=",revision=main")
     assert served[0].stats.forwards > before
-
-
-def test_the_manuals_command_samples(served, tmp_path):
-    [example] = manual.examples("sh", "local-completions")
-    ours = {
-        manual.MODEL: tiny_checkpoint("llama"),
-        "gsm8k_cot_self_consistency": "pets_samples",
-        "http://127.0.0.1:8000": served[1],
-    }
-    assert distinct(logged(tmp_path, *manual.words(example, ours)[2:])) == [3] * 4

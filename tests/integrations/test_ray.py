@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import signal
 import sys
 import time
@@ -15,6 +14,7 @@ from logitpack.integrations import ray as integration
 from logitpack.integrations.ray import files, resources, score_dataset
 from tests.jobs.support import run, save
 from tests.jobs.writing.test_folders import command, files_in, interrupt, make_shards
+from tests.manual import pages
 from tests.support.models import tiny_checkpoint
 from tests.support.pooled import classifier, reference_classes
 from tests.support.shapes import LLAMA_2_13B, config_folder
@@ -100,8 +100,7 @@ def test_two_workers_give_the_same_scores_though_one_is_killed(ray, tmp_path, mo
 
 
 def test_the_example_in_the_manual(ray, tmp_path, monkeypatch, pytestconfig):
-    page = (pytestconfig.rootpath / "docs/ray.md").read_text()
-    example = "".join(re.findall("```python\n(.*?)```", page, re.DOTALL))
+    example = pages.example("docs/ray.md", "ray.init()")
     checkpoint, demo = tiny_checkpoint("llama"), pytestconfig.rootpath / "examples/demo.jsonl"
     for named, ours in [
         ('"HuggingFaceTB/SmolLM2-135M"', checkpoint),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.manual.pages import example
 from tests.support.configs import LIMIT
 from tests.support.models import BOS, reference_logprobs, reference_outputs
 
@@ -72,3 +73,9 @@ def test_params_and_images(server, folder):
     status, reply = server.ask("/embed", {"prompt": "a", "modality": "image"})
     assert status == 400
     assert reply["message"].startswith("modality")
+
+
+@pytest.mark.skipif(not CLIENT_PYTHON, reason=".ci/manifest makes the client's environment")
+def test_the_manuals_example(server):
+    code = example("docs/server.md", "Manifest(").replace("http://127.0.0.1:8000", server.url)
+    assert subprocess.run([CLIENT_PYTHON, "-c", code], check=False).returncode == 0

@@ -1,10 +1,9 @@
-"""`surprisal`, `compare`, CSV output, and the commands of docs/recipes.md."""
+"""`surprisal`, `compare` and CSV output."""
 
 import csv
 import io
 import json
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +17,8 @@ from tests.support.models import (
     tiny_checkpoint,
     tiny_tokenizer,
 )
-from tests.support.pooled import classifier
 
 encode = tiny_tokenizer().encode
-RECIPES = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
 
 
 @pytest.fixture(autouse=True)
@@ -31,22 +28,6 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 def table(text):
     return list(csv.DictReader(io.StringIO(text, newline="")))
-
-
-@pytest.mark.parametrize(
-    "block", re.findall(r"```sh\n(.*?)```", RECIPES, re.S), ids=lambda block: block.split()[2]
-)
-def test_each_recipe_runs(block):
-    files = r"cat > (\S+) <<'EOF'\n(.*?)EOF\n"
-    for name, content in re.findall(files, block, re.S):
-        save(Path(name), content)
-    for line in re.sub(files, "", block, flags=re.S).splitlines():
-        model = tiny_checkpoint("llama")
-        words = [model if w.startswith("HuggingFaceTB/") else w for w in shlex.split(line)[1:]]
-        words = [classifier(labels=("reward",))[1] if w == "my-reward-model" else w for w in words]
-        outcome = run(*words)
-        assert outcome.error is None
-        assert Path(words[words.index("-o") + 1]).read_bytes() if "-o" in words else outcome.out
 
 
 def test_regions_make_a_tidy_table():
