@@ -16,17 +16,16 @@ import torch
 from torch import Tensor
 
 from benchmarks.parts.estimate import engine_config_of
-from logitpack.backends import binaries
-from logitpack.backends.check import comparison
-from logitpack.backends.check.probe import Forward, Probe, Probes
-from logitpack.backends.check.reference import Read
+from logitpack.backends.compiled import binaries, check
+from logitpack.backends.compiled.check import Read
 from logitpack.backends.compiled.graphs import Graphs
+from logitpack.backends.compiled.probe import Forward, Probe, Probes
 from logitpack.backends.config import EngineConfig
-from logitpack.planning.counting import CountingDevice
-from logitpack_compiler import costs
+from logitpack.tools.estimate import CountingDevice
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.compiler import PlainHlo
 from logitpack_compiler.graph import Graph, Program
+from logitpack_compiler.hlo import costs
 
 _USUAL_RUNS = 2  # A comparison runs the CPU once without rounding, and once with it.
 
@@ -71,9 +70,9 @@ def measure(config: EngineConfig) -> Iterator[Cost]:
 
     def compare(graph: Graph, before: Read, after: Read, dtype: torch.dtype) -> object:
         if not any(graphs.binary_key(graph) == graphs.binary_key(each) for each in counts):
-            comparison.compare(graph, before, after, dtype)
+            check.compare(graph, before, after, dtype)
         counts[graph] += 1
-        return comparison.Comparison(fault=None)
+        return check.Comparison(fault=None)
 
     graphs = Graphs(config.model(), config.layout)
     device.ports |= {port.name: port for port in graphs.cache()}
@@ -81,7 +80,7 @@ def measure(config: EngineConfig) -> Iterator[Cost]:
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict("os.environ", {binaries.CHECK_BINARIES: "again"}),
         mock.patch.object(binaries, "compare", compare),
-        mock.patch.object(comparison, "_NOISY_RUNS", 0),  # Made-up outputs would take them all.
+        mock.patch.object(check, "_NOISY_RUNS", 0),  # Made-up outputs would take them all.
     ):
         owner = binaries.Binaries(config, CompileCache(PlainHlo(), folder, config.identity), device)
         for name, probe in _probes(config, graphs, device):

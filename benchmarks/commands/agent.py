@@ -7,8 +7,8 @@ import typer
 
 from benchmarks import reports
 from benchmarks.commands import options
+from logitpack.cli.display import print_table
 from logitpack.cli.options import LoadKeywords, load_flags
-from logitpack.cli.tables import print_table
 
 
 @load_flags(without=options.UNSHARED)

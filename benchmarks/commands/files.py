@@ -14,8 +14,8 @@ import typer
 from benchmarks import reports
 from benchmarks.commands import options
 from benchmarks.timing import Seconds, timed
+from logitpack.cli.display import print_figures, print_table, readable_size
 from logitpack.cli.options import LoadKeywords, load_flags
-from logitpack.cli.tables import print_figures, print_table, readable_size
 from logitpack.errors import Error
 
 

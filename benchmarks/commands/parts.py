@@ -8,8 +8,8 @@ import typer
 from benchmarks import reports
 from benchmarks.commands import options
 from benchmarks.reports import shown
+from logitpack.cli.display import print_table, readable_size
 from logitpack.cli.options import LoadKeywords, load_flags
-from logitpack.cli.tables import print_table, readable_size
 
 _NOT_FOR_A_LAYOUT = (*options.UNSHARED, "backend", "device", "dp_degree", "cache_dir")
 
@@ -29,7 +29,7 @@ def estimate(
     """Count the work in the inf2 graphs, without a chip: useful share, and a range of times."""
     from benchmarks.parts.estimate import engine_config_of, estimate_of, requests_of
     from benchmarks.workloads.generated import SHAPES
-    from logitpack.planning.estimate import Estimator
+    from logitpack.tools.estimate import Estimator
 
     names = options.among("shape", shapes or SHAPES, SHAPES)
     engine_config = engine_config_of(model, **load_options)

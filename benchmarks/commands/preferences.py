@@ -6,8 +6,8 @@ import typer
 
 from benchmarks import reports
 from benchmarks.commands import options
+from logitpack.cli.display import print_figures
 from logitpack.cli.options import LoadKeywords, load_flags
-from logitpack.cli.tables import print_figures
 
 
 @load_flags(without=options.UNSHARED)

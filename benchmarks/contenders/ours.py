@@ -15,7 +15,7 @@ from logitpack import Model, Stats
 from logitpack.backends.choice import choose
 from logitpack.errors import import_extra
 from logitpack.families import describe
-from logitpack.planning import hardware
+from logitpack.tools import estimate
 
 NAME = "logitpack"
 
@@ -48,7 +48,7 @@ class Ours(Contender):
         """The peak FLOPS: published for NeuronCores, and measured for a CPU in float32."""
         info = self._model.info
         if "neuron" in info["backend"]:
-            return hardware.FLOPS[info["dtype"]] * int(info["tp_degree"] * info["dp_degree"])
+            return estimate.FLOPS[info["dtype"]] * int(info["tp_degree"] * info["dp_degree"])
         is_measured = self._device.type == "cpu" and info["dtype"] == "float32"
         return arithmetic.peak_flops() if is_measured else None
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import typer
 
 from benchmarks.reports import Report, shown
-from logitpack.cli.tables import print_table
+from logitpack.cli.display import print_table
 
 _UNSHARED = ("passages", "documents")
 _UNQUANTISED = ("llama.cpp F32", "llama.cpp BF16", "llama.cpp F16")

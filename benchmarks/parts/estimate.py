@@ -13,7 +13,7 @@ from benchmarks.workloads.window import Window
 from logitpack.backends.config import EngineConfig
 from logitpack.errors import InputError
 from logitpack.loading import plan
-from logitpack.planning.estimate import Estimator, Seconds, launches_of
+from logitpack.tools.estimate import Estimator, Seconds, launches_of
 
 LLAMA_3_8B = {
     "model_type": "llama",

@@ -9,11 +9,11 @@ import logitpack
 from benchmarks.timing import Seconds, timed
 from benchmarks.workloads.workload import Workload
 from logitpack.backends import choice
-from logitpack.backends.backend import Backend
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.config import EngineConfig
+from logitpack.backends.interface import Backend
 from logitpack.errors import InputError
-from logitpack.planning.counting import CountingDevice
+from logitpack.tools.estimate import CountingDevice
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from logitpack.engine.engine import LocalEngine
 from logitpack.engine.request import OutputSpec, Request
 from logitpack.layers.transformer import Transformer
 from logitpack.options import SamplingParams
-from logitpack.planning.counting import CountingDevice
+from logitpack.tools.estimate import CountingDevice
 
 SEQUENCES, CONTEXT = 32, 256
 SETTINGS = {"greedy": (0.0, 0, 1.0), "top_k=50": (1.0, 50, 1.0), "top_p=0.9": (1.0, 0, 0.9)}

@@ -6,7 +6,7 @@ from typing import Any
 import typer
 
 from benchmarks.reports import Report, shown
-from logitpack.cli.tables import print_table, readable_size
+from logitpack.cli.display import print_table, readable_size
 
 _COLUMNS = {
     "batch": ("batch_size", "d"),

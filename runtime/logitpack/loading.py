@@ -10,25 +10,26 @@ from typing import Any
 
 import torch
 
-from logitpack.api.frontend import Frontend
-from logitpack.api.vision import ImageTower
+from logitpack.api import Frontend
+from logitpack.api.images import ImageTower
 from logitpack.arguments import flag, integer
-from logitpack.backends import choice, fitting, growth, neuron, sizing, tuning
-from logitpack.backends.batch import Bucket
-from logitpack.backends.capabilities import BACKENDS
-from logitpack.backends.chips import INF2, Hardware
+from logitpack.backends import choice, sizing, tuning
 from logitpack.backends.compiled.graphs import MOST_LAYERS
 from logitpack.backends.config import EngineConfig
+from logitpack.backends.devices import neuron, neuron_host
+from logitpack.backends.hardware import BACKENDS, INF2, Hardware
+from logitpack.backends.interface import Bucket
 from logitpack.checkpoints.checkpoint import Checkpoint, adapter_vocab
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import Stored, inner_model
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location
 from logitpack.checkpoints.memory import config_of, has_new_head, lora_config_of, snapshot
 from logitpack.checkpoints.origin import IN_MEMORY, Origin
 from logitpack.checkpoints.pooling import Pooling, read_pooling
 from logitpack.checkpoints.quantized import decoded, decoders_for
-from logitpack.checkpoints.saved import ADAPTER_CONFIG, SavedModel
-from logitpack.checkpoints.weights import (
+from logitpack.checkpoints.saved import (
+    ADAPTER_CONFIG,
     SavedAdapter,
+    SavedModel,
     Weights,
     adapted_config,
     draw_model,
@@ -36,18 +37,16 @@ from logitpack.checkpoints.weights import (
     read_model,
     with_trained_padding,
 )
-from logitpack.checkpoints.wrappers import inner_model
+from logitpack.checkpoints.tokenizer import adapted_tokenizer, load_tokenizer, saved_tokenizer
+from logitpack.engine import replicas as placement
 from logitpack.engine.client import EngineClient, ModelWeights
-from logitpack.engine.replicas import placement
 from logitpack.errors import InputError
 from logitpack.families import Family, describe, text_settings, with_vocab
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.sharding import TILE
 from logitpack.model import Model
 from logitpack.options import LOAD_OPTIONS, LoadOptions, Name, keywords_of
-from logitpack.text.adapters import adapted_tokenizer, saved_tokenizer
 from logitpack.text.inputs import Inputs
-from logitpack.text.loading import load_tokenizer
 from logitpack.text.tokenizer import Tokenizer
 
 _IMAGE_PACK = 1024  # A pack holds as many whole images as fit in this many tokens.
@@ -222,7 +221,7 @@ class _Draft:
         chosen = replace(options, backend=backend, tp_degree=tp_degree)
         size = partial(sizing.size, family.architecture, chosen, on_cpu, hardware)
         first = tuning.applied(size(), size, options)
-        return cls(family, growth.with_longer(first, device, options), device, options)
+        return cls(family, sizing.with_longer(first, device, options), device, options)
 
     def adapted(
         self,
@@ -258,11 +257,11 @@ class _Draft:
         length, media_ids = self.engine_config.max_length, self.family.media_ids
         inputs = Inputs(architecture.vocab, wrapped, start_id, length, media_ids)
 
-        if warning := fitting.memory_warning(self.engine_config):
+        if warning := sizing.memory_warning(self.engine_config):
             _log.warning(warning)
         if self.engine_config.capabilities.on_neuron_cores:
             choice.check_target(self.engine_config.chip)
-            if warning := neuron.libnrt_warning():
+            if warning := neuron_host.libnrt_warning():
                 _log.warning(warning)
         named = replace(self.engine_config, name=str(about["name"]))
         origin = replace(

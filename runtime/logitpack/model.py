@@ -11,22 +11,13 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 from torch import Tensor
 
-from logitpack.api import (
-    choosing,
-    comparison,
-    encoding,
-    generation,
-    logits,
-    scoring,
-    surprisal,
-    weights,
-)
-from logitpack.api.frontend import Frontend, LogprobOptions
-from logitpack.api.pooling import Embedder, classify, embed
+from logitpack.api import Frontend, LogprobOptions, choose, logits, pool, score, surprisal, weights
+from logitpack.api import compare as comparison
+from logitpack.api import generate as generation
+from logitpack.api.pool import Embedder, classify, embed
 from logitpack.arguments import flag
 from logitpack.arrays import Floats, Ids
 from logitpack.errors import InputError
-from logitpack.offloading import size_of, sized_work
 from logitpack.options import SamplingParams, keywords_of
 from logitpack.results import (
     Choice,
@@ -39,6 +30,7 @@ from logitpack.results import (
     Surprisal,
 )
 from logitpack.text.inputs import Input
+from logitpack.threads import size_of, sized_work
 
 Batch = Tensor | np.ndarray
 
@@ -144,7 +136,7 @@ class Model:
         instead if that is a chat, or if the default `max_length` is less than the model can read.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
-        return scoring.score(self._frontend, pairs, options, on_result).wait()
+        return score.score(self._frontend, pairs, options, on_result).wait()
 
     async def score_async(
         self,
@@ -155,7 +147,7 @@ class Model:
     ) -> list[Score]:
         """`score` for an event loop. Cancelling it aborts its work."""
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
-        start = partial(scoring.score, self._frontend, pairs, options, None)
+        start = partial(score.score, self._frontend, pairs, options, None)
         return await (await sized_work(size_of(pairs), start)).wait_async()
 
     def score_documents(
@@ -170,7 +162,7 @@ class Model:
         """Score every token of texts of any length once, or the assistant's turns of chats."""
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
         each = flag("bos_per_window", bos_per_window)
-        return scoring.score_documents(self._frontend, texts, options, each, on_result)
+        return score.score_documents(self._frontend, texts, options, each, on_result)
 
     def choose(
         self,
@@ -188,7 +180,7 @@ class Model:
         or a sentence. After a chat, a label stands where the content of the reply would.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
-        return choosing.choose(self._frontend, prompts, labels, join, options, on_result)
+        return choose.choose(self._frontend, prompts, labels, join, options, on_result)
 
     def surprisal(
         self, sentences: Iterable[str | Sequence[str]], *, bow_correction: bool = False
@@ -260,7 +252,7 @@ class Model:
         `truncate_to` keeps the last so many, or for CLIP the first. Without it, a text that is far
         over `max_length` is refused, so that it is never tokenised whole.
         """
-        return encoding.encode(self._frontend, inputs, task, truncate_to)
+        return pool.encode(self._frontend, inputs, task, truncate_to)
 
     @keywords_of(SamplingParams)
     def generate(

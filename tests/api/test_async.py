@@ -118,7 +118,7 @@ def test_errors_name_their_input_and_closing_ends_a_stream(checkpoint):
 
 
 def test_generation_pauses_while_nobody_reads_it(eager, monkeypatch):
-    monkeypatch.setattr("logitpack.engine.submission._MOST_UNREAD", 20)
+    monkeypatch.setattr("logitpack.engine.client._MOST_UNREAD", 20)
     options = {"max_new_tokens": 60, "n": 4, "temperature": 1, "seed": 0, "eos_token_ids": []}
     chunks = iter(eager.stream_batch([[5]], **options))
     read, before = [next(chunks)], eager.stats.tokens_computed

@@ -60,7 +60,7 @@ def test_a_label_loses_what_longer_ones_take(model):
 
 
 def test_a_model_that_writes_the_longer_label_is_given_it():
-    from logitpack.api.choosing import label_logprobs
+    from logitpack.api.choose import label_logprobs
 
     ids = [np.array(each) for each in ([7], [7, 8], [9])]
     found = label_logprobs(ids, [np.log(each) for each in ([0.9], [0.9, 0.99], [0.05])])

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.api.windows import strided_windows
+from logitpack.api.score import strided_windows
 from tests.support.configs import LIMIT
 from tests.support.models import (
     BOS,
@@ -18,7 +18,7 @@ from tests.support.requests import branching_pairs, random_ids
 
 @pytest.fixture(autouse=True)
 def _small_slices(monkeypatch):
-    monkeypatch.setattr("logitpack.api.logit_slices._MOST_ROWS", 20)
+    monkeypatch.setattr("logitpack.api.logits._MOST_ROWS", 20)
 
 
 def assert_compares(found, folders, parts):

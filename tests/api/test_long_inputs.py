@@ -37,7 +37,7 @@ def test_text_is_cut_only_at_the_models_limit_or_the_users(checkpoint, eager, mo
         assert eager.score([("x" * 2 * LIMIT, " cat")])[0].truncated
     # This is a model whose default length is less than its positions, as on Inferentia2.
     monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 20)
-    monkeypatch.setattr("logitpack.backends.growth.total_memory", lambda _: 0)
+    monkeypatch.setattr("logitpack.backends.sizing.total_memory", lambda _: 0)
     model = logitpack.load(checkpoint)
     for call in (
         lambda: model.score([pair]),

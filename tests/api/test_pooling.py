@@ -10,7 +10,7 @@ import transformers
 from typer.testing import CliRunner
 
 import logitpack
-from logitpack.api import pooling
+from logitpack.api import pool
 from logitpack.cli import build_app
 from tests.serving.support import serve_thread
 from tests.support.models import tiny_checkpoint
@@ -75,7 +75,7 @@ def test_a_missing_head_is_named():
 
 @pytest.mark.parametrize("options", [{}, XLA])
 def test_plain_pooling_matches_transformers(options, monkeypatch):
-    monkeypatch.setattr(pooling, "_BATCH_NUMBERS", 500)  # The means take several calls.
+    monkeypatch.setattr(pool, "_BATCH_NUMBERS", 500)  # The means take several calls.
     folder = headless()
     reference = transformers.AutoModel.from_pretrained(folder)
     with logitpack.load(folder, **options) as model, torch.no_grad():

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from logitpack.api.windows import strided_windows
+from logitpack.api.score import strided_windows
 from tests.support.configs import LIMIT, VOCAB
 from tests.support.models import BOS, reference_distributions, reference_logprobs
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids

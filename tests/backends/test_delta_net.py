@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.backends.batch import Batch, Bucket, Keys
-from logitpack.backends.chips import INF2, Hardware
 from logitpack.backends.choice import start
+from logitpack.backends.hardware import INF2, Hardware
+from logitpack.backends.interface import Batch, Bucket, Keys
 from logitpack.backends.sizing import size
 from logitpack.backends.torch.kernels import find_kernels, instruction_sets
 from logitpack.checkpoints.checkpoint import Checkpoint

@@ -9,8 +9,7 @@ import torch
 from logitpack.backends.torch import attention
 from logitpack.backends.torch.attention import Visibility
 from logitpack.backends.torch.kernels import find_kernels
-from logitpack.backends.torch.native import NativeOperations
-from logitpack.backends.torch.operations import Operations
+from logitpack.backends.torch.operations import NativeOperations, Operations
 from logitpack.layers import basic, masking
 from logitpack.layers.architecture import Architecture, Layer
 from logitpack.layers.basic import FeedForward, Linear, Norm

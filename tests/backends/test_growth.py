@@ -15,7 +15,7 @@ TORCH, XLA = {"device": "cpu"}, {"backend": "xla"}
 def planned(tmp_path, monkeypatch):
     def planned(name, memory_gib, **options):
         (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
-        monkeypatch.setattr("logitpack.backends.growth.total_memory", lambda _: memory_gib * GIB)
+        monkeypatch.setattr("logitpack.backends.sizing.total_memory", lambda _: memory_gib * GIB)
         return plan(tmp_path, **options)
 
     return planned

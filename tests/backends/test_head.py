@@ -6,8 +6,8 @@ import torch
 
 import logitpack
 from logitpack.backends.compiled import backend
-from logitpack.backends.compiled.reduction import BlockedLogits
-from logitpack.backends.xla import XlaDevice
+from logitpack.backends.compiled.stages import BlockedLogits
+from logitpack.backends.devices.xla import XlaDevice
 from logitpack_compiler.cache import CompileCache
 from tests.support.models import reference_logits, tiny_checkpoint
 from tests.support.requests import assert_match_reference, random_ids

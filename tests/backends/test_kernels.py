@@ -13,18 +13,15 @@ import numpy as np
 import pytest
 import torch
 
-from logitpack.backends.backend import Layout
-from logitpack.backends.batch import Batch, Bucket, Keys
+from logitpack.backends.interface import Batch, Bucket, Keys, Layout
+from logitpack.backends.torch import EagerBackend
 from logitpack.backends.torch.attention import Visibility
-from logitpack.backends.torch.backend import EagerBackend
 from logitpack.backends.torch.kernels import Storage, instruction_sets
-from logitpack.backends.torch.matrix import pack
-from logitpack.backends.torch.native import NativeOperations
-from logitpack.backends.torch.operations import Operations
+from logitpack.backends.torch.operations import NativeOperations, Operations
+from logitpack.backends.torch.packed import pack
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth, Rotary
-from logitpack.layers.block import Block
 from logitpack.layers.quantization import EMBEDDING, HEAD, QuantizedMatrix, Tied, dense, quantize
-from logitpack.layers.transformer import Transformer
+from logitpack.layers.transformer import Block, Transformer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux")
 

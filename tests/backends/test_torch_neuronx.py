@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import logitpack
-from logitpack.backends.neuron import NeuronDevice
-from logitpack.backends.torch_neuronx import TorchNeuronxDevice, Tracer
+from logitpack.backends.devices.neuron import NeuronDevice
+from logitpack.backends.devices.torch_neuronx import TorchNeuronxDevice, Tracer
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.errors import CompileError, CompilerFailed
 from logitpack_compiler.lowering import lower
@@ -128,7 +128,7 @@ def test_a_trace_has_the_key_that_release_77e7ba6_gave_it(tmp_path):
     graph = graphs.look_up(1)
     Store(tmp_path).put(key, b"a trace")
     lowered = replace(lower(graph), code=b"HLO")
-    with mock.patch("logitpack.backends.torch_neuronx.lower", return_value=lowered):
+    with mock.patch("logitpack.backends.devices.torch_neuronx.lower", return_value=lowered):
         [found] = CompileCache(Tracer(), tmp_path, "a later release").programs([graph])
     assert (found.code, found.inputs) == (b"a trace", graph.arguments)
 
@@ -161,7 +161,7 @@ def test_a_trace_is_found_by_what_it_computes(tmp_path):
     exotic = replace(plain, module=NotLowered(1))
     assert [compilations("fourth", exotic, torch.atan) for _ in range(2)] == [1, 0]
     with mock.patch(
-        "logitpack.backends.torch_neuronx.lower", side_effect=AssertionError("exported")
+        "logitpack.backends.devices.torch_neuronx.lower", side_effect=AssertionError("exported")
     ):
         assert compilations("second", graphs.look_up(1, "renamed"), torch.clone) == 0
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from logitpack import Error
-from logitpack.backends.xla import XlaDevice
+from logitpack.backends.devices.xla import XlaDevice
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.compiler import PlainHlo
 from logitpack_compiler.errors import CompileError

@@ -9,7 +9,7 @@ from benchmarks.parts.scheduler import sequences_of
 from benchmarks.workloads.generated import SHAPES
 from benchmarks.workloads.window import Window
 from logitpack import Error
-from logitpack.planning.estimate import Estimator
+from logitpack.tools.estimate import Estimator
 from tests.support.models import tiny_checkpoint
 
 

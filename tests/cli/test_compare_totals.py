@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from logitpack.cli.figures import labelled_differences
+from logitpack.cli.display import labelled_differences
 from logitpack.jobs.reports import Differences, RowBootstrap
 from tests.jobs.support import run, save
 from tests.support.models import BOS, reference_distributions, tiny_checkpoint, tiny_tokenizer

@@ -7,7 +7,7 @@ from logitpack.arrays import NO_IDS
 from logitpack.engine.request import OutputSpec, Request
 from logitpack.loading import plan
 from logitpack.options import SamplingParams
-from logitpack.planning.estimate import Estimator, launches_of
+from logitpack.tools.estimate import Estimator, launches_of
 from tests.support.models import tiny_checkpoint
 from tests.support.shapes import LLAMA_3_70B, config_folder
 

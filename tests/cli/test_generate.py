@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.cli.commands import generate as command
+from logitpack.cli import model_commands
 from logitpack.text.tokenizer import Tokenizer
 from tests.jobs.support import run
 from tests.support.models import (
@@ -57,7 +57,7 @@ def test_many_samples_are_drawn_in_batches_that_differ(monkeypatch):
 
     sizes, draw = [], logitpack.Model.generate
     monkeypatch.setattr(logitpack.Model, "generate", record)
-    monkeypatch.setattr(command, "_BATCH_NUMBERS", 60)
+    monkeypatch.setattr(model_commands, "_BATCH_NUMBERS", 60)
     flags = ("--json", "--temperature", 1, "-n", 7, "--seed", 0)
     samples = generate("the cat", *flags).rows
     assert sizes == [3, 3, 1]

@@ -7,11 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 import logitpack
-from logitpack.backends import fitting
+from logitpack.backends import sizing
 from logitpack.backends.compiled.graphs import Graphs
 from logitpack.cli import build_app
 from logitpack.loading import plan
-from logitpack.planning.plan import make_plan
+from logitpack.tools.plan import make_plan
 from logitpack_compiler.lowering import lower
 from tests.support.configs import FAMILIES
 from tests.support.models import tiny_checkpoint
@@ -120,7 +120,7 @@ def test_a_model_that_does_not_fit_is_told_the_smallest_instance(tmp_path):
 def test_the_plan_takes_the_least_safe_degree_of_the_instance(
     instance, options, expected, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("logitpack.planning.plan._estimate", lambda *arguments: None)  # It is slow.
+    monkeypatch.setattr("logitpack.tools.plan._estimate", lambda *arguments: None)  # It is slow.
     report = make_plan(str(config_folder(tmp_path, **LLAMA_2_13B)), instance, None, **options)
     keys = ("instance", "smallest_instance", "tp_degree", "dp_degree")
     assert (*map(report.get, keys), bool(report["warning"])) == expected
@@ -168,7 +168,7 @@ def test_each_value_that_a_refusal_gives_works(tmp_path):
 )
 def test_what_the_first_release_loaded_still_loads_with_a_warning(changes, options, tmp_path):
     config = plan(config_folder(tmp_path, **changes | LONG), backend="neuron", **options)
-    assert "if the device runs out of memory, use" in fitting.memory_warning(config)
+    assert "if the device runs out of memory, use" in sizing.memory_warning(config)
 
 
 def test_the_kv_cache_shrinks_to_leave_the_runtime_room(tmp_path):

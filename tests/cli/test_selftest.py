@@ -12,11 +12,12 @@ from typer.testing import CliRunner
 
 from logitpack import Model
 from logitpack.backends.compiled.backend import CompiledBackend
-from logitpack.backends.neuron import NeuronDevice, visible_cores
+from logitpack.backends.devices.neuron import NeuronDevice, visible_cores
 from logitpack.cli import build_app
 from logitpack.loading import load, plan
-from logitpack.selftest import reference, timing
-from logitpack.selftest.buckets import positions_in
+from logitpack.tools.selftest import buckets as reference
+from logitpack.tools.selftest import buckets as timing
+from logitpack.tools.selftest.buckets import positions_in
 from logitpack_compiler import upkeep
 from logitpack_compiler.store import Store, read_entry
 from tests.standins.instance import on_standins

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from logitpack import InputError, Model
 from logitpack.cli import build_app
-from logitpack.selftest.redaction import Redactor
+from logitpack.tools.selftest.report import Redactor
 from tests.standins.instance import on_standins
 from tests.support.models import tiny_checkpoint
 

@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 import logitpack
-from logitpack import tune
 from logitpack.cli import build_app
 from logitpack.loading import plan
+from logitpack.tools import tune
 from tests.backends.neuron import parity
 from tests.backends.neuron.test_faults import PAIRS, Watch
 from tests.standins.instance import on_standins

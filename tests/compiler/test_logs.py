@@ -4,9 +4,8 @@ import shutil
 import pytest
 
 from logitpack_compiler.cache import CompileCache
-from logitpack_compiler.logs import Report, abridged, report_of
 from logitpack_compiler.lowering import lower
-from logitpack_compiler.neuronx_cc import NeuronxCc
+from logitpack_compiler.neuronx_cc import NeuronxCc, Report, abridged, report_of
 from tests.compiler.graphs import layer
 from tests.standins.neuronx_cc import write_log
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from logitpack.backends.xla import XlaDevice
+from logitpack.backends.devices.xla import XlaDevice
 from logitpack_compiler.lowering import lower
 from tests.compiler.graphs import graph_of
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.backends.torch.backend import EagerBackend
+from logitpack.backends.torch import EagerBackend
 from tests.support.models import tiny_checkpoint, tiny_model
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids
 

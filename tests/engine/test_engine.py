@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from logitpack.backends.backend import Layout
-from logitpack.backends.batch import Bucket
+from logitpack.backends.interface import Bucket, Layout
 from logitpack.engine import request as request_module
 from logitpack.engine.engine import LocalEngine
 from logitpack.engine.kv_cache import KVCacheManager

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.backends.torch.backend import EagerBackend
+from logitpack.backends.torch import EagerBackend
 from tests.families.checks import assert_close, check_everything
 from tests.support.configs import FAMILIES, LIMIT, VOCAB
 from tests.support.models import reference_logprobs, reference_model, tiny_checkpoint, tiny_model
@@ -57,7 +57,7 @@ def test_a_context_of_over_8192_tokens_is_read_whole(options, kernels, length, m
 
 def test_xla_grows_into_narrower_packs(monkeypatch):
     monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 64)
-    monkeypatch.setattr("logitpack.backends.growth._MOST_SCORES", 64 * 256 * 2)
+    monkeypatch.setattr("logitpack.backends.sizing._MOST_SCORES", 64 * 256 * 2)
     folder = tiny_checkpoint("llama", None, max_position_embeddings=256, **NARROW)
     context, tokens = random_ids(200), random_ids(5, seed=1)
     with logitpack.load(folder, backend="xla") as model:

@@ -58,8 +58,8 @@ def versions_of_vectors(vectors):
 @pytest.fixture
 def model(monkeypatch):
     """Each text of `embed` is a batch, and each few rows of `compare` are a call."""
-    monkeypatch.setattr("logitpack.api.pooling._BATCH_NUMBERS", 1)
-    monkeypatch.setattr("logitpack.api.logit_slices._MOST_ROWS", 4)
+    monkeypatch.setattr("logitpack.api.pool._BATCH_NUMBERS", 1)
+    monkeypatch.setattr("logitpack.api.logits._MOST_ROWS", 4)
     with logitpack.from_transformers(source(0), tiny_tokenizer(), device="cpu", buckets=[16]) as m:
         yield m
 
@@ -124,7 +124,7 @@ def test_a_stream_keeps_its_weights_wherever_ctrl_c_interrupts_an_update(model):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_calls_streams_updates_and_interrupts(model, seed, monkeypatch):
     """The main thread is interrupted at random, while a thread and an event loop make calls too."""
-    monkeypatch.setattr("logitpack.engine.submission._MOST_UNREAD", [2, 1000][seed % 2])
+    monkeypatch.setattr("logitpack.engine.client._MOST_UNREAD", [2, 1000][seed % 2])
     rng, done, pairs = random.Random(seed), threading.Event(), branching_pairs(3, seed)
     generate = partial(model.generate, [[9], [7, 8]], max_new_tokens=4, n=2, **SAMPLING)
     calls = [

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from logitpack.engine.replicas.router import Router
+from logitpack.engine.replicas import Router
 from logitpack.engine.request import OutputSpec, Request
 
 

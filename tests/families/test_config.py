@@ -4,14 +4,14 @@ import copy
 import json
 import re
 import shutil
-from importlib import import_module
 
 import pytest
 import transformers
 
 import logitpack
 from logitpack.families import describe
-from logitpack.families._config import _MEANINGFUL, Config
+from logitpack.families.config import _MEANINGFUL, Config
+from logitpack.families.family import REGISTRY
 from tests.families.checks import assert_close
 from tests.support.configs import TEXT_FAMILIES
 from tests.support.configs import tiny_settings as settings
@@ -37,7 +37,7 @@ def spelled_out(given):
 
 def unread(given):
     config = Config(given)
-    import_module(f"logitpack.families.{given['model_type']}").describe(config)
+    REGISTRY[given["model_type"]](config)
     for_generation = transformers.GenerationConfig().to_dict()
     return {key for key in given.keys() - config.read if key not in for_generation}
 

@@ -9,14 +9,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import logitpack
 from logitpack.backends.torch.kernels import find_kernels
-from logitpack.backends.torch.native import best_operations
+from logitpack.backends.torch.operations import best_operations
 from logitpack.families import describe
-from logitpack.layers import dispatch
-from logitpack.layers.dispatch import Blocks
+from logitpack.layers import experts as dispatch
+from logitpack.layers.experts import Blocks
 from logitpack.layers.transformer import Transformer
 from logitpack.loading import plan
-from logitpack_compiler import costs
 from logitpack_compiler.graph import Graph, Port
+from logitpack_compiler.hlo import costs
 from logitpack_compiler.lowering import lower
 from tests.compiler.graphs import Function
 from tests.families.checks import assert_close

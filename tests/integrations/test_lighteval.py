@@ -159,7 +159,7 @@ def test_a_long_request_is_scored_whole_or_refused(monkeypatch):
     [own], [other] = (m.loglikelihood(asked) for m in (create(folder, PLAIN), their_model(folder)))
     assert own.logprobs == pytest.approx(other.logprobs, abs=1e-4)
 
-    monkeypatch.setattr("logitpack.backends.growth.total_memory", lambda _: 0)
+    monkeypatch.setattr("logitpack.backends.sizing.total_memory", lambda _: 0)
     model = create(folder, PLAIN)
     for method, length in [
         (model.loglikelihood, 70),

@@ -47,7 +47,7 @@ def test_the_results_record_the_dtype(given, dtype, tmp_path):
 def test_on_a_gpu_the_dtype_is_bfloat16(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr("logitpack.backends.neuron.visible_cores", list)
+    monkeypatch.setattr("logitpack.backends.devices.neuron.visible_cores", list)
     assert for_hf({"device": "cuda:0"})["dtype"] == "bfloat16"
     assert for_hf({"device": "cpu"})["dtype"] == "float32"
 

@@ -135,7 +135,7 @@ def test_by_default_a_long_request_gets_the_answer_of_hf(monkeypatch):
 
 def test_a_request_that_only_hf_has_room_for_is_refused(monkeypatch):
     monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 20)
-    monkeypatch.setattr("logitpack.backends.growth.total_memory", lambda _: 0)
+    monkeypatch.setattr("logitpack.backends.sizing.total_memory", lambda _: 0)
     ours, _ = pair = both(tiny_checkpoint("llama"))
     compare(pair, "loglikelihood", [("." * 20, "!")])
     compare(pair, "loglikelihood_rolling", [("." * 20,)])

@@ -11,7 +11,8 @@ import pytest
 
 import logitpack
 from logitpack.integrations import ray as integration
-from logitpack.integrations.ray import files, resources, score_dataset
+from logitpack.integrations import ray as resources
+from logitpack.integrations.ray import files, score_dataset
 from tests.jobs.support import run, save
 from tests.jobs.writing.test_folders import command, files_in, interrupt, make_shards
 from tests.manual import pages

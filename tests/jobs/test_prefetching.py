@@ -4,8 +4,8 @@ from itertools import count
 import pytest
 
 import logitpack
-from logitpack.prefetching import in_foreground, in_turn
 from logitpack.text.inputs import Inputs
+from logitpack.threads import in_foreground, in_turn
 from tests.support.models import tiny_checkpoint
 
 

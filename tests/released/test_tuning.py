@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import logitpack
-from logitpack.backends.chips import TRN1
+from logitpack.backends.hardware import TRN1
 from logitpack.layers import architecture
 from logitpack.loading import plan
 

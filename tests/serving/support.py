@@ -16,9 +16,8 @@ from unittest import mock
 
 import uvicorn
 
-from logitpack.serving.app import Access, create_app
+from logitpack.serving.app import Access, Server, create_app
 from logitpack.serving.limits import Limits
-from logitpack.serving.server import Server
 from tests.support.configs import VOCAB
 
 SCORING = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}  # as lm-eval sends

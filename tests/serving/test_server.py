@@ -64,7 +64,7 @@ def test_sigterm_finishes_work_in_flight_and_takes_no_more(compiled):
 
 
 def test_shutdown_does_not_wait_for_a_client_that_does_not_read(model, monkeypatch):
-    monkeypatch.setattr("logitpack.serving.server._UNREAD_SECONDS_AT_EXIT", 0.1)
+    monkeypatch.setattr("logitpack.serving.app._UNREAD_SECONDS_AT_EXIT", 0.1)
     # The reply is far larger than the buffers of both sockets.
     body = json.dumps({"prompt": "the cat", "echo": True, "max_tokens": 0, "n": 2048})
     monkeypatch.setattr("logitpack.serving.replies.Text.echo", lambda *_: "a" * 10_000)

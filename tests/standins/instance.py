@@ -34,8 +34,8 @@ from pathlib import Path
 
 import pytest
 
-from logitpack.backends.chips import CHIPS, INF2
-from logitpack.backends.neuron.libnrt import FAMILIES
+from logitpack.backends.devices.libnrt import FAMILIES
+from logitpack.backends.hardware import CHIPS, INF2
 from tests.standins import neuronx_cc
 
 _HERE = Path(__file__).parent

@@ -52,7 +52,9 @@ FLOATS, OTHER_TYPES, TUPLE = {10, 11, 16}, {1, 2, 4, 8}, 13
 
 def install(folder):
     """Put an executable `neuronx-cc` in `folder`, and return its path."""
-    from logitpack.backends.chips import CHIPS  # The installed program cannot import the product.
+    from logitpack.backends.hardware import (
+        CHIPS,  # The installed program cannot import the product.
+    )
 
     degrees = shlex.quote(json.dumps({target: chip.degrees for target, chip in CHIPS.items()}))
     program = Path(folder) / "neuronx-cc"

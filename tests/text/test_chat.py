@@ -8,7 +8,7 @@ import pytest
 from logitpack import InputError
 from logitpack.text.chat import parse_chat
 from logitpack.text.inputs import Inputs
-from logitpack.text.preferences import preferences
+from logitpack.text.pairs import preferences
 from logitpack.text.tokenizer import Tokenizer
 from tests.support.chats import TOOLS, assistant, call, result, system, template, user
 from tests.support.tokenizers import CHAT_TEMPLATE, decode, each_kind, inputs_for, make

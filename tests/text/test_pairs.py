@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from logitpack import InputError
-from logitpack.text import chunking, inputs
+from logitpack.text import inputs
+from logitpack.text import offsets as chunking
 from logitpack.text.inputs import Inputs
 from logitpack.text.tokenizer import Tokenizer
 from tests.support.tokenizers import (

@@ -1,1 +1,330 @@
 """Writes XLA's HLO, keeping to the operators that are known to work on Inferentia2."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from logitpack_compiler.errors import CompileError
+from logitpack_compiler.hlo.schema import ELEMENT_TYPES, MUST_ALIAS, TUPLE, HloModule
+
+# HLO instructions as values, and the ways to make them.
+
+
+Shape = tuple[int, ...]
+Number = bool | int | float
+
+# Each of these is emitted by transformers-neuronx, which shipped on Inferentia2, or by AWS's nkipy.
+OPCODES = frozenset(
+    {"parameter", "constant", "iota", "broadcast", "reshape", "transpose", "slice", "concatenate"}
+    | {"convert", "copy", "tuple", "get-tuple-element", "compare", "select", "and", "or", "not"}
+    | {"add", "subtract", "multiply", "divide", "remainder", "maximum", "minimum", "abs"}
+    | {"floor", "exponential", "log", "sqrt", "rsqrt", "logistic", "tanh", "sine", "cosine"}
+    | {"dot", "reduce", "gather", "scatter", "sort", "all-reduce"}
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    opcode: str
+    shape: Shape
+    dtype: torch.dtype
+    operands: tuple["Value", ...] = ()
+    fields: dict[str, Any] = field(default_factory=dict)  # of the instruction's message
+    calls: "Function | None" = None
+
+    def __post_init__(self) -> None:
+        if self.opcode not in OPCODES:
+            raise CompileError(f"the HLO operator {self.opcode} is not known to work on the chip")
+        if self.dtype not in ELEMENT_TYPES:
+            raise CompileError(f"the chip has no {self.dtype}")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __add__(self, other: "Value | Number") -> "Value":
+        return binary("add", self, other)
+
+    def __sub__(self, other: "Value | Number") -> "Value":
+        return binary("subtract", self, other)
+
+    def __mul__(self, other: "Value | Number") -> "Value":
+        return binary("multiply", self, other)
+
+    def __truediv__(self, other: "Value | Number") -> "Value":
+        return binary("divide", self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    parameters: tuple[Value, ...]
+    root: Value
+
+
+def parameter(shape: Sequence[int], dtype: torch.dtype) -> Value:
+    return Value("parameter", tuple(shape), dtype)
+
+
+def constant(numbers: Number | torch.Tensor, dtype: torch.dtype) -> Value:
+    if dtype == torch.int8:
+        raise CompileError("int8 is only stored; convert it before computing with it")
+    wide = torch.as_tensor(numbers, dtype=torch.float64, device="cpu")
+    exact = wide.to(dtype)
+    if dtype == torch.int32 and not torch.equal(exact.double(), wide.trunc()):
+        raise CompileError(f"{numbers} does not fit the chip's 32-bit integers")
+    flat = exact.reshape(-1)
+    literal: dict[str, Any]
+    if dtype in (torch.float16, torch.bfloat16):
+        literal = {"f16s" if dtype == torch.float16 else "bf16s": bytes(flat.view(torch.uint8))}
+    else:
+        literal = {{torch.bool: "preds", torch.int32: "s32s"}.get(dtype, "f32s"): flat.tolist()}
+    return Value("constant", tuple(exact.shape), dtype, fields={"literal": literal})
+
+
+def iota(shape: Shape, axis: int) -> Value:
+    return Value("iota", shape, torch.int32, fields={"dimensions": [axis]})
+
+
+def convert(x: Value | Number, dtype: torch.dtype) -> Value:
+    if not isinstance(x, Value):
+        return constant(x, dtype)
+    if x.dtype == dtype:
+        return x
+    return compare("NE", x, 0) if dtype == torch.bool else Value("convert", x.shape, dtype, (x,))
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    x = x.operands[0] if x.opcode == "reshape" else x
+    return x if x.shape == tuple(shape) else Value("reshape", tuple(shape), x.dtype, (x,))
+
+
+def transpose(x: Value, order: Sequence[int]) -> Value:
+    if x.opcode == "transpose":
+        x, order = x.operands[0], [x.fields["dimensions"][axis] for axis in order]
+    if list(order) == sorted(order):
+        return x
+    shape = tuple(x.shape[axis] for axis in order)
+    return Value("transpose", shape, x.dtype, (x,), {"dimensions": list(order)})
+
+
+def broadcast(x: Value, shape: Sequence[int]) -> Value:
+    """By NumPy's rule. HLO only adds axes, so those that stretch are dropped first."""
+    if x.shape == tuple(shape):
+        return x
+    axes = enumerate(x.shape, start=len(shape) - x.rank)
+    kept = [axis for axis, size in axes if size == shape[axis]]
+    x = reshape(x, [shape[axis] for axis in kept])
+    return Value("broadcast", tuple(shape), x.dtype, (x,), {"dimensions": kept})
+
+
+def cut(x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
+    shape = resized(x.shape, axis, len(range(start, stop, step)))
+    if shape == x.shape:
+        return x
+    ranges = [{"start": 0, "limit": size, "stride": 1} for size in x.shape]
+    ranges[axis] = {"start": start, "limit": max(start, stop), "stride": step}
+    return Value("slice", shape, x.dtype, (x,), {"slice_dimensions": ranges})
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    parts = [part for part in parts if math.prod(part.shape)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    return Value("concatenate", shape, parts[0].dtype, tuple(parts), {"dimensions": [axis]})
+
+
+def unary(opcode: str, x: Value) -> Value:
+    return Value(opcode, x.shape, x.dtype, (x,))
+
+
+def binary(opcode: str, left: Value, right: Value | Number) -> Value:
+    operands = _aligned(left, convert(right, left.dtype))
+    return Value(opcode, operands[0].shape, left.dtype, operands)
+
+
+def compare(direction: str, left: Value, right: Value | Number) -> Value:
+    operands = _aligned(left, convert(right, left.dtype))
+    fields = {"comparison_direction": direction}
+    return Value("compare", operands[0].shape, torch.bool, operands, fields)
+
+
+def select(condition: Value, chosen: Value, otherwise: Value | Number) -> Value:
+    operands = _aligned(condition, chosen, convert(otherwise, chosen.dtype))
+    return Value("select", operands[0].shape, chosen.dtype, operands)
+
+
+def reducer(opcode: str, dtype: torch.dtype) -> Function:
+    left, right = parameter((), dtype), parameter((), dtype)
+    return Function((left, right), binary(opcode, left, right))
+
+
+def reduce(opcode: str, x: Value, axes: Sequence[int]) -> Value:
+    """The reduced axes stay, with size 1."""
+    operands = (x, constant(_neutral(opcode, x.dtype), x.dtype))
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    fields = {"dimensions": sorted(axes)}
+    reduced = Value("reduce", shape, x.dtype, operands, fields, reducer(opcode, x.dtype))
+    return reshape(reduced, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _aligned(*operands: Value) -> tuple[Value, ...]:
+    shapes = {each.shape for each in operands if each.shape} or {()}
+    shape = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
+    return tuple(broadcast(each, shape) for each in operands)
+
+
+def _neutral(opcode: str, dtype: torch.dtype) -> Number:
+    if opcode == "maximum":
+        return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+    if opcode == "minimum":
+        return math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
+    return opcode == "and"
+
+
+# Turns values into the bytes of an `HloModuleProto`.
+#
+# The bytes depend on the computation alone: order, ids and names all come from one walk back from
+# the results. Ids are small and unique in the module, as `neuronx-cc` requires.
+
+
+Message = dict[str, Any]
+
+
+def walk(results: Sequence[Value]) -> Iterator[Value]:
+    """Every value that `results` depend on, once, operands first."""
+    seen: set[Value] = set()
+    stack = [(result, False) for result in reversed(results)]
+    while stack:
+        value, operands_done = stack.pop()
+        if operands_done:
+            yield value
+        elif value not in seen:
+            seen.add(value)
+            stack.append((value, True))
+            stack.extend((operand, False) for operand in reversed(value.operands))
+
+
+def write_module(
+    parameters: Sequence[Value], results: Sequence[Value], aliases: Mapping[int, int]
+) -> bytes:
+    """`aliases` maps the number of a result to that of the parameter whose memory it takes."""
+    # Each result needs a buffer of its own, so none may be a parameter or come twice.
+    outputs = [unary("copy", each) if each.opcode == "parameter" else each for each in results]
+    is_tuple = len(outputs) > 1
+    root = Value("tuple", (), torch.bool, tuple(outputs)) if is_tuple else outputs[0]
+    writer = _Writer()
+    entry = writer.computation(Function(tuple(parameters), root), is_entry=True)
+    module = HloModule(
+        name="graph",
+        computations=writer.computations,
+        entry_computation_name=entry["name"],
+        entry_computation_id=entry["id"],
+        host_program_shape=entry["program_shape"],
+    )
+    for result, number in aliases.items():
+        entries = module.input_output_alias.entries
+        entries.add(
+            output_shape_index=[result] * is_tuple, parameter_number=number, kind=MUST_ALIAS
+        )
+    code: bytes = module.SerializeToString(deterministic=True)
+    return code
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.computations: list[Message] = []  # callees before callers
+        self._ids = itertools.count()
+        self._callees: dict[str, int] = {}  # by description
+
+    def computation(self, function: Function, is_entry: bool = False) -> Message:
+        instructions: list[Message] = []
+        ids: dict[Value, int] = {}
+        written: dict[str, int] = {}  # by description, so that equal instructions are written once
+
+        def add(message: Message) -> int:
+            number = next(self._ids)
+            instructions.append(message | {"id": number, "name": f"{message['opcode']}.{number}"})
+            return number
+
+        names = [f"input{number}" for number in range(len(function.parameters))]
+        for number, value in enumerate(function.parameters):
+            named = _attribute("neff_input_names", names[number]) if is_entry else {}
+            ids[value] = add(self._message(value, ids) | {"parameter_number": number} | named)
+        for value in walk([function.root]):
+            if value in ids:
+                continue
+            message = self._message(value, ids)
+            if value.opcode == "tuple":
+                results = message["operand_ids"]
+                for n, shape in enumerate(message["shape"]["tuple_shapes"]):
+                    if results[n] in results[:n]:
+                        copy = {"opcode": "copy", "shape": shape, "operand_ids": [results[n]]}
+                        results[n] = add(copy)
+            if is_entry and value is function.root:
+                count = len(value.operands) if value.opcode == "tuple" else 1
+                outputs = ",".join(f"output{n}" for n in range(count))
+                message |= _attribute("neff_output_names", outputs)
+            description = repr(message)
+            if description not in written:
+                written[description] = add(message)
+            ids[value] = written[description]
+
+        number = next(self._ids)
+        computation = {
+            "id": number,
+            "name": f"{'main' if is_entry else 'callee'}.{number}",
+            "instructions": instructions,
+            "root_id": ids[function.root],
+            "program_shape": {
+                "parameters": [_shape(each) for each in function.parameters],
+                "parameter_names": names,
+                "result": _shape(function.root),
+            },
+        }
+        self.computations.append(computation)
+        return computation
+
+    def _message(self, value: Value, ids: Mapping[Value, int]) -> Message:
+        operand_ids = [ids[operand] for operand in value.operands]
+        message = {"opcode": value.opcode, "shape": _shape(value), "operand_ids": operand_ids}
+        message |= value.fields
+        if value.opcode == "constant":
+            message["literal"] = value.fields["literal"] | {"shape": _shape(value)}
+        if value.calls is not None:
+            message["called_computation_ids"] = [self._callee(value.calls, value.opcode)]
+        return message
+
+    def _callee(self, function: Function, caller: str) -> int:
+        """A callee is one instruction on its parameters, so that and their types identify it."""
+        types = [each.dtype for each in function.parameters]
+        description = repr((caller, types, function.root.opcode, function.root.fields))
+        if description not in self._callees:
+            self._callees[description] = self.computation(function)["id"]
+        return self._callees[description]
+
+
+def _shape(value: Value) -> Message:
+    if value.opcode in ("tuple", "sort"):
+        return {"element_type": TUPLE, "tuple_shapes": [_shape(each) for each in value.operands]}
+    return {
+        "element_type": ELEMENT_TYPES[value.dtype],
+        "dimensions": value.shape,
+        "is_dynamic_dimension": [False] * value.rank,
+        "layout": {
+            "minor_to_major": list(reversed(range(value.rank))),
+            "tail_padding_alignment_in_elements": 1,
+        },
+    }
+
+
+def _attribute(key: str, value: str) -> Message:
+    return {"frontend_attributes": {"map": [{"key": key, "value": value}]}}

@@ -1,1 +1,112 @@
-"""For each method of `Model`: from its arguments to requests, and from outputs to its results."""
+"""What the methods of one model have in common."""
+
+import warnings
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from logitpack.arguments import flag, integer
+from logitpack.arrays import NO_IDS, Ids
+from logitpack.checkpoints.pooling import Pooling
+from logitpack.engine.client import EngineClient
+from logitpack.engine.request import OutputSpec, Request, TokenOutputs
+from logitpack.errors import InputError
+from logitpack.families import Family
+from logitpack.layers.architecture import Architecture
+from logitpack.options import SamplingParams
+from logitpack.text.inputs import Inputs
+
+if TYPE_CHECKING:
+    from logitpack.api.images import ImageTower
+
+
+@dataclass(frozen=True)
+class Frontend:
+    client: EngineClient
+    inputs: Inputs
+    architecture: Architecture
+    max_length: int
+    decoder_start: int | None  # The decoder's first token, if the model has an encoder.
+    eos_ids: frozenset[int]
+    family: Family
+    pooling: Pooling | None = None  # The checkpoint's own, if it has one.
+    images: "ImageTower | None" = None
+    # Whether `max_length` is the user's choice or all the model's positions. If it is neither, it
+    # is only what fits by default, and cutting an input to it would give a wrong result.
+    may_cut: bool = field(default=True, kw_only=True)
+
+    def request(
+        self,
+        context: Ids,
+        spec: OutputSpec,
+        continuation: Ids = NO_IDS,
+        sampling: SamplingParams | None = None,
+    ) -> Request:
+        """A request to score or to generate. A model with an encoder reads its context there."""
+        if self.decoder_start is None:
+            return Request(context, continuation, spec, sampling=sampling)
+        return Request(self._start, continuation, spec, sampling=sampling, encoder_ids=context)
+
+    def check_cut(self, may_be_cut: bool) -> None:
+        """Call it for an input that is too long. It refuses one that must not lose its start."""
+        if self.may_cut and may_be_cut:
+            return
+        length, remedy = self.max_length, "raise max_length (--max-length)"
+        if length >= self.architecture.max_positions and not self.architecture.stretches:
+            remedy = "shorten it, as max_length can be no larger"
+        if may_be_cut:
+            raise InputError(
+                f"it does not fit the default max_length of {length}, though the model itself can "
+                f"read more; {remedy}, or pass max_length={length} (--max-length {length}) to drop "
+                "its start"
+            )
+        raise InputError(
+            f"it does not fit in max_length={length}, and a chat or the prompt of labels is never "
+            f"cut, since it would lose its instruction; {remedy}"
+        )
+
+    def warn_of_truncation(self, count: int, total: int, stacklevel: int) -> None:
+        if count:
+            warnings.warn(
+                f"{count} of {total} requests were too long for max_length={self.max_length}, and "
+                "lost the start of their context",
+                stacklevel=stacklevel,
+            )
+
+    @cached_property
+    def _start(self) -> Ids:
+        return np.array([self.decoder_start], np.int32)
+
+
+@dataclass(frozen=True)
+class LogprobOptions:
+    """The optional per-token fields that a call asks for."""
+
+    top_logprobs: int = 0
+    entropy: bool = False
+    logits: bool = False
+
+    @classmethod
+    def checked(
+        cls, vocab: int, top_logprobs: Any, entropy: Any, logits: Any = False
+    ) -> "LogprobOptions":
+        count = 0 if top_logprobs is None else integer("top_logprobs", top_logprobs, 0, vocab)
+        return cls(count, flag("entropy", entropy), flag("return_logits", logits))
+
+    @cached_property
+    def spec(self) -> OutputSpec:
+        """The first choice is always needed, for `is_greedy` or for greedy decoding."""
+        return OutputSpec(max(self.top_logprobs, 1), self.entropy, self.logits)
+
+    def fields(self, values: TokenOutputs) -> dict[str, Any]:
+        fields = {"token_logprobs": values.logprobs, "token_entropies": values.entropies}
+        if self.top_logprobs:
+            fields |= {"top_ids": values.top_ids, "top_logprobs": values.top_logprobs}
+        return fields
+
+
+def check_callback(on_result: Any) -> None:
+    if on_result is not None and not callable(on_result):
+        raise InputError(f"on_result must be a function of (index, result), not {on_result!r:.60}")

@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitpack.api.frontend import Frontend, LogprobOptions
-from logitpack.api.logit_slices import Window, distributions
-from logitpack.api.scoring import score_documents
-from logitpack.api.windows import windows
+from logitpack.api import Frontend, LogprobOptions
+from logitpack.api.logits import Window, distributions
+from logitpack.api.score import score_documents, windows
 from logitpack.arguments import each_request, listed
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
-from logitpack.prefetching import in_foreground
 from logitpack.results import Surprisal
 from logitpack.text.inputs import Document
-from logitpack.text.spacing import spaced_regions
+from logitpack.text.pairs import spaced_regions
+from logitpack.threads import in_foreground
 
 
 class _Sentence(NamedTuple):

@@ -11,19 +11,21 @@ from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.lora import checked_config, required, split_adapter
 from logitpack.checkpoints.memory import snapshot
 from logitpack.checkpoints.origin import IN_MEMORY, Mark, Origin
-from logitpack.checkpoints.saved import SavedModel, is_gguf, is_only_adapter
-from logitpack.checkpoints.weights import (
+from logitpack.checkpoints.saved import (
     SavedAdapter,
+    SavedModel,
     adapted_config,
+    is_gguf,
+    is_only_adapter,
     read_adapter,
     read_model,
     with_trained_padding,
 )
+from logitpack.checkpoints.tokenizer import check_same_tokenizer
 from logitpack.engine.client import EngineClient, ModelWeights
 from logitpack.errors import Error, InputError
 from logitpack.families import Family, describe
 from logitpack.options import Name
-from logitpack.text.adapters import check_same_tokenizer
 
 Change = Callable[[ModelWeights], ModelWeights]
 

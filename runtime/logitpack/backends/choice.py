@@ -5,16 +5,14 @@ import logging
 import torch
 
 from logitpack.arguments import one_of
-from logitpack.backends import neuron
-from logitpack.backends.backend import GrowingBackend
-from logitpack.backends.binaries import Binaries
-from logitpack.backends.capabilities import BACKENDS
-from logitpack.backends.chips import INF2, Chip, chip_of
 from logitpack.backends.compiled.backend import CompiledBackend
+from logitpack.backends.compiled.binaries import Binaries
 from logitpack.backends.config import EngineConfig
-from logitpack.backends.device import Device
-from logitpack.backends.torch.backend import EagerBackend
-from logitpack.backends.torch.native import best_operations
+from logitpack.backends.devices import Device, neuron, neuron_host
+from logitpack.backends.hardware import BACKENDS, INF2, Chip, chip_of
+from logitpack.backends.interface import GrowingBackend
+from logitpack.backends.torch import EagerBackend
+from logitpack.backends.torch.operations import best_operations
 from logitpack.backends.tuning import CacheDir as CacheDir
 from logitpack.errors import Error, InputError
 from logitpack_compiler.cache import CompileCache
@@ -71,7 +69,7 @@ def compiler_for(backend: str, chip: Chip | None = None) -> Compiler:
     try:
         target = cache_target(chip or neuron.visible_hardware().chip)
         if binary == "trace":
-            from logitpack.backends.torch_neuronx import Tracer
+            from logitpack.backends.devices.torch_neuronx import Tracer
 
             return Tracer(target)
         return NeuronxCc(target)
@@ -85,7 +83,7 @@ def cache_target(chip: Chip) -> str:
     A `--target` in NEURON_CC_FLAGS replaces ours, and the flags are part of every key. Such
     binaries stay under inf2, where earlier releases stored them.
     """
-    return INF2.target if neuron.flagged_target() else chip.target
+    return INF2.target if neuron_host.flagged_target() else chip.target
 
 
 def check_target(chip: Chip) -> None:
@@ -93,7 +91,7 @@ def check_target(chip: Chip) -> None:
 
     The target is refused if that chip has another kind of core.
     """
-    target = neuron.flagged_target()
+    target = neuron_host.flagged_target()
     if target is None or target in chip.families:
         return
     fault = (
@@ -109,11 +107,11 @@ def open_device(backend: str, ranks: int) -> Device:
     """Open it before compiling, so that a missing chip or a held core shows at once."""
     binary = BACKENDS[backend].binary
     if binary == "hlo":
-        from logitpack.backends.xla import XlaDevice
+        from logitpack.backends.devices.xla import XlaDevice
 
         return XlaDevice(ranks)
     if binary == "neff":
         return neuron.NeuronDevice(ranks)
-    from logitpack.backends.torch_neuronx import TorchNeuronxDevice
+    from logitpack.backends.devices.torch_neuronx import TorchNeuronxDevice
 
     return TorchNeuronxDevice()

@@ -7,19 +7,16 @@ from pathlib import Path
 
 from logitpack import layers
 from logitpack.backends import compiled
-from logitpack.backends.backend import Layout
-from logitpack.backends.batch import Bucket
-from logitpack.backends.capabilities import BACKENDS, Capabilities
-from logitpack.backends.chips import INF2, Chip
 from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
-from logitpack.backends.tuning import Tuning
-from logitpack.backends.tuning_key import fixed_form
+from logitpack.backends.hardware import BACKENDS, INF2, Capabilities, Chip
+from logitpack.backends.interface import Bucket, Layout
+from logitpack.backends.tuning import Tuning, fixed_form
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.experts import Experts
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph
-from logitpack_compiler.identity import Identity
+from logitpack_compiler.manifest import Identity
 from logitpack_compiler.store import key_of
 
 

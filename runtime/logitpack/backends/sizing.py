@@ -1,23 +1,172 @@
 """Turns `load`'s options into an `EngineConfig`, choosing what was left open."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import os
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from logitpack.arguments import integer, one_of
-from logitpack.backends.backend import Layout
-from logitpack.backends.batch import Bucket
-from logitpack.backends.capabilities import BACKENDS, Capabilities
-from logitpack.backends.chips import GIB, Chip, Hardware
 from logitpack.backends.config import EngineConfig, cache_row_bytes
-from logitpack.backends.fitting import Fitter, setting
+from logitpack.backends.hardware import BACKENDS, GIB, Capabilities, Chip, Hardware
+from logitpack.backends.interface import Bucket, Layout
+from logitpack.backends.torch.attention import working_bytes
 from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.transformer import Transformer
 from logitpack.options import Buckets, LoadOptions
+
+# Fits a model into a chip's NeuronCores, or finds the options with which it would fit.
+
+
+# A core's memory also holds each binary's code and DMA rings, and scratch space. A model is
+# sized to leave 2.5 GiB for those. One that can leave only 1 GiB is loaded with a warning.
+_SAFE_RESERVE = 5 * GIB // 2
+_LEAST_RESERVE = GIB
+_TENSOR_BYTES = 4 * GIB  # Older Neuron runtimes cannot address a tensor of this size.
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """`configure` is `sizing.configure` with the user's options, which its keywords override."""
+
+    configure: Callable[..., EngineConfig]
+
+    def fit(self, any_degree: bool, cores: int) -> EngineConfig | None:
+        """None means that the model cannot fit.
+
+        With `any_degree`, it takes the least degree up to `cores` that is safe. Failing that it
+        takes the least that fits, even if that is above `cores`.
+        """
+        asked = self.configure()
+        degrees = _degrees(asked)
+        if not any_degree:
+            degrees = [degree for degree in degrees if degree == asked.layout.tp_degree]
+        least = next((each for each in degrees if self.fits(tp_degree=each)), None)
+        if least is None:
+            return None
+        safe = (
+            each
+            for each in degrees
+            if least <= each <= cores and _is_safe(self._smallest(tp_degree=each))
+        )
+        degree = next(safe, least)
+        if not _is_safe(self.configure(tp_degree=degree, most_spare_rows=0)):
+            return self._smallest(tp_degree=degree)
+        # The KV cache shrinks to what the weights leave, so a model that loads can also generate.
+        spare = asked.layout.cache_rows
+        while not _is_safe(config := self.configure(tp_degree=degree, most_spare_rows=spare)):
+            spare //= 2
+        return config
+
+    def fits(self, **changes: Any) -> bool:
+        config = self._smallest(**changes)
+        model, layout = config.model(), config.layout
+        # Release 0.1.0 needed no rows for the batch in flight. Those come out of the allowance, so
+        # that whatever it loaded still loads.
+        in_flight = layout.widest + 1 + sum({bucket.tokens for bucket in layout.decode_buckets})
+        needed = _bytes(config) - in_flight * cache_row_bytes(model)
+        largest = max(weight.nbytes for weight in model.parameters())
+        return needed <= config.chip.core_bytes - _LEAST_RESERVE and largest < _TENSOR_BYTES
+
+    def longest(self, degree: int, limit: int, *, safely: bool = False) -> int:
+        """The largest `max_length` up to `limit` that fits, or 0."""
+
+        def is_too_long(length: int) -> bool:
+            changes = {"tp_degree": degree, "max_length": length}
+            return not (_is_safe(self._smallest(**changes)) if safely else self.fits(**changes))
+
+        if not is_too_long(limit):
+            return limit
+        return 0 if is_too_long(1) else bisect_left(range(1, limit), True, key=is_too_long)
+
+    def refusal(self, degree: int, cores: int | None = None) -> InputError:
+        """Why the model does not fit at `degree`, and each single change that would make it fit."""
+        config = self._smallest(tp_degree=degree)
+        layout, chip, remedies = config.layout, config.chip, []
+        degrees = [each for each in _degrees(config) if each <= (cores or chip.most_cores)]
+        if usable := [each for each in degrees if self.fits(tp_degree=each)]:
+            remedies.append(f"tp_degree {', '.join(map(str, usable))} (--tp-degree {usable[0]})")
+        if degree not in chip.degrees:
+            works = (
+                f"this model fits at {remedies[0]}" if usable else "no tp_degree fits this model"
+            )
+            return InputError(f"{chip.name} cannot run tp_degree={degree}; {works}")
+
+        changes: dict[str, Any] = {}
+        if length := self.longest(degree, layout.max_length):
+            changes["max_length"] = length
+        if layout.cache_rows > layout.decode_buckets[-1].cache_rows:
+            changes["prefix_cache"] = "auto"
+        if layout.dtype == torch.float32:
+            changes["dtype"] = "bfloat16"
+        if layout.quantization is None:
+            changes["quantization"] = "int8"
+        if layout.widest > 512:
+            changes["buckets"] = [512]
+        remedies += [
+            setting(name, value)
+            for name, value in changes.items()
+            if self.fits(tp_degree=degree, **{name: value})
+        ]
+        if not config.capabilities.tensor_parallel:
+            split = (self.fits(backend="neuron", tp_degree=each) for each in chip.degrees[1:])
+            remedies += [setting("backend", "neuron")] * any(split)
+        works = f"It fits with {', or with '.join(remedies)}" if remedies else "No one option helps"
+        if setting("quantization", "int8") in remedies:
+            works += "; int8 saves memory but may be slower"
+        return InputError(
+            f"at tp_degree={degree} this model needs {_bytes(config) / GIB:.1f} GiB a core, and a "
+            f"core has {(chip.core_bytes - _LEAST_RESERVE) // GIB} GiB for tensors of up to "
+            f"{_TENSOR_BYTES // GIB} GiB each. {works}"
+        )
+
+    def _smallest(self, **changes: Any) -> EngineConfig:
+        return self.configure(most_spare_rows=0, pads_shards=False, **changes)
+
+
+def memory_warning(config: EngineConfig) -> str | None:
+    """What to tell the user of a model that fits, but leaves the runtime little room."""
+    if not config.capabilities.on_neuron_cores or _is_safe(config):
+        return None
+    roomy = (
+        f"{setting('tp_degree', degree)}, on an instance with that many cores"
+        for degree in _degrees(config)
+        if _is_safe(replace(config, layout=replace(config.layout, tp_degree=degree)))
+    )
+    return (
+        f"this model takes about {_bytes(config) / GIB:.1f} GiB of each core's "
+        f"{config.chip.core_bytes // GIB}, which leaves little for code and scratch space; if the "
+        "device runs out of memory, use "
+        f"{next(roomy, 'a smaller max_length (--max-length)')}"
+    )
+
+
+def setting(name: str, value: object) -> str:
+    """An option as both `load` and the command line take it."""
+    typed = ",".join(map(str, value)) if isinstance(value, list) else value
+    return f"{name}={value!r} (--{name.replace('_', '-')} {typed})"
+
+
+def _degrees(config: EngineConfig) -> list[int]:
+    return list(config.chip.degrees) if config.capabilities.tensor_parallel else [1]
+
+
+def _bytes(config: EngineConfig) -> int:
+    return sum(config.memory_per_core().values())
+
+
+def _is_safe(config: EngineConfig) -> bool:
+    return _bytes(config) <= config.chip.core_bytes - _SAFE_RESERVE
+
+
+# Turns `load`'s options into an `EngineConfig`, choosing what was left open.
+
 
 DEFAULT_MAX_LENGTH = 8192  # Off Neuron, a model only starts at this length: see growth.py.
 MOST_CACHED_TOKENS = 2**24
@@ -189,3 +338,87 @@ def _buckets(asked: Any, max_length: int) -> tuple[Bucket, ...]:
     if all(bucket.cache_rows < max_length - 1 for bucket in buckets):
         buckets.add(Bucket(max(buckets).tokens, max_length))  # Long sequences need one.
     return tuple(sorted(buckets))
+
+
+# The default `max_length` off Neuron: the longer layouts that a model may grow into.
+#
+# A model starts at `DEFAULT_MAX_LENGTH`, so short requests never pay for the length that it could
+# read. Each later layout doubles that length, up to the model's limit or to what memory holds.
+
+
+_MEMORY_SHARE = 0.8
+_MOST_SCORES = 2**28  # A graph holds a pack's attention scores whole. This is 1 GiB of them.
+_NARROWEST_PACK = 32
+# A container's limit, in versions 2 and 1 of Linux's control groups.
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def with_longer(
+    first: EngineConfig, device: torch.device | None, options: LoadOptions
+) -> EngineConfig:
+    """`first` with the configs that it may grow into."""
+    limit = first.architecture.max_positions
+    is_fixed = options.max_length is not None or first.capabilities.on_neuron_cores
+    if is_fixed or first.layout.max_length >= limit:
+        return first
+    room, replicas = _MEMORY_SHARE * total_memory(device), options.dp_degree
+    if replicas != "auto" and (device is None or device.type == "cpu"):
+        room /= replicas
+    model, last, longer = first.model(), first, []
+    while last.layout.max_length < limit:
+        length = min(2 * last.layout.max_length, limit)
+        last = _lengthened(last, length, options.prefix_cache == "auto")
+        if _host_bytes(last, model, device) > room:
+            break
+        longer.append(last)
+    return replace(first, longer=tuple(longer))
+
+
+def total_memory(device: torch.device | None) -> int:
+    """In bytes. What is free would differ between runs, and perplexity's window with it."""
+    if device is not None and device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):  # The file is absent, or it says "max".
+            total = min(total, int(Path(path).read_text()))
+    return total
+
+
+def _lengthened(config: EngineConfig, length: int, grows_prefix_cache: bool) -> EngineConfig:
+    """It keeps the earlier buckets, so that short requests still read few cache rows."""
+    layout, architecture = config.layout, config.architecture
+    added = (length - layout.max_length) * (2 if architecture.encoder else 1)
+    rows = layout.decode_buckets[-1].cache_rows
+    longest = [each for each in layout.decode_buckets if each.cache_rows == rows]
+    decode = [*layout.decode_buckets, *(Bucket(each.tokens, rows + added) for each in longest)]
+    widest = layout.widest
+    while config.capabilities.compiles and widest >= 2 * _NARROWEST_PACK:
+        if widest * length * architecture.heads <= _MOST_SCORES:
+            break
+        widest //= 2
+
+    def narrowed(buckets: Iterable[Bucket]) -> tuple[Bucket, ...]:
+        return tuple(sorted({each._replace(tokens=min(each.tokens, widest)) for each in buckets}))
+
+    layout = replace(
+        layout,
+        max_length=length,
+        buckets=narrowed([*layout.buckets, Bucket(widest, length)]),
+        extra_buckets=narrowed(layout.extra_buckets),
+        decode_buckets=tuple(sorted(decode)),
+        cache_rows=max(layout.cache_rows, rows + added),
+    )
+    prefix_cache = config.prefix_cache + (added if grows_prefix_cache else 0)
+    return replace(config, layout=layout, prefix_cache=prefix_cache)
+
+
+def _host_bytes(config: EngineConfig, model: Transformer, device: torch.device | None) -> int:
+    layout, uses = config.layout, config.memory_per_core(model)
+    if device is None:  # All of XLA's ranks are on this host.
+        return layout.tp_degree * sum(uses.values())
+    cache = uses["KV cache"]
+    if device.type == "cpu":  # Its kernels keep the KV cache in float32, whatever the dtype.
+        cache *= torch.float32.itemsize // layout.dtype.itemsize
+    attention = working_bytes(device, config.architecture.heads, layout.widest, layout.max_length)
+    return uses["weights"] + cache + attention

@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from logitpack.errors import InputError
+from logitpack.layers import architecture as parts
 from logitpack.options import LoadOptions
 from logitpack_compiler import records
 from logitpack_compiler.graph import Graph
@@ -15,6 +17,7 @@ from logitpack_compiler.store import Store
 
 if TYPE_CHECKING:
     from logitpack.backends.config import EngineConfig
+
 
 CacheDir = str | os.PathLike[str] | None
 Sizing = Callable[..., "EngineConfig"]
@@ -89,3 +92,40 @@ def applied(config: "EngineConfig", size: Sizing, options: LoadOptions) -> "Engi
             raise
         return config
     return replace(tuned, layout=replace(tuned.layout, extra_buckets=extra), tuning=tuning)
+
+
+# Writes a model's values in the fixed form from which the key of its tuned settings is made.
+#
+# The values fill the templates in tuning_key.txt by position, so no name in the source plays a
+# part.
+# That file is a stored format, and must never change. A new field goes last in its class.
+
+
+_CLASSES = (
+    parts.Rotary,
+    parts.DeltaNet,
+    parts.RelativeBias,
+    parts.QueryGrowth,
+    parts.ClampedGate,
+    parts.Mixture,
+    parts.Layer,
+    parts.Architecture,
+)
+_LINES = files("logitpack.backends").joinpath("tuning_key.txt").read_text().splitlines()
+_TEMPLATES: dict[type, str] = dict(zip(_CLASSES, _LINES, strict=True))
+
+
+def fixed_form(value: object) -> str:
+    if isinstance(value, tuple):
+        items = ", ".join(map(fixed_form, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
+    if not is_dataclass(value):
+        return repr(value)  # It is a number, a string, a dtype or None.
+    template = _TEMPLATES.get(type(value), "")
+    values = [getattr(value, field.name) for field in fields(value)]
+    text = template.format(*map(fixed_form, values))
+    # A field that is newer than the template counts only where it differs from its default.
+    for position, field in enumerate(fields(value)):
+        if position >= template.count("{}") and values[position] != field.default:
+            text += f"[{position}={fixed_form(values[position])}]"
+    return text

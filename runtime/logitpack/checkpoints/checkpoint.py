@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from logitpack.arrays import Floats
-from logitpack.checkpoints.experts import StoredExperts
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import Stored, StoredExperts, unwrapped
 from logitpack.checkpoints.lora import Adapter, split_adapter
-from logitpack.checkpoints.wrappers import unwrapped
 from logitpack.errors import InputError
 from logitpack.families import Family, Source
 from logitpack.layers.quantization import (

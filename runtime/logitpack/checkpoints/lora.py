@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from logitpack.checkpoints.files import Stored
-from logitpack.checkpoints.wrappers import unwrapped
+from logitpack.checkpoints.files import Stored, unwrapped
 from logitpack.errors import InputError
 from logitpack.layers.quantization import dense
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from logitpack.checkpoints.gguf.file import Contents
-from logitpack.checkpoints.gguf.metadata import Metadata
+from logitpack.checkpoints.gguf.file import Contents, Metadata
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.saved import SavedModel
 from logitpack.errors import Error, InputError

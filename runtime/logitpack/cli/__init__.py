@@ -2,15 +2,14 @@
 
 import logging
 import os
-import pkgutil
 import sys
 import warnings
-from importlib import import_module, metadata
+from importlib import metadata
 from typing import Annotated
 
 import typer
 
-from logitpack.cli import commands
+from logitpack.cli import device_commands, file_commands, model_commands
 from logitpack.errors import Error
 
 INTERRUPTED = 130
@@ -24,8 +23,10 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.callback()(_global_options)
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
+    # These import torch and other large libraries only when a command runs, so `--help` is quick.
+    for commands in (file_commands, model_commands, device_commands):
+        app.add_typer(commands.app)
+    app.add_typer(device_commands.cache_app)
     return app
 
 

@@ -6,12 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
-from logitpack.engine.client import EngineClient
+from logitpack.engine.client import EngineClient, Submission, Transform
 from logitpack.engine.request import Request, RequestOutput
-from logitpack.engine.submission import Submission, Transform
-from logitpack.engine.worker import exiting
 from logitpack.errors import Error
-from logitpack.prefetching import in_foreground
+from logitpack.threads import exiting, in_foreground
 
 T = TypeVar("T")
 

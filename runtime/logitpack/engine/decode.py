@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from logitpack.arrays import NO_IDS, Ids
-from logitpack.backends.batch import Keys
+from logitpack.backends.interface import Keys
 from logitpack.engine.kv_cache import KVCacheManager
 from logitpack.engine.request import Request
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitpack.arrays import NO_IDS, Ids, Mask
-from logitpack.backends.backend import Backend
+from logitpack.backends.interface import Backend
 from logitpack.engine.decode import RunningSequence
 from logitpack.engine.prefill import Chunk
 from logitpack.engine.request import Request

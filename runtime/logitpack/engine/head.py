@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from logitpack.arrays import NO_IDS, Floats, Ids
-from logitpack.backends.backend import Backend, ShardSummaries
+from logitpack.backends.interface import Backend, ShardSummaries
 from logitpack.engine.decode import RunningSequence
 from logitpack.engine.request import OutputSpec, TokenOutputs
 from logitpack.engine.sampler import Candidates, sample, sample_candidates

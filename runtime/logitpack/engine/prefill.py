@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitpack.arrays import NO_IDS, Ids, Mask
-from logitpack.backends.batch import Keys
+from logitpack.backends.interface import Keys
 from logitpack.engine.kv_cache import NO_ROW, KVCacheManager
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs

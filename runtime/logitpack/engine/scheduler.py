@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from logitpack.arrays import NO_IDS
-from logitpack.backends.backend import Layout
-from logitpack.backends.batch import Batch, Bucket, Keys
-from logitpack.engine import fairness
+from logitpack.backends.interface import Batch, Bucket, Keys, Layout
+from logitpack.engine import queues
 from logitpack.engine.decode import RunningSequence, attended_keys
 from logitpack.engine.faults import Fault
 from logitpack.engine.kv_cache import KVCacheManager
@@ -208,7 +207,7 @@ class Scheduler:
 
     def _is_small(self, requests: Sequence[Request]) -> bool:
         """`requests` are the unplanned ones of one call."""
-        most = fairness.FEW_GENERATIONS if requests[0].sampling else _MOST_TO_MERGE
+        most = queues.FEW_GENERATIONS if requests[0].sampling else _MOST_TO_MERGE
         if self._call_sizes[requests[0].id[0]] > most:
             return False
         return len(requests) == 1 or sum(map(_tokens, requests)) <= 8 * self._layout.widest
@@ -258,7 +257,7 @@ class Scheduler:
         layout = self._layout
         while self.running and len(self._call_sizes) > 1:
             groups = self._queues.next_up(_CLAIMANTS_PER_QUEUE)
-            claim = fairness.claim_of(groups, self.running, self._call_sizes, layout.widest)
+            claim = queues.claim_of(groups, self.running, self._call_sizes, layout.widest)
             spared = layout.widest if claim.sequences else 0
             has_rows = claim.rows + spared <= self._unpromised_rows()
             has_places = claim.sequences + len(self.running) <= 2 * layout.decode_buckets[-1].tokens
@@ -269,7 +268,7 @@ class Scheduler:
 
     def _preempt(self) -> None:
         """A sequence gives up its rows, and is prefilled again when there is room."""
-        request = self.resumable(fairness.next_to_preempt(self.running, self._call_sizes))
+        request = self.resumable(queues.next_to_preempt(self.running, self._call_sizes))
         self._withdraw(request.id)
         self._queue([request])
 
@@ -358,7 +357,7 @@ class Scheduler:
             return isolated[:1]
         if len(self._call_sizes) == 1:
             return list(running.values())
-        return [running[key] for key in fairness.decode_order(running)]
+        return [running[key] for key in queues.decode_order(running)]
 
     def _limits(self, bucket: Bucket) -> Bucket:
         """Without static shapes, a forward may read any number of cached rows."""

@@ -1,4 +1,4 @@
-"""Each family has a file, named for its `model_type`, that describes it in the shared layers."""
+"""Describes each family of models in the shared layers. Close relatives share a file."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -7,25 +7,31 @@ from importlib import import_module
 from typing import Any, get_args
 
 from logitpack.errors import InputError
-from logitpack.families import _clip
-from logitpack.families import _limits as limits
-from logitpack.families._config import Config
-from logitpack.families._family import Family, Source
-from logitpack.families._heads import with_saved_head
-from logitpack.families._multimodal import text_settings, with_vocab
+from logitpack.families import clip, limits
+from logitpack.families.config import Config
+from logitpack.families.family import (
+    REGISTRY,
+    Family,
+    Source,
+    text_settings,
+    with_saved_head,
+    with_vocab,
+)
 from logitpack.layers.architecture import Bias
 
 __all__ = ["MODEL_TYPES", "Family", "Source", "describe", "limits", "text_settings", "with_vocab"]
 
-MODEL_TYPES = [each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_"]
+for module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{module.name}")  # Its families register themselves.
+MODEL_TYPES = sorted(REGISTRY)
 
 
 def describe(settings: Mapping[str, Any]) -> Family:
     """Read the contents of a config.json, or refuse it by naming the cause."""
     config = Config(settings)
     model_type = settings.get("model_type")
-    if model_type == _clip.MODEL_TYPE:
-        towers = _clip.describe(config)
+    if model_type == clip.MODEL_TYPE:
+        towers = clip.describe(config)
         config.check_unread(towers.architecture)
         return towers
     if model_type not in MODEL_TYPES:
@@ -34,7 +40,7 @@ def describe(settings: Mapping[str, Any]) -> Family:
             f"model_type {model_type!r} is not supported{remote}; "
             f"use one of {', '.join(MODEL_TYPES)}, or clip"
         )
-    family: Family = import_module(f"{__name__}.{model_type}").describe(config)
+    family = REGISTRY[model_type](config)
     architecture = family.architecture
     config.check_unread(architecture)
     if architecture.mixture:

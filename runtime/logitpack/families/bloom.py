@@ -1,7 +1,7 @@
 """BLOOM: ALiBi in place of position embeddings."""
 
-from logitpack.families._config import Config
-from logitpack.families._family import Family, each_block, fused_by_head
+from logitpack.families.config import Config
+from logitpack.families.family import Family, each_block, fused_by_head, register
 from logitpack.layers.architecture import Architecture, Layer
 
 ENDS = {
@@ -19,7 +19,8 @@ BLOCK = {
 }
 
 
-def describe(config: Config) -> Family:
+@register("bloom")
+def describe_bloom(config: Config) -> Family:
     width = config.size("n_embed", "hidden_size")
     heads = config.size("num_attention_heads", "n_head")
     depth, head_dim = config.size("num_hidden_layers", "n_layer"), config.head_dim(width, heads)

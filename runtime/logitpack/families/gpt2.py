@@ -2,9 +2,9 @@
 
 import torch
 
-from logitpack.families import _limits
-from logitpack.families._config import Config
-from logitpack.families._family import QUERY_KEY_VALUE, Family, Source, each_block, fused
+from logitpack.families import limits
+from logitpack.families.config import Config
+from logitpack.families.family import QUERY_KEY_VALUE, Family, Source, each_block, fused, register
 from logitpack.layers.architecture import Architecture, Layer
 
 ENDS = {
@@ -15,7 +15,8 @@ ENDS = {
 }
 
 
-def describe(config: Config) -> Family:
+@register("gpt2")
+def describe_gpt2(config: Config) -> Family:
     width = config.size("hidden_size", "n_embd")
     heads = config.size("num_attention_heads", "n_head")
     depth, head_dim = config.size("num_hidden_layers", "n_layer"), config.head_dim(width, heads)
@@ -30,7 +31,7 @@ def describe(config: Config) -> Family:
         head_dim=head_dim,
         layers=tuple(Layer(scale / (index + 1) if by_depth else scale) for index in range(depth)),
         max_positions=config.size(
-            "max_position_embeddings", "n_positions", default=1024, most=_limits.LEARNED_POSITIONS
+            "max_position_embeddings", "n_positions", default=1024, most=limits.LEARNED_POSITIONS
         ),
         norm="layer",
         norm_eps=config.number("layer_norm_epsilon", 1e-5),

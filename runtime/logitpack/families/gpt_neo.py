@@ -1,8 +1,8 @@
 """GPT-Neo: GPT-2, with unscaled attention that is local in some layers."""
 
-from logitpack.families import _limits, gpt2
-from logitpack.families._config import Config
-from logitpack.families._family import Family, each_block
+from logitpack.families import gpt2, limits
+from logitpack.families.config import Config
+from logitpack.families.family import Family, each_block, register
 from logitpack.layers.architecture import Architecture, Layer
 
 BLOCK = {
@@ -17,7 +17,8 @@ BLOCK = {
 }
 
 
-def describe(config: Config) -> Family:
+@register("gpt_neo")
+def describe_gpt_neo(config: Config) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads", "num_heads")
     depth = config.size("num_hidden_layers", "num_layers")
     architecture = Architecture(
@@ -28,7 +29,7 @@ def describe(config: Config) -> Family:
         kv_heads=heads,
         head_dim=config.head_dim(width, heads),
         layers=_layers(config, depth),
-        max_positions=config.size("max_position_embeddings", most=_limits.LEARNED_POSITIONS),
+        max_positions=config.size("max_position_embeddings", most=limits.LEARNED_POSITIONS),
         norm="layer",
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
         activation=config.activation("activation_function", "gelu_new"),

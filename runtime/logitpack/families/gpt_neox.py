@@ -1,8 +1,7 @@
 """GPT-NeoX and Pythia."""
 
-from logitpack.families._config import Config
-from logitpack.families._family import Family, each_block, fused_by_head
-from logitpack.families._rotary import read_rotary
+from logitpack.families.config import Config, read_rotary
+from logitpack.families.family import Family, each_block, fused_by_head, register
 from logitpack.layers.architecture import Architecture, Bias, Layer
 
 ENDS = {
@@ -19,7 +18,8 @@ BLOCK = {
 }
 
 
-def describe(config: Config) -> Family:
+@register("gpt_neox")
+def describe_gpt_neox(config: Config) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     depth, head_dim = config.size("num_hidden_layers"), config.head_dim(width, heads)
     theta = config.number("rotary_emb_base", config.number("rope_theta", 1e4))

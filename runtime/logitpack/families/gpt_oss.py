@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from logitpack.families import _experts, llama
-from logitpack.families._config import Config
-from logitpack.families._family import Family
-from logitpack.families._rotary import rotary_settings
+from logitpack.families import llama
+from logitpack.families.config import Config, rotary_settings
+from logitpack.families.family import Family, expert_sources, in_every_layer, read_mixture, register
 from logitpack.layers.architecture import ClampedGate
 
 _YARN = {
@@ -16,7 +15,8 @@ _YARN = {
 }
 
 
-def describe(config: Config) -> Family:
+@register("gpt_oss")
+def describe_gpt_oss(config: Config) -> Family:
     config.assume(attention_bias=True, head_dim=64, num_experts_per_tok=4, num_key_value_heads=8)
     config.assume(rms_norm_eps=1e-5, rope_theta=150000.0)
     base = llama.architecture(config, rotary_settings=rotary_settings(config) or _YARN)
@@ -25,7 +25,7 @@ def describe(config: Config) -> Family:
     base = replace(base, sinks=True, biases=llama.attention_biases(config))
 
     gate = ClampedGate(config.number("swiglu_limit", 7.0), config.number("swiglu_alpha", 1.702))
-    mixture = replace(_experts.read_mixture(config, base.inner), biased=True, clamped_gate=gate)
-    sources = _experts.sources(mixture, "mlp.router", interleaved=True)
+    mixture = replace(read_mixture(config, base.inner), biased=True, clamped_gate=gate)
+    sources = expert_sources(mixture, "mlp.router", interleaved=True)
     block = {**llama.BLOCK, **sources, "attention": "self_attn"}  # The last holds the sinks.
-    return llama.family(config, _experts.in_every_layer(base, mixture), block)
+    return llama.family(config, in_every_layer(base, mixture), block)

@@ -1,12 +1,23 @@
-"""GPT-J: attention beside the feed-forward network, and a rotary that pairs neighbours."""
+"""GPT-J, and CodeGen, which differs only in how it stores its projections."""
 
 import torch
 from torch import Tensor
 
 from logitpack.families import gpt2
-from logitpack.families._config import Config
-from logitpack.families._family import Family, Source, Sources, each_block
+from logitpack.families.config import Config
+from logitpack.families.family import (
+    QUERY_KEY_VALUE,
+    Family,
+    Source,
+    Sources,
+    each_block,
+    fused,
+    register,
+)
 from logitpack.layers.architecture import Architecture, Layer, Rotary
+
+# GPT-J: attention beside the feed-forward network, and a rotary that pairs neighbours.
+
 
 BLOCK = {
     "attention_norms.input": "ln_1",
@@ -16,18 +27,19 @@ BLOCK = {
 }
 
 
-def describe(config: Config) -> Family:
-    base = architecture(config)
+@register("gptj")
+def describe_gptj(config: Config) -> Family:
+    base = _architecture(config)
     outputs = in_halves(base, torch.arange(base.width))
     projections = {
         "attention.query": Source("attn.q_proj", outputs, base.width),
         "attention.key": Source("attn.k_proj", outputs, base.width),
         "attention.value": Source("attn.v_proj"),
     }
-    return family(config, base, projections)
+    return _family(config, base, projections)
 
 
-def architecture(config: Config) -> Architecture:
+def _architecture(config: Config) -> Architecture:
     width = config.size("hidden_size", "n_embd")
     heads = config.size("num_attention_heads", "n_head")
     head_dim, dims = config.head_dim(width, heads), config.optional_size("rotary_dim", 64) or width
@@ -61,7 +73,7 @@ def in_halves(architecture: Architecture, outputs: Tensor) -> Tensor:
     return torch.cat([heads[:, 0:dims:2], heads[:, 1:dims:2], heads[:, dims:]], 1).flatten()
 
 
-def family(config: Config, architecture: Architecture, projections: Sources) -> Family:
+def _family(config: Config, architecture: Architecture, projections: Sources) -> Family:
     blocks = each_block(len(architecture.layers), "h.{}", {**BLOCK, **projections})
     return Family(
         architecture=architecture,
@@ -69,3 +81,20 @@ def family(config: Config, architecture: Architecture, projections: Sources) -> 
         sources={**gpt2.ENDS, **blocks},
         tied=config.flag("tie_word_embeddings", False),
     )
+
+
+# CodeGen: GPT-J, with its projections fused in the four slices that it was trained in.
+
+
+SLICES = 4
+
+
+@register("codegen")
+def describe_codegen(config: Config) -> Family:
+    base = _architecture(config)
+    if base.heads % SLICES:
+        config.refuse("n_head", f"CodeGen's heads come in {SLICES} equal slices")
+    query, value, key = torch.arange(3 * base.width).view(SLICES, 3, -1).unbind(1)
+    outputs = in_halves(base, query), in_halves(base, key), value
+    projections = fused("attn.qkv_proj", dict(zip(QUERY_KEY_VALUE, outputs, strict=True)))
+    return _family(config, base, projections)

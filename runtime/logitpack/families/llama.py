@@ -1,13 +1,17 @@
-"""Llama 1 to 3 and their kin, such as SmolLM2. Most later families start from this one."""
+"""Llama, on which most later families build, and those that differ from it in a few settings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from logitpack.families._config import Config
-from logitpack.families._family import Family, Sources, each_block
-from logitpack.families._rotary import read_rotary
+import torch
+
+from logitpack.families.config import Config, read_rotary, rotary_settings
+from logitpack.families.family import QUERY_KEY_VALUE, Family, Sources, each_block, fused, register
 from logitpack.layers.architecture import Architecture, Bias, Layer
+
+# Llama 1 to 3 and their kin, such as SmolLM2. Most later families start from this one.
+
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 BLOCK = {
@@ -25,7 +29,8 @@ BLOCK = {
 }
 
 
-def describe(config: Config) -> Family:
+@register("llama")
+def describe_llama(config: Config) -> Family:
     config.assume(max_position_embeddings=2048)  # Early conversions of Llama 1 lack it.
     return family(config, replace(architecture(config), biases=all_biases(config)))
 
@@ -90,3 +95,69 @@ def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:
 def with_window(base: Architecture, window: int | None, sliding: Sequence[bool]) -> Architecture:
     layers = zip(base.layers, sliding, strict=True)
     return replace(base, layers=tuple(replace(a, window=window) if b else a for a, b in layers))
+
+
+# Granite 3 and its dense kin: Llama, with four constant multipliers.
+
+
+@register("granite")
+def describe_granite(config: Config) -> Family:
+    config.assume(max_position_embeddings=2048)
+    base, scale = architecture(config), config.number("attention_multiplier", 1.0)
+    scaled = replace(
+        base,
+        layers=tuple(replace(layer, scale=scale) for layer in base.layers),
+        biases=all_biases(config),
+        embedding_scale=config.number("embedding_multiplier", 1.0),
+        branch_scale=config.number("residual_multiplier", 1.0),
+        logit_scale=1 / config.number("logits_scaling", 1.0),
+    )
+    return family(config, scaled)
+
+
+# Phi-3 and Phi-4: Llama, with fused projections.
+
+
+@register("phi3")
+def describe_phi3(config: Config) -> Family:
+    # Published checkpoints name remote code, which transformers has since taken in.
+    config.get("auto_map")
+    config.assume(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+    settings = rotary_settings(config)
+    if settings.get("rope_type", settings.get("type")) in ("su", "yarn"):  # Old names of longrope.
+        settings["rope_type"] = "longrope"
+    share = config.number("partial_rotary_factor", 1.0)
+    base = architecture(config, share, settings)
+    window = config.optional_size("sliding_window")
+
+    sizes = [heads * base.head_dim for heads in (base.heads, base.kv_heads, base.kv_heads)]
+    qkv = dict(zip(QUERY_KEY_VALUE, torch.arange(sum(sizes)).split(sizes), strict=True))
+    gate, up = torch.arange(2 * base.inner).chunk(2)
+    block = {
+        **BLOCK,
+        **fused("self_attn.qkv_proj", qkv),
+        **fused("mlp.gate_up_proj", {"feed_forward.gate": gate, "feed_forward.up": up}),
+    }
+    return family(config, with_window(base, window, [True] * len(base.layers)), block)
+
+
+# SmolLM3: Llama, with no rotation in every fourth layer.
+
+
+@register("smollm3")
+def describe_smollm3(config: Config) -> Family:
+    config.assume(num_key_value_heads=4, max_position_embeddings=32768, rope_theta=2e6)
+    base = architecture(config)
+    depth, period = len(base.layers), config.size("no_rope_layer_interval", default=4)
+    rotates = config.get("no_rope_layers")  # Despite its name, 1 marks a layer that rotates.
+    if rotates is None:
+        rotates = [(index + 1) % period > 0 for index in range(depth)]
+    if not isinstance(rotates, list) or [r in (0, 1) for r in rotates[:depth]] != [True] * depth:
+        config.refuse("no_rope_layers", "it must have a 0 or a 1 for each layer")
+    rotates, layer = rotates[:depth], base.layers[0]
+    layers = tuple(layer if each else replace(layer, rotary=None) for each in rotates)
+    base = replace(base, layers=layers, biases=all_biases(config))
+    has_window = config.flag("use_sliding_window", False)
+    sliding = sliding_layers(config, [has_window and not each for each in rotates])
+    base = with_window(base, config.optional_size("sliding_window"), sliding)
+    return family(config, base, tied=True)

@@ -2,9 +2,9 @@
 
 import torch
 
-from logitpack.families import _limits
-from logitpack.families._config import Config
-from logitpack.families._family import Family, Source, each_block
+from logitpack.families import limits
+from logitpack.families.config import Config
+from logitpack.families.family import Family, Source, each_block, register
 from logitpack.layers.architecture import Architecture, Layer
 
 UNUSED_POSITIONS = 2
@@ -29,10 +29,11 @@ BLOCK = {
 }
 
 
-def describe(config: Config) -> Family:
+@register("opt")
+def describe_opt(config: Config) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     depth, head_dim = config.size("num_hidden_layers"), config.head_dim(width, heads)
-    limit = config.size("max_position_embeddings", most=_limits.LEARNED_POSITIONS)
+    limit = config.size("max_position_embeddings", most=limits.LEARNED_POSITIONS)
     narrow = config.size("word_embed_proj_dim", default=width)
     norm_first = config.flag("do_layer_norm_before", True)
     architecture = Architecture(

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from logitpack.families._config import Config
-from logitpack.families._family import Family, Sources, each_block
+from logitpack.families.config import Config
+from logitpack.families.family import Family, Sources, each_block, register
 from logitpack.layers.architecture import Architecture, Layer, RelativeBias
 
 ENDS = {
@@ -16,7 +16,8 @@ ENDS = {
 }
 
 
-def describe(config: Config) -> Family:
+@register("t5")
+def describe_t5(config: Config) -> Family:
     config.get("is_encoder_decoder")  # T5 has an encoder whatever this says.
     kind = str(config.get("feed_forward_proj", "relu"))
     activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")

@@ -8,7 +8,8 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -21,13 +22,102 @@ from lighteval.tasks.requests import Doc
 from lighteval.utils.cache_management import SampleCache
 
 import logitpack
-from logitpack.arguments import flag, integer, number
+from logitpack.arguments import flag, integer, number, numbered
 from logitpack.checkpoints.location import Hub
 from logitpack.errors import Error, InputError
-from logitpack.integrations._adapting import LOAD_KEYWORDS, transformers_config
-from logitpack.integrations._generation_config import SETTINGS, checkpoint_settings
-from logitpack.integrations._lighteval_generation import Sample, generate
+from logitpack.integrations._common import (
+    LOAD_KEYWORDS,
+    SETTINGS,
+    checkpoint_settings,
+    generate_options,
+    transformers_config,
+    unsupported,
+)
+from logitpack.integrations.transformers import LogitpackModel as TransformersModel
 from logitpack.loading import load_from_hub
+from logitpack.model import Model
+
+# Generates a document's answers as lighteval's transformers back end does.
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: list[int]
+    max_new_tokens: int
+    stops: list[str]
+    seed: int
+    truncated: bool  # The prompt lost its start.
+    capped: bool  # max_length allows fewer new tokens than were asked for.
+
+    def has_stop(self, text: str) -> bool:
+        return any(stop in text for stop in self.stops)
+
+
+def generate(
+    model: Model, settings: Mapping[str, Any], temperature: float, samples: Sequence[Sample]
+) -> list[list[int]]:
+    """The new tokens of each sample."""
+    lacks_setting = bool(unsupported(settings, bool(temperature)))
+    answers = {}
+    for index, sample in enumerate(samples):
+        # `Model.generate` needs a position for each new token, and a full prompt leaves none.
+        is_full = not model.is_encoder_decoder and len(sample.prompt) == model.max_length
+        if lacks_setting or is_full:
+            with numbered([index]):
+                answers[index] = _transformers_generate(model, settings, temperature, sample)
+    if indices := [index for index in range(len(samples)) if index not in answers]:
+        rest, eos = [samples[index] for index in indices], model.tokenizer.eos_token_id
+        options = [generate_options(settings, temperature, _start(model, each)) for each in rest]
+        columns: dict[str, Any] = {name: [each[name] for each in options] for name in options[0]}
+        with numbered(indices):
+            outs = model.generate(
+                [sample.prompt for sample in rest],
+                max_new_tokens=[sample.max_new_tokens for sample in rest],
+                stop=[sample.stops for sample in rest],
+                seed=[sample.seed for sample in rest],
+                eos_token_ids=[] if eos is None else [eos],  # lighteval ignores the checkpoint's.
+                **columns,
+            )
+        answers |= {i: out.token_ids.tolist() for i, out in zip(indices, outs, strict=True)}
+    return [answers[index] for index in range(len(samples))]
+
+
+def _start(model: Model, sample: Sample) -> int:
+    """How many tokens the decoder has before the first new one."""
+    return 1 if model.is_encoder_decoder else len(sample.prompt)
+
+
+def _transformers_generate(
+    model: Model, settings: Mapping[str, Any], temperature: float, sample: Sample
+) -> list[int]:
+    def has_stop(ids: torch.Tensor, scores: Any, **ignored: Any) -> torch.Tensor:
+        texts = model.tokenizer.batch_decode(ids[:, start:])
+        return torch.tensor(list(map(sample.has_stop, texts)))
+
+    start, prompt = _start(model, sample), torch.tensor([sample.prompt])
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(sample.seed)
+        sequences = TransformersModel(model).generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=sample.max_new_tokens,
+            do_sample=bool(temperature),
+            temperature=float(temperature or 1),
+            eos_token_id=model.tokenizer.eos_token_id,
+            stopping_criteria=[has_stop],
+            tokenizer=model.tokenizer,
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            **{name: value for name, value in settings.items() if name in SETTINGS},
+        )
+    return list(sequences[0, start:].tolist())
+
+
+# A model file for `lighteval custom "NAME[,KEY=VALUE...]" FILE TASKS`.
+#
+# That command passes on nothing but the name, so options travel in it. Prompts and tokens are those
+# of lighteval's transformers back end.
+
 
 T = TypeVar("T")
 _LOADING = LOAD_KEYWORDS - {"add_bos", "pretrained"}

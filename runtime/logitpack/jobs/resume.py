@@ -18,9 +18,8 @@ from typing import TYPE_CHECKING, Any, Self
 from filelock import FileLock, Timeout
 
 from logitpack.errors import Error, InputError
-from logitpack.integrations.datasets import describe_outputs
 from logitpack.jobs import arrow
-from logitpack.jobs.corpus import RECORDS, records_of
+from logitpack.jobs.corpus import RECORDS, describe_outputs, records_of
 from logitpack.jobs.migration import Migration
 from logitpack.jobs.read import unpack
 from logitpack.jobs.rows import Fields, Request

@@ -21,8 +21,7 @@ from logitpack.text.cells import (
     whole_chat,
 )
 from logitpack.text.chat import Chat, Content, parse_template_kwargs
-from logitpack.text.preferences import split_preference
-from logitpack.text.spacing import is_glued, joined
+from logitpack.text.pairs import is_glued, joined, split_preference
 
 MAX_ROW_SIZE = 10_000_000  # characters
 MAX_SKIPPED_SIZE = 20 * MAX_ROW_SIZE  # A larger row stops even a job that skips bad rows.

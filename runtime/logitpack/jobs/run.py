@@ -25,9 +25,9 @@ from logitpack.jobs.shard import Position, Shard
 from logitpack.jobs.tasks import Advance, RowError, Scored, Task
 from logitpack.jobs.write import check_target, encode_in_pieces
 from logitpack.options import SCORE_SETTINGS
-from logitpack.prefetching import in_background, in_turn
 from logitpack.text.cells import shorten
 from logitpack.text.chat import parse_template_kwargs
+from logitpack.threads import in_background, in_turn
 
 if TYPE_CHECKING:
     from logitpack.model import Model

@@ -17,8 +17,8 @@ from logitpack.jobs import arrow, write
 from logitpack.jobs.corpus import Source
 from logitpack.jobs.rows import Fields, Request
 from logitpack.jobs.tasks import RowError, Task
-from logitpack.prefetching import stop_if_cancelled
 from logitpack.text.cells import shorten
+from logitpack.threads import stop_if_cancelled
 
 _TABLES = ("csv", "tsv", "xlsx")
 

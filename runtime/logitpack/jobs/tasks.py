@@ -19,8 +19,7 @@ from logitpack.jobs import BATCH_ROWS
 from logitpack.jobs.rows import Fields, Request
 from logitpack.text.cells import length
 from logitpack.text.chat import Chat, Content
-from logitpack.text.labels import label_pairs
-from logitpack.text.preferences import Preference, preferences
+from logitpack.text.pairs import Preference, label_pairs, preferences
 
 if TYPE_CHECKING:
     from logitpack.jobs.corpus import Source
@@ -597,7 +596,7 @@ class Comparing(Task):
         if scored.request.kind in ("choices", "preference"):
             places = scored.request.places or range(len(texts))
             if self.labels:
-                from logitpack.api.choosing import label_logprobs
+                from logitpack.api.choose import label_logprobs
 
                 ids = [text["token_ids"] for text in texts]
                 base, other = (

@@ -1,16 +1,26 @@
-"""The application: its routes, and what happens around each request."""
+"""The application: its routes, what happens around each request, and the life of the process."""
 
+import asyncio
 import hmac
+import ipaddress
 import logging
 import re
+import signal
+import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import anyio
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.middleware.trustedhost import TrustedHostMiddleware
@@ -21,9 +31,60 @@ from logitpack.errors import Error, InputError
 from logitpack.model import Model
 from logitpack.serving import manifest, openai, tokenizer
 from logitpack.serving.limits import Limits, Refusal
-from logitpack.serving.metrics import CONTENT_TYPE, Metrics
 from logitpack.serving.replies import event, without_folders
 from logitpack.serving.service import Service
+
+# What /metrics tells Prometheus.
+
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+_STATS = {
+    "forwards": "Packs and decoding steps.",
+    "tokens_requested": "Tokens that one forward per prompt would have been fed.",
+    "tokens_computed": "Tokens fed, with shared beginnings counted once.",
+    "tokens_cached": "Tokens taken from the prefix cache.",
+    "tokens_padded": "Slots of packs that held padding.",
+    "compilations": "Graphs compiled.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service, self._registry = service, CollectorRegistry()
+        self._requests = Counter(
+            "logitpack_requests", "Requests ended.", ["route", "status"], registry=self._registry
+        )
+        self._seconds = Histogram(
+            "logitpack_request_seconds",
+            "Time from a request's headers to its reply.",
+            ["route"],
+            buckets=_SECONDS,
+            registry=self._registry,
+        )
+        self._registry.register(self)
+
+    def record(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        service, stats = self._service, self._service.model.stats
+        yield GaugeMetricFamily("logitpack_queued_prompts", "Unanswered prompts.", service.queued)
+        status = service.model.status
+        yield GaugeMetricFamily(
+            "logitpack_waiting_tasks", "Unfinished sequences in the engine.", status.unfinished
+        )
+        yield CounterMetricFamily("logitpack_calls", "Submissions to the engine.", status.calls)
+        for name, meaning in _STATS.items():
+            yield CounterMetricFamily(f"logitpack_{name}", meaning, getattr(stats, name))
+
+
+# The application: its routes, and what happens around each request.
+
 
 LOOPBACK_HOSTS = ("localhost", "*.localhost", "127.0.0.1", "[::1]")
 _CLIENT_LEFT = 499  # as nginx records it
@@ -157,3 +218,106 @@ def _as_refusal(error: Exception) -> Refusal:
 def _refuse(request: Request, refusal: Refusal) -> Response:
     protocol = manifest if request.scope["path"] in _MANIFEST_PATHS else openai
     return JSONResponse(protocol.error_body(refusal), refusal.status, _HEADERS.get(refusal.status))
+
+
+# The life of the process: claim the port, load, warm up, listen, drain.
+
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that none writes to a closing socket
+# A client that reads none of its reply for this long is dropped. The second applies after SIGTERM.
+_UNREAD_SECONDS, _UNREAD_SECONDS_AT_EXIT = 60.0, 5.0
+
+
+class Server(uvicorn.Server):
+    """uvicorn alone would wait for ever on a client that does not read its reply."""
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        watch = asyncio.create_task(self._drop_stalled_clients())
+        try:
+            await super().serve(sockets)
+        finally:
+            watch.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        since: dict[tuple[Any, int], float] = {}  # by transport, and its count of unsent bytes
+        while True:
+            await asyncio.sleep(_UNREAD_SECONDS_AT_EXIT / 5)
+            now = time.monotonic()
+            transports = [connection.transport for connection in self.server_state.connections]
+            states = [(each, each.get_write_buffer_size()) for each in transports]
+            since = {state: since.get(state, now) for state in states if state[1]}
+            patience = _UNREAD_SECONDS_AT_EXIT if self.should_exit else _UNREAD_SECONDS
+            for (transport, _), start in since.items():
+                if now - start >= patience:
+                    transport.abort()
+
+
+def serve(
+    load: Callable[[], Model],
+    host: str,
+    port: int,
+    limits: Limits,
+    api_key: str | None,
+    allowed_hosts: Sequence[str],
+) -> None:
+    """Return after SIGTERM, once every request in flight has its answer."""
+    with _bind(host, port) as listener, load() as model:  # a busy port shows before a long compile
+        _warm_up(model)
+        address, port = listener.getsockname()[:2]
+        is_local = ipaddress.ip_address(address).is_loopback
+        shown = f"[{address}]" if ":" in address else address
+        hosts = [name.lower() for name in (*LOOPBACK_HOSTS, host, shown, *allowed_hosts)]
+        access = Access(api_key, hosts, bool(allowed_hosts) or (is_local and api_key is None))
+        config = uvicorn.Config(
+            create_app(model, limits, access),
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        server, signals = Server(config), list[int]()
+
+        def on_signal(number: int, frame: Any) -> None:
+            signals.append(number)
+            server.handle_exit(number, frame)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, on_signal)
+        listener.listen(config.backlog)
+        if api_key is None and not is_local:
+            _log.warning("anyone who can reach this port can use the model; see --api-key")
+        _log.info("listening at http://%s:%d", shown, port)
+        # The thread that loaded the model also steps it. Another would start a second team of
+        # OpenMP threads, and with more of them than cores, they sleep between kernels.
+        with ThreadPoolExecutor(1, "logitpack-http") as thread:
+            serving = thread.submit(server.run, [listener])
+            try:
+                model.step_until(serving)
+            except BaseException:
+                server.should_exit = server.force_exit = True
+                raise
+            serving.result()
+        if signal.SIGINT in signals:
+            raise KeyboardInterrupt
+
+
+def _warm_up(model: Model) -> None:
+    """Compile every graph, and pay for the first use of each kind of call."""
+    model.warm_up(generate=True)
+    if model.info["has_lm_head"]:
+        model.score([([0], [0])], top_logprobs=1)
+        model.generate([[0]], max_new_tokens=1)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Until it listens, connections are refused."""
+    try:
+        *kind, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(*kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise Error(
+            f"cannot listen on {host} port {port} ({error}); choose another --host or --port"
+        ) from None
+    return listener

@@ -12,11 +12,11 @@ from pydantic import Field, model_validator
 
 from logitpack.arguments import each_request, numbered
 from logitpack.errors import InputError
-from logitpack.offloading import sized_work
 from logitpack.options import SCORE_SETTINGS
 from logitpack.serving.limits import Refusal, check_reply_size, longer_model
 from logitpack.serving.replies import Envelope, json_logprobs, public_name
 from logitpack.serving.service import Body, Exchange, Prompts, SamplingBody, Serving
+from logitpack.threads import sized_work
 
 router = APIRouter()
 _log = logging.getLogger(__name__)

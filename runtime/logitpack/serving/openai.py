@@ -10,11 +10,10 @@ import numpy as np
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field, model_validator
 
-from logitpack.api.generation import Stream
+from logitpack.api.generate import Stream
 from logitpack.arguments import numbered
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
-from logitpack.offloading import sized_work
 from logitpack.options import SAMPLING_OPTIONS, SamplingParams
 from logitpack.results import Generation, GenerationChunk, Score
 from logitpack.serving.limits import (
@@ -40,7 +39,8 @@ from logitpack.serving.service import (
     check_size,
 )
 from logitpack.text.chat import Chat, parse_chat
-from logitpack.text.completion import Completion
+from logitpack.text.detokenizer import Completion
+from logitpack.threads import sized_work
 
 router = APIRouter()
 _STARTED = int(time.time())

@@ -16,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 from logitpack.arrays import Floats, Ids
 from logitpack.errors import InputError
 from logitpack.model import Model
-from logitpack.offloading import sized_work
 from logitpack.text.detokenizer import detokenize
 from logitpack.text.offsets import token_spans
 from logitpack.text.tokenizer import Tokenizer
+from logitpack.threads import sized_work
 
 BANNED = -9999.0  # JSON has no -inf, so this stands for it, as in OpenAI's API.
 _FOLDERS = re.compile(r"(?<![\w/.])/(?:[^\s/'\"]+/)+(?=[^\s/])")

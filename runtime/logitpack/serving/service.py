@@ -27,14 +27,14 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from logitpack.api.generation import Stream
+from logitpack.api.generate import Stream
 from logitpack.arrays import Ids
 from logitpack.errors import Error
 from logitpack.model import Model
-from logitpack.offloading import in_thread, size_of, sized_work
 from logitpack.options import SAMPLING_OPTIONS
 from logitpack.serving.limits import HELD_BODIES, UPLOAD_SECONDS, Limits, Refusal, longer_model
 from logitpack.serving.replies import Text, public_name
+from logitpack.threads import in_thread, size_of, sized_work
 
 B = TypeVar("B", bound="Body")
 T = TypeVar("T")

@@ -4,12 +4,12 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from logitpack.offloading import sized_work
 from logitpack.serving.limits import Refusal
 from logitpack.serving.replies import json_reply
 from logitpack.serving.service import Body, Serving
-from logitpack.text.chunking import Chunker
-from logitpack.text.reading import checked_ids
+from logitpack.text.inputs import checked_ids
+from logitpack.text.offsets import Chunker
+from logitpack.threads import sized_work
 
 router = APIRouter()
 _MOST_DECODED = 2**18  # tokens; decoding holds the GIL

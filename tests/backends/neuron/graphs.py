@@ -2,7 +2,7 @@
 
 import torch
 
-from logitpack.backends.neuron import NeuronDevice
+from logitpack.backends.devices.neuron import NeuronDevice
 from logitpack.layers.sharding import all_reduce
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.graph import Graph, Port

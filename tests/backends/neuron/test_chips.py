@@ -10,9 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 import logitpack
-from logitpack.backends import choice, fitting
-from logitpack.backends.chips import CHIPS
-from logitpack.backends.neuron import libnrt_warning
+from logitpack.backends import choice, sizing
+from logitpack.backends.devices.neuron_host import libnrt_warning
+from logitpack.backends.hardware import CHIPS
 from logitpack.cli import build_app
 from logitpack.integrations.transformers_neuronx import LlamaForSampling, artifacts
 from logitpack.loading import plan
@@ -74,7 +74,7 @@ def test_the_default_degree_is_the_least_that_is_safe_on_the_visible_cores(shape
         os.environ.update(STANDIN_FAMILY=str(family), STANDIN_CORES=str(cores))
         config = plan(folder, **options)
         assert (config.chip.target, config.layout.tp_degree) == (target, degree)
-        assert bool(fitting.memory_warning(config)) == warns
+        assert bool(sizing.memory_warning(config)) == warns
     os.environ["NEURON_RT_VISIBLE_CORES"] = "0-5"
     assert plan(folder).layout.tp_degree == 2
     with pytest.raises(logitpack.InputError, match="Trainium1 cannot run tp_degree=4"):
@@ -224,7 +224,7 @@ def test_compile_says_what_to_pass_where_the_degree_depends_on_the_host(tmp_path
     folder = config_folder(tmp_path, **LLAMA_2_13B)
 
     def printed(*flags):
-        with mock.patch("logitpack.cli.commands.compile._emit"):  # Lowering would take a minute.
+        with mock.patch("logitpack.cli.device_commands._emit"):  # Lowering would take a minute.
             text = compile_model(folder, "--target=inf2", "--emit-hlo", tmp_path, *flags)
         return " ".join(text.split())
 

@@ -6,7 +6,8 @@ import socket
 import pytest
 
 from logitpack import Error
-from logitpack.backends.neuron import NeuronDevice, replica_environments, visible_cores
+from logitpack.backends.devices.neuron import NeuronDevice, visible_cores
+from logitpack.backends.devices.neuron_host import replica_environments
 from tests.backends.neuron.graphs import ready_device, works
 from tests.standins.instance import on_standins
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from logitpack import Error
-from logitpack.backends.neuron import NeuronDevice
-from logitpack.backends.neuron.core import match_slots
-from logitpack.backends.neuron.libnrt import Slot
+from logitpack.backends.devices.libnrt import Slot
+from logitpack.backends.devices.neuron import NeuronDevice, match_slots
 from logitpack_compiler.graph import Port, Program
 from tests.backends.neuron import graphs
 from tests.backends.neuron.graphs import IDS, ROWS, TABLE, ids, ready_device, table, works

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import logitpack
-from logitpack.backends import binaries
+from logitpack.backends.compiled import binaries
 from logitpack.cli import build_app
 from logitpack_compiler.store import Store
 from tests.backends.neuron import parity

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 import logitpack
-from logitpack.backends.neuron import visible_cores
+from logitpack.backends.devices.neuron import visible_cores
 from tests.backends.neuron import parity
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"

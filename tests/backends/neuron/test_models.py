@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import logitpack
-from logitpack.backends.neuron import threads
+from logitpack.backends.devices import neuron
 from tests.backends.neuron import parity
 from tests.standins.instance import bytes_in_use, bytes_written, call, on_standins
 from tests.support.configs import VOCAB
@@ -73,7 +73,7 @@ def test_two_models_share_the_cores_and_take_new_weights_until_a_rank_fails():
     second.close()
     parity.check_scores(first, other, PAIRS)
 
-    threads.GRACE_SECONDS = 0.2
+    neuron.GRACE_SECONDS = 0.2
     os.environ["STANDIN_FAULT"] = "nrt_execute:1:1203"
     with pytest.raises(logitpack.Error, match=r"NeuronCore 1.*DMA engine failed"):
         first.score(PAIRS)

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from logitpack import Error
-from logitpack.backends.neuron import NeuronDevice, threads
-from logitpack.backends.neuron.statuses import failure
+from logitpack.backends.devices import neuron
+from logitpack.backends.devices.libnrt import failure
+from logitpack.backends.devices.neuron import NeuronDevice
 from tests.backends.neuron import graphs
 from tests.backends.neuron.graphs import ids, ready_device, table, works
 from tests.standins.instance import bytes_in_use, on_standins
@@ -61,7 +62,7 @@ def test_running_out_of_memory_names_the_remedy_and_leaks_nothing():
 )
 @on_standins(cores=4, NEURON_RT_EXEC_TIMEOUT=100_000)
 def test_when_one_rank_fails_the_call_fails_though_the_others_wait_for_ever(fault, message):
-    threads.GRACE_SECONDS = 0.2
+    neuron.GRACE_SECONDS = 0.2
     os.environ["STANDIN_FAULT"] = fault
     with pytest.raises(Error, match=message):
         ready_device(4).run("look_up")
@@ -80,7 +81,7 @@ def test_a_newer_compiler_than_the_runtime_is_named():
 
 @pytest.mark.parametrize("wakes_the_wait", [True, False])
 def test_an_interrupted_task_ends_on_all_ranks_before_the_next_begins(wakes_the_wait):
-    ranks, events, may_finish = threads.RankThreads(2), [], threading.Event()
+    ranks, events, may_finish = neuron.RankThreads(2), [], threading.Event()
 
     def interrupted(rank):
         if rank == 0:

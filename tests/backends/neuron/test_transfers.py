@@ -4,8 +4,8 @@ import threading
 from unittest import mock
 
 import logitpack
-from logitpack.backends.binaries import REPLAYS
-from logitpack.backends.neuron.libnrt import Library
+from logitpack.backends.compiled.binaries import REPLAYS
+from logitpack.backends.devices.libnrt import Library
 from tests.standins.instance import on_standins
 from tests.support.models import tiny_checkpoint
 from tests.support.requests import random_ids

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from logitpack.backends.neuron.runtime import shared_runtime
+from logitpack.backends.devices.neuron import shared_runtime
 
 
 @dataclass

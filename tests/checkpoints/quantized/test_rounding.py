@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.engine.replicas.messages import Weight
+from logitpack.engine.replicas.process import Weight
 from logitpack.families import describe
 from logitpack.integrations import transformers_neuronx as tnx
 from logitpack.layers.basic import Linear

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from logitpack.arrays import Floats, Ids
-from logitpack.backends.backend import ShardSummaries, nonfinite_per_row
-from logitpack.backends.batch import Batch, Bucket, Phase
-from logitpack.backends.binaries import Binaries, BuildError
-from logitpack.backends.check.probe import Forward, Probe, Probes
+from logitpack.backends.compiled.binaries import Binaries, BuildError
 from logitpack.backends.compiled.graphs import TARGETS, TOP_KS, Graphs
+from logitpack.backends.compiled.probe import Forward, Probe, Probes
 from logitpack.backends.config import EngineConfig, position_tables
-from logitpack.backends.device import Device, write_to_all
-from logitpack.backends.xla import XlaDevice
+from logitpack.backends.devices import Device, write_to_all
+from logitpack.backends.devices.xla import XlaDevice
+from logitpack.backends.interface import Batch, Bucket, Phase, ShardSummaries, nonfinite_per_row
 from logitpack.errors import Error
 from logitpack.layers.quantization import NamedWeights, QuantizedMatrix, dense, untied
 from logitpack.layers.sharding import Weight

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from logitpack.arrays import Ids
-from logitpack.backends.backend import Layout
-from logitpack.backends.batch import Batch, Bucket, Phase
 from logitpack.backends.compiled import stages
+from logitpack.backends.interface import Batch, Bucket, Layout, Phase
 from logitpack.layers.architecture import Layer
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph, Port

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from logitpack.arrays import Ids
-from logitpack.backends.batch import Batch, Keys
+from logitpack.backends.interface import Batch, Keys
 from logitpack.backends.torch.kernels import Kernels
 from logitpack.backends.torch.packed import array
 from logitpack.layers.architecture import DeltaNet

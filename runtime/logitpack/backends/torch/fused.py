@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from logitpack.arrays import Floats
-from logitpack.backends.batch import Batch
+from logitpack.backends.interface import Batch
 from logitpack.backends.torch.kernels import (
     ACTIVATIONS,
     ARRANGEMENTS,
@@ -26,9 +26,8 @@ from logitpack.backends.torch.packed import (
     optional_array,
 )
 from logitpack.layers.attention import SelfAttention
-from logitpack.layers.block import Block, Residual
 from logitpack.layers.positions import Positions
-from logitpack.layers.transformer import Final, Transformer
+from logitpack.layers.transformer import Block, Final, Residual, Transformer
 from logitpack.layers.vocabulary import Embedding
 
 _PROJECTIONS = ("query", "key", "value", "output")

@@ -1,23 +1,40 @@
-"""The operations of the `torch` back end for which a processor may have faster kernels."""
+"""The operations of the `torch` back end: in PyTorch, or through the C kernels on a CPU."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from logitpack.arrays import Ids
-from logitpack.backends.backend import ShardSummaries
-from logitpack.backends.batch import Batch
+from logitpack.arrays import Floats, Ids
+from logitpack.backends.config import EngineConfig
+from logitpack.backends.interface import Batch, ShardSummaries
 from logitpack.backends.torch.attention import BlockedAttention, Visibility
-from logitpack.backends.torch.delta_rule import BlockedDeltaRule, DeltaRule
-from logitpack.backends.torch.experts import replace_experts
-from logitpack.backends.torch.kernels import Kernels
+from logitpack.backends.torch.delta_rule import BlockedDeltaRule, DeltaRule, NativeDeltaRule
+from logitpack.backends.torch.experts import PackedExpertLinear, replace_experts
+from logitpack.backends.torch.fused import FusedLayers
+from logitpack.backends.torch.kernels import Kernels, find_kernels, window_of
+from logitpack.backends.torch.known import is_known_attention
+from logitpack.backends.torch.packed import (
+    PackedHead,
+    PackedLinear,
+    PackedTable,
+    array,
+    bias_by_distance,
+    optional_array,
+    pack,
+    release_freed_memory,
+    replace_layers,
+)
 from logitpack.layers.architecture import DeltaNet, Layer
-from logitpack.layers.quantization import NamedWeights, Values, dense, untied
+from logitpack.layers.masking import MASK_VALUE
+from logitpack.layers.quantization import HEAD, NamedWeights, Tied, Values, dense, untied
 from logitpack.layers.transformer import Transformer
-from logitpack.layers.vocabulary import Summary, summarise
+from logitpack.layers.vocabulary import Summary, summarise, with_runners_up
+
+# The operations of the `torch` back end for which a processor may have faster kernels.
 
 
 class Attention(Protocol):
@@ -105,3 +122,157 @@ class Operations:
         kind = self.device.type
         is_on = torch.is_autocast_enabled(kind)
         return torch.autocast(kind, enabled=False) if is_on else nullcontext()
+
+
+# The `torch` back end's operations on a CPU, through the C kernels.
+
+
+def best_operations(config: EngineConfig, device: torch.device) -> Operations:
+    layout = config.layout
+    found = device.type == "cpu" and layout.dtype != torch.float16 and find_kernels()
+    if not found:
+        return Operations(config.model(), device)
+    # In bfloat16, only the operands of matrix products are rounded. The rest stays in float32.
+    model = replace(config, layout=replace(layout, dtype=torch.float32)).model()
+    return NativeOperations(model, *found, in_bfloat16=layout.dtype == torch.bfloat16)
+
+
+class NativeOperations(Operations):
+    def __init__(
+        self, model: Transformer, instruction_set: str, kernels: Kernels, in_bfloat16: bool = False
+    ) -> None:
+        super().__init__(model, torch.device("cpu"), kernels)
+        self.name, self._kernels = f"{instruction_set} kernels", kernels
+        self._in_bfloat16 = in_bfloat16
+        self._fused: FusedLayers | None = None
+        replace_layers(model, kernels)
+        self._head = model.get_submodule("head")
+
+    def load(self, weights: NamedWeights) -> None:
+        head, table = self._head, self.model.get_submodule("embedding.tokens")
+        for name, values in weights:
+            if isinstance(values, Tied) and type(head) is PackedHead and type(table) is PackedTable:
+                self.install(HEAD, values.embedding.mT)
+                table.install(head.panels.matrices[0])
+            else:
+                super().load([(name, values)])
+        release_freed_memory()
+
+    def install(self, name: str, values: Values) -> None:
+        self._fused = None
+        path, _, kind = name.rpartition(".")
+        module = self.model.get_submodule(path)
+        if isinstance(module, PackedLinear):
+            module.panels.install(kind, module.part, values, self._in_bfloat16)
+        elif isinstance(module, PackedExpertLinear):
+            module.install(kind, values, self._in_bfloat16)
+        elif isinstance(module, PackedTable):
+            module.install(pack(values, self._in_bfloat16))
+        else:
+            super().install(name, values)
+
+    def release_cache(self) -> None:
+        self._fused = None
+
+    def run_fused(
+        self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
+    ) -> tuple[int, Tensor]:
+        end, states = self._layers(cache).run(start, stop, hidden.numpy(), batch)
+        return end, torch.from_numpy(states)
+
+    def decode(self, batch: Batch, cache: list[Tensor]) -> Tensor | None:
+        layers = self._layers(cache)
+        if not layers.is_whole_model or batch.hidden_layers:
+            return None
+        return torch.from_numpy(layers.run_whole(batch))
+
+    def _layers(self, cache: list[Tensor]) -> FusedLayers:
+        self._fused = self._fused or FusedLayers(self._kernels, self.model, cache)
+        return self._fused
+
+    def attention(self, visibility: Visibility) -> Attention:
+        return _NativeAttention(self._kernels, visibility)
+
+    def delta_rule(self, batch: Batch, shape: DeltaNet) -> DeltaRule:
+        if NativeDeltaRule.computes(shape):
+            return NativeDeltaRule(batch, self._kernels)
+        return super().delta_rule(batch, shape)
+
+    def summarise(self, logits: Tensor, top_k: int) -> Summary:
+        moments, best = logits.new_empty(len(logits), 3), np.empty((len(logits), 1), np.int32)
+        self._summarise(array(logits), moments.numpy(), best)
+        return with_runners_up(
+            Summary(moments, moments[:, :1], torch.from_numpy(best)), logits, top_k
+        )
+
+    def summarise_tiles(
+        self, hidden: Tensor, width: int, top_k: int, rows: Ids, targets: Ids
+    ) -> ShardSummaries:
+        """In the common case, it stays in NumPy and reuses one tile's memory."""
+        head, kernels = self._head, self._kernels
+        if top_k > 1 or not (type(head) is PackedHead and head.is_bare):
+            return super().summarise_tiles(hidden, width, top_k, rows, targets)
+        x, vocab, threads = array(hidden), head.panels.columns, torch.get_num_threads()
+        firsts, count = range(0, vocab, width), len(x)
+        moments = np.empty((len(firsts), count, 3), np.float32)
+        best = np.empty((len(firsts), count, 1), np.int32)
+        memory = np.empty(count * min(width, vocab), np.float32)
+        target_logits = np.empty(len(targets), np.float32)
+        for tile, first in enumerate(firsts):
+            logits = memory[: count * min(width, vocab - first)].reshape(count, -1)
+            kernels.linear(x, head.panels.handles[0], None, logits, first, 0, threads)
+            self._summarise(logits, moments[tile], best[tile])
+            if first:
+                best[tile] += first
+            if len(targets):
+                here = targets // width == tile
+                target_logits[here] = logits[rows[here], targets[here] - first]
+        moments = moments.swapaxes(0, 1)
+        return ShardSummaries(moments, moments[:, :, 0], best[:, :, 0].T, target_logits)
+
+    def _summarise(self, logits: Floats, moments: Floats, best: Ids) -> None:
+        self._kernels.summarise(logits, moments, best, torch.get_num_threads())
+        # The kernel's peak skips NaNs, so a row of them would pass for one of banned tokens.
+        if (is_low := moments[:, 0] <= MASK_VALUE).any():
+            moments[is_low, 0] = logits[is_low].max(1)
+
+
+class _NativeAttention:
+    def __init__(self, kernels: Kernels, visibility: Visibility) -> None:
+        self._kernels, self._plain = kernels, BlockedAttention(visibility, torch.device("cpu"))
+        self._queries, self._keys = map(np.ascontiguousarray, (visibility.queries, visibility.keys))
+        self._bias = bias_by_distance(visibility.positions, self._keys[3])
+
+    def __call__(
+        self,
+        query: Tensor,
+        angles: Tensor | None,
+        store: Tensor,
+        layer: Layer,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if not is_known_attention(layer, {"scale", "window", "cap"}):
+            return self._plain(query, angles, store, layer, sinks)
+        tokens, heads, head_dim = query.shape
+        mixed = query.new_empty(tokens, heads * head_dim)
+        self._kernels.attend(
+            array(query),
+            optional_array(angles),
+            store.numpy().reshape(len(store), 2, -1, head_dim),
+            self._queries,
+            self._keys,
+            self._bias,
+            optional_array(sinks),
+            mixed.numpy(),
+            window_of(layer),
+            layer.scale,
+            layer.cap or 0.0,
+            torch.get_num_threads(),
+        )
+        return mixed
+
+    def store(
+        self, key: Tensor, value: Tensor, angles: Tensor | None, store: Tensor, rows: Tensor
+    ) -> None:
+        arrays = array(key), array(value), optional_array(angles), store.numpy()
+        self._kernels.store(*arrays, rows.contiguous().numpy(), torch.get_num_threads())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitpack.checkpoints.bits import FLOAT4, planes
+from logitpack.checkpoints.quantized.parts import FLOAT4, planes
 from logitpack.errors import Error, InputError
 from logitpack.layers.quantization import QuantizedMatrix, Values
 

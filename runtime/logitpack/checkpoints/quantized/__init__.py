@@ -8,19 +8,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from logitpack.checkpoints.files import Stored
-from logitpack.checkpoints.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mxfp4
-from logitpack.checkpoints.quantized._parts import Decoders, Parts, inconsistent
+from logitpack.checkpoints.quantized import methods
+from logitpack.checkpoints.quantized.parts import Decoders, Parts, inconsistent
 from logitpack.families import text_settings
-from logitpack.families._config import Config
+from logitpack.families.config import Config
 
 _METHODS: dict[str, Callable[[Config], Decoders]] = {
-    "awq": awq.decoders,
-    "bitsandbytes": bitsandbytes.decoders,
-    "compressed-tensors": compressed_tensors.decoders,
-    "fbgemm_fp8": fp8.decoders,
-    "fp8": fp8.decoders,
-    "gptq": gptq.decoders,
-    "mxfp4": mxfp4.decoders,
+    "awq": methods.awq_decoders,
+    "bitsandbytes": methods.bitsandbytes_decoders,
+    "compressed-tensors": methods.compressed_tensors_decoders,
+    "fbgemm_fp8": methods.fp8_decoders,
+    "fp8": methods.fp8_decoders,
+    "gptq": methods.gptq_decoders,
+    "mxfp4": methods.mxfp4_decoders,
 }
 # These serve to round activations and the KV cache, which we leave unrounded.
 _ACTIVATION_SCALES = (

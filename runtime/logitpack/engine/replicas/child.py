@@ -13,8 +13,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from logitpack.backends import choice
-from logitpack.engine.growing import GrowingEngine
-from logitpack.engine.replicas.messages import CANCEL, Command, Report
+from logitpack.engine.engine import GrowingEngine
+from logitpack.engine.replicas.process import CANCEL, Command, Report
 from logitpack.errors import Error
 
 

@@ -9,20 +9,24 @@ import transformers
 from lm_eval.models.utils import resolve_max_length
 
 import logitpack
-from logitpack.backends.capabilities import BACKENDS
 from logitpack.backends.choice import choose
+from logitpack.backends.hardware import BACKENDS
 from logitpack.backends.sizing import default_dtype
+from logitpack.checkpoints.files import inner_model
 from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.saved import SavedModel, is_gguf
-from logitpack.checkpoints.wrappers import inner_model
+from logitpack.checkpoints.tokenizer import adapted_tokenizer, load_tokenizer
 from logitpack.errors import InputError
-from logitpack.integrations._adapting import HARMLESS, LOAD_KEYWORDS, with_quantization
-from logitpack.integrations._hub import HUB_KEYWORDS, split_hub
-from logitpack.integrations.lm_eval.live import LiveModel
+from logitpack.integrations._common import (
+    HARMLESS,
+    HUB_KEYWORDS,
+    LOAD_KEYWORDS,
+    split_hub,
+    with_quantization,
+)
+from logitpack.integrations.lm_eval.caching import LiveModel
 from logitpack.loading import load_from_hub
-from logitpack.text.adapters import adapted_tokenizer
-from logitpack.text.loading import load_tokenizer
 
 _OURS = {*LOAD_KEYWORDS, *HUB_KEYWORDS, "subfolder", "use_fast_tokenizer"}
 _RENAMED = {"peft": "adapter", "torch_dtype": "dtype"}

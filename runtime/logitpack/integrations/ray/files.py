@@ -11,12 +11,7 @@ from filelock import FileLock
 
 import logitpack
 from logitpack.errors import Error, import_extra
-from logitpack.integrations.ray.resources import (
-    Models,
-    actor_options,
-    needs_of_all,
-    workers_that_fit,
-)
+from logitpack.integrations.ray import Models, actor_options, needs_of_all, workers_that_fit
 from logitpack.jobs.resume import Folder
 from logitpack.jobs.rows import Columns
 from logitpack.jobs.run import Job, Runner, Summary

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from logitpack.backends import tuning
-from logitpack.backends.binaries import Binaries
 from logitpack.backends.choice import cache_target, compiler_for
+from logitpack.backends.compiled.binaries import Binaries
 from logitpack.backends.config import EngineConfig
-from logitpack.backends.neuron import visible_cores
+from logitpack.backends.devices.neuron import visible_cores
 from logitpack.errors import Error, InputError
-from logitpack.integrations._adapting import lacking
+from logitpack.integrations._common import lacking
 from logitpack.options import Name
 from logitpack_compiler import upkeep
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.errors import CompileError
-from logitpack_compiler.identity import Identity, difference
-from logitpack_compiler.manifest import Manifest
+from logitpack_compiler.manifest import Identity, Manifest, difference
 from logitpack_compiler.store import Store, key_of
 
 FORMAT = 1

@@ -1,0 +1,289 @@
+"""`classify` and `embed`: one row of numbers for each input, pooled from its last hidden states."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from logitpack.api import Frontend
+from logitpack.api.images import is_image
+from logitpack.arguments import each_request, flag, integer, listed, numbered, one_of
+from logitpack.arrays import NO_IDS, Floats, Ids
+from logitpack.checkpoints.pooling import Pooling
+from logitpack.engine.call import Call, Pending
+from logitpack.engine.client import EngineClient
+from logitpack.engine.request import LAST_STATE, Request, RequestOutput, TokenOutputs
+from logitpack.errors import InputError
+from logitpack.text.chat import Chat, is_chat, parse_chat
+
+# A mean needs every token's state, even of a shared prefix. One batch asks for this many numbers.
+_BATCH_NUMBERS = 2**25
+_CALL_IMAGES = 32
+_CLIP_CHARS = 10_000  # CLIP reads 77 tokens, so truncation need not tokenise more than this.
+
+
+class Pooler:
+    """Turns each request's hidden states into one vector, as soon as they leave the engine."""
+
+    def __init__(
+        self, client: EngineClient, pooling: Pooling, projects: bool, skipped: int = 0
+    ) -> None:
+        """The states that it is given start after `skipped` tokens."""
+        self.client, self._pooling, self._projects = client, pooling, projects
+        self._skipped = skipped
+
+    def __call__(self, output: RequestOutput) -> RequestOutput:
+        states = output.values.hidden_states[:, 0].astype(np.float64)  # [positions, width]
+        weights = None
+        if self._pooling.mode == "weightedmean":
+            weights = np.arange(1, len(states) + 1) + self._skipped
+        vector = np.average(states, 0, weights)
+        if self._projects:
+            vector = np.einsum("oi,i", self.client.checkpoint.projection, vector)
+        if self._pooling.normalize:
+            vector /= max(np.linalg.norm(vector), 1e-12)
+        return output._replace(values=TokenOutputs(hidden_states=vector.astype(np.float32)))
+
+
+class Embedder:
+    """The steps of `embed` for text."""
+
+    def __init__(
+        self,
+        frontend: Frontend,
+        pooling: Any = "auto",
+        normalize: Any = False,
+        prompt_name: Any = None,
+    ) -> None:
+        if frontend.decoder_start is not None:
+            raise InputError("embed needs a model without an encoder; use hidden_states")
+        self._frontend, self._prompt_name = frontend, prompt_name
+        self._is_clip = frontend.family.vision is not None
+        self.pooling = _chosen_pooling(frontend, pooling, normalize)
+        self.prompt = _chosen_prompt(self.pooling, prompt_name)
+        # A plain language model reads text as it does in `score`, with no EOS after it.
+        self.closes = (
+            frontend.pooling is not None
+            or frontend.family.may_lack_head
+            or not frontend.client.checkpoint.has_lm_head
+        )
+        projection = frontend.family.projection if self._is_clip else None
+        self.width = projection.outputs if projection else frontend.architecture.output_width
+        self._skipped = self._skipped_tokens()
+        self.pooler = Pooler(frontend.client, self.pooling, self._is_clip, self._skipped)
+
+    def ids(self, items: Sequence[Any], truncate: bool = False) -> list[Ids]:
+        """The caller applies `max_length` to them, by refusing or by cutting.
+
+        A checkpoint with settings for embedding is the exception: what does not fit is refused
+        here, even with `truncate`, since a cut would take its prompt and its template.
+        """
+        inputs, items = self._frontend.inputs, each_request(self._prompted, items)
+        if self._frontend.pooling is not None:
+            return each_request(self.checked, inputs.wholes(items, self.closes))
+        if truncate and self._is_clip:
+            items = [each[:_CLIP_CHARS] if isinstance(each, str) else each for each in items]
+            return replace(inputs, max_length=4 * _CLIP_CHARS).wholes(items, self.closes)
+        return inputs.wholes(items, self.closes, truncate)
+
+    def checked(self, ids: Ids) -> Ids:
+        if len(ids) <= self._skipped:
+            raise InputError(
+                "it adds no token to the prompt, which this checkpoint leaves out of its pooling; "
+                "give a longer text"
+            )
+        if self.pooling.max_tokens and len(ids) > self.pooling.max_tokens:
+            raise InputError(
+                f"it has {len(ids)} tokens, but the checkpoint's max_seq_length is "
+                f"{self.pooling.max_tokens}; shorten or split it"
+            )
+        return _fitting(ids, self._frontend)
+
+    def cut(self, ids: Ids, length: int) -> Ids:
+        """A text that is too long keeps its end. For CLIP it keeps its start, and its EOS."""
+        if self._is_clip and len(ids) > length:
+            return np.append(ids[: length - 1], ids[-1])
+        return ids[-length:]
+
+    def settings(self) -> dict[str, Any]:
+        tokenizer = self._frontend.inputs.tokenizer
+        return {
+            "mode": self.pooling.mode,
+            "normalize": self.pooling.normalize,
+            "prompt": self.prompt,
+            "as_chat": self.pooling.as_chat,
+            "include_prompt": self.pooling.include_prompt,
+            "max_tokens": self.pooling.max_tokens,
+            "add_eos": bool(self.closes and tokenizer and tokenizer.own_closing),
+            "width": self.width,
+        }
+
+    def batches(self, sequences: Sequence[Ids]) -> list[list[Request]]:
+        batches, size = [list[Request]()], 0
+        for ids in sequences:
+            if size >= _BATCH_NUMBERS:
+                batches.append([])
+                size = 0
+            if self._is_clip:
+                token = self._frontend.family.pooled_token
+                ids = ids[: (ids if token is None else ids == token).argmax() + 1]
+            wanted = 1 if self.pooling.mode == "last" else len(ids) - self._skipped
+            batches[-1].append(Request(ids, NO_IDS, LAST_STATE, wanted))
+            size += wanted * self.width
+        return batches
+
+    def _prompted(self, item: Any) -> Any:
+        """The input as sentence-transformers gives it to the tokenizer."""
+        prompt, as_chat = self.prompt, self.pooling.as_chat
+        if isinstance(item, str):
+            if not as_chat:
+                return prompt + item
+            item = [{"role": "user", "content": item}]
+        if not prompt:
+            return item
+        if not is_chat(item):
+            if self._prompt_name is not None or self._skipped:
+                raise InputError(
+                    "it is not text, so the prompt cannot go before it; give text, or give ids "
+                    "that hold the prompt and choose no prompt"
+                )
+            return item
+        if not as_chat:
+            raise InputError("it is a chat, but this checkpoint's prompt is for text; give text")
+        return Chat([{"role": "system", "content": prompt}]) + parse_chat(item)
+
+    def _skipped_tokens(self) -> int:
+        """How many tokens at the start are not pooled, as sentence-transformers counts them."""
+        if self.pooling.include_prompt or self.pooling.as_chat or not self.prompt:
+            return 0
+        inputs = self._frontend.inputs
+        (ids,) = inputs.wholes([self.prompt], self.closes)
+        assert inputs.tokenizer
+        if ids[-1] in inputs.tokenizer.hf.all_special_ids:
+            return len(ids) - 1
+        return len(ids)
+
+
+def _chosen_pooling(frontend: Frontend, mode: Any, normalize: Any) -> Pooling:
+    """The checkpoint's own settings, with the caller's choices in place of two of them."""
+    own = frontend.pooling or Pooling()
+    if own.refusal:
+        raise InputError(
+            f"this checkpoint's embeddings cannot be computed: {own.refusal}; "
+            "pool what hidden_states gives, or use sentence-transformers"
+        )
+    if one_of("pooling", mode, ["auto", "last", "mean"]) != "auto":
+        if frontend.family.vision:
+            raise InputError('CLIP pools in its own way; leave pooling as "auto"')
+        own = replace(own, mode=mode)
+    elif own.unsupported:
+        raise InputError(
+            f"this checkpoint's own pooling cannot be followed: {own.unsupported}; "
+            'for other vectors, made without that step, set pooling to "last" or "mean"'
+        )
+    return replace(own, normalize=flag("normalize", normalize) or own.normalize)
+
+
+def _chosen_prompt(pooling: Pooling, name: Any) -> str:
+    if name is None:
+        return pooling.default_prompt
+    if not pooling.prompts:
+        raise InputError(
+            f"this checkpoint has no prompt named {name!r:.60}, since only sentence-transformers' "
+            "folders name prompts; leave the name out, and write the prompt before each text"
+        )
+    return pooling.prompts[one_of("prompt_name", name, list(pooling.prompts))]
+
+
+def embed(
+    frontend: Frontend, inputs: Any, pooling: Any, normalize: Any, prompt_name: Any
+) -> Iterator[Pending[Floats]]:
+    """Wait for each in turn, and the last has all vectors. Images are decoded a few at a time."""
+    embedder, items = Embedder(frontend, pooling, normalize, prompt_name), listed("inputs", inputs)
+    texts = [index for index, item in enumerate(items) if not is_image(item)]
+    images = [index for index, item in enumerate(items) if is_image(item)]
+    if images and frontend.images is None:
+        raise InputError("it is an image, which only CLIP embeds, when `load` loads it", images[0])
+    vectors = np.empty((len(items), embedder.width), np.float32)
+    with numbered(texts):
+        sequences = embedder.ids([items[index] for index in texts])
+        each_request(embedder.checked, sequences)
+    yield _filling(vectors, texts, embedder.pooler, *embedder.batches(sequences))
+    for first in range(0, len(images), _CALL_IMAGES):
+        assert frontend.images
+        places = images[first : first + _CALL_IMAGES]
+        with numbered(places):
+            requests = each_request(frontend.images.request, (items[index] for index in places))
+        pooler = Pooler(frontend.images.client, embedder.pooling, projects=True)
+        yield _filling(vectors, places, pooler, requests)
+
+
+def classify(frontend: Frontend, inputs: Any) -> Floats:
+    if not frontend.family.labels:
+        raise InputError(
+            "classify needs a checkpoint that was saved as a ...ForSequenceClassification; "
+            "with a language model, score each label as a continuation"
+        )
+    client = frontend.client
+    padding = _padding_id(client.origin.config)
+    sequences = frontend.inputs.wholes(listed("inputs", inputs), closes=True)
+    requests = []
+    for ids in each_request(lambda ids: _fitting(ids, frontend), sequences):
+        # transformers reads the last token that is not padding, or else the first token.
+        last = int(np.flatnonzero(ids != padding).max(initial=0))
+        requests.append(Request(ids[: last + 1], NO_IDS, LAST_STATE))
+    logits = np.empty((len(requests), len(frontend.family.labels)), np.float32)
+    pooler = Pooler(client, Pooling(), projects=True)
+    return _filling(logits, range(len(requests)), pooler, requests).wait()
+
+
+def _padding_id(config: dict[str, Any]) -> Any:
+    """A saved config may leave out the id if it is its family's default, as Gemma's 0 is."""
+    text = config.get("text_config") or config
+    if "pad_token_id" in text:
+        return text["pad_token_id"]
+    import transformers
+
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        return None
+    defaults = transformers.CONFIG_MAPPING[config["model_type"]]().get_text_config()
+    return getattr(defaults, "pad_token_id", None)
+
+
+def _filling(
+    rows: Floats, places: Sequence[int], pooler: Pooler, *batches: Sequence[Request]
+) -> Pending[Floats]:
+    def add(output: RequestOutput) -> None:
+        rows[places[output.request]] = output.values.hidden_states
+
+    call = Call(pooler.client, *batches, input_of=places.__getitem__, transform=pooler)
+    return Pending(call, add, lambda: rows)
+
+
+def _fitting(ids: Ids, frontend: Frontend) -> Ids:
+    limit = frontend.max_length
+    if len(ids) <= limit:
+        return ids
+    if limit == frontend.architecture.max_positions:
+        cause = f"max_length is {limit}, all the model's positions; shorten or split it"
+    else:
+        cause = f"max_length is {limit}; shorten it, or load the model with a larger max_length"
+    raise InputError(f"it has {len(ids)} tokens, but {cause}")
+
+
+# `encode`: the ids that the model reads for an input.
+
+
+def encode(frontend: Frontend, given: Any, task: Any, truncate_to: Any) -> list[Ids]:
+    items, truncates = listed("inputs", given), truncate_to is not None
+    if truncates:
+        length = integer("truncate_to", truncate_to, 1)
+        longest = max(length - 1, frontend.max_length)  # `Inputs` keeps one token more than this.
+        frontend = replace(frontend, inputs=replace(frontend.inputs, max_length=longest))
+    if one_of("task", task, ["generate", "embed"]) == "embed":
+        embedder = Embedder(frontend)
+        sequences = embedder.ids(items, truncates)
+        return [embedder.cut(ids, length) for ids in sequences] if truncates else sequences
+    sequences = frontend.inputs.contexts(items, truncates)
+    return [ids[-length:] for ids in sequences] if truncates else sequences

@@ -1,1 +1,0 @@
-"""Compares a binary's results with the CPU's. `Binaries` decides when, and what follows."""

@@ -1,0 +1,200 @@
+"""What the engine asks of a back end, and the batch that describes one forward."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+
+from logitpack.arrays import NO_IDS, Floats, Ids
+from logitpack.errors import Error
+from logitpack.layers.quantization import NamedWeights, Quantization
+from logitpack.layers.vocabulary import Summary
+
+if TYPE_CHECKING:
+    from logitpack.backends.config import EngineConfig
+
+
+# One forward: its tokens, and the rows of the KV cache that they attend to.
+
+
+Phase = Literal["prefill", "decode", "encoder"]
+
+
+class Bucket(NamedTuple):
+    """A shape that a forward may have."""
+
+    tokens: int
+    cache_rows: int  # the most rows from earlier forwards that the tokens can attend to
+
+
+class Keys(NamedTuple):
+    """Attention keys. A slot is a token's index in its batch.
+
+    Key i is seen from the slots from `start_ids[i]` up to, but not including, `end_ids[i]`.
+    """
+
+    rows: Ids = NO_IDS  # in the KV cache
+    start_ids: Ids = NO_IDS
+    end_ids: Ids = NO_IDS
+    cache_ids: Ids = NO_IDS  # the position in its own sequence
+
+    @classmethod
+    def spanning(cls, rows: Ids, start: int, end: int) -> Self:
+        """The keys of one sequence, all seen from the same slots."""
+        positions = np.arange(len(rows), dtype=np.int32)
+        return cls(rows, np.full_like(rows, start), np.full_like(rows, end), positions)
+
+    def where(self, mask: np.ndarray) -> Self:
+        return type(self)(*(field[mask] for field in self))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        fields = zip(cls(), *parts, strict=True)
+        return cls._make(np.concatenate(each, dtype=np.int32) for each in fields)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Prefill, decode and an encoder differ only in which keys each token sees."""
+
+    phase: Phase
+    bucket: Bucket
+    input_ids: Ids  # [slots], without padding
+    own: Keys  # the keys of these tokens, and the rows that the forward writes them to
+    cached: Keys  # the keys that earlier forwards wrote
+    encoded: Keys  # the encoder's output, for cross-attention
+    wanted: Ids  # the slots whose outputs will be read, ascending
+    hidden_layers: tuple[int, ...] = ()  # the inner layers whose inputs will be read
+    input_embeds: Floats | None = None  # [slots, width], which take the embedding's place
+
+
+# What the engine asks of a back end.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """All that decides the shapes of a model's tensors, beside its architecture."""
+
+    dtype: torch.dtype
+    tp_degree: int
+    max_length: int
+    buckets: tuple[Bucket, ...]  # for prefill, in ascending order
+    decode_buckets: tuple[Bucket, ...]
+    cache_rows: int  # the size of the KV cache
+    layers_per_graph: int | None
+    pads_shards: bool = False  # to whole tiles of the chip's array, as in `Sharding`
+    quantization: Quantization | None = None
+    # A compiled back end may run a pack in one of these, to read fewer rows than its bucket does.
+    extra_buckets: tuple[Bucket, ...] = ()
+
+    @property
+    def widest(self) -> int:
+        return self.buckets[-1].tokens
+
+    @property
+    def encoder_tokens(self) -> int:
+        return max(self.widest, self.max_length)
+
+
+class ShardSummaries(NamedTuple):
+    """Logits summarised over each shard of the vocabulary: a rank's share, or a tile."""
+
+    moments: Floats  # [slots, shards, 3], as in layers/vocabulary.py
+    top_logits: Floats  # [slots, candidates]: each shard's best in turn
+    top_ids: Ids
+    target_logits: Floats  # [targets]
+
+    @classmethod
+    def of(cls, shards: Sequence[Summary], size: int, target_logits: Floats) -> Self:
+        """Shard i starts at id `i * size`."""
+        moments = torch.stack([shard.moments for shard in shards], 1)
+        top_logits = torch.cat([shard.top_logits for shard in shards], 1)
+        top_ids = torch.cat([shard.top_ids + i * size for i, shard in enumerate(shards)], 1)
+        arrays = [each.cpu().numpy() for each in (moments, top_logits, top_ids)]
+        return cls._make([*arrays, target_logits])
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        return cls._make(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def nonfinite_per_row(rows: torch.Tensor) -> np.ndarray:
+    if rows.sum(dtype=torch.float32).isfinite():  # This usual case takes only one pass.
+        return np.zeros(len(rows), np.int64)
+    return (~rows.isfinite()).sum(1).cpu().numpy()
+
+
+class Backend(Protocol):
+    """`count_nonfinite`, `hidden_states`, `logits` and `summarise` read the last forward.
+
+    Their slots are some of its wanted slots, distinct and ascending.
+    """
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def compilations(self) -> int: ...
+
+    @property
+    def failure(self) -> Error | None:
+        """Why the device is lost for good, if that is known. Any thread may ask at any time."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def static_shapes(self) -> bool:
+        """Whether a batch is padded to its bucket, and cannot read more cache rows than that."""
+
+    @property
+    def max_top_k(self) -> int:
+        """The largest `top_k` that `summarise` takes."""
+
+    @property
+    def sampling_candidates(self) -> int:
+        """How many of the best logits to sample from first. It is 0 if whole logits are cheap."""
+
+    def load(self, weights: NamedWeights) -> None:
+        """Copy in whole weights, by name. Each comes in the type that the checkpoint stores."""
+
+    def prepare(self, decode: bool, everything: bool = False) -> None:
+        """Compile and allocate for prefill, and perhaps decode. It is cheap when already done.
+
+        Graphs that only some calls need wait for their first use, unless `everything` is set.
+        """
+
+    def forward(self, batch: Batch) -> None:
+        """Run the layers, and write the batch's keys and values to the KV cache."""
+
+    def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:
+        """[slots] for each layer, last first: the NaNs and infinities in the rows just written.
+
+        It may yield nothing if finite last states at `finite_slots` prove that there are none.
+        """
+
+    def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
+        """[slots, width]: the input of one of the batch's `hidden_layers`, or the last state."""
+
+    def logits(self, slots: Ids) -> Floats:
+        """[slots, vocabulary]."""
+
+    def summarise(
+        self, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
+    ) -> ShardSummaries:
+        """Also find the logit of `targets[i]` at `slots[rows[i]]`. `rows` ascend.
+
+        The third moment, from which entropies come, need only be right if `entropy` is set.
+        """
+
+    def close(self) -> None: ...
+
+
+class GrowingBackend(Backend, Protocol):
+    def grown(self, config: "EngineConfig") -> "GrowingBackend":
+        """A back end with these weights and an empty KV cache, for one of the `longer` configs.
+
+        After an exception this one still works, but what its KV cache held is lost.
+        """

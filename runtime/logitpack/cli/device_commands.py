@@ -1,0 +1,402 @@
+"""The commands that prepare a device: `plan`, `compile`, `cache`, `selftest` and `tune`."""
+
+import json
+import logging
+import textwrap
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from logitpack.backends.hardware import CHIPS
+from logitpack.cli.display import print_table, readable_size
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
+from logitpack.errors import Error
+from logitpack_compiler.errors import CompileError
+
+if TYPE_CHECKING:
+    from logitpack_compiler.cache import CompileCache
+    from logitpack_compiler.graph import Graph, Program
+    from logitpack_compiler.store import Store
+
+
+# `logitpack plan`: whether a model fits an instance, and what it would cost there.
+
+
+app = typer.Typer()
+
+
+@app.command("plan")
+@load_flags(without=("backend", "cache_dir", "tokenizer", "add_bos", "device"))
+def plan_model(
+    model: ModelArgument,
+    load_options: LoadKeywords,
+    instance: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Such as inf2.xlarge or trn1.2xlarge. By default, the smallest inf2 with room.",
+        ),
+    ] = None,
+    price: Annotated[
+        float | None, typer.Option(metavar="DOLLARS", help="What the instance costs an hour.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say whether a model fits an instance, and estimate speed and cost. Needs only config.json."""
+    from logitpack.tools.plan import make_plan
+
+    report = make_plan(model, instance, price, **load_options)
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+    elif report["fits"]:
+        _print_sizes(report)
+        _print_estimate(report["estimate"], report["quantization"])
+    else:
+        typer.echo(f"{model} does not fit {report['instance']}: {report['reason']}.")
+        smallest = report["smallest_instance"]
+        typer.echo(
+            f"The smallest instance that fits it as it is: {smallest} (--instance {smallest})"
+            if smallest
+            else f"No {report['target']} instance fits it with these options."
+        )
+    raise typer.Exit(0 if report["fits"] else 1)
+
+
+def _print_sizes(report: dict[str, Any]) -> None:
+    host, binaries = report["host_bytes"], report["binaries"]
+    uses = ", ".join(f"{use} {readable_size(size)}" for use, size in report["core_bytes"].items())
+    longest = f"{report['largest_max_length']:,}"
+    if report["largest_safe_max_length"] < report["largest_max_length"]:
+        longest += f", with a warning above {report['largest_safe_max_length']:,}"
+    rows = {
+        "dtype": ", ".join(filter(None, [report["dtype"], report["quantization"]])),
+        "tp_degree": report["tp_degree"],
+        "Copies (dp_degree)": report["dp_degree"],
+        "max_length": f"{report['max_length']:,}",
+        "Largest max_length": longest,
+        "Memory per core": f"{readable_size(sum(report['core_bytes'].values()))}: {uses}",
+        "Host memory": f"about {readable_size(host['to_run'])} to run, and up to "
+        f"{readable_size(host['to_compile'])} to compile, of {readable_size(host['available'])}",
+        "Binaries at load": f"{len(binaries['at_load'])}: {', '.join(binaries['at_load'])}",
+        "Binaries in all": f"{len(binaries['all'])}; the others are built when first needed",
+    }
+    typer.echo(f"{report['model']} fits {report['instance']}.\n")
+    for name, value in rows.items():
+        typer.echo(f"{name:<20}{value}")
+    if report["warning"]:
+        typer.echo(f"\nWarning: {report['warning']}")
+
+
+def _print_estimate(estimate: dict[str, Any], quantization: str | None) -> None:
+    prefill = estimate["prefill"]
+    times = {f"Prefill of {prefill['tokens']:,} tokens": prefill}
+    times |= {f"Decode step, batch of {each['sequences']}": each for each in estimate["decode"]}
+    typer.echo("\nESTIMATE, not measured\n")
+    rows = [
+        [label, end, *(f"{1000 * seconds:,.1f}" for seconds in each[key].values())]
+        for name, each in times.items()
+        for label, end, key in [(name, "fast", "seconds"), ("", "slow", "slow_seconds")]
+    ]
+    print_table(["One copy, in ms", "end"], list(prefill["seconds"]), rows)
+
+    dollars, rows = estimate["dollars_per_million_tokens_range"], []
+    for kind, rates in estimate["tokens_per_second_range"].items():
+        rows.append([f"Tokens {kind} a second", *(f"{rate:,.0f}" for rate in reversed(rates))])
+        if dollars:
+            rows.append([f"Dollars a million {kind}", *(f"{cost:.3g}" for cost in dollars[kind])])
+    typer.echo()
+    print_table(["All copies"], ["fast end", "slow end"], rows)
+
+    measured = {
+        work: "{} ms (our range: {} to {})".format(each["measured_ms"], *each["range_ms"])
+        for work, each in estimate["reference"].items()
+    }
+    notes = [
+        "At the fast end, a core's engines all work at once, at AWS's peak rates. At the slow end "
+        "they take turns, at the slowest rates that users report. Budget with the slow end.",
+        "With Llama-3.1-8B on an inf2.xlarge, AWS's NxD Inference was measured to prefill 1,024 "
+        f"tokens in {measured['prefill']}, and to take a decode step of one sequence in "
+        f"{measured['decode_one']} and of 32 in {measured['decode']}.",
+    ]
+    if quantization == "int8":
+        notes.append(
+            "int8 saves memory but may be slower, because every launch widens the weights again. "
+            "One user measured a decode step at 2.3 times as long as in bfloat16."
+        )
+    for note in notes:
+        typer.echo(f"\n{textwrap.fill(note, 88)}")
+
+
+# `logitpack compile`: build a model's graphs from its config, with no device and no weights.
+
+
+_log = logging.getLogger(__name__)
+
+
+Target = StrEnum("Target", [*CHIPS, "xla"])  # type: ignore[misc]
+
+
+@app.command("compile")
+@load_flags(without=("backend", "dp_degree", "tokenizer", "add_bos", "device"))
+def compile_model(
+    model: ModelArgument,
+    load_options: LoadKeywords,
+    target: Annotated[Target, typer.Option(help="A Neuron chip, or XLA on this CPU.")],
+    generate: Annotated[bool, typer.Option("--generate", help="Also graphs that decode.")] = False,
+    emit_hlo: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write each graph's HLO here, and do not run neuronx-cc."),
+    ] = None,
+) -> None:
+    """Compile a model's graphs ahead of time. Needs only its config.json."""
+    from logitpack.backends.choice import check_target, compiler_for
+    from logitpack.backends.compiled.binaries import Binaries
+    from logitpack.backends.devices.neuron import hardware_to_compile_for
+    from logitpack.backends.sizing import degree_note
+    from logitpack.loading import plan
+    from logitpack.options import LoadOptions
+    from logitpack_compiler.cache import CompileCache
+    from logitpack_compiler.lowering import lower
+
+    chip = CHIPS.get(target)
+    if chip:
+        check_target(chip)
+    backend, hardware = ("neuron", hardware_to_compile_for(chip)) if chip else ("xla", None)
+    engine_config = plan(model, backend=backend, hardware=hardware, **load_options)
+    label, graphs = replace(engine_config, name=model).label, engine_config.graphs(generate)
+    typer.echo(f"{label} for {target}\n")
+    if note := degree_note(engine_config, LoadOptions(**load_options)):
+        typer.echo(f"{textwrap.fill(note, 88, break_on_hyphens=False)}\n")
+    _print_plan(graphs, engine_config.memory_per_core())
+
+    try:
+        if emit_hlo and engine_config.capabilities.on_neuron_cores:
+            _emit(map(lower, graphs), emit_hlo)
+            return
+        compiler, cache_dir = compiler_for(backend, chip), load_options.get("cache_dir")
+        cache = CompileCache(compiler, cache_dir, engine_config.identity, label, must_store=True)
+        programs = Binaries(engine_config, cache).prepare(graphs)
+    except CompileError as error:
+        raise Error(str(error)) from error
+    if emit_hlo:
+        _emit(programs, emit_hlo)
+    _print_reports(cache, programs)
+    binaries = len({program.code for program in programs})
+    typer.echo(
+        f"{len(programs)} graphs in {binaries} binaries: {cache.compilations} compiled, "
+        f"{binaries - cache.compilations} already in {cache.store.root}"
+    )
+
+
+def _print_plan(graphs: Sequence["Graph"], memory: dict[str, int]) -> None:
+    rows = [
+        (each.name, readable_size(sum(port.nbytes for port in each.outputs))) for each in graphs
+    ]
+    print_table(["Graph"], ["Outputs"], rows)
+    typer.echo()
+    uses = [*memory.items(), ("total", sum(memory.values()))]
+    print_table(["Memory per core"], [""], [(use, readable_size(size)) for use, size in uses])
+    typer.echo()
+
+
+def _print_reports(cache: "CompileCache", programs: Sequence["Program"]) -> None:
+    """One row for each binary whose log has figures, named after its first graph."""
+    firsts: dict[str, Program] = {}
+    for program in programs:
+        firsts.setdefault(program.key, program)
+    rows = []
+    for program in firsts.values():
+        if report := cache.report(program):
+            memory, spills, instructions = report
+            rows.append(
+                (
+                    program.name,
+                    cache.store.log_path(program.key).name[:8],
+                    "-" if memory is None else readable_size(memory),
+                    "-" if spills is None else f"{spills:.1%}",
+                    "-" if instructions is None else f"{instructions:,}",
+                )
+            )
+    if rows:
+        print_table(["Binary", "Log"], ["Device memory", "Spills", "Instructions"], rows)
+        typer.echo(f"These are neuronx-cc's figures, for one core, from {cache.store.logs}\n")
+
+
+def _emit(programs: Iterable["Program"], folder: Path) -> None:
+    from logitpack_compiler.hlo.costs import count
+
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for program in programs:
+        path, cost = folder / f"{program.name}.hlo.pb", count(program.code)
+        path.write_bytes(program.code)
+        _log.info("wrote %s", path)
+        moved = (cost.bytes_read, cost.bytes_written, cost.bytes_all_reduced)
+        rows.append((path.name, f"{cost.flops / 1e9:,.1f}", *map(readable_size, moved)))
+    print_table(["HLO, per core"], ["GFLOP", "Read", "Written", "All-reduced"], rows)
+
+
+# `logitpack cache`: what has been compiled, and its upkeep.
+
+
+cache_app = typer.Typer(
+    name="cache", help="List, check or clear compiled graphs.", no_args_is_help=True
+)
+
+CacheDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where compiled graphs are kept.")
+]
+_SECONDS_IN_A_DAY = 86400
+
+
+@cache_app.command("list")
+def list_models(cache_dir: CacheDir = None) -> None:
+    """List the models that have been compiled."""
+    from logitpack_compiler import upkeep
+
+    store = _open(cache_dir)
+    rows = [
+        (
+            manifest.label or f"model {path.stem[:8]}",
+            manifest.target,
+            " ".join([manifest.compiler_version or "-", *manifest.flags]),
+            str(len(manifest.graphs)),
+            readable_size(sum(map(upkeep.size_of, upkeep.binaries_of(manifest, store)))),
+            time.strftime("%Y-%m-%d", time.localtime(path.stat().st_mtime)),
+        )
+        for path, manifest in upkeep.manifests(store).items()
+    ]
+    if rows:
+        print_table(("Model", "Target", "Compiler"), ("Graphs", "Size", "Last used"), sorted(rows))
+    sizes = list(map(upkeep.size_of, upkeep.binaries(store)))
+    typer.echo(f"{store.root}: {len(sizes)} binaries, {readable_size(sum(sizes))}")
+    if sizes := list(map(upkeep.size_of, upkeep.logs(store))):
+        typer.echo(f"{store.logs}: {len(sizes)} compiler logs, {readable_size(sum(sizes))}")
+
+
+@cache_app.command()
+def verify(cache_dir: CacheDir = None) -> None:
+    """Check every checksum, and that each listed binary is there."""
+    from logitpack_compiler import upkeep
+
+    store = _open(cache_dir)
+    if faults := upkeep.faults(store):
+        for path, fault in faults.items():
+            typer.echo(f"{path}: {fault}")
+        remedy = "compiling again repairs them, and `logitpack cache prune` removes them"
+        raise Error(f"faults in {len(faults)} of the cache's files; {remedy}")
+    counts = f"{len(upkeep.binaries(store))} binaries and {len(upkeep.manifests(store))} manifests"
+    typer.echo(f"{store.root}: {counts}, all sound")
+
+
+@cache_app.command()
+def prune(
+    cache_dir: CacheDir = None,
+    older_than: Annotated[
+        float | None,
+        typer.Option(metavar="DAYS", min=0, help="Also what was unused for this long."),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Empty the cache.")] = False,
+) -> None:
+    """Remove damaged and half-written files, and the logs of failed compiles."""
+    from logitpack_compiler import upkeep
+
+    store, days = _open(cache_dir), 0 if everything else older_than
+    count, freed = upkeep.prune(store, None if days is None else days * _SECONDS_IN_A_DAY)
+    typer.echo(f"{store.root}: removed {count} entries, {readable_size(freed)}")
+
+
+def _open(cache_dir: Path | None) -> "Store":
+    from logitpack_compiler.store import Store
+
+    store = Store(cache_dir)
+    if store.root.exists() and not store.root.is_dir():
+        raise Error(f"{store.root} is not a folder")
+    return store
+
+
+# `logitpack selftest`: what to run first on a new instance.
+
+
+_COLUMN = 22
+
+
+@app.command()
+@load_flags(without=("dp_degree", "tokenizer", "add_bos"))
+def selftest(
+    load_options: LoadKeywords,
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A hub id or a folder; else a small random model."),
+    ] = None,
+    report_path: Annotated[
+        Path | None,
+        typer.Option("--report", metavar="FILE", help="By default, logitpack-selftest.json."),
+    ] = None,
+) -> None:
+    """Check a chip, or the --backend that you name, against the CPU. Writes a report to send us."""
+    from logitpack.tools.selftest import run
+    from logitpack.tools.selftest.report import Report, choose_path, failed, survey
+
+    path, system = choose_path(report_path), survey()
+    report = Report(path, system, model, load_options)
+    facts = {"system": system.platform, **system.versions, **system.variables}
+    for name, fact in (facts | {"model": model or "a small random Llama"}).items():
+        _print_row(name, "not found" if fact is None else fact)
+    typer.echo()
+
+    failures, result = 0, "failed"
+    try:
+        with report.listening(), closing(run(model, load_options, system)) as outcomes:
+            for outcome in outcomes:  # Each is shown as it comes, in case the next one hangs.
+                report.add(outcome)
+                _print_row(outcome.check, f"{outcome.verdict}: {outcome.detail}")
+                failures += outcome.verdict == "FAILED"
+        typer.echo(f"\n{failures} failed." if failures else "\nNo check failed.")
+        result = "failed" if failures else "passed"
+    except BaseException as error:
+        # The traceback of an interrupt shows where the run was stuck.
+        report.add(failed("selftest", error))
+        result = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        raise
+    finally:
+        report.finish(result)
+        typer.echo(f"The report to send with a bug is {path}")
+    raise typer.Exit(1 if failures else 0)
+
+
+def _print_row(name: str, text: str) -> None:
+    typer.echo(f"{name:{_COLUMN - 1}} {textwrap.indent(text, ' ' * _COLUMN).lstrip()}")
+
+
+# `logitpack tune`: find the fastest settings for a model on this device.
+
+
+@app.command("tune")
+@load_flags(without=("dp_degree", "tokenizer", "add_bos", "device"))
+def tune_model(
+    model: ModelArgument,
+    load_options: LoadKeywords,
+    minutes: Annotated[
+        float, typer.Option(min=0, help="Start no trial that is likely to end later than this.")
+    ] = 60,
+    generate: Annotated[bool, typer.Option("--generate", help="Also tune decoding.")] = False,
+) -> None:
+    """Time pack sizes, layers per graph and compiler flags. Later loads use the fastest."""
+    from logitpack.tools.tune import tune
+
+    kept = []
+    for trial in tune(model, load_options, 60 * minutes, generate):
+        speed = f"{trial.tokens_per_second:,.0f} tokens/s, " if trial.tokens_per_second else ""
+        typer.echo(f"{trial.workload} with {trial.setting}: {speed}{trial.verdict}")
+        if trial.verdict == "kept":
+            kept.append(f"{trial.setting} for {trial.workload}")
+    typer.echo(
+        f"\nKept for later loads: {'; '.join(kept)}." if kept else "\nNothing beat the defaults."
+    )

@@ -1,0 +1,294 @@
+"""The commands `generate`, `serve` and `eval`."""
+
+import copy
+import gc
+import logging
+import pkgutil
+import random
+import re
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import logitpack
+from logitpack.cli.display import summarise
+from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags, sampling_flags
+from logitpack.errors import InputError, import_extra
+from logitpack.serving.limits import Limits
+from logitpack.text.chat import Chat, parse_template_kwargs
+
+if TYPE_CHECKING:
+    from logitpack.model import Model
+    from logitpack.results import Generation
+    from logitpack.text.inputs import Input
+
+
+# `logitpack generate`: continue one prompt.
+
+
+app = typer.Typer()
+
+MAX_SAMPLES = 1_000_000
+# Samples are drawn and printed in batches, so that memory does not grow with -n.
+_BATCH_SAMPLES = 4096
+_BATCH_NUMBERS = 4_000_000  # token ids and log-probabilities
+
+
+@app.command()
+@load_flags()
+@sampling_flags()
+def generate(
+    *,
+    name: ModelArgument,
+    prompt: Annotated[
+        str, typer.Argument(metavar="PROMPT", help="Taken as it is; - for standard input.")
+    ],
+    load_options: LoadKeywords,
+    max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The most to generate.")] = 64,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End at this text. Repeatable.")
+    ] = None,
+    eos_token_id: Annotated[
+        list[int] | None, typer.Option(metavar="ID", help="End at this token. Repeatable.")
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put the prompt in the chat template, as the user's.")
+    ] = False,
+    chat_template_kwargs: Annotated[
+        str | None, typer.Option(metavar="JSON", help="With --chat: options for the template.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON Lines with per-token log-probabilities.")
+    ] = False,
+    top_logprobs: Annotated[
+        int | None, typer.Option(metavar="K", help="Print JSON with the K likeliest tokens.")
+    ] = None,
+    entropy: Annotated[bool, typer.Option("--entropy", help="Print JSON with entropies.")] = False,
+    n: Annotated[
+        int, typer.Option("--n", "-n", metavar="N", help=f"Draw N samples, up to {MAX_SAMPLES:,}.")
+    ] = 1,
+    sampling: dict[str, Any],
+) -> None:
+    """Continue a prompt, and print the new text."""
+    from logitpack.jobs.write import encode_row
+
+    if not 1 <= n <= MAX_SAMPLES:
+        raise InputError(f"-n takes 1 to {MAX_SAMPLES:,} samples, not {n:,}")
+    if chat_template_kwargs is not None and not chat:
+        raise InputError("--chat-template-kwargs is for a chat; pass --chat too")
+    template_kwargs = parse_template_kwargs(chat_template_kwargs)
+    flags = {
+        "max_new_tokens": max_new_tokens,
+        "entropy": entropy,
+        "stop": stop or None,
+        "eos_token_ids": eos_token_id or None,
+        "top_logprobs": top_logprobs,
+    }
+    options = sampling | {key: flag for key, flag in flags.items() if flag is not None}
+    text = _read_standard_input() if prompt == "-" else prompt
+    with logitpack.load(name, **load_options) as model:
+        started = time.monotonic()
+        request = _as_chat(text, template_kwargs, model.tokenizer) if chat else text
+        for index, result in enumerate(_samples(model, request, len(text), n, options)):
+            if as_json or top_logprobs or entropy:
+                sys.stdout.buffer.write(encode_row(_describe(result, model.tokenizer)))
+            else:
+                print(f"---\n{result.text}" if index else result.text)
+        sys.stdout.flush()
+        stats, seconds = model.stats, time.monotonic() - started
+        summarise(model.backend, n, stats.tokens_requested, stats.tokens_computed, seconds)
+
+
+def _read_standard_input() -> str:
+    """All of it, decoded as a text file is."""
+    from logitpack.jobs.read import decode, fault_in, unpack
+    from logitpack.jobs.rows import MAX_ROW_SIZE
+
+    _, stream = decode(unpack(sys.stdin.buffer)[1], "utf-8")
+    stream.reconfigure(newline=None)
+    if fault_in(text := stream.read(MAX_ROW_SIZE + 1)):
+        raise InputError(
+            f"standard input must be UTF-8 text of at most {MAX_ROW_SIZE:,} characters"
+        )
+    return text
+
+
+def _samples(
+    model: "Model", prompt: "Input", length: int, n: int, options: dict[str, Any]
+) -> Iterator["Generation"]:
+    per_token = 2 + 2 * options.get("top_logprobs", 0)
+    per_sample = min(length, model.max_length) + options["max_new_tokens"] * per_token
+    size = min(max(_BATCH_NUMBERS // max(per_sample, 1), 1), _BATCH_SAMPLES)
+    seeds = random.Random(str(options.get("seed")))
+    for start in range(0, n, size):
+        try:
+            yield from model.generate([prompt], n=min(size, n - start), **options)
+        except InputError as error:
+            raise InputError(error.reason) from error  # There is one prompt, so drop its index.
+        if "seed" in options:  # The same seed would draw the same batch again.
+            options = options | {"seed": seeds.getrandbits(63)}
+
+
+def _as_chat(text: str, template_kwargs: dict[str, Any], tokenizer: Any) -> Chat:
+    if not getattr(tokenizer, "chat_template", None):
+        raise InputError("--chat needs a chat template, and this model has none; leave it out")
+    return Chat([{"role": "user", "content": text}], template_kwargs=template_kwargs)
+
+
+def _describe(result: "Generation", tokenizer: Any) -> dict[str, Any]:
+    from logitpack.jobs.tasks import token_fields
+
+    return {
+        "text": result.text,
+        "finish_reason": result.finish_reason,
+        "logprob": result.logprob,
+        "truncated": result.truncated,
+        "context_ids": result.context_ids.tolist(),
+    } | token_fields(result, tokenizer)
+
+
+# `logitpack serve`: a model over HTTP.
+
+
+def _limit(description: str) -> Any:
+    return typer.Option(metavar="N", min=1, help=description, rich_help_panel="Limits")
+
+
+@app.command()
+@load_flags()
+def serve(
+    *,
+    name: ModelArgument,
+    load_options: LoadKeywords,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="LOGITPACK_API_KEY", help="Require this bearer key."),
+    ] = None,
+    allowed_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Accept this name, beside localhost, as a request's Host or Origin. Repeatable.",
+        ),
+    ] = None,
+    max_body_mib: Annotated[int, _limit("The size of a request.")] = Limits.body_mib,
+    max_prompts: Annotated[int, _limit("Prompts in a request.")] = Limits.prompts,
+    max_queue: Annotated[int, _limit("Prompts of all unanswered requests.")] = Limits.queue,
+) -> None:
+    """Serve a model to OpenAI, lm-eval and Manifest clients."""
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise InputError("the key is empty or has white space at an end; give another --api-key")
+    for each in allowed_host or ():
+        if not re.fullmatch(r"\*|(\*\.)?[\w.-]+|\[[\dA-Fa-f:.]+\]", each):
+            raise InputError(
+                "--allowed-host takes a name such as example.com, *.example.com or [fd00::1], "
+                f"with no scheme or port, not {each!r:.60}"
+            )
+    for module in ("fastapi", "prometheus_client", "uvicorn"):
+        import_extra(module, "serve", "logitpack serve")
+    from logitpack.serving.app import serve as run_server
+
+    limits = Limits(max_body_mib, max_prompts, max_queue)
+    load = partial(logitpack.load, name, **load_options)
+    run_server(load, host, port, limits, api_key, allowed_host or ())
+
+
+# `logitpack eval`: lm-eval's own command line, with logitpack as its default back end.
+#
+# lm-eval 0.4.13 does not read entry points, so its own command cannot find that back end.
+
+
+_log = logging.getLogger("logitpack")
+# The subclass, in `integrations.lm_eval`, that runs for each of these back ends of lm-eval's.
+_SUBCLASSES = {
+    "HFLM": "others.KeyedHFLM",
+    "LocalChatCompletion": "others.ChatClient",
+    "LocalCompletionsAPI": "others.CompletionsClient",
+}
+_ALSO_FLAGS = ("batch_size", "device", "max_batch_size")
+
+
+@app.command(
+    "eval",
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def evaluate(context: typer.Context) -> None:
+    """Run lm-eval, on logitpack unless --model names another back end."""
+    harness = import_extra("lm_eval.__main__", "eval", "logitpack eval")
+    if not {"-h", "--help"} & set(context.args):
+        import_module("logitpack.integrations.lm_eval")
+    own, sys.argv = sys.argv, ["logitpack eval", *context.args]
+    try:
+        harness.setup_logging()
+        cli = harness.HarnessCLI()
+        arguments = cli.parse_args()
+        if arguments.command != "run":
+            cli.execute(arguments)
+        elif _settings(arguments).get("model"):
+            _run(cli, arguments, _SUBCLASSES)
+        else:
+            _run_logitpack_or_hf(cli, arguments)
+    finally:
+        sys.argv = own
+
+
+def _settings(arguments: Namespace) -> dict[str, Any]:
+    """The settings of the command line, which override those of a --config file."""
+    from lm_eval.config.evaluate_config import EvaluatorConfig
+
+    stored = EvaluatorConfig.load_yaml_config(arguments.config) if arguments.config else {}
+    return {**stored, **{name: value for name, value in vars(arguments).items() if value}}
+
+
+def _run(cli: Any, arguments: Namespace, subclasses: dict[str, str], **changes: Any) -> None:
+    """lm-eval's registry cannot give a built-in name to another class, so the look-up changes."""
+    from lm_eval.api import registry
+
+    def get_model(name: str) -> Any:
+        found = original(name)
+        if ours := subclasses.get(found.__name__):
+            return pkgutil.resolve_name(f"logitpack.integrations.lm_eval.{ours}")
+        return found
+
+    original, registry.get_model = registry.get_model, get_model
+    try:
+        cli.execute(Namespace(**copy.deepcopy(vars(arguments)) | changes))
+    finally:
+        registry.get_model = original
+
+
+def _run_logitpack_or_hf(cli: Any, arguments: Namespace) -> None:
+    from lm_eval.utils import simple_parse_args_string
+
+    from logitpack.integrations.lm_eval.arguments import for_hf
+
+    try:
+        _run(cli, arguments, {}, model="logitpack")
+        return
+    except InputError as error:
+        settings = _settings(arguments)
+        given = settings.get("model_args") or {}
+        given = simple_parse_args_string(given) if isinstance(given, str) else given
+        model_args = for_hf({"device": settings.get("device")} | given)
+        if model_args is None or "pretrained" not in given:
+            raise
+        _log.warning("%s", str(error))
+    _log.warning(
+        "running lm-eval's hf back end instead, in %s; --model logitpack would stop here",
+        model_args["dtype"],
+    )
+    gc.collect()  # This frees our model, if it was loaded, before `hf` loads its own.
+    # `hf` would get these twice, since the harness always passes them from its own flags.
+    flags = {name: model_args.pop(name) for name in _ALSO_FLAGS if name in model_args}
+    _run(cli, arguments, {"HFLM": "others.FallbackLM"}, model="hf", model_args=model_args, **flags)

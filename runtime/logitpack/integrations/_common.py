@@ -1,0 +1,244 @@
+"""What the adapters share: refusing options, padding, and transformers' keywords and settings."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from logitpack.arguments import flag, integer
+from logitpack.checkpoints.location import Hub
+from logitpack.errors import InputError
+from logitpack.families import text_settings
+from logitpack.model import Model
+from logitpack.options import LOAD_OPTIONS
+
+# Helpers that the adapters share: refusing options, and padding.
+
+
+LOAD_KEYWORDS = frozenset(LOAD_OPTIONS)
+# Keywords of transformers' `from_pretrained` that change how it works, but not what it computes.
+# A checkpoint's own code is never run.
+HARMLESS = frozenset(
+    {
+        "attn_implementation",
+        "low_cpu_mem_usage",
+        "offload_folder",
+        "offload_state_dict",
+        "resume_download",
+        "return_dict",
+        "trust_remote_code",
+        "use_cache",
+        "use_safetensors",
+        "weights_only",
+    }
+)
+_LOAD_IN = {"load_in_8bit": "int8", "load_in_4bit": "int4"}
+# These tune bitsandbytes' own rounding, which ours replaces.
+_BITSANDBYTES_DETAILS = {
+    "bnb_4bit_compute_dtype",
+    "bnb_4bit_quant_storage",
+    "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant",
+    "llm_int8_threshold",
+}
+NO_GRADIENTS = (
+    "logitpack computes no gradients; train a transformers copy of the model, and pass its "
+    "state_dict to update_weights"
+)
+
+
+def lacking(name: str, remedy: str = "leave it out") -> InputError:
+    return InputError(f"logitpack does not support {name}; {remedy}")
+
+
+def refuse(options: Mapping[str, Any], remedy: str = "leave it out") -> None:
+    """Raise an error that names the first option whose value is neither None nor False."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise lacking(name, remedy)
+
+
+def with_quantization(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options`, with the ways to ask for bitsandbytes turned into `quantization`."""
+    rest = {name: value for name, value in options.items() if name not in _BITSANDBYTES_DETAILS}
+    if (config := rest.pop("quantization_config", None)) is not None:
+        settings = config.to_dict() if hasattr(config, "to_dict") else config
+        if not isinstance(settings, Mapping) or not settings.keys() & _LOAD_IN.keys():
+            remedy = "a quantised checkpoint needs none, and quantization= rounds any other"
+            raise lacking("a quantization_config other than BitsAndBytesConfig", remedy)
+        refuse({"llm_int8_skip_modules": settings.get("llm_int8_skip_modules") or None})
+        rest |= {name: True for name in _LOAD_IN if settings.get(name)}
+    asked = [_LOAD_IN[name] for name in _LOAD_IN if flag(name, rest.pop(name, None) or False)]
+    if asked and any(other not in (None, asked[0]) for other in (*asked, rest.get("quantization"))):
+        raise InputError("load_in_8bit, load_in_4bit and quantization disagree; keep one")
+    return rest | ({"quantization": asked[0]} if asked else {})
+
+
+def load_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that `load` takes. Any other is refused, unless it is switched off."""
+    options = with_quantization(options)
+    refuse({name: value for name, value in options.items() if name not in LOAD_KEYWORDS})
+    return {name: value for name, value in options.items() if name in LOAD_KEYWORDS}
+
+
+def transformers_config(contents: Mapping[str, Any]) -> Any:
+    """transformers' config object for the contents of a config.json."""
+    if contents["model_type"] not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"this adapter needs transformers' config class for {contents['model_type']}, which "
+            f"its version {transformers.__version__} lacks; upgrade it"
+        )
+    return transformers.CONFIG_MAPPING[contents["model_type"]].from_dict(dict(contents))
+
+
+def depth(model: Model) -> int:
+    """The number of layers in the decoder."""
+    config = transformers_config(model.config)
+    if model.is_encoder_decoder:
+        return int(config.num_decoder_layers)
+    return int(config.get_text_config().num_hidden_layers)
+
+
+def integers(name: str, given: Any) -> Tensor:
+    """`given` as a tensor of integers, of any shape."""
+    try:
+        values = torch.as_tensor(given)
+    except (RuntimeError, TypeError, ValueError):
+        values = torch.empty(0)
+    if values.is_floating_point() or values.dtype == torch.bool:
+        raise InputError(f"{name} must be a tensor of integers, not {given!r:.60}")
+    return values
+
+
+def id_batch(name: str, given: Any) -> Tensor:
+    """`given` as token ids [batch, length], with at least one of each."""
+    ids = integers(name, given)
+    if ids.ndim != 2 or not ids.numel():
+        raise InputError(f"{name} must have shape [batch, length], not {list(ids.shape)}")
+    return ids
+
+
+def padded(
+    rows: Sequence[Sequence[int]], side: str, width: int = 0, fill: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Ids and their attention mask, each [rows, length]. The length is at least `width`."""
+    width = max([width, *map(len, rows)])
+    ids = torch.full((len(rows), width), fill)
+    mask = torch.zeros_like(ids)
+    for index, row in enumerate(rows):
+        span = slice(width - len(row), width) if side == "left" else slice(len(row))
+        ids[index, span], mask[index, span] = torch.tensor(row, dtype=torch.long), 1
+    return ids, mask
+
+
+def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
+    rows = ids if mask is None else [row[kept.bool()] for row, kept in zip(ids, mask, strict=True)]
+    return [row.tolist() for row in rows]
+
+
+# The keywords with which transformers finds files: `token`, `cache_dir` and `local_files_only`.
+
+
+HUB_KEYWORDS = frozenset({"local_files_only", "token", "use_auth_token"})
+
+
+def split_hub(
+    name: Any, options: Mapping[str, Any], filename: str = "config.json"
+) -> tuple[Hub, dict[str, Any]]:
+    """How to fetch `name`, and the remaining options.
+
+    `cache_dir` stays among them, since it also holds the compiled graphs. Callers that use it
+    only for those keep their weights in the usual cache, so a `filename` found only there counts.
+    """
+    token, folder = options.get("token", options.get("use_auth_token")), options.get("cache_dir")
+    hub = Hub(token, folder, options.get("local_files_only") or False)
+    wanted = name, str(options.get("gguf_file") or filename), options.get("revision")
+    if folder is not None and not _is_cached(*wanted, folder) and _is_cached(*wanted, None):
+        hub = replace(hub, cache_dir=None)
+    return hub, {key: value for key, value in options.items() if key not in HUB_KEYWORDS}
+
+
+def _is_cached(
+    name: Any, filename: str, revision: Any, folder: str | os.PathLike[str] | None
+) -> bool:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    cache = None if folder is None else Path(folder).expanduser()
+    try:
+        found = try_to_load_from_cache(str(name), filename, cache, str(revision or "main"))
+    except errors.HFValidationError:  # It is the path of a folder, not a hub id.
+        return False
+    return isinstance(found, str)
+
+
+# Reads transformers' generation settings, for hosts that pass them to its `generate`.
+
+
+# What transformers uses where neither the caller nor the checkpoint gives a value.
+DEFAULTS = {
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": None,
+    "repetition_penalty": 1.0,
+    "min_length": 0,
+    "min_new_tokens": None,
+}
+# Settings that `Model.generate` lacks, each with the value that switches it off. None does too.
+_UNSUPPORTED = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+}
+_UNSUPPORTED_IN_SAMPLING = {
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "typical_p": 1,
+}
+_FOR_BEAMS = ("early_stopping", "length_penalty")
+SETTINGS = frozenset({*DEFAULTS, *_UNSUPPORTED, *_UNSUPPORTED_IN_SAMPLING, *_FOR_BEAMS})
+
+
+def checkpoint_settings(model: Model) -> dict[str, Any]:
+    """The checkpoint's, over the defaults. Without generation_config.json, config.json has them."""
+    stored = model.generation_config or text_settings(model.config)
+    return DEFAULTS | {name: value for name, value in stored.items() if value is not None}
+
+
+def unsupported(settings: Mapping[str, Any], sampling: bool) -> dict[str, Any]:
+    """The settings in force that `Model.generate` lacks, with the values that switch them off."""
+    lacking = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if sampling else {})
+    return {name: off for name, off in lacking.items() if settings.get(name) not in (None, off)}
+
+
+def generate_options(
+    settings: Mapping[str, Any], temperature: float, decoder_length: int
+) -> dict[str, Any]:
+    """Keywords for `Model.generate`, where the decoder starts with `decoder_length` tokens."""
+    least, top_p, penalty = (settings[k] for k in ("min_new_tokens", "top_p", "repetition_penalty"))
+    if least is None:
+        least = max(integer("min_length", settings["min_length"] or 0, 0) - decoder_length, 0)
+    return {
+        "min_new_tokens": least,
+        "temperature": temperature,
+        "top_k": settings["top_k"] if temperature else None,
+        "top_p": top_p if temperature and top_p is not None else 1.0,
+        "min_p": (settings["min_p"] or 0.0) if temperature else 0.0,
+        "repetition_penalty": 1.0 if penalty is None else penalty,
+    }
