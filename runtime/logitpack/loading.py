@@ -90,7 +90,9 @@ def load_from_hub(
             "CLIP takes neither an adapter nor pretrained=False; load a whole checkpoint"
         )
     weights = read_model(saved, base) if options.pretrained else draw_model(saved.config)
-    origin = Origin(config, weights.marks, hub=hub, tokenizer_given=options.tokenizer is not None)
+    origin = Origin(
+        config, weights.weight_digests, hub=hub, tokenizer_given=options.tokenizer is not None
+    )
 
     # These may hold a tokenizer and settings for pooling, which replace the base model's.
     adapters = [saved.adapter] if saved.adapter and saved.adapter is not saved.location else []
@@ -119,7 +121,9 @@ def load_from_hub(
     about = {"name": saved.name, "revision": saved.location.revision}
     if family.vision:
         vision = read_model(saved, family.vision)
-        origin = origin.marked(*vision.marks, json.dumps(saved.preprocessing(), sort_keys=True))
+        origin = origin.with_digests(
+            *vision.weight_digests, json.dumps(saved.preprocessing(), sort_keys=True)
+        )
         images = draft.image_tower(family.vision, origin, vision, saved.preprocessing())
         try:
             return draft.build(origin, checkpoint, tokenizer, generation, about, images=images)
@@ -233,7 +237,7 @@ class _Draft:
         """`tensors` are those of `base`, the model before the adapter."""
         model, lora = self.engine_config.model(), adapter.lora if adapter else None
         if adapter:
-            origin = origin.with_adapter(adapter.location.name, adapter.marks)
+            origin = origin.with_adapter(adapter.location.name, adapter.weight_digests)
         return origin, Checkpoint.adapted(self.family, model, tensors, base, lora)
 
     def build(

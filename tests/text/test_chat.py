@@ -160,7 +160,7 @@ def test_tools_options_and_a_system_prompt_reach_the_template():
     for ids in (*given.contexts([chat]), text.context, turn.context):
         assert ids.tolist() == prompt
     whole = chat | {"messages": CHAT[:2]}
-    (document,), (ids,) = given.documents([whole]), given.wholes([whole], closes=True)
+    (document,), (ids,) = given.documents([whole]), given.encode([whole], add_eos=True)
     expected = template_ids(given.tokenizer.hf, [*messages, CHAT[1]], **options)
     assert [*document.context, *document.ids] == ids.tolist() == expected
 

@@ -63,7 +63,7 @@ class Embedder:
         self.pooling = _chosen_pooling(frontend, pooling, normalize)
         self.prompt = _chosen_prompt(self.pooling, prompt_name)
         # A plain language model reads text as it does in `score`, with no EOS after it.
-        self.closes = (
+        self.add_eos = (
             frontend.pooling is not None
             or frontend.family.may_lack_head
             or not frontend.client.checkpoint.has_lm_head
@@ -81,11 +81,11 @@ class Embedder:
         """
         inputs, items = self._frontend.inputs, each_request(self._prompted, items)
         if self._frontend.pooling is not None:
-            return each_request(self.checked, inputs.wholes(items, self.closes))
+            return each_request(self.checked, inputs.encode(items, self.add_eos))
         if truncate and self._is_clip:
             items = [each[:_CLIP_CHARS] if isinstance(each, str) else each for each in items]
-            return replace(inputs, max_length=4 * _CLIP_CHARS).wholes(items, self.closes)
-        return inputs.wholes(items, self.closes, truncate)
+            return replace(inputs, max_length=4 * _CLIP_CHARS).encode(items, self.add_eos)
+        return inputs.encode(items, self.add_eos, truncate)
 
     def checked(self, ids: Ids) -> Ids:
         if len(ids) <= self._skipped:
@@ -115,7 +115,7 @@ class Embedder:
             "as_chat": self.pooling.as_chat,
             "include_prompt": self.pooling.include_prompt,
             "max_tokens": self.pooling.max_tokens,
-            "add_eos": bool(self.closes and tokenizer and tokenizer.own_closing),
+            "add_eos": bool(self.add_eos and tokenizer and tokenizer.own_closing),
             "width": self.width,
         }
 
@@ -158,7 +158,7 @@ class Embedder:
         if self.pooling.include_prompt or self.pooling.as_chat or not self.prompt:
             return 0
         inputs = self._frontend.inputs
-        (ids,) = inputs.wholes([self.prompt], self.closes)
+        (ids,) = inputs.encode([self.prompt], self.add_eos)
         assert inputs.tokenizer
         if ids[-1] in inputs.tokenizer.hf.all_special_ids:
             return len(ids) - 1
@@ -227,7 +227,7 @@ def classify(frontend: Frontend, inputs: Any) -> Floats:
         )
     client = frontend.client
     padding = _padding_id(client.origin.config)
-    sequences = frontend.inputs.wholes(listed("inputs", inputs), closes=True)
+    sequences = frontend.inputs.encode(listed("inputs", inputs), add_eos=True)
     requests = []
     for ids in each_request(lambda ids: _fitting(ids, frontend), sequences):
         # transformers reads the last token that is not padding, or else the first token.

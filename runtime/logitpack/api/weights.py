@@ -10,7 +10,7 @@ from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.lora import checked_config, required, split_adapter
 from logitpack.checkpoints.memory import snapshot
-from logitpack.checkpoints.origin import IN_MEMORY, Mark, Origin
+from logitpack.checkpoints.origin import IN_MEMORY, Digest, Origin
 from logitpack.checkpoints.saved import (
     SavedAdapter,
     SavedModel,
@@ -145,9 +145,9 @@ def _from_files(client: EngineClient, tokenizer: Any, name: Name, revision: str 
     def change(old: ModelWeights) -> ModelWeights:
         checkpoint, changed = old.checkpoint.updated(whole.tensors(), lora)
         checkpoint.borrowed = whole.borrowed
-        origin = replace(old.origin, marks=weights.marks).with_adapter(None)
+        origin = replace(old.origin, weight_digests=weights.weight_digests).with_adapter(None)
         if adapter:
-            origin = origin.with_adapter(adapter.location.name, adapter.marks)
+            origin = origin.with_adapter(adapter.location.name, adapter.weight_digests)
         return ModelWeights(checkpoint, origin, changed)
 
     return change
@@ -156,18 +156,18 @@ def _from_files(client: EngineClient, tokenizer: Any, name: Name, revision: str 
 def _adapter_alone(adapter: SavedAdapter) -> Change:
     def change(old: ModelWeights) -> ModelWeights:
         checkpoint, changed = old.checkpoint.updated({}, adapter.lora)
-        origin = _readapted(old.origin, checkpoint, adapter.location.name, adapter.marks)
+        origin = _readapted(old.origin, checkpoint, adapter.location.name, adapter.weight_digests)
         return ModelWeights(checkpoint, origin, changed)
 
     return change
 
 
 def _readapted(
-    origin: Origin, checkpoint: Checkpoint, name: str, marks: tuple[Mark, ...] = ()
+    origin: Origin, checkpoint: Checkpoint, name: str, digests: tuple[Digest, ...] = ()
 ) -> Origin:
     if checkpoint.keeps_earlier_adapter:
-        origin = origin.marked(*origin.adapter_marks)
-    return origin.with_adapter(name, marks)
+        origin = origin.with_digests(*origin.adapter_digests)
+    return origin.with_adapter(name, digests)
 
 
 def _check_same_model(ours: Family, theirs: Family, location: Location) -> None:

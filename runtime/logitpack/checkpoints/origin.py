@@ -9,7 +9,7 @@ from typing import Any
 from logitpack.checkpoints.files import WeightFile
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub
 
-Mark = str | WeightFile  # identifies weights: a commit, a digest, or a file to digest on demand
+Digest = str | WeightFile  # identifies weights: a commit, a digest, or a file to digest on demand
 _PROBE = "A probe: 12 345, naïve  text\n\t中文 🙂"  # shows how a tokenizer normalises and splits
 _MORE_PROBES = (
     " The cat's, DON'T we'll (x=-1.5e3); snake_case camelCase a/b\\c... 1234567 $9,000%!?",
@@ -23,12 +23,12 @@ IN_MEMORY = "<in memory>"  # The name of an adapter that came from no file.
 @dataclass(frozen=True)
 class Origin:
     config: dict[str, Any]
-    marks: tuple[Mark, ...] = ()  # those of the base model
+    weight_digests: tuple[Digest, ...] = ()  # those of the base model
     generation_config: dict[str, Any] = field(default_factory=dict)
     hub: Hub = DEFAULT_HUB  # for later updates from the hub
     quantization: str | None = None  # how the weights are rounded as they load
     adapter: str | None = None  # its name, even while it is disabled
-    adapter_marks: tuple[Mark, ...] = ()
+    adapter_digests: tuple[Digest, ...] = ()
     disabled_by: frozenset[object] = frozenset()  # one entry for each open `disable_adapter` block
     tokenizer_given: bool = False  # The caller chose the tokenizer, so no adapter's replaces it.
     chat_template: Any = None  # It is set only if an adapter's has replaced the base model's.
@@ -37,15 +37,15 @@ class Origin:
     def applied_adapter(self) -> str | None:
         return None if self.disabled_by else self.adapter
 
-    def marked(self, *marks: Mark) -> "Origin":
-        return replace(self, marks=(*self.marks, *marks))
+    def with_digests(self, *digests: Digest) -> "Origin":
+        return replace(self, weight_digests=(*self.weight_digests, *digests))
 
     def changed(self) -> "Origin":
-        """Weights from memory are not hashed. They get a random mark, so that no others match."""
-        return replace(self, marks=_unique(), adapter_marks=_unique())
+        """Weights from memory are not hashed. They get a random digest, so that no others match."""
+        return replace(self, weight_digests=_unique(), adapter_digests=_unique())
 
-    def with_adapter(self, name: str | None, marks: tuple[Mark, ...] = ()) -> "Origin":
-        return replace(self, adapter=name, adapter_marks=marks or _unique())
+    def with_adapter(self, name: str | None, digests: tuple[Digest, ...] = ()) -> "Origin":
+        return replace(self, adapter=name, adapter_digests=digests or _unique())
 
     def fingerprint(self, tokenizer: Any) -> str:
         """It covers what the tokenizer does, and not how a version of its library describes it."""
@@ -60,12 +60,12 @@ class Origin:
         return self._digest(rules, *template)
 
     def _digest(self, rules: Any, *others: Any) -> str:
-        marks = self.marks
-        if self.applied_adapter == IN_MEMORY:  # Its mark is unique, so no file needs to be read.
-            marks = self.adapter_marks
+        digests = self.weight_digests
+        if self.applied_adapter == IN_MEMORY:  # Its digest is unique, so no file needs to be read.
+            digests = self.adapter_digests
         elif self.applied_adapter is not None:
-            marks += self.adapter_marks
-        weights = [mark if isinstance(mark, str) else mark.digest() for mark in marks]
+            digests += self.adapter_digests
+        weights = [each if isinstance(each, str) else each.digest() for each in digests]
         facts: list[Any] = [self.config, self.generation_config, weights, rules]
         facts += [self.quantization] if self.quantization else []
         facts += others

@@ -19,7 +19,7 @@ from logitpack.checkpoints.gguf.tensors import read_tensors
 from logitpack.checkpoints.gguf.tokenizer import stop_ids
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location
 from logitpack.checkpoints.lora import Adapter, checked_config, required, split_adapter
-from logitpack.checkpoints.origin import Mark
+from logitpack.checkpoints.origin import Digest
 from logitpack.checkpoints.quantized import decoded
 from logitpack.errors import Error, InputError
 from logitpack.families import Family, describe, with_vocab
@@ -147,14 +147,14 @@ def _base_of(adapter: Location) -> Location:
 @dataclass(frozen=True)
 class Weights:
     tensors: dict[str, Stored]
-    marks: tuple[Mark, ...]  # what identifies them in a fingerprint
+    weight_digests: tuple[Digest, ...]  # what identifies them in a fingerprint
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
     location: Location
     lora: Adapter
-    marks: tuple[Mark, ...]
+    weight_digests: tuple[Digest, ...]
 
 
 def read_model(saved: SavedModel, family: Family) -> Weights:
@@ -173,9 +173,9 @@ def read_adapter(location: Location) -> SavedAdapter:
         name: Stored.of(dense(each.read()).clone()) for name, each in all_tensors(files).items()
     }
     frozen, adapter = split_adapter(tensors, config)
-    marks = [location.revision] if location.revision else [file.digest() for file in files]
-    marks.append(json.dumps(config, sort_keys=True))
-    return SavedAdapter(location, replace(required(adapter), frozen=frozen), tuple(marks))
+    digests = [location.revision] if location.revision else [file.digest() for file in files]
+    digests.append(json.dumps(config, sort_keys=True))
+    return SavedAdapter(location, replace(required(adapter), frozen=frozen), tuple(digests))
 
 
 def adapted_config(config: dict[str, Any], adapter: SavedAdapter | None) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Context:
     may_be_cut: bool = True
 
 
-class Rest(NamedTuple):
+class ContinuationText(NamedTuple):
     """The text after a context. The caller wrote `length` characters of it, from `origin` on."""
 
     text: str
@@ -134,7 +134,7 @@ class Reader:
                 return texts
         raise template.unclear(None)
 
-    def read_pair(self, item: Any) -> tuple[Context, Rest | Ids]:
+    def read_pair(self, item: Any) -> tuple[Context, ContinuationText | Ids]:
         if not isinstance(item, tuple | list) or len(item) != 2 or all(map(_is_message, item)):
             raise InputError(
                 f"expected a list of (context, continuation) pairs, but got {item!r:.60}"
@@ -148,7 +148,7 @@ class Reader:
             raise empty_continuation()
         if not isinstance(rest, Text):
             return context, rest
-        own = Rest(space + rest.text, len(space), len(rest.text))
+        own = ContinuationText(space + rest.text, len(space), len(rest.text))
         if is_chat(given):
             return context, own._replace(kind="generated")
         # A prompt may end in one token such as ":\n", which is then the same before every label.
@@ -183,7 +183,7 @@ class Reader:
             raise template.unclear(len(chat))
         return text.rpartition(content)[0]
 
-    def _turn(self, given: Any, reply: Chat) -> tuple[Context, Rest]:
+    def _turn(self, given: Any, reply: Chat) -> tuple[Context, ContinuationText]:
         if not is_chat(given):
             raise InputError("a reply of messages needs a chat as its context; give it as text")
         check_reply(reply)
@@ -192,7 +192,7 @@ class Reader:
         turn = find_turns(required(self._tokenizer), whole, text)[-1]
         context = self._shared(Text(text[: turn.start], is_chat=True), may_be_cut=False)
         rest = text[turn.start : turn.stop]
-        return context, Rest(rest, turn.origin - turn.start, turn.length, "joint")
+        return context, ContinuationText(rest, turn.origin - turn.start, turn.length, "joint")
 
     def _shared(self, source: Text, may_be_cut: bool) -> Context:
         return self._by_text.setdefault((source, may_be_cut), Context(source, may_be_cut))
@@ -281,14 +281,14 @@ class Inputs:
         """Prompts, which are never empty. Unless `truncate` is set, they must fit whole."""
         return each_request(self._or_start, self._sequences(items, truncate))
 
-    def wholes(self, items: list[Any], closes: bool, truncate: bool = False) -> list[Ids]:
+    def encode(self, items: list[Any], add_eos: bool, truncate: bool = False) -> list[Ids]:
         """Finished texts and chats, which are never empty. No reply is opened after a chat.
 
-        With `closes`, text also gets the tokens that the tokenizer puts after it, such as an EOS.
+        With `add_eos`, text also gets the tokens that the tokenizer puts after it, such as an EOS.
         """
         items = self._with_preference_ids(items, join=True)
         sequences = self._sequences(items, truncate, prompt=False)
-        if closes and self.tokenizer and self.tokenizer.own_closing:
+        if add_eos and self.tokenizer and self.tokenizer.own_closing:
             closing = self._array(self.tokenizer.own_closing)
             pairs = zip(items, sequences, strict=True)
             sequences = [np.append(ids, closing) if isinstance(i, str) else ids for i, ids in pairs]
@@ -326,9 +326,9 @@ class Inputs:
     def pairs(self, items: list[Any]) -> list[Pair]:
         reader = Reader(self.ids, self.tokenizer)
 
-        def read(item: Any) -> tuple[Context, Rest | Ids]:
+        def read(item: Any) -> tuple[Context, ContinuationText | Ids]:
             context, rest = reader.read_pair(item)
-            if isinstance(rest, Rest):
+            if isinstance(rest, ContinuationText):
                 self._refuse_long(
                     rest.text, "the continuation", "raise that, or use score_documents"
                 )
@@ -338,9 +338,13 @@ class Inputs:
         pairs = each_request(read, items)
         texts = {c: c.source.text for c, _ in pairs if isinstance(c.source, Text)}
         encoded = dict(zip(texts, self._encode(list(texts.values()), True), strict=True))
-        before_text = dict.fromkeys(context for context, rest in pairs if isinstance(rest, Rest))
+        before_text = dict.fromkeys(
+            context for context, rest in pairs if isinstance(rest, ContinuationText)
+        )
         tails = {context: self._tail(context, encoded.get(context)) for context in before_text}
-        joined = (tails[c].text + rest.text for c, rest in pairs if isinstance(rest, Rest))
+        joined = (
+            tails[c].text + rest.text for c, rest in pairs if isinstance(rest, ContinuationText)
+        )
         wholes = self.tokenizer.encode_each(joined) if self.tokenizer else iter(())
         arrays: dict[tuple[Context, int, tuple[int, ...]], Ids] = {}
 
@@ -353,9 +357,9 @@ class Inputs:
                 arrays[key] = self._or_start(source)
             return arrays[key]
 
-        def pair(each: tuple[Context, Rest | Ids]) -> Pair:
+        def pair(each: tuple[Context, ContinuationText | Ids]) -> Pair:
             context, rest = each
-            if not isinstance(rest, Rest):
+            if not isinstance(rest, ContinuationText):
                 return Pair(context_ids(context, 0), rest, None, context.may_be_cut)
             own = encoded.get(context)
             ids, before, dropped, regained = self._continue(own, tails[context], rest, next(wholes))
@@ -458,7 +462,7 @@ class Inputs:
         self,
         encoded: tuple[str, list[int]] | None,
         tail: Tail,
-        rest: Rest,
+        rest: ContinuationText,
         whole: list[int],
     ) -> Continuation:
         """`whole` holds the ids of the context's tail and the rest, tokenised as one text."""

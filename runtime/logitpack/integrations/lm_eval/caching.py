@@ -141,8 +141,8 @@ class LiveModel:
         own = self.model.fingerprint()
         if self._options.get("adapter") or (self._structure, own) != self._loaded:
             return own
-        marks = (digest([self._structure, self._digests]),)
-        origin = Origin({}, marks, quantization=self.model.info["quantization"])
+        digests = (digest([self._structure, self._digests]),)
+        origin = Origin({}, digests, quantization=self.model.info["quantization"])
         return origin.fingerprint(self._tokenizer)
 
     def _load(self, state: "_State") -> None:
