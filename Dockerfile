@@ -31,7 +31,7 @@ RUN python3 -m venv /opt/venv \
     && python3 -m venv /opt/uv \
     && /opt/uv/bin/pip install uv \
     && /opt/uv/bin/uv pip install --python /opt/venv --link-mode copy --torch-backend cpu \
-        --constraint constraints.txt torch
+        --constraints constraints.txt torch
 COPY . .
 RUN pip install --extra-index-url https://pip.repos.neuron.amazonaws.com \
     "neuronx-cc==$NEURONX_CC_VERSION" ".[$EXTRAS]"

@@ -27,5 +27,5 @@ jobs:
       - name: Install PyTorch's CPU build
         run: |
           python -m venv --upgrade-deps .venv
-          pipx run uv pip install --torch-backend cpu --constraint constraints.txt torch
+          pipx run uv pip install --torch-backend cpu --constraints constraints.txt torch
       - run: .ci/run
