@@ -16,8 +16,8 @@ from unittest import mock
 
 import uvicorn
 
+from logitpack.serving import Limits
 from logitpack.serving.app import Access, Server, create_app
-from logitpack.serving.limits import Limits
 from tests.support.configs import VOCAB
 
 SCORING = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}  # as lm-eval sends

@@ -124,7 +124,7 @@ def test_a_short_generation_does_not_wait_for_many_long_ones(model):
 
 
 def test_large_bodies_wait_out_a_rest_and_are_bounded_together(model, monkeypatch):
-    monkeypatch.setattr("logitpack.serving.service._REST_PER_SECOND", 10**9)
+    monkeypatch.setattr("logitpack.serving.requests._REST_PER_SECOND", 10**9)
     large, medium = (json.dumps({"prompt": "a"}).ljust(n).encode() for n in (2**20, 2**16))
     with serve_thread(model, body_mib=1) as client:
         assert client.ask("/embed", large)[0] == 200
@@ -135,7 +135,7 @@ def test_large_bodies_wait_out_a_rest_and_are_bounded_together(model, monkeypatc
         waiting.close()
         until(lambda: client.metric('requests_total{route="/embed",status="499"}') == 1)
 
-        monkeypatch.setattr("logitpack.serving.service.HELD_BODIES", 1)
+        monkeypatch.setattr("logitpack.serving.requests.HELD_BODIES", 1)
         both = [client.send("/embed", large) for _ in range(2)]
         (refused, *_), _, _ = select.select([each.sock for each in both], [], [], 120)
         assert refused.recv(12) == b"HTTP/1.1 429"
@@ -145,7 +145,7 @@ def test_large_bodies_wait_out_a_rest_and_are_bounded_together(model, monkeypatc
 
 
 def test_stalled_uploads_leave_room_for_smaller_bodies(model, monkeypatch):
-    monkeypatch.setattr("logitpack.serving.service.HELD_BODIES", 1)
+    monkeypatch.setattr("logitpack.serving.requests.HELD_BODIES", 1)
     with serve_thread(model, body_mib=1) as client:
         stalled = [client.connect() for _ in range(2)]
         for each in stalled:

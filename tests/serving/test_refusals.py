@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from logitpack.serving import limits, openai, service
+from logitpack.serving import limits, openai, requests
 from logitpack.text.tokenizer import Tokenizer
 from tests.serving.support import SCORING, answer, serve_held, serve_thread
 from tests.support.configs import LIMIT, VOCAB
@@ -147,7 +147,7 @@ def test_limits_answer_while_the_model_is_busy(model, monkeypatch):
 
 
 def test_a_stalled_upload_times_out(model, monkeypatch):
-    monkeypatch.setattr(service, "UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr(requests, "UPLOAD_SECONDS", 0.05)
     with serve_thread(model) as client:
         connection = client.connect()
         connection.request("POST", "/embed", b"{", {"Content-Length": "100"})

@@ -20,7 +20,7 @@ import logitpack
 from logitpack.cli.display import summarise
 from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags, sampling_flags
 from logitpack.errors import InputError, import_extra
-from logitpack.serving.limits import Limits
+from logitpack.serving import Limits
 from logitpack.text.chat import Chat, parse_template_kwargs
 
 if TYPE_CHECKING:
@@ -211,9 +211,9 @@ def serve(
 _log = logging.getLogger("logitpack")
 # The subclass, in `integrations.lm_eval`, that runs for each of these back ends of lm-eval's.
 _SUBCLASSES = {
-    "HFLM": "others.KeyedHFLM",
-    "LocalChatCompletion": "others.ChatClient",
-    "LocalCompletionsAPI": "others.CompletionsClient",
+    "HFLM": "builtin_models.KeyedHFLM",
+    "LocalChatCompletion": "builtin_models.ChatClient",
+    "LocalCompletionsAPI": "builtin_models.CompletionsClient",
 }
 _ALSO_FLAGS = ("batch_size", "device", "max_batch_size")
 
@@ -291,4 +291,11 @@ def _run_logitpack_or_hf(cli: Any, arguments: Namespace) -> None:
     gc.collect()  # This frees our model, if it was loaded, before `hf` loads its own.
     # `hf` would get these twice, since the harness always passes them from its own flags.
     flags = {name: model_args.pop(name) for name in _ALSO_FLAGS if name in model_args}
-    _run(cli, arguments, {"HFLM": "others.FallbackLM"}, model="hf", model_args=model_args, **flags)
+    _run(
+        cli,
+        arguments,
+        {"HFLM": "builtin_models.FallbackLM"},
+        model="hf",
+        model_args=model_args,
+        **flags,
+    )

@@ -20,7 +20,8 @@ from logitpack.checkpoints.location import Hub
 from logitpack.checkpoints.saved import SavedModel
 from logitpack.errors import InputError
 from logitpack.families import describe
-from logitpack.integrations._common import (
+from logitpack.integrations.transformers import LogitpackModel
+from logitpack.integrations.transformers_arguments import (
     NO_GRADIENTS,
     depth,
     lacking,
@@ -28,7 +29,6 @@ from logitpack.integrations._common import (
     padded,
     refuse,
 )
-from logitpack.integrations.transformers import LogitpackModel
 from logitpack.loading import load
 from logitpack.model import Model
 from logitpack.options import Name

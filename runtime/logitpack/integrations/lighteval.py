@@ -25,7 +25,8 @@ import logitpack
 from logitpack.arguments import flag, integer, number, numbered
 from logitpack.checkpoints.location import Hub
 from logitpack.errors import Error, InputError
-from logitpack.integrations._common import (
+from logitpack.integrations.transformers import LogitpackModel as TransformersModel
+from logitpack.integrations.transformers_arguments import (
     LOAD_KEYWORDS,
     SETTINGS,
     checkpoint_settings,
@@ -33,7 +34,6 @@ from logitpack.integrations._common import (
     transformers_config,
     unsupported,
 )
-from logitpack.integrations.transformers import LogitpackModel as TransformersModel
 from logitpack.loading import load_from_hub
 from logitpack.model import Model
 

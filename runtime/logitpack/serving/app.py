@@ -29,10 +29,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logitpack.errors import Error, InputError
 from logitpack.model import Model
-from logitpack.serving import manifest, openai, tokenizer
-from logitpack.serving.limits import Limits, Refusal
+from logitpack.serving import Limits, manifest, openai, tokenizer
+from logitpack.serving.limits import Refusal
 from logitpack.serving.replies import event, without_folders
-from logitpack.serving.service import Service
+from logitpack.serving.requests import Service
 
 # What /metrics tells Prometheus.
 

@@ -1,18 +1,9 @@
 """What the server takes on, and how it says no."""
 
-from dataclasses import dataclass
-
 MAX_LOGPROBS = 20  # alternatives per token
 MAX_REPLY_NUMBERS = 2**24  # tokens and their alternatives
 HELD_BODIES = 16  # The bodies of unanswered requests may take this many times the largest size.
 UPLOAD_SECONDS = 60  # of silence within a body; without it, a stalled client would block shutdown
-
-
-@dataclass(frozen=True)
-class Limits:
-    body_mib: int = 32
-    prompts: int = 2048  # in one request, with each sample counted
-    queue: int = 16384  # prompts of all unanswered requests
 
 
 class Refusal(Exception):

@@ -15,7 +15,7 @@ from logitpack.errors import InputError
 from logitpack.options import SCORE_SETTINGS
 from logitpack.serving.limits import Refusal, check_reply_size, longer_model
 from logitpack.serving.replies import Envelope, json_logprobs, public_name
-from logitpack.serving.service import Body, Exchange, Prompts, SamplingBody, Serving
+from logitpack.serving.requests import Body, Exchange, Prompts, SamplingBody, Serving
 from logitpack.threads import sized_work
 
 router = APIRouter()

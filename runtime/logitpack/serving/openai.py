@@ -30,7 +30,7 @@ from logitpack.serving.replies import (
     json_logprobs,
     json_reply,
 )
-from logitpack.serving.service import (
+from logitpack.serving.requests import (
     Body,
     Exchange,
     Prompts,

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 
 from logitpack.serving.limits import Refusal
 from logitpack.serving.replies import json_reply
-from logitpack.serving.service import Body, Serving
+from logitpack.serving.requests import Body, Serving
 from logitpack.text.inputs import checked_ids
 from logitpack.text.offsets import Chunker
 from logitpack.threads import sized_work

@@ -22,11 +22,11 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import model_registry
 
 from logitpack.arguments import each_request, flag
-from logitpack.integrations._common import checkpoint_settings
 from logitpack.integrations.lm_eval.arguments import hf_max_length, open_model
 from logitpack.integrations.lm_eval.caching import KeyedLM, template_name
 from logitpack.integrations.lm_eval.generation import HfTokens, Ids, Plan, Recipe
 from logitpack.integrations.lm_eval.reporting import Report, naming, progress
+from logitpack.integrations.transformers_arguments import checkpoint_settings
 from logitpack.model import Model
 from logitpack.options import SCORE_SETTINGS
 from logitpack.results import Generation, Score

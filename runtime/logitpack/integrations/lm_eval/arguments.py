@@ -18,14 +18,14 @@ from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.saved import SavedModel, is_gguf
 from logitpack.checkpoints.tokenizer import adapted_tokenizer, load_tokenizer
 from logitpack.errors import InputError
-from logitpack.integrations._common import (
+from logitpack.integrations.lm_eval.caching import LiveModel
+from logitpack.integrations.transformers_arguments import (
     HARMLESS,
     HUB_KEYWORDS,
     LOAD_KEYWORDS,
     split_hub,
     with_quantization,
 )
-from logitpack.integrations.lm_eval.caching import LiveModel
 from logitpack.loading import load_from_hub
 
 _OURS = {*LOAD_KEYWORDS, *HUB_KEYWORDS, "subfolder", "use_fast_tokenizer"}

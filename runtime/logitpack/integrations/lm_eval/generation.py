@@ -15,7 +15,7 @@ from lm_eval.models.utils import (
 
 from logitpack.arguments import integer
 from logitpack.errors import InputError
-from logitpack.integrations._common import SETTINGS, generate_options, unsupported
+from logitpack.integrations.transformers_arguments import SETTINGS, generate_options, unsupported
 from logitpack.model import Model
 
 # Text to ids and back, exactly as `hf` does it. Its rules for scoring and generating differ.

@@ -13,7 +13,8 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPas
 from logitpack.arguments import integer
 from logitpack.backends.choice import choose
 from logitpack.errors import InputError
-from logitpack.integrations._common import (
+from logitpack.integrations.transformers.decoding import Search
+from logitpack.integrations.transformers_arguments import (
     HARMLESS,
     NO_GRADIENTS,
     depth,
@@ -26,7 +27,6 @@ from logitpack.integrations._common import (
     transformers_config,
     unpadded,
 )
-from logitpack.integrations.transformers.decoding import Search
 from logitpack.loading import load_from_hub
 from logitpack.model import Model
 from logitpack.options import Name

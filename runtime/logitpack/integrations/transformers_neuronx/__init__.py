@@ -10,8 +10,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from logitpack.arguments import integer, listed, number
 from logitpack.errors import InputError
-from logitpack.integrations._common import id_batch, integers, padded, refuse, split_hub
 from logitpack.integrations.transformers import LogitpackModel
+from logitpack.integrations.transformers_arguments import (
+    id_batch,
+    integers,
+    padded,
+    refuse,
+    split_hub,
+)
 from logitpack.integrations.transformers_neuronx.config import (
     GQA,
     ContinuousBatchingConfig,

@@ -12,7 +12,7 @@ from logitpack.backends.compiled.binaries import Binaries
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.devices.neuron import visible_cores
 from logitpack.errors import Error, InputError
-from logitpack.integrations._common import lacking
+from logitpack.integrations.transformers_arguments import lacking
 from logitpack.options import Name
 from logitpack_compiler import upkeep
 from logitpack_compiler.cache import CompileCache

@@ -8,7 +8,7 @@ from logitpack.arguments import flag, integer, one_of
 from logitpack.backends.choice import choose
 from logitpack.backends.hardware import BACKENDS
 from logitpack.errors import InputError
-from logitpack.integrations._common import HARMLESS, lacking, load_keywords, refuse
+from logitpack.integrations.transformers_arguments import HARMLESS, lacking, load_keywords, refuse
 
 # `NeuronConfig`, and the classes of its options.
 

@@ -18,7 +18,7 @@ from logitpack.checkpoints.location import Hub
 from logitpack.checkpoints.saved import SavedModel
 from logitpack.errors import Error, InputError
 from logitpack.families import describe
-from logitpack.integrations._common import (
+from logitpack.integrations.transformers_arguments import (
     id_batch,
     integers,
     lacking,

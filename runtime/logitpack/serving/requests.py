@@ -32,7 +32,8 @@ from logitpack.arrays import Ids
 from logitpack.errors import Error
 from logitpack.model import Model
 from logitpack.options import SAMPLING_OPTIONS
-from logitpack.serving.limits import HELD_BODIES, UPLOAD_SECONDS, Limits, Refusal, longer_model
+from logitpack.serving import Limits
+from logitpack.serving.limits import HELD_BODIES, UPLOAD_SECONDS, Refusal, longer_model
 from logitpack.serving.replies import Text, public_name
 from logitpack.threads import in_thread, size_of, sized_work
 
