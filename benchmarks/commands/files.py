@@ -36,7 +36,7 @@ def files(
     from logitpack.jobs.tasks import Scoring
 
     corpus = Corpus(inputs, Columns(), Dialect())
-    rows = [row for source in corpus.sources() for row in source.requests()]
+    rows = [row for source in corpus.sources() for row in source.examples()]
     texts = [row.targets[0] for row in rows if row.is_document]
     pairs = [(row.context, each) for row in rows if not row.is_document for each in row.targets]
 

@@ -32,7 +32,7 @@ def find(name: str, limit: int | None = None, include_path: Path | None = None) 
 
 
 def _from_file(path: Path, limit: int | None) -> _Requests:
-    for row in islice(Source(path, Columns(), Dialect()).requests(), limit):
+    for row in islice(Source(path, Columns(), Dialect()).examples(), limit):
         if row.fault:
             raise InputError(f"{path}: {row.complaint}")
         if not all(isinstance(each, str) for each in (row.context, *row.targets)):

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from logitpack.cli.display import labelled_differences
-from logitpack.jobs.reports import Differences, RowBootstrap
+from logitpack.jobs.totals import Differences, RowBootstrap
 from tests.jobs.support import run, save
 from tests.support.models import BOS, reference_distributions, tiny_checkpoint, tiny_tokenizer
 

@@ -105,9 +105,9 @@ def test_a_flag_settles_what_doubtful_quotes_mean(tmp_path):
 
 
 def test_batches_are_sized_by_their_output():
-    requests = [Columns().request(Row("", {"text": "x" * 1000}))] * 800
-    assert len(list(Scoring().batches(requests))) == 1
-    sizes = [len(batch) for batch in Scoring(top_logprobs=20).batches(requests)]
+    examples = [Columns().parse(Row("", {"text": "x" * 1000}))] * 800
+    assert len(list(Scoring().batches(examples))) == 1
+    sizes = [len(batch) for batch in Scoring(top_logprobs=20).batches(examples)]
     assert sum(sizes) == 800
     assert max(sizes) * 1000 * 40 <= BATCH_SIZE
 

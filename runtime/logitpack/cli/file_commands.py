@@ -11,7 +11,7 @@ import typer
 
 from logitpack.arguments import one_of
 from logitpack.cli.display import labelled_differences, labelled_totals, print_figures
-from logitpack.cli.jobs import (
+from logitpack.cli.file_flags import (
     BatchRows,
     BosPerWindow,
     Files,
@@ -63,7 +63,7 @@ def score(
     batch_rows: BatchRows = BATCH_ROWS,
 ) -> None:
     """Score each row of a corpus: a continuation, choices, a pair of replies, a chat or a text."""
-    from logitpack.cli.reports import print_scores
+    from logitpack.cli.pages import print_scores
     from logitpack.jobs.tasks import Choosing, Scoring
 
     task = Scoring(
@@ -109,9 +109,9 @@ def perplexity(
     batch_rows: BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the token, word and byte perplexity of all the text in a corpus."""
-    from logitpack.cli.reports import Page
-    from logitpack.jobs.reports import Totals
+    from logitpack.cli.pages import Page
     from logitpack.jobs.tasks import Perplexity
+    from logitpack.jobs.totals import Totals
 
     if html and files.resume:
         raise InputError("--html shows the first tokens of this run; leave out --html or --resume")
@@ -267,9 +267,9 @@ def compare(
     batch_rows: BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the KL divergence, top-1 agreement and change in perplexity between two models."""
-    from logitpack.cli.reports import worst_tokens_page
-    from logitpack.jobs.reports import Differences
+    from logitpack.cli.pages import worst_tokens_page
     from logitpack.jobs.tasks import Comparing
+    from logitpack.jobs.totals import Differences
     from logitpack.jobs.write import to_json
 
     task = Comparing(

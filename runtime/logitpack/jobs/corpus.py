@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from logitpack.errors import InputError, import_extra
 from logitpack.jobs import arrow, read, tables
-from logitpack.jobs.rows import LIKELY_CONTEXTS, Columns, Request, Row
+from logitpack.jobs.rows import LIKELY_CONTEXTS, Columns, Example, Row
 from logitpack.text.cells import shorten
 
 # What jobs need of the `datasets` library: its downloads, and the folders that it saves.
@@ -134,7 +134,7 @@ class Dialect:
 
 
 class Source:
-    """The requests in a file, or on standard input if the path is `-`."""
+    """The examples in a file, or on standard input if the path is `-`."""
 
     def __init__(self, path: Path, columns: Columns, dialect: Dialect) -> None:
         self.path = None if str(path) == "-" else path.absolute()
@@ -155,20 +155,20 @@ class Source:
         with suppress(OSError):  # Standard input may be a file that was redirected.
             self.status = path.stat() if self.path else os.fstat(sys.stdin.fileno())
 
-    def requests(self) -> Iterator[Request]:
+    def examples(self) -> Iterator[Example]:
         """Every row from the start. A fault that leaves the later rows in doubt is raised."""
         without_context = None
         with self.opened() as (head, file):
             for row in self._rows(head, file):
-                request = self.columns.request(row)
-                if request.kind == "choices" and not self.columns.has_context(row.fields):
+                example = self.columns.parse(row)
+                if example.kind == "choices" and not self.columns.has_context(row.fields):
                     self._refuse_unnamed_context(row)
                     without_context = without_context or row.place
                     self._note(
                         f"{without_context}: scoring choices with no context; "
                         "pass --context-column if a column holds one"
                     )
-                yield replace(request, fields=row.values) if row.values else request
+                yield replace(example, fields=row.values) if row.values else example
 
     @contextmanager
     def opened(self, seekable: bool = True) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
-from logitpack.jobs.rows import Request, Row
+from logitpack.jobs.rows import Example, Row
 from logitpack.jobs.tasks import Embedding
 from logitpack.jobs.write import encode_row
 from logitpack.text.chat import Chat
@@ -56,19 +56,19 @@ class Migration:
         )
         self.settings = recorded
 
-    def has_changed(self, request: Request) -> bool:
+    def has_changed(self, example: Example) -> bool:
         """Whether today's rules may give the row another result."""
-        if request.fault is not None:
+        if example.fault is not None:
             return False
-        contents = request.context, *request.targets
+        contents = example.context, *example.targets
         columns = self._source.columns
-        if self._all_changed or columns.labels or request.kind == "preference":
+        if self._all_changed or columns.labels or example.kind == "preference":
             return True
         if any(isinstance(each, Chat) for each in contents):
             return True
-        if columns.join and not request.is_document:
+        if columns.join and not example.is_document:
             return True
-        if self._start_changed and (not request.context or str(request.context).isspace()):
+        if self._start_changed and (not example.context or str(example.context).isspace()):
             return True
         # A token takes at least a byte, except for a few special ones.
         sizes = [len(str(each).encode()) for each in contents]
@@ -82,10 +82,8 @@ class Migration:
         fields = json.loads(line)
         was_skipped = fields.pop(self._key).get("error") is not None
         is_table = self._source.format in ("csv", "tsv", None)
-        request = self._source.columns.request(
-            Row("", fields, None, "table" if is_table else "json")
-        )
-        return not was_skipped if request.fault is not None else self.has_changed(request)
+        example = self._source.columns.parse(Row("", fields, None, "table" if is_table else "json"))
+        return not was_skipped if example.fault is not None else self.has_changed(example)
 
 
 def upgraded_embedding(

@@ -22,7 +22,7 @@ from logitpack.jobs import arrow
 from logitpack.jobs.corpus import RECORDS, describe_outputs, records_of
 from logitpack.jobs.migration import Migration
 from logitpack.jobs.read import unpack
-from logitpack.jobs.rows import Fields, Request
+from logitpack.jobs.rows import Example, Fields
 from logitpack.jobs.shard import Position, Shard
 from logitpack.jobs.write import check_target, compressing, create, encode_row, replacing
 
@@ -205,10 +205,10 @@ class Output:
         self._stamp = _stamp(self.path)
         return True
 
-    def kept_line(self, request: Request) -> bytes | None:
+    def kept_line(self, example: Example) -> bytes | None:
         """The line that a migration set aside for the next row, if it still holds."""
         line = next(self._kept, None)
-        return line if line and self._result_in(line, request) is not None else None
+        return line if line and self._result_in(line, example) is not None else None
 
     def append(self, pieces: Iterable[bytes], done: Position, skipped: int) -> None:
         assert self.record is not None
@@ -288,8 +288,8 @@ class Output:
         if not self._is_converted:
             stale = sum(map(migration.is_stale, self.lines()))
         elif self.shard.is_repeatable:
-            requests = self.shard.sources[0].requests()
-            stale = old.done.rows if any(map(migration.has_changed, requests)) else 0
+            examples = self.shard.sources[0].examples()
+            stale = old.done.rows if any(map(migration.has_changed, examples)) else 0
         elif not self._can_read_back or any(map(migration.is_stale, self.lines())):
             raise self._outdated()
         else:
@@ -320,8 +320,8 @@ class Output:
             return False
         done, is_same = shard.skip(record.done.rows), None
         if self._compares_rows(record):
-            for request, line in zip(done, self.lines(), strict=False):
-                self._result_in(line, request)
+            for example, line in zip(done, self.lines(), strict=False):
+                self._result_in(line, example)
             is_same = shard.position.rows == record.done.rows
         elif self._is_converted and self._can_read_back and not record.is_closed:
             self._read_back(done, record)
@@ -336,24 +336,24 @@ class Output:
             raise self._another_input()
         return has_more or not is_whole
 
-    def _read_back(self, done: Iterator[Request], record: Record) -> None:
+    def _read_back(self, done: Iterator[Example], record: Record) -> None:
         """Make the file of rows again from the finished file, in case more rows follow."""
         key = self.shard.task.key
         create(self.rows_path, self.path, self.shard.mode)
         with self.rows_path.open("wb") as file:
-            for request, line in zip(done, self.lines(), strict=False):
-                file.write(encode_row(request.fields | {key: json.loads(line)[key]}))
+            for example, line in zip(done, self.lines(), strict=False):
+                file.write(encode_row(example.fields | {key: json.loads(line)[key]}))
             file.flush()
             os.fsync(file.fileno())
         size, checksum = self.rows_path.stat().st_size, _checksum(self.rows_path)
         self.record = replace(record, size=size, checksum=checksum)
 
-    def _result_in(self, line: bytes, request: Request) -> Fields | None:
-        """The result in a line of the output, whose other columns must be those of `request`."""
+    def _result_in(self, line: bytes, example: Example) -> Fields | None:
+        """The result in a line of the output, whose other columns must be those of `example`."""
         written = json.loads(line)
         result: Fields | None = written.pop(self.shard.task.key)
         # A row that could not be read was written with no columns.
-        if written and written != json.loads(encode_row(request.fields)):
+        if written and written != json.loads(encode_row(example.fields)):
             raise self._another_input()
         return result
 

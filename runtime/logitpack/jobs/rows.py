@@ -58,7 +58,7 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class Example:
     """A row and the texts that it wants scored. A row with a fault has none."""
 
     place: str
@@ -188,92 +188,92 @@ class Columns:
         """The kinds of row that `header` allows, with their columns as it spells them."""
         return _find(self, header)
 
-    def request(self, row: Row) -> Request:
+    def parse(self, row: Row) -> Example:
         if row.fault is not None:
-            return Request(row.place, row.fields, row.fault)
+            return Example(row.place, row.fields, row.fault)
         try:
             layouts = self.find(tuple(row.fields))
             layout = "choices" if self.labels else _choose_layout(layouts, row)
-            request = self._interpret(row, layout, layouts[layout])
-            request = self._with_join(self._with_chat_columns(request, row, layout))
+            example = self._interpret(row, layout, layouts[layout])
+            example = self._with_join(self._with_chat_columns(example, row, layout))
         except InputError as error:
-            return Request(row.place, row.fields, error.reason)
-        return request if request.size <= MAX_ROW_SIZE else Request(row.place, {}, TOO_LARGE)
+            return Example(row.place, row.fields, error.reason)
+        return example if example.size <= MAX_ROW_SIZE else Example(row.place, {}, TOO_LARGE)
 
-    def _with_chat_columns(self, request: Request, row: Row, layout: str) -> Request:
+    def _with_chat_columns(self, example: Example, row: Row, layout: str) -> Example:
         """The row's `system`, `tools` and `chat_template_kwargs` go with its chat."""
-        context, targets = request.context, request.targets
-        first = targets[0] if request.is_document else context
+        context, targets = example.context, example.targets
+        first = targets[0] if example.is_document else context
         if not isinstance(first, Chat):
             if self.labels or layout in ("preference", "completion"):
                 refuse_system(row.fields, str(context))
-            return request
+            return example
         first = whole_chat(first, row.fields, parse_template_kwargs(self.template_kwargs))
         for each in (first, *targets) if row.origin == "arrow" else ():
             if isinstance(each, Chat):
                 refuse_padding(each)
-        if request.is_document:
-            return replace(request, targets=(first,))
-        return replace(request, context=first)
+        if example.is_document:
+            return replace(example, targets=(first,))
+        return replace(example, context=first)
 
-    def _with_join(self, request: Request) -> Request:
+    def _with_join(self, example: Example) -> Example:
         """Without a join, labels are spaced as a set, and preference rows are read as TRL does."""
-        context, targets = request.context, request.targets
+        context, targets = example.context, example.targets
         texts = [target for target in targets if isinstance(target, str)]
-        if request.is_document or not texts:
-            return request
+        if example.is_document or not texts:
+            return example
         if self.join is None:
-            if self.labels or request.kind == "preference" or not isinstance(context, str):
-                return request
+            if self.labels or example.kind == "preference" or not isinstance(context, str):
+                return example
             glued = next((text for text in texts if is_glued(context, text)), None)
-            return replace(request, glued=context[-20:] + glued[:20]) if glued else request
+            return replace(example, glued=context[-20:] + glued[:20]) if glued else example
         if len(texts) < len(targets):
             raise InputError("--join cannot go before ids; give all the choices as text")
-        if request.kind == "preference" and not self._has_prompt(request):
-            return request
+        if example.kind == "preference" and not self._has_prompt(example):
+            return example
         context, texts = joined(context, texts, self.join)
         # `choose` adds the join to labels itself.
-        return request if self.labels else replace(request, context=context, targets=tuple(texts))
+        return example if self.labels else replace(example, context=context, targets=tuple(texts))
 
-    def _has_prompt(self, request: Request) -> bool:
+    def _has_prompt(self, example: Example) -> bool:
         """Whether a preference row's prompt has a cell of its own, and was not cut from a reply."""
-        names = self.find(tuple(request.fields))["preference"]
-        return len(names) == 3 and request.fields[names[0]] not in EMPTY
+        names = self.find(tuple(example.fields))["preference"]
+        return len(names) == 3 and example.fields[names[0]] not in EMPTY
 
-    def _interpret(self, row: Row, layout: str, names: tuple[str, ...]) -> Request:
+    def _interpret(self, row: Row, layout: str, names: tuple[str, ...]) -> Example:
         place, fields, first, last = row.place, row.fields, names[0], names[-1]
         if self.labels:
-            return Request(place, fields, None, "choices", _cell(row, first, True), self.labels)
+            return Example(place, fields, None, "choices", _cell(row, first, True), self.labels)
         if layout == "choices":
             return self._interpret_choices(row, names)
         if layout == "preference":
             return _interpret_preference(row, names)
         if layout == "regions":
             regions = [content_in("" if fields[n] is None else fields[n], n) for n in names]
-            return Request(place, fields, kind="regions", targets=(regions,))
+            return Example(place, fields, kind="regions", targets=(regions,))
         if layout == "alpaca":
-            return Request(place, fields, kind="messages", targets=(alpaca_in(fields),))
+            return Example(place, fields, kind="messages", targets=(alpaca_in(fields),))
         content = _cell(row, first, often_chat=layout in FALLBACKS)
         if layout in ("messages", "conversations"):
             if not isinstance(content, Chat):
                 raise InputError(f"{first!r} must hold a list of messages, not {content!r:.40}")
-            return Request(place, fields, kind="messages", targets=(content,))
+            return Example(place, fields, kind="messages", targets=(content,))
         if layout == "text":
             if self.text is None and not self.documents_only and _context_is_filled(fields):
                 raise InputError(
                     f"the row has a context and {first!r}; pass --continuation-column {first} to "
                     f"score that after the context, or --text-column {first} to score it alone"
                 )
-            return Request(place, fields, targets=(content,))
+            return Example(place, fields, targets=(content,))
         is_chat = layout == "completion" and isinstance(content, Chat)
         if not (target := _cell(row, last, is_chat)):
             raise InputError(f"{last!r} is empty")
         if is_chat and isinstance(content, Chat) and isinstance(target, Chat) and len(target) > 1:
             unscored = replace(content, messages=[m | {"weight": 0} for m in content.messages])
-            return Request(place, fields, kind="messages", targets=(unscored + target,))
-        return Request(place, fields, None, "continuation", content, (target,))
+            return Example(place, fields, kind="messages", targets=(unscored + target,))
+        return Example(place, fields, None, "continuation", content, (target,))
 
-    def _interpret_choices(self, row: Row, names: tuple[str, ...]) -> Request:
+    def _interpret_choices(self, row: Row, names: tuple[str, ...]) -> Example:
         fields = row.fields
         context: Content = ""
         if len(names) > max(len(self.choices), 1):
@@ -286,7 +286,7 @@ class Columns:
             targets = tuple(_cell(row, names[i]) for i in places)
         if not targets or not all(targets):
             raise InputError("a choice is empty" if targets else "every choice is empty")
-        return Request(row.place, fields, None, "choices", context, targets, places)
+        return Example(row.place, fields, None, "choices", context, targets, places)
 
 
 def _cell(row: Row, name: str, often_chat: bool = False) -> Content:
@@ -299,7 +299,7 @@ def _cell(row: Row, name: str, often_chat: bool = False) -> Content:
     return content
 
 
-def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
+def _interpret_preference(row: Row, names: tuple[str, ...]) -> Example:
     fields = row.fields
     chosen, rejected = (_cell(row, name, often_chat=True) for name in names[-2:])
     prompt = None
@@ -318,7 +318,7 @@ def _interpret_preference(row: Row, names: tuple[str, ...]) -> Request:
             is_likely = plain_name(name) in LIKELY_CONTEXTS | {"context"} and value not in EMPTY
             if is_likely and str(value).strip() not in str(chosen):
                 raise InputError(f"{name!r} looks like the prompt; pass --context-column {name}")
-    return Request(row.place, fields, None, "preference", context, tuple(replies))
+    return Example(row.place, fields, None, "preference", context, tuple(replies))
 
 
 @lru_cache(maxsize=64)

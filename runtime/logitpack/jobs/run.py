@@ -20,7 +20,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
 from logitpack.errors import Error, InputError
 from logitpack.jobs.corpus import BINARY, RECORDS, Corpus, Source, named_format, records_of
 from logitpack.jobs.resume import Folder, Output, locked
-from logitpack.jobs.rows import Columns, Fields, Request
+from logitpack.jobs.rows import Columns, Example, Fields
 from logitpack.jobs.shard import Position, Shard
 from logitpack.jobs.tasks import Advance, RowError, Scored, Task
 from logitpack.jobs.write import check_target, encode_in_pieces
@@ -172,7 +172,7 @@ class Stream:
         self.shard.skipped = 0
         return True
 
-    def kept_line(self, request: Request) -> None:
+    def kept_line(self, example: Example) -> None:
         return None
 
     def append(self, pieces: Iterable[bytes], done: Position, skipped: int) -> None:
@@ -195,7 +195,7 @@ class Stream:
 @dataclass
 class _Batch:
     output: Output | Stream
-    requests: list[Request]  # A batch without any ends its output.
+    examples: list[Example]  # A batch without any ends its output.
     kept: list[bytes | None]  # for each row, the line of an earlier run that still holds
     done: Position
     scored: list[Scored] = field(default_factory=list)
@@ -291,9 +291,9 @@ class Runner:
                 has_more = output.start(self)
             self._counts["earlier"] += output.record.done.rows if output.record else 0
             if has_more:
-                for requests in self.task.batches(shard.requests):
-                    kept = list(map(output.kept_line, requests))
-                    yield _Batch(output, requests, kept, shard.position)
+                for examples in self.task.batches(shard.examples):
+                    kept = list(map(output.kept_line, examples))
+                    yield _Batch(output, examples, kept, shard.position)
                 if shard.end not in (None, shard.position):
                     raise InputError(f"{shard.name} changed while it was being scored; start again")
                 yield _Batch(output, [], [], shard.position)
@@ -302,14 +302,14 @@ class Runner:
     def _score(self, batch: _Batch | None, advance: Advance) -> _Batch | None:
         if batch is None:
             return None
-        left: float = len(batch.requests)
+        left: float = len(batch.examples)
 
         def advance_within(rows: float) -> None:
             nonlocal left
             advance(min(rows, left))
             left = max(left - rows, 0)
 
-        new = [each for each, line in zip(batch.requests, batch.kept, strict=True) if line is None]
+        new = [each for each, line in zip(batch.examples, batch.kept, strict=True) if line is None]
         try:
             batch.scored = self.task.run(self.model, new, advance_within)
         except RowError as error:
@@ -319,7 +319,7 @@ class Runner:
 
     def _write(self, batch: _Batch, show: Show | None, while_writing: Hook) -> None:
         output, shard, key = batch.output, batch.output.shard, self.task.key
-        faults = [each.request.complaint for each in batch.scored if each.request.fault is not None]
+        faults = [each.example.complaint for each in batch.scored if each.example.fault is not None]
         if faults and not shard.first_fault:
             shard.first_fault = faults[0]
         scores = [score for each in batch.scored for score in each.scores]
@@ -332,11 +332,11 @@ class Runner:
             new = (result for _, result in shown)
 
         def pieces() -> Iterator[bytes]:
-            for request, line in zip(batch.requests, batch.kept, strict=True):
-                yield from [line] if line else encode_in_pieces(request.fields, key, next(new))
+            for example, line in zip(batch.examples, batch.kept, strict=True):
+                yield from [line] if line else encode_in_pieces(example.fields, key, next(new))
 
         with _explaining_failure(output), while_writing():
-            if batch.requests:
+            if batch.examples:
                 output.append(pieces(), batch.done, len(faults))
             else:
                 output.finish()

@@ -15,7 +15,7 @@ import pyarrow as pa
 from logitpack.errors import InputError
 from logitpack.jobs import arrow, write
 from logitpack.jobs.corpus import Source
-from logitpack.jobs.rows import Fields, Request
+from logitpack.jobs.rows import Example, Fields
 from logitpack.jobs.tasks import RowError, Task
 from logitpack.text.cells import shorten
 from logitpack.threads import stop_if_cancelled
@@ -42,8 +42,8 @@ class Shard:
         self.checksum: int | None = None  # of the files' bytes
         self.skipped = 0  # the rows that are known to have a fault
         self.first_fault: str | None = None
-        self.first_glued: Request | None = None
-        self.requests: Iterator[Request] = iter(())
+        self.first_glued: Example | None = None
+        self.examples: Iterator[Example] = iter(())
         self._rows = 0
         self._digest: Any = None
         self._kinds: set[str] = set()
@@ -65,29 +65,29 @@ class Shard:
 
     def check(self) -> None:
         """Read it through, so that a bad row is found before a model loads."""
-        for request in self._read():
-            if request.fault is not None:
+        for example in self._read():
+            if example.fault is not None:
                 self.skipped += 1
-                self.first_fault = self.first_fault or request.complaint
-            if request.glued and not self.first_glued:
-                self.first_glued = replace(request, place=self.prefix + request.place, fields={})
+                self.first_fault = self.first_fault or example.complaint
+            if example.glued and not self.first_glued:
+                self.first_glued = replace(example, place=self.prefix + example.place, fields={})
         self.end = self.position
         self.close()
 
     def open(self, task: Task) -> None:
         """`task` is the one for the loaded model."""
-        self.task, self.requests, self.first_fault = task, self._read(), None
+        self.task, self.examples, self.first_fault = task, self._read(), None
 
     def close(self) -> None:
         """A closed shard holds no rows, and can be sent to another process."""
-        self.requests, self._digest = iter(()), None
+        self.examples, self._digest = iter(()), None
 
-    def skip(self, rows: int) -> Iterator[Request]:
-        return islice(self.requests, rows)
+    def skip(self, rows: int) -> Iterator[Example]:
+        return islice(self.examples, rows)
 
     def has_more(self) -> bool:
-        following = list(islice(self.requests, 1))
-        self.requests = chain(following, self.requests)
+        following = list(islice(self.examples, 1))
+        self.examples = chain(following, self.examples)
         return bool(following)
 
     def with_remedy(self, error: RowError) -> RowError:
@@ -128,33 +128,33 @@ class Shard:
         """JSON has no dates, so a workbook's own values are read from the workbook again."""
         lines.seek(0)
         is_typed = all(source.format == self.format == "xlsx" for source in self.sources)
-        originals = (request.fields for source in self.sources for request in source.requests())
+        originals = (example.fields for source in self.sources for example in source.examples())
         for number, fields in enumerate(map(json.loads, lines), start=1):
             result = fields.pop(self.task.key)
             yield from self.task.csv_rows(number, next(originals) if is_typed else fields, result)
 
-    def _read(self) -> Iterator[Request]:
+    def _read(self) -> Iterator[Example]:
         self._rows, self._digest = 0, hashlib.sha256()
         for source in self.sources:
-            for request in self.task.requests(source):
+            for example in self.task.examples(source):
                 stop_if_cancelled()
                 if not self.prefix:
-                    request = replace(request, place=f"{source.relative}: {request.place}")
-                if objection := self._clash(request) or self.task.objection(request):
-                    raise InputError(f"{self.prefix}{request.place}: {objection}")
+                    example = replace(example, place=f"{source.relative}: {example.place}")
+                if objection := self._clash(example) or self.task.objection(example):
+                    raise InputError(f"{self.prefix}{example.place}: {objection}")
                 try:
-                    self.task.check(request)
+                    self.task.check(example)
                 except RowError as error:
                     raise self.with_remedy(error) from None
                 self._rows += 1
-                if request.fault is None:
-                    self._kinds.add(request.kind)
+                if example.fault is None:
+                    self._kinds.add(example.kind)
                 # Resume records store this digest, so what goes into it must never change.
-                self._digest.update(repr((request.fields, request.fault)).encode())
-                yield request
+                self._digest.update(repr((example.fields, example.fault)).encode())
+                yield example
 
-    def _clash(self, request: Request) -> str | None:
-        for name in request.fields if self.format else ():
+    def _clash(self, example: Example) -> str | None:
+        for name in example.fields if self.format else ():
             if name == self.task.key or (
                 self.format in _TABLES and self.task.adds_csv_column(name)
             ):

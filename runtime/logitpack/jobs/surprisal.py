@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import pyarrow as pa
 
 from logitpack.errors import InputError
-from logitpack.jobs.rows import MAX_ROW_SIZE, Columns, Fields, Layouts, Request, Row
+from logitpack.jobs.rows import MAX_ROW_SIZE, Columns, Example, Fields, Layouts, Row
 from logitpack.jobs.tasks import Advance, OnResult, Scored, Task
 from logitpack.text.cells import content_in, shorten
 
@@ -29,7 +29,7 @@ Group = tuple[str, ...]  # a row's cells in the group columns
 
 
 @dataclass(frozen=True, slots=True)
-class Word(Request):
+class Word(Example):
     """A row that holds its whole text, so that its value does not depend on its batch."""
 
     group: Group | None = None  # None if the row is too damaged to tell
@@ -52,10 +52,10 @@ class SentenceColumns(Columns):
     def lacking(self, header: Iterable[str]) -> str:
         return f"{super().lacking(header)} or --region-columns; {_WORD_REMEDY}"
 
-    def request(self, row: Row) -> Request:
+    def parse(self, row: Row) -> Example:
         if not self.are_named and "regions" in self.match(row.fields):
             raise InputError(f"{row.place}: {self.lacking(row.fields)}")
-        return super().request(row)
+        return super().parse(row)
 
 
 class WordColumns(Columns):
@@ -68,7 +68,7 @@ class WordColumns(Columns):
             "name yours with --word-column and --group-columns"
         )
 
-    def request(self, row: Row) -> Word:
+    def parse(self, row: Row) -> Word:
         group: Group | None = None if self.regions[1:] else ()
         if row.fault is not None:
             return Word(row.place, row.fields, row.fault, group=group)
@@ -177,11 +177,11 @@ class Surprisals(Task):
     def settings(self) -> dict[str, Any]:
         return {"job": "surprisal", "bits": self.bits, "bow_correction": self.bow_correction}
 
-    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Surprisal]:
-        for index, request in enumerate(requests):
-            if request.kind != "regions" and not isinstance(request.targets[0], str):
+    def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Surprisal]:
+        for index, example in enumerate(examples):
+            if example.kind != "regions" and not isinstance(example.targets[0], str):
                 raise InputError("ids and chats have no words to measure; give text", index)
-        sentences: list[Any] = [request.targets[0] for request in requests]
+        sentences: list[Any] = [example.targets[0] for example in examples]
         return model.surprisal(sentences, bow_correction=self.bow_correction)
 
     def describe(self, scored: Scored, model: Model) -> Fields:
@@ -246,24 +246,24 @@ class WordSurprisals(Surprisals):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"job": "surprisal --word-column"}
 
-    def requests(self, source: Source) -> Iterator[Request]:
-        return _with_texts(cast("Iterator[Word]", source.requests()), source.name)
+    def examples(self, source: Source) -> Iterator[Example]:
+        return _with_texts(cast("Iterator[Word]", source.examples()), source.name)
 
     def run(
-        self, model: Model, batch: list[Request], advance: Advance = lambda _: None
+        self, model: Model, batch: list[Example], advance: Advance = lambda _: None
     ) -> list[Scored]:
         words = cast("list[Word]", batch)
         texts = [list(rows) for _, rows in groupby(words, lambda word: id(word.text))]
-        wholes: list[Request] = [replace(rows[0], targets=(list(rows[0].text),)) for rows in texts]
+        wholes: list[Example] = [replace(rows[0], targets=(list(rows[0].text),)) for rows in texts]
         results = []
         for rows, whole in zip(texts, super().run(model, wholes, advance), strict=True):
             for word in rows:
-                fault = word.fault or whole.request.fault
+                fault = word.fault or whole.example.fault
                 results.append(Scored(replace(word, fault=fault), whole.scores))
         return results
 
     def describe(self, scored: Scored, model: Model) -> Fields:
-        [text], index = scored.scores, cast("Word", scored.request).index
+        [text], index = scored.scores, cast("Word", scored.example).index
         return {
             "surprisal": float(text.surprisals[index] / self._unit),
             "num_tokens": int(text.num_tokens[index]),

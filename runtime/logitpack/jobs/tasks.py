@@ -16,7 +16,7 @@ import logitpack
 from logitpack.arguments import each_request, numbered
 from logitpack.errors import Error, InputError
 from logitpack.jobs import BATCH_ROWS
-from logitpack.jobs.rows import Fields, Request
+from logitpack.jobs.rows import Example, Fields
 from logitpack.text.cells import length
 from logitpack.text.chat import Chat, Content
 from logitpack.text.pairs import Preference, label_pairs, preferences
@@ -38,9 +38,9 @@ OnResult = Callable[[int, Any], object]  # as `on_result` in `Model.score`
 
 @dataclass(frozen=True, slots=True)
 class Scored:
-    """A request with one result per target, or none if it has a fault."""
+    """An example with one result per target, or none if it has a fault."""
 
-    request: Request
+    example: Example
     scores: tuple[Any, ...] = ()
 
 
@@ -59,8 +59,8 @@ class Task(ABC):
     has_totals: ClassVar[bool] = False  # The results are read back at the end, to be summed.
 
     @abstractmethod
-    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
-        """One result for each target of each request. The requests are all documents, or none is.
+    def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
+        """One result for each target of each example. The examples are all documents, or none is.
 
         An error's `request` is an index among those targets. Calling `on_result` is optional.
         """
@@ -81,15 +81,15 @@ class Task(ABC):
         """The task that does this job with these models. It is called once, after they load."""
         return self
 
-    def requests(self, source: Source) -> Iterator[Request]:
-        """One request for each row of `source`, in order."""
-        return source.requests()
+    def examples(self, source: Source) -> Iterator[Example]:
+        """One example for each row of `source`, in order."""
+        return source.examples()
 
-    def objection(self, request: Request) -> str | None:
+    def objection(self, example: Example) -> str | None:
         """A message that refuses the whole job on account of this row."""
         return None
 
-    def output_size(self, request: Request) -> int:
+    def output_size(self, example: Example) -> int:
         """About how many numbers the row's results hold, beyond a few for each character."""
         return 0
 
@@ -105,48 +105,48 @@ class Task(ABC):
         return f"the row already has {name!r}; choose another name with --output-key"
 
     def result(self, scored: Scored, model: Model) -> Fields:
-        if scored.request.fault is not None:
-            return {"error": scored.request.complaint}
+        if scored.example.fault is not None:
+            return {"error": scored.example.complaint}
         return self.describe(scored, model)
 
     def arrow_type(self, kinds: Collection[str]) -> pa.StructType:
         """It does not depend on the values, so that files and blocks scored apart can be joined."""
         return pa.struct(self.arrow_fields(kinds) | {"error": pa.string()})
 
-    def batches(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
+    def batches(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
         """Cuts depend only on the rows since the last cut, so a resumed job makes the same ones."""
-        batch: list[Request] = []
+        batch: list[Example] = []
         size = 0
-        for request in requests:
-            batch.append(request)
-            size += request.size + self.output_size(request)
-            if (len(batch) >= self.batch_rows or size >= self.batch_size) and request.ends_text:
+        for example in examples:
+            batch.append(example)
+            size += example.size + self.output_size(example)
+            if (len(batch) >= self.batch_rows or size >= self.batch_size) and example.ends_text:
                 yield batch
                 batch, size = [], 0
         if batch:
             yield batch
 
-    def check(self, request: Request) -> None:
-        if request.fault is not None and not self.skip_invalid:
-            raise RowError(request.complaint)
+    def check(self, example: Example) -> None:
+        if example.fault is not None and not self.skip_invalid:
+            raise RowError(example.complaint)
 
-    def check_join(self, request: Request, model: Model) -> None:
+    def check_join(self, example: Example, model: Model) -> None:
         """It refuses the whole job. A model with an encoder never reads the two texts as one."""
-        if request.glued and not model.is_encoder_decoder:
+        if example.glued and not model.is_encoder_decoder:
             raise InputError(
-                f"{request.place}: the context and what follows it would run together, as in "
-                f"{request.glued!r}; pass --join ' ' to put a space between them, or --join '' if "
+                f"{example.place}: the context and what follows it would run together, as in "
+                f"{example.glued!r}; pass --join ' ' to put a space between them, or --join '' if "
                 "the cut is meant to lie inside a word"
             )
 
     def run(
-        self, model: Model, batch: list[Request], advance: Advance = lambda _: None
+        self, model: Model, batch: list[Example], advance: Advance = lambda _: None
     ) -> list[Scored]:
-        results = [Scored(request) for request in batch]
-        for request in batch:
-            self.check(request)
-            self.check_join(request, model)
-        sound = [row for row, request in enumerate(batch) if request.fault is None]
+        results = [Scored(example) for example in batch]
+        for example in batch:
+            self.check(example)
+            self.check_join(example, model)
+        sound = [row for row, example in enumerate(batch) if example.fault is None]
         groups = [
             [row for row in sound if batch[row].is_document],
             [row for row in sound if not batch[row].is_document],
@@ -166,7 +166,7 @@ class Task(ABC):
                     raise
                 culprit = owners[error.request]
                 results[culprit] = Scored(replace(batch[culprit], fault=error.reason))
-                self.check(results[culprit].request)
+                self.check(results[culprit].example)
                 # A call reports one fault. Halving keeps many faults from costing a call each
                 # over the whole batch.
                 rows.remove(culprit)
@@ -188,21 +188,21 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _pairs_of(request: Request, model: Model, add_eos: bool | None = None) -> list[Any]:
+def _pairs_of(example: Example, model: Model, add_eos: bool | None = None) -> list[Any]:
     """By default only the replies of a preference row get an EOS, as TRL gives them one."""
     tokenizer = model.tokenizer
-    is_preference = request.kind == "preference"
+    is_preference = example.kind == "preference"
     if add_eos is None:
         add_eos = is_preference and getattr(tokenizer, "eos_token", None) is not None
-    targets = [_with_eos(target, tokenizer) if add_eos else target for target in request.targets]
+    targets = [_with_eos(target, tokenizer) if add_eos else target for target in example.targets]
     if is_preference and not model.is_encoder_decoder:
-        return preferences(request.context, *targets)
-    return [(request.context, target) for target in targets]
+        return preferences(example.context, *targets)
+    return [(example.context, target) for target in targets]
 
 
-def _label_pairs_of(request: Request, model: Model, join: str | None) -> list[tuple[Any, str]]:
-    labels = tuple(map(str, request.targets))
-    return label_pairs(request.context, labels, join, model.tokenizer, model.is_encoder_decoder)
+def _label_pairs_of(example: Example, model: Model, join: str | None) -> list[tuple[Any, str]]:
+    labels = tuple(map(str, example.targets))
+    return label_pairs(example.context, labels, join, model.tokenizer, model.is_encoder_decoder)
 
 
 def _with_eos(target: Any, tokenizer: Any) -> Any:
@@ -273,36 +273,36 @@ class Scoring(Task):
             "no_add_eos": self.add_eos is False,
         }
 
-    def output_size(self, request: Request) -> int:
+    def output_size(self, example: Example) -> int:
         """How many ids and log-probabilities `top_logprobs` adds, at one token per character."""
-        return 2 * self.top_logprobs * sum(map(length, request.targets))
+        return 2 * self.top_logprobs * sum(map(length, example.targets))
 
-    def objection(self, request: Request) -> str | None:
-        if self.output_size(request) <= MAX_ROW_NUMBERS:
+    def objection(self, example: Example) -> str | None:
+        if self.output_size(example) <= MAX_ROW_NUMBERS:
             return None
         return (
             f"--top-logprobs times the length of the row's text is over the limit of "
             f"{MAX_ROW_NUMBERS // 2:,}; ask for fewer, or split the text"
         )
 
-    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
+    def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
         options: dict[str, Any] = {
             "top_logprobs": self.top_logprobs,
             "entropy": self.entropy,
             "on_result": on_result,
         }
-        if requests[0].is_document:
-            texts = [request.targets[0] for request in requests]
+        if examples[0].is_document:
+            texts = [example.targets[0] for example in examples]
             return model.score_documents(texts, bos_per_window=self.bos_per_window, **options)
-        pairs = [pair for each in requests for pair in _pairs_of(each, model, self.add_eos)]
+        pairs = [pair for each in examples for pair in _pairs_of(each, model, self.add_eos)]
         return model.score(pairs, **options)
 
     def describe(self, scored: Scored, model: Model) -> Fields:
-        if scored.request.kind == "choices":
+        if scored.example.kind == "choices":
             best = int(np.argmax([score.logprob for score in scored.scores]))
             return self.describe_choices(scored, model, best)
         each = self._describe_each(scored, model)
-        if scored.request.kind != "preference":
+        if scored.example.kind != "preference":
             return each[0]
         chosen, rejected = each
         margin = chosen["logprob"] - rejected["logprob"]
@@ -312,7 +312,7 @@ class Scoring(Task):
         each = self._describe_each(scored, model)
         per_byte = [one["logprob"] / one["num_bytes"] for one in each if one["num_bytes"]]
         # An empty choice keeps its place, so that an index always names the same column.
-        places = scored.request.places or range(len(each))
+        places = scored.example.places or range(len(each))
         by_place = dict(zip(places, each, strict=True))
         return each[best] | {
             "best": places[best],
@@ -323,7 +323,7 @@ class Scoring(Task):
         }
 
     def _describe_each(self, scored: Scored, model: Model) -> list[Fields]:
-        pairs = zip(scored.scores, scored.request.targets, strict=True)
+        pairs = zip(scored.scores, scored.example.targets, strict=True)
         return [self._describe_one(score, target, model.tokenizer) for score, target in pairs]
 
     def _describe_one(self, score: Score, target: Content, tokenizer: Any) -> Fields:
@@ -374,14 +374,14 @@ class Perplexity(Scoring):
     def settings(self) -> dict[str, Any]:
         return {"job": "perplexity", "bos_per_window": self.bos_per_window}
 
-    def objection(self, request: Request) -> str | None:
-        if request.kind not in ("choices", "preference"):
+    def objection(self, example: Example) -> str | None:
+        if example.kind not in ("choices", "preference"):
             return None
-        held = "choices" if request.kind == "choices" else "two replies"
+        held = "choices" if example.kind == "choices" else "two replies"
         return f"the row has {held}, which have no one perplexity; use logitpack score"
 
     def describe(self, scored: Scored, model: Model) -> Fields:
-        [text], is_document = scored.request.targets, scored.request.is_document
+        [text], is_document = scored.example.targets, scored.example.is_document
         words = len(text.split()) if isinstance(text, str) else None
         return super().describe(scored, model) | {"num_words": words, "is_document": is_document}
 
@@ -403,7 +403,7 @@ class Choosing(Scoring):
             )
         return self
 
-    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
+    def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
         count = len(self.labels)
         labels = [
             _with_eos(each, model.tokenizer) if self.add_eos else each for each in self.labels
@@ -413,9 +413,9 @@ class Choosing(Scoring):
             for index in range(row * count, (row + 1) * count):
                 on_result(index, choice)
 
-        with numbered(range(0, len(requests) * count, count)):
+        with numbered(range(0, len(examples) * count, count)):
             choices = model.choose(
-                [request.context for request in requests],
+                [example.context for example in examples],
                 labels,
                 join=self.join,
                 top_logprobs=self.top_logprobs,
@@ -425,15 +425,15 @@ class Choosing(Scoring):
         return [choice for choice in choices for _ in range(count)]
 
     def describe(self, scored: Scored, model: Model) -> Fields:
-        request, choice = scored.request, scored.scores[0]
-        pairs = _label_pairs_of(request, model, self.join)
-        request = replace(request, targets=tuple(text for _, text in pairs))
+        example, choice = scored.example, scored.scores[0]
+        pairs = _label_pairs_of(example, model, self.join)
+        example = replace(example, targets=tuple(text for _, text in pairs))
         best = int(choice.probabilities.argmax())
         return {
             "label": self.labels[best],
             "probabilities": dict(zip(self.labels, choice.probabilities.tolist(), strict=True)),
             "label_mass": choice.mass,
-        } | self.describe_choices(Scored(request, tuple(choice.scores)), model, best)
+        } | self.describe_choices(Scored(example, tuple(choice.scores)), model, best)
 
     def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
         return super().arrow_fields(kinds) | {
@@ -451,31 +451,31 @@ class Classifying(Task):
         eos = {"add_eos": self.add_eos is True, "no_add_eos": self.add_eos is False}
         return {"job": "classify"} | eos
 
-    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
+    def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
         items = []
-        for request in requests:
+        for example in examples:
             # The template ends a reply that follows a chat.
-            add_eos = False if isinstance(request.context, Chat) else self.add_eos
-            items += _pairs_of(request, model, add_eos)
+            add_eos = False if isinstance(example.context, Chat) else self.add_eos
+            items += _pairs_of(example, model, add_eos)
         logits = model.classify(each_request(_joined, items))
         for index, row in enumerate(logits):
             on_result(index, row)
         return list(logits)
 
     def describe(self, scored: Scored, model: Model) -> Fields:
-        labels, request = model.labels or [], scored.request
+        labels, example = model.labels or [], scored.example
         is_reward = len(labels) == 1
         each = [
             {"reward": row.item()} if is_reward else {"label": labels[row.argmax()], "logits": row}
             for row in scored.scores
         ]
-        if request.kind == "preference":
+        if example.kind == "preference":
             margin = {"margin": each[0]["reward"] - each[1]["reward"]} if is_reward else {}
             return {"chosen": each[0], "rejected": each[1]} | margin
-        if request.kind != "choices":
+        if example.kind != "choices":
             return each[0]
         # An empty choice keeps its place, so that an index always names the same column.
-        by_place = dict(zip(request.places or range(len(each)), each, strict=True))
+        by_place = dict(zip(example.places or range(len(each)), each, strict=True))
         best = {"best": max(by_place, key=lambda n: by_place[n]["reward"])} if is_reward else {}
         return best | {"choices": [by_place.get(place) for place in range(max(by_place) + 1)]}
 
@@ -506,11 +506,11 @@ class Embedding(Task):
     resolved: dict[str, Any] = field(default_factory=dict)  # what those three mean for the model
     images: bool = False  # Rows hold the paths of images, from the folder of their file.
 
-    def requests(self, source: Source) -> Iterator[Request]:
-        for request in source.requests():
-            if self.images and request.targets:
-                request = replace(request, targets=(str(source.folder / str(request.targets[0])),))
-            yield request
+    def examples(self, source: Source) -> Iterator[Example]:
+        for example in source.examples():
+            if self.images and example.targets:
+                example = replace(example, targets=(str(source.folder / str(example.targets[0])),))
+            yield example
 
     def for_model(self, model: Model, *others: Model) -> Task:
         if self.images and not model.info["embeds_images"]:
@@ -531,8 +531,8 @@ class Embedding(Task):
             "embedding": self.resolved,
         }
 
-    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Any]:
-        inputs: list[Any] = [request.targets[0] for request in requests]
+    def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
+        inputs: list[Any] = [example.targets[0] for example in examples]
         if self.images:
             inputs = list(map(Path, inputs))
         vectors = model.embed(inputs, self.pooling, self.normalize, prompt_name=self.prompt_name)
@@ -564,14 +564,14 @@ class Comparing(Task):
     def settings(self) -> dict[str, Any]:
         return {"job": "compare"}
 
-    def call(self, model: Model, requests: list[Request], on_result: OnResult) -> list[Comparison]:
+    def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Comparison]:
         assert self.other is not None
         inputs: list[Any] = []
-        for request in requests:
+        for example in examples:
             if self.labels:
-                inputs += _label_pairs_of(request, model, self.join)
+                inputs += _label_pairs_of(example, model, self.join)
             else:
-                inputs += request.targets if request.is_document else _pairs_of(request, model)
+                inputs += example.targets if example.is_document else _pairs_of(example, model)
         return logitpack.compare(model, self.other, inputs)
 
     def describe(self, scored: Scored, model: Model) -> Fields:
@@ -593,8 +593,8 @@ class Comparing(Task):
             "base_logprob": sum(base),
             "other_logprob": sum(other),
         }
-        if scored.request.kind in ("choices", "preference"):
-            places = scored.request.places or range(len(texts))
+        if scored.example.kind in ("choices", "preference"):
+            places = scored.example.places or range(len(texts))
             if self.labels:
                 from logitpack.api.choose import label_logprobs
 

@@ -9,6 +9,6 @@ from tests.jobs.support import save
 def read(tmp_path):
     def read(name, content, columns=None, **dialect):
         path = save(tmp_path / name, content)
-        return list(Source(path, columns or Columns(), Dialect(**dialect)).requests())
+        return list(Source(path, columns or Columns(), Dialect(**dialect)).examples())
 
     return read

@@ -26,7 +26,7 @@ from tests.jobs.support import PAIRS, as_csv
     ],
 )
 def test_prose_that_holds_a_columns_name_is_a_document(read, name, prose):
-    assert [request.targets for request in read(name, prose)] == [(prose,)]
+    assert [example.targets for example in read(name, prose)] == [(prose,)]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_prose_that_holds_a_columns_name_is_a_document(read, name, prose):
     ["text\na, b\nc\n", 'id,Text\n1,"a, b"\n2,c\n', "My export\n\nid;text\n1;a, b\n2;c\n"],
 )
 def test_a_piped_table_is_still_a_table(read, table):
-    assert [request.targets for request in read("nameless", table)] == [("a, b",), ("c",)]
+    assert [example.targets for example in read("nameless", table)] == [("a, b",), ("c",)]
 
 
 def test_a_heading_that_could_be_a_header_is_pointed_out(read, caplog):
@@ -54,7 +54,7 @@ def test_a_piped_table_with_spaces_is_not_taken_for_prose(read, table):
 @pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("piped", ";"), ("a.txt", "\t")])
 def test_a_title_is_not_taken_for_the_header(read, title, name, delimiter):
     table = title.replace(",", delimiter) + "\n" + as_csv(PAIRS, delimiter=delimiter)
-    assert [request.fields for request in read(name, table.encode("utf-16"))] == PAIRS
+    assert [example.fields for example in read(name, table.encode("utf-16"))] == PAIRS
 
 
 def test_a_title_above_a_table_of_texts(read):
@@ -68,8 +68,8 @@ def test_a_legend_above_a_table_of_texts(read):
 
 
 def test_a_cell_that_holds_a_columns_name_is_not_taken_for_the_header(read):
-    requests = read("a.csv", ",text\n0,a\n1,text\n2,b\n")
-    assert [request.targets for request in requests] == [("a",), ("text",), ("b",)]
+    examples = read("a.csv", ",text\n0,a\n1,text\n2,b\n")
+    assert [example.targets for example in examples] == [("a",), ("text",), ("b",)]
 
 
 @pytest.mark.parametrize("title", ["Text", "Text,,"])
@@ -106,21 +106,21 @@ def test_a_piped_table_of_unknown_columns_is_not_scored_as_a_document(read, deli
 
 @pytest.mark.parametrize("table", ["text\na\n", "id,text\n1,a\n"])
 def test_a_code_fence_around_a_table_is_not_a_row(read, table):
-    assert [request.targets for request in read("a.csv", f"```csv\n{table}```\n")] == [("a",)]
+    assert [example.targets for example in read("a.csv", f"```csv\n{table}```\n")] == [("a",)]
 
 
 def test_commas_in_a_table_of_one_column_are_text(read):
     table = 'text\r\nHallo, Welt\r\n1,5 Liter,\r\n"a; ""b"",\nc"\r\nsag,"ja\r\n'
     texts = ["Hallo, Welt", "1,5 Liter,", 'a; "b",\nc', 'sag,"ja']
-    assert [request.fields["text"] for request in read("a.csv", table)] == texts
+    assert [example.fields["text"] for example in read("a.csv", table)] == texts
     assert "this row 2" in read("a.csv", "text\nHallo, Welt\n", delimiter=",")[0].fault
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_header_cell_may_hold_a_line_break(read, line_end):
     table = f'context,"row\nnumber",continuation{line_end}a,1,b{line_end}'
-    [request] = read("a.csv", table)
-    assert request.fields == {"context": "a", "row\nnumber": "1", "continuation": "b"}
-    assert request.place == "line 3"
-    [request] = read("a.csv", table, Columns(text="row number"))
-    assert request.targets == ("1",)
+    [example] = read("a.csv", table)
+    assert example.fields == {"context": "a", "row\nnumber": "1", "continuation": "b"}
+    assert example.place == "line 3"
+    [example] = read("a.csv", table, Columns(text="row number"))
+    assert example.targets == ("1",)

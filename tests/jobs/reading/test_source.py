@@ -78,9 +78,9 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_rows(read, name):
-    requests = read(name, FORMS[name])
-    assert [request.fields for request in requests] == PAIRS
-    assert [(request.context, *request.targets) for request in requests] == [
+    examples = read(name, FORMS[name])
+    assert [example.fields for example in examples] == PAIRS
+    assert [(example.context, *example.targets) for example in examples] == [
         (row["context"], row["continuation"]) for row in PAIRS
     ]
 
@@ -100,13 +100,13 @@ def test_random_cells_survive_each_writer(read):
         "c.json": frame.to_json(orient="records", indent=1),
         "d.jsonl": frame.to_json(orient="records", lines=True, force_ascii=False),
     }.items():
-        assert [request.fields for request in read(name, content)] == rows
+        assert [example.fields for example in read(name, content)] == rows
 
 
 def test_line_breaks_converted_inside_cells_are_converted_back(read):
     with pytest.warns(UserWarning, match="line breaks in cells"):
-        requests = read("rows.csv", CSV.replace("\n", "\r\n"))
-    assert [request.fields for request in requests] == PAIRS
+        examples = read("rows.csv", CSV.replace("\n", "\r\n"))
+    assert [example.fields for example in examples] == PAIRS
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
@@ -134,13 +134,13 @@ def test_a_character_cut_by_the_end_of_the_sample_does_not_rule_out_utf8(read, s
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_one_damaged_character_costs_one_line(read, encoding):
     data = "the cat\na\ud83d b\nthe dog\n".encode(encoding, "surrogatepass")
-    requests = read("a.txt", data, lines=True)
-    assert [request.targets for request in requests] == [("the cat",), (), ("the dog",)]
+    examples = read("a.txt", data, lines=True)
+    assert [example.targets for example in examples] == [("the cat",), (), ("the dog",)]
 
 
 def test_control_characters_as_separators_are_not_taken_for_utf16(read):
-    requests = read("hive.csv", "n\x01text\n" + "1\x01a\n" * 9, delimiter="\x01")
-    assert [each.targets for each in requests] == [("a",)] * 9
+    examples = read("hive.csv", "n\x01text\n" + "1\x01a\n" * 9, delimiter="\x01")
+    assert [each.targets for each in examples] == [("a",)] * 9
 
 
 def test_rows_that_quotes_may_have_joined_are_refused(read):
@@ -153,8 +153,8 @@ def test_rows_that_quotes_may_have_joined_are_refused(read):
 
 
 def test_flags_for_a_table_are_not_ignored(read):
-    [request] = read("a.txt", "id;text\n1;hi\n", delimiter=";")
-    assert request.targets == ("hi",)
+    [example] = read("a.txt", "id;text\n1;hi\n", delimiter=";")
+    assert example.targets == ("hi",)
     with pytest.raises(InputError, match="expected the columns 'bdy', but found 'id', 'body'"):
         read("nameless", "id,body\n1,hi\n", Columns(text="bdy"))
 
@@ -177,13 +177,13 @@ def test_markdown_that_shows_a_table_is_a_document(read):
 
 
 def test_header_case_and_padding_do_not_matter(read):
-    [request] = read("rows.csv", "CONTEXT ,Continuation\na, b\n")
-    assert (request.context, request.targets) == ("a", (" b",))
+    [example] = read("rows.csv", "CONTEXT ,Continuation\na, b\n")
+    assert (example.context, example.targets) == ("a", (" b",))
 
 
 def test_plain_text_is_one_document_or_one_a_line(read):
     text = " one \r\n\r\ntwo\r\n"
-    assert [request.targets for request in read("a.txt", text)] == [(" one \n\ntwo\n",)]
+    assert [example.targets for example in read("a.txt", text)] == [(" one \n\ntwo\n",)]
     lines = read("a.txt", text, lines=True)
     assert [(each.place, *each.targets) for each in lines] == [
         ("line 1", " one "),
@@ -193,14 +193,14 @@ def test_plain_text_is_one_document_or_one_a_line(read):
 
 @pytest.mark.parametrize("cell", ['"["" a"", "" b""]"', "\"[' a', ' b']\""])
 def test_choices_in_a_cell(read, cell):
-    [request] = read("rows.csv", f"context,choices\nq,{cell}\n")
-    assert (request.kind, request.targets) == ("choices", (" a", " b"))
+    [example] = read("rows.csv", f"context,choices\nq,{cell}\n")
+    assert (example.kind, example.targets) == ("choices", (" a", " b"))
 
 
 def test_choices_in_columns_of_their_own(read):
     columns = Columns(context="question", choices=("A", "B"))
-    [request] = read("rows.csv", "question,A,B\nq, a, b\n", columns)
-    assert (request.context, request.targets) == ("q", (" a", " b"))
+    [example] = read("rows.csv", "question,A,B\nq, a, b\n", columns)
+    assert (example.context, example.targets) == ("q", (" a", " b"))
 
 
 @pytest.mark.parametrize(
@@ -212,8 +212,8 @@ def test_choices_in_columns_of_their_own(read):
 )
 def test_choices_need_no_context(read, caplog, name, content, columns):
     with caplog.at_level("INFO", "logitpack"):
-        [request] = read(name, content, columns)
-    assert (request.kind, request.context, request.targets) == ("choices", "", ("a", "b"))
+        [example] = read(name, content, columns)
+    assert (example.kind, example.context, example.targets) == ("choices", "", ("a", "b"))
     assert "choices with no context" in caplog.text
 
 
@@ -222,8 +222,8 @@ def test_named_choices_beside_a_question_are_not_scored_without_it(read, choices
     table = "Question,A,B,options\nq, a, b,\"[' a', ' b']\"\n"
     with pytest.raises(InputError, match=r"line 2: .*--context-column 'Question'.* rename"):
         read("rows.csv", table, Columns(choices=choices))
-    [request] = read("rows.csv", table, Columns(context="Question", choices=choices))
-    assert (request.context, request.targets) == ("q", (" a", " b"))
+    [example] = read("rows.csv", table, Columns(context="Question", choices=choices))
+    assert (example.context, example.targets) == ("q", (" a", " b"))
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def test_named_choices_beside_a_question_are_not_scored_without_it(read, choices
 def test_a_bad_row_is_named_and_spares_the_others(read, name, content, complaint):
     *sound, bad = read(name, content)
     assert re.match(complaint, bad.complaint)
-    assert all(request.fault is None for request in sound)
+    assert all(example.fault is None for example in sound)
 
 
 @pytest.mark.parametrize(
@@ -327,18 +327,18 @@ def test_arrays_are_read_as_the_json_module_reads_them_wherever_the_buffer_ends(
     for size in range(1, 40):
         monkeypatch.setattr(reading, "HEAD_SIZE", size + 4)
         rows = [{"text": "a", "value": generator.choice(values)} for _ in range(20)]
-        requests = read("a.json", json.dumps(rows, indent=generator.choice([None, 1])))
-        assert [request.fields for request in requests] == rows
+        examples = read("a.json", json.dumps(rows, indent=generator.choice([None, 1])))
+        assert [example.fields for example in examples] == rows
 
 
 def test_only_a_table_with_results_is_taken_for_an_output(read):
-    [request] = read("a.csv", "text,num_tokens,job.error\n'-- said he,4,\n")
-    assert request.targets == ("'-- said he",)
+    [example] = read("a.csv", "text,num_tokens,job.error\n'-- said he,4,\n")
+    assert example.targets == ("'-- said he",)
 
 
 def test_an_empty_cell_of_text_does_not_hide_a_rows_other_columns(read):
-    requests = read("a.csv", "text,prompt,completion\na,,\n,b, c\n")
-    assert [(each.context, *each.targets) for each in requests] == [("", "a"), ("b", " c")]
+    examples = read("a.csv", "text,prompt,completion\na,,\n,b, c\n")
+    assert [(each.context, *each.targets) for each in examples] == [("", "a"), ("b", " c")]
 
 
 def test_a_slow_pipe_gives_each_row_that_has_come():

@@ -48,11 +48,11 @@ def test_of_two_sheets_with_rows_one_must_be_named(read):
 def test_a_cell_is_scored_only_if_its_spelling_is_known(read):
     cells = [1990, 2.5, True, "a_x000D_\nb", 0.5, datetime.date(2020, 1, 2), "=1+1", "#N/A"]
     content = workbook([("A6", "0%")], data=[["text"], *([cell] for cell in cells)])
-    requests = read("a.xlsx", content)
-    assert [each.targets for each in requests[:4]] == [("1990",), ("2.5",), ("TRUE",), ("a\r\nb",)]
-    assert [each.fields["text"] for each in requests[:3]] == cells[:3]
-    assert all(each.fault.endswith("as text") for each in requests[4:])
-    assert requests[4].complaint.startswith("row 6: 'text' holds 0.5")
+    examples = read("a.xlsx", content)
+    assert [each.targets for each in examples[:4]] == [("1990",), ("2.5",), ("TRUE",), ("a\r\nb",)]
+    assert [each.fields["text"] for each in examples[:3]] == cells[:3]
+    assert all(each.fault.endswith("as text") for each in examples[4:])
+    assert examples[4].complaint.startswith("row 6: 'text' holds 0.5")
 
 
 def test_what_pandas_merges_is_in_each_row_and_its_formulas_are_refused(read):

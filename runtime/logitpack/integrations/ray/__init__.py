@@ -17,7 +17,7 @@ from logitpack.backends.hardware import BACKENDS, CHIPS, INF2, Hardware
 from logitpack.errors import Error, InputError, import_extra
 from logitpack.jobs import BATCH_ROWS
 from logitpack.jobs.arrow import to_fields
-from logitpack.jobs.rows import Columns, Request, Row
+from logitpack.jobs.rows import Columns, Example, Row
 from logitpack.jobs.tasks import Scoring
 
 # What each actor reserves, and how many actors fit in a cluster.
@@ -210,10 +210,10 @@ def _with_lists(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _requests(block: pa.Table, columns: Columns) -> Iterator[Request]:
+def _requests(block: pa.Table, columns: Columns) -> Iterator[Example]:
     """A Dataset's rows have no numbers, so each is named by an excerpt."""
     for fields in to_fields(block):
-        yield columns.request(Row(f"the row {reprlib.repr(fields)}", fields, origin="arrow"))
+        yield columns.parse(Row(f"the row {reprlib.repr(fields)}", fields, origin="arrow"))
 
 
 def _with_order(block: pa.Table, columns: Columns, scoring: Scoring) -> pa.Table:

@@ -15,9 +15,9 @@ from rich.table import Table
 from rich.text import Text
 
 from logitpack.errors import InputError
-from logitpack.jobs.reports import WorstToken
-from logitpack.jobs.rows import Fields, Request
+from logitpack.jobs.rows import Example, Fields
 from logitpack.jobs.tasks import Scored
+from logitpack.jobs.totals import WorstToken
 from logitpack.text.chat import Chat, Content
 
 if TYPE_CHECKING:
@@ -92,8 +92,8 @@ class Page:
     def _add_row(self, scored: Scored) -> None:
         if self._is_cut or not scored.scores:
             return
-        request, [score] = scored.request, scored.scores
-        context = [] if request.is_document else score.context_ids.tolist()
+        example, [score] = scored.example, scored.scores
+        context = [] if example.is_document else score.context_ids.tolist()
         ids = score.token_ids[: max(self._room - len(context), 0)].tolist()
         self._is_cut = len(ids) < len(score.token_ids)
         if not ids:
@@ -105,7 +105,7 @@ class Page:
             for text, start, end in self._pieces(context[-_LOOK_BACK:], ids)
         ]
         before = f'<span class="context">{_shown(self._decode(context))}</span>' if context else ""
-        self._rows.append((request.place, f'<p class="text">{before}{"".join(spans)}</p>'))
+        self._rows.append((example.place, f'<p class="text">{before}{"".join(spans)}</p>'))
 
     def render(self, title: str, figures: list[tuple[str, str, str]]) -> bytes:
         cut = f"<p>The page stops at {MAX_TOKENS:,} tokens. The totals cover all the text.</p>"
@@ -235,27 +235,27 @@ def print_scores(batch: list[tuple[Scored, Fields]], model: Model) -> None:
         table.add_column(name, justify="right", no_wrap=True)
     table.add_column("notes", no_wrap=True)
     for scored, result in batch:
-        for cells in _lines(scored.request, result):
+        for cells in _lines(scored.example, result):
             table.add_row(*map(Text, cells))  # as Text, so that [brackets] are not markup
     console.print(table)
 
 
-def _lines(request: Request, result: Fields) -> Iterator[tuple[str, ...]]:
-    if request.fault is not None:
-        yield request.place, request.fault, "", "", "", "skipped"
+def _lines(example: Example, result: Fields) -> Iterator[tuple[str, ...]]:
+    if example.fault is not None:
+        yield example.place, example.fault, "", "", "", "skipped"
         return
-    context = _printable(request.context)
+    context = _printable(example.context)
     context = context if len(context) <= _EXCERPT else "..." + context[3 - _EXCERPT :]
     scores, best = [result], None
-    if request.kind == "preference":
+    if example.kind == "preference":
         scores = [result["chosen"], result["rejected"]]
         best = scores[1] if result["margin"] < 0 else scores[0]
-    elif request.kind == "choices":
+    elif example.kind == "choices":
         scores, best = list(filter(None, result["choices"])), result["choices"][result["best"]]
-    for index, (score, target) in enumerate(zip(scores, request.targets, strict=True)):
+    for index, (score, target) in enumerate(zip(scores, example.targets, strict=True)):
         text, per_token = _printable(target), score["perplexity"]
         notes = {
-            ("chosen", "rejected")[index > 0]: request.kind == "preference",
+            ("chosen", "rejected")[index > 0]: example.kind == "preference",
             "best": score is best,
             "greedy": score["is_greedy"] and score["num_tokens"],
             "truncated": score["truncated"],
