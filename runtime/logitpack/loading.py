@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from logitpack.api import Frontend
 from logitpack.api.images import ImageTower
 from logitpack.arguments import flag, integer
-from logitpack.backends import choice, sizing, tuning
+from logitpack.backends import choice, sizing
 from logitpack.backends.compiled.graphs import MOST_LAYERS
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.devices import neuron, neuron_host
@@ -223,8 +222,7 @@ class _Draft:
             hardware = neuron.visible_hardware() if can.on_neuron_cores else Hardware(INF2, 0)
         on_cpu = can.on_host or (device is not None and device.type == "cpu")
         chosen = replace(options, backend=backend, tp_degree=tp_degree)
-        size = partial(sizing.size, family.architecture, chosen, on_cpu, hardware)
-        first = tuning.applied(size(), size, options)
+        first = sizing.size_as_tuned(family.architecture, chosen, on_cpu, hardware)
         return cls(family, sizing.with_longer(first, device, options), device, options)
 
     def adapted(

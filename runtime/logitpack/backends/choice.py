@@ -7,10 +7,9 @@ import torch
 from logitpack.arguments import one_of
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.compiled.binaries import Binaries
-from logitpack.backends.config import EngineConfig
+from logitpack.backends.config import EngineConfig, GrowingBackend
 from logitpack.backends.devices import Device, neuron, neuron_host
 from logitpack.backends.hardware import BACKENDS, INF2, Chip, chip_of
-from logitpack.backends.interface import GrowingBackend
 from logitpack.backends.torch import EagerBackend
 from logitpack.backends.torch.operations import best_operations
 from logitpack.backends.tuning import CacheDir as CacheDir

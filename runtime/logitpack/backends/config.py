@@ -4,12 +4,13 @@ import hashlib
 import inspect
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 from logitpack import layers
 from logitpack.backends import compiled
 from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
 from logitpack.backends.hardware import BACKENDS, INF2, Capabilities, Chip
-from logitpack.backends.interface import Bucket, Layout
+from logitpack.backends.interface import Backend, Bucket, Layout
 from logitpack.backends.tuning import Tuning, fixed_form
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.experts import Experts
@@ -123,6 +124,14 @@ class EngineConfig:
             # It holds two float32 copies of the scores and of the logits.
             "working memory": 2 * 4 * (scores + logits) + experts + gathered,
         }
+
+
+class GrowingBackend(Backend, Protocol):
+    def grown(self, config: EngineConfig) -> "GrowingBackend":
+        """A back end with these weights and an empty KV cache, for one of the `longer` configs.
+
+        After an exception this one still works, but what its KV cache held is lost.
+        """
 
 
 def position_tables(model: Transformer) -> NamedWeights:

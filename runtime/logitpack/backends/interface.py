@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -11,13 +11,6 @@ from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.errors import Error
 from logitpack.layers.quantization import NamedWeights, Quantization
 from logitpack.layers.vocabulary import Summary
-
-if TYPE_CHECKING:
-    from logitpack.backends.config import EngineConfig
-
-
-# One forward: its tokens, and the rows of the KV cache that they attend to.
-
 
 Phase = Literal["prefill", "decode", "encoder"]
 
@@ -190,11 +183,3 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
-
-
-class GrowingBackend(Backend, Protocol):
-    def grown(self, config: "EngineConfig") -> "GrowingBackend":
-        """A back end with these weights and an empty KV cache, for one of the `longer` configs.
-
-        After an exception this one still works, but what its KV cache held is lost.
-        """

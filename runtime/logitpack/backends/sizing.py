@@ -16,6 +16,7 @@ from logitpack.backends.config import EngineConfig, cache_row_bytes
 from logitpack.backends.hardware import BACKENDS, GIB, Capabilities, Chip, Hardware
 from logitpack.backends.interface import Bucket, Layout
 from logitpack.backends.torch.attention import working_bytes
+from logitpack.backends.tuning import stored
 from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.transformer import Transformer
@@ -192,6 +193,38 @@ def size(
         return fitted
     takes_most = any_degree and asked.capabilities.tensor_parallel
     raise fitter.refusal(hardware.chip.degrees[-1] if takes_most else asked.layout.tp_degree)
+
+
+def size_as_tuned(
+    architecture: Architecture, options: LoadOptions, on_cpu: bool, hardware: Hardware
+) -> EngineConfig:
+    """`size`, with the settings that `logitpack tune` stored, unless `options` set them."""
+    config = size(architecture, options, on_cpu, hardware)
+    if not config.capabilities.compiles:
+        return config
+    tuning = stored(config.tuning_key, options.cache_dir)
+    if options.layers_per_graph is not None:
+        tuning = replace(tuning, layers_per_graph=None)
+    if options.buckets is not None:
+        tuning = replace(tuning, pack_size=None)
+
+    options, extra = (
+        replace(options, tp_degree=config.layout.tp_degree),
+        config.layout.extra_buckets,
+    )
+    if tuning.layers_per_graph:
+        options = replace(options, layers_per_graph=tuning.layers_per_graph)
+    if tokens := tuning.pack_size:
+        options = replace(options, buckets=[(tokens, rows) for _, rows in config.layout.buckets])
+        extra = tuple(Bucket(tokens, rows) for _, rows in extra)
+    if tuning.layers_per_graph or tuning.pack_size:
+        try:
+            config = size(architecture, options, on_cpu, hardware)
+        except InputError:  # With these options, the tuned packs leave too little memory.
+            if tuning.on_trial:
+                raise
+            return config
+    return replace(config, layout=replace(config.layout, extra_buckets=extra), tuning=tuning)
 
 
 def degree_note(built: EngineConfig, options: LoadOptions) -> str | None:

@@ -1,26 +1,18 @@
 """The settings that `logitpack tune` found best for a model, as the compile cache keeps them."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
 
-from logitpack.errors import InputError
 from logitpack.layers import architecture as parts
-from logitpack.options import LoadOptions
 from logitpack_compiler import records
 from logitpack_compiler.graph import Graph
 from logitpack_compiler.store import Store
 
-if TYPE_CHECKING:
-    from logitpack.backends.config import EngineConfig
-
-
 CacheDir = str | os.PathLike[str] | None
-Sizing = Callable[..., "EngineConfig"]
 
 
 @dataclass(frozen=True)
@@ -64,34 +56,6 @@ def stored(key: str, cache_dir: CacheDir) -> Tuning:
 def store(tuning: Tuning, key: str, cache_dir: CacheDir) -> None:
     settings = {name: value for name, value in asdict(tuning).items() if name != "on_trial"}
     records.write(Store(cache_dir, strict=True), "tuning", key, settings)
-
-
-def applied(config: "EngineConfig", size: Sizing, options: LoadOptions) -> "EngineConfig":
-    """`config` with its stored settings, apart from those that `options` set.
-
-    `size` sizes the model again, given the options that change.
-    """
-    if not config.capabilities.compiles:
-        return config
-    tuning = stored(config.tuning_key, options.cache_dir)
-    changes: dict[str, Any] = {"tp_degree": config.layout.tp_degree}
-    if options.layers_per_graph is not None:
-        tuning = replace(tuning, layers_per_graph=None)
-    if options.buckets is not None:
-        tuning = replace(tuning, pack_size=None)
-    if tuning.layers_per_graph:
-        changes["layers_per_graph"] = tuning.layers_per_graph
-    extra = config.layout.extra_buckets
-    if tokens := tuning.pack_size:
-        changes["buckets"] = [(tokens, bucket.cache_rows) for bucket in config.layout.buckets]
-        extra = tuple(bucket._replace(tokens=tokens) for bucket in extra)
-    try:
-        tuned = size(**changes) if len(changes) > 1 else config
-    except InputError:  # With these options, the tuned packs leave too little memory.
-        if tuning.on_trial:
-            raise
-        return config
-    return replace(tuned, layout=replace(tuned.layout, extra_buckets=extra), tuning=tuning)
 
 
 # Writes a model's values in the fixed form from which the key of its tuned settings is made.

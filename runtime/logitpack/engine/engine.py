@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from logitpack.arrays import NO_IDS, Mask
-from logitpack.backends.config import EngineConfig
-from logitpack.backends.interface import Backend, Batch, GrowingBackend, Layout
+from logitpack.backends.config import EngineConfig, GrowingBackend
+from logitpack.backends.interface import Backend, Batch, Layout
 from logitpack.backends.sizing import setting
 from logitpack.engine import faults, head
 from logitpack.engine.faults import Fault
