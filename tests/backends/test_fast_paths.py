@@ -10,8 +10,9 @@ from logitpack.backends.torch import attention
 from logitpack.backends.torch.attention import Visibility
 from logitpack.backends.torch.kernels import find_kernels
 from logitpack.backends.torch.operations import NativeOperations, Operations
-from logitpack.layers import basic, masking
+from logitpack.layers import basic
 from logitpack.layers.architecture import Architecture, Layer
+from logitpack.layers.attention import attend as plain_attend
 from logitpack.layers.basic import FeedForward, Linear, Norm
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Head
@@ -85,7 +86,7 @@ def test_a_new_field_of_a_layer_takes_effect(monkeypatch, temperature):
     def attend(query, parts, layer, *rest):
         calls.append(layer)
         scaled = replace(layer, scale=layer.scale / layer.temperature)
-        return masking.attend(query, parts, scaled, *rest)
+        return plain_attend(query, parts, scaled, *rest)
 
     monkeypatch.setattr(attention, "attend", attend)
     slots = np.arange(5, dtype=np.int32)

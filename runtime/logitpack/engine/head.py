@@ -12,7 +12,7 @@ from logitpack.engine.decode import RunningSequence
 from logitpack.engine.request import OutputSpec, TokenOutputs
 from logitpack.engine.sampler import Candidates, sample, sample_candidates
 from logitpack.layers import vocabulary
-from logitpack.layers.masking import MASK_VALUE
+from logitpack.layers.basic import MASK_VALUE
 
 # When the back end cannot find the top k itself, the host takes this many rows of logits at a time.
 _HOST_ROWS = 256

@@ -8,7 +8,7 @@ import numpy as np
 
 from logitpack.arrays import Floats, Ids
 from logitpack.errors import Error
-from logitpack.layers.masking import MASK_VALUE
+from logitpack.layers.basic import MASK_VALUE
 from logitpack.options import SamplingParams
 
 # The device adds up a row's probabilities in float32, so their total may be off by this much.

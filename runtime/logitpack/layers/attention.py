@@ -1,6 +1,12 @@
-"""The projections around attention and Gated DeltaNet. The back end supplies what lies between."""
+"""Attention, and gated DeltaNet, which takes its place in some layers.
 
-from dataclasses import replace
+The modules hold the projections. What lies between them depends on the KV cache and the masks, so
+a back end supplies it as a `View`, which may build on `attend`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import NamedTuple, Protocol
 
 import torch
@@ -8,11 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth
-from logitpack.layers.basic import Linear, Norm
+from logitpack.layers.basic import MASK_VALUE, Linear, Norm, soft_cap, wide_matmul
 from logitpack.layers.delta_rule import LEAST_LOG_DECAY, DeltaInputs, row_sizes
+from logitpack.layers.positions import Positions
 from logitpack.layers.sharding import Sharding, Weight
-
-# The projections around attention. The back end supplies the attention itself.
 
 
 class CacheRow(NamedTuple):
@@ -63,6 +68,64 @@ class View(Protocol):
 def join(key: Tensor, value: Tensor) -> Tensor:
     """Cache rows: [tokens, 2 * kv_heads * head_dim], the keys and then the values."""
     return torch.cat([key.flatten(1), value.flatten(1)], 1)
+
+
+@dataclass(frozen=True)
+class AttentionMask:
+    """Which keys each query may attend to."""
+
+    visible: Tensor  # [queries, keys]
+    distances: Tensor | None = None  # query position minus key position
+    bias: Tensor | None = None  # [heads, queries, keys]
+    _by_window: dict[int | None, Tensor] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def at(cls, visible: Tensor, distances: Tensor, positions: Positions) -> "AttentionMask":
+        return cls(visible, distances, positions.bias(distances))
+
+    def apply(self, scores: Tensor, window: int | None) -> Tensor:
+        """Bias and mask `scores` in one pass. Layers with the same window share all other work."""
+        if window not in self._by_window:
+            mask = self.visible
+            if window is not None and self.distances is not None:
+                mask = mask & (self.distances < window)
+            biased = mask if self.bias is None else torch.where(mask, self.bias, MASK_VALUE)
+            self._by_window[window] = biased
+        mask = self._by_window[window]
+        return torch.where(mask, scores, MASK_VALUE) if self.bias is None else scores + mask
+
+
+def attend(
+    query: Tensor,
+    parts: Sequence[tuple[Tensor, AttentionMask]],
+    layer: Layer,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """One softmax over several blocks of cache rows, which are never copied into one."""
+    tokens, heads, head_dim = query.shape
+    kv_heads = parts[0][0].shape[1] // (2 * head_dim)
+    scaled = query if layer.scale == 1 else query * layer.scale  # Scores would be far more work.
+    # [kv_heads, heads in a group * tokens, head_dim]
+    grouped = scaled.transpose(0, 1).reshape(kv_heads, -1, head_dim)
+    scores, values = [], []
+    for rows, mask in parts:
+        halves = rows.view(-1, 2, kv_heads, head_dim)
+        values.append(halves[:, 1].transpose(0, 1))
+        products = wide_matmul(grouped, halves[:, 0].permute(1, 2, 0)).view(heads, tokens, -1)
+        scores.append(mask.apply(soft_cap(products, layer.cap), layer.window))
+
+    if sinks is not None:  # A sink is one more score for each head, and has no value.
+        scores.append(sinks[:, None, None])
+
+    peak = reduce(torch.maximum, [part.amax(-1, keepdim=True) for part in scores])
+    weights = [torch.exp(part - peak) for part in scores]
+    total = reduce(torch.add, [part.sum(-1, keepdim=True) for part in weights])
+    sums = [
+        wide_matmul(part.reshape(kv_heads, -1, part.shape[-1]), value)
+        for part, value in zip(weights[: len(values)], values, strict=True)
+    ]
+    mixed = reduce(torch.add, sums).view(heads, tokens, head_dim) / total
+    return mixed.to(query.dtype).transpose(0, 1).reshape(tokens, -1)
 
 
 class _Projections(nn.Module):
@@ -137,9 +200,6 @@ class CrossAttention(_Projections):
             view.cross_attend(self.index, self.layer, self._heads(self.query(x)))
         )
         return outputs
-
-
-# Gated DeltaNet, which takes the place of attention. The back end supplies its recurrence.
 
 
 class GatedDeltaNet(nn.Module):

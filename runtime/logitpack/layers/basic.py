@@ -11,6 +11,10 @@ from torch.nn import functional
 from logitpack.layers.architecture import Activation, Architecture
 from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
 
+# The score of a masked key. It is finite, since -inf makes NaNs on the chip. It is also far below
+# real scores, which reach -168,000 in pythia-70m.
+MASK_VALUE = -1e30
+
 
 def _quick_gelu(x: Tensor) -> Tensor:
     wide = x.float()

@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitpack.layers.architecture import DeltaNet
-from logitpack.layers.basic import wide_matmul
-from logitpack.layers.masking import MASK_VALUE
+from logitpack.layers.basic import MASK_VALUE, wide_matmul
 
 # A stronger decay than this leaves as little of the state, and would only make the sums larger.
 LEAST_LOG_DECAY = -32

@@ -6,8 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from logitpack.layers.architecture import Architecture
-from logitpack.layers.basic import Linear, declare_matrix, optional_norm, soft_cap, wide_matmul
-from logitpack.layers.masking import MASK_VALUE
+from logitpack.layers.basic import (
+    MASK_VALUE,
+    Linear,
+    declare_matrix,
+    optional_norm,
+    soft_cap,
+    wide_matmul,
+)
 from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
 
 

@@ -13,8 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from logitpack.backends.compiled.builds import split, stages_of
 from logitpack.backends.compiled.graphs import TARGETS
 from logitpack.backends.compiled.stages import Commit, Layers, Reduce, Stage, Table
-from logitpack.layers.basic import Linear, Norm
-from logitpack.layers.masking import MASK_VALUE
+from logitpack.layers.basic import MASK_VALUE, Linear, Norm
 from logitpack_compiler.graph import Graph
 
 # How far the outputs of a graph are from those that the CPU computed without rounding.

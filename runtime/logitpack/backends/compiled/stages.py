@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from logitpack.layers.architecture import Layer
-from logitpack.layers.attention import join
+from logitpack.layers.attention import AttentionMask, attend, join
+from logitpack.layers.basic import MASK_VALUE
 from logitpack.layers.delta_rule import Ancestry, DeltaInputs, delta_rule
-from logitpack.layers.masking import MASK_VALUE, AttentionMask, attend
 from logitpack.layers.positions import Positions, rotate
 from logitpack.layers.sharding import TILE, all_reduce
 from logitpack.layers.transformer import Stack, Transformer

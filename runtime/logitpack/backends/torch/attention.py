@@ -10,8 +10,8 @@ from torch.nn import functional
 from logitpack.arrays import Ids
 from logitpack.backends.torch.known import is_known_attention
 from logitpack.layers.architecture import Layer
-from logitpack.layers.attention import join
-from logitpack.layers.masking import MASK_VALUE, AttentionMask, attend
+from logitpack.layers.attention import AttentionMask, attend, join
+from logitpack.layers.basic import MASK_VALUE
 from logitpack.layers.positions import Positions, rotate
 
 _BLOCK = {"cpu": 128, "cuda": 1024}

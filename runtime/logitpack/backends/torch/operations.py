@@ -29,7 +29,7 @@ from logitpack.backends.torch.packed import (
     replace_layers,
 )
 from logitpack.layers.architecture import DeltaNet, Layer
-from logitpack.layers.masking import MASK_VALUE
+from logitpack.layers.basic import MASK_VALUE
 from logitpack.layers.quantization import HEAD, NamedWeights, Tied, Values, dense, untied
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary, summarise, with_runners_up
