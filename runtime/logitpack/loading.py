@@ -4,13 +4,12 @@ import json
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-import torch
-
 from logitpack.api import Frontend
-from logitpack.api.images import ImageTower
+from logitpack.api.images import ImageInputs
 from logitpack.arguments import flag, integer
 from logitpack.backends import choice, sizing
 from logitpack.backends.compiled.graphs import MOST_LAYERS
@@ -37,7 +36,7 @@ from logitpack.checkpoints.saved import (
     with_trained_padding,
 )
 from logitpack.checkpoints.tokenizer import adapted_tokenizer, load_tokenizer, saved_tokenizer
-from logitpack.engine import replicas as placement
+from logitpack.engine import replicas
 from logitpack.engine.client import EngineClient, ModelWeights
 from logitpack.errors import InputError
 from logitpack.families import Family, describe, text_settings, with_vocab
@@ -50,6 +49,7 @@ from logitpack.text.tokenizer import Tokenizer
 
 _IMAGE_PACK = 1024  # A pack holds as many whole images as fit in this many tokens.
 _ABOUT_FILES = {name for name, about in LOAD_OPTIONS.items() if about.finds_files}
+_SHOWN_IN_INFO = [name for name, about in LOAD_OPTIONS.items() if about.in_info]
 _log = logging.getLogger("logitpack")
 
 
@@ -82,20 +82,25 @@ def load_from_hub(
     options = LoadOptions(**keywords)
     saved, adapter = _open(name, hub, options, adapter_revision)
     config = adapted_config(saved.config, adapter)
-    draft = _Draft.of(config, options)  # refuses what it can before any large download
-    base, family = describe(saved.config), draft.family
-    if family.vision and (adapter or not options.pretrained):
+    loader = _Loader(config, options)  # It refuses what it can before any large download.
+    base = describe(saved.config)
+    if base.image_tower and (adapter or not options.pretrained):
         raise InputError(
-            "CLIP takes neither an adapter nor pretrained=False; load a whole checkpoint"
+            "a model of two towers takes neither an adapter nor pretrained=False; "
+            "load a whole checkpoint"
         )
     weights = read_model(saved, base) if options.pretrained else draw_model(saved.config)
     origin = Origin(
-        config, weights.weight_digests, hub=hub, tokenizer_given=options.tokenizer is not None
+        config,
+        weights.weight_digests,
+        generation_config=dict(saved.generation_config()),
+        hub=hub,
+        tokenizer_given=options.tokenizer is not None,
     )
 
     # These may hold a tokenizer and settings for pooling, which replace the base model's.
     adapters = [saved.adapter] if saved.adapter and saved.adapter is not saved.location else []
-    vocab = family.architecture.vocab
+    vocab = loader.family.architecture.vocab
     is_resized = vocab != base.architecture.vocab
     if adapter and options.adapter is not None:
         # lm-eval's rule holds unless the tokenizer that it picks does not fit the adapter.
@@ -113,24 +118,26 @@ def load_from_hub(
     may_resize = resize_to_tokenizer and not (adapter and adapter_vocab(base, adapter.lora))
     if may_resize and tokenizer is not None and len(tokenizer) != base.architecture.vocab:
         origin = replace(origin, config=with_vocab(config, len(tokenizer)))
-        draft = _Draft.of(origin.config, options)
+        loader = _Loader(origin.config, options)
     origin = replace(origin, config=with_trained_padding(origin.config, adapter, tokenizer))
-    origin, checkpoint = draft.adapted(origin, base, weights.tensors, adapter)
-    generation = saved.generation_config()
-    about = {"name": saved.name, "revision": saved.location.revision}
-    if family.vision:
-        vision = read_model(saved, family.vision)
-        origin = origin.with_digests(
-            *vision.weight_digests, json.dumps(saved.preprocessing(), sort_keys=True)
+    origin, checkpoint = loader.apply_adapter(origin, base, weights.tensors, adapter)
+
+    with ExitStack() as on_failure:
+        pooling = image_tower = None
+        if base.image_tower:
+            weights, preprocessing = read_model(saved, base.image_tower), saved.preprocessing()
+            settings = json.dumps(preprocessing, sort_keys=True)
+            origin = origin.with_digests(*weights.weight_digests, settings)
+            image_tower = loader.start_tower(base.image_tower, origin, weights, preprocessing)
+            on_failure.callback(image_tower.client.close)
+        else:
+            pooling = read_pooling(saved, adapters)
+        revision = saved.location.revision
+        model = loader.start(
+            saved.name, origin, checkpoint, tokenizer, revision, pooling, image_tower
         )
-        images = draft.image_tower(family.vision, origin, vision, saved.preprocessing())
-        try:
-            return draft.build(origin, checkpoint, tokenizer, generation, about, images=images)
-        except BaseException:
-            images.client.close()
-            raise
-    pooling = read_pooling(saved, adapters)
-    return draft.build(origin, checkpoint, tokenizer, generation, about, pooling)
+        on_failure.pop_all()
+    return model
 
 
 @keywords_of(LoadOptions, without={*_ABOUT_FILES, "tokenizer"})
@@ -142,27 +149,30 @@ def from_transformers(model: Any, tokenizer: Any = None, **keywords: Any) -> Mod
     options = LoadOptions(**keywords)
     adapter = _given_adapter(options, DEFAULT_HUB)
     base_config, lora = config_of(source), lora_config_of(source)
-    origin = Origin(adapted_config(base_config, adapter), tokenizer_given=tokenizer is not None)
-    draft, base = _Draft.of(origin.config, options), describe(base_config)
+    defaults = getattr(source, "generation_config", None)
+    origin = Origin(
+        adapted_config(base_config, adapter),
+        generation_config={} if defaults is None else json.loads(defaults.to_json_string()),
+        tokenizer_given=tokenizer is not None,
+    ).changed()
+    loader, base = _Loader(origin.config, options), describe(base_config)
     # The state dict is the wrapper's, since only that can gather the weights that FSDP has sharded.
     tensors = snapshot({k: v for k, v in model.state_dict().items() if not base.skips(k)})
     tensors = decoded(tensors, base_config)
     if adapter is None:
-        layers = draft.engine_config.model()
-        checkpoint = Checkpoint.whole(draft.family, layers, tensors, lora, has_new_head(source))
-        origin = origin.changed().with_adapter(IN_MEMORY if lora else None)
+        layers = loader.engine_config.model()
+        checkpoint = Checkpoint.whole(loader.family, layers, tensors, lora, has_new_head(source))
+        origin = origin.with_adapter(IN_MEMORY if lora else None)
     else:
         own = Checkpoint.whole(base, None, tensors, lora)
-        origin, checkpoint = draft.adapted(origin.changed(), base, own.tensors(), adapter)
+        origin, checkpoint = loader.apply_adapter(origin, base, own.tensors(), adapter)
         checkpoint.borrowed |= own.borrowed
         if tokenizer is None:
             tokenizer = adapted_tokenizer(None, adapter.location)
     tokenizer = load_tokenizer(tokenizer)
     origin = replace(origin, config=with_trained_padding(origin.config, adapter, tokenizer))
-    defaults = getattr(source, "generation_config", None)
-    generation = {} if defaults is None else json.loads(defaults.to_json_string())
-    about = {"name": source.config.name_or_path or type(source).__name__, "revision": None}
-    return draft.build(origin, checkpoint, tokenizer, generation, about)
+    name = source.config.name_or_path or type(source).__name__
+    return loader.start(name, origin, checkpoint, tokenizer)
 
 
 def plan(
@@ -174,7 +184,7 @@ def plan(
     """
     options = LoadOptions(**keywords)
     saved, adapter = _open(name, hub, options)
-    return _Draft.of(adapted_config(saved.config, adapter), options, hardware).engine_config
+    return _Loader(adapted_config(saved.config, adapter), options, hardware).engine_config
 
 
 def _open(
@@ -196,36 +206,31 @@ def _given_adapter(
     return read_adapter(Location(options.adapter, revision, ADAPTER_CONFIG, hub))
 
 
-@dataclass(frozen=True)
-class _Draft:
-    family: Family
-    engine_config: EngineConfig
-    device: torch.device | None
-    options: LoadOptions
+class _Loader:
+    """Settles the back end and the sizes from a config alone, and then starts a model with them."""
 
-    @classmethod
-    def of(
-        cls, config: Mapping[str, Any], options: LoadOptions, hardware: Hardware | None = None
-    ) -> "_Draft":
-        family = describe(config)
+    def __init__(
+        self, config: Mapping[str, Any], options: LoadOptions, hardware: Hardware | None = None
+    ) -> None:
+        self.family, self._options = describe(config), options
         decoders_for(config)  # This refuses a method of quantisation that we lack.
-        backend, device = choice.choose(options.backend, options.device)
+        backend, self._device = choice.choose(options.backend, options.device)
+        self._is_torch_on_cpu = self._device is not None and self._device.type == "cpu"
         if options.add_bos is not None:
             flag("add_bos", options.add_bos)
         if options.dp_degree != "auto":
             integer("dp_degree", options.dp_degree, 1)
-        tp_degree = options.tp_degree
-        can = BACKENDS[backend]
+        tp_degree, can = options.tp_degree, BACKENDS[backend]
         if can.on_neuron_cores and can.tensor_parallel and tp_degree == "auto":
-            tp_degree = placement.held_degree() or "auto"  # later models share the first's cores
+            tp_degree = replicas.held_degree() or "auto"  # Later models share the first's cores.
         if hardware is None:
             hardware = neuron.visible_hardware() if can.on_neuron_cores else Hardware(INF2, 0)
-        on_cpu = can.on_host or (device is not None and device.type == "cpu")
+        on_cpu = can.on_host or self._is_torch_on_cpu
         chosen = replace(options, backend=backend, tp_degree=tp_degree)
-        first = sizing.size_as_tuned(family.architecture, chosen, on_cpu, hardware)
-        return cls(family, sizing.with_longer(first, device, options), device, options)
+        first = sizing.size_as_tuned(self.family.architecture, chosen, on_cpu, hardware)
+        self.engine_config = sizing.with_longer(first, self._device, options)
 
-    def adapted(
+    def apply_adapter(
         self,
         origin: Origin,
         base: Family,
@@ -233,113 +238,122 @@ class _Draft:
         adapter: SavedAdapter | None,
     ) -> tuple[Origin, Checkpoint]:
         """`tensors` are those of `base`, the model before the adapter."""
-        model, lora = self.engine_config.model(), adapter.lora if adapter else None
+        lora = None
         if adapter:
+            lora = adapter.lora
             origin = origin.with_adapter(adapter.location.name, adapter.weight_digests)
-        return origin, Checkpoint.adapted(self.family, model, tensors, base, lora)
+        layers = self.engine_config.model()
+        return origin, Checkpoint.adapted(self.family, layers, tensors, base, lora)
 
-    def build(
+    def start(
         self,
+        name: str,
         origin: Origin,
         checkpoint: Checkpoint,
-        tokenizer: Any,
-        generation: Mapping[str, Any],
-        about: Mapping[str, Any],
+        hf_tokenizer: Any,
+        revision: str | None = None,
         pooling: Pooling | None = None,
-        images: ImageTower | None = None,
+        image_tower: Frontend | None = None,
     ) -> Model:
-        architecture, layout = self.engine_config.architecture, self.engine_config.layout
-        add_bos, has_encoder = self.options.add_bos, architecture.encoder is not None
-        wrapped = None if tokenizer is None else Tokenizer(tokenizer, add_bos, has_encoder)
-        own = {key: getattr(tokenizer, key, None) for key in ("bos_token_id", "eos_token_id")}
-        config = text_settings(origin.config)
-        declared_eos = _ids("eos_token_id", generation, config) + _ids("eos_token_id", own)
-        eos_ids = list(dict.fromkeys(declared_eos))
-        start_id = _start_id(wrapped, config, generation, architecture.vocab)
-        length, media_ids = self.engine_config.max_length, self.family.media_ids
-        inputs = Inputs(architecture.vocab, wrapped, start_id, length, media_ids)
+        config = replace(self.engine_config, name=name)
+        architecture, layout, length = config.architecture, config.layout, config.max_length
+        tokenizer = None
+        if hf_tokenizer is not None:
+            has_encoder = architecture.encoder is not None
+            tokenizer = Tokenizer(hf_tokenizer, self._options.add_bos, has_encoder)
+        settings, generation = text_settings(origin.config), origin.generation_config
+        eos_ids = _eos_ids(hf_tokenizer, settings, generation)
+        start_id = _start_id(tokenizer, settings, generation, architecture.vocab)
+        is_length_given = self._options.max_length is not None
 
-        if warning := sizing.memory_warning(self.engine_config):
+        if warning := sizing.memory_warning(config):
             _log.warning(warning)
-        if self.engine_config.capabilities.on_neuron_cores:
-            choice.check_target(self.engine_config.chip)
+        if config.capabilities.on_neuron_cores:
+            choice.check_target(config.chip)
             if warning := neuron_host.libnrt_warning():
                 _log.warning(warning)
-        named = replace(self.engine_config, name=str(about["name"]))
-        origin = replace(
-            origin, generation_config=dict(generation), quantization=layout.quantization
+        origin = replace(origin, quantization=layout.quantization)
+        client, dp_degree = self._start_engine(config, checkpoint, origin)
+        frontend = Frontend(
+            client=client,
+            family=self.family,
+            inputs=Inputs(architecture.vocab, tokenizer, start_id, length, self.family.media_ids),
+            max_length=length,
+            has_lm_head=checkpoint.has_lm_head,
+            may_cut=is_length_given or length >= _own_limit(architecture, settings),
+            eos_ids=frozenset(eos_ids),
+            pooling=pooling,
+            image_tower=image_tower,
         )
-        client, replicas = self._start(named, checkpoint, origin)
         # An option stands as it was given, unless loading has settled its value.
-        given = {
-            key: getattr(self.options, key) for key, each in LOAD_OPTIONS.items() if each.in_info
-        }
-        is_length_given = self.options.max_length is not None
-        may_cut = is_length_given or length >= _own_limit(architecture, config)
-        info = {
-            **given,
-            **about,
-            "backend": self.engine_config.backend,
+        info = {key: getattr(self._options, key) for key in _SHOWN_IN_INFO} | {
+            "name": name,
+            "revision": revision,
+            "backend": config.backend,
             "device": client.engine.description,
             "dtype": str(layout.dtype).removeprefix("torch."),
             "tp_degree": layout.tp_degree,
-            "dp_degree": replicas,
+            "dp_degree": dp_degree,
             "max_length": length,
             "max_length_given": is_length_given,
-            "truncates": may_cut,
+            "truncates": frontend.may_cut,
             "model_limit": architecture.max_positions,
             "buckets": [list(bucket) for bucket in layout.buckets],
             "layers_per_graph": layout.layers_per_graph,
-            "prefix_cache": self.engine_config.prefix_cache,
-            "add_bos": bool(wrapped and wrapped.opening),
+            "prefix_cache": config.prefix_cache,
+            "add_bos": bool(tokenizer and tokenizer.opening),
             "start_token_id": start_id,
             "eos_token_ids": eos_ids,
-            "has_lm_head": checkpoint.has_lm_head,
-            "embeds_images": images is not None,
+            "tasks": frontend.tasks,
             "pooling_from": pooling and ("gguf" if pooling.from_gguf else "sentence-transformers"),
         }
         _log.info("running on the %(backend)s back end (%(device)s) in %(dtype)s", info)
-        start = self.family.decoder_start
-        eos, family = frozenset(eos_ids), self.family
-        parts = client, inputs, architecture, length, start, eos, family, pooling, images
-        return Model(Frontend(*parts, may_cut=may_cut), info)
+        return Model(frontend, info)
 
-    def image_tower(
+    def start_tower(
         self, family: Family, origin: Origin, weights: Weights, preprocessing: Mapping[str, Any]
-    ) -> ImageTower:
-        """It has an engine of its own, with the text tower's back end, dtype and degrees."""
-        text, length = self.engine_config.layout, family.architecture.max_positions
-        pack = Bucket(-(-max(_IMAGE_PACK // length, 1) * length // TILE) * TILE, 0)
+    ) -> Frontend:
+        """A tower is a model with an engine of its own, and this one's back end and degrees."""
+        assert family.patch_embedding
+        architecture, main = family.architecture, self.engine_config
+        length = architecture.max_positions
+        images_in_a_pack = max(_IMAGE_PACK // length, 1)
+        pack = Bucket(math.ceil(images_in_a_pack * length / TILE) * TILE, 0)
         layout = replace(
-            text,
+            main.layout,
             max_length=length,
             buckets=(pack,),
             extra_buckets=(),
             decode_buckets=(pack,),
             cache_rows=pack.tokens,
-            layers_per_graph=text.layers_per_graph or MOST_LAYERS,
+            layers_per_graph=main.layout.layers_per_graph or MOST_LAYERS,
         )
-        backend, chip = self.engine_config.backend, self.engine_config.chip
-        name = "CLIP's image tower"
-        config = EngineConfig(backend, family.architecture, layout, 0, name, chip=chip)
-        client, _ = self._start(config, Checkpoint(family, config.model(), weights.tensors), origin)
-        return ImageTower(client, family.architecture, preprocessing)
+        config = EngineConfig(main.backend, architecture, layout, 0, "image tower", chip=main.chip)
+        checkpoint = Checkpoint(family, config.model(), weights.tensors)
+        client, _ = self._start_engine(config, checkpoint, origin)
+        return Frontend(
+            client=client,
+            family=family,
+            inputs=Inputs(architecture.vocab, None, None, length),
+            max_length=length,
+            has_lm_head=checkpoint.has_lm_head,
+            image_inputs=ImageInputs(family.patch_embedding, preprocessing),
+        )
 
-    def _start(
+    def _start_engine(
         self, config: EngineConfig, checkpoint: Checkpoint, origin: Origin
     ) -> tuple[EngineClient, int]:
         """The client of a running engine, and its number of replicas."""
-        degree, cache_dir = self.options.dp_degree, self.options.cache_dir
-        engine, replicas = placement.start(config, self.device, degree, cache_dir)
+        options = self._options
+        engine, count = replicas.start(config, self._device, options.dp_degree, options.cache_dir)
         weights = ModelWeights(checkpoint, origin, list(config.model().weights))
-        on_cpu = self.device is not None and self.device.type == "cpu"
-        client = EngineClient(engine, weights, survives_fork=on_cpu and replicas == 1)
+        client = EngineClient(engine, weights, survives_fork=self._is_torch_on_cpu and count == 1)
         try:
             client.prepare(decode=False)
         except BaseException:
             client.close()
             raise
-        return client, replicas
+        return client, count
 
 
 def _own_limit(architecture: Architecture, config: Mapping[str, Any]) -> float:
@@ -347,6 +361,15 @@ def _own_limit(architecture: Architecture, config: Mapping[str, Any]) -> float:
     if declared := config.get("max_position_embeddings"):
         return max(int(declared), architecture.max_positions)
     return math.inf if architecture.stretches else architecture.max_positions
+
+
+def _eos_ids(
+    hf_tokenizer: Any, config: Mapping[str, Any], generation: Mapping[str, Any]
+) -> list[int]:
+    """The checkpoint's ids that end a generation, and then the tokenizer's."""
+    own = {"eos_token_id": getattr(hf_tokenizer, "eos_token_id", None)}
+    ids = _ids("eos_token_id", generation, config) + _ids("eos_token_id", own)
+    return list(dict.fromkeys(ids))
 
 
 def _start_id(

@@ -1,20 +1,30 @@
 """A loaded model."""
 
 import copy
+import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal, Self, overload
 
 import numpy as np
 from torch import Tensor
 
-from logitpack.api import Frontend, LogprobOptions, choose, logits, pool, score, surprisal, weights
-from logitpack.api import compare as comparison
-from logitpack.api import generate as generation
-from logitpack.api.pool import Embedder, classify, embed
+from logitpack.api import (
+    Frontend,
+    LogprobOptions,
+    choose,
+    generate,
+    logits,
+    pool,
+    score,
+    surprisal,
+    weights,
+)
+from logitpack.api.compare import compare_frontends
+from logitpack.api.generate import Stream
 from logitpack.arguments import flag
 from logitpack.arrays import Floats, Ids
 from logitpack.errors import InputError
@@ -49,18 +59,17 @@ class Model:
         self.backend: str = info["backend"]
         self.max_length = frontend.max_length
         self.vocab_size = frontend.architecture.vocab
-        self.is_encoder_decoder = frontend.decoder_start is not None
+        self.is_encoder_decoder = frontend.is_encoder_decoder
 
     @property
     def stats(self) -> Stats:
-        images = self._frontend.images
-        return self._client.stats + images.client.stats if images else self._client.stats
+        """Running totals of forwards and tokens."""
+        return reduce(operator.add, (client.stats for client in self._frontend.clients))
 
     @property
     def status(self) -> Status:
         """Whether the model can still run, and how much work it has. This never waits."""
-        own, images = self._client.status, self._frontend.images
-        return own + images.client.status if images else own
+        return reduce(operator.add, (client.status for client in self._frontend.clients))
 
     @property
     def labels(self) -> list[str] | None:
@@ -198,7 +207,7 @@ class Model:
 
         As in transformers, they are read at the last token that is not the config's padding.
         """
-        return classify(self._frontend, inputs)
+        return pool.classify(self._frontend, inputs)
 
     def embed(
         self,
@@ -215,7 +224,7 @@ class Model:
         `prompt_name` picks one of the checkpoint's prompts, as in sentence-transformers' `encode`.
         CLIP also takes images: PIL's, a `Path`, or a file's bytes.
         """
-        for part in embed(self._frontend, inputs, pooling, normalize, prompt_name):
+        for part in pool.embed(self._frontend, inputs, pooling, normalize, prompt_name):
             vectors = part.wait()
         return vectors
 
@@ -228,7 +237,7 @@ class Model:
         prompt_name: str | None = None,
     ) -> Floats:
         """`embed` for an event loop. Cancelling it aborts its work."""
-        parts = embed(self._frontend, inputs, pooling, normalize, prompt_name)
+        parts = pool.embed(self._frontend, inputs, pooling, normalize, prompt_name)
         size = size_of(inputs)
         while part := await sized_work(size, lambda: next(parts, None)):
             vectors = await part.wait_async()
@@ -238,7 +247,7 @@ class Model:
         self, pooling: str = "auto", normalize: bool = False, *, prompt_name: str | None = None
     ) -> dict[str, Any]:
         """What `embed` would do with these options, and its vectors' `width`, fit for JSON."""
-        return Embedder(self._frontend, pooling, normalize, prompt_name).settings()
+        return pool.Embedder(self._frontend, pooling, normalize, prompt_name).settings()
 
     def encode(
         self,
@@ -273,9 +282,7 @@ class Model:
         max_new_tokens` tokens. An EOS cannot be one of the first `min_new_tokens` tokens.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
-        stream = generation.stream(
-            self._frontend, prompts, n, options, sampling, ends_at_close=False
-        )
+        stream = generate.stream(self._frontend, prompts, n, options, sampling, ends_at_close=False)
         return stream.results(on_result)
 
     @keywords_of(SamplingParams)
@@ -293,7 +300,7 @@ class Model:
         Closing the iterator aborts the request.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
-        return generation.stream(self._frontend, [prompt], 1, options, sampling).__iter__()
+        return generate.stream(self._frontend, [prompt], 1, options, sampling).__iter__()
 
     @keywords_of(SamplingParams)
     def stream_batch(
@@ -306,14 +313,14 @@ class Model:
         return_logits: bool = False,
         after_echo: bool = False,
         **sampling: Any,
-    ) -> generation.Stream:
+    ) -> Stream:
         """As `generate`, but with a chunk for each token, in a `for` or an `async for` loop.
 
         Set `after_echo` if the text is to follow the prompt's whole characters. It then starts with
         a replacement character where a prompt ends inside a character that no new token completes.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
-        return generation.stream(self._frontend, prompts, n, options, sampling, after_echo)
+        return generate.stream(self._frontend, prompts, n, options, sampling, after_echo)
 
     def step_until(self, future: Future[Any]) -> None:
         """Run the asynchronous calls of other threads on this one, until `future` is done.
@@ -335,8 +342,8 @@ class Model:
         last adapter, and need `lora_config`, a `peft.LoraConfig` or a dict, unless that adapter's
         applies. A folder, or a hub id at `revision`, holds a model, a LoRA adapter or both.
         """
-        if self._frontend.family.vision:
-            raise InputError("CLIP's weights cannot be swapped; load the new checkpoint")
+        if self._frontend.image_tower:
+            raise InputError("a model of two towers cannot swap weights; load the new checkpoint")
         weights.update(self._client, self.tokenizer, state_dict, revision, lora_config)
 
     def disable_adapter(self) -> AbstractContextManager[None]:
@@ -356,7 +363,7 @@ class Model:
 
     def warm_up(self, *, generate: bool = False) -> None:
         """Do now what the first call would wait for, such as compiling the graphs for decoding."""
-        if not self._client.checkpoint.has_lm_head:
+        if not self._frontend.has_lm_head:
             self.hidden_states([[0]], decoder_input_ids=[[0]] if self.is_encoder_decoder else None)
             return
         self.logits([[0]], decoder_input_ids=[[0]] if self.is_encoder_decoder else None)
@@ -368,15 +375,11 @@ class Model:
 
     def close(self) -> None:
         """Free the device. Closing twice does no harm."""
-        self._client.close()
-        if images := self._frontend.images:
-            images.client.close()
+        for client in self._frontend.clients:
+            client.close()
 
     def _fingerprint_in_format_1(self) -> str:
         return self._client.origin.fingerprint_in_format_1(self.tokenizer)
-
-    def _compare(self, other: "Model", inputs: Any) -> list[Comparison]:
-        return comparison.compare(self._frontend, other._frontend, inputs)
 
     def __enter__(self) -> Self:
         return self
@@ -398,4 +401,4 @@ def compare(
     """
     if not isinstance(base, Model) or not isinstance(other, Model):
         raise InputError("compare takes two models; get them from logitpack.load")
-    return base._compare(other, inputs)
+    return compare_frontends(base._frontend, other._frontend, inputs)

@@ -22,7 +22,7 @@ def load(folder, backend, **options):
 
 
 def test_every_family_has_a_config():
-    assert sorted(FAMILIES) == sorted(MODEL_TYPES)
+    assert sorted([*FAMILIES, "clip"]) == sorted(MODEL_TYPES)
 
 
 def cases():

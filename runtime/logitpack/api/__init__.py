@@ -1,12 +1,13 @@
-"""What the methods of one model have in common."""
+"""The methods of `Model`, with a file for each verb. This file has what they share."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import numpy as np
 
+from logitpack.api.images import ImageInputs
 from logitpack.arguments import flag, integer
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.checkpoints.pooling import Pooling
@@ -18,24 +19,68 @@ from logitpack.layers.architecture import Architecture
 from logitpack.options import SamplingParams
 from logitpack.text.inputs import Inputs
 
-if TYPE_CHECKING:
-    from logitpack.api.images import ImageTower
+Task = Literal["score", "generate", "classify", "embed", "embed_images"]
+
+_NO_LM_HEAD = (
+    "this checkpoint has no language-model head, so it cannot score or generate text; "
+    "for a classifier use Model.classify or `logitpack score`, and otherwise embed"
+)
+# What a model says when it is asked for a task that it lacks.
+_REFUSALS: dict[Task, str] = {
+    "score": _NO_LM_HEAD,
+    "generate": _NO_LM_HEAD,
+    "classify": "classify needs a checkpoint that was saved as a ...ForSequenceClassification; "
+    "with a language model, score each label as a continuation",
+    "embed": "embed needs a model without an encoder; use hidden_states",
+    "embed_images": "it is an image, which only CLIP embeds, when `load` loads it",
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Frontend:
+    """One engine, with all that is needed to turn a caller's inputs into its requests."""
+
     client: EngineClient
-    inputs: Inputs
-    architecture: Architecture
-    max_length: int
-    decoder_start: int | None  # The decoder's first token, if the model has an encoder.
-    eos_ids: frozenset[int]
     family: Family
-    pooling: Pooling | None = None  # The checkpoint's own, if it has one.
-    images: "ImageTower | None" = None
+    inputs: Inputs
+    max_length: int
+    has_lm_head: bool
     # Whether `max_length` is the user's choice or all the model's positions. If it is neither, it
     # is only what fits by default, and cutting an input to it would give a wrong result.
-    may_cut: bool = field(default=True, kw_only=True)
+    may_cut: bool = True
+    eos_ids: frozenset[int] = frozenset()
+    pooling: Pooling | None = None  # The checkpoint's own, if it has one.
+    image_inputs: ImageInputs | None = None  # It is set if this model reads images, and no text.
+    image_tower: "Frontend | None" = None
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.family.architecture
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.family.decoder_start is not None
+
+    @property
+    def clients(self) -> list[EngineClient]:
+        """Those of this model and of its towers."""
+        return [self.client, *self.image_tower.clients] if self.image_tower else [self.client]
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        """What the model can do. Every model also gives hidden states."""
+        is_able: dict[Task, bool] = {
+            "score": self.has_lm_head,
+            "generate": self.has_lm_head,
+            "classify": bool(self.family.labels),
+            "embed": not self.is_encoder_decoder,
+            "embed_images": self.image_tower is not None,
+        }
+        return [task for task in is_able if is_able[task]]
+
+    def require(self, task: Task, request: int | None = None) -> None:
+        if task not in self.tasks:
+            raise InputError(_REFUSALS[task], request)
 
     def request(
         self,
@@ -45,7 +90,7 @@ class Frontend:
         sampling: SamplingParams | None = None,
     ) -> Request:
         """A request to score or to generate. A model with an encoder reads its context there."""
-        if self.decoder_start is None:
+        if self.family.decoder_start is None:
             return Request(context, continuation, spec, sampling=sampling)
         return Request(self._start, continuation, spec, sampling=sampling, encoder_ids=context)
 
@@ -77,7 +122,7 @@ class Frontend:
 
     @cached_property
     def _start(self) -> Ids:
-        return np.array([self.decoder_start], np.int32)
+        return np.array([self.family.decoder_start], np.int32)
 
 
 @dataclass(frozen=True)

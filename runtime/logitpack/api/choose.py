@@ -28,6 +28,7 @@ def choose(
     on_result: Callable[[int, Choice], object] | None,
 ) -> list[Choice]:
     check_callback(on_result)
+    frontend.require("score")
     if join is not None and not isinstance(join, str):
         raise InputError(f'join must be text, such as " " or "", not {join!r:.60}')
     prompts, tokenizer = listed("prompts", given), required(frontend.inputs.tokenizer)

@@ -19,8 +19,10 @@ from logitpack.text.pairs import Preference, WholePrompt
 from logitpack.threads import in_foreground
 
 
-def compare(base: Frontend, other: Frontend, inputs: Any) -> list[Comparison]:
-    if (base.decoder_start is None) != (other.decoder_start is None):
+def compare_frontends(base: Frontend, other: Frontend, inputs: Any) -> list[Comparison]:
+    base.require("score")
+    other.require("score")
+    if base.is_encoder_decoder != other.is_encoder_decoder:
         raise InputError("only one of these models has an encoder; compare two of one kind")
     check_vocabularies(_vocabulary(base), _vocabulary(other))
     length = min(base.max_length, other.max_length)

@@ -185,8 +185,7 @@ def stream(
             f"n={n} of {len(items)} prompts is more than {MOST_SAMPLES_IN_A_CALL:,} samples; "
             "make several calls"
         )
-    if items:
-        frontend.client.require_lm_head()
+    frontend.require("generate")
     contexts, vocab = frontend.inputs.contexts(items), frontend.architecture.vocab
     columns = {name: _column(name, value, len(items), vocab) for name, value in sampling.items()}
 
@@ -217,7 +216,7 @@ def _column(name: str, value: Any, count: int, vocab: int) -> list[Any]:
 def _fitted(frontend: Frontend, context: Ids, params: SamplingParams, may_be_cut: bool) -> _Prompt:
     """A prompt that leaves room for its new tokens, with what the model adds to its options."""
     budget = params.max_new_tokens
-    room = frontend.max_length - (budget if frontend.decoder_start is None else 0)
+    room = frontend.max_length if frontend.is_encoder_decoder else frontend.max_length - budget
     if room < 1 or budget > frontend.max_length:
         raise InputError(
             f"max_new_tokens={budget} leaves no room for a prompt within "

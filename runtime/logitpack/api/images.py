@@ -12,18 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
-from torch.nn import functional
 
-from logitpack.arrays import NO_IDS
-from logitpack.engine.client import EngineClient
+from logitpack.arrays import NO_IDS, Floats
 from logitpack.engine.request import LAST_STATE, Request
 from logitpack.errors import InputError
-from logitpack.families.clip import CLASS_TOKEN, FIRST_NORM, PATCHES, POSITIONS
-from logitpack.layers.architecture import Architecture
+from logitpack.families.family import PatchEmbedding
 
-# Reads the images that callers give, within limits that are checked before any is decoded.
-
-
+# These limits are checked before an image is decoded.
 MAX_PIXELS = 50_000_000
 # Preprocessing enlarges the short side first, so a thin image would become a huge one.
 MAX_ASPECT_RATIO = 100
@@ -36,7 +31,7 @@ def is_image(item: Any) -> bool:
     return isinstance(item, Image.Image | bytes | os.PathLike)
 
 
-def decoded(given: Image.Image | bytes | os.PathLike[str]) -> Image.Image:
+def _decoded(given: Image.Image | bytes | os.PathLike[str]) -> Image.Image:
     """A file is turned upright as its EXIF data says, as in transformers' `load_image`."""
     if isinstance(given, os.PathLike) and not os.path.isfile(given):
         raise InputError(f"there is no file {os.fspath(given)!r:.200}; check the path")
@@ -74,35 +69,21 @@ def _check_size(image: Image.Image) -> None:
         )
 
 
-# CLIP's image tower. The host cuts an image into patches, and an engine runs the layers.
+class ImageInputs:
+    """Makes the requests of a tower that reads images."""
 
-
-class ImageTower:
-    """`preprocessing` holds the settings of transformers' image processor."""
-
-    def __init__(
-        self, client: EngineClient, architecture: Architecture, preprocessing: Mapping[str, Any]
-    ) -> None:
-        self.client, self._architecture, self._preprocessing = client, architecture, preprocessing
+    def __init__(self, embedding: PatchEmbedding, preprocessing: Mapping[str, Any]) -> None:
+        """`preprocessing` holds the settings of transformers' image processor."""
+        self._embedding, self._preprocessing = embedding, preprocessing
         self._decoding = threading.Lock()  # Only one image at a time is held at its full size.
 
-    def request(self, image: Any) -> Request:
+    def request(self, on_host: Mapping[str, Floats], image: Any) -> Request:
         with self._decoding:
-            found = self._processor(decoded(image), return_tensors="np")["pixel_values"]
-        weights = {n: torch.from_numpy(w) for n, w in self.client.checkpoint.on_host.items()}
-        kernel, positions = weights[PATCHES], weights[f"{POSITIONS}.weight"]
-        pixels, (tokens, width) = torch.from_numpy(found).float(), positions.shape
+            pixels = self._processor(_decoded(image), return_tensors="np")["pixel_values"]
+        weights = {name: torch.from_numpy(weight) for name, weight in on_host.items()}
         with torch.autocast("cpu", enabled=False):
-            grid = functional.conv2d(pixels, kernel, stride=kernel.shape[-1])[0]
-        if grid.shape[1] != grid.shape[2] or grid[0].numel() != tokens - 1:
-            raise InputError(
-                f"preprocessing gave {list(pixels.shape[2:])} pixels, which is not the model's "
-                "image_size; correct preprocessor_config.json"
-            )
-        states = torch.cat([weights[CLASS_TOKEN][None], grid.flatten(1).T]) + positions
-        norm = weights[f"{FIRST_NORM}.weight"], weights[f"{FIRST_NORM}.bias"]
-        states = functional.layer_norm(states, [width], *norm, self._architecture.norm_eps)
-        ids = np.arange(tokens, dtype=np.int32)
+            states = self._embedding.embed(weights, torch.from_numpy(pixels).float())
+        ids = np.arange(len(states), dtype=np.int32)
         return Request(ids, NO_IDS, LAST_STATE, input_embeds=states.numpy())
 
     @cached_property
@@ -115,5 +96,6 @@ class ImageTower:
                 "the checkpoint has no preprocessor_config.json, so it cannot embed images; "
                 "save its image processor beside it"
             )
-        kind = getattr(transformers, "CLIPImageProcessorPil", None)
-        return (kind or transformers.CLIPImageProcessor).from_dict(dict(self._preprocessing))
+        name = self._embedding.processor  # transformers 5 names the class that uses PIL apart.
+        processor = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
+        return processor.from_dict(dict(self._preprocessing))

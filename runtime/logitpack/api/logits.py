@@ -37,6 +37,7 @@ class ForwardArguments:
 
 
 def logits(frontend: Frontend, asked: ForwardArguments) -> Rows:
+    frontend.require("score")
     return _read(frontend, asked, OutputSpec(logits=True), (frontend.architecture.vocab,))
 
 
@@ -70,13 +71,12 @@ def _read(
 ) -> Rows:
     last = one_of("positions", asked.positions, ["all", "last"]) == "last"
     fed = given = _sequences(frontend, "inputs", asked.inputs, asked.attention_mask)
-    if (asked.decoder_input_ids is None) != (frontend.decoder_start is None):
-        raise InputError(
-            "decoder_input_ids is for models with an encoder; leave it out"
-            if frontend.decoder_start is None
-            else f"this model needs decoder_input_ids that start with id {frontend.decoder_start}"
-        )
+    if frontend.is_encoder_decoder and asked.decoder_input_ids is None:
+        start = frontend.family.decoder_start
+        raise InputError(f"this model needs decoder_input_ids that start with id {start}")
     if asked.decoder_input_ids is not None:
+        if not frontend.is_encoder_decoder:
+            raise InputError("decoder_input_ids is for models with an encoder; leave it out")
         fed = _sequences(frontend, "decoder_input_ids", asked.decoder_input_ids, None, text=False)
         if len(fed.ids) != len(given.ids):
             raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from logitpack.engine.client import EngineClient
 from logitpack.engine.request import LAST_STATE, Request, RequestOutput, TokenOutputs
 from logitpack.errors import InputError
 from logitpack.text.chat import Chat, is_chat, parse_chat
+from logitpack.text.offsets import enough_chars
 
 # A mean needs every token's state, even of a shared prefix. One batch asks for this many numbers.
 _BATCH_NUMBERS = 2**25
 _CALL_IMAGES = 32
-_CLIP_CHARS = 10_000  # CLIP reads 77 tokens, so truncation need not tokenise more than this.
+# Of a text that is to lose its end, at least this much is tokenised, as white space may vanish.
+_LEAST_CHARS_READ = 10_000
 
 
 class Pooler:
@@ -56,22 +59,18 @@ class Embedder:
         normalize: Any = False,
         prompt_name: Any = None,
     ) -> None:
-        if frontend.decoder_start is not None:
-            raise InputError("embed needs a model without an encoder; use hidden_states")
+        frontend.require("embed")
         self._frontend, self._prompt_name = frontend, prompt_name
-        self._is_clip = frontend.family.vision is not None
+        self._family = family = frontend.family
         self.pooling = _chosen_pooling(frontend, pooling, normalize)
         self.prompt = _chosen_prompt(self.pooling, prompt_name)
         # A plain language model reads text as it does in `score`, with no EOS after it.
-        self.add_eos = (
-            frontend.pooling is not None
-            or frontend.family.may_lack_head
-            or not frontend.client.checkpoint.has_lm_head
-        )
-        projection = frontend.family.projection if self._is_clip else None
+        is_plain = frontend.has_lm_head and not family.may_lack_head and frontend.pooling is None
+        self.add_eos = not is_plain
+        projection = None if family.labels else family.projection  # A classifier's gives logits.
         self.width = projection.outputs if projection else frontend.architecture.output_width
         self._skipped = self._skipped_tokens()
-        self.pooler = Pooler(frontend.client, self.pooling, self._is_clip, self._skipped)
+        self.pooler = Pooler(frontend.client, self.pooling, projection is not None, self._skipped)
 
     def ids(self, items: Sequence[Any], truncate: bool = False) -> list[Ids]:
         """The caller applies `max_length` to them, by refusing or by cutting.
@@ -82,9 +81,11 @@ class Embedder:
         inputs, items = self._frontend.inputs, each_request(self._prompted, items)
         if self._frontend.pooling is not None:
             return each_request(self.checked, inputs.encode(items, self.add_eos))
-        if truncate and self._is_clip:
-            items = [each[:_CLIP_CHARS] if isinstance(each, str) else each for each in items]
-            return replace(inputs, max_length=4 * _CLIP_CHARS).encode(items, self.add_eos)
+        if truncate and self._family.truncation_side == "right":
+            chars = max(enough_chars(self._frontend.max_length), _LEAST_CHARS_READ)
+            items = [each[:chars] if isinstance(each, str) else each for each in items]
+            # A character has at most 4 bytes, and so 4 tokens.
+            return replace(inputs, max_length=4 * chars).encode(items, self.add_eos)
         return inputs.encode(items, self.add_eos, truncate)
 
     def checked(self, ids: Ids) -> Ids:
@@ -101,8 +102,8 @@ class Embedder:
         return _fitting(ids, self._frontend)
 
     def cut(self, ids: Ids, length: int) -> Ids:
-        """A text that is too long keeps its end. For CLIP it keeps its start, and its EOS."""
-        if self._is_clip and len(ids) > length:
+        """A text that loses tokens on the right still keeps its EOS."""
+        if self._family.truncation_side == "right" and len(ids) > length:
             return np.append(ids[: length - 1], ids[-1])
         return ids[-length:]
 
@@ -125,9 +126,8 @@ class Embedder:
             if size >= _BATCH_NUMBERS:
                 batches.append([])
                 size = 0
-            if self._is_clip:
-                token = self._frontend.family.pooled_token
-                ids = ids[: (ids if token is None else ids == token).argmax() + 1]
+            if self._family.pooled_position:
+                ids = ids[: self._family.pooled_position(ids) + 1]
             wanted = 1 if self.pooling.mode == "last" else len(ids) - self._skipped
             batches[-1].append(Request(ids, NO_IDS, LAST_STATE, wanted))
             size += wanted * self.width
@@ -174,8 +174,8 @@ def _chosen_pooling(frontend: Frontend, mode: Any, normalize: Any) -> Pooling:
             "pool what hidden_states gives, or use sentence-transformers"
         )
     if one_of("pooling", mode, ["auto", "last", "mean"]) != "auto":
-        if frontend.family.vision:
-            raise InputError('CLIP pools in its own way; leave pooling as "auto"')
+        if frontend.family.pooled_position:
+            raise InputError('this model pools in its own way; leave pooling as "auto"')
         own = replace(own, mode=mode)
     elif own.unsupported:
         raise InputError(
@@ -203,28 +203,26 @@ def embed(
     embedder, items = Embedder(frontend, pooling, normalize, prompt_name), listed("inputs", inputs)
     texts = [index for index, item in enumerate(items) if not is_image(item)]
     images = [index for index, item in enumerate(items) if is_image(item)]
-    if images and frontend.images is None:
-        raise InputError("it is an image, which only CLIP embeds, when `load` loads it", images[0])
+    if images:
+        frontend.require("embed_images", images[0])
     vectors = np.empty((len(items), embedder.width), np.float32)
     with numbered(texts):
         sequences = embedder.ids([items[index] for index in texts])
         each_request(embedder.checked, sequences)
     yield _filling(vectors, texts, embedder.pooler, *embedder.batches(sequences))
-    for first in range(0, len(images), _CALL_IMAGES):
-        assert frontend.images
-        places = images[first : first + _CALL_IMAGES]
-        with numbered(places):
-            requests = each_request(frontend.images.request, (items[index] for index in places))
-        pooler = Pooler(frontend.images.client, embedder.pooling, projects=True)
-        yield _filling(vectors, places, pooler, requests)
+    if tower := frontend.image_tower:
+        assert tower.image_inputs
+        request = partial(tower.image_inputs.request, tower.client.checkpoint.on_host)
+        pooler = Pooler(tower.client, embedder.pooling, projects=True)
+        for first in range(0, len(images), _CALL_IMAGES):
+            places = images[first : first + _CALL_IMAGES]
+            with numbered(places):
+                requests = each_request(request, (items[index] for index in places))
+            yield _filling(vectors, places, pooler, requests)
 
 
 def classify(frontend: Frontend, inputs: Any) -> Floats:
-    if not frontend.family.labels:
-        raise InputError(
-            "classify needs a checkpoint that was saved as a ...ForSequenceClassification; "
-            "with a language model, score each label as a continuation"
-        )
+    frontend.require("classify")
     client = frontend.client
     padding = _padding_id(client.origin.config)
     sequences = frontend.inputs.encode(listed("inputs", inputs), add_eos=True)
@@ -270,9 +268,6 @@ def _fitting(ids: Ids, frontend: Frontend) -> Ids:
     else:
         cause = f"max_length is {limit}; shorten it, or load the model with a larger max_length"
     raise InputError(f"it has {len(ids)} tokens, but {cause}")
-
-
-# `encode`: the ids that the model reads for an input.
 
 
 def encode(frontend: Frontend, given: Any, task: Any, truncate_to: Any) -> list[Ids]:

@@ -71,9 +71,10 @@ def score(
     frontend: Frontend, given: Any, options: LogprobOptions, on_result: OnScore
 ) -> Pending[list[Score]]:
     check_callback(on_result)
+    frontend.require("score")
     items = listed("pairs", given)
     pairs = frontend.inputs.pairs(items)
-    if frontend.decoder_start is None:  # An encoder's text is not joined to the decoder's.
+    if not frontend.is_encoder_decoder:  # An encoder's text is not joined to the decoder's.
         _warn_of_glued_words(items)
     return score_pairs(frontend, pairs, options, on_result)
 
@@ -112,6 +113,7 @@ def score_documents(
     overlap: bool = False,
 ) -> list[Score]:
     check_callback(on_result)
+    frontend.require("score")
     documents = frontend.inputs.documents(listed("texts", given))
     requests, owners, parts = list[Request](), list[int](), list[range]()
     all_windows = each_request(
@@ -163,7 +165,7 @@ def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
                 f"the continuation has {count} tokens, but max_length is {limit}; "
                 f"raise that (--max-length {count}), or use score_documents"
             )
-        room = limit + 1 - count if frontend.decoder_start is None else limit
+        room = limit if frontend.is_encoder_decoder else limit + 1 - count
         if count <= limit and len(pair.context) <= room:
             return pair.context
         frontend.check_cut(pair.may_be_cut)

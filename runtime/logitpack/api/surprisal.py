@@ -32,6 +32,7 @@ class _Tokens(NamedTuple):
 
 
 def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surprisal]:
+    frontend.require("score")
     sentences = each_request(_sentence, listed("sentences", given))
     documents = frontend.inputs.documents([sentence.text for sentence in sentences])
     tokens = each_request(

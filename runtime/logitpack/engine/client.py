@@ -28,7 +28,7 @@ from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.origin import Origin
 from logitpack.engine.engine import Engine
 from logitpack.engine.request import Request, RequestOutput
-from logitpack.errors import Error, InputError
+from logitpack.errors import Error
 from logitpack.results import Stats, Status
 
 # What the engine still owes one call, and the mailbox through which it answers.
@@ -199,19 +199,10 @@ class EngineClient:
     def checkpoint(self) -> Checkpoint:
         return self._open_weights().checkpoint
 
-    def require_lm_head(self) -> None:
-        if not self.checkpoint.has_lm_head:
-            raise InputError(
-                "this checkpoint has no language-model head, so it cannot score or generate text; "
-                "for a classifier use Model.classify or `logitpack score`, and otherwise embed"
-            )
-
     def submit(self, submission: Submission) -> None:
         self._check_process()
         self._open_weights()
         requests = list(submission.unfinished.values())
-        if any(each.spec.top_k or each.spec.logits for each in requests):
-            self.require_lm_head()
         if requests:
             self._open[submission] = None
             self.resume(submission)

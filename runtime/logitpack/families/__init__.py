@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any, get_args
 
 from logitpack.errors import InputError
-from logitpack.families import clip, limits
+from logitpack.families import limits
 from logitpack.families.config import Config
 from logitpack.families.family import (
     REGISTRY,
@@ -30,15 +30,11 @@ def describe(settings: Mapping[str, Any]) -> Family:
     """Read the contents of a config.json, or refuse it by naming the cause."""
     config = Config(settings)
     model_type = settings.get("model_type")
-    if model_type == clip.MODEL_TYPE:
-        towers = clip.describe(config)
-        config.check_unread(towers.architecture)
-        return towers
     if model_type not in MODEL_TYPES:
         remote = ", and code from a checkpoint is never run" if settings.get("auto_map") else ""
         raise InputError(
             f"model_type {model_type!r} is not supported{remote}; "
-            f"use one of {', '.join(MODEL_TYPES)}, or clip"
+            f"use one of {', '.join(MODEL_TYPES)}"
         )
     family = REGISTRY[model_type](config)
     architecture = family.architecture

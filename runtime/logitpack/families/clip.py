@@ -1,17 +1,31 @@
 """CLIP. Each of its two towers is a stack of the shared layers, with a projection on the host."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from logitpack.arrays import Ids
+from logitpack.errors import InputError
 from logitpack.families import limits
 from logitpack.families.config import Config
-from logitpack.families.family import Family, Projection, Sources, each_block
+from logitpack.families.family import (
+    Family,
+    PatchEmbedding,
+    Projection,
+    Sources,
+    each_block,
+    register,
+)
 from logitpack.layers.architecture import Architecture, Layer
 
-MODEL_TYPE = "clip"
-CLASS_TOKEN = "vision_model.embeddings.class_embedding"
-PATCHES = "vision_model.embeddings.patch_embedding.weight"
-POSITIONS = "vision_model.embeddings.position_embedding"
-FIRST_NORM = "vision_model.pre_layrnorm"  # transformers spells it so.
+_CLASS_TOKEN = "vision_model.embeddings.class_embedding"
+_PATCHES = "vision_model.embeddings.patch_embedding.weight"
+_POSITIONS = "vision_model.embeddings.position_embedding"
+_FIRST_NORM = "vision_model.pre_layrnorm"  # transformers spells it so.
 _BLOCK = {
     "attention_norms.input": "layer_norm1",
     "attention.query": "self_attn.q_proj",
@@ -24,8 +38,9 @@ _BLOCK = {
 }
 
 
-def describe(config: Config) -> Family:
-    """The text tower, which is causal. Its `vision` is the other."""
+@register("clip")
+def describe_clip(config: Config) -> Family:
+    """The text tower, which is causal, with the image tower inside it."""
     text = _section(config, "text_config")
     vocab = text.size("vocab_size", default=49408)
     limit = text.size("max_position_embeddings", default=77, most=limits.LEARNED_POSITIONS)
@@ -41,13 +56,18 @@ def describe(config: Config) -> Family:
     return replace(
         _tower(config, architecture, "text_model", "text_projection", ends),
         unused=("vision_model", "visual_projection"),
-        vision=_vision(config),
-        # The first configs wrongly say 2. transformers then reads a text at its largest id.
-        pooled_token=None if eos == 2 else eos,
+        pooled_position=partial(_eos_position, eos),
+        truncation_side="right",
+        image_tower=_image_tower(config),
     )
 
 
-def _vision(config: Config) -> Family:
+def _eos_position(eos: int, ids: Ids) -> int:
+    # The first configs wrongly give 2 as the EOS. transformers then reads a text at its largest id.
+    return int(ids.argmax() if eos == 2 else (ids == eos).argmax())
+
+
+def _image_tower(config: Config) -> Family:
     """The host makes the first layer's input. Only checks of binaries read the embedding."""
     vision = _section(config, "vision_config")
     size, patch = vision.size("image_size", default=224), vision.size("patch_size", default=32)
@@ -57,16 +77,33 @@ def _vision(config: Config) -> Family:
     if tokens > (most := limits.LEARNED_POSITIONS):
         vision.refuse("image_size", f"logitpack's limit is {most:,} patches; correct the file")
     architecture = replace(_stack(vision, 768, 12, tokens, tokens), bidirectional=True)
-    ends = {"embedding.tokens": POSITIONS, "decoder.final.norm": "vision_model.post_layernorm"}
+    ends = {"embedding.tokens": _POSITIONS, "decoder.final.norm": "vision_model.post_layernorm"}
     width = architecture.width
     family = _tower(config, architecture, "vision_model", "visual_projection", ends)
-    vectors = CLASS_TOKEN, f"{FIRST_NORM}.weight", f"{FIRST_NORM}.bias"
-    on_host = {PATCHES: (width, 3, patch, patch), f"{POSITIONS}.weight": (tokens, width)}
+    vectors = _CLASS_TOKEN, f"{_FIRST_NORM}.weight", f"{_FIRST_NORM}.bias"
+    on_host = {_PATCHES: (width, 3, patch, patch), f"{_POSITIONS}.weight": (tokens, width)}
     return replace(
         family,
         unused=("text_model", "text_projection"),
         on_host={**on_host, **dict.fromkeys(vectors, (width,))},
+        patch_embedding=PatchEmbedding(
+            "CLIPImageProcessor", partial(_embed_patches, architecture.norm_eps)
+        ),
     )
+
+
+def _embed_patches(norm_eps: float, weights: Mapping[str, Tensor], pixels: Tensor) -> Tensor:
+    kernel, positions = weights[_PATCHES], weights[f"{_POSITIONS}.weight"]
+    tokens, width = positions.shape
+    grid = functional.conv2d(pixels, kernel, stride=kernel.shape[-1])[0]  # [width, rows, columns]
+    if grid.shape[1] != grid.shape[2] or grid[0].numel() != tokens - 1:
+        raise InputError(
+            f"preprocessing gave {list(pixels.shape[2:])} pixels, which is not the model's "
+            "image_size; correct preprocessor_config.json"
+        )
+    states = torch.cat([weights[_CLASS_TOKEN][None], grid.flatten(1).T]) + positions
+    gain, bias = weights[f"{_FIRST_NORM}.weight"], weights[f"{_FIRST_NORM}.bias"]
+    return functional.layer_norm(states, [width], gain, bias, norm_eps)
 
 
 def _section(config: Config, key: str) -> Config:

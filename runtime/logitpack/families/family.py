@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from logitpack.arrays import Ids
 from logitpack.families.config import Config
 from logitpack.layers.architecture import Architecture, Mixture
 
@@ -30,6 +31,14 @@ class Projection(NamedTuple):
 
     name: str
     outputs: int
+
+
+class PatchEmbedding(NamedTuple):
+    """How the host turns an image into the input of the first layer."""
+
+    processor: str  # The name of transformers' class that resizes and normalises an image.
+    # It takes the `on_host` weights and pixels [1, 3, height, width], and gives [tokens, width].
+    embed: Callable[[Mapping[str, Tensor], Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +74,11 @@ class Family:
     labels: tuple[str, ...] = ()  # A classifier's name for each output of the projection.
     # The shapes of other tensors that the host computes with, by name.
     on_host: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    vision: "Family | None" = None  # CLIP's image tower.
-    pooled_token: int | None = None  # CLIP reads a text at this token, or else at its largest id.
+    # An embedding model whose architecture fixes its pooling finds the token to read with this.
+    pooled_position: Callable[[Ids], int] | None = None
+    truncation_side: Literal["left", "right"] = "left"  # Where a text that is cut loses tokens.
+    patch_embedding: PatchEmbedding | None = None  # A model that has one reads images, not text.
+    image_tower: "Family | None" = None  # A second model, which embeds images in the same space.
 
     def source(self, module: str) -> Source:
         return _as_source(self.sources[module])

@@ -104,7 +104,7 @@ def upgraded_embedding(
     plain = ["last" if task.pooling == "auto" else task.pooling, task.normalize, "", False]
     if then != (today if has_modules and task.pooling == "auto" else plain):
         return recorded, True
-    had_eos = has_modules or not model.info["has_lm_head"]
+    had_eos = has_modules or "score" not in model.info["tasks"]
     longest = model.max_length
     limits = {min(each["max_tokens"] or longest, longest) for each in (before, now)}
     is_same = then == today and len(limits) == 1 and (had_eos or not now["add_eos"])

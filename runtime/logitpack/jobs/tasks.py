@@ -513,7 +513,7 @@ class Embedding(Task):
             yield example
 
     def for_model(self, model: Model, *others: Model) -> Task:
-        if self.images and not model.info["embeds_images"]:
+        if self.images and "embed_images" not in model.info["tasks"]:
             raise InputError("this model embeds only text; --image-column needs CLIP")
         resolved = model.embedding_settings(
             self.pooling, self.normalize, prompt_name=self.prompt_name

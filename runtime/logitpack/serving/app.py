@@ -304,7 +304,7 @@ def serve(
 def _warm_up(model: Model) -> None:
     """Compile every graph, and pay for the first use of each kind of call."""
     model.warm_up(generate=True)
-    if model.info["has_lm_head"]:
+    if "generate" in model.info["tasks"]:
         model.score([([0], [0])], top_logprobs=1)
         model.generate([[0]], max_new_tokens=1)
 

@@ -127,7 +127,7 @@ async def score_sequence(exchange: Serving) -> Response:
 async def embed(exchange: Serving) -> Response:
     body, model = await exchange.read(EmbedBody), exchange.model
     exchange.require_decoder_only("embed")
-    if body.modality == "image" and not exchange.service.info["embeds_images"]:
+    if body.modality == "image" and "embed_images" not in exchange.service.info["tasks"]:
         raise Refusal(400, "modality: this model embeds only text; serve CLIP for images")
     exchange.admit(len(body.prompt))
     inputs, are_cut = list(body.prompt), [False] * len(body.prompt)
