@@ -22,10 +22,10 @@ from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.compiled.probe import Forward, Probe, Probes
 from logitpack.backends.config import EngineConfig
 from logitpack.tools.estimate import CountingDevice
+from logitpack_compiler import costs
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.compiler import PlainHlo
 from logitpack_compiler.graph import Graph, Program
-from logitpack_compiler.hlo import costs
 
 _USUAL_RUNS = 2  # A comparison runs the CPU once without rounding, and once with it.
 

@@ -17,10 +17,9 @@ from functools import cache
 from logitpack_compiler.compiler import Compiler, Job
 from logitpack_compiler.errors import CompileError, CompilerFailed
 from logitpack_compiler.graph import Graph, Port, Program
-from logitpack_compiler.manifest import Binding, Manifest, Record
 from logitpack_compiler.neuronx_cc import Report, report_of
 from logitpack_compiler.records import BuildHistory
-from logitpack_compiler.store import Store, key_of
+from logitpack_compiler.store import Binding, Manifest, Record, Store, key_of
 
 _log = logging.getLogger("logitpack.compiler")
 _SECONDS_BETWEEN_NOTES = 60

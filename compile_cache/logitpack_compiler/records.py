@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from logitpack_compiler.manifest import Manifest
-from logitpack_compiler.store import RECORD, Store, key_of, read_entry
+from logitpack_compiler.store import RECORD, Manifest, Store, key_of, read_entry
 
 VERSION = 1  # of a record's payload. A record of any other version counts as absent.
 # It rises when the limits of the check against the CPU change. The records of an earlier check

@@ -8,8 +8,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from logitpack_compiler.manifest import Manifest
-from logitpack_compiler.store import BINARY, LOG, MANIFEST, PARTIAL, RECORD, Store, read_entry
+from logitpack_compiler.store import (
+    BINARY,
+    LOG,
+    MANIFEST,
+    PARTIAL,
+    RECORD,
+    Manifest,
+    Store,
+    read_entry,
+)
 
 _ABANDONED_AFTER_SECONDS = 3600  # a younger partial file may still have its writer
 

@@ -5,7 +5,7 @@ import pytest
 from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
 from logitpack.backends.interface import Bucket
 from logitpack.loading import plan
-from logitpack_compiler.hlo import costs
+from logitpack_compiler import costs
 from logitpack_compiler.lowering import lower
 from tests.support.models import tiny_checkpoint
 from tests.support.shapes import config_folder

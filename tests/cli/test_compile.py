@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import logitpack
 from logitpack.cli import build_app
 from logitpack.loading import plan
-from logitpack_compiler.hlo import costs
+from logitpack_compiler import costs
 from logitpack_compiler.lowering import lower
 from tests.standins import neuronx_cc
 from tests.support.models import reference_logits, tiny_checkpoint

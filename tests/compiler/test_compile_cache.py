@@ -12,9 +12,8 @@ from logitpack_compiler import compiler
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.errors import CompileError
 from logitpack_compiler.lowering import lower
-from logitpack_compiler.manifest import Manifest
 from logitpack_compiler.neuronx_cc import NeuronxCc
-from logitpack_compiler.store import Store
+from logitpack_compiler.store import Manifest, Store
 from tests.compiler.graphs import layer
 from tests.standins.neuronx_cc import HEADER_BYTES, VERSION
 

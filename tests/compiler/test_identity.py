@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from logitpack_compiler.manifest import Identity, difference
+from logitpack_compiler.store import Identity, difference
 
 STORED = {"width": 48, "gated": True, "layers": [{"scale": 0.25}, {"scale": 0.5}], "encoder": None}
 

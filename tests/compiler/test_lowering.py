@@ -4,10 +4,10 @@ import pytest
 import torch
 from jax.extend.mlir import hlo_to_stablehlo
 
+from logitpack_compiler import costs
 from logitpack_compiler.errors import CompileError
 from logitpack_compiler.graph import Port
-from logitpack_compiler.hlo import OPCODES, Value, costs
-from logitpack_compiler.hlo.schema import HloModule
+from logitpack_compiler.hlo import OPCODES, HloModule, Value
 from logitpack_compiler.lowering import lower
 from tests.compiler.graphs import all_reduce, graph_of, layer
 from tests.standins import neuronx_cc

@@ -15,8 +15,8 @@ from logitpack.layers import experts as dispatch
 from logitpack.layers.experts import Blocks
 from logitpack.layers.transformer import Transformer
 from logitpack.loading import plan
+from logitpack_compiler import costs
 from logitpack_compiler.graph import Graph, Port
-from logitpack_compiler.hlo import costs
 from logitpack_compiler.lowering import lower
 from tests.compiler.graphs import Function
 from tests.families.checks import assert_close

@@ -25,11 +25,10 @@ from logitpack.loading import plan
 from logitpack_compiler import compiler
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.errors import CompileError
-from logitpack_compiler.hlo.schema import HloModule
+from logitpack_compiler.hlo import HloModule
 from logitpack_compiler.lowering import lower
-from logitpack_compiler.manifest import Identity, Manifest, difference
 from logitpack_compiler.neuronx_cc import NeuronxCc
-from logitpack_compiler.store import Store, read_entry
+from logitpack_compiler.store import Identity, Manifest, Store, difference, read_entry
 from logitpack_compiler.upkeep import binaries_of
 from tests.backends.neuron import parity
 from tests.compiler.graphs import layer

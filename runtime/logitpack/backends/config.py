@@ -17,8 +17,7 @@ from logitpack.layers.experts import Experts
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph
-from logitpack_compiler.manifest import Identity
-from logitpack_compiler.store import key_of
+from logitpack_compiler.store import Identity, key_of
 
 
 @dataclass(frozen=True)

@@ -229,7 +229,7 @@ def _print_reports(cache: "CompileCache", programs: Sequence["Program"]) -> None
 
 
 def _emit(programs: Iterable["Program"], folder: Path) -> None:
-    from logitpack_compiler.hlo.costs import count
+    from logitpack_compiler.costs import count
 
     folder.mkdir(parents=True, exist_ok=True)
     rows = []

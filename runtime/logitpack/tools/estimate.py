@@ -17,8 +17,8 @@ from logitpack.backends.hardware import GIB
 from logitpack.engine.engine import LocalEngine
 from logitpack.engine.request import Request
 from logitpack.results import Stats
+from logitpack_compiler import costs
 from logitpack_compiler.graph import Graph, Port, Program
-from logitpack_compiler.hlo import costs
 from logitpack_compiler.lowering import lower
 
 # The rates of inf2's and trn1's cores. docs/planning.md gives the source of each rate.

@@ -21,8 +21,7 @@ import torch
 
 import logitpack
 from logitpack_compiler import lowering
-from logitpack_compiler.manifest import Manifest
-from logitpack_compiler.store import Store
+from logitpack_compiler.store import Manifest, Store
 from tests.backends.mutation import models, workload
 from tests.standins import instance, mutator
 from tests.standins.libnrt import executor

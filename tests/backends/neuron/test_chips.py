@@ -16,8 +16,7 @@ from logitpack.backends.hardware import CHIPS
 from logitpack.cli import build_app
 from logitpack.integrations.transformers_neuronx import LlamaForSampling, artifacts
 from logitpack.loading import plan
-from logitpack_compiler.manifest import Manifest
-from logitpack_compiler.store import Store
+from logitpack_compiler.store import Manifest, Store
 from tests.backends.neuron import parity
 from tests.standins.instance import on_standins
 from tests.support.models import tiny_checkpoint

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from logitpack.backends.compiled.stages import Commit, Layers, Reduce, Stage, Staged
 from logitpack_compiler.graph import Graph, Port
-from logitpack_compiler.hlo.schema import ELEMENT_TYPES
-from logitpack_compiler.lowering.reductions import MOST_PASSES
+from logitpack_compiler.hlo import ELEMENT_TYPES
 from logitpack_compiler.neuronx_cc import is_set_by_user
+from logitpack_compiler.operators import MOST_PASSES
 from logitpack_compiler.store import key_of
 
 _SAFER_FLAGS = ("--optlevel=2", "--model-type=generic")

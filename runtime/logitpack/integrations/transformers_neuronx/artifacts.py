@@ -17,8 +17,7 @@ from logitpack.options import Name
 from logitpack_compiler import upkeep
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.errors import CompileError
-from logitpack_compiler.manifest import Identity, Manifest, difference
-from logitpack_compiler.store import Store, key_of
+from logitpack_compiler.store import Identity, Manifest, Store, difference, key_of
 
 FORMAT = 1
 RECORD = "logitpack.json"

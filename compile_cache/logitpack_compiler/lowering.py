@@ -16,15 +16,12 @@ from torch.export.graph_signature import InputKind
 from logitpack_compiler import hlo
 from logitpack_compiler.errors import CompileError
 from logitpack_compiler.graph import Graph, Port, Program
-from logitpack_compiler.hlo import Value, walk, write_module
-from logitpack_compiler.hlo.schema import ELEMENT_TYPES
-from logitpack_compiler.lowering import operators, reductions
-from logitpack_compiler.lowering.operators import RULES, Call, on_chip
+from logitpack_compiler.hlo import ELEMENT_TYPES, Value, walk, write_module
+from logitpack_compiler.operators import RULES, Call, on_chip
 
 # Steps through an exported program, replacing each ATen operator by HLO.
 
 
-_RULE_MODULES = (operators, reductions)  # Importing them fills RULES.
 _CHECKS = {"_assert_tensor_metadata"}  # export has already made them
 _signature = cache(inspect.signature)
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from logitpack_compiler.hlo.schema import ELEMENT_TYPES, HloModule
+from logitpack_compiler.hlo import ELEMENT_TYPES, HloModule
 
 _ITEM_SIZES = {number: dtype.itemsize for dtype, number in ELEMENT_TYPES.items()}
 # The tensor engine and the DMA engines do these, or they only say how to address a tensor.
