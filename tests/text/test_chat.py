@@ -38,7 +38,11 @@ def test_a_prompt_has_the_ids_that_transformers_gives_it(kind):
         template_ids(make(kind), CHAT[:3], add_generation_prompt=True),
     )
     (pair,) = given.pairs([(CHAT[:3], "cat sat")])
-    for ids in (*given.contexts([CHAT[:3]]), *given.sequences([CHAT[:3]]), pair.context):
+    for ids in (
+        *given.prompts([CHAT[:3]]),
+        *given.prompts([CHAT[:3]], truncate=False, allow_empty=True),
+        pair.context,
+    ):
         assert ids.tolist() == expected
     assert decode(kind, [*expected, *pair.continuation]) == decode(kind, expected) + "cat sat"
 
@@ -60,7 +64,7 @@ def test_a_turn_and_a_document_have_the_ids_of_the_whole_chat(kind):
 def test_a_template_that_writes_a_bos_gets_no_second():
     given = with_template("{{ bos_token }}" + CHAT_TEMPLATE)
     (pair,), (document,) = given.pairs([(CHAT[:1], CHAT[1:2])]), given.documents([CHAT])
-    for ids in (*given.contexts([CHAT[:1]]), pair.context, [*document.context, *document.ids]):
+    for ids in (*given.prompts([CHAT[:1]]), pair.context, [*document.context, *document.ids]):
         assert [index for index, token in enumerate(ids) if token == 1] == [0]
 
 
@@ -126,11 +130,11 @@ def test_malformed_chats_are_named(pair, message):
 
 def test_a_chat_needs_a_template_that_takes_it_and_a_turn_to_score():
     with pytest.raises(InputError, match="no chat template"):
-        with_template(None).contexts([CHAT])
+        with_template(None).prompts([CHAT])
     with pytest.raises(InputError, match=r"refused these messages \(roles must alternate"):
-        with_template("{{ raise_exception('roles must alternate') }}").contexts([CHAT])
+        with_template("{{ raise_exception('roles must alternate') }}").prompts([CHAT])
     with pytest.raises(InputError, match="no tokenizer"):
-        Inputs(10, None, 1, 8).contexts([CHAT])
+        Inputs(10, None, 1, 8).prompts([CHAT])
     with pytest.raises(InputError, match='no "assistant" message'):
         inputs_for("gpt2").documents([CHAT[:1]])
 
@@ -157,10 +161,10 @@ def test_tools_options_and_a_system_prompt_reach_the_template():
     messages, options = [system("Be brief."), *CHAT[:1]], {"tools": TOOLS, "enable_thinking": False}
     prompt = template_ids(given.tokenizer.hf, messages, add_generation_prompt=True, **options)
     text, turn = given.pairs([(chat, "ok"), (chat, {"messages": CHAT[1:2]})])
-    for ids in (*given.contexts([chat]), text.context, turn.context):
+    for ids in (*given.prompts([chat]), text.context, turn.context):
         assert ids.tolist() == prompt
     whole = chat | {"messages": CHAT[:2]}
-    (document,), (ids,) = given.documents([whole]), given.encode([whole], add_eos=True)
+    (document,), (ids,) = given.documents([whole]), given.finished_texts([whole], add_eos=True)
     expected = template_ids(given.tokenizer.hf, [*messages, CHAT[1]], **options)
     assert [*document.context, *document.ids] == ids.tolist() == expected
 
@@ -171,7 +175,7 @@ def test_openai_s_forms_give_the_ids_of_the_plain_ones():
     parts = [{"type": "text", "text": each} for each in "bc"]
     theirs = [plain[0] | {"role": "developer"}, user(parts) | {"tool_calls": None}]
     theirs += [assistant(None, call("f", '{"n": 3}')), plain[3]]
-    one, other = given.contexts([plain, theirs])
+    one, other = given.prompts([plain, theirs])
     assert one.tolist() == other.tolist()
 
 
@@ -211,4 +215,4 @@ def test_what_would_be_ignored_or_misread_is_refused(chat, message):
 )
 def test_a_prompt_of_which_the_template_drops_a_part_is_refused(name, chat, message):
     with pytest.raises(InputError, match=message):
-        with_template(template(name)).contexts([chat])
+        with_template(template(name)).prompts([chat])

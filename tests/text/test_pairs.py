@@ -160,7 +160,7 @@ def test_a_long_context_keeps_the_last_tokens_of_the_whole(kind):
     rng, given = random.Random(3), inputs_for(kind, 16)
     for _ in range(2 if kind == "python" else 10):
         text = "".join(random_text(rng, 600) for _ in range(6)) + "."
-        assert given.contexts([text])[0].tolist() == encode(kind, text)[-17:]
+        assert given.prompts([text])[0].tolist() == encode(kind, text)[-17:]
         (pair,), (context, continuation) = (
             given.pairs([(text, "s")]),
             by_the_manual(kind, text, "s"),
@@ -172,10 +172,10 @@ def test_a_long_context_keeps_the_last_tokens_of_the_whole(kind):
 @pytest.mark.parametrize("unit", ["the cat ", "a"])
 def test_huge_text_is_cut_or_refused_from_a_small_part(kind, unit):
     (given, lengths), text = counting(kind, 16), unit * (5_000_000 // len(unit))
-    assert len(given.contexts([text])[0]) == 17
+    assert len(given.prompts([text])[0]) == 17
     for refused in (
-        lambda: given.sequences(["a", text]),
-        lambda: given.contexts(["a", text], truncate=False),
+        lambda: given.prompts(["a", text], truncate=False, allow_empty=True),
+        lambda: given.prompts(["a", text], truncate=False),
         lambda: given.pairs([("a", "a"), ("a", text)]),
     ):
         with pytest.raises(InputError, match=r"request 1: .* but max_length is 16"):
@@ -185,4 +185,6 @@ def test_huge_text_is_cut_or_refused_from_a_small_part(kind, unit):
 
 def test_long_text_with_few_tokens_is_not_refused():
     text = "the" + " " * 50_000 + "cat"
-    assert inputs_for("t5", 16).sequences([text])[0].tolist() == encode("t5", "the cat")
+    assert inputs_for("t5", 16).prompts([text], truncate=False, allow_empty=True)[
+        0
+    ].tolist() == encode("t5", "the cat")

@@ -29,7 +29,7 @@ def test_there_is_never_a_second_bos(adds):
     given, cat = inputs(adds), tiny_tokenizer()("cat").input_ids
     for pair in given.pairs([("<s>", "cat"), ("", "cat"), ("", "<s>cat"), ([], cat)]):
         assert (list(pair.context), list(pair.continuation)) == ([BOS], cat)
-    assert list(given.contexts(["<s>cat"])[0]) == [BOS, *cat]
+    assert list(given.prompts(["<s>cat"])[0]) == [BOS, *cat]
     assert [list(each.ids) for each in given.documents(["cat", "<s>cat"])] == [cat, cat]
 
 

@@ -186,7 +186,7 @@ def stream(
             "make several calls"
         )
     frontend.require("generate")
-    contexts, vocab = frontend.inputs.contexts(items), frontend.architecture.vocab
+    contexts, vocab = frontend.inputs.prompts(items), frontend.architecture.vocab
     columns = {name: _column(name, value, len(items), vocab) for name, value in sampling.items()}
 
     def prompt(index: int) -> _Prompt:

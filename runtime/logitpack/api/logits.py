@@ -135,7 +135,10 @@ def _sequences(
         if mask is not None:
             raise InputError("attention_mask goes with a tensor of ids; a list needs no padding")
         items = listed(name, given)
-        ids = frontend.inputs.sequences(items) if text else each_request(frontend.inputs.ids, items)
+        if text:
+            ids = frontend.inputs.prompts(items, truncate=False, allow_empty=True)
+        else:
+            ids = each_request(frontend.inputs.ids, items)
         return _Sequences(each_request(fitting, ids), [0] * len(ids), None)
 
     if given.ndim != 2:

@@ -80,13 +80,13 @@ class Embedder:
         """
         inputs, items = self._frontend.inputs, each_request(self._prompted, items)
         if self._frontend.pooling is not None:
-            return each_request(self.checked, inputs.encode(items, self.add_eos))
+            return each_request(self.checked, inputs.finished_texts(items, self.add_eos))
         if truncate and self._family.truncation_side == "right":
             chars = max(enough_chars(self._frontend.max_length), _LEAST_CHARS_READ)
             items = [each[:chars] if isinstance(each, str) else each for each in items]
             # A character has at most 4 bytes, and so 4 tokens.
-            return replace(inputs, max_length=4 * chars).encode(items, self.add_eos)
-        return inputs.encode(items, self.add_eos, truncate)
+            return replace(inputs, max_length=4 * chars).finished_texts(items, self.add_eos)
+        return inputs.finished_texts(items, self.add_eos, truncate)
 
     def checked(self, ids: Ids) -> Ids:
         if len(ids) <= self._skipped:
@@ -158,7 +158,7 @@ class Embedder:
         if self.pooling.include_prompt or self.pooling.as_chat or not self.prompt:
             return 0
         inputs = self._frontend.inputs
-        (ids,) = inputs.encode([self.prompt], self.add_eos)
+        (ids,) = inputs.finished_texts([self.prompt], self.add_eos)
         assert inputs.tokenizer
         if ids[-1] in inputs.tokenizer.hf.all_special_ids:
             return len(ids) - 1
@@ -225,7 +225,7 @@ def classify(frontend: Frontend, inputs: Any) -> Floats:
     frontend.require("classify")
     client = frontend.client
     padding = _padding_id(client.origin.config)
-    sequences = frontend.inputs.encode(listed("inputs", inputs), add_eos=True)
+    sequences = frontend.inputs.finished_texts(listed("inputs", inputs), add_eos=True)
     requests = []
     for ids in each_request(lambda ids: _fitting(ids, frontend), sequences):
         # transformers reads the last token that is not padding, or else the first token.
@@ -280,5 +280,5 @@ def encode(frontend: Frontend, given: Any, task: Any, truncate_to: Any) -> list[
         embedder = Embedder(frontend)
         sequences = embedder.ids(items, truncates)
         return [embedder.cut(ids, length) for ids in sequences] if truncates else sequences
-    sequences = frontend.inputs.contexts(items, truncates)
+    sequences = frontend.inputs.prompts(items, truncates)
     return [ids[-length:] for ids in sequences] if truncates else sequences

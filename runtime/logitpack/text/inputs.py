@@ -273,15 +273,14 @@ class Inputs:
             raise InputError("this model has no BOS or EOS to start from; give a context")
         return np.array([self.start_id], np.int32)
 
-    def sequences(self, items: list[Any]) -> list[Ids]:
-        """Inputs that must fit whole. Text gets its special tokens, and a chat is a prompt."""
-        return self._sequences(items, truncate=False)
+    def prompts(
+        self, items: list[Any], truncate: bool = True, allow_empty: bool = False
+    ) -> list[Ids]:
+        """Text gets its special tokens, and a chat opens the assistant's turn."""
+        sequences = self._sequences(items, truncate)
+        return sequences if allow_empty else each_request(self._or_start, sequences)
 
-    def contexts(self, items: list[Any], truncate: bool = True) -> list[Ids]:
-        """Prompts, which are never empty. Unless `truncate` is set, they must fit whole."""
-        return each_request(self._or_start, self._sequences(items, truncate))
-
-    def encode(self, items: list[Any], add_eos: bool, truncate: bool = False) -> list[Ids]:
+    def finished_texts(self, items: list[Any], add_eos: bool, truncate: bool = False) -> list[Ids]:
         """Finished texts and chats, which are never empty. No reply is opened after a chat.
 
         With `add_eos`, text also gets the tokens that the tokenizer puts after it, such as an EOS.
