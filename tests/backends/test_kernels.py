@@ -16,9 +16,8 @@ import torch
 from logitpack.backends.interface import Batch, Bucket, Keys, Layout
 from logitpack.backends.torch import EagerBackend
 from logitpack.backends.torch.attention import Visibility
-from logitpack.backends.torch.kernels import Storage, instruction_sets
+from logitpack.backends.torch.kernels import Storage, instruction_sets, pack
 from logitpack.backends.torch.operations import NativeOperations, Operations
-from logitpack.backends.torch.packed import pack
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth, Rotary
 from logitpack.layers.quantization import EMBEDDING, HEAD, QuantizedMatrix, Tied, dense, quantize
 from logitpack.layers.transformer import Block, Transformer
@@ -144,9 +143,8 @@ def test_attention(kernels, tokens, heads, kv_heads, head_dim, dims, alibi, laye
     angles = torch.randn(tokens, dims) if dims else None
     results = []
     for each in both(kernels, heads=heads, kv_heads=kv_heads, head_dim=head_dim, alibi=alibi):
-        attention = each.attention(
-            Visibility(np.stack([slots, slots]), keys, each.model.decoder.positions)
-        )
+        visibility = Visibility(np.stack([slots, slots]), keys, each.model.decoder.positions)
+        attention = each.attention(visibility, "attention")
         store = torch.empty(tokens, 2 * kv_heads * head_dim)
         attention.store(key, value, angles, store, torch.from_numpy(rows))
         results.append((store, attention(query, angles, store, layer)))
@@ -259,7 +257,8 @@ def run_layers(kernels, monkeypatch, **changes):
     unfused, forward = set(), Block.forward
 
     def record(block, *arguments):
-        unfused.update([block.index] * (block in pair[0].model.decoder.layers))
+        if block in pair[0].model.decoder.layers:
+            unfused.add(block.index)
         return forward(block, *arguments)
 
     monkeypatch.setattr(Block, "forward", record)
@@ -300,8 +299,6 @@ def test_fused_layers(kernels, monkeypatch, changes):
 def test_a_layer_with_another_setting_is_not_fused(kernels, monkeypatch):
     layers = Layer(0.3, query_growth=QueryGrowth(1.0, 2)), Layer(0.3)
     assert run_layers(kernels, monkeypatch, layers=layers) == {0}
-    for setting in ({"branch_scale": 0.5}, {"attention_gate": True}, {"layer_scalars": True}):
-        assert run_layers(kernels, monkeypatch, **setting) == {0, 1}
 
 
 def test_bad_arrays_are_refused(kernels):

@@ -1,6 +1,7 @@
 """What a model computes, in terms that are the same for every family.
 
 Add a new field at the end of its class, since tuned settings are keyed on the values in order.
+If a fast kernel would ignore the field, turn that kernel off: see `Replaceable` in basic.py.
 """
 
 from dataclasses import dataclass, replace
@@ -70,8 +71,8 @@ class Mixture:
     experts: int
     top_k: int
     inner: int  # the width inside each expert
-    renormalised: bool = True  # the softmax is over the chosen experts, not over all of them
-    biased: bool = False  # the router and the experts have biases
+    renormalised: bool = True  # The softmax is over the chosen experts, not over all of them.
+    biased: bool = False  # The router and the experts have biases.
     clamped_gate: ClampedGate | None = None
     # The layer's ordinary feed-forward network may stay, as an expert that all tokens share.
     # "gated" scales its output by a learned sigmoid (Qwen3.5). "normed" gives it and the routed
@@ -117,7 +118,7 @@ class Architecture:
     # Norms sit on each branch's input, on its output, on both, or on the sum with the residual.
     norm_at: Literal["input", "output", "both", "sum"] = "input"
     qk_norm: Literal["per_head", "all_heads"] | None = None
-    sinks: bool = False  # each head has a learned score that joins its softmax, with no value
+    sinks: bool = False  # Each head has a learned score that joins its softmax, with no value.
     value_norm: bool = False  # Each head's values are normed, without a learned weight.
     branch_scale: float = 1.0  # Multiplies each branch's output before it joins the residual.
     layer_scalars: bool = False  # A learned number multiplies each layer's output.

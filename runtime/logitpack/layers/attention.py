@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth
-from logitpack.layers.basic import MASK_VALUE, Linear, Norm, soft_cap, wide_matmul
+from logitpack.layers.basic import MASK_VALUE, Linear, Norm, Replaceable, soft_cap, wide_matmul
 from logitpack.layers.delta_rule import LEAST_LOG_DECAY, DeltaInputs, row_sizes
-from logitpack.layers.positions import Positions
 from logitpack.layers.sharding import Sharding, Weight
 
+_LARGEST_DELTA_HEAD = 1024  # The kernel has room for no more: see kernels/cpu/kernels.h.
 
-class CacheRow(NamedTuple):
+
+class _CacheRow(NamedTuple):
     """What a layer keeps in the KV cache for each token, on one rank."""
 
     width: int
@@ -65,8 +66,8 @@ class View(Protocol):
         """The k best of a router's logits for each token, best first, and their experts."""
 
 
-def join(key: Tensor, value: Tensor) -> Tensor:
-    """Cache rows: [tokens, 2 * kv_heads * head_dim], the keys and then the values."""
+def to_cache_rows(key: Tensor, value: Tensor) -> Tensor:
+    """[tokens, 2 * kv_heads * head_dim]: the keys and then the values."""
     return torch.cat([key.flatten(1), value.flatten(1)], 1)
 
 
@@ -78,10 +79,6 @@ class AttentionMask:
     distances: Tensor | None = None  # query position minus key position
     bias: Tensor | None = None  # [heads, queries, keys]
     _by_window: dict[int | None, Tensor] = field(default_factory=dict, init=False)
-
-    @classmethod
-    def at(cls, visible: Tensor, distances: Tensor, positions: Positions) -> "AttentionMask":
-        return cls(visible, distances, positions.bias(distances))
 
     def apply(self, scores: Tensor, window: int | None) -> Tensor:
         """Bias and mask `scores` in one pass. Layers with the same window share all other work."""
@@ -104,8 +101,9 @@ def attend(
     """One softmax over several blocks of cache rows, which are never copied into one."""
     tokens, heads, head_dim = query.shape
     kv_heads = parts[0][0].shape[1] // (2 * head_dim)
-    scaled = query if layer.scale == 1 else query * layer.scale  # Scores would be far more work.
-    # [kv_heads, heads in a group * tokens, head_dim]
+    # Scaling the scores instead would be far more work.
+    scaled = query if layer.scale == 1 else query * layer.scale
+    # Its shape is [kv_heads, heads in a group * tokens, head_dim].
     grouped = scaled.transpose(0, 1).reshape(kv_heads, -1, head_dim)
     scores, values = [], []
     for rows, mask in parts:
@@ -128,7 +126,7 @@ def attend(
     return mixed.to(query.dtype).transpose(0, 1).reshape(tokens, -1)
 
 
-class _Projections(nn.Module):
+class _Projections(Replaceable):
     def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
         super().__init__()
         self.index, self.layer = index, architecture.layers[index]
@@ -140,6 +138,8 @@ class _Projections(nn.Module):
         self.key = Linear(sharding, width, "key", bias) if has_keys else None
         self.value = Linear(sharding, width, "key", bias) if has_values else None
         self.output = Linear(sharding, "query", width, "output" in architecture.biases)
+        # It stands in for `rotate` and `attend`, with their scale, window, cap, sinks and biases.
+        self.kernel = "attention"
 
     def _heads(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         if norm is not None:  # Its size says whether it covers one head or all of them.
@@ -152,7 +152,7 @@ class SelfAttention(_Projections):
         super().__init__(architecture, sharding, index)
         # A layer that reuses the keys and values of an earlier one has that layer's index here.
         self.cache_index = index if self.layer.kv_source is None else self.layer.kv_source
-        self.cache_row = CacheRow(2 * sharding.size("key"), sharding.dtype)
+        self.cache_row = _CacheRow(2 * sharding.size("key"), sharding.dtype)
         sinks = Weight(("heads",), torch.float32)
         self.sinks = sharding.declare(sinks) if architecture.sinks else None
         self.gate = None
@@ -193,16 +193,15 @@ class CrossAttention(_Projections):
         """The rows of the KV cache for the encoder's output."""
         assert self.key
         assert self.value
-        return join(self.key(encoded), self.value(encoded))
+        return to_cache_rows(self.key(encoded), self.value(encoded))
 
     def forward(self, x: Tensor, view: View) -> Tensor:
-        outputs: Tensor = self.output(
-            view.cross_attend(self.index, self.layer, self._heads(self.query(x)))
-        )
+        query = self._heads(self.query(x))
+        outputs: Tensor = self.output(view.cross_attend(self.index, self.layer, query))
         return outputs
 
 
-class GatedDeltaNet(nn.Module):
+class GatedDeltaNet(Replaceable):
     def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
         super().__init__()
         whole, width = architecture.delta_net, architecture.width
@@ -213,7 +212,7 @@ class GatedDeltaNet(nn.Module):
             key_heads=sharding.size("delta_key_heads"),
             value_heads=sharding.size("delta_value_heads"),
         )
-        self.cache_row = CacheRow(sum(row_sizes(self.shape)), sharding.dtype)
+        self.cache_row = _CacheRow(sum(row_sizes(self.shape)), sharding.dtype)
         self.query_key_value = Linear(sharding, width, "delta_channels")
         taps = sharding.declare(Weight(("delta_channels", 1, whole.taps), torch.float32))
         self.convolution = nn.ParameterDict({"weight": taps})
@@ -224,6 +223,8 @@ class GatedDeltaNet(nn.Module):
         self.gate = Linear(sharding, width, "delta_value")
         self.norm = Norm(architecture, sharding, whole.value_dim)
         self.output = Linear(sharding, "delta_value", width)
+        if max(whole.key_dim, whole.value_dim) <= _LARGEST_DELTA_HEAD:
+            self.kernel = "delta_rule"  # It stands in for the convolution and the recurrence.
 
     def forward(self, x: Tensor, view: View) -> Tensor:
         time_step = functional.softplus(self.time_step(x).float() + self.dt_bias)

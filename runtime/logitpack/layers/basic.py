@@ -1,8 +1,9 @@
-"""Projections, norms and the feed-forward network."""
+"""Projections, norms and the feed-forward network, and how a module names its fast kernel."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,37 @@ from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
 # The score of a masked key. It is finite, since -inf makes NaNs on the chip. It is also far below
 # real scores, which reach -168,000 in pythia-70m.
 MASK_VALUE = -1e30
+
+
+Kernel = Literal[
+    "linear",
+    "norm",
+    "feed_forward",
+    "table",
+    "head",
+    "attention",
+    "delta_rule",
+    "experts",
+    "block",
+    "decode_step",
+]
+# The activations that the kernels compute, in the order of `Activation` in kernels/cpu/kernels.h.
+KERNEL_ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
+
+
+class Replaceable(nn.Module):
+    """A module that the `torch` back end, which has one rank, may replace with a fast kernel.
+
+    Each sets `kernel` where it is built. A kernel does not call `forward`, so a setting that the
+    kernel does not compute must leave `kernel` None. The module then runs as it is written, which
+    costs only speed. tests/backends/test_fast_paths.py fails until it has tried each new setting.
+    """
+
+    kernel: Kernel | None = None
+
+    def parts_have_kernels(self) -> bool:
+        parts = (each for each in self.modules() if each is not self)
+        return all(part.kernel for part in parts if isinstance(part, Replaceable))
 
 
 def _quick_gelu(x: Tensor) -> Tensor:
@@ -39,7 +71,7 @@ def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
     return left.to(right.dtype).float() @ right.float()
 
 
-class Int8Product(nn.Module):
+class _Int8Product(nn.Module):
     """Multiplies by a matrix of int8, whose columns' scales it holds.
 
     The integers are exact in any float type. Until they are scaled, the sums could overflow
@@ -57,20 +89,21 @@ class Int8Product(nn.Module):
         return wide_matmul(x, integers.to(self.dtype)) * scale.unsqueeze(-2)
 
 
-def declare_matrix(sharding: Sharding, *axes: Axis) -> tuple[nn.Parameter, Int8Product | None]:
+def declare_matrix(sharding: Sharding, *axes: Axis) -> tuple[nn.Parameter, _Int8Product | None]:
     """A projection's weight, [..., in, out], and what multiplies by it if it is kept in int8."""
     matrix = Weight(axes, sharding.dtype, is_matrix=True)
     if sharding.keeps_int8 and matrix.is_rounded:
-        return sharding.declare(replace(matrix, dtype=torch.int8)), Int8Product(sharding, matrix)
+        return sharding.declare(replace(matrix, dtype=torch.int8)), _Int8Product(sharding, matrix)
     return sharding.declare(matrix), None
 
 
-class Linear(nn.Module):
+class Linear(Replaceable):
     def __init__(self, sharding: Sharding, inputs: Axis, outputs: Axis, bias: bool = False) -> None:
         super().__init__()
         self.weight, self.int8 = declare_matrix(sharding, inputs, outputs)
         self.bias = sharding.declare(Weight((outputs,), sharding.dtype)) if bias else None
         self.partial_sums = sharding.ranks if isinstance(inputs, str) else 1
+        self.kernel = "linear"
 
     def forward(self, x: Tensor) -> Tensor:
         if self.int8 is None:
@@ -81,8 +114,8 @@ class Linear(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
-class Norm(nn.Module):
-    """Gives float32, whatever it takes."""
+class Norm(Replaceable):
+    """RMSNorm or LayerNorm. Its result is float32, whatever the type of its input."""
 
     def __init__(self, architecture: Architecture, sharding: Sharding, axis: Axis) -> None:
         super().__init__()
@@ -92,6 +125,7 @@ class Norm(nn.Module):
         self.bias = sharding.declare(Weight((axis,), torch.float32)) if centred else None
         self.ranks = sharding.ranks if isinstance(axis, str) else 1
         self.entries = sharding.whole_size(axis) * (sharding.kv_copies if axis == "key" else 1)
+        self.kernel = "norm"
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.float()
@@ -107,7 +141,7 @@ def optional_norm(wanted: bool, architecture: Architecture, sharding: Sharding) 
     return Norm(architecture, sharding, architecture.width) if wanted else nn.Identity()
 
 
-class FeedForward(nn.Module):
+class FeedForward(Replaceable):
     def __init__(self, architecture: Architecture, sharding: Sharding) -> None:
         super().__init__()
         width, bias = architecture.width, "feed_forward" in architecture.biases
@@ -115,6 +149,8 @@ class FeedForward(nn.Module):
         self.gate = Linear(sharding, width, "inner", bias) if architecture.gated else None
         self.up = Linear(sharding, width, "inner", bias)
         self.down = Linear(sharding, "inner", width, bias)
+        if self.activation in KERNEL_ACTIVATIONS and self.parts_have_kernels():
+            self.kernel = "feed_forward"
 
     def forward(self, x: Tensor) -> Tensor:
         activate = ACTIVATIONS[self.activation]

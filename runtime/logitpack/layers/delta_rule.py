@@ -47,12 +47,12 @@ class Ancestry:
     """
 
     def __init__(self, own: Tensor, cached: Tensor | None, taps: int) -> None:
-        slots = _counting(own.shape[1], own)
+        slots = _arange(own.shape[1], own)
         listed = [own] if cached is None else [own, cached]
         # These lists have an entry for the batch's own keys, and then one for any cached keys.
         self.visible = [_sees(slots, keys) for keys in listed]
         self.nearest = [
-            [_only(visible & (own[2, :, None] - keys[2] == back)) for back in range(1, taps)]
+            [_only_entry(visible & (own[2, :, None] - keys[2] == back)) for back in range(1, taps)]
             for visible, keys in zip(self.visible, listed, strict=True)
         ]
         self._own = self.visible[0].float()
@@ -61,7 +61,7 @@ class Ancestry:
             # are found by blocks, since a mask of all pairs of cached keys would be too large.
             blocks = _padded(cached, 1, _SUM_BLOCK).view(3, -1, _SUM_BLOCK)
             first, position = blocks[0], blocks[2, :, :, None]
-            order = _counting(len(first), own)
+            order = _arange(len(first), own)
             self._seen = _sees(slots, blocks[:, :, None]).float()  # [blocks, slots, keys]
             self._earlier = (order < order[:, None]).float()  # [blocks, blocks]
             self._first = (first[:, :, None] == slots).float()  # [blocks, keys, slots]
@@ -89,13 +89,14 @@ def delta_rule(
     `cached` has a row for each of the ancestry's cached keys.
     """
     shape, dtype, tokens = inputs.shape, inputs.projected.dtype, len(inputs.projected)
-    sizes = _, key_width, value_width, heads = row_sizes(shape)
+    sizes = row_sizes(shape)
+    _, key_width, value_width, heads = sizes
 
     def by_head(x: Tensor, count: int) -> Tensor:
         return torch.unflatten(x, 1, (count, -1)).transpose(0, 1)
 
     mixed = _convolve(inputs, ancestry, cached).split([key_width, key_width, value_width], 1)
-    query, key = (_unit(by_head(x, shape.key_heads)) for x in mixed[:2])
+    query, key = (_l2_normalised(by_head(x, shape.key_heads)) for x in mixed[:2])
     query, key = (query * shape.key_dim**-0.5).to(dtype), key.to(dtype)
     readers, own_log_decay = torch.cat([key, query], 1), inputs.log_decay.to(dtype)
     old = [] if cached is None else cached.split(sizes, 1)
@@ -165,7 +166,7 @@ def _solve(matrix: Tensor, targets: Tensor) -> Tensor:
     matrix, targets = _padded(_padded(matrix, 1, size), 2, size), _padded(targets, 1, size)
     spans = [slice(start, start + size) for start in range(0, count, size)]
     blocks = torch.stack([matrix[:, span, span] for span in spans])
-    columns = _counting(size, matrix)
+    columns = _arange(size, matrix)
     rows = columns[:, None]
     inverses = (rows == columns).float().expand_as(blocks)
     for half in (2**level for level in range((size - 1).bit_length())):
@@ -180,7 +181,7 @@ def _solve(matrix: Tensor, targets: Tensor) -> Tensor:
     return solved[:, :count]
 
 
-def _unit(x: Tensor) -> Tensor:
+def _l2_normalised(x: Tensor) -> Tensor:
     return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)
 
 
@@ -188,13 +189,13 @@ def _sees(slots: Tensor, keys: Tensor) -> Tensor:
     return (keys[0] <= slots[..., None]) & (slots[..., None] < keys[1])
 
 
-def _only(mask: Tensor) -> tuple[Tensor, Tensor]:
+def _only_entry(mask: Tensor) -> tuple[Tensor, Tensor]:
     """For each row of a mask, whether it has an entry, and that entry's column or else 0."""
-    columns = torch.where(mask, _counting(mask.shape[1], mask).float(), -1).amax(1)
+    columns = torch.where(mask, _arange(mask.shape[1], mask).float(), -1).amax(1)
     return columns[:, None] >= 0, columns.clamp(min=0).int()
 
 
-def _counting(count: int, like: Tensor) -> Tensor:
+def _arange(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
 
 

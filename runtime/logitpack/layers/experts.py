@@ -1,6 +1,9 @@
 """Mixtures of experts: a router chooses a few of many feed-forward networks for each token.
 
 Every rank holds a slice of every expert, so the ranks' loads are equal whatever is chosen.
+
+A graph's shapes cannot depend on the router's choice. So tokens are grouped into blocks, each of
+which goes through one expert. There are enough blocks for the worst case, and no token is dropped.
 """
 
 from collections.abc import Callable
@@ -11,17 +14,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from logitpack.layers.architecture import Activation, Architecture, ClampedGate, Mixture
-from logitpack.layers.basic import ACTIVATIONS, Linear, declare_matrix, optional_norm, wide_matmul
+from logitpack.layers.basic import (
+    ACTIVATIONS,
+    Linear,
+    Replaceable,
+    declare_matrix,
+    optional_norm,
+    wide_matmul,
+)
 from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
 
-# Brings tokens to their experts in a graph, whose shapes cannot depend on the router's choice.
-#
-# Tokens are grouped into blocks, each of which goes through one expert. There are enough blocks for
-# the worst case, so no token is ever dropped.
-
-
-# Takes [blocks, rows, width] and the expert of each block, or None if block i is expert i's.
-RunBlocks = Callable[[Tensor, Tensor | None], Tensor]
+# It takes [blocks, rows, width] and the expert of each block, or None if block i is expert i's.
+_RunBlocks = Callable[[Tensor, Tensor | None], Tensor]
+# It takes the router's logits and k, and gives the k best logits and their experts, as `topk` does.
+_Choose = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 # An Inferentia2 core reads a 16-bit matrix in the time that it takes to multiply this many rows by
 # it (95 TFLOPS and 410 GiB/s), so a smaller block is no faster.
@@ -51,18 +57,18 @@ def cheapest_blocks(tokens: int, experts: int, top_k: int) -> Blocks:
     return min([*grouped, Blocks(1, 0, tokens * top_k)], key=lambda blocks: blocks.cost)
 
 
-def one_hot(chosen: Tensor, experts: int) -> Tensor:
-    return chosen[..., None] == _count(experts, chosen)
+def _one_hot(chosen: Tensor, experts: int) -> Tensor:
+    return chosen[..., None] == _arange(experts, chosen)
 
 
-def run(run_blocks: RunBlocks, blocks: Blocks, x: Tensor, chosen: Tensor, experts: int) -> Tensor:
+def run(run_blocks: _RunBlocks, blocks: Blocks, x: Tensor, chosen: Tensor, experts: int) -> Tensor:
     """[tokens, top_k, width]: the output of each token's chosen experts."""
     (tokens, top_k), width = chosen.shape, x.shape[1]
     copies = x[:, None].expand(-1, top_k, -1).reshape(-1, width)
     if not blocks.fixed:
         return run_blocks(copies[:, None], chosen.flatten()).view(tokens, top_k, width)
     if blocks.rows == tokens:
-        rows = chosen * tokens + _count(tokens, x)[:, None]
+        rows = chosen * tokens + _arange(tokens, x)[:, None]
         outputs = run_blocks(x.expand(experts, -1, -1), None)
     else:
         rows, owners = _place(chosen, blocks)
@@ -81,8 +87,8 @@ def _place(chosen: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
     one expert several times, since such choices share a row.
     """
     size, experts = blocks.rows, blocks.fixed
-    slots, ids = _count(len(chosen), chosen), _count(experts, chosen)
-    takes = one_hot(chosen, experts).any(1)  # [tokens, experts]
+    slots, ids = _arange(len(chosen), chosen), _arange(experts, chosen)
+    takes = _one_hot(chosen, experts).any(1)  # [tokens, experts]
     # This product counts the earlier tokens of each expert. Zeros and ones are exact in 16 bits.
     earlier = wide_matmul(slots < slots[:, None], takes.to(torch.bfloat16)).long()
     extra = (takes.sum(0) - 1).clamp(min=0) // size  # the gathered blocks that each expert needs
@@ -90,24 +96,15 @@ def _place(chosen: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
     # An expert's gathered blocks are consecutive, and its first `size` tokens are not in them.
     first_blocks = torch.where(earlier < size, ids, experts + ends - extra - 1)
     rows = (first_blocks * size + earlier).gather(1, chosen)
-    owners = (ends <= _count(blocks.gathered, chosen)[:, None]).sum(1)
+    owners = (ends <= _arange(blocks.gathered, chosen)[:, None]).sum(1)
     return rows, owners.clamp(max=experts - 1)  # Unused blocks go to the last expert.
 
 
-def _count(length: int, like: Tensor) -> Tensor:
+def _arange(length: int, like: Tensor) -> Tensor:
     return torch.arange(length, device=like.device)
 
 
-# Mixtures of experts: a router chooses a few of many feed-forward networks for each token.
-#
-# Every rank holds a slice of every expert, so the ranks' loads are equal whatever is chosen.
-
-
-# Takes the router's logits and k, and gives the k best logits and their experts, as `topk` does.
-Choose = Callable[[Tensor, int], tuple[Tensor, Tensor]]
-
-
-class Router(nn.Module):
+class _Router(nn.Module):
     def __init__(self, mixture: Mixture, sharding: Sharding, width: int) -> None:
         super().__init__()
         self.top_k, self.renormalised = mixture.top_k, mixture.renormalised
@@ -115,7 +112,7 @@ class Router(nn.Module):
         self.weight = sharding.declare(Weight((width, count), sharding.dtype, is_matrix=True))
         self.bias = sharding.declare(Weight((count,), torch.float32)) if mixture.biased else None
 
-    def forward(self, x: Tensor, choose: Choose) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, choose: _Choose) -> tuple[Tensor, Tensor]:
         """The chosen experts and their float32 weights, each [tokens, top_k]."""
         logits = wide_matmul(x, self.weight)  # Rounding them would make ties between experts.
         logits = logits if self.bias is None else logits + self.bias
@@ -125,7 +122,7 @@ class Router(nn.Module):
         return chosen, torch.exp(best - peak) / total
 
 
-class RouterScales(nn.Module):
+class _RouterScales(nn.Module):
     """Gemma 4's learned scales, for the router's input and for each expert's output."""
 
     def __init__(self, architecture: Architecture, mixture: Mixture, sharding: Sharding) -> None:
@@ -134,7 +131,7 @@ class RouterScales(nn.Module):
         self.scale = sharding.declare(Weight((architecture.width,), torch.float32))
         self.per_expert_scale = sharding.declare(Weight((mixture.experts,), torch.float32))
 
-    def route(self, residual: Tensor, router: Router, choose: Choose) -> tuple[Tensor, Tensor]:
+    def route(self, residual: Tensor, router: _Router, choose: _Choose) -> tuple[Tensor, Tensor]:
         width = residual.shape[1]
         normed = functional.rms_norm(residual, [width], self.scale, self.eps)
         chosen, weights = router(normed * width**-0.5, choose)
@@ -176,7 +173,7 @@ def gated(gate: Tensor, up: Tensor, activation: Activation, clamped: ClampedGate
     return gate * torch.sigmoid(gate * alpha) * (up.clamp(-limit, limit) + 1)
 
 
-class Experts(nn.Module):
+class Experts(Replaceable):
     """The weighted sum of each token's chosen experts, with shapes that no choice changes."""
 
     def __init__(self, architecture: Architecture, mixture: Mixture, sharding: Sharding) -> None:
@@ -187,6 +184,7 @@ class Experts(nn.Module):
         self.gate = ExpertLinear(mixture, sharding, architecture.width, "expert_inner")
         self.up = ExpertLinear(mixture, sharding, architecture.width, "expert_inner")
         self.down = ExpertLinear(mixture, sharding, "expert_inner", architecture.width)
+        self.kernel = "experts"  # It computes the biases, and calls `gated` where it must.
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         dtype, count = self.down.dtype, self.count
@@ -197,7 +195,7 @@ class Experts(nn.Module):
         if self.down.bias is None:
             return total
         # Every rank holds the whole of this bias, so it is added after the sum over ranks.
-        by_expert = torch.where(one_hot(chosen, count), weights[..., None], 0.0).sum(1)
+        by_expert = torch.where(_one_hot(chosen, count), weights[..., None], 0.0).sum(1)
         return total + wide_matmul(by_expert, self.down.bias)
 
     def working_bytes(self, tokens: int) -> int:
@@ -219,15 +217,17 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, architecture: Architecture, mixture: Mixture, sharding: Sharding) -> None:
         super().__init__()
         width, normed = architecture.width, mixture.shared == "normed"
-        self.router = Router(mixture, sharding, width)
+        self.router = _Router(mixture, sharding, width)
         self.experts: nn.Module = Experts(architecture, mixture, sharding)
         self.shared_gate = Linear(sharding, width, 1) if mixture.shared == "gated" else None
-        self.scales = RouterScales(architecture, mixture, sharding) if normed else None
+        self.scales = _RouterScales(architecture, mixture, sharding) if normed else None
         self.input_norm = optional_norm(normed, architecture, sharding)
         self.output_norm = optional_norm(normed, architecture, sharding)
         self.shared_norm = optional_norm(normed, architecture, sharding)
 
-    def forward(self, residual: Tensor, x: Tensor, shared: Tensor | None, choose: Choose) -> Tensor:
+    def forward(
+        self, residual: Tensor, x: Tensor, shared: Tensor | None, choose: _Choose
+    ) -> Tensor:
         """`x` is the normed residual, and `shared` is the shared expert's output for it."""
         if self.scales is None:
             routed: Tensor = self.experts(x, *self.router(x, choose))

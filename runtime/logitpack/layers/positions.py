@@ -1,13 +1,14 @@
 """Rotary angles and attention biases. The host computes their tables, in float32."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from logitpack.layers.architecture import Architecture, QueryGrowth, RelativeBias, Rotary
-from logitpack.layers.sharding import Sharding, Weight
+from logitpack.layers.sharding import Axis, Sharding, Weight
 
 
 class Positions(nn.Module):
@@ -15,32 +16,24 @@ class Positions(nn.Module):
 
     def __init__(self, architecture: Architecture, sharding: Sharding, max_length: int) -> None:
         super().__init__()
-        self.rotaries = list(
-            dict.fromkeys(each.rotary for each in architecture.layers if each.rotary)
-        )
+
+        def table(compute: Callable[[], Tensor], *axes: Axis) -> nn.Parameter:
+            return sharding.declare(Weight(axes, torch.float32, compute=compute))
+
+        layers = architecture.layers
+        self.rotaries = list(dict.fromkeys(each.rotary for each in layers if each.rotary))
         self.angles = nn.ParameterList(
-            sharding.declare(
-                Weight(
-                    (max_length, rotary.dims),
-                    torch.float32,
-                    compute=partial(_angle_table, rotary, max_length),
-                )
-            )
+            table(partial(_angle_table, rotary, max_length), max_length, rotary.dims)
             for rotary in self.rotaries
         )
-        self.growths = list(
-            dict.fromkeys(each.query_growth for each in architecture.layers if each.query_growth)
-        )
+        growths = (each.query_growth for each in layers if each.query_growth)
+        self.growths = list(dict.fromkeys(growths))
         self.gains = nn.ParameterList(
-            sharding.declare(
-                Weight((max_length,), torch.float32, compute=partial(_gains, growth, max_length))
-            )
-            for growth in self.growths
+            table(partial(_gains, growth, max_length), max_length) for growth in self.growths
         )
         self.slopes = self.weight = self.bounds = None
         if architecture.alibi:
-            slopes = partial(_alibi_slopes, architecture.heads)
-            self.slopes = sharding.declare(Weight(("heads",), torch.float32, compute=slopes))
+            self.slopes = table(partial(_alibi_slopes, architecture.heads), "heads")
         if relative := architecture.relative_bias:
             bounds = partial(_bucket_bounds, relative, max_length)
             self.bounds = sharding.declare(

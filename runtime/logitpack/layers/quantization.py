@@ -13,7 +13,7 @@ from torch.nn import functional
 
 Quantization = Literal["int8", "int4"]
 EMBEDDING, HEAD = "embedding.tokens.weight", "head.weight"
-INT4_GROUP_SIZE = 32
+_INT4_GROUP_SIZE = 32
 _CHUNK = 2**20  # Entries widened at a time, so that no matrix is ever held twice in float32.
 
 
@@ -151,10 +151,12 @@ def quantize(matrix: Values, quantization: Quantization) -> QuantizedMatrix:
     if isinstance(matrix, QuantizedMatrix):
         if matrix.transposed:
             matrix = matrix.dequantize()
-        elif matrix.is_int8_by_row if quantization == "int8" else matrix.bits == 4:
+        elif (quantization == "int8" and matrix.is_int8_by_row) or (
+            quantization == "int4" and matrix.bits == 4
+        ):
             return matrix
     *_, columns = matrix.shape
-    size = columns if quantization == "int8" else INT4_GROUP_SIZE
+    size = columns if quantization == "int8" else _INT4_GROUP_SIZE
     codes = torch.empty(matrix.shape, dtype=torch.uint8, device="cpu")
     scales = codes.new_empty((*matrix.shape[:-1], ceil(columns / size)), dtype=torch.float32)
     offsets = None if quantization == "int8" else torch.empty_like(scales)
@@ -168,15 +170,18 @@ def quantize(matrix: Values, quantization: Quantization) -> QuantizedMatrix:
             scale, zero, groups = (greatest - least) / 15, 0, groups - least
             offsets[..., rows, :] = least[..., 0]
         levels = (groups / scale.clamp_min(torch.finfo().tiny)).round_().add_(zero)
-        codes[..., rows, :], scales[..., rows, :] = levels.flatten(-2)[..., :columns], scale[..., 0]
+        codes[..., rows, :] = levels.flatten(-2)[..., :columns]
+        scales[..., rows, :] = scale[..., 0]
     if offsets is None:
         return QuantizedMatrix(codes=codes, bits=8, group_size=size, scales=scales, zero=128)
     return QuantizedMatrix(codes=codes, bits=4, group_size=size, scales=scales, offsets=offsets)
 
 
 def _stack(parts: Sequence[Tensor]) -> Tensor:
-    """The result has pages of its own. `malloc` would keep each layer's stack after it was freed,
-    which adds up to a second copy of the experts."""
+    """`torch.stack`, into pages of its own.
+
+    `malloc` would keep each layer's stack after it was freed, which adds up to a second copy.
+    """
     dtype = reduce(torch.promote_types, (part.dtype for part in parts))
     pages = mmap.mmap(-1, len(parts) * parts[0].numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
     stacked = torch.frombuffer(pages, dtype=dtype).view(len(parts), *parts[0].shape)

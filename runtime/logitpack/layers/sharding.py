@@ -19,7 +19,7 @@ TILE = 128
 class Weight:
     axes: tuple[Axis, ...]
     dtype: torch.dtype
-    is_matrix: bool = False  # multiplies its input, and is laid out [in, out]
+    is_matrix: bool = False  # It multiplies its input, and is laid out [in, out].
     compute: Callable[[], Tensor] | None = None  # for tables that no checkpoint holds
     is_scale: bool = False  # It comes with an int8 matrix, and has no name in a checkpoint.
 
@@ -53,14 +53,15 @@ class Sharding:
             architecture.heads, architecture.kv_heads, ranks
         )
         head_dim = architecture.head_dim
-        # axis: (whole size, [ranks, size on a rank] indices into the whole, negative for zeros)
+        # Each axis has its whole size, and [ranks, size on a rank] indices into the whole. A
+        # negative index stands for padding, which is zero.
         self._axes = {
             "heads": (architecture.heads, heads),
-            "query": (architecture.heads * head_dim, _spread(heads, head_dim)),
-            "key": (architecture.kv_heads * head_dim, _spread(kv_heads, head_dim)),
+            "query": (architecture.heads * head_dim, _channels(heads, head_dim)),
+            "key": (architecture.kv_heads * head_dim, _channels(kv_heads, head_dim)),
             "inner": (architecture.inner, _split(architecture.inner, ranks, pads_shards)),
             "vocab": (architecture.vocab, _split(architecture.vocab, ranks, pads_shards)),
-            "ranks": (ranks, _deal(torch.arange(ranks), ranks)),
+            "ranks": (ranks, _partition(torch.arange(ranks), ranks)),
         }
         if mixture := architecture.mixture:
             self._axes["expert_inner"] = (mixture.inner, _split(mixture.inner, ranks, pads_shards))
@@ -74,8 +75,14 @@ class Sharding:
         """The sharding for `Architecture.of_layer`. Its weights are declared in this one."""
         sizes = _layer_sizes(architecture)
         if sizes not in self._by_sizes:
-            options = self.quantization, self._pads_shards, self.keeps_int8
-            own = Sharding(architecture, self.ranks, self.dtype, *options)
+            own = Sharding(
+                architecture,
+                self.ranks,
+                self.dtype,
+                self.quantization,
+                self._pads_shards,
+                self.keeps_int8,
+            )
             own._weights = self._weights
             for axis in ("heads", "query", "key", "inner"):
                 own._renamed[axis] = name = f"{axis}.{len(self._by_sizes)}"
@@ -92,7 +99,8 @@ class Sharding:
     def declare(self, weight: Weight) -> nn.Parameter:
         """A parameter on the meta device, with its shape on one rank."""
         shape = [self.size(axis) for axis in weight.axes]
-        parameter = nn.Parameter(torch.empty(shape, dtype=weight.dtype, device="meta"), False)
+        empty = torch.empty(shape, dtype=weight.dtype, device="meta")
+        parameter = nn.Parameter(empty, requires_grad=False)
         axes = tuple(self._renamed.get(axis, axis) for axis in weight.axes)
         self._weights[parameter] = replace(weight, axes=axes)
         return parameter
@@ -130,7 +138,7 @@ def _layer_sizes(architecture: Architecture) -> tuple[int, int, int]:
 def _delta_net_axes(shape: DeltaNet, ranks: int) -> dict[str, tuple[int, Tensor]]:
     """The channels are all the queries, then the keys, then the values."""
     _, value_heads, key_heads = _split_heads(shape.value_heads, shape.key_heads, ranks)
-    keys, values = _spread(key_heads, shape.key_dim), _spread(value_heads, shape.value_dim)
+    keys, values = _channels(key_heads, shape.key_dim), _channels(value_heads, shape.value_dim)
     key_width, value_width = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
     parts = enumerate([keys, keys, values])
     channels = torch.cat([torch.where(part < 0, -1, part + n * key_width) for n, part in parts], 1)
@@ -151,9 +159,9 @@ def _split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[int, Tensor, Te
 
     copies = min(range(1, group + 1), key=heads_on_a_rank)
     groups = torch.arange(heads).view(kv_heads, group)
-    queries = torch.cat([_deal(members, copies) for members in groups])  # [copy, its heads]
+    queries = torch.cat([_partition(members, copies) for members in groups])  # [copy, its heads]
     keys = torch.arange(kv_heads).repeat_interleave(copies)
-    return copies, _deal(queries, ranks), _deal(keys, ranks)
+    return copies, _partition(queries, ranks), _partition(keys, ranks)
 
 
 def _split(size: int, ranks: int, pads_shards: bool) -> Tensor:
@@ -165,11 +173,12 @@ def _split(size: int, ranks: int, pads_shards: bool) -> Tensor:
     return indices.where(indices < size, -1)
 
 
-def _deal(items: Tensor, hands: int) -> Tensor:
-    """Cut along the first axis into equal hands, padded with -1: [hands, entries in a hand]."""
-    padding = items.new_full((-len(items) % hands, *items.shape[1:]), -1)
-    return torch.cat([items, padding]).view(hands, -1)
+def _partition(items: Tensor, parts: int) -> Tensor:
+    """Cut along the first axis into equal parts, padded with -1: [parts, entries in a part]."""
+    padding = items.new_full((-len(items) % parts, *items.shape[1:]), -1)
+    return torch.cat([items, padding]).view(parts, -1)
 
 
-def _spread(heads: Tensor, head_dim: int) -> Tensor:
+def _channels(heads: Tensor, head_dim: int) -> Tensor:
+    """From [ranks, heads] indices of heads, the indices of those heads' channels."""
     return (heads[..., None] * head_dim + torch.arange(head_dim)).flatten(1)

@@ -1,61 +1,31 @@
-"""A whole model, on the meta device until a back end gives it weights."""
+"""A whole model and its layers, on the meta device until a back end gives it weights.
+
+The residual stream is float32, whatever the weights' type.
+"""
 
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from logitpack.layers.architecture import Architecture
+from logitpack.layers.architecture import Architecture, Layer
 from logitpack.layers.attention import CrossAttention, GatedDeltaNet, SelfAttention, View
-from logitpack.layers.basic import ACTIVATIONS, FeedForward, Linear, Norm, optional_norm
+from logitpack.layers.basic import (
+    ACTIVATIONS,
+    FeedForward,
+    Linear,
+    Norm,
+    Replaceable,
+    optional_norm,
+)
 from logitpack.layers.experts import MixtureOfExperts
 from logitpack.layers.positions import Positions
 from logitpack.layers.quantization import Quantization
 from logitpack.layers.sharding import Sharding, Weight
 from logitpack.layers.vocabulary import Embedding, Head, Table
 
-# Gemma 4's per-layer embeddings: a narrow input for each layer, made from the token alone.
 
-
-class LayerEmbedding(nn.Module):
-    """Mixes a second embedding table with a projection of the first."""
-
-    def __init__(self, architecture: Architecture, sharding: Sharding, width: int) -> None:
-        super().__init__()
-        self.width, self.projection_scale = width, architecture.width**-0.5
-        total = len(architecture.layers) * width
-        self.tokens = Table(sharding, "vocab", total)
-        self.projection = Linear(sharding, architecture.width, total)
-        self.norm = Norm(architecture, sharding, width)
-
-    def forward(self, ids: Tensor, embedded: Tensor) -> list[Tensor]:
-        """Float32 [tokens, width] for each layer."""
-        projected = self.projection(embedded).float() * self.projection_scale
-        normed = self.norm(projected.unflatten(1, (-1, self.width))).flatten(1)
-        inputs: Tensor = (normed + self.tokens(ids) * self.width**0.5) * 0.5**0.5
-        return [inputs[:, at : at + self.width] for at in range(0, inputs.shape[1], self.width)]
-
-
-class LayerInput(nn.Module):
-    """A layer's last branch, in which the residual stream gates that layer's input."""
-
-    def __init__(self, architecture: Architecture, sharding: Sharding, width: int) -> None:
-        super().__init__()
-        self.activation = architecture.activation
-        self.gate = Linear(sharding, architecture.width, width)
-        self.output = Linear(sharding, width, architecture.width)
-        self.norm = Norm(architecture, sharding, architecture.width)
-
-    def forward(self, hidden: Tensor, inputs: Tensor) -> Tensor:
-        gated = ACTIVATIONS[self.activation](self.gate(hidden).float()) * inputs
-        outputs: Tensor = self.norm(self.output(gated))
-        return outputs
-
-
-# One transformer layer. The residual stream is float32 whatever the weights' type.
-
-
-class Residual(nn.Module):
+class _Residual(nn.Module):
     """The norms around one branch."""
 
     def __init__(self, architecture: Architecture, sharding: Sharding, normed: bool = True) -> None:
@@ -76,25 +46,80 @@ class Residual(nn.Module):
         return total
 
 
-class Block(nn.Module):
+class _LayerEmbedding(nn.Module):
+    """Gemma 4's narrow input for each layer, which is made from the token alone.
+
+    It mixes a second embedding table with a projection of the first.
+    """
+
+    def __init__(self, architecture: Architecture, sharding: Sharding, width: int) -> None:
+        super().__init__()
+        self.width, self.projection_scale = width, architecture.width**-0.5
+        total = len(architecture.layers) * width
+        self.tokens = Table(sharding, "vocab", total)
+        self.projection = Linear(sharding, architecture.width, total)
+        self.norm = Norm(architecture, sharding, width)
+
+    def forward(self, ids: Tensor, embedded: Tensor) -> list[Tensor]:
+        """Float32 [tokens, width] for each layer."""
+        projected = self.projection(embedded).float() * self.projection_scale
+        normed = self.norm(projected.unflatten(1, (-1, self.width))).flatten(1)
+        inputs: Tensor = (normed + self.tokens(ids) * self.width**0.5) * 0.5**0.5
+        return [inputs[:, at : at + self.width] for at in range(0, inputs.shape[1], self.width)]
+
+
+class _LayerInput(nn.Module):
+    """A layer's last branch, in which the residual stream gates that layer's input."""
+
+    def __init__(self, architecture: Architecture, sharding: Sharding, width: int) -> None:
+        super().__init__()
+        self.activation = architecture.activation
+        self.gate = Linear(sharding, architecture.width, width)
+        self.output = Linear(sharding, width, architecture.width)
+        self.norm = Norm(architecture, sharding, architecture.width)
+
+    def forward(self, hidden: Tensor, inputs: Tensor) -> Tensor:
+        gated = ACTIVATIONS[self.activation](self.gate(hidden).float()) * inputs
+        outputs: Tensor = self.norm(self.output(gated))
+        return outputs
+
+
+class Block(Replaceable):
+    """One transformer layer."""
+
     def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
         super().__init__()
-        architecture = architecture.of_layer(index)
+        layer, architecture = architecture.layers[index], architecture.of_layer(index)
         sharding = sharding.of_layer(architecture)
         self.index, self.parallel = index, architecture.parallel
-        mixer = GatedDeltaNet if architecture.layers[index].linear else SelfAttention
+        mixer = GatedDeltaNet if layer.linear else SelfAttention
         self.attention: GatedDeltaNet | SelfAttention = mixer(architecture, sharding, index)
-        self.attention_norms = Residual(architecture, sharding)
+        self.attention_norms = _Residual(architecture, sharding)
         self.cross = CrossAttention(architecture, sharding, index) if architecture.encoder else None
-        self.cross_norms = Residual(architecture, sharding, self.cross is not None)
-        mixture = architecture.mixture if architecture.layers[index].routed else None
+        self.cross_norms = _Residual(architecture, sharding, self.cross is not None)
+        mixture = architecture.mixture if layer.routed else None
         self.mixture = MixtureOfExperts(architecture, mixture, sharding) if mixture else None
         is_dense = mixture is None or mixture.shared is not None
         self.feed_forward = FeedForward(architecture, sharding) if is_dense else None
-        self.feed_forward_norms = Residual(architecture, sharding, self.parallel != "one_norm")
+        self.feed_forward_norms = _Residual(architecture, sharding, self.parallel != "one_norm")
         narrow, scalar = architecture.layer_input_width, Weight((1,), torch.float32)
-        self.layer_input = LayerInput(architecture, sharding, narrow) if narrow else None
+        self.layer_input = _LayerInput(architecture, sharding, narrow) if narrow else None
         self.layer_scalar = sharding.declare(scalar) if architecture.layer_scalars else None
+
+        # kernels/cpu/block.c runs a whole layer: self-attention, a feed-forward network, and their
+        # norms and biases, in any arrangement. Of a `Layer`, it reads only these four settings.
+        has_extras = (
+            layer != Layer(layer.scale, layer.rotary, layer.window, layer.cap)
+            or architecture.encoder
+            or architecture.sinks
+            or architecture.attention_gate
+            or architecture.value_norm
+            or architecture.branch_scale != 1
+            or architecture.layer_input_width
+            or architecture.layer_scalars
+        )
+        if not has_extras and self.parts_have_kernels():
+            self.kernel = "block"
 
     def forward(self, hidden: Tensor, view: View, inputs: Tensor | None = None) -> Tensor:
         """`inputs` are this layer's embeddings of all the tokens, if the model has such."""
@@ -109,9 +134,8 @@ class Block(nn.Module):
         before = view.wanted(self.index, hidden)
         hidden = self.attention_norms.leave(before, self.attention(normed, view))
         if self.cross is not None:
-            hidden = self.cross_norms.leave(
-                hidden, self.cross(self.cross_norms.enter(hidden), view)
-            )
+            attended = self.cross(self.cross_norms.enter(hidden), view)
+            hidden = self.cross_norms.leave(hidden, attended)
         if self.parallel == "one_norm":
             normed = view.wanted(self.index, normed)
         else:
@@ -126,10 +150,7 @@ class Block(nn.Module):
         return outputs
 
 
-# A whole model, on the meta device until a back end gives it weights.
-
-
-class Final(nn.Module):
+class _Final(nn.Module):
     """From the last layer's output to the last hidden state."""
 
     def __init__(self, architecture: Architecture, sharding: Sharding) -> None:
@@ -149,15 +170,16 @@ class Stack(nn.Module):
         self.positions = Positions(architecture, sharding, max_length)
         depth = len(architecture.layers)
         self.layers = [Block(architecture, sharding, index) for index in range(depth)]
-        self.blocks = nn.ModuleList(self.layers)  # registers them; the plain list keeps their type
-        self.final = Final(architecture, sharding)
-        # For each layer, the layer whose part of the KV cache it reads. Only those have a row.
+        # This registers the layers, and the plain list keeps their type.
+        self.blocks = nn.ModuleList(self.layers)
+        self.final = _Final(architecture, sharding)
+        # These say whose part of the KV cache each layer reads. Only those layers have a row.
         self.cache_indices = [block.attention.cache_index for block in self.layers]
         self.cache_rows = {i: self.layers[i].attention.cache_row for i in self.cache_indices}
 
 
-class Transformer(nn.Module):
-    """Only holds the parts: back ends call them, since they cut a forward in different places."""
+class Transformer(Replaceable):
+    """It only holds the parts. Back ends call them, as each cuts a forward in its own places."""
 
     def __init__(
         self,
@@ -176,9 +198,19 @@ class Transformer(nn.Module):
         )
         self.embedding = Embedding(architecture, sharding)
         narrow = architecture.layer_input_width
-        self.layer_embedding = LayerEmbedding(architecture, sharding, narrow) if narrow else None
+        self.layer_embedding = _LayerEmbedding(architecture, sharding, narrow) if narrow else None
         encoder = architecture.encoder
         self.encoder = Stack(encoder, sharding, max_length) if encoder else None
         self.decoder = Stack(architecture, sharding, max_length)
         self.head = Head(architecture, sharding)
         self.weights = sharding.weights_of(self)
+
+        # One call goes from the tokens to the last hidden state, through the embedding's table and
+        # scale, every block, and the last norm.
+        has_extras = (
+            architecture.embedding_width
+            or architecture.learned_positions
+            or architecture.embedding_norm
+        )
+        if architecture.final_norm and not has_extras and self.parts_have_kernels():
+            self.kernel = "decode_step"

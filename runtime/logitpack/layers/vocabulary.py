@@ -9,6 +9,7 @@ from logitpack.layers.architecture import Architecture
 from logitpack.layers.basic import (
     MASK_VALUE,
     Linear,
+    Replaceable,
     declare_matrix,
     optional_norm,
     soft_cap,
@@ -25,12 +26,13 @@ def _declare_first_id(sharding: Sharding) -> nn.Parameter | None:
     return sharding.declare(Weight(("ranks",), torch.int32, compute=first_ids.clone))
 
 
-class Table(nn.Module):
+class Table(Replaceable):
     def __init__(self, sharding: Sharding, rows: Axis, width: int) -> None:
         super().__init__()
         self.ranks = sharding.ranks
         self.weight = sharding.declare(Weight((rows, width), sharding.dtype))
         self.first_id = _declare_first_id(sharding) if rows == "vocab" else None
+        self.kernel = "table"
 
     def forward(self, ids: Tensor) -> Tensor:
         if self.first_id is None:
@@ -60,7 +62,7 @@ class Embedding(nn.Module):
         return normed
 
 
-class Head(nn.Module):
+class Head(Replaceable):
     def __init__(self, architecture: Architecture, sharding: Sharding) -> None:
         super().__init__()
         self.vocab = architecture.vocab
@@ -69,6 +71,7 @@ class Head(nn.Module):
         biased = "head" in architecture.biases
         self.bias = sharding.declare(Weight(("vocab",), torch.float32)) if biased else None
         self.first_id = _declare_first_id(sharding)
+        self.kernel = "head"  # It computes the scale, the bias and the cap.
 
     def forward(self, hidden: Tensor, columns: slice | None = None) -> Tensor:
         """Float32 logits for this rank's share of the vocabulary, or for some `columns` of it."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from logitpack.layers.architecture import Layer
-from logitpack.layers.attention import AttentionMask, attend, join
+from logitpack.layers.attention import AttentionMask, attend, to_cache_rows
 from logitpack.layers.basic import MASK_VALUE
 from logitpack.layers.delta_rule import Ancestry, DeltaInputs, delta_rule
 from logitpack.layers.positions import Positions, rotate
@@ -57,7 +57,7 @@ class StaticView:
     ) -> Tensor:
         if key is not None and value is not None:
             key = rotate(key, self._angles[layer.rotary]) if layer.rotary else key
-            self._table[f"fresh.{index}"] = join(key, value)
+            self._table[f"fresh.{index}"] = to_cache_rows(key, value)
         index = index if layer.kv_source is None else layer.kv_source
         fresh = self._table[f"fresh.{index}"]
         if layer.rotary:
@@ -109,10 +109,11 @@ class StaticView:
         if "cached" in self._table:
             parts.append(self._table["cached"])
         slots, positions = self._slots[block], pack[3, block, None]
-        return [
-            AttentionMask.at(_visible(slots, keys), positions - keys[3], self._tables)
-            for keys in parts
-        ]
+        masks = []
+        for keys in parts:
+            visible, distances = _visible(slots, keys), positions - keys[3]
+            masks.append(AttentionMask(visible, distances, self._tables.bias(distances)))
+        return masks
 
 
 def _visible(slots: Tensor, keys: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""The `torch` back end: the model's modules, run directly on a CPU or GPU with padding left out."""
+"""The `torch` back end: the model's modules, run directly on a CPU or GPU with padding left out.
+
+No weight requires a gradient, so nothing here needs `torch.no_grad`, which Ctrl-C could leave on.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -12,19 +15,17 @@ from torch import Tensor
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.backends.config import EngineConfig, position_tables
 from logitpack.backends.interface import Batch, Keys, Layout, ShardSummaries, nonfinite_per_row
-from logitpack.backends.torch.attention import Visibility
-from logitpack.backends.torch.delta_rule import DeltaRule
+from logitpack.backends.torch.attention import Attention, DeltaRule, Visibility
 from logitpack.backends.torch.operations import Operations
 from logitpack.layers.architecture import Layer
+from logitpack.layers.basic import Kernel
 from logitpack.layers.delta_rule import DeltaInputs
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Stack
 
-# The attention of one forward on the `torch` back end, whose shapes are free to vary.
 
-
-class EagerView:
-    """Layer i has its keys and values in `cache[i]`.
+class _EagerView:
+    """The `View` of one forward. Layer i has its keys and values in `cache[i]`.
 
     From the last layer that writes to the cache on, prefill computes only the wanted slots.
     """
@@ -32,33 +33,22 @@ class EagerView:
     def __init__(
         self, operations: Operations, stack: Stack, batch: Batch, cache: list[Tensor]
     ) -> None:
-        def tensor(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(operations.device)
-
-        tables = stack.positions
-        self._cache, self._rows = cache, tensor(batch.own.rows)
-        self._angles = tables.angles_at(tensor(batch.own.cache_ids))
-        self.gains = tables.gains_at(tensor(batch.own.cache_ids))
-        self._wanted = tensor(batch.wanted)
-        self._operations, self._batch = operations, batch
-        self._delta_rule: DeltaRule | None = None  # The first DeltaNet layer makes it.
-        queries = np.stack([np.arange(len(batch.input_ids), dtype=np.int32), batch.own.cache_ids])
-        is_pruned = batch.phase == "prefill"
-        self._last = max(stack.cache_rows) if is_pruned else len(cache)
-        # These lists hold the attention for all slots, and then that for the wanted ones.
-        asking = [queries, queries[:, batch.wanted]] if is_pruned else [queries]
-        keys = np.stack(Keys.concatenate([batch.cached, batch.own]))
-        self._self = [operations.attention(Visibility(each, keys, tables)) for each in asking]
-        if len(batch.encoded.rows):
-            encoded = np.stack(batch.encoded)
-            self._cross = [operations.attention(Visibility(q, encoded, None)) for q in asking]
+        self._operations, self._stack, self._batch, self._cache = operations, stack, batch, cache
+        self._rows, self._wanted, positions = (
+            torch.from_numpy(each).to(operations.device)
+            for each in (batch.own.rows, batch.wanted, batch.own.cache_ids)
+        )
+        self._angles = stack.positions.angles_at(positions)
+        self.gains = stack.positions.gains_at(positions)
+        self._first_pruned = max(stack.cache_rows) if batch.phase == "prefill" else len(cache)
+        # The first layer that needs one of these makes it, and the later ones share it.
+        self._attentions: dict[tuple[bool, bool, Kernel | None], Attention] = {}
+        self._delta_rules: dict[Kernel | None, DeltaRule] = {}
 
     def wanted(self, index: int, x: Tensor) -> Tensor:
-        return self.select(x) if index >= self._last else x
-
-    def select(self, x: Tensor) -> Tensor:
-        """The wanted slots' rows, from the rows of all slots or of the wanted ones."""
-        return x if len(x) == len(self._wanted) else x.index_select(0, self._wanted)
+        if index < self._first_pruned or len(x) == len(self._wanted):
+            return x
+        return x.index_select(0, self._wanted)
 
     def attend(
         self,
@@ -69,7 +59,8 @@ class EagerView:
         value: Tensor | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        attention, cache = self._self[index >= self._last], self._cache[index]
+        attention = self._attention(index, self._stack.layers[index].attention.kernel)
+        cache = self._cache[index]
         angles = self._angles[layer.rotary] if layer.rotary else None
         if key is not None and value is not None:
             attention.store(key, value, angles, cache, self._rows)
@@ -77,39 +68,61 @@ class EagerView:
         return attention(query, query_angles, cache, layer, sinks)
 
     def delta_rule(self, index: int, inputs: DeltaInputs) -> Tensor:
-        if self._delta_rule is None:
-            self._delta_rule = self._operations.delta_rule(self._batch, inputs.shape)
-        return self._delta_rule(inputs, self._cache[index])
+        kernel = self._stack.layers[index].attention.kernel
+        if kernel not in self._delta_rules:
+            self._delta_rules[kernel] = self._operations.delta_rule(
+                self._batch, inputs.shape, kernel
+            )
+        return self._delta_rules[kernel](inputs, self._cache[index])
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
-        return self._cross[index >= self._last](query, None, self._cache[index], layer)
+        cross = self._stack.layers[index].cross
+        assert cross
+        attention = self._attention(index, cross.kernel, is_cross=True)
+        return attention(query, None, self._cache[index], layer)
 
     def top_experts(self, index: int, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return logits.topk(k)
 
-
-# Runs batches through the model's modules on a CPU or GPU.
-#
-# No weight requires a gradient, so nothing here needs `torch.no_grad`, which Ctrl-C could leave on.
+    def _attention(self, index: int, kernel: Kernel | None, is_cross: bool = False) -> Attention:
+        batch, is_pruned = self._batch, index >= self._first_pruned
+        kind = is_cross, is_pruned, kernel
+        if kind not in self._attentions:
+            queries = np.stack(
+                [np.arange(len(batch.input_ids), dtype=np.int32), batch.own.cache_ids]
+            )
+            if is_pruned:
+                queries = queries[:, batch.wanted]
+            if is_cross:
+                visibility = Visibility(queries, np.stack(batch.encoded), None)
+            else:
+                keys = np.stack(Keys.concatenate([batch.cached, batch.own]))
+                visibility = Visibility(queries, keys, self._stack.positions)
+            self._attentions[kind] = self._operations.attention(visibility, kernel)
+        return self._attentions[kind]
 
 
 class EagerBackend:
-    compilations, static_shapes, max_top_k, sampling_candidates = 0, False, sys.maxsize, 0
+    compilations = 0
+    static_shapes = False
+    max_top_k = sys.maxsize
+    sampling_candidates = 0
     failure = None
 
     def __init__(self, operations: Operations, layout: Layout) -> None:
         self._operations, self._model = operations, operations.model
         self.vocab_size = self._model.architecture.vocab
         self._device = device = operations.device
-        self.description = (
-            f"CPU, {operations.name}"
-            if device.type == "cpu"
-            else torch.cuda.get_device_name(device)
-        )
+        if device.type == "cpu":
+            self.description = f"CPU, {operations.name}"
+        else:
+            self.description = torch.cuda.get_device_name(device)
         self._cache = self._allocate(self._model.decoder, layout.cache_rows)
-        # The wanted slots of the last forward, and their hidden states by layer.
-        self._wanted, self._states = NO_IDS, dict[int | None, Tensor]()
-        self._written = NO_IDS  # the rows of the KV cache that it wrote
+        # The last forward left these: its wanted slots, their hidden states by layer, and the rows
+        # of the KV cache that it wrote.
+        self._wanted = NO_IDS
+        self._states: dict[int | None, Tensor] = {}
+        self._written = NO_IDS
 
     def load(self, weights: NamedWeights) -> None:
         self._operations.load(weights)
@@ -128,8 +141,8 @@ class EagerBackend:
         return self
 
     def forward(self, batch: Batch) -> None:
-        model, self._wanted, self._states = self._model, batch.wanted, {}
-        stack, cache, self._written = model.decoder, self._cache, batch.own.rows
+        self._wanted, self._states, self._written = batch.wanted, {}, batch.own.rows
+        model, stack, cache = self._model, self._model.decoder, self._cache
         if batch.phase == "decode" and (last := self._operations.decode(batch, cache)) is not None:
             self._states[None] = last
             return
@@ -162,15 +175,19 @@ class EagerBackend:
         self, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
     ) -> ShardSummaries:
         """The logits are made a tile at a time, and never held whole."""
-        (height, width), hidden = self._operations.tile, self._select(slots)
+        height, width = self._operations.tile
+        hidden = self._select(slots)
         if len(slots) <= height:  # Few rows can take more columns at a time.
             width *= height // len(slots)
             return self._operations.summarise_tiles(hidden, width, top_k, rows, targets)
         parts, start = [], 0
         for part in hidden.tensor_split(-(-len(slots) // height)):
             own = slice(*rows.searchsorted([start, start + len(part)]))
-            wanted = rows[own] - start, targets[own]
-            parts.append(self._operations.summarise_tiles(part, width, top_k, *wanted))
+            parts.append(
+                self._operations.summarise_tiles(
+                    part, width, top_k, rows[own] - start, targets[own]
+                )
+            )
             start += len(part)
         return ShardSummaries.concatenate(parts)
 
@@ -197,8 +214,8 @@ class EagerBackend:
             if stack is self._model.decoder:
                 index, hidden = self._operations.run_fused(start, stop, hidden, batch, cache)
             if index == start:
-                view = view or EagerView(self._operations, stack, batch, cache)
-                hidden = stack.layers[index](hidden, view, inputs and inputs[index])
+                view = view or _EagerView(self._operations, stack, batch, cache)
+                hidden = stack.layers[index](hidden, view, inputs[index] if inputs else None)
                 index += 1
         return hidden
 

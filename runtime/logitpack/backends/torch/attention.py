@@ -1,21 +1,32 @@
-"""Attention in blocks of queries, each over only the keys that some query in it sees."""
+"""Attention and gated DeltaNet's recurrence on the `torch` back end, whose shapes may vary.
 
+Each comes twice: in PyTorch, by blocks of queries, and through a C kernel.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from logitpack.arrays import Ids
-from logitpack.backends.torch.known import is_known_attention
+from logitpack.arrays import Floats, Ids
+from logitpack.backends.interface import Batch, Keys
+from logitpack.backends.torch.kernels import Kernels, array, optional_array, window_of
 from logitpack.layers.architecture import Layer
-from logitpack.layers.attention import AttentionMask, attend, join
+from logitpack.layers.attention import AttentionMask, attend, to_cache_rows
 from logitpack.layers.basic import MASK_VALUE
+from logitpack.layers.delta_rule import Ancestry, DeltaInputs, delta_rule
 from logitpack.layers.positions import Positions, rotate
 
-_BLOCK = {"cpu": 128, "cuda": 1024}
+_ATTENTION_BLOCK = {"cpu": 128, "cuda": 1024}
 _FULL_BLOCKS_UP_TO = 16384  # Past this position, blocks narrow so that their scores do not grow.
+_DELTA_BLOCK = {"cpu": 64, "cuda": 256}
+
+# It gives a layer's outputs for one batch, and writes the batch's rows to that layer's KV cache.
+DeltaRule = Callable[[DeltaInputs, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,11 +38,31 @@ class Visibility:
     positions: Positions | None  # for biases; None where positions play no part
 
 
-class BlockedAttention:
-    """Finds each block's keys once, for all the layers of a forward."""
+class Attention(Protocol):
+    """`angles` rotate the tensor that they come with, and `store` is [rows, keys then values]."""
 
-    def __init__(self, visibility: Visibility, device: torch.device) -> None:
-        self._visibility, self._device = visibility, device
+    def __call__(
+        self,
+        query: Tensor,
+        angles: Tensor | None,
+        store: Tensor,
+        layer: Layer,
+        sinks: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def store(
+        self, key: Tensor, value: Tensor, angles: Tensor | None, store: Tensor, rows: Tensor
+    ) -> None: ...
+
+
+class BlockedAttention:
+    """A block of queries reads only the keys that it sees, which are found once for all layers.
+
+    With `use_sdpa`, PyTorch's fused attention takes the place of `attend` where it can.
+    """
+
+    def __init__(self, visibility: Visibility, device: torch.device, use_sdpa: bool) -> None:
+        self._visibility, self._device, self._use_sdpa = visibility, device, use_sdpa
         self._blocks: dict[int | None, list[tuple[slice, Tensor, AttentionMask]]] = {}  # by window
 
     def __call__(
@@ -48,16 +79,20 @@ class BlockedAttention:
         outputs = query.new_empty(len(query), query.shape[1] * query.shape[2])
         for queries, rows, mask in self._blocks[layer.window]:
             seen = store.index_select(0, rows)
-            outputs[queries] = _attend(query[queries], seen, mask, layer, sinks)
+            # SDPA has no sinks and no cap, and would round a bias to the queries' type.
+            rounds_bias = mask.bias is not None and query.dtype != torch.float32
+            if self._use_sdpa and sinks is None and layer.cap is None and not rounds_bias:
+                outputs[queries] = _sdpa(query[queries], seen, mask, layer.scale)
+            else:
+                outputs[queries] = attend(query[queries], [(seen, mask)], layer, sinks)
         return outputs
 
     @staticmethod
     def store(
         key: Tensor, value: Tensor, angles: Tensor | None, store: Tensor, rows: Tensor
     ) -> None:
-        store.index_copy_(
-            0, rows.long(), join(key if angles is None else rotate(key, angles), value)
-        )
+        key = key if angles is None else rotate(key, angles)
+        store.index_copy_(0, rows.long(), to_cache_rows(key, value))
 
     def _cut(self, window: int | None) -> list[tuple[slice, Tensor, AttentionMask]]:
         queries, keys = self._visibility.queries, self._visibility.keys
@@ -86,20 +121,136 @@ def working_bytes(device: torch.device, heads: int, tokens: int, length: int) ->
 
 
 def _block_size(device: torch.device, position: int) -> int:
-    return max(_BLOCK[device.type] * _FULL_BLOCKS_UP_TO // max(position, _FULL_BLOCKS_UP_TO), 1)
-
-
-def _attend(
-    query: Tensor, rows: Tensor, mask: AttentionMask, layer: Layer, sinks: Tensor | None
-) -> Tensor:
-    rounds_bias = mask.bias is not None and query.dtype != torch.float32
-    if rounds_bias or sinks is not None or not is_known_attention(layer, {"scale", "window"}):
-        return attend(query, [(rows, mask)], layer, sinks)
-    key, value = rows.view(1, len(rows), 2, -1, query.shape[2]).permute(2, 0, 3, 1, 4)
-    attn_mask = (
-        mask.visible if mask.bias is None else mask.bias.where(mask.visible, MASK_VALUE)[None]
+    return max(
+        _ATTENTION_BLOCK[device.type] * _FULL_BLOCKS_UP_TO // max(position, _FULL_BLOCKS_UP_TO), 1
     )
+
+
+def _sdpa(query: Tensor, rows: Tensor, mask: AttentionMask, scale: float) -> Tensor:
+    key, value = rows.view(1, len(rows), 2, -1, query.shape[2]).permute(2, 0, 3, 1, 4)
+    attn_mask = mask.visible
+    if mask.bias is not None:
+        attn_mask = mask.bias.where(mask.visible, MASK_VALUE)[None]
     mixed = functional.scaled_dot_product_attention(
-        query.transpose(0, 1)[None], key, value, attn_mask, scale=layer.scale, enable_gqa=True
+        query.transpose(0, 1)[None], key, value, attn_mask, scale=scale, enable_gqa=True
     )
     return mixed[0].transpose(0, 1).flatten(1)
+
+
+class NativeAttention:
+    def __init__(self, kernels: Kernels, visibility: Visibility) -> None:
+        self._kernels = kernels
+        self._queries, self._keys = map(np.ascontiguousarray, (visibility.queries, visibility.keys))
+        self._bias = bias_by_distance(visibility.positions, self._keys[3])
+
+    def __call__(
+        self,
+        query: Tensor,
+        angles: Tensor | None,
+        store: Tensor,
+        layer: Layer,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        tokens, heads, head_dim = query.shape
+        mixed = query.new_empty(tokens, heads * head_dim)
+        self._kernels.attend(
+            array(query),
+            optional_array(angles),
+            store.numpy().reshape(len(store), 2, -1, head_dim),
+            self._queries,
+            self._keys,
+            self._bias,
+            optional_array(sinks),
+            mixed.numpy(),
+            window_of(layer),
+            layer.scale,
+            layer.cap or 0.0,
+            torch.get_num_threads(),
+        )
+        return mixed
+
+    def store(
+        self, key: Tensor, value: Tensor, angles: Tensor | None, store: Tensor, rows: Tensor
+    ) -> None:
+        places, threads = rows.contiguous().numpy(), torch.get_num_threads()
+        self._kernels.store(
+            array(key), array(value), optional_array(angles), store.numpy(), places, threads
+        )
+
+
+def bias_by_distance(positions: Positions | None, key_positions: Ids) -> Floats | None:
+    """[heads, 2 * reach + 1], where the reach is the last position. Each query is also a key."""
+    if positions is None or (positions.slopes is None and positions.weight is None):
+        return None
+    reach = int(key_positions.max())
+    bias = positions.bias(torch.arange(-reach, reach + 1, dtype=torch.int32, device="cpu")[None])
+    return None if bias is None else array(bias[:, 0])
+
+
+class BlockedDeltaRule:
+    """Takes the slots in blocks, each with only the earlier keys that some slot in it sees."""
+
+    def __init__(self, batch: Batch, taps: int, device: torch.device) -> None:
+        def tensor(keys: Keys, start: int) -> Tensor:
+            spans = np.maximum(np.stack(keys[1:3]) - start, 0)
+            return torch.from_numpy(np.stack([keys.rows, *spans, keys.cache_ids])).to(device)
+
+        self._blocks: list[tuple[slice, Tensor, Tensor | None, Ancestry]] = []
+        slots, size = np.arange(len(batch.input_ids)), _DELTA_BLOCK[device.type]
+        for start in range(0, len(slots), size):
+            block = slice(start, start + size)
+            own = tensor(batch.own.where(slots[block]), start)
+            keys = Keys.concatenate([batch.cached, batch.own.where(slots[:start])])
+            keys = keys.where((keys.start_ids < start + size) & (keys.end_ids > start))
+            earlier = tensor(keys.where(keys.cache_ids.argsort()), start)
+            rows, spans = (earlier[0], earlier[1:]) if len(keys.rows) else (None, None)
+            self._blocks.append((block, own[0].long(), rows, Ancestry(own[1:], spans, taps)))
+
+    def __call__(self, inputs: DeltaInputs, cache: Tensor) -> Tensor:
+        outputs = []
+        for block, own_rows, earlier_rows, ancestry in self._blocks:
+            part = inputs._replace(
+                projected=inputs.projected[block],
+                strength=inputs.strength[block],
+                log_decay=inputs.log_decay[block],
+            )
+            earlier = None if earlier_rows is None else cache.index_select(0, earlier_rows)
+            mixed, fresh = delta_rule(part, ancestry, earlier)
+            cache.index_copy_(0, own_rows, fresh)
+            outputs.append(mixed)
+        return torch.cat(outputs)
+
+
+class NativeDeltaRule:
+    """The kernel folds long paths into a recurrent state, so its time grows only with the batch."""
+
+    def __init__(self, batch: Batch, kernels: Kernels) -> None:
+        keys = Keys.concatenate([batch.own, batch.cached])
+        self._kernels = kernels
+        self._keys = np.stack([keys.rows, _parents(keys), keys.end_ids, keys.cache_ids])
+
+    def __call__(self, inputs: DeltaInputs, cache: Tensor) -> Tensor:
+        shape, projected, convolution, strength, log_decay = inputs
+        outputs = projected.new_empty(len(projected), shape.value_heads, shape.value_dim)
+        self._kernels.delta_rule(
+            array(projected),
+            array(convolution.T),
+            array(strength),
+            array(log_decay),
+            self._keys,
+            cache.numpy(),
+            outputs.numpy(),
+            shape.key_heads,
+            shape.key_dim,
+            torch.get_num_threads(),
+        )
+        return outputs.flatten(1)
+
+
+def _parents(keys: Keys) -> Ids:
+    """The index of the key one position earlier that each key's first slot sees, or -1."""
+    # The spans of the keys at one position do not overlap, so the latest to start is the one.
+    places = (keys.cache_ids.astype(np.int64) << 32) + keys.start_ids
+    order = places.argsort()
+    found = order[places[order].searchsorted(places - (1 << 32), "right") - 1]
+    return np.where(keys.cache_ids > 0, found, -1).astype(np.int32)

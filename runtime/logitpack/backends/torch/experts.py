@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from logitpack.backends.torch.kernels import ACTIVATIONS, Kernels
-from logitpack.backends.torch.known import is_known_module
 from logitpack.backends.torch.packed import Panels
 from logitpack.layers.architecture import Activation
 from logitpack.layers.basic import Linear
@@ -40,7 +39,7 @@ class _SortedExperts(nn.Module):
         return functional.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
 
 
-class PlainExperts(_SortedExperts):
+class _PlainExperts(_SortedExperts):
     def __init__(self, like: Experts) -> None:
         super().__init__(like)
         self.gate, self.up, self.down = like.gate, like.up, like.down
@@ -50,10 +49,8 @@ class PlainExperts(_SortedExperts):
             y = x @ linear.weight[expert]
             return y if linear.bias is None else y + linear.bias[expert]
 
-        inner = gated(
-            project(self.gate, x), project(self.up, x), self.activation, self.clamped_gate
-        )
-        return project(self.down, inner)
+        gate, up = project(self.gate, x), project(self.up, x)
+        return project(self.down, gated(gate, up, self.activation, self.clamped_gate))
 
 
 class PackedExpertLinear(nn.Module):
@@ -66,7 +63,7 @@ class PackedExpertLinear(nn.Module):
             panels.install(kind, self.part, select_expert(stacked, expert), in_bfloat16)
 
 
-class PackedExperts(_SortedExperts):
+class _PackedExperts(_SortedExperts):
     """The C kernels apply an ordinary gate themselves. A clamped one is left to PyTorch."""
 
     def __init__(self, like: Experts, kernels: Kernels, sharding: Sharding) -> None:
@@ -96,15 +93,11 @@ class PackedExperts(_SortedExperts):
 
 def replace_experts(model: Transformer, kernels: Kernels | None) -> None:
     for module in list(model.modules()):
-        if isinstance(module, MixtureOfExperts) and isinstance(like := module.experts, Experts):
-            if _is_known(like) and kernels:
-                module.experts = PackedExperts(like, kernels, model.sharding)
-            elif _is_known(like):
-                module.experts = PlainExperts(like)
-
-
-def _is_known(experts: Experts) -> bool:
-    settings = {"count", "top_k", "activation", "clamped_gate", "ranks", "gate", "up", "down"}
-    return is_known_module(experts, Experts, settings) and all(
-        is_known_module(linear, ExpertLinear, {"weight", "bias"}) for linear in experts.children()
-    )
+        if not isinstance(module, MixtureOfExperts):
+            continue
+        like = module.experts
+        if isinstance(like, Experts) and like.kernel == "experts":
+            if kernels:
+                module.experts = _PackedExperts(like, kernels, model.sharding)
+            else:
+                module.experts = _PlainExperts(like)

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,47 +11,35 @@ from torch import Tensor, nn
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.interface import Batch, ShardSummaries
-from logitpack.backends.torch.attention import BlockedAttention, Visibility
-from logitpack.backends.torch.delta_rule import BlockedDeltaRule, DeltaRule, NativeDeltaRule
+from logitpack.backends.torch.attention import (
+    Attention,
+    BlockedAttention,
+    BlockedDeltaRule,
+    DeltaRule,
+    NativeAttention,
+    NativeDeltaRule,
+    Visibility,
+)
 from logitpack.backends.torch.experts import PackedExpertLinear, replace_experts
-from logitpack.backends.torch.fused import FusedLayers
-from logitpack.backends.torch.kernels import Kernels, find_kernels, window_of
-from logitpack.backends.torch.known import is_known_attention
+from logitpack.backends.torch.kernels import (
+    Kernels,
+    array,
+    find_kernels,
+    pack,
+    release_freed_memory,
+)
 from logitpack.backends.torch.packed import (
+    FusedLayers,
     PackedHead,
     PackedLinear,
     PackedTable,
-    array,
-    bias_by_distance,
-    optional_array,
-    pack,
-    release_freed_memory,
     replace_layers,
 )
-from logitpack.layers.architecture import DeltaNet, Layer
-from logitpack.layers.basic import MASK_VALUE
+from logitpack.layers.architecture import DeltaNet
+from logitpack.layers.basic import MASK_VALUE, Kernel
 from logitpack.layers.quantization import HEAD, NamedWeights, Tied, Values, dense, untied
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary, summarise, with_runners_up
-
-# The operations of the `torch` back end for which a processor may have faster kernels.
-
-
-class Attention(Protocol):
-    """`angles` rotate the tensor that they come with, and `store` is [rows, keys then values]."""
-
-    def __call__(
-        self,
-        query: Tensor,
-        angles: Tensor | None,
-        store: Tensor,
-        layer: Layer,
-        sinks: Tensor | None = None,
-    ) -> Tensor: ...
-
-    def store(
-        self, key: Tensor, value: Tensor, angles: Tensor | None, store: Tensor, rows: Tensor
-    ) -> None: ...
 
 
 class Operations:
@@ -63,7 +51,7 @@ class Operations:
         replace_experts(model, kernels)
         self.model, self.device = model, device
         self.name = "PyTorch's kernels"
-        # Rows and columns of logits at a time: a tile stays in a CPU's cache.
+        # This many rows and columns of logits are made at a time, to stay in a CPU's cache.
         self.tile = (256, 4096) if device.type == "cpu" else (1024, 65536)
 
     def load(self, weights: NamedWeights) -> None:
@@ -93,10 +81,11 @@ class Operations:
         """
         return start, hidden
 
-    def attention(self, visibility: Visibility) -> Attention:
-        return BlockedAttention(visibility, self.device)
+    def attention(self, visibility: Visibility, kernel: Kernel | None) -> Attention:
+        """`kernel` is the one that the layer names, here and in `delta_rule`."""
+        return BlockedAttention(visibility, self.device, use_sdpa=kernel == "attention")
 
-    def delta_rule(self, batch: Batch, shape: DeltaNet) -> DeltaRule:
+    def delta_rule(self, batch: Batch, shape: DeltaNet, kernel: Kernel | None) -> DeltaRule:
         return BlockedDeltaRule(batch, shape.taps, self.device)
 
     def summarise(self, logits: Tensor, top_k: int) -> Summary:
@@ -124,20 +113,9 @@ class Operations:
         return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
-# The `torch` back end's operations on a CPU, through the C kernels.
-
-
-def best_operations(config: EngineConfig, device: torch.device) -> Operations:
-    layout = config.layout
-    found = device.type == "cpu" and layout.dtype != torch.float16 and find_kernels()
-    if not found:
-        return Operations(config.model(), device)
-    # In bfloat16, only the operands of matrix products are rounded. The rest stays in float32.
-    model = replace(config, layout=replace(layout, dtype=torch.float32)).model()
-    return NativeOperations(model, *found, in_bfloat16=layout.dtype == torch.bfloat16)
-
-
 class NativeOperations(Operations):
+    """The C kernels, for a float32 model on a CPU."""
+
     def __init__(
         self, model: Transformer, instruction_set: str, kernels: Kernels, in_bfloat16: bool = False
     ) -> None:
@@ -177,33 +155,34 @@ class NativeOperations(Operations):
     def run_fused(
         self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
     ) -> tuple[int, Tensor]:
-        end, states = self._layers(cache).run(start, stop, hidden.numpy(), batch)
+        end, states = self._fused_layers(cache).run(start, stop, hidden.numpy(), batch)
         return end, torch.from_numpy(states)
 
     def decode(self, batch: Batch, cache: list[Tensor]) -> Tensor | None:
-        layers = self._layers(cache)
+        layers = self._fused_layers(cache)
         if not layers.is_whole_model or batch.hidden_layers:
             return None
         return torch.from_numpy(layers.run_whole(batch))
 
-    def _layers(self, cache: list[Tensor]) -> FusedLayers:
+    def _fused_layers(self, cache: list[Tensor]) -> FusedLayers:
         self._fused = self._fused or FusedLayers(self._kernels, self.model, cache)
         return self._fused
 
-    def attention(self, visibility: Visibility) -> Attention:
-        return _NativeAttention(self._kernels, visibility)
+    def attention(self, visibility: Visibility, kernel: Kernel | None) -> Attention:
+        if kernel == "attention":
+            return NativeAttention(self._kernels, visibility)
+        return super().attention(visibility, kernel)
 
-    def delta_rule(self, batch: Batch, shape: DeltaNet) -> DeltaRule:
-        if NativeDeltaRule.computes(shape):
+    def delta_rule(self, batch: Batch, shape: DeltaNet, kernel: Kernel | None) -> DeltaRule:
+        if kernel == "delta_rule":
             return NativeDeltaRule(batch, self._kernels)
-        return super().delta_rule(batch, shape)
+        return super().delta_rule(batch, shape, kernel)
 
     def summarise(self, logits: Tensor, top_k: int) -> Summary:
         moments, best = logits.new_empty(len(logits), 3), np.empty((len(logits), 1), np.int32)
         self._summarise(array(logits), moments.numpy(), best)
-        return with_runners_up(
-            Summary(moments, moments[:, :1], torch.from_numpy(best)), logits, top_k
-        )
+        first = Summary(moments, moments[:, :1], torch.from_numpy(best))
+        return with_runners_up(first, logits, top_k)
 
     def summarise_tiles(
         self, hidden: Tensor, width: int, top_k: int, rows: Ids, targets: Ids
@@ -237,42 +216,14 @@ class NativeOperations(Operations):
             moments[is_low, 0] = logits[is_low].max(1)
 
 
-class _NativeAttention:
-    def __init__(self, kernels: Kernels, visibility: Visibility) -> None:
-        self._kernels, self._plain = kernels, BlockedAttention(visibility, torch.device("cpu"))
-        self._queries, self._keys = map(np.ascontiguousarray, (visibility.queries, visibility.keys))
-        self._bias = bias_by_distance(visibility.positions, self._keys[3])
-
-    def __call__(
-        self,
-        query: Tensor,
-        angles: Tensor | None,
-        store: Tensor,
-        layer: Layer,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        if not is_known_attention(layer, {"scale", "window", "cap"}):
-            return self._plain(query, angles, store, layer, sinks)
-        tokens, heads, head_dim = query.shape
-        mixed = query.new_empty(tokens, heads * head_dim)
-        self._kernels.attend(
-            array(query),
-            optional_array(angles),
-            store.numpy().reshape(len(store), 2, -1, head_dim),
-            self._queries,
-            self._keys,
-            self._bias,
-            optional_array(sinks),
-            mixed.numpy(),
-            window_of(layer),
-            layer.scale,
-            layer.cap or 0.0,
-            torch.get_num_threads(),
-        )
-        return mixed
-
-    def store(
-        self, key: Tensor, value: Tensor, angles: Tensor | None, store: Tensor, rows: Tensor
-    ) -> None:
-        arrays = array(key), array(value), optional_array(angles), store.numpy()
-        self._kernels.store(*arrays, rows.contiguous().numpy(), torch.get_num_threads())
+def best_operations(config: EngineConfig, device: torch.device) -> Operations:
+    layout = config.layout
+    found = find_kernels() if device.type == "cpu" and layout.dtype != torch.float16 else None
+    if found is None:
+        return Operations(config.model(), device)
+    instruction_set, kernels = found
+    # In bfloat16, only the operands of matrix products are rounded. The rest stays in float32.
+    model = replace(config, layout=replace(layout, dtype=torch.float32)).model()
+    return NativeOperations(
+        model, instruction_set, kernels, in_bfloat16=layout.dtype == torch.bfloat16
+    )

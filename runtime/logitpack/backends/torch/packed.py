@@ -1,200 +1,40 @@
-"""Stand in for the shared layers on a CPU in float32, with weights packed for the C kernels."""
+"""The stand-ins for the modules that name a kernel, on a CPU in float32.
 
-import ctypes
-import mmap
-import threading
-import weakref
-from contextlib import suppress
-from dataclasses import dataclass
+Their weights are packed for the C kernels. `Replaceable`, in layers/basic.py, says who names one.
+"""
+
+from collections.abc import Callable
 from functools import cached_property
-from math import prod
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from logitpack.arrays import Floats, Ids
+from logitpack.arrays import Floats
+from logitpack.backends.interface import Batch
+from logitpack.backends.torch.attention import bias_by_distance
 from logitpack.backends.torch.kernels import (
     ACTIVATIONS,
-    STEP_BYTES,
-    STRIP,
+    ARRANGEMENTS,
     Handle,
     Kernels,
     NormArrays,
-    Storage,
+    PackedMatrix,
+    array,
+    in_strips,
+    optional_array,
+    pack,
+    window_of,
 )
-from logitpack.backends.torch.known import is_known_module
 from logitpack.layers.architecture import Activation
-from logitpack.layers.basic import FeedForward, Linear, Norm, soft_cap
+from logitpack.layers.attention import SelfAttention
+from logitpack.layers.basic import FeedForward, Kernel, Linear, Norm, Replaceable, soft_cap
 from logitpack.layers.positions import Positions
-from logitpack.layers.quantization import QuantizedMatrix, Values, dense
-from logitpack.layers.vocabulary import Head, Table
-
-# Packs a matrix for the C kernels, in the type in which its weights were stored.
-
-
-_FLOATS = {
-    torch.float32: Storage.FLOAT32,
-    torch.bfloat16: Storage.BFLOAT16,
-    torch.float16: Storage.FLOAT16,
-}
-# The bytes of one output that lie together in a step. Other storages keep 4 together.
-_UNITS = {Storage.FLOAT16: torch.int16, Storage.INT8: torch.uint8, Storage.FLOAT8: torch.uint8}
-_ENTRIES_AT_ONCE = 2**19  # Packing goes in pieces, so that it needs no copy of a large matrix.
-
-
-@dataclass(frozen=True)
-class PackedMatrix:
-    """kernels/cpu/kernels.h gives the layouts."""
-
-    storage: Storage
-    outputs: int
-    inputs: int
-    codes: Tensor
-    scales: Tensor | None = None
-    levels: Tensor | None = None
-    group_size: int = 0
-    order: Tensor | None = None  # If set, the matrix multiplies `x[:, order]`.
-
-    def handle(
-        self, kernels: Kernels, bias: Floats | None = None, rounds_inputs: bool = False
-    ) -> Handle:
-        scales, levels = (x if x is None else x.numpy() for x in (self.scales, self.levels))
-        arrays = self.codes.numpy(), scales, levels
-        return kernels.matrix(
-            self.storage, self.inputs, self.outputs, *arrays, self.group_size, bias, rounds_inputs
-        )
-
-
-def pack(values: Values, in_bfloat16: bool = False) -> PackedMatrix:
-    """`values` is [outputs, inputs]. A quantised form that the kernels lack becomes floats."""
-    if isinstance(values, QuantizedMatrix):
-        if storage := _integer_storage(values):
-            return _pack_integers(values, storage)
-        values = values.dequantize()
-    is_kept = values.dtype in _FLOATS
-    dtype = torch.bfloat16 if in_bfloat16 else values.dtype if is_kept else torch.float32
-    codes = _pack_codes(values, _FLOATS[dtype], dtype)
-    return PackedMatrix(_FLOATS[dtype], values.shape[0], values.shape[1], codes)
-
-
-def release_freed_memory() -> None:
-    """Reading and rounding weights frees many large buffers, which glibc would otherwise keep."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
-def in_strips(values: Tensor) -> Tensor:
-    """[outputs, ...] to [strips, ..., STRIP], with zeros for the outputs that are lacking."""
-    if lacking := -len(values) % STRIP:
-        values = torch.cat([values, values.new_zeros(lacking, *values.shape[1:])])
-    return torch.unflatten(values, 0, (-1, STRIP)).movedim(1, -1)
-
-
-def _integer_storage(values: QuantizedMatrix) -> Storage | None:
-    is_one_group = values.group_size >= values.shape[1]
-    if values.transposed or (values.group_size % (32 // values.bits) and not is_one_group):
-        return None
-    if values.table is None:
-        return Storage.INT4 if values.bits == 4 else Storage.INT8
-    if values.bits == 4:
-        return Storage.TABLE4
-    codes = torch.arange(256, dtype=torch.uint8, device="cpu")
-    e4m3 = codes.view(torch.float8_e4m3fn).float()
-    is_number = ~e4m3.isnan()
-    is_e4m3 = torch.equal(values.table[is_number], e4m3[is_number])
-    has_nan = any((part & 0x7F).max() == 0x7F for part in values.codes.split(1024))
-    return Storage.FLOAT8 if is_e4m3 and not has_nan else None
-
-
-def _pack_integers(values: QuantizedMatrix, storage: Storage) -> PackedMatrix:
-    terms = [values.scales] if values.offsets is None else [values.scales, values.offsets]
-    scales = in_strips(torch.stack(terms, -1))
-    zero = values.zero if storage == Storage.INT8 else 0
-    return PackedMatrix(
-        storage,
-        values.shape[0],
-        values.shape[1],
-        _pack_codes(values.codes, storage, torch.uint8, zero),
-        _memory.empty(scales.shape, torch.float32).copy_(scales),
-        values.levels.clone() if values.bits == 4 else None,
-        values.group_size + -values.group_size % storage.inputs_per_step,
-        None if values.order is None else values.order.clone(),
-    )
-
-
-def _pack_codes(values: Tensor, storage: Storage, dtype: torch.dtype, zero: int = 0) -> Tensor:
-    (outputs, inputs), unit = values.shape, _UNITS.get(storage, torch.int32)
-    strips, steps = -(-outputs // STRIP), -(-inputs // storage.inputs_per_step)
-    codes = _memory.empty((strips, steps, STEP_BYTES), torch.uint8)
-    places = codes.view(unit).view(strips, -1, STRIP)
-    count = max(_ENTRIES_AT_ONCE // (STRIP * inputs), 1)
-    for place, part in zip(places.split(count), values.split(count * STRIP), strict=True):
-        # The padding makes a copy, whose memory is aligned for the view below.
-        part = functional.pad(part, (0, -inputs % storage.inputs_per_step)).to("cpu", dtype)
-        if storage.inputs_per_step == 8:
-            part = part[:, ::2] | part[:, 1::2] << 4
-        elif zero:
-            part = part - zero
-        place.copy_(in_strips(part.flatten().view(unit).view(len(part), -1)))
-    return codes
-
-
-class _HugePages:
-    """Memory for weights, in pages of 2 MiB where Linux allows it, which are faster to stream.
-
-    Small matrices share a mapping, which is freed with the last of them.
-    """
-
-    _MAPPING_BYTES = 32 * 2**20
-
-    def __init__(self) -> None:
-        self._lock, self._used = threading.Lock(), 0
-        self._shared: weakref.ref[mmap.mmap] | None = None
-
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size, start = prod(shape) * dtype.itemsize, 0
-        if size > self._MAPPING_BYTES // 4:
-            mapping = self._map(size)
-        else:
-            with self._lock:
-                shared = None if self._shared is None else self._shared()
-                if shared is None or self._used + size > self._MAPPING_BYTES:
-                    shared = self._map(self._MAPPING_BYTES)
-                    self._used, self._shared = 0, weakref.ref(shared)
-                mapping, start, self._used = shared, self._used, self._used + size
-        return torch.frombuffer(mapping, dtype=dtype, count=prod(shape), offset=start).view(shape)
-
-    @staticmethod
-    def _map(size: int) -> mmap.mmap:
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):  # The kernel may be built without huge pages.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        return mapping
-
-
-_memory = _HugePages()
-
-
-# Stand in for the shared layers on a CPU in float32, with weights packed for the C kernels.
-
-
-def array(tensor: Tensor) -> Floats:
-    return tensor.contiguous().numpy()
-
-
-def optional_array(tensor: Tensor | None) -> Floats | None:
-    return None if tensor is None else array(tensor)
-
-
-def bias_by_distance(positions: Positions | None, key_positions: Ids) -> Floats | None:
-    """[heads, 2 * reach + 1], where the reach is the last position. Each query is also a key."""
-    if positions is None or (positions.slopes is None and positions.weight is None):
-        return None
-    reach = int(key_positions.max())
-    bias = positions.bias(torch.arange(-reach, reach + 1, dtype=torch.int32, device="cpu")[None])
-    return None if bias is None else array(bias[:, 0])
+from logitpack.layers.quantization import Values, dense
+from logitpack.layers.transformer import Block, Transformer
+from logitpack.layers.vocabulary import Head
 
 
 class Panels:
@@ -213,7 +53,7 @@ class Panels:
         else:
             self.matrices[part] = pack(values.mT, in_bfloat16)
             self._rounds_inputs = in_bfloat16
-        vars(self).pop("handles", None)
+        vars(self).pop("handles", None)  # They are made again at their next use.
 
     @cached_property
     def handles(self) -> list[Handle]:
@@ -234,13 +74,11 @@ class Panels:
         start, stop, _ = (columns or slice(None)).indices(self.columns)
 
         def product(part: int, gated: Handle | None, activation: Activation | None) -> Tensor:
-            order = self.matrices[part].order
+            matrix, order = self.handles[part], self.matrices[part].order
             inputs = array(x if order is None else x.index_select(1, order))
             y, threads = x.new_empty(len(inputs), stop - start), torch.get_num_threads()
             number = ACTIVATIONS.index(activation)
-            self._kernels.linear(
-                inputs, self.handles[part], gated, y.numpy(), start, number, threads
-            )
+            self._kernels.linear(inputs, matrix, gated, y.numpy(), start, number, threads)
             return y
 
         if len(self.handles) == 1:
@@ -277,7 +115,7 @@ class PackedLinear(nn.Module):
         return self.panels.multiply(x)
 
 
-class PackedFeedForward(nn.Module):
+class _PackedFeedForward(nn.Module):
     """The activation is applied while the sums are still in the cache."""
 
     def __init__(self, kernels: Kernels, like: FeedForward) -> None:
@@ -307,7 +145,7 @@ class PackedHead(PackedLinear):
         return soft_cap(self.panels.multiply(scaled, None, columns), self.cap)
 
 
-class FusedNorm(nn.Module):
+class _NativeNorm(nn.Module):
     def __init__(self, kernels: Kernels, like: Norm) -> None:
         super().__init__()
         self.kernels, self.eps, self.weight, self.bias = kernels, like.eps, like.weight, like.bias
@@ -322,44 +160,110 @@ class FusedNorm(nn.Module):
         return array(self.weight), optional_array(self.bias), self.eps
 
 
+_STAND_INS: dict[Kernel | None, Callable[[Kernels, Any], nn.Module]] = {
+    "linear": lambda kernels, like: PackedLinear(Panels(kernels, like)),
+    "feed_forward": _PackedFeedForward,
+    "norm": _NativeNorm,
+    "table": lambda kernels, like: PackedTable(kernels),
+    "head": PackedHead,
+}
+
+
 def replace_layers(parent: nn.Module, kernels: Kernels) -> None:
-    """Replace the modules that the kernels compute exactly. Of the others, try the parts."""
+    """Replace each module that has a stand-in. Of the others, try the parts."""
     for name, child in parent.named_children():
-        if isinstance(child, Linear) and _is_plain_linear(child):
-            setattr(parent, name, PackedLinear(Panels(kernels, child)))
-        elif isinstance(child, FeedForward) and _is_plain_feed_forward(child):
-            setattr(parent, name, PackedFeedForward(kernels, child))
-        elif isinstance(child, Head) and _is_plain_head(child):
-            setattr(parent, name, PackedHead(kernels, child))
-        elif isinstance(child, Norm) and _is_plain_norm(child):
-            setattr(parent, name, FusedNorm(kernels, child))
-        elif is_known_module(child, Table, {"weight", "ranks"}):
-            setattr(parent, name, PackedTable(kernels))
+        if isinstance(child, Replaceable) and child.kernel in _STAND_INS:
+            setattr(parent, name, _STAND_INS[child.kernel](kernels, child))
         else:
             replace_layers(child, kernels)
 
 
-def _is_plain_linear(module: nn.Module) -> bool:
-    return (
-        is_known_module(module, Linear, {"weight", "bias", "partial_sums"})
-        and module.weight.dtype == torch.float32
-        and vars(module)["partial_sums"] == 1
+class FusedLayers:
+    """Runs whole layers of the decoder in one call, with the weights that they had at first.
+
+    It stays in NumPy: a step streams the weights through the CPU's caches, so each PyTorch call
+    that follows must fetch its code from memory again.
+    """
+
+    def __init__(self, kernels: Kernels, model: Transformer, cache: list[Tensor]) -> None:
+        stack, self._kernels = model.decoder, kernels
+        self._positions = stack.positions
+        self._blocks = tuple(
+            _fuse(kernels, block, stack.positions, store)
+            for block, store in zip(stack.layers, cache, strict=True)
+        )
+        is_fused = model.kernel == "decode_step" and all(self._blocks)
+        self._ends = _ends(model) if is_fused else None
+        self.is_whole_model = self._ends is not None
+
+    def run(self, start: int, stop: int, hidden: Floats, batch: Batch) -> tuple[int, Floats]:
+        """Run layers from `start` until `stop`, or one that is not fused. Returns where it ends."""
+        if blocks := tuple(takewhile(bool, self._blocks[start:stop])):
+            hidden = hidden.copy()
+            self._run_in_place(blocks, hidden, batch)
+        return start + len(blocks), hidden
+
+    def run_whole(self, batch: Batch) -> Floats:
+        """From the tokens to the last hidden state of every slot."""
+        assert self._ends
+        table, scale, norm = self._ends
+        threads = torch.get_num_threads()
+        hidden = np.empty((len(batch.input_ids), len(norm[0])), np.float32)
+        self._kernels.columns(table, np.ascontiguousarray(batch.input_ids), hidden, threads)
+        if scale != 1:
+            hidden *= scale
+        self._run_in_place(self._blocks, hidden, batch)
+        self._kernels.norm(hidden, norm, hidden, threads)
+        return hidden
+
+    def _run_in_place(
+        self, blocks: tuple[Handle | None, ...], hidden: Floats, batch: Batch
+    ) -> None:
+        own = batch.own
+        queries = np.array([np.arange(len(hidden), dtype=np.int32), own.cache_ids])
+        keys = np.concatenate([batch.cached, own], 1)
+        bias = bias_by_distance(self._positions, keys[3])
+        rows = np.ascontiguousarray(own.rows)
+        self._kernels.blocks(blocks, hidden, rows, queries, keys, bias, torch.get_num_threads())
+
+
+def _ends(model: Transformer) -> tuple[Handle, float, NormArrays] | None:
+    """The embedding's table and scale, and the last norm, for the kernel of a whole decode step."""
+    table, norm = map(model.get_submodule, ("embedding.tokens", "decoder.final.norm"))
+    assert isinstance(table, PackedTable)
+    assert isinstance(norm, _NativeNorm)
+    if table.matrix.order is not None:
+        return None
+    return table.handle, model.embedding.scale, norm.arrays()
+
+
+def _fuse(kernels: Kernels, block: Block, positions: Positions, store: Tensor) -> Handle | None:
+    """None if the block names no kernel, or if a quantised matrix takes its inputs reordered."""
+    linears = [each for each in block.modules() if isinstance(each, PackedLinear)]
+    if block.kernel != "block" or not all(each.panels.is_in_order for each in linears):
+        return None
+    attention, feed_forward = block.attention, block.get_submodule("feed_forward")
+    assert isinstance(attention, SelfAttention)
+    assert isinstance(feed_forward, _PackedFeedForward)
+    projections = [getattr(attention, name) for name in ("query", "key", "value", "output")]
+    *gates, up = feed_forward.up.panels.handles
+    matrices = [each.panels.handles[0] for each in projections]
+    matrices += [gates[0] if gates else None, up, feed_forward.down.panels.handles[0]]
+    norms: list[nn.Module | None] = []
+    for residual in (block.attention_norms, block.feed_forward_norms):
+        norms += [residual.input, residual.output, residual.sum]
+    norms += [attention.query_norm, attention.key_norm]
+    layer = attention.layer
+    angles = positions.angles[positions.rotaries.index(layer.rotary)] if layer.rotary else None
+    return kernels.block(
+        tuple(matrices),
+        tuple(norm.arrays() if isinstance(norm, _NativeNorm) else None for norm in norms),
+        ACTIVATIONS.index(feed_forward.activation),
+        ARRANGEMENTS.index(block.parallel),
+        store.numpy(),
+        optional_array(angles),
+        attention.head_dim,
+        window_of(layer),
+        layer.scale,
+        layer.cap or 0.0,
     )
-
-
-def _is_plain_feed_forward(module: FeedForward) -> bool:
-    return (
-        is_known_module(module, FeedForward, {"activation", "gate", "up", "down"})
-        and module.activation in ACTIVATIONS
-        and all(map(_is_plain_linear, module.children()))
-    )
-
-
-def _is_plain_head(module: Head) -> bool:
-    settings = {"weight", "bias", "vocab", "scale", "cap"}
-    return is_known_module(module, Head, settings) and module.weight.dtype == torch.float32
-
-
-def _is_plain_norm(module: Norm) -> bool:
-    settings = {"weight", "bias", "eps", "ranks", "entries"}
-    return is_known_module(module, Norm, settings) and module.ranks == 1
