@@ -15,14 +15,14 @@ class Job(NamedTuple):
 
     graph: Graph
     program: Program  # It has its bindings, and its `code` is the HLO or empty.
-    # All that decides the binary, apart from the compiler's version, or None if that is unknown.
+    # This is all that decides the binary but the compiler's version, or None if that is unknown.
     # Every release must give the same fields, or it would not find the others' binaries.
     content: dict[str, Any] | None
 
 
 class Binary(NamedTuple):
     code: bytes
-    log: bytes = b""  # the part of the compiler's log that is worth keeping
+    log: bytes = b""  # This is the part of the compiler's log that is worth keeping.
 
 
 class Compiler(Protocol):
@@ -30,8 +30,8 @@ class Compiler(Protocol):
     target: str
     lowering: str  # It changes whenever a graph might give other HLO.
     flags: list[str]
-    version: str | None  # of neuronx-cc
-    absence: str | None  # why it cannot compile on this host, if it cannot
+    version: str | None  # It is that of neuronx-cc.
+    absence: str | None  # It says why this host cannot compile, if it cannot.
 
     def warning_for(self, version: str | None) -> str | None:
         """Why binaries from that version of neuronx-cc are in doubt, and what to do about it."""
@@ -55,7 +55,8 @@ class Compiler(Protocol):
 class PlainHlo:
     """The compiler for `xla`, whose device makes machine code from the HLO when it runs it."""
 
-    name, target = "", "xla"
+    name = ""
+    target = "xla"
     version: str | None = None
     absence: str | None = None
 

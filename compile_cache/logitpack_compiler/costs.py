@@ -14,69 +14,72 @@ _NOT_VECTOR_WORK = frozenset(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cost:
-    flops: int  # of matrix products alone, a multiply-add counting two
-    bytes_read: int  # from parameters
-    bytes_written: int  # to outputs
-    bytes_all_reduced: int
-    all_reduces: int
-    vector_elements: int  # through element-wise operators, reductions and sorts, with no fusion
-
-
-def count(code: bytes) -> Cost:
     """The bytes are the least that must move.
 
     A table counts only for what is sliced, gathered or scattered in place, and intermediate results
     are taken to stay on the chip.
     """
+
+    flops: int = 0  # Only matrix products count, and a multiply-add counts as two.
+    bytes_read: int = 0
+    bytes_written: int = 0
+    bytes_all_reduced: int = 0
+    all_reduces: int = 0
+    # These pass through element-wise operators, reductions and sorts, as if none were fused.
+    vector_elements: int = 0
+
+
+def count(code: bytes) -> Cost:
     module = HloModule.FromString(code)
     entry = next(each for each in module.computations if each.id == module.entry_computation_id)
     by_id = {each.id: each for each in entry.instructions}
-    aliased = {sum(alias.output_shape_index) for alias in module.input_output_alias.entries}
 
-    def origin(number: int) -> Any:
+    def before_reshapes(number: int) -> Any:
         found = by_id[number]
-        return origin(found.operand_ids[0]) if found.opcode == "reshape" else found
+        return before_reshapes(found.operand_ids[0]) if found.opcode == "reshape" else found
 
+    cost = Cost()
     root = by_id[entry.root_id]
-    results = list(map(origin, root.operand_ids if root.opcode == "tuple" else [root.id]))
-    in_place = {
-        each.id for n, each in enumerate(results) if n in aliased and each.opcode == "scatter"
-    }
+    results = root.operand_ids if root.opcode == "tuple" else [root.id]
+    # A lone result is not in a tuple, so its alias has no index.
+    aliased = {(each.output_shape_index or [0])[0] for each in module.input_output_alias.entries}
+    in_place = set()
+    for number, result in enumerate(map(before_reshapes, results)):
+        if number in aliased and result.opcode == "scatter":
+            in_place.add(result.id)
+        cost.bytes_written += _size(
+            by_id[result.operand_ids[2]] if result.id in in_place else result
+        )
+
     read = {each.id: 0 for each in entry.instructions if each.opcode == "parameter"}
-    flops = all_reduced = 0
     for each in entry.instructions:
         if each.opcode == "dot":
             left = by_id[each.operand_ids[0]].shape.dimensions
             summed = [left[axis] for axis in each.dot_dimension_numbers.lhs_contracting_dimensions]
-            flops += 2 * math.prod(each.shape.dimensions) * math.prod(summed)
-        all_reduced += _size(each) if each.opcode == "all-reduce" else 0
-        for place, source in enumerate(map(origin, each.operand_ids)):
-            untouched = each.opcode == "reshape" or (place == 0 and each.id in in_place)
-            if source.id in read and not untouched:
-                in_part = place == 0 and each.opcode in ("slice", "gather")
-                read[source.id] += _size(each if in_part else source)
-
-    return Cost(
-        flops,
-        sum(min(size, _size(by_id[number])) for number, size in read.items()),
-        sum(_size(by_id[each.operand_ids[2]] if each.id in in_place else each) for each in results),
-        all_reduced,
-        sum(each.opcode == "all-reduce" for each in entry.instructions),
-        sum(_vector_elements(each, by_id) for each in entry.instructions),
-    )
+            cost.flops += 2 * math.prod(each.shape.dimensions) * math.prod(summed)
+        elif each.opcode == "all-reduce":
+            cost.all_reduces += 1
+            cost.bytes_all_reduced += _size(each)
+        elif each.opcode not in _NOT_VECTOR_WORK:
+            cost.vector_elements += _vector_elements(each, by_id[each.operand_ids[0]])
+        for place, source in enumerate(map(before_reshapes, each.operand_ids)):
+            is_untouched = each.opcode == "reshape" or (place == 0 and each.id in in_place)
+            if source.id in read and not is_untouched:
+                is_read_in_part = place == 0 and each.opcode in ("slice", "gather")
+                read[source.id] += _size(each if is_read_in_part else source)
+    cost.bytes_read = sum(min(size, _size(by_id[number])) for number, size in read.items())
+    return cost
 
 
-def _vector_elements(instruction: Any, by_id: dict[int, Any]) -> int:
-    if instruction.opcode in _NOT_VECTOR_WORK:
-        return 0
-    shape: list[int] = by_id[instruction.operand_ids[0]].shape.dimensions
-    passes = 1
-    if instruction.opcode == "sort":  # A merge sort moves every operand once at each level.
-        levels = math.ceil(math.log2(shape[instruction.dimensions[0]]))
-        passes = levels * len(instruction.operand_ids)
-    return passes * math.prod(shape)
+def _vector_elements(instruction: Any, first_operand: Any) -> int:
+    shape: list[int] = first_operand.shape.dimensions
+    if instruction.opcode != "sort":
+        return math.prod(shape)
+    # A merge sort moves every operand once at each level.
+    levels = math.ceil(math.log2(shape[instruction.dimensions[0]]))
+    return levels * len(instruction.operand_ids) * math.prod(shape)
 
 
 def _size(instruction: Any) -> int:

@@ -12,6 +12,6 @@ class CompilerFailed(CompileError):
         self, message: str, graphs: tuple[str, ...] = (), killed: bool = False, log: str = ""
     ) -> None:
         super().__init__(message)
-        self.graphs = graphs  # the names of the graphs that would have shared the binary
+        self.graphs = graphs  # These would have shared the binary.
         self.killed = killed  # This usually means that the host ran out of memory.
-        self.log = log  # the start and the end of what the compiler wrote, if it wrote anything
+        self.log = log  # This is the start and the end of what the compiler wrote.

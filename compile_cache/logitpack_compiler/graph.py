@@ -26,15 +26,17 @@ class Graph:
 
     `module` lives on the meta device. Its `forward` takes `inputs` positionally and returns a
     tuple that matches `outputs`. An output with the name of an input replaces it in place.
+    `weights` are keyed by their parameters' names in `module`. `flags` are for neuronx-cc, and
+    replace our defaults but not the user's.
     """
 
     name: str
     module: torch.nn.Module
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    weights: Mapping[str, Port] = field(default_factory=dict)  # by parameter name in `module`
+    weights: Mapping[str, Port] = field(default_factory=dict)
     replicas: int = 1
-    flags: tuple[str, ...] = ()  # for neuronx-cc. They replace our defaults, but not the user's.
+    flags: tuple[str, ...] = ()
 
     @property
     def arguments(self) -> tuple[Port, ...]:
@@ -52,10 +54,10 @@ class Program:
     """
 
     name: str
-    code: bytes = field(repr=False)  # an HloModuleProto, or what a compiler made of one
+    code: bytes = field(repr=False)  # It is HLO, or what a compiler made of that.
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    has_collectives: bool
-    # The cache sets these two.
+    has_collectives: bool = False
+    # The cache sets the graph, and the binary's key in the store.
     graph: Graph | None = field(default=None, repr=False, compare=False)
-    key: str = field(default="", compare=False)  # of the binary, in the store
+    key: str = field(default="", compare=False)

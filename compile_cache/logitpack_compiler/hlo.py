@@ -1,4 +1,9 @@
-"""Writes XLA's HLO, keeping to the operators that are known to work on Inferentia2."""
+"""Builds XLA's HLO and writes its bytes, keeping to operators known to work on Inferentia2.
+
+A `Value` is one instruction, and `write_module` turns values into an `HloModuleProto`. The bytes
+depend on the computation alone: order, ids and names all come from one walk back from the results.
+Ids are small and unique in the module, as `neuronx-cc` requires.
+"""
 
 import itertools
 import math
@@ -11,18 +16,40 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from logitpack_compiler.errors import CompileError
 
+Shape = tuple[int, ...]
+Number = bool | int | float
+_Message = dict[str, Any]
+
+# Each of these is emitted by transformers-neuronx, which shipped on Inferentia2, or by AWS's nkipy.
+OPCODES = frozenset(
+    {"parameter", "constant", "iota", "broadcast", "reshape", "transpose", "slice", "concatenate"}
+    | {"convert", "copy", "tuple", "get-tuple-element", "compare", "select", "and", "or", "not"}
+    | {"add", "subtract", "multiply", "divide", "remainder", "maximum", "minimum", "abs"}
+    | {"floor", "exponential", "log", "sqrt", "rsqrt", "logistic", "tanh", "sine", "cosine"}
+    | {"dot", "reduce", "gather", "scatter", "sort", "all-reduce"}
+)
+
 ELEMENT_TYPES = {
     torch.bool: 1,
-    torch.int8: 2,  # only for weights, which are converted before any arithmetic
+    torch.int8: 2,  # Only weights have it, and they are converted before any arithmetic.
     torch.int32: 4,
     torch.float16: 10,
     torch.float32: 11,
     torch.bfloat16: 16,
 }
-TUPLE = 13
-MUST_ALIAS = 2
+_LITERAL_FIELDS = {
+    torch.bool: "preds",
+    torch.int32: "s32s",
+    torch.float16: "f16s",
+    torch.float32: "f32s",
+    torch.bfloat16: "bf16s",
+}
+_TUPLE = 13
+_MUST_ALIAS = 2
 
-# message: {field: (number, type)}, where a type that ends in * is repeated
+# This is the part of OpenXLA's hlo.proto and xla_data.proto that we write. Each field has its
+# number and its type, which ends in * if it is repeated. Enums are declared as integers and maps as
+# lists of pairs, which are the same on the wire.
 _MESSAGES = {
     "Module": {
         "name": (1, "string"),
@@ -116,6 +143,7 @@ _MESSAGES = {
 
 
 def _declare_module() -> Any:
+    """It has a pool of its own, so that it cannot clash with the copies in AWS's packages."""
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", package="hlo", syntax="proto3")
     for message_name, fields in _MESSAGES.items():
@@ -136,29 +164,13 @@ def _declare_module() -> Any:
 HloModule = _declare_module()
 
 
-# HLO instructions as values, and the ways to make them.
-
-
-Shape = tuple[int, ...]
-Number = bool | int | float
-
-# Each of these is emitted by transformers-neuronx, which shipped on Inferentia2, or by AWS's nkipy.
-OPCODES = frozenset(
-    {"parameter", "constant", "iota", "broadcast", "reshape", "transpose", "slice", "concatenate"}
-    | {"convert", "copy", "tuple", "get-tuple-element", "compare", "select", "and", "or", "not"}
-    | {"add", "subtract", "multiply", "divide", "remainder", "maximum", "minimum", "abs"}
-    | {"floor", "exponential", "log", "sqrt", "rsqrt", "logistic", "tanh", "sine", "cosine"}
-    | {"dot", "reduce", "gather", "scatter", "sort", "all-reduce"}
-)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
     opcode: str
     shape: Shape
     dtype: torch.dtype
     operands: tuple["Value", ...] = ()
-    fields: dict[str, Any] = field(default_factory=dict)  # of the instruction's message
+    fields: dict[str, Any] = field(default_factory=dict)  # They go into the instruction's message.
     calls: "Function | None" = None
 
     def __post_init__(self) -> None:
@@ -197,16 +209,16 @@ def parameter(shape: Sequence[int], dtype: torch.dtype) -> Value:
 def constant(numbers: Number | torch.Tensor, dtype: torch.dtype) -> Value:
     if dtype == torch.int8:
         raise CompileError("int8 is only stored; convert it before computing with it")
+    if dtype not in _LITERAL_FIELDS:
+        raise CompileError(f"the chip has no {dtype}")
     wide = torch.as_tensor(numbers, dtype=torch.float64, device="cpu")
     exact = wide.to(dtype)
     if dtype == torch.int32 and not torch.equal(exact.double(), wide.trunc()):
         raise CompileError(f"{numbers} does not fit the chip's 32-bit integers")
     flat = exact.reshape(-1)
-    literal: dict[str, Any]
-    if dtype in (torch.float16, torch.bfloat16):
-        literal = {"f16s" if dtype == torch.float16 else "bf16s": bytes(flat.view(torch.uint8))}
-    else:
-        literal = {{torch.bool: "preds", torch.int32: "s32s"}.get(dtype, "f32s"): flat.tolist()}
+    # The schema holds 16-bit numbers as raw bytes.
+    stored = bytes(flat.view(torch.uint8)) if dtype.itemsize == 2 else flat.tolist()
+    literal = {_LITERAL_FIELDS[dtype]: stored}
     return Value("constant", tuple(exact.shape), dtype, fields={"literal": literal})
 
 
@@ -312,16 +324,7 @@ def _neutral(opcode: str, dtype: torch.dtype) -> Number:
         return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
     if opcode == "minimum":
         return math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
-    return opcode == "and"
-
-
-# Turns values into the bytes of an `HloModuleProto`.
-#
-# The bytes depend on the computation alone: order, ids and names all come from one walk back from
-# the results. Ids are small and unique in the module, as `neuronx-cc` requires.
-
-
-Message = dict[str, Any]
+    return {"add": 0, "or": False, "and": True}[opcode]
 
 
 def walk(results: Sequence[Value]) -> Iterator[Value]:
@@ -342,7 +345,7 @@ def write_module(
     parameters: Sequence[Value], results: Sequence[Value], aliases: Mapping[int, int]
 ) -> bytes:
     """`aliases` maps the number of a result to that of the parameter whose memory it takes."""
-    # Each result needs a buffer of its own, so none may be a parameter or come twice.
+    # Each result needs a buffer of its own, so a parameter is copied.
     outputs = [unary("copy", each) if each.opcode == "parameter" else each for each in results]
     is_tuple = len(outputs) > 1
     root = Value("tuple", (), torch.bool, tuple(outputs)) if is_tuple else outputs[0]
@@ -356,9 +359,10 @@ def write_module(
         host_program_shape=entry["program_shape"],
     )
     for result, number in aliases.items():
-        entries = module.input_output_alias.entries
-        entries.add(
-            output_shape_index=[result] * is_tuple, parameter_number=number, kind=MUST_ALIAS
+        module.input_output_alias.entries.add(
+            output_shape_index=[result] if is_tuple else [],
+            parameter_number=number,
+            kind=_MUST_ALIAS,
         )
     code: bytes = module.SerializeToString(deterministic=True)
     return code
@@ -366,16 +370,16 @@ def write_module(
 
 class _Writer:
     def __init__(self) -> None:
-        self.computations: list[Message] = []  # callees before callers
+        self.computations: list[_Message] = []  # A callee comes before its callers.
         self._ids = itertools.count()
-        self._callees: dict[str, int] = {}  # by description
+        self._callee_ids: dict[str, int] = {}
 
-    def computation(self, function: Function, is_entry: bool = False) -> Message:
-        instructions: list[Message] = []
+    def computation(self, function: Function, is_entry: bool = False) -> _Message:
+        instructions: list[_Message] = []
         ids: dict[Value, int] = {}
-        written: dict[str, int] = {}  # by description, so that equal instructions are written once
+        written: dict[str, int] = {}  # Equal instructions are written once, and share an id.
 
-        def add(message: Message) -> int:
+        def add(message: _Message) -> int:
             number = next(self._ids)
             instructions.append(message | {"id": number, "name": f"{message['opcode']}.{number}"})
             return number
@@ -391,7 +395,7 @@ class _Writer:
             if value.opcode == "tuple":
                 results = message["operand_ids"]
                 for n, shape in enumerate(message["shape"]["tuple_shapes"]):
-                    if results[n] in results[:n]:
+                    if results[n] in results[:n]:  # A repeated result needs its own buffer too.
                         copy = {"opcode": "copy", "shape": shape, "operand_ids": [results[n]]}
                         results[n] = add(copy)
             if is_entry and value is function.root:
@@ -418,7 +422,7 @@ class _Writer:
         self.computations.append(computation)
         return computation
 
-    def _message(self, value: Value, ids: Mapping[Value, int]) -> Message:
+    def _message(self, value: Value, ids: Mapping[Value, int]) -> _Message:
         operand_ids = [ids[operand] for operand in value.operands]
         message = {"opcode": value.opcode, "shape": _shape(value), "operand_ids": operand_ids}
         message |= value.fields
@@ -432,14 +436,14 @@ class _Writer:
         """A callee is one instruction on its parameters, so that and their types identify it."""
         types = [each.dtype for each in function.parameters]
         description = repr((caller, types, function.root.opcode, function.root.fields))
-        if description not in self._callees:
-            self._callees[description] = self.computation(function)["id"]
-        return self._callees[description]
+        if description not in self._callee_ids:
+            self._callee_ids[description] = self.computation(function)["id"]
+        return self._callee_ids[description]
 
 
-def _shape(value: Value) -> Message:
+def _shape(value: Value) -> _Message:
     if value.opcode in ("tuple", "sort"):
-        return {"element_type": TUPLE, "tuple_shapes": [_shape(each) for each in value.operands]}
+        return {"element_type": _TUPLE, "tuple_shapes": [_shape(each) for each in value.operands]}
     return {
         "element_type": ELEMENT_TYPES[value.dtype],
         "dimensions": value.shape,
@@ -451,5 +455,5 @@ def _shape(value: Value) -> Message:
     }
 
 
-def _attribute(key: str, value: str) -> Message:
+def _attribute(key: str, value: str) -> _Message:
     return {"frontend_attributes": {"map": [{"key": key, "value": value}]}}

@@ -1,4 +1,8 @@
-"""From a PyTorch module to HLO, through an undecomposed `torch.export`."""
+"""Turns a PyTorch module into HLO.
+
+The module is exported on the meta device, with no decompositions. Each ATen operator is then
+replaced by its rule in `operators`, and one that has no rule is an error that names it.
+"""
 
 import inspect
 import operator
@@ -19,88 +23,8 @@ from logitpack_compiler.graph import Graph, Port, Program
 from logitpack_compiler.hlo import ELEMENT_TYPES, Value, walk, write_module
 from logitpack_compiler.operators import RULES, Call, on_chip
 
-# Steps through an exported program, replacing each ATen operator by HLO.
-
-
-_CHECKS = {"_assert_tensor_metadata"}  # export has already made them
+_EXPORT_LOCK = threading.Lock()  # An export changes PyTorch's global state while it runs.
 _signature = cache(inspect.signature)
-
-
-class Interpreter:
-    def __init__(self, placeholders: Mapping[fx.Node, Value], replicas: int) -> None:
-        self._values: dict[fx.Node, Any] = dict(placeholders)
-        self._replicas = replicas
-        # HLO has no views, so what shared memory with a tensor changed in place cannot be read.
-        self.overwritten: set[fx.Node] = set()
-
-    def run(self, graph: fx.Graph) -> list[Value]:
-        for node in graph.nodes:
-            if node.op in ("placeholder", "output"):
-                continue
-            try:
-                self._values[node] = self._lower(node)
-            except CompileError as error:
-                raise CompileError(f"{node.target}{_module_of(node)}: {error}") from None
-        return list(self._read(graph.output_node().args[0]))
-
-    def _lower(self, node: fx.Node) -> Any:
-        if node.target is operator.getitem:
-            results, index = self._read(node.args)
-            return results[index]
-        name = str(node.target).partition(".")[2]  # as in "add.Tensor"
-        family = name.partition(".")[0]
-        if family in _CHECKS:
-            return None
-        rule = RULES.get(name) or RULES.get(family)
-        if rule is None:
-            raise CompileError("this operator has no lowering to those that the chip supports")
-
-        expected = node.meta["val"]
-        examples = [expected] if isinstance(expected, Tensor) else expected
-        call = Call(tuple(examples[0].shape), on_chip(examples[0].dtype), self._replicas)
-        arguments, keywords = self._read(node.args), self._read(node.kwargs)
-        try:
-            _signature(rule).bind(call, *arguments, **keywords)
-        except TypeError as error:
-            raise CompileError(f"this form of the operator has no lowering ({error})") from None
-        results = rule(call, *arguments, **keywords)
-        if family == "index_copy_":
-            self._overwrite(expected)
-        if isinstance(expected, Tensor):
-            return _fitted(results, expected)
-        return [_fitted(*pair) for pair in zip(results, expected, strict=True)]
-
-    def _read(self, arguments: Any) -> Any:
-        def value_of(node: fx.Node) -> Any:
-            if node in self.overwritten:
-                raise CompileError("a tensor is read after another view of it was changed in place")
-            return self._values[node]
-
-        return fx.map_arg(arguments, value_of)
-
-    def _overwrite(self, changed: Tensor) -> None:
-        for node in self._values:
-            example = node.meta.get("val")
-            for each in example if isinstance(example, list | tuple) else [example]:
-                if isinstance(each, Tensor) and each.untyped_storage() is changed.untyped_storage():
-                    self.overwritten.add(node)
-
-
-def _fitted(value: Value, example: Tensor) -> Value:
-    if value.shape != tuple(example.shape):
-        raise CompileError(f"the lowering gives shape {value.shape}, not {tuple(example.shape)}")
-    return hlo.convert(value, on_chip(example.dtype))
-
-
-def _module_of(node: fx.Node) -> str:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-    return f" in {paths[-1]}" if paths else ""
-
-
-# From a PyTorch module to HLO, through an undecomposed `torch.export`.
-
-
-_EXPORTING = threading.Lock()  # export changes PyTorch's global state while it runs
 
 
 def lower(graph: Graph) -> Program:
@@ -115,13 +39,12 @@ def _lower(graph: Graph) -> Program:
     _check_ports(graph)
     exported = _export(graph)
     sources = _sources(graph, exported)
-    declared = (*graph.inputs, *graph.weights.values())
-    parameters = {port: hlo.parameter(port.shape, port.dtype) for port in declared}
+    parameters = {port: hlo.parameter(port.shape, port.dtype) for port in graph.arguments}
     placeholders = {
         node: parameters[source] if isinstance(source, Port) else source
         for node, source in sources.items()
     }
-    interpreter = Interpreter(placeholders, graph.replicas)
+    interpreter = _Interpreter(placeholders, graph.replicas)
     results = interpreter.run(exported.graph)
     _check_results(results, graph.outputs)
     for node in interpreter.overwritten & sources.keys():
@@ -145,7 +68,7 @@ def _lower(graph: Graph) -> Program:
 
 def _export(graph: Graph) -> ExportedProgram:
     # The caller's modes would change which operators are recorded.
-    with _EXPORTING, torch.inference_mode(False), torch.no_grad(), _without_stack_traces():
+    with _EXPORT_LOCK, torch.inference_mode(False), torch.no_grad(), _without_stack_traces():
         examples = [
             torch.empty(port.shape, dtype=port.dtype, device="meta") for port in graph.inputs
         ]
@@ -169,7 +92,7 @@ def _without_stack_traces() -> Iterator[None]:
 
 def _sources(graph: Graph, exported: ExportedProgram) -> dict[fx.Node, Port | Value]:
     """What stands behind each of the exported program's placeholders."""
-    # By identity, since a shared parameter has several names and `weights` need only give one.
+    # Tensors are the keys, since a shared parameter has several names and `weights` may give one.
     tensors = dict(graph.module.named_parameters(remove_duplicate=False))
     weights = {tensors[name]: port for name, port in graph.weights.items() if name in tensors}
     inputs = iter(graph.inputs)
@@ -184,16 +107,16 @@ def _sources(graph: Graph, exported: ExportedProgram) -> dict[fx.Node, Port | Va
             if (port.shape, port.dtype) != (tuple(example.shape), example.dtype):
                 raise CompileError(f"{target} is {_describe(example)}, not {_describe(port)}")
             sources[node] = port
-        elif isinstance(known, torch.Tensor) and not known.is_meta:
+        elif isinstance(known, Tensor) and not known.is_meta:
             sources[node] = hlo.constant(known, on_chip(known.dtype))
-        else:  # an error only if it is read
+        else:  # This is an error only if it is read.
             sources[node] = hlo.parameter(example.shape, on_chip(example.dtype))
     return sources
 
 
 def _check_ports(graph: Graph) -> None:
     by_name: dict[str, Port] = {}
-    for port in (*graph.inputs, *graph.weights.values(), *graph.outputs):
+    for port in (*graph.arguments, *graph.outputs):
         if port.dtype not in ELEMENT_TYPES:
             raise CompileError(f"{port.name} is {port.dtype}, which the chip does not have")
         if (other := by_name.setdefault(port.name, port)) != port:
@@ -210,5 +133,81 @@ def _check_results(results: Sequence[Value], outputs: Sequence[Port]) -> None:
             raise CompileError(f"{port.name} is {_describe(result)}, not {_describe(port)}")
 
 
-def _describe(tensor: Port | Value | torch.Tensor) -> str:
+def _describe(tensor: Port | Value | Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+class _Interpreter:
+    """Steps through an exported graph, with an HLO value in place of each tensor."""
+
+    def __init__(self, placeholders: Mapping[fx.Node, Value], replicas: int) -> None:
+        self._values: dict[fx.Node, Any] = dict(placeholders)
+        self._replicas = replicas
+        # HLO has no views, so what shared memory with a tensor changed in place cannot be read.
+        self.overwritten: set[fx.Node] = set()
+
+    def run(self, graph: fx.Graph) -> list[Value]:
+        for node in graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            try:
+                self._values[node] = self._lower(node)
+            except CompileError as error:
+                raise CompileError(f"{node.target}{_module_of(node)}: {error}") from None
+        return list(self._read(graph.output_node().args[0]))
+
+    def _lower(self, node: fx.Node) -> Any:
+        if node.target is operator.getitem:
+            results, index = self._read(node.args)
+            return results[index]
+        name = str(node.target).partition(".")[2]  # An example is "add.Tensor".
+        base_name = name.partition(".")[0]
+        if base_name == "_assert_tensor_metadata":  # The export has made this check.
+            return None
+        rule = RULES.get(name) or RULES.get(base_name)
+        if rule is None:
+            raise CompileError("this operator has no lowering to those that the chip supports")
+
+        expected = node.meta["val"]
+        examples = [expected] if isinstance(expected, Tensor) else expected
+        call = Call(tuple(examples[0].shape), on_chip(examples[0].dtype), self._replicas)
+        arguments, keywords = self._read(node.args), self._read(node.kwargs)
+        try:
+            _signature(rule).bind(call, *arguments, **keywords)
+        except TypeError as error:
+            raise CompileError(f"this form of the operator has no lowering ({error})") from None
+        results = rule(call, *arguments, **keywords)
+        if base_name == "index_copy_":
+            self._overwrite(expected)
+        if isinstance(expected, Tensor):
+            return _conformed(results, expected)
+        return [
+            _conformed(result, example) for result, example in zip(results, expected, strict=True)
+        ]
+
+    def _read(self, arguments: Any) -> Any:
+        def value_of(node: fx.Node) -> Any:
+            if node in self.overwritten:
+                raise CompileError("a tensor is read after another view of it was changed in place")
+            return self._values[node]
+
+        return fx.map_arg(arguments, value_of)
+
+    def _overwrite(self, changed: Tensor) -> None:
+        for node in self._values:
+            example = node.meta.get("val")
+            for each in example if isinstance(example, list | tuple) else [example]:
+                if isinstance(each, Tensor) and each.untyped_storage() is changed.untyped_storage():
+                    self.overwritten.add(node)
+
+
+def _conformed(value: Value, example: Tensor) -> Value:
+    """`value` in the type that PyTorch gives. Its shape must be PyTorch's already."""
+    if value.shape != tuple(example.shape):
+        raise CompileError(f"the lowering gives shape {value.shape}, not {tuple(example.shape)}")
+    return hlo.convert(value, on_chip(example.dtype))
+
+
+def _module_of(node: fx.Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return f" in {paths[-1]}" if paths else ""

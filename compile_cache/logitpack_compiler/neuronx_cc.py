@@ -1,4 +1,7 @@
-"""Runs AWS's compiler, `neuronx-cc`, which turns HLO into a NEFF. It needs no device."""
+"""Runs AWS's compiler, `neuronx-cc`, which turns HLO into a NEFF, and reads its log.
+
+It needs no device. AWS does not document the log, so the patterns follow logs of version 2.22.
+"""
 
 import contextlib
 import os
@@ -15,91 +18,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from logitpack_compiler.compiler import Binary, Job, PlainHlo
 from logitpack_compiler.errors import CompileError, CompilerFailed
 from logitpack_compiler.graph import Graph
+from logitpack_compiler.store import version_numbers
 
-# The log that neuronx-cc writes of a compile: the part that is kept, and its figures.
-#
-# AWS does not document the log. The patterns follow logs of neuronx-cc 2.22.
-
-
-LOG_NAME = "log-neuron-cc.txt"
-# A log takes 200 KB for one matrix product, so only this much of it is kept.
-_FIRST_LINES, _LAST_LINES, _FIGURE_LINES, _LINE_BYTES = 20, 500, 500, 500
-
-_MEMORY = re.compile(rb"Total estimated HBM usage is: (\d+(?:\.\d+)?) ?([KMG]?)B")
-_TRAFFIC = re.compile(
-    rb"DMA optimization Out bytes loaded or saved (\d+),.*"
-    rb" (\d+(?:\.\d+)?(?:e-\d+)?)% spill/reload \[(.*)\]"
-)
-_INSTRUCTIONS = re.compile(rb"Inputs to neff_packager:.* instructions=(\d+)")
-_FIGURE = re.compile(b"|".join(each.pattern for each in (_MEMORY, _TRAFFIC, _INSTRUCTIONS)))
-_UNITS = {b"": 1, b"K": 2**10, b"M": 2**20, b"G": 2**30}
-
-
-class Report(NamedTuple):
-    """What the compiler says of one binary, on one core. A figure is None if it does not say."""
-
-    memory_bytes: int | None  # It includes the weights and the KV cache, which binaries share.
-    spill_share: float | None  # of the bytes moved to and from device memory, from 0 to 1
-    instructions: int | None
-
-    def __str__(self) -> str:
-        parts = []
-        if self.memory_bytes is not None:
-            parts.append(f"{self.memory_bytes / 2**20:,.1f} MiB of device memory")
-        if self.spill_share is not None:
-            parts.append(f"spills are {self.spill_share:.1%} of traffic")
-        if self.instructions is not None:
-            parts.append(f"{self.instructions:,} instructions")
-        return ", ".join(parts)
-
-
-def abridged(path: Path) -> bytes:
-    """The log's start and end, and the figures between them. It is empty if there is no log."""
-    first: list[tuple[int, bytes]] = []
-    figures = deque[tuple[int, bytes]](maxlen=_FIGURE_LINES)
-    last = deque[tuple[int, bytes]](maxlen=_LAST_LINES)
-    try:
-        with path.open("rb") as file:
-            for number, whole in enumerate(file):
-                line = whole[:_LINE_BYTES].removesuffix(b"\n") + b"\n"
-                (first if number < _FIRST_LINES else last).append((number, line))
-                if _FIGURE.search(line):
-                    figures.append((number, line))
-    except OSError:
-        return b""
-    kept, expected = [], 0
-    for number, line in sorted({*first, *figures, *last}):
-        if number > expected:
-            kept.append(b"[%d lines left out]\n" % (number - expected))
-        kept.append(line)
-        expected = number + 1
-    return b"".join(kept)
-
-
-def report_of(log: bytes) -> Report | None:
-    sizes = [round(float(number) * _UNITS[unit]) for number, unit in _MEMORY.findall(log)]
-    # The compiler may cut a graph into subgraphs, and it reports each one's traffic apart.
-    traffic = {part: (int(moved), float(share)) for moved, share, part in _TRAFFIC.findall(log)}
-    total = sum(moved for moved, _ in traffic.values())
-    spilled = sum(moved * percent / 100 for moved, percent in traffic.values())
-    counts = _INSTRUCTIONS.findall(log)
-    report = Report(
-        memory_bytes=max(sizes, default=None),
-        spill_share=spilled / total if total else None,
-        instructions=int(counts[-1]) if counts else None,
-    )
-    return report if any(figure is not None for figure in report) else None
-
-
-# Runs AWS's compiler, `neuronx-cc`, which turns HLO into a NEFF. It needs no device.
-
-
-NEFF_HEADER_BYTES = 1024
-OLDEST_GOOD_VERSION = (2, 28)
-_MEMORY_PER_JOB = 14 * 2**30  # users have seen 13 GB for several layers of an 8B model
+_NEFF_HEADER_BYTES = 1024
+_OLDEST_GOOD_VERSION = (2, 28)
+_MEMORY_PER_JOB = 14 * 2**30  # Users have seen 13 GB for several layers of an 8B model.
 _HLO, _NEFF, _OUTPUT = "graph.hlo.pb", "graph.neff", "output.log"
 _DEFAULTS = ("--model-type=transformer", "--auto-cast=none", "--optlevel=1")
 _SMALLER = "compile fewer layers to a graph, or smaller buckets"
@@ -115,6 +43,21 @@ _RESERVED = ("--framework", "--output")
 # torch-neuronx's wrapper takes these from the same variable, and the compiler itself refuses them.
 _WRAPPER_FLAGS = re.compile(r"--(cache_dir[= ]\S+|no_cache|retry_failed_compilation)(?!\S)")
 _INSTALL = 'install it from AWS\'s package index with: pip install "logitpack[neuron]"'
+# These hold a container's limit, in versions 2 and 1 of Linux's control groups.
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+LOG_NAME = "log-neuron-cc.txt"
+# A log takes 200 KB for one matrix product, so only this much of it is kept.
+_FIRST_LINES, _LAST_LINES, _FIGURE_LINES, _LINE_BYTES = 20, 500, 500, 500
+
+_MEMORY = re.compile(rb"Total estimated HBM usage is: (\d+(?:\.\d+)?) ?([KMG]?)B")
+_TRAFFIC = re.compile(
+    rb"DMA optimization Out bytes loaded or saved (\d+),.*"
+    rb" (\d+(?:\.\d+)?(?:e-\d+)?)% spill/reload \[(.*)\]"
+)
+_INSTRUCTIONS = re.compile(rb"Inputs to neff_packager:.* instructions=(\d+)")
+_FIGURE = re.compile(b"|".join(each.pattern for each in (_MEMORY, _TRAFFIC, _INSTRUCTIONS)))
+_UNITS = {b"": 1, b"K": 2**10, b"M": 2**20, b"G": 2**30}
 
 
 class NeuronxCc(PlainHlo):
@@ -124,7 +67,8 @@ class NeuronxCc(PlainHlo):
 
     def __init__(self, target: str = "inf2") -> None:
         super().__init__()
-        self.target, self._given = target, _given_flags()
+        self.target = target
+        self._given = _given_flags()
         self.flags = self._flags_with(())
         self.absence = f"neuronx-cc is not on PATH; {_INSTALL}"
         # A virtual environment that was not activated has it beside the interpreter, off PATH.
@@ -142,7 +86,11 @@ class NeuronxCc(PlainHlo):
         return f"{faults}; it built the cached binaries, so compile them again with a newer one"
 
     def jobs_at_once(self) -> int:
-        return parallel_jobs()
+        if chosen := os.environ.get("LOGITPACK_COMPILE_JOBS"):
+            if not chosen.isdecimal() or int(chosen) < 1:
+                raise CompileError(f"LOGITPACK_COMPILE_JOBS must be 1 or more, not {chosen!r}")
+            return int(chosen)
+        return max(1, min(os.cpu_count() or 1, free_memory() // _MEMORY_PER_JOB))
 
     def flags_for(self, graph: Graph) -> list[str]:
         return self._flags_with(graph.flags)
@@ -190,12 +138,12 @@ class NeuronxCc(PlainHlo):
 
 def known_faults(version: str | None) -> str | None:
     """What is wrong with this version of neuronx-cc, if it is known to give wrong results."""
-    numbers = tuple(map(int, re.findall(r"\d+", version or "")[:2]))
-    if not numbers or numbers >= OLDEST_GOOD_VERSION:
+    numbers = version_numbers(version)
+    if not numbers or numbers >= _OLDEST_GOOD_VERSION:
         return None
     return (
         f"neuronx-cc {version} has faults that can give wrong results, which AWS fixed in "
-        f"{'.'.join(map(str, OLDEST_GOOD_VERSION))}"
+        f"{'.'.join(map(str, _OLDEST_GOOD_VERSION))}"
     )
 
 
@@ -212,35 +160,19 @@ def given_target() -> str | None:
 
 def is_whole_neff(neff: bytes) -> bool:
     """A NEFF starts with its package's version, the size of its header and the size of the rest."""
-    if len(neff) <= NEFF_HEADER_BYTES:
+    if len(neff) <= _NEFF_HEADER_BYTES:
         return False
     _, header_bytes, data_bytes = struct.unpack_from("<3Q", neff)
     return bool(len(neff) >= header_bytes + data_bytes)
 
 
-def parallel_jobs() -> int:
-    """How many compilers this host can hold at once."""
-    if chosen := os.environ.get("LOGITPACK_COMPILE_JOBS"):
-        if not chosen.isdecimal() or int(chosen) < 1:
-            raise CompileError(f"LOGITPACK_COMPILE_JOBS must be 1 or more, not {chosen!r}")
-        return int(chosen)
-    return max(1, min(os.cpu_count() or 1, free_memory() // _MEMORY_PER_JOB))
-
-
-def free_memory(root: Path = Path("/")) -> int:
-    """In bytes, within a container's limit; 0 if the system does not say."""
-    sources = {
-        "proc/meminfo": (r"MemAvailable:\s*(\d+)", 1024),
-        "sys/fs/cgroup/memory.max": (r"(\d+)", 1),
-        "sys/fs/cgroup/memory/memory.limit_in_bytes": (r"(\d+)", 1),
-    }
-    limits = []
-    for file, (pattern, unit) in sources.items():
-        with contextlib.suppress(OSError):
-            limits += [
-                int(found) * unit for found in re.findall(pattern, (root / file).read_text())
-            ]
-    return min(limits, default=0)
+def free_memory() -> int:
+    """In bytes, within a container's limit, which psutil does not know of."""
+    free: int = psutil.virtual_memory().available
+    for path in _MEMORY_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # The file is absent, or it says "max".
+            free = min(free, int(Path(path).read_text()))
+    return free
 
 
 def _given_flags() -> list[str]:
@@ -271,20 +203,12 @@ def _run(command: list[str], folder: Path, while_waiting: Callable[[], None]) ->
                 while_waiting()
         finally:
             if process.poll() is None:
-                _kill(process.pid)
+                # The compiler does its heavy work in child processes.
+                compiler = psutil.Process(process.pid)
+                for each in [compiler, *compiler.children(recursive=True)]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        each.kill()
                 process.wait()
-
-
-def _kill(pid: int) -> None:
-    """Kill a process and its descendants, since the compiler does its heavy work in those."""
-    children: list[str] = []
-    with contextlib.suppress(OSError):
-        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-            children += listing.read_text().split()
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)
-    for child in children:
-        _kill(int(child))
 
 
 def _explain(status: int, output: str) -> str:
@@ -309,7 +233,7 @@ def _last_line(text: str) -> str:
 
 
 def _keep(folder: Path, failure_dir: Path) -> Path:
-    """Copy the evidence, without the compiler's large intermediate files."""
+    """Copies the evidence, without the compiler's large intermediate files."""
     try:
         failure_dir.mkdir(parents=True, exist_ok=True)
         (failure_dir / _OUTPUT).touch()
@@ -319,3 +243,63 @@ def _keep(folder: Path, failure_dir: Path) -> Path:
         if (folder / name).exists():
             shutil.copyfile(folder / name, failure_dir / name)
     return failure_dir
+
+
+class Report(NamedTuple):
+    """What the compiler says of one binary, on one core. A figure is None if it does not say."""
+
+    memory_bytes: int | None  # It includes the weights and the KV cache, which binaries share.
+    spill_share: float | None  # This share of device memory's traffic lies from 0 to 1.
+    instructions: int | None
+
+    def __str__(self) -> str:
+        parts = []
+        if self.memory_bytes is not None:
+            parts.append(f"{self.memory_bytes / 2**20:,.1f} MiB of device memory")
+        if self.spill_share is not None:
+            parts.append(f"spills are {self.spill_share:.1%} of traffic")
+        if self.instructions is not None:
+            parts.append(f"{self.instructions:,} instructions")
+        return ", ".join(parts)
+
+
+def abridged(path: Path) -> bytes:
+    """The log's start and end, and the figures between them. It is empty if there is no log."""
+    first: list[tuple[int, bytes]] = []
+    figures = deque[tuple[int, bytes]](maxlen=_FIGURE_LINES)
+    last = deque[tuple[int, bytes]](maxlen=_LAST_LINES)
+    try:
+        with path.open("rb") as file:
+            for number, whole in enumerate(file):
+                line = whole[:_LINE_BYTES].removesuffix(b"\n") + b"\n"
+                if number < _FIRST_LINES:
+                    first.append((number, line))
+                else:
+                    last.append((number, line))
+                if _FIGURE.search(line):
+                    figures.append((number, line))
+    except OSError:
+        return b""
+    kept = []
+    expected = 0
+    for number, line in sorted({*first, *figures, *last}):
+        if number > expected:
+            kept.append(b"[%d lines left out]\n" % (number - expected))
+        kept.append(line)
+        expected = number + 1
+    return b"".join(kept)
+
+
+def report_of(log: bytes) -> Report | None:
+    sizes = [round(float(number) * _UNITS[unit]) for number, unit in _MEMORY.findall(log)]
+    # The compiler may cut a graph into subgraphs, and it reports each one's traffic apart.
+    traffic = {part: (int(moved), float(share)) for moved, share, part in _TRAFFIC.findall(log)}
+    total = sum(moved for moved, _ in traffic.values())
+    spilled = sum(moved * percent / 100 for moved, percent in traffic.values())
+    counts = _INSTRUCTIONS.findall(log)
+    report = Report(
+        memory_bytes=max(sizes, default=None),
+        spill_share=spilled / total if total else None,
+        instructions=int(counts[-1]) if counts else None,
+    )
+    return report if any(figure is not None for figure in report) else None

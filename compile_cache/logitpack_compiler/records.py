@@ -1,16 +1,27 @@
-"""Small facts that a compile cache keeps beside its binaries."""
+"""Small facts that a compile cache keeps beside its binaries, in `v1/records/KEY.record`.
+
+A record's payload is JSON with `version` 1 and a `kind`. One of another version is ignored. `KEY`
+is the SHA-256 of the kind, the version and the record's subject.
+
+- A `check` record says what the check against the CPU found of a binary. Its subject is its first
+  three fields: the `binary_sha256`, the `runtime`'s version with the chip, and the version of the
+  `check`, which the first check's records lack. It also has the fields of `Verdict`: `probed`,
+  `replays` and `fault`.
+- A `tuning` record holds what `logitpack tune` found best: `pack_size`, `layers_per_graph`,
+  `prefill_flags` and `decode_flags`. Its subject is the back end, the chip, the architecture's
+  values, and the `dtype`, `quantization`, `tp_degree` and `max_length`.
+"""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from logitpack_compiler.store import RECORD, Manifest, Store, key_of, read_entry
+from logitpack_compiler.store import RECORD, Store, key_of, read_entry
 
-VERSION = 1  # of a record's payload. A record of any other version counts as absent.
-# It rises when the limits of the check against the CPU change. The records of an earlier check
+_VERSION = 1
+# Raise this when the check against the CPU becomes stricter. The records of an earlier check then
 # stay, for the release that wrote them, but do not count.
-CHECK_VERSION = 2
+_CHECK_VERSION = 2
 
 
 def read(store: Store, kind: str, key: str) -> dict[str, Any] | None:
@@ -19,18 +30,18 @@ def read(store: Store, kind: str, key: str) -> dict[str, Any] | None:
         return None
     record: dict[str, Any] = json.loads(payload)
     store.mark_used(path)
-    return record if record.get("version") == VERSION else None
+    return record if record.get("version") == _VERSION else None
 
 
 def write(
     store: Store, kind: str, key: str, fields: dict[str, Any], optional: bool = False
 ) -> None:
-    payload = json.dumps({"version": VERSION, "kind": kind, **fields}).encode()
+    payload = json.dumps({"version": _VERSION, "kind": kind, **fields}).encode()
     store.write_entry(_path(store, kind, key), payload, optional)
 
 
 def _path(store: Store, kind: str, key: str) -> Path:
-    return store.records / f"{key_of(kind=kind, key=key, version=VERSION)}{RECORD}"
+    return store.records / f"{key_of(kind=kind, key=key, version=_VERSION)}{RECORD}"
 
 
 class Verdict(NamedTuple):
@@ -49,23 +60,25 @@ class CheckRecords:
 
     def __init__(self, store: Store, runtime: str, afresh: bool = False) -> None:
         """With `afresh`, the passes that were recorded earlier do not count."""
-        self._stores, self._runtime, self._afresh = (store, Store()), runtime, afresh
+        self._store, self._default_store = store, Store()
+        self._runtime = runtime
+        self._afresh = afresh
         self._known: dict[str, Verdict] = {}
 
     def read(self, binary: str) -> Verdict:
         """A fault outweighs any pass. Other processes may have added to the verdict."""
         verdicts = [self._known.get(binary, Verdict())]
-        for store in self._stores:
+        for store in (self._store, self._default_store):
             record = read(store, "check", self._key(binary))
             if record and (record["fault"] or not self._afresh):
-                verdicts.append(Verdict._make(record[name] for name in Verdict._fields))
+                verdicts.append(Verdict(record["probed"], record["replays"], record["fault"]))
         return max(verdicts, key=lambda each: (bool(each.fault), each.probed, each.replays))
 
     def write(self, binary: str, verdict: Verdict, lasting: bool = True) -> None:
         """Unless it is `lasting`, the verdict holds only in this process."""
         self._known[binary] = verdict
         if lasting:
-            about = {"binary_sha256": binary, "runtime": self._runtime, "check": CHECK_VERSION}
+            about = {"binary_sha256": binary, "runtime": self._runtime, "check": _CHECK_VERSION}
             fields = about | verdict._asdict()
             write(self._writable(), "check", self._key(binary), fields, optional=True)
 
@@ -73,32 +86,7 @@ class CheckRecords:
         return _path(self._writable(), "check", self._key(binary))
 
     def _writable(self) -> Store:
-        own, default = self._stores
-        return default if own.write_error() else own
+        return self._default_store if self._store.write_error() else self._store
 
     def _key(self, binary: str) -> str:
-        return key_of(binary=binary, runtime=self._runtime, check=CHECK_VERSION)
-
-
-class BuildHistory:
-    """The build that worked for each graph whose usual build did not, kept in the manifest.
-
-    A new compiler or new flags get a new manifest, so they try the usual build again.
-    """
-
-    def __init__(self, store: Store, manifest: Manifest) -> None:
-        self.store, self._manifest = store, manifest
-
-    def read(self) -> dict[str, str]:
-        """With no compiler installed, this is the history of whichever built the cache."""
-        wanted, builds = self._manifest, dict[str, str]()
-        for manifest in wanted.variants(self.store):
-            same_compiler = wanted.compiler_version in (None, manifest.compiler_version)
-            if same_compiler and manifest.flags == wanted.flags:
-                builds |= manifest.builds
-        return builds
-
-    def add(self, builds: dict[str, str]) -> None:
-        # With no compiler installed, a neuron manifest has flags but no version to file this under.
-        if builds and (self._manifest.compiler_version or not self._manifest.flags):
-            replace(self._manifest, builds=builds).save(self.store, optional=True)
+        return key_of(binary=binary, runtime=self._runtime, check=_CHECK_VERSION)

@@ -1,7 +1,34 @@
-"""The folder of compiled binaries, their logs, manifests and records.
+"""The folder of a compile cache, in format 1. Another format would get a folder beside `v1/`.
 
-Every file is written whole and then renamed, and carries a format version and a checksum. So a
-reader needs no lock and no right to write, and anything damaged is simply a miss.
+- `v1/binaries/KEY.bin` is a NEFF, the HLO itself for `xla`, or a trace of torch-neuronx. `KEY` is
+  the SHA-256 of the HLO, the target, the flags and the compiler's version. For a trace, its
+  arguments and the version of torch-neuronx replace the target. A trace of a graph that cannot be
+  lowered has its `signature` as its key.
+- `v1/logs/KEY.log` is the abridged log of that binary's compile. No load needs it.
+- `v1/failures/KEY/` holds what a failed compile of that binary left.
+- `v1/manifests/KEY.manifest` lists the graphs of one model. `KEY` is 32 hexadecimal digits from
+  `identity`, `target` and `lowering`, and then 32 from `flags` and `compiler_version`.
+- `v1/records/` holds what `logitpack_compiler.records` describes.
+- `v1/locks/` holds empty lock files, which need not be copied.
+
+A binary, log, manifest or record starts with the line `{"format": 1, "key": KEY, "sha256": SUM}`,
+and the payload with that checksum follows. It is written to a `.partial` file, synced and renamed.
+So a reader needs no lock and no right to write, and anything damaged is a miss.
+
+A manifest's payload is JSON with these fields:
+
+- `identity`: JSON text with `model` (its `architecture`, `dtype`, `tp_degree`, `max_length` and any
+  `quantization`), `layout` (all else that sets the shapes) and `source` (a digest of the source
+  that defines the graphs). Release 0.1.0 wrote `Architecture(...) Layout(...) DIGEST` instead.
+- `target`, `flags` and `compiler_version`: the compiler and its settings.
+- `lowering`: a digest of the source that writes HLO, or for traces the version of torch-neuronx.
+- `label`: the name that `logitpack cache list` shows. It plays no part in finding a binary.
+- `graphs`: for each graph's name, the key of its `binary`; its `inputs` and `outputs` in the
+  binary's order, each with a `name`, a row-major `shape` on one rank, a `dtype` and `is_weight`;
+  its number of `replicas`; whether it `has_collectives`; and a `signature`, which is a digest of
+  the tensors that it declares. An entry whose signature has changed is not used.
+- `builds`: for each graph whose usual build failed, the name of the safer build that worked, or ""
+  if none did. The parts of that build are listed under `graphs`.
 """
 
 import ast
@@ -11,6 +38,7 @@ import json
 import logging
 import math
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -23,15 +51,14 @@ import platformdirs
 
 from logitpack_compiler.errors import CompileError
 
-FORMAT = 1
 BINARY, LOG, MANIFEST, RECORD, PARTIAL = ".bin", ".log", ".manifest", ".record", ".partial"
-
+_FORMAT = 1
 _log = logging.getLogger("logitpack.compiler")
 
 
-def key_of(**fields: Any) -> str:
-    """A digest of labelled fields, each of them bytes or something that JSON can hold."""
-    return _sha256(json.dumps(fields, sort_keys=True, default=_sha256).encode())
+def key_of(**parts: Any) -> str:
+    """A digest of labelled parts, each of them bytes or something that JSON can hold."""
+    return _sha256(json.dumps(parts, sort_keys=True, default=_sha256).encode())
 
 
 def read_entry(path: Path) -> bytes | None:
@@ -43,25 +70,41 @@ def read_entry(path: Path) -> bytes | None:
     return payload if header == _header(path, payload) else None
 
 
+def _header(path: Path, payload: bytes) -> bytes:
+    """The header holds the key too, so that a renamed file is not taken for another entry."""
+    return json.dumps({"format": _FORMAT, "key": path.stem, "sha256": _sha256(payload)}).encode()
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
 class Store:
-    """A failure to write is an error if the store is `strict`, and otherwise a warning."""
+    """Reads and writes the folder. A failed write is an error if `strict`, and else a warning."""
 
     def __init__(
         self, cache_dir: str | os.PathLike[str] | None = None, strict: bool = False
     ) -> None:
         chosen = cache_dir or os.environ.get("LOGITPACK_CACHE_DIR")
         self.root = Path(chosen or platformdirs.user_cache_dir("logitpack")).expanduser().absolute()
-        self.binaries, self.logs, self.manifests, self.records, self.failures, self._locks = (
-            self.root / f"v{FORMAT}" / name
-            for name in ("binaries", "logs", "manifests", "records", "failures", "locks")
-        )
-        self._strict, self._has_warned = strict, False
+        folder = self.root / f"v{_FORMAT}"
+        self.binaries = folder / "binaries"
+        self.logs = folder / "logs"
+        self.manifests = folder / "manifests"
+        self.records = folder / "records"
+        self.failures = folder / "failures"
+        self._locks = folder / "locks"
+        self._strict = strict
+        self._has_warned = False
 
     def binary_path(self, key: str) -> Path:
         return self.binaries / f"{key}{BINARY}"
 
     def log_path(self, key: str) -> Path:
         return self.logs / f"{key}{LOG}"
+
+    def manifest_path(self, key: str) -> Path:
+        return self.manifests / f"{key}{MANIFEST}"
 
     def get(self, key: str) -> bytes | None:
         code = read_entry(self.binary_path(key))
@@ -107,7 +150,7 @@ class Store:
         return None
 
     def check_writable(self) -> None:
-        """Report a read-only store before minutes of compiling, rather than after."""
+        """Reports a read-only store before minutes of compiling, rather than after."""
         if error := self.write_error():
             self._cannot_write(error)
 
@@ -117,7 +160,7 @@ class Store:
 
     @contextlib.contextmanager
     def locked(self, key: str, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Keep other processes from doing the same work. A holder's death frees the lock.
+        """Keeps other processes from doing the same work. A holder's death frees the lock.
 
         Where no lock can be had, work may be done twice, but no entry can come out wrong.
         """
@@ -142,26 +185,103 @@ class Store:
         self._has_warned = True
 
 
-def _header(path: Path, payload: bytes) -> bytes:
-    """The header holds the key too, so that a renamed file is not taken for another entry."""
-    return json.dumps({"format": FORMAT, "key": path.stem, "sha256": _sha256(payload)}).encode()
+class Binding(TypedDict):
+    name: str
+    shape: list[int]
+    dtype: str
+    is_weight: bool
 
 
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+class GraphEntry(TypedDict):
+    binary: str
+    signature: str
+    inputs: list[Binding]
+    outputs: list[Binding]
+    replicas: int
+    has_collectives: bool
 
 
-# A manifest's `identity`: which model its graphs are for, and which source defined them.
-#
-# Only an equal identity allows a warm start. The description inside it serves to recognise a model
-# that another release compiled. No binary is ever chosen by that description, only by its HLO.
+@dataclass
+class Manifest:
+    """Which binary runs each graph of a model, and how it is bound: all that a warm start needs."""
+
+    identity: str
+    target: str
+    lowering: str
+    flags: list[str]
+    compiler_version: str | None
+    label: str = ""
+    graphs: dict[str, GraphEntry] = field(default_factory=dict)
+    builds: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest | None":
+        """Fields that a later release has added are ignored."""
+        if (payload := read_entry(path)) is None:
+            return None
+        known = {each.name for each in fields(cls)}
+        return cls(**{key: value for key, value in json.loads(payload).items() if key in known})
+
+    @classmethod
+    def read_all(cls, store: Store, prefix: str = "") -> list["Manifest"]:
+        """The manifests whose keys start with `prefix`, those of the newest compiler first."""
+        found = filter(None, map(cls.read, sorted(store.manifests.glob(f"{prefix}*{MANIFEST}"))))
+        return sorted(found, key=lambda each: version_numbers(each.compiler_version), reverse=True)
+
+    @property
+    def key(self) -> str:
+        return (
+            self._model_key + key_of(flags=self.flags, compiler_version=self.compiler_version)[:32]
+        )
+
+    @property
+    def _model_key(self) -> str:
+        return key_of(identity=self.identity, target=self.target, lowering=self.lowering)[:32]
+
+    def variants(self, store: Store) -> list["Manifest"]:
+        """The stored manifests of this identity and target, whatever their compiler and flags."""
+        return self.read_all(store, self._model_key)
+
+    def usable(self, store: Store) -> list["Manifest"]:
+        """The variants with these flags and this compiler, or with any if none is installed."""
+        return [
+            each
+            for each in self.variants(store)
+            if each.flags == self.flags and self.compiler_version in (None, each.compiler_version)
+        ]
+
+    def save(self, store: Store, optional: bool = False) -> None:
+        """Merges with what is stored, since another process may have built other graphs."""
+        with store.locked(self.key):
+            stored = self.read(store.manifest_path(self.key)) or self
+            merged = replace(
+                self,
+                label=self.label or stored.label,
+                graphs=stored.graphs | self.graphs,
+                builds=stored.builds | self.builds,
+            )
+            merged.overwrite(store, optional)
+
+    def overwrite(self, store: Store, optional: bool = False) -> None:
+        payload = json.dumps(asdict(self)).encode()
+        store.write_entry(store.manifest_path(self.key), payload, optional)
+
+
+def version_numbers(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version or "")))
 
 
 @dataclass(frozen=True)
 class Identity:
-    model: dict[str, Any]  # the architecture, dtype and so on, under keys that never change
-    layout: Any  # the buckets and other sizes, whose defaults may differ between releases
-    source: str  # a digest of the source that defines the graphs
+    """A manifest's `identity`. Only an equal one allows a warm start.
+
+    `model` also serves to recognise a model that another release compiled. No binary is ever
+    chosen by that, only by its HLO.
+    """
+
+    model: dict[str, Any]  # Its keys never change.
+    layout: Any  # Its defaults may differ between releases.
+    source: str
 
     def __str__(self) -> str:
         return json.dumps(self, default=_as_json)
@@ -202,7 +322,7 @@ def difference(stored: Any, current: Any, name: str = "") -> str | None:
 
 def _as_json(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+        return {each.name: getattr(value, each.name) for each in fields(value)}
     return str(value)
 
 
@@ -227,100 +347,3 @@ def _value_of(node: ast.expr) -> Any:
         case ast.Name(id=name):  # inf or nan
             return float(name)
     return ast.literal_eval(node)
-
-
-# Which binary runs each graph of a model, and how it is bound: all that a warm start needs.
-
-
-class Binding(TypedDict):
-    name: str
-    shape: list[int]  # on one rank, row-major
-    dtype: str
-    is_weight: bool
-
-
-class Record(TypedDict):
-    binary: str  # its key in the store
-    signature: str  # a digest of the ports that the graph declared
-    inputs: list[Binding]
-    outputs: list[Binding]
-    replicas: int
-    has_collectives: bool
-
-
-@dataclass
-class Manifest:
-    identity: str
-    target: str
-    lowering: str  # a digest of the source that writes HLO, or the version of torch-neuronx
-    flags: list[str]
-    compiler_version: str | None
-    label: str = ""  # `cache list` shows it. It plays no part in finding a binary.
-    graphs: dict[str, Record] = field(default_factory=dict)
-    builds: dict[str, str] = field(default_factory=dict)  # by graph, if its usual build failed
-
-    @classmethod
-    def read(cls, path: Path) -> "Manifest | None":
-        """Fields that a later release has added are ignored."""
-        if (payload := read_entry(path)) is None:
-            return None
-        known = {each.name for each in fields(cls)}
-        return cls(**{key: value for key, value in json.loads(payload).items() if key in known})
-
-    @classmethod
-    def read_all(cls, store: Store, prefix: str = "") -> Iterator["Manifest"]:
-        return filter(None, map(cls.read, sorted(store.manifests.glob(f"{prefix}*{MANIFEST}"))))
-
-    def path(self, store: Store) -> Path:
-        tools = key_of(flags=self.flags, compiler_version=self.compiler_version)
-        return store.manifests / f"{self._model_key()}{tools[:32]}{MANIFEST}"
-
-    def variants(self, store: Store) -> Iterator["Manifest"]:
-        """The stored manifests of this identity and target, whatever their compiler and flags."""
-        return self.read_all(store, self._model_key())
-
-    def from_other_releases(self, store: Store) -> Iterator["Manifest"]:
-        """The stored manifests of this model and target that other source code wrote."""
-        ours = Identity.parse(self.identity)
-        for other in self.read_all(store):
-            theirs = Identity.parse(other.identity) if other.target == self.target else None
-            if not ours or not theirs or difference(theirs.model, ours.model):
-                continue
-            if (theirs.source, other.lowering) != (ours.source, self.lowering):
-                yield other
-
-    def placed_otherwise(self, store: Store) -> list[str]:
-        """Each other target and degree for which this model is stored."""
-        ours, found = Identity.parse(self.identity), set()
-        for other in self.read_all(store):
-            if not ours or not (theirs := Identity.parse(other.identity)):
-                continue
-            degree = theirs.model["tp_degree"]
-            is_same_model = not difference(theirs.model, ours.model | {"tp_degree": degree})
-            if is_same_model and (other.target, degree) != (self.target, ours.model["tp_degree"]):
-                found.add(f"{other.target} at tp_degree {degree}")
-        return sorted(found)
-
-    def upgrade_note(self, store: Store, reused: int, missing: int) -> str | None:
-        """Explains why binaries are missing, if another release compiled this model here."""
-        if not any(self.from_other_releases(store)):
-            return None
-        return (
-            f"another release compiled this model in {store.root}: {reused} of the binaries "
-            f"needed now can be reused, and {missing} must be rebuilt"
-        )
-
-    def save(self, store: Store, optional: bool = False) -> None:
-        """Merge with what is stored, since another process may have built other graphs."""
-        path = self.path(store)
-        with store.locked(path.stem):
-            stored = self.read(path) or self
-            graphs, label = stored.graphs | self.graphs, self.label or stored.label
-            builds = stored.builds | self.builds
-            replace(self, graphs=graphs, label=label, builds=builds).overwrite(store, optional)
-
-    def overwrite(self, store: Store, optional: bool = False) -> None:
-        store.write_entry(self.path(store), json.dumps(asdict(self)).encode(), optional)
-
-    def _model_key(self) -> str:
-        return key_of(identity=self.identity, target=self.target, lowering=self.lowering)[:32]

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from logitpack_compiler.store import (
@@ -19,7 +18,7 @@ from logitpack_compiler.store import (
     read_entry,
 )
 
-_ABANDONED_AFTER_SECONDS = 3600  # a younger partial file may still have its writer
+_ABANDONED_AFTER_SECONDS = 3600  # A younger partial file may still have its writer.
 
 
 def binaries(store: Store) -> list[Path]:
@@ -37,14 +36,15 @@ def manifests(store: Store) -> dict[Path, Manifest]:
 
 
 def binaries_of(manifest: Manifest, store: Store) -> set[Path]:
-    return {store.binary_path(record["binary"]) for record in manifest.graphs.values()}
+    return {store.binary_path(entry["binary"]) for entry in manifest.graphs.values()}
 
 
 def faults(store: Store) -> dict[Path, str]:
     """Each file that is damaged, and each manifest that lists a binary which is not sound."""
     readable = manifests(store)
     sound = {path for path in binaries(store) if read_entry(path) is not None}
-    found = dict.fromkeys(sorted({*_entries(store)} - {*sound, *readable}), "damaged or unreadable")
+    entries = {*binaries(store), *_ours(store.manifests, MANIFEST)}
+    found = dict.fromkeys(sorted(entries - {*sound, *readable}), "damaged or unreadable")
     for path, manifest in readable.items():
         if lost := _graphs_without(sound, manifest, store):
             found[path] = f"no sound binary for {', '.join(lost)}"
@@ -52,33 +52,29 @@ def faults(store: Store) -> dict[Path, str]:
 
 
 def prune(store: Store, unused_for_seconds: float | None = None) -> tuple[int, int]:
-    """Remove damaged and long-unused entries. Returns their number and their size in bytes."""
-    doomed = _ours(store.failures, "")
+    """Removes damaged and long-unused entries. Returns their number and their size in bytes."""
+    sizes = [_remove(path) for path in _ours(store.failures, "")]
     for folder in (store.binaries, store.logs, store.manifests, store.records):
         partials = _ours(folder, rf"\.[0-9a-f]{{32}}{PARTIAL}")
-        doomed += [path for path in partials if _age(path) >= _ABANDONED_AFTER_SECONDS]
-    for path in [*_entries(store), *_ours(store.records, RECORD)]:
+        sizes += [_remove(path) for path in partials if _age(path) >= _ABANDONED_AFTER_SECONDS]
+    for path in binaries(store) + _ours(store.manifests, MANIFEST) + _ours(store.records, RECORD):
         is_stale = unused_for_seconds is not None and _age(path) >= unused_for_seconds
         if is_stale or _is_damaged(path):
-            doomed.append(path)
-    freed = sum(map(_remove, doomed))
-
+            sizes.append(_remove(path))
     for path in logs(store):  # A log lasts as long as its binary, however seldom it is read.
         if not store.binary_path(path.stem).exists() or _is_damaged(path):
-            doomed.append(path)
-            freed += _remove(path)
-
+            sizes.append(_remove(path))
     for path in manifests(store):
         with store.locked(path.stem):
             manifest = Manifest.read(path)
-            if manifest and (lost := _graphs_without({*binaries(store)}, manifest, store)):
-                manifest.graphs = {k: v for k, v in manifest.graphs.items() if k not in lost}
+            if manifest and (lost := _graphs_without(set(binaries(store)), manifest, store)):
+                for name in lost:
+                    del manifest.graphs[name]
                 if manifest.graphs:
                     manifest.overwrite(store)
                 else:
-                    doomed.append(path)
-                    freed += _remove(path)
-    return len(doomed), freed
+                    sizes.append(_remove(path))
+    return len(sizes), sum(sizes)
 
 
 def size_of(path: Path) -> int:
@@ -91,11 +87,6 @@ def size_of(path: Path) -> int:
 def _ours(folder: Path, suffix: str) -> list[Path]:
     paths = folder.iterdir() if folder.is_dir() else ()
     return sorted(path for path in paths if re.fullmatch(f"[0-9a-f]{{64}}{suffix}", path.name))
-
-
-def _entries(store: Store) -> Iterator[Path]:
-    yield from binaries(store)
-    yield from _ours(store.manifests, MANIFEST)
 
 
 def _graphs_without(present: set[Path], manifest: Manifest, store: Store) -> list[str]:

@@ -59,25 +59,29 @@ def test_a_config_compiles_for_inf2_once_and_then_needs_no_compiler(compile_mode
     figures = r"(?m)^\S+ +[0-9a-f]{8} +[\d.]+ [KM]iB +25.0% +[\d,]+$"
     assert re.findall(figures, again) == re.findall(figures, first)
     assert f" in {len(re.findall(figures, again))} binaries" in again
-    for change in (["--dtype", "float32"], ["--tp-degree", "4"], ["--max-length", "32"]):
-        with pytest.raises(logitpack.Error, match="neuronx-cc is not on PATH"):
-            compile_model(*flags, *change)
+    with pytest.raises(logitpack.Error, match=r"for inf2 at tp_degree 2.*is not on PATH"):
+        compile_model(*flags, "--tp-degree", "4")
 
 
-def test_a_config_value_that_changes_the_graph_misses(compile_model, config_only, monkeypatch):
+def test_each_option_that_changes_the_graphs_changes_their_identity(config_only):
+    changes = [{}, {"dtype": "float32"}, {"tp_degree": 4}, {"max_length": 32}, {"buckets": [8]}]
+    identities = {plan(config_only, backend="neuron", **SMALL | each).identity for each in changes}
+    assert len(identities) == len(changes)
+
+
+def test_any_weights_start_warm_until_a_config_value_changes_the_graphs(
+    compile_model, checkpoint, config_only, tmp_path, monkeypatch
+):
     compile_model("--target", "xla")
     monkeypatch.setenv("LOGITPACK_NO_COMPILE", "1")
     config = json.loads((config_only / "config.json").read_text())
-    (config_only / "config.json").write_text(json.dumps(config | {"initializer_range": 0.5}))
-    assert ": 0 compiled" in compile_model("--target", "xla").stdout
     (config_only / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
     with pytest.raises(logitpack.Error, match="LOGITPACK_NO_COMPILE"):
         compile_model("--target", "xla")
 
-
-def test_any_weights_of_that_shape_start_warm(compile_model, checkpoint, tmp_path, monkeypatch):
-    compile_model("--target", "xla")
     monkeypatch.setattr("logitpack_compiler.compiler.lower", lambda graph: pytest.fail(graph.name))
+    (config_only / "config.json").write_text(json.dumps(config | {"initializer_range": 0.5}))
+    assert ": 0 compiled" in compile_model("--target", "xla").stdout
     for folder in (checkpoint, tiny_checkpoint("llama", num_hidden_layers=1, seed=1)):
         with logitpack.load(folder, backend="xla", cache_dir=tmp_path / "cache", **SMALL) as model:
             sequences = [list(range(3 + length, 3 + 2 * length)) for length in range(1, 17)]

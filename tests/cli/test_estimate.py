@@ -1,10 +1,7 @@
 """The estimate's range, against times that others measured with their own graphs."""
 
-import numpy as np
 import pytest
 
-from logitpack.arrays import NO_IDS
-from logitpack.engine.request import OutputSpec, Request
 from logitpack.loading import plan
 from logitpack.options import SamplingParams
 from logitpack.tools.estimate import Estimator, launches_of
@@ -19,10 +16,7 @@ def estimator_of(folder, **options):
 
 
 def prefill(estimator, prompts, tokens):
-    requests = [
-        Request(np.full(tokens, n, np.int32), np.zeros(1, np.int32), OutputSpec(top_k=1))
-        for n in range(prompts)
-    ]
+    requests = [estimator.request([n] * tokens, [0]) for n in range(prompts)]
     return launches_of(estimator.steps(requests))
 
 
@@ -51,8 +45,7 @@ def test_published_prefills_lie_in_the_range(changes, options, measured_ms, tmp_
 def test_int8_may_be_faster_or_slower(tmp_path):
     def decode_one_layer(**options):
         estimator = estimator_of(config_folder(tmp_path, num_hidden_layers=1), **options)
-        sampling = SamplingParams(max_new_tokens=2)
-        request = Request(np.zeros(1, np.int32), NO_IDS, OutputSpec(top_k=1), sampling=sampling)
+        request = estimator.request([0], sampling=SamplingParams(max_new_tokens=2))
         launches = launches_of(estimator.steps([request]))
         return estimator.seconds({name: 1 for name in launches if "decode" in name}).totals
 

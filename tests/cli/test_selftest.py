@@ -15,9 +15,7 @@ from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.devices.neuron import NeuronDevice, visible_cores
 from logitpack.cli import build_app
 from logitpack.loading import load, plan
-from logitpack.tools.selftest import buckets as reference
-from logitpack.tools.selftest import buckets as timing
-from logitpack.tools.selftest.buckets import positions_in
+from logitpack.tools.selftest.buckets import Timer, positions_in
 from logitpack_compiler import upkeep
 from logitpack_compiler.store import Store, read_entry
 from tests.standins.instance import on_standins
@@ -148,19 +146,19 @@ def test_it_stops_at_the_first_layer_that_fails():
 
 def test_half_precision_passes_and_a_small_host_skips_the_comparison(monkeypatch):
     arguments = [tiny_checkpoint("t5"), "--backend=torch", "--dtype=bfloat16", "--buckets=16"]
-    monkeypatch.setattr(reference, "_HALF_MEAN", 0)  # so that it asks the CPU for its own loss
+    monkeypatch.setattr("logitpack.tools.selftest.buckets._HALF_MEAN", 0)  # Then it asks the CPU.
     status, report = selftest(*arguments)
     assert (status, verdicts(report)["bucket 16:96"]) == (0, "ok")
     assert report["times"][0]["plan_ms"] is None
 
-    monkeypatch.setattr(reference, "free_memory", lambda: 1)
+    monkeypatch.setattr("logitpack.tools.selftest.buckets.free_memory", lambda: 1)
     status, report = selftest(*arguments)
     assert (status, verdicts(report)["bucket 16:96"]) == (0, "skipped")
 
 
 @pytest.mark.slow
 def test_a_small_host_still_compares_the_binaries(monkeypatch):
-    monkeypatch.setattr(reference, "free_memory", lambda: 1)
+    monkeypatch.setattr("logitpack.tools.selftest.buckets.free_memory", lambda: 1)
     arguments = [tiny_checkpoint("llama"), "--backend=xla", *SMALL[:3], "--buckets=16"]
     status, report = selftest(*arguments)
     assert (status, report["checks"]["bucket 16:48"]["detail"]) == (
@@ -206,11 +204,11 @@ def test_a_time_is_that_of_one_warm_forward_in_its_bucket(family, monkeypatch):
         return sum(tokens + rows / 1000 for _, tokens, rows in forwards) / 1000
 
     monkeypatch.setattr(CompiledBackend, "forward", forward)
-    monkeypatch.setattr(timing.time, "perf_counter", clock)
+    monkeypatch.setattr("time.perf_counter", clock)
     options = {"backend": "xla", "max_length": 48, "buckets": [(8, 16), 16], "prefix_cache": 0}
     config = plan(tiny_checkpoint(family), **options)
     with load(tiny_checkpoint(family), **options) as model:
-        timer, ids = timing.Timer(model, config), list(range(3, 51))
+        timer, ids = Timer(model, config), list(range(3, 51))
         for bucket in config.layout.buckets:
             span, before = positions_in(bucket, config.layout), len(forwards)
             runs = timer.prefill("", [1], ids, span).runs_ms

@@ -78,7 +78,7 @@ def test_errors_warnings_and_tracebacks_hold_nothing_of_the_users(tmp_path, monk
 
     report, detail = json.loads(written), last_check()["detail"]
     assert "RuntimeError: cannot read <private>" in detail
-    assert "File logitpack/selftest/buckets.py, line" in detail
+    assert "File logitpack/tools/selftest/buckets.py, line" in detail
     assert [each[:11] for each in report["warnings"]] == ["cannot read"]
     assert report["environment"] == {
         "NEURON_CC_FLAGS": "--optlevel=2 --logfile=<private>",

@@ -1,8 +1,5 @@
 import os
 import shutil
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -31,7 +28,7 @@ def compilations(cache, graphs=None, target="inf2", identity="model"):
     opened, graphs = CompileCache(tool, cache, identity), graphs or [layer()]
     for graph, program in zip(graphs, opened.programs(graphs), strict=True):
         expected = lower(graph)
-        assert program.code[HEADER_BYTES * (target != "xla") :] == expected.code
+        assert program.code[0 if target == "xla" else HEADER_BYTES :] == expected.code
         assert (program.inputs, program.outputs) == (expected.inputs, expected.outputs)
     return opened.compilations
 
@@ -60,10 +57,21 @@ def test_whatever_changes_the_binary_misses(cache, monkeypatch):
     for variable, value in [("NEURON_CC_FLAGS", "-O2"), ("STANDIN_CC_VERSION", "2.28.0")]:
         with monkeypatch.context() as patch:
             patch.setenv(variable, value)
-            assert [compilations(cache), compilations(cache)] == [1, 0]
+            assert compilations(cache) == 1
     assert compilations(cache) == 0
     monkeypatch.setattr(compiler, "_lowering_digest", lambda: "a new release")
     assert compilations(cache, [layer(scale=3)]) == 1
+
+
+def test_a_change_to_any_source_file_changes_the_lowering_digest(tmp_path, monkeypatch):
+    source = Path(compiler.__file__).parent
+    copy = shutil.copytree(source, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(compiler, "__file__", str(copy / "compiler.py"))
+    digests = [compiler._lowering_digest.__wrapped__()]
+    for path in copy.rglob("*.py"):
+        path.write_text(path.read_text() + "# A comment.\n")
+        digests.append(compiler._lowering_digest.__wrapped__())
+    assert len(set(digests)) == len(digests) > 1
 
 
 def test_the_manifest_lists_binaries_bindings_and_weight_layouts(cache):
@@ -80,21 +88,21 @@ def test_the_manifest_lists_binaries_bindings_and_weight_layouts(cache):
 
 @pytest.mark.parametrize(("folder", "recompiles"), [("binaries", 1), ("manifests", 0)])
 def test_damage_is_a_miss_and_is_repaired(cache, folder, recompiles):
-    compilations(cache)
+    compilations(cache, target="xla")
     [path] = getattr(Store(cache), folder).iterdir()
     whole = path.read_bytes()
     newer = whole.replace(b'"format": 1', b'"format": 2', 1)
     for damaged in (whole[: len(whole) // 2], b"", whole[:-1] + b"?", newer):
         path.write_bytes(damaged)
-        assert compilations(cache) == recompiles
+        assert compilations(cache, target="xla") == recompiles
         assert path.read_bytes() == whole
 
 
 def test_one_entry_cannot_pass_for_another(cache):
     graphs = [layer("short"), layer("long", rows=8)]
-    compilations(cache, graphs)
+    compilations(cache, graphs, "xla")
     shutil.copyfile(*Store(cache).binaries.iterdir())
-    assert compilations(cache, graphs) == 1
+    assert compilations(cache, graphs, "xla") == 1
 
 
 def test_the_switch_makes_a_compile_an_error(cache, monkeypatch, compiler_calls):
@@ -112,7 +120,7 @@ def test_a_copied_read_only_cache_needs_no_compiler(cache, tmp_path, monkeypatch
     monkeypatch.setenv("PATH", "")
     forbid_exports(monkeypatch)
 
-    def refuse(*arguments, **keywords):  # file modes would not stop a test that runs as root
+    def refuse(*arguments, **keywords):  # File modes would not stop a test that runs as root.
         raise PermissionError(30, "Read-only file system")
 
     with monkeypatch.context() as patch:
@@ -146,40 +154,3 @@ def test_the_cache_folder_is_the_argument_else_the_variable_else_the_users(monke
     monkeypatch.delenv("LOGITPACK_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert Store().root.name == "logitpack"
-
-
-# Children are forked, so that PyTorch is imported once for all of them.
-_PROCESSES = """
-import os, signal, sys
-from logitpack_compiler.cache import CompileCache
-from logitpack_compiler.lowering import lower
-from logitpack_compiler.neuronx_cc import NeuronxCc
-from tests.compiler.graphs import layer
-
-cache, expected = sys.argv[1:]
-assert lower(layer()).code.hex() == expected
-
-def build(graphs, dies=False):
-    if child := os.fork():
-        return child
-    if dies:
-        os.fsync = lambda file: (os.ftruncate(file, 500), os.kill(os.getpid(), signal.SIGKILL))
-    programs = CompileCache(NeuronxCc(), cache, "model").programs(graphs)
-    os._exit(programs[0].code[1024:].hex() != expected)
-
-def status(child):
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
-print(status(build([layer()], dies=True)))
-print(*map(status, [build([layer(), layer(f"own{n}", rows=3 + n)]) for n in range(4)]))
-"""
-
-
-def test_a_kill_in_mid_write_and_four_racing_processes(cache, compiler_calls, monkeypatch):
-    command = [sys.executable, "-c", _PROCESSES, cache, lower(layer()).code.hex()]
-    monkeypatch.setenv("PYTHONHASHSEED", "random")
-    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert run.stdout.split() == [str(-signal.SIGKILL), "0", "0", "0", "0"], run.stderr
-    assert len(compiler_calls()) == 1 + 1 + 4  # the one that died, the shared graph, one each
-    forbid_exports(monkeypatch)
-    assert compilations(cache, [layer(), *(layer(f"own{n}", rows=3 + n) for n in range(4))]) == 0

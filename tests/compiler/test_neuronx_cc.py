@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import re
 import select
@@ -6,14 +7,19 @@ import subprocess
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from logitpack_compiler import neuronx_cc
+from logitpack_compiler import neuronx_cc, upkeep
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.errors import CompileError
 from logitpack_compiler.lowering import lower
+from logitpack_compiler.store import Store
 from tests.compiler.graphs import layer
+from tests.standins.instance import call
+from tests.standins.neuronx_cc import HEADER_BYTES
 
 pytestmark = pytest.mark.usefixtures("compiler_calls")
 GIB = 2**30
@@ -43,8 +49,8 @@ def build(tmp_path):
 def test_neuron_cc_flags_replace_or_join_ours(build, compiler_calls, monkeypatch, variable, flags):
     monkeypatch.setenv("NEURON_CC_FLAGS", variable)
     build()
-    [call] = compiler_calls()
-    assert call["arguments"][4:] == ["--target=inf2", *flags.split()]
+    [made] = compiler_calls()
+    assert made["arguments"][4:] == ["--target=inf2", *flags.split()]
 
 
 @pytest.mark.parametrize(
@@ -66,18 +72,24 @@ def test_a_bad_setting_is_named(build, monkeypatch, variable, value, complaint):
 @pytest.mark.parametrize(
     ("fault", "complaint"),
     [
-        ("fail", r"status 70: \[NCC_INLA001\] An assertion"),
         ("device_memory", "more memory than a core has: raise tp_degree"),
-        ("cut_tail", "no usable NEFF"),
         ("too_large", "fewer layers"),
         ("killed", "host memory"),
         ("no_output", "no usable NEFF"),
         ("cut_output", "no usable NEFF"),
+        ("cut_tail", "no usable NEFF"),
     ],
 )
-def test_a_failure_keeps_its_evidence_and_is_never_stored(build, monkeypatch, fault, complaint):
+def test_a_failure_is_explained_and_never_stored(build, tmp_path, monkeypatch, fault, complaint):
     monkeypatch.setenv("STANDIN_CC_FAULT", fault)
-    with pytest.raises(CompileError, match=f"cannot compile layer0: .*{complaint}") as failure:
+    with pytest.raises(CompileError, match=f"cannot compile layer0: .*{complaint}"):
+        build()
+    assert not upkeep.binaries(Store(tmp_path / "cache"))
+
+
+def test_a_failure_keeps_its_evidence_and_is_not_remembered(build, monkeypatch):
+    monkeypatch.setenv("STANDIN_CC_FAULT", "fail")
+    with pytest.raises(CompileError, match=r"status 70: \[NCC_INLA001\] An assertion") as failure:
         build()
     folder = Path(re.search(r"are in (.+)$", str(failure.value))[1])
     assert (folder / "graph.hlo.pb").read_bytes() == lower(layer()).code
@@ -89,26 +101,28 @@ def test_a_failure_keeps_its_evidence_and_is_never_stored(build, monkeypatch, fa
     assert build() == 1
 
 
-@pytest.mark.parametrize(
-    ("version", "is_old"),
-    [("2.28.7631.0", False), ("3.0.1", False), ("2.27.5334.0+f7", True), ("2.26.6360.0", True)],
-)
+def test_versions_before_2_28_have_known_faults():
+    versions = [None, "2.9.1", "2.27.5334.0+f7", "2.28", "2.28.7631.0", "2.100.0", "3.0.1"]
+    assert list(filter(neuronx_cc.known_faults, versions)) == ["2.9.1", "2.27.5334.0+f7"]
+
+
 def test_an_old_compiler_gets_one_warning_whenever_its_binaries_are_used(
-    version, is_old, tmp_path, monkeypatch, caplog
+    tmp_path, monkeypatch, caplog
 ):
     def remedies(identity="model"):
         caplog.clear()
         cache = CompileCache(neuronx_cc.NeuronxCc(), tmp_path / "cache", identity)
         for graph in (layer("first"), layer("second")):
             cache.programs([graph])
-        return re.findall(f"neuronx-cc {re.escape(version)} .* fixed in 2.28; (.*)", caplog.text)
+        return re.findall(r"neuronx-cc 2\.26\.6360\.0 .* fixed in 2\.28; (.*)", caplog.text)
 
-    monkeypatch.setenv("STANDIN_CC_VERSION", version)
+    monkeypatch.setenv("STANDIN_CC_VERSION", "2.26.6360.0")
     for _ in ("compiled", "cached"):
-        assert remedies() == ["upgrade it"] * is_old
+        assert remedies() == ["upgrade it"]
     monkeypatch.setenv("PATH", "")
     for identity in ("model", "found by its HLO"):
-        assert ["compile them again" in each for each in remedies(identity)] == [True] * is_old
+        [remedy] = remedies(identity)
+        assert "compile them again" in remedy
 
 
 def test_compiles_that_run_out_of_memory_together_are_retried_alone(
@@ -136,23 +150,21 @@ def test_no_compile_begins_after_one_has_failed(build, compiler_calls, monkeypat
 
 def test_compiles_run_together_where_memory_allows(build, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    compiler = neuronx_cc.NeuronxCc()
     for free, jobs in [(0, 1), (15 * GIB, 1), (700 * GIB, 4), (45 * GIB, 3)]:
         monkeypatch.setattr(neuronx_cc, "free_memory", lambda free=free: free)
-        assert neuronx_cc.parallel_jobs() == jobs
+        assert compiler.jobs_at_once() == jobs
     monkeypatch.setenv("STANDIN_CC_MEET", "3")
     assert build(3) == 3
 
 
-def test_free_memory_respects_a_containers_limit(tmp_path):
-    assert neuronx_cc.free_memory(tmp_path) == 0
-    for file, text, free in [
-        ("proc/meminfo", "MemTotal: 900 kB\nMemAvailable:   100 kB\n", 102400),
-        ("sys/fs/cgroup/memory.max", "max\n", 102400),
-        ("sys/fs/cgroup/memory.max", "5000\n", 5000),
-    ]:
-        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / file).write_text(text)
-        assert neuronx_cc.free_memory(tmp_path) == free
+def test_free_memory_respects_a_containers_limit(tmp_path, monkeypatch):
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr(neuronx_cc, "_MEMORY_LIMITS", [limit, tmp_path / "absent"])
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    for text, free in [("max\n", 9000), ("5000\n", 5000), ("20000\n", 9000)]:
+        limit.write_text(text)
+        assert neuronx_cc.free_memory() == free
 
 
 def test_stopping_the_compiler_stops_its_helpers(tmp_path):
@@ -187,3 +199,38 @@ def test_ctrl_c_stops_the_compiler_and_stores_nothing(build, compiler_calls, mon
         os.kill(compiler_calls()[0]["pid"], 0)
     monkeypatch.delenv("STANDIN_CC_FAULT")
     assert build() == 1
+
+
+def die_in_mid_write_and_then_race(cache_dir, expected_hlo):
+    """Gives the exit statuses of five forked processes, each of which opens the cache."""
+
+    def work(graphs, dies):
+        if dies:
+            os.fsync = lambda file: (os.ftruncate(file, 500), os.kill(os.getpid(), signal.SIGKILL))
+        programs = CompileCache(neuronx_cc.NeuronxCc(), cache_dir, "model").programs(graphs)
+        assert programs[0].code[HEADER_BYTES:] == expected_hlo
+
+    def statuses(lists_of_graphs, dies=False):
+        forking = multiprocessing.get_context("fork")
+        processes = [forking.Process(target=work, args=(each, dies)) for each in lists_of_graphs]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        return [process.exitcode for process in processes]
+
+    assert lower(layer()).code == expected_hlo  # The bytes do not depend on the process.
+    racing = [[layer(), layer(f"own{n}", rows=3 + n)] for n in range(4)]
+    return statuses([[layer()]], dies=True) + statuses(racing)
+
+
+def test_a_kill_in_mid_write_and_four_racing_processes(tmp_path, compiler_calls, monkeypatch):
+    statuses = call(die_in_mid_write_and_then_race, tmp_path / "cache", lower(layer()).code)
+    assert statuses == [-signal.SIGKILL, 0, 0, 0, 0]
+    assert (
+        len(compiler_calls()) == 1 + 1 + 4
+    )  # One died, one graph is shared, and each has its own.
+    monkeypatch.setattr("logitpack_compiler.compiler.lower", lambda graph: pytest.fail("exported"))
+    cache = CompileCache(neuronx_cc.NeuronxCc(), tmp_path / "cache", "model")
+    cache.programs([layer(), *(layer(f"own{n}", rows=3 + n) for n in range(4))])
+    assert cache.compilations == 0

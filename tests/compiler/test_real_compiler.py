@@ -1,4 +1,4 @@
-"""Every family's graphs through neuronx-cc, which needs no chip. See docs/inferentia.md."""
+"""Every family's graphs through neuronx-cc, which needs no chip."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def compiler(request):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name != "llama")) for name in FAMILIES],
+    [name if name == "llama" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
 )
 def test_every_graph_compiles(family, compiler, tmp_path):
     """The usual builds must compile, so this goes round the fallbacks."""

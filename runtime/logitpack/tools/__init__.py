@@ -1,1 +1,1 @@
-"""What a model would need and cost on Inferentia2, from its config alone."""
+"""The work behind the commands `plan`, `selftest` and `tune`."""

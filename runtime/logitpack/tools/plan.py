@@ -1,43 +1,66 @@
-"""The report of `logitpack plan`. docs/planning.md describes its keys."""
+"""What a model would need and cost on an instance, from its config alone.
+
+`logitpack plan --json` prints the report, which has these keys:
+
+- `version`: 1.
+- `model`, `instance`, its chip's `target` (`inf2` or `trn1`), and whether the model `fits` it.
+- `smallest_instance`: that chip's smallest that fits the model, even with a warning, or null.
+- `tp_degree`: null if the model does not fit. Then `reason` says why, and no other key follows.
+- `dp_degree` (the number of replicas), `dtype`, `quantization` and `max_length`: what `load` would
+  use, without any settings from `tune`.
+- `largest_max_length` and `largest_safe_max_length`: the most that loads at this `tp_degree`, and
+  the most that loads with no warning, within the model's positions.
+- `core_bytes`: a core's memory, by use.
+- `warning`: the warning about memory that `load` would give, or null.
+- `host_bytes`: the host's memory `to_run` and `to_compile`, and what is `available`.
+- `binaries`: the names of those built `at_load`, and of `all`.
+- `estimate`: the keys below. A range is a list of two numbers, the smaller first.
+    - `prefill`: one replica's time for a prompt of `tokens`, which is 1,024 if `max_length` allows.
+      It has a `seconds_range`, and the fast end's `seconds` and the `slow_seconds`, each split into
+      `tensor`, `vector`, `memory`, `collectives`, `launches` and `total`.
+    - `decode`: the same for a step of one sequence and for a full batch, each with its number of
+      `sequences` and their tokens of `context`, which are 256 if `max_length` allows.
+    - `tokens_per_second_range` and `dollars_per_million_tokens_range`: for all replicas, `scored`
+      and `generated`. The scored documents are as long as that prompt, share nothing, and are
+      scored at every position. The dollars are null without `--price`.
+    - `tokens_per_second` and `dollars_per_million_tokens`: the same, at the fast end alone.
+    - `reference`: NxD Inference's `measured_ms` for `prefill`, `decode` (32 sequences) and
+      `decode_one`, beside our `range_ms` for that model, whose fast end is `estimated_ms`.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from logitpack import loading
 from logitpack.arguments import integer, number, one_of
-from logitpack.arrays import NO_IDS
 from logitpack.backends import sizing
 from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.hardware import CHIPS, GIB, INF2, Chip
 from logitpack.backends.sizing import setting
-from logitpack.engine.request import OutputSpec, Request
 from logitpack.options import Degree, LoadOptions, SamplingParams
 from logitpack.tools.estimate import Estimator, TimeRange, launches_of
 from logitpack_compiler.graph import Graph
 
-Report = dict[str, Any]
-
-VERSION = 1
-PROMPT_TOKENS = 1024
-DECODE_CONTEXT = 256
-# For Llama-3.1-8B in bfloat16 on an inf2.xlarge: the times that a user measured for AWS's NxD
-# Inference, and those that this method gives for our graphs. A test recomputes the estimates.
-REFERENCE = {
-    # This is a prefill of 1,024 tokens, and these are decode steps of 32 sequences and of one.
+_VERSION = 1
+_PROMPT_TOKENS = 1024
+_DECODE_CONTEXT = 256
+_COMPILER_BYTES = 13 * 10**9  # Users have seen this much for several layers of an 8B model.
+# The GitHub project alpharomercoma/torchneuronx measured these times for Llama-3.1-8B in bfloat16
+# on an inf2.xlarge. A test computes our estimates again.
+_REFERENCE = {
     "prefill": {"measured_ms": 399, "estimated_ms": 89, "range_ms": [89, 599]},
     "decode": {"measured_ms": 71, "estimated_ms": 35, "range_ms": [35, 126]},
     "decode_one": {"measured_ms": 63, "estimated_ms": 31, "range_ms": [31, 67]},
 }
-_COMPILER_BYTES = 13 * 10**9  # Users have seen this much for several layers of an 8B model.
+
+_Report = dict[str, Any]
 
 
-def make_plan(name: str, instance: str | None, price: float | None, **options: Any) -> Report:
+def make_plan(name: str, instance: str | None, price: float | None, **options: Any) -> _Report:
     """`options` are `load`'s.
 
     Without an `instance`, the plan is for the smallest that has the cores of the default degree.
@@ -46,7 +69,7 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
         number("--price", price, "of dollars an hour above 0", lambda value: value > 0)
     given = LoadOptions(**options, backend="neuron")
     chip = _chip_of(instance, given.tp_degree)
-    copies = None if given.dp_degree == "auto" else integer("dp_degree", given.dp_degree, 1)
+    replicas = 1 if given.dp_degree == "auto" else integer("dp_degree", given.dp_degree, 1)
     # The xla back end reads and checks the same options, but has no limit on memory.
     read = loading.plan(name, backend="xla", **options)
     fitter = sizing.Fitter(partial(sizing.configure, read.architecture, given, False, chip))
@@ -54,54 +77,57 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
     if not any_degree and read.layout.tp_degree not in chip.degrees:
         raise fitter.refusal(read.layout.tp_degree)
 
-    def cores_of(config: EngineConfig | None) -> float:
-        return config.layout.tp_degree * (copies or 1) if config else math.inf
-
-    def smallest_with(cores: float) -> str | None:
+    def smallest_instance(config: EngineConfig | None) -> str | None:
+        cores = config.layout.tp_degree * replicas if config else math.inf
         return next((key for key, each in chip.instances.items() if each.cores >= cores), None)
 
-    most = chip.instances[instance].cores if instance else chip.most_cores
-    config = fitter.fit(any_degree, most // (copies or 1))
-    cores = cores_of(config)
-    instance = instance or smallest_with(cores) or list(chip.instances)[-1]
-    held = chip.instances[instance].cores
-    report = {"version": VERSION, "model": name, "instance": instance, "fits": cores <= held}
-    report["target"] = chip.target
-    report["smallest_instance"] = smallest_with(cores_of(fitter.fit(any_degree, cores=1)))
-    if config is None or cores > held:
-        here = config and fitter.fit(any_degree=True, cores=held)
-        if here and here.layout.tp_degree <= held:
-            degree = here.layout.tp_degree
+    most_cores = chip.instances[instance].cores if instance else chip.most_cores
+    config = fitter.fit(any_degree, most_cores // replicas)
+    instance = instance or smallest_instance(config) or list(chip.instances)[-1]
+    cores = chip.instances[instance].cores
+    needed = config.layout.tp_degree * replicas if config else math.inf
+    report = {
+        "version": _VERSION,
+        "model": name,
+        "instance": instance,
+        "fits": needed <= cores,
+        "target": chip.target,
+        "smallest_instance": smallest_instance(fitter.fit(any_degree, cores=1)),
+    }
+    if config is None or needed > cores:
+        other = fitter.fit(any_degree=True, cores=cores) if config else None
+        if other and (degree := other.layout.tp_degree) <= cores:
             reason = (
-                f"these degrees need {cores} NeuronCores, and it has {held}. It fits with "
-                f"{setting('tp_degree', degree)} and {setting('dp_degree', held // degree)}"
+                f"these degrees need {needed} NeuronCores, and it has {cores}. It fits with "
+                f"{setting('tp_degree', degree)} and {setting('dp_degree', cores // degree)}"
             )
         else:
-            degree = held if any_degree else min(read.layout.tp_degree, held)
-            reason = str(fitter.refusal(degree, held))
+            degree = cores if any_degree else min(read.layout.tp_degree, cores)
+            reason = str(fitter.refusal(degree, cores))
         return report | {"tp_degree": None, "reason": reason}
 
     layout = config.layout
-    copies = copies or held // layout.tp_degree
+    if given.dp_degree == "auto":
+        replicas = cores // layout.tp_degree
     limit = max(config.architecture.max_positions, layout.max_length)
     largest = fitter.longest(layout.tp_degree, limit)
     return report | {
         "dtype": str(layout.dtype).removeprefix("torch."),
         "quantization": layout.quantization,
         "tp_degree": layout.tp_degree,
-        "dp_degree": copies,
+        "dp_degree": replicas,
         "max_length": layout.max_length,
         "largest_max_length": largest,
         "largest_safe_max_length": fitter.longest(layout.tp_degree, largest, safely=True),
         "core_bytes": config.memory_per_core(),
         "warning": sizing.memory_warning(config),
         "host_bytes": {
-            "to_run": _host_bytes(config, copies),
+            "to_run": _host_bytes(config, replicas),
             "to_compile": _COMPILER_BYTES,
             "available": chip.instances[instance].host_bytes,
         },
         "binaries": _binaries(config),
-        "estimate": _estimate(config, copies, price),
+        "estimate": _estimate(config, replicas, price),
     }
 
 
@@ -113,11 +139,11 @@ def _chip_of(instance: str | None, tp_degree: Degree) -> Chip:
     return chips[one_of("--instance", instance, list(chips))]
 
 
-def _host_bytes(config: EngineConfig, copies: int) -> int:
+def _host_bytes(config: EngineConfig, replicas: int) -> int:
     """A process takes about 1 GiB, and holds one weight as it is read, converted and split."""
     model = config.model()
     largest = max(math.prod(map(model.sharding.whole_size, w.axes)) for w in model.weights.values())
-    processes = copies + (copies > 1)
+    processes = 1 if replicas == 1 else replicas + 1  # Several replicas are child processes.
     return processes * (GIB + 3 * largest * config.layout.dtype.itemsize)
 
 
@@ -126,7 +152,7 @@ def _binaries(config: EngineConfig) -> dict[str, list[str]]:
     graphs = Graphs(config.model(), config.layout)
 
     def distinct(listed: Sequence[Graph]) -> list[str]:
-        names: dict[object, str] = {}
+        names: dict[Hashable, str] = {}
         for graph in listed:
             names.setdefault(graphs.binary_key(graph), graph.name)
         return list(names.values())
@@ -137,53 +163,52 @@ def _binaries(config: EngineConfig) -> dict[str, list[str]]:
     }
 
 
-def _estimate(config: EngineConfig, copies: int, price: float | None) -> Report:
+def _estimate(config: EngineConfig, replicas: int, price: float | None) -> _Report:
+    """Sequence `n` repeats the token `n`, so that no two sequences share a prefix."""
     estimator, layout = Estimator(config), config.layout
-    tokens = min(PROMPT_TOKENS, layout.max_length)
+    tokens = min(_PROMPT_TOKENS, layout.max_length)
+    prefill = estimator.seconds(
+        launches_of(estimator.steps([estimator.request([0] * tokens, [0])]))
+    )
 
-    def request(n: int, length: int, continuation: np.ndarray = NO_IDS) -> Request:
-        """Requests with different values of `n` share no tokens."""
-        ids = np.full(length, n, np.int32)
-        if config.architecture.encoder:
-            return Request(ids[:1], continuation, OutputSpec(top_k=1), encoder_ids=ids)
-        return Request(ids, continuation, OutputSpec(top_k=1))
-
-    def scored(n: int) -> Request:
-        ids = np.full(tokens, n, np.int32)
-        return request(n, tokens if config.architecture.encoder else 1, ids)
-
-    prompt = request(0, tokens, np.zeros(1, np.int32))
-    prefill = estimator.seconds(launches_of(estimator.steps([prompt])))
-    documents = [scored(n) for n in range(max(1, 4 * layout.widest // tokens))]
+    prompt_tokens = tokens if config.architecture.encoder else 1
+    count = max(1, 4 * layout.widest // tokens)
+    documents = [estimator.request([n] * prompt_tokens, [n] * tokens) for n in range(count)]
     scoring = estimator.seconds(launches_of(estimator.steps(documents)))
-    rates = {"scored": _rates(copies * len(documents) * tokens, scoring)}
 
     # There are enough new tokens for the last sequence to start before the first one ends.
-    context = max(min(DECODE_CONTEXT, layout.max_length // 2), 1)
+    context = max(min(_DECODE_CONTEXT, layout.max_length // 2), 1)
     sampling = SamplingParams(max_new_tokens=max(min(32, layout.max_length - context), 1))
     decode = []
-    for count in (1, layout.decode_buckets[-1].tokens):
-        requests = [replace(request(n, context), sampling=sampling) for n in range(count)]
-        step = max(estimator.steps(requests), key=lambda step: step.outputs)
-        seconds = estimator.seconds(step.launches)
-        decode.append({"sequences": step.outputs, "context": context} | _times(seconds))
-    rates["generated"] = _rates(copies * step.outputs, seconds)
-    dollars = {
-        kind: [(price or 0) / 3600 / rate * 1e6 for rate in reversed(ends)]
-        for kind, ends in rates.items()
+    for batch in (1, layout.decode_buckets[-1].tokens):
+        requests = [estimator.request([n] * context, sampling=sampling) for n in range(batch)]
+        fullest = max(estimator.steps(requests), key=lambda step: step.outputs)
+        decoding = estimator.seconds(fullest.launches)
+        decode.append({"sequences": fullest.outputs, "context": context} | _times(decoding))
+
+    rates = {
+        "scored": _rates(replicas * count * tokens, scoring),
+        "generated": _rates(replicas * fullest.outputs, decoding),
     }
+    dollars = least_dollars = None
+    if price:
+        dollars = {
+            kind: [price / 3600 / rate * 1e6 for rate in reversed(ends)]
+            for kind, ends in rates.items()
+        }
+        least_dollars = {kind: min(ends) for kind, ends in dollars.items()}
     return {
         "prefill": {"tokens": tokens} | _times(prefill),
         "decode": decode,
         "tokens_per_second": {kind: max(ends) for kind, ends in rates.items()},
         "tokens_per_second_range": rates,
-        "dollars_per_million_tokens": price and {kind: min(ends) for kind, ends in dollars.items()},
-        "dollars_per_million_tokens_range": price and dollars,
-        "reference": REFERENCE,
+        "dollars_per_million_tokens": least_dollars,
+        "dollars_per_million_tokens_range": dollars,
+        "reference": _REFERENCE,
     }
 
 
-def _times(seconds: TimeRange) -> Report:
+def _times(seconds: TimeRange) -> _Report:
     return {
         "seconds": asdict(seconds.fast),
         "slow_seconds": asdict(seconds.slow),

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,27 +18,34 @@ from logitpack_compiler.errors import CompileError
 from logitpack_compiler.neuronx_cc import is_set_by_user
 from logitpack_compiler.store import Store
 
-Workload = Literal["scoring", "decoding"]
+_Workload = Literal["scoring", "decoding"]
 
 _LEAST_GAIN = 1.03  # A smaller gain may be noise, and is not worth other binaries.
 _REPEATS = 3
 _SCORED_TOKENS, _SEQUENCE_LENGTH, _NEW_TOKENS = 4096, 1024, 16
+# It overlaps the sums across cores with other work.
 _OVERLAP = "--tensorizer-options=--enable-ccop-compute-overlap --cc-pipeline-tiling-factor={}"
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     setting: str
-    workload: Workload
+    workload: _Workload
     verdict: str
     tokens_per_second: float | None = None
 
 
-@dataclass(frozen=True)
-class _Candidate:
+class _Candidate(NamedTuple):
     setting: str
-    workload: Workload
-    change: Callable[[Tuning], Tuning]
+    workload: _Workload
+    change: Tuning
+
+    def added_to(self, best: Tuning) -> Tuning:
+        return Tuning(
+            pack_size=self.change.pack_size or best.pack_size,
+            layers_per_graph=self.change.layers_per_graph or best.layers_per_graph,
+            prefill_flags=best.prefill_flags + self.change.prefill_flags,
+            decode_flags=best.decode_flags + self.change.decode_flags,
+        )
 
 
 def tune(name: str, options: dict[str, Any], seconds: float, generate: bool) -> Iterator[Trial]:
@@ -46,8 +53,10 @@ def tune(name: str, options: dict[str, Any], seconds: float, generate: bool) -> 
 
     The best settings so far are stored after every trial, so an interrupted run loses nothing.
     """
-    deadline, cache_dir = time.monotonic() + seconds, options.get("cache_dir")
-    with tuning.trying(best := Tuning()):
+    deadline = time.monotonic() + seconds
+    cache_dir = options.get("cache_dir")
+    best = Tuning()
+    with tuning.trying(best):
         config = plan(name, **options)
     if not config.capabilities.compiles:
         raise InputError(
@@ -60,14 +69,16 @@ def tune(name: str, options: dict[str, Any], seconds: float, generate: bool) -> 
         raise Error(str(error)) from error
     options = options | {"tp_degree": config.layout.tp_degree, "dp_degree": 1}
 
-    speeds: dict[Workload, float] = {}
+    speeds: dict[_Workload, float] = {}
     longest = 0.0
     for candidate in _candidates(config, options, generate):
-        setting, workload, started = candidate.setting, candidate.workload, time.monotonic()
+        setting, workload, _ = candidate
+        started = time.monotonic()
         if speeds and started + longest > deadline:
             yield Trial(setting, workload, "skipped: no time left")
             continue
-        changed, is_baseline = candidate.change(best), workload not in speeds
+        changed = candidate.added_to(best)
+        is_baseline = workload not in speeds
         try:
             with tuning.trying(replace(changed, on_trial=not is_baseline)):
                 speed = _measure(name, options, workload)
@@ -78,12 +89,11 @@ def tune(name: str, options: dict[str, Any], seconds: float, generate: bool) -> 
             continue
         finally:
             longest = max(longest, time.monotonic() - started)
-        if is_baseline:
-            speeds[workload], verdict = speed, "baseline"
-        elif speed > _LEAST_GAIN * speeds[workload]:
-            best, speeds[workload], verdict = changed, speed, "kept"
-        else:
-            verdict = "no faster"
+        verdict = "no faster"
+        if is_baseline or speed > _LEAST_GAIN * speeds[workload]:
+            verdict = "baseline" if is_baseline else "kept"
+            best = changed
+            speeds[workload] = speed
         if not is_baseline:
             tuning.store(best, config.tuning_key, cache_dir)
         yield Trial(setting, workload, verdict, speed)
@@ -93,37 +103,34 @@ def _candidates(
     config: EngineConfig, options: dict[str, Any], generate: bool
 ) -> Iterator[_Candidate]:
     """The likeliest gains come first. A setting that the user gave is left alone."""
-
-    def setting(label: str, **changes: Any) -> _Candidate:
-        return _Candidate(label, "scoring", lambda best: replace(best, **changes))
-
-    def flags(workload: Workload, field: str, tiles: int) -> Iterator[_Candidate]:
-        wanted = ["--optlevel=2", *[_OVERLAP.format(tiles)] * (config.layout.tp_degree > 1)]
-        for flag in wanted if config.capabilities.on_neuron_cores else []:
-
-            def change(best: Tuning, flag: str = flag) -> Tuning:
-                added: dict[str, Any] = {field: (*getattr(best, field), flag)}
-                return replace(best, **added)
-
-            if not is_set_by_user(flag):
-                yield _Candidate(flag, workload, change)
-
-    yield setting("defaults")
+    yield _Candidate("defaults", "scoring", Tuning())
     if options.get("buckets") is None:
         for size in (2 * config.layout.widest, config.layout.widest // 2):
-            yield setting(f"packs of {size} tokens", pack_size=size)
+            yield _Candidate(f"packs of {size} tokens", "scoring", Tuning(pack_size=size))
     if options.get("layers_per_graph") is None:
-        depth = len(config.architecture.layers)
-        for layers in (8, 2):
-            if layers < depth:
-                yield setting(f"{layers} layers to a graph", layers_per_graph=layers)
-    yield from flags("scoring", "prefill_flags", tiles=2)
-    if generate and (for_decoding := list(flags("decoding", "decode_flags", tiles=1))):
-        yield _Candidate("defaults", "decoding", lambda best: best)
-        yield from for_decoding
+        for count in (8, 2):
+            if count < len(config.architecture.layers):
+                change = Tuning(layers_per_graph=count)
+                yield _Candidate(f"{count} layers to a graph", "scoring", change)
+    for flag in _flags(config, tiles=2):
+        yield _Candidate(flag, "scoring", Tuning(prefill_flags=(flag,)))
+    if generate and (flags := _flags(config, tiles=1)):
+        yield _Candidate("defaults", "decoding", Tuning())
+        for flag in flags:
+            yield _Candidate(flag, "decoding", Tuning(decode_flags=(flag,)))
 
 
-def _measure(name: str, options: dict[str, Any], workload: Workload) -> float:
+def _flags(config: EngineConfig, tiles: int) -> list[str]:
+    """The flags of neuronx-cc that are worth a trial."""
+    if not config.capabilities.on_neuron_cores:
+        return []
+    flags = ["--optlevel=2"]
+    if config.layout.tp_degree > 1:
+        flags.append(_OVERLAP.format(tiles))
+    return [flag for flag in flags if not is_set_by_user(flag)]
+
+
+def _measure(name: str, options: dict[str, Any], workload: _Workload) -> float:
     """Tokens a second. The first run compiles and checks the binaries, so it is not timed."""
     with load(name, **options) as model:
         run = _score if workload == "scoring" else _decode
@@ -154,4 +161,4 @@ def _decode(model: Model) -> int:
 
 def _random_ids(model: Model, sequences: int, length: int) -> list[list[int]]:
     ids = np.random.default_rng(0).integers(model.vocab_size, size=(sequences, length))
-    return [list(map(int, row)) for row in ids]
+    return [row.tolist() for row in ids]
