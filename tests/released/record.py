@@ -1,4 +1,4 @@
-"""Records what the installed release exports and writes, in a folder named after its version.
+"""Records the files that the installed release writes, in a folder named after its version.
 
 Run it once for each release, from the project's root: `python -m tests.released.record`.
 """
@@ -26,15 +26,6 @@ SAVED_WITH = {"tp_degree": 2, "n_positions": 16}
 CACHED_WITH = {"dtype": "float32", "max_length": 16, "buckets": [8]}
 
 
-def record_interface():
-    import logitpack
-    from tests.released.interface import listing
-    from tests.support.models import tiny_checkpoint
-
-    with logitpack.load(tiny_checkpoint("llama"), backend="torch") as model:
-        _write_json("interface.json", listing(model))
-
-
 def record_identities():
     """How the release describes each family in its manifests, with the config that it read."""
     from logitpack.loading import plan
@@ -46,7 +37,8 @@ def record_identities():
         folder = tiny_checkpoint(family, None, **overrides)
         config = json.loads((folder / "config.json").read_text())
         found[name] = {"config": config, "identity": plan(folder, backend="xla").identity}
-    _write_json("identities.json", found)
+    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in found.items())
+    Path("identities.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def record_compiled():
@@ -62,11 +54,6 @@ def record_compiled():
         logitpack.load(MODEL, backend=backend, cache_dir="cache", **CACHED_WITH).close()
     for folder in (*Path().glob("*/v1/locks"), MODEL, "scratch"):
         shutil.rmtree(folder)
-
-
-def _write_json(name, entries):
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-    Path(name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def shorten_source_paths():
@@ -96,7 +83,6 @@ record.shorten_source_paths()
 importlib.reload(record)
 record.record_compiled()
 record.record_identities()
-record.record_interface()
 """
 
 

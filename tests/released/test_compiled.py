@@ -1,6 +1,7 @@
 """Compile caches and `save()` folders that a release wrote are still listed, verified and used.
 
 Any graph may have changed since, so each test works out from the HLO what should be reused.
+The folder 0.1.0 was written by commit 1b5de80, and 77e7ba6 by the commit of that name.
 """
 
 import json
@@ -37,8 +38,9 @@ from tests.standins.instance import environment, on_standins
 from tests.standins.neuronx_cc import HEADER_BYTES
 from tests.support.models import tiny_checkpoint
 
-RELEASE = Path(__file__).parent / "0.1.0"
-COMPILER = "2.27.5334.0+standin"  # the version that built the release's binaries
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/saved"))
+EARLIER_RELEASES = ["0.1.0", "77e7ba6"]  # Their source differs from today's.
 PAIRS = parity.branching_pairs(SIZES["vocab_size"], 16)
 
 
@@ -51,17 +53,24 @@ def drop_in(name=None, **options):
     return LlamaForSampling.from_pretrained(name or checkpoint(), **options)
 
 
-def copy_of(name, tmp_path):
-    return shutil.copytree(RELEASE / name, tmp_path / name)
+def copy_of(name, tmp_path, release="0.1.0"):
+    return shutil.copytree(HERE / release / name, tmp_path / name)
+
+
+def compiler_of(release):
+    """The version of the stand-in that built the release's binaries."""
+    [manifest] = Manifest.read_all(Store(HERE / release / "saved"))
+    return manifest.compiler_version
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def stored_hlo(name):
+def stored_hlo(name, release="0.1.0"):
     """The stand-in compiler's NEFF is a header followed by the HLO."""
-    store, skipped = Store(RELEASE / name), HEADER_BYTES if name == "saved" else 0
+    store = Store(HERE / release / name)
+    skipped = HEADER_BYTES if name == "saved" else 0
     [manifest] = (each for each in Manifest.read_all(store) if each.target != "torch-neuronx")
     return {read_entry(path)[skipped:] for path in binaries_of(manifest, store)}
 
@@ -127,52 +136,55 @@ def load_cached(folder, backend="xla"):
     return logitpack.load(checkpoint(), backend=backend, cache_dir=folder, **CACHED_WITH)
 
 
-def check_opening(load, folder, change=lambda program: program):
+def check_opening(load, folder, release, change=lambda program: program):
     """Returns how many binaries were rebuilt."""
     before = contents(folder)
     with watching(change) as (lowered, notes), load(folder) as model:
         parity.check_scores(model, checkpoint(), PAIRS)
-        rebuilt = len(lowered - stored_hlo(folder.name))
+        rebuilt = len(lowered - stored_hlo(folder.name, release))
         assert lowered
         assert model.stats.compilations == rebuilt
     counts = f"{len(lowered) - rebuilt} of the binaries needed now can be reused, and {rebuilt} "
-    assert [counts in note for note in notes if "another release" in note] == [True] * bool(rebuilt)
+    upgrade_notes = [note for note in notes if "another release" in note]
+    assert [counts in note for note in upgrade_notes] == ([True] if rebuilt else [])
     assert before.items() <= contents(folder).items()
     assert "all sound" in cache_command("verify", folder)
     return rebuilt
 
 
-def test_they_are_listed_and_verified_and_pruning_keeps_them(tmp_path):
-    cache, saved = copy_of("cache", tmp_path), copy_of("saved", tmp_path)
+@pytest.mark.parametrize("release", RELEASES)
+def test_they_are_listed_and_verified_and_pruning_keeps_them(release, tmp_path):
+    cache, saved = copy_of("cache", tmp_path, release), copy_of("saved", tmp_path, release)
     before = contents(tmp_path)
     rows = [row.split() for row in cache_command("list", cache).splitlines()[1:-1]]
     label = ["tiny-llama", "(float32,", "tp_degree", "1,", "max_length", "16)"]
     assert [row[:7] for row in rows] == [[*label, "torch-neuronx"], [*label, "xla"]]
     assert " inf2 " in cache_command("list", saved)
-    assert "11 binaries and 2 manifests, all sound" in cache_command("verify", cache)
-    assert "12 binaries and 1 manifests, all sound" in cache_command("verify", saved)
-    for folder in (cache, saved):
+    for folder, manifests in [(cache, 2), (saved, 1)]:
+        counts = f"{len(list(folder.rglob('*.bin')))} binaries and {manifests} manifests"
+        assert f"{counts}, all sound" in cache_command("verify", folder)
         assert "removed 0 entries" in cache_command("prune", folder)
     assert before.items() <= contents(tmp_path).items()
 
 
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize(("name", "tool"), [("cache", compiler.PlainHlo), ("saved", NeuronxCc)])
 def test_unchanged_hlo_is_found_in_a_read_only_copy_with_no_compiler(
-    name, tool, tmp_path, monkeypatch
+    name, tool, release, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("NEURON_CC_FLAGS", raising=False)
-    folder, program = copy_of(name, tmp_path), lower(layer())
+    folder, program = copy_of(name, tmp_path, release), lower(layer())
     before = contents(folder)
-    for hlo in stored_hlo(name):
+    for hlo in stored_hlo(name, release):
         as_released = mock.patch.object(compiler, "lower", return_value=replace(program, code=hlo))
         with read_only(folder), watching() as (_, notes), as_released:
             building = CompileCache(tool(), folder, "a later release", must_store=True)
             [found] = building.programs([layer()])
         assert found.code.endswith(hlo)
         assert building.compilations == 0
-        warned = [note.startswith(f"neuronx-cc {COMPILER} has faults") for note in notes]
-        assert warned == ([True] if tool is NeuronxCc else [])
+        is_old = tool is NeuronxCc and release == "0.1.0"  # It used neuronx-cc 2.27.
+        assert ["has faults" in note for note in notes] == ([True] if is_old else [])
     assert contents(folder) == before
 
 
@@ -184,27 +196,31 @@ def test_with_no_compiler_the_error_says_that_the_release_changed(tmp_path, monk
         CompileCache(NeuronxCc(), copy_of("saved", tmp_path), identity).programs([layer()])
 
 
-def test_changed_hlo_is_rebuilt_once_and_the_rest_is_reused(tmp_path, monkeypatch):
-    folder = copy_of("cache", tmp_path)
-    assert check_opening(load_cached, folder, with_other_hlo_for_the_layers) > 0
+@pytest.mark.parametrize("release", EARLIER_RELEASES)
+def test_changed_hlo_is_rebuilt_once_and_the_rest_is_reused(release, tmp_path, monkeypatch):
+    folder = copy_of("cache", tmp_path, release)
+    assert check_opening(load_cached, folder, release, with_other_hlo_for_the_layers) > 0
     monkeypatch.setenv("LOGITPACK_NO_COMPILE", "1")
     with watching() as (lowered, notes), load_cached(folder):
         assert (lowered, notes) == (set(), [])
 
 
-@on_standins(STANDIN_CC_VERSION=COMPILER)
-def test_a_read_only_saved_folder_is_rebuilt_once_in_the_ordinary_cache(tmp_path):
-    folder = copy_of("saved", tmp_path)
+@pytest.mark.parametrize("release", EARLIER_RELEASES)
+@on_standins()
+def test_a_read_only_saved_folder_is_rebuilt_once_in_the_ordinary_cache(release, tmp_path):
+    folder = copy_of("saved", tmp_path, release)
+    os.environ["STANDIN_CC_VERSION"] = compiler_of(release)
+    os.environ["LOGITPACK_CHECK_BINARIES"] = "0"  # The scores are compared with transformers.
     os.environ["LOGITPACK_CACHE_DIR"] = str(tmp_path / "ordinary")
     with read_only(folder):
-        assert check_opening(load_saved, folder, with_other_hlo_for_the_layers) > 0
+        assert check_opening(load_saved, folder, release, with_other_hlo_for_the_layers) > 0
         os.environ["LOGITPACK_NO_COMPILE"] = "1"
         with load_saved(folder) as model:
             parity.check_scores(model, checkpoint(), PAIRS)
-    assert len(contents(folder)) == len(contents(RELEASE / "saved"))
+    assert len(contents(folder)) == len(contents(HERE / release / "saved"))
 
 
-@on_standins(STANDIN_CC_VERSION=COMPILER)
+@on_standins(STANDIN_CC_VERSION=compiler_of("0.1.0"))
 def test_traces_are_rebuilt_with_a_note_and_kept(tmp_path):
     """That release did not record what its traces compute, so none is known to be unchanged."""
     folder = copy_of("cache", tmp_path)
@@ -234,8 +250,9 @@ def test_a_real_mismatch_is_refused(changes, options, message, tmp_path):
         drop_in(checkpoint(**changes), **options).load(copy_of("saved", tmp_path))
 
 
-@on_standins(STANDIN_CC_VERSION=COMPILER)
+@on_standins(STANDIN_CC_VERSION=compiler_of("0.1.0"))
 def test_a_saved_folder_outlives_its_first_manifest(tmp_path):
+    os.environ["LOGITPACK_CHECK_BINARIES"] = "0"
     folder = copy_of("saved", tmp_path)
     [first] = Store(folder).manifests.iterdir()
     first.write_bytes(first.read_bytes()[:-1])
@@ -248,7 +265,7 @@ def test_a_saved_folder_outlives_its_first_manifest(tmp_path):
 def test_every_family_is_recognised_and_told_from_the_others(tmp_path):
     """If this fails, a field of the architecture has changed its meaning: see contributing.md."""
     released, current = {}, {}
-    for name, entry in json.loads((RELEASE / "identities.json").read_text()).items():
+    for name, entry in json.loads((HERE / "0.1.0" / "identities.json").read_text()).items():
         (tmp_path / "config.json").write_text(json.dumps(entry["config"]))
         released[name] = Identity.parse(entry["identity"]).model
         current[name] = Identity.parse(plan(tmp_path, backend="xla").identity).model
@@ -284,8 +301,8 @@ def open_as_a_later_release(source, work):
     assert layers.__file__.startswith(source)
     assert version("logitpack") == "99.0"
     work = Path(work)
-    check_opening(load_saved, copy_of("saved", work))
-    check_opening(load_cached, copy_of("cache", work))
+    check_opening(load_saved, copy_of("saved", work), "0.1.0")
+    check_opening(load_cached, copy_of("cache", work), "0.1.0")
 
     os.environ["LOGITPACK_NO_COMPILE"] = "1"
     with watching() as (lowered, notes), load_saved(work / "today", backend="xla") as model:
@@ -309,6 +326,9 @@ def test_they_open_after_a_comment_in_layers_and_a_new_version_number(tmp_path):
     )
     command = [sys.executable, "-c", _AS_A_LATER_RELEASE, source, tmp_path]
     run = subprocess.run(
-        command, env=environment(STANDIN_CC_VERSION=COMPILER), capture_output=True, text=True
+        command,
+        env=environment(STANDIN_CC_VERSION=compiler_of("0.1.0")),
+        capture_output=True,
+        text=True,
     )
     assert run.returncode == 0, run.stderr
