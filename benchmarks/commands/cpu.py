@@ -11,7 +11,7 @@ from benchmarks.commands.races import Peers, Threads
 from benchmarks.cpu.table import print_report
 
 _PEERS = ("llama.cpp", "openvino")
-_MANUAL = Path(__file__).parents[2] / "docs" / "files.md"
+_CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 
 def cpu(
@@ -19,8 +19,11 @@ def cpu(
     peers: Peers = "llama.cpp,openvino",
     length: Annotated[int, typer.Option(min=8, help="Of the prefill, in tokens.")] = 512,
     text: Annotated[
-        Path, typer.Option(exists=True, dir_okay=False, help="For int8's perplexity.")
-    ] = _MANUAL,
+        Path | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="For int8's perplexity; else our changelog."
+        ),
+    ] = None,
     repeats: options.Repeats = 5,
     threads: Threads = None,
     json: options.Json = None,
@@ -29,5 +32,9 @@ def cpu(
     from benchmarks.cpu.measure import measure
 
     chosen = [] if peers == "none" else options.among("peer", peers.split(","), _PEERS)
-    figures = measure(model, chosen, text.read_text("utf-8-sig"), length, repeats, threads)
+    if text:
+        prose = text.read_text("utf-8-sig")
+    else:  # A released entry never changes, so runs of different versions can be compared.
+        prose = _CHANGELOG.read_text("utf-8").partition("## 0.2.0\n")[2]
+    figures = measure(model, chosen, prose, length, repeats, threads)
     print_report(reports.publish("cpu", figures, json))
