@@ -30,7 +30,8 @@ def files(
 ) -> None:
     """Time a job that writes a folder, beside one call of the API on the same rows."""
     import logitpack
-    from logitpack.jobs.corpus import Corpus, Dialect
+    from logitpack.jobs.corpus import Corpus
+    from logitpack.jobs.read import Dialect
     from logitpack.jobs.rows import Columns
     from logitpack.jobs.run import Job, Runner
     from logitpack.jobs.tasks import Scoring
@@ -48,12 +49,12 @@ def files(
     def job() -> None:
         with (
             tempfile.TemporaryDirectory() as folder,
-            Job(Scoring(), corpus, folder, False, False, "") as job,
+            Job(Scoring(), corpus, folder) as job,
         ):
             for output in job.outputs:
                 output.check()
             runner = Runner(job.task, corpus.columns, [loaded])
-            runner.start([output.shard for output in job.outputs], job.folder)
+            runner.start(job.shards, job.folder)
             runner.run(job.outputs, lambda _: None)
 
     with logitpack.load(model, **load_options) as loaded:

@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.workloads import generated
 from benchmarks.workloads.workload import Arguments, Kind, Workload, by_kind
 from logitpack.errors import InputError, import_extra
-from logitpack.jobs.corpus import Dialect, Source
+from logitpack.jobs.corpus import Source
+from logitpack.jobs.read import Dialect
 from logitpack.jobs.rows import Columns
 
 _FEWSHOT_SEED = 1234  # lm-eval's default

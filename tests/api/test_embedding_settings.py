@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.jobs.migration import upgraded_embedding
-from logitpack.jobs.resume import Record
+from logitpack.jobs.resume import Record, upgraded_embedding
 from logitpack.jobs.tasks import Embedding
 from tests.api.test_pooling import assert_close, run
 from tests.serving.support import serve_thread

@@ -125,7 +125,7 @@ def test_the_page_marks_what_has_no_shape(perplexity, tmp_path):
 
 
 def test_contexts_count_towards_the_size_of_the_page(perplexity, tmp_path, monkeypatch):
-    monkeypatch.setattr(pages, "MAX_TOKENS", 4)
+    monkeypatch.setattr(pages, "_MAX_TOKENS", 4)
     rows = [{"context": "the cat", "continuation": " sat"}] * 3
     perplexity(rows, "--html", tmp_path / "page.html", name="in.jsonl")
     assert [text for text, _ in Parsed(tmp_path / "page.html").tokens] == [" sat"]
@@ -133,7 +133,7 @@ def test_contexts_count_towards_the_size_of_the_page(perplexity, tmp_path, monke
 
 
 def test_a_long_page_says_where_it_stops(perplexity, tmp_path, monkeypatch):
-    monkeypatch.setattr(pages, "MAX_TOKENS", 3)
+    monkeypatch.setattr(pages, "_MAX_TOKENS", 3)
     perplexity(TEXT, "--lines", "--html", tmp_path / "page.html")
     assert [text for text, _ in Parsed(tmp_path / "page.html").tokens] == ["the", " cat", " sat"]
     assert "stops at 3 tokens" in (tmp_path / "page.html").read_text()

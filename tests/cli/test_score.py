@@ -4,7 +4,7 @@ import math
 import pytest
 
 from logitpack.jobs.rows import Columns, Row
-from logitpack.jobs.tasks import BATCH_SIZE, Scoring
+from logitpack.jobs.tasks import Scoring
 from logitpack.text.tokenizer import Tokenizer
 from tests.jobs.support import PAIRS, as_csv, as_jsonl, many_rows, run, save
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
@@ -109,7 +109,7 @@ def test_batches_are_sized_by_their_output():
     assert len(list(Scoring().batches(examples))) == 1
     sizes = [len(batch) for batch in Scoring(top_logprobs=20).batches(examples)]
     assert sum(sizes) == 800
-    assert max(sizes) * 1000 * 40 <= BATCH_SIZE
+    assert max(sizes) * 1000 * 40 <= Scoring.batch_size
 
 
 def test_a_row_with_too_large_an_output_is_refused_before_the_model_loads(score, tmp_path):

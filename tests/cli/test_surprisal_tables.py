@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logitpack.jobs import surprisal as word_tables
-from logitpack.jobs.surprisal import WordSurprisals
+from logitpack.jobs.tasks import WordSurprisals
 from tests.api.test_surprisal import minicons_words
 from tests.jobs.support import as_csv, as_jsonl, run, save
 from tests.support.models import tiny_checkpoint, tiny_tokenizer
@@ -131,7 +130,7 @@ def test_an_unreadable_row_may_have_begun_the_next_text():
 
 
 def test_the_limit_on_a_row_holds_for_each_text(monkeypatch):
-    monkeypatch.setattr(word_tables, "MAX_ROW_SIZE", 20)
+    monkeypatch.setattr("logitpack.jobs.rows.MAX_ROW_SIZE", 20)
     assert len(table(surprisal(ROWS, *FLAGS))) == len(ROWS)
     assert "line 5: the text is over 20 characters" in surprisal(ROWS, *FLAGS[:2]).error
 
@@ -139,11 +138,11 @@ def test_the_limit_on_a_row_holds_for_each_text(monkeypatch):
 def test_a_job_stops_between_texts_and_resumes_there(monkeypatch):
     call, texts = WordSurprisals.call, []
 
-    def fail_once(task, model, requests, on_result):
-        texts.extend(" ".join(request.targets[0]) for request in requests)
+    def fail_once(task, model, examples, on_result):
+        texts.extend(" ".join(each.targets[0]) for each in examples)
         if len(texts) == 2:
             raise KeyboardInterrupt
-        return call(task, model, requests, on_result)
+        return call(task, model, examples, on_result)
 
     monkeypatch.setattr(WordSurprisals, "call", fail_once)
     flags = *FLAGS, "-o", "out.jsonl", "--resume", "--batch-rows", "1"

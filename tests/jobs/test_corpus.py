@@ -10,7 +10,8 @@ import pytest
 from huggingface_hub import HfFileSystem
 
 from logitpack import InputError
-from logitpack.jobs.corpus import Corpus, Dialect
+from logitpack.jobs.corpus import Corpus
+from logitpack.jobs.read import Dialect
 from logitpack.jobs.rows import Columns
 from tests.jobs.support import many_rows, run, save
 from tests.support.hub import local_hub

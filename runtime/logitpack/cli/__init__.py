@@ -12,7 +12,7 @@ import typer
 from logitpack.cli import device_commands, file_commands, model_commands
 from logitpack.errors import Error
 
-INTERRUPTED = 130
+_INTERRUPTED = 130  # Shells give this status to a program that Ctrl-C has ended.
 
 
 def build_app() -> typer.Typer:
@@ -35,7 +35,7 @@ def main() -> None:
     try:
         build_app()(prog_name="logitpack")
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        sys.exit(_INTERRUPTED)
     except (Error, OSError) as error:
         sys.exit(f"logitpack: {error}")
     except MemoryError:

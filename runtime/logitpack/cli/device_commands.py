@@ -25,10 +25,30 @@ if TYPE_CHECKING:
     from logitpack_compiler.store import Store
 
 
-# `logitpack plan`: whether a model fits an instance, and what it would cost there.
+_SECONDS_IN_A_DAY = 86400
+_NAME_WIDTH = 22  # `selftest` prints each check's name in a column this wide.
+_HELP = {
+    "instance": "Such as inf2.xlarge or trn1.2xlarge. By default, the smallest inf2 with room.",
+    "price": "What the instance costs an hour. With it, the plan has the cost of a million tokens.",
+    "generate": "Also compile the graphs that generate text. By default only those that score.",
+    "hlo": "Write each graph's HLO to this folder, and do not run neuronx-cc.",
+    "cache": "Where compiled graphs are kept. By default LOGITPACK_CACHE_DIR, or else logitpack "
+    "in the user's cache folder.",
+    "older": "Also remove what has not been used for this many days.",
+    "model": "A hub id or a folder. By default, a small random model.",
+    "report": "Where to write the report. By default, logitpack-selftest.json.",
+    "minutes": "Start no trial that is likely to end later than this many minutes from now.",
+    "tune": "Also tune generation. By default only scoring is tuned.",
+}
 
+_Target = StrEnum("_Target", [*CHIPS, "xla"])  # type: ignore[misc]
+_CacheDir = Annotated[Path | None, typer.Option(metavar="DIR", help=_HELP["cache"])]
 
 app = typer.Typer()
+cache_app = typer.Typer(
+    name="cache", help="List, check or clear compiled graphs.", no_args_is_help=True
+)
+logger = logging.getLogger("logitpack")
 
 
 @app.command("plan")
@@ -36,16 +56,8 @@ app = typer.Typer()
 def plan_model(
     model: ModelArgument,
     load_options: LoadKeywords,
-    instance: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="Such as inf2.xlarge or trn1.2xlarge. By default, the smallest inf2 with room.",
-        ),
-    ] = None,
-    price: Annotated[
-        float | None, typer.Option(metavar="DOLLARS", help="What the instance costs an hour.")
-    ] = None,
+    instance: Annotated[str | None, typer.Option(metavar="NAME", help=_HELP["instance"])] = None,
+    price: Annotated[float | None, typer.Option(metavar="DOLLARS", help=_HELP["price"])] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say whether a model fits an instance, and estimate speed and cost. Needs only config.json."""
@@ -133,26 +145,14 @@ def _print_estimate(estimate: dict[str, Any], quantization: str | None) -> None:
         typer.echo(f"\n{textwrap.fill(note, 88)}")
 
 
-# `logitpack compile`: build a model's graphs from its config, with no device and no weights.
-
-
-_log = logging.getLogger(__name__)
-
-
-Target = StrEnum("Target", [*CHIPS, "xla"])  # type: ignore[misc]
-
-
 @app.command("compile")
 @load_flags(without=("backend", "dp_degree", "tokenizer", "add_bos", "device"))
 def compile_model(
     model: ModelArgument,
     load_options: LoadKeywords,
-    target: Annotated[Target, typer.Option(help="A Neuron chip, or XLA on this CPU.")],
-    generate: Annotated[bool, typer.Option("--generate", help="Also graphs that decode.")] = False,
-    emit_hlo: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Write each graph's HLO here, and do not run neuronx-cc."),
-    ] = None,
+    target: Annotated[_Target, typer.Option(help="A Neuron chip, or XLA on this CPU.")],
+    generate: Annotated[bool, typer.Option("--generate", help=_HELP["generate"])] = False,
+    emit_hlo: Annotated[Path | None, typer.Option(metavar="DIR", help=_HELP["hlo"])] = None,
 ) -> None:
     """Compile a model's graphs ahead of time. Needs only its config.json."""
     from logitpack.backends.choice import check_target, compiler_for
@@ -169,7 +169,8 @@ def compile_model(
         check_target(chip)
     backend, hardware = ("neuron", hardware_to_compile_for(chip)) if chip else ("xla", None)
     engine_config = plan(model, backend=backend, hardware=hardware, **load_options)
-    label, graphs = replace(engine_config, name=model).label, engine_config.graphs(generate)
+    label = replace(engine_config, name=model).label
+    graphs = engine_config.graphs(generate)
     typer.echo(f"{label} for {target}\n")
     if note := degree_note(engine_config, LoadOptions(**load_options)):
         typer.echo(f"{textwrap.fill(note, 88, break_on_hyphens=False)}\n")
@@ -236,27 +237,14 @@ def _emit(programs: Iterable["Program"], folder: Path) -> None:
     for program in programs:
         path, cost = folder / f"{program.name}.hlo.pb", count(program.code)
         path.write_bytes(program.code)
-        _log.info("wrote %s", path)
+        logger.info("wrote %s", path)
         moved = (cost.bytes_read, cost.bytes_written, cost.bytes_all_reduced)
         rows.append((path.name, f"{cost.flops / 1e9:,.1f}", *map(readable_size, moved)))
     print_table(["HLO, per core"], ["GFLOP", "Read", "Written", "All-reduced"], rows)
 
 
-# `logitpack cache`: what has been compiled, and its upkeep.
-
-
-cache_app = typer.Typer(
-    name="cache", help="List, check or clear compiled graphs.", no_args_is_help=True
-)
-
-CacheDir = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Where compiled graphs are kept.")
-]
-_SECONDS_IN_A_DAY = 86400
-
-
 @cache_app.command("list")
-def list_models(cache_dir: CacheDir = None) -> None:
+def list_models(cache_dir: _CacheDir = None) -> None:
     """List the models that have been compiled."""
     from logitpack_compiler import upkeep
 
@@ -281,7 +269,7 @@ def list_models(cache_dir: CacheDir = None) -> None:
 
 
 @cache_app.command()
-def verify(cache_dir: CacheDir = None) -> None:
+def verify(cache_dir: _CacheDir = None) -> None:
     """Check every checksum, and that each listed binary is there."""
     from logitpack_compiler import upkeep
 
@@ -297,17 +285,17 @@ def verify(cache_dir: CacheDir = None) -> None:
 
 @cache_app.command()
 def prune(
-    cache_dir: CacheDir = None,
+    cache_dir: _CacheDir = None,
     older_than: Annotated[
-        float | None,
-        typer.Option(metavar="DAYS", min=0, help="Also what was unused for this long."),
+        float | None, typer.Option(metavar="DAYS", min=0, help=_HELP["older"])
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Empty the cache.")] = False,
 ) -> None:
     """Remove damaged and half-written files, and the logs of failed compiles."""
     from logitpack_compiler import upkeep
 
-    store, days = _open(cache_dir), 0 if everything else older_than
+    store = _open(cache_dir)
+    days = 0 if everything else older_than
     count, freed = upkeep.prune(store, None if days is None else days * _SECONDS_IN_A_DAY)
     typer.echo(f"{store.root}: removed {count} entries, {readable_size(freed)}")
 
@@ -321,23 +309,13 @@ def _open(cache_dir: Path | None) -> "Store":
     return store
 
 
-# `logitpack selftest`: what to run first on a new instance.
-
-
-_COLUMN = 22
-
-
 @app.command()
 @load_flags(without=("dp_degree", "tokenizer", "add_bos"))
 def selftest(
     load_options: LoadKeywords,
-    model: Annotated[
-        str | None,
-        typer.Argument(metavar="[MODEL]", help="A hub id or a folder; else a small random model."),
-    ] = None,
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=_HELP["model"])] = None,
     report_path: Annotated[
-        Path | None,
-        typer.Option("--report", metavar="FILE", help="By default, logitpack-selftest.json."),
+        Path | None, typer.Option("--report", metavar="FILE", help=_HELP["report"])
     ] = None,
 ) -> None:
     """Check a chip, or the --backend that you name, against the CPU. Writes a report to send us."""
@@ -357,7 +335,8 @@ def selftest(
             for outcome in outcomes:  # Each is shown as it comes, in case the next one hangs.
                 report.add(outcome)
                 _print_row(outcome.check, f"{outcome.verdict}: {outcome.detail}")
-                failures += outcome.verdict == "FAILED"
+                if outcome.verdict == "FAILED":
+                    failures += 1
         typer.echo(f"\n{failures} failed." if failures else "\nNo check failed.")
         result = "failed" if failures else "passed"
     except BaseException as error:
@@ -372,10 +351,7 @@ def selftest(
 
 
 def _print_row(name: str, text: str) -> None:
-    typer.echo(f"{name:{_COLUMN - 1}} {textwrap.indent(text, ' ' * _COLUMN).lstrip()}")
-
-
-# `logitpack tune`: find the fastest settings for a model on this device.
+    typer.echo(f"{name:{_NAME_WIDTH - 1}} {textwrap.indent(text, ' ' * _NAME_WIDTH).lstrip()}")
 
 
 @app.command("tune")
@@ -383,10 +359,8 @@ def _print_row(name: str, text: str) -> None:
 def tune_model(
     model: ModelArgument,
     load_options: LoadKeywords,
-    minutes: Annotated[
-        float, typer.Option(min=0, help="Start no trial that is likely to end later than this.")
-    ] = 60,
-    generate: Annotated[bool, typer.Option("--generate", help="Also tune decoding.")] = False,
+    minutes: Annotated[float, typer.Option(min=0, help=_HELP["minutes"])] = 60,
+    generate: Annotated[bool, typer.Option("--generate", help=_HELP["tune"])] = False,
 ) -> None:
     """Time pack sizes, layers per graph and compiler flags. Later loads use the fastest."""
     from logitpack.tools.tune import tune

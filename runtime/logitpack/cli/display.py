@@ -1,4 +1,4 @@
-"""What commands print for a person to read: tables, progress and totals."""
+"""What commands print for a person to read: tables, progress, totals and scores."""
 
 import logging
 import math
@@ -6,14 +6,53 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
-# Tables for people to read. They look the same in a terminal, a pipe and a log.
+from logitpack.errors import InputError
+from logitpack.text.cells import shorten
+from logitpack.text.chat import Chat, Content
 
+if TYPE_CHECKING:
+    from logitpack.jobs.rows import Example, Fields
+    from logitpack.jobs.tasks import Scored
+    from logitpack.model import Model
 
-_NEVER_WRAPS = 10_000  # columns
+_NEVER_WRAPS = 10_000  # At this width, a table looks the same in a terminal, a pipe and a log.
+_PIPED_WIDTH = 132  # The table of scores has this width where there is no terminal.
+_EXCERPT = 40  # It shows this many characters of a text.
+_LOG_SECONDS = 60  # Without a terminal for a bar, progress is logged this often.
+
+# Each total of `perplexity` has a label and a definition.
+_TOTALS = {
+    "token_perplexity": ("token perplexity", "exp(-log-likelihood / tokens)"),
+    "word_perplexity": ("word perplexity", "exp(-log-likelihood / words)"),
+    "byte_perplexity": ("byte perplexity", "exp(-log-likelihood / bytes)"),
+    "bits_per_byte": ("bits per byte", "log2(byte perplexity)"),
+    "logprob": ("log-likelihood", "in nats, summed over all rows"),
+    "num_documents": ("documents", "each scored by itself, from its first token"),
+    "num_continuations": ("continuations", "each scored after its context, which is not counted"),
+    "num_skipped": ("skipped rows", "in none of the totals"),
+    "num_tokens": ("tokens", "of this model's tokenizer, each scored once"),
+    "num_words": ("words", "split at white space"),
+    "num_bytes": ("bytes", "in UTF-8"),
+    "window": ("window", "the most tokens that the model sees at once"),
+    "stride": ("stride", "the tokens scored in each window of a long document"),
+}
+# Each total of `compare` has a label, a unit and a definition.
+_DIFFERENCES = {
+    "mean_kl": ("mean KL", "", "in nats, from base to other, over the whole vocabulary"),
+    "same_top": ("same top token", "%", "how often both have the same first choice"),
+    "base_perplexity": ("base perplexity", "", "per token"),
+    "other_perplexity": ("other perplexity", "", "per token"),
+    "perplexity_change": ("perplexity change", "", "other - base"),
+    "perplexity_ratio": ("perplexity ratio", "", "other / base"),
+    "mean_delta_p": ("mean delta p", "%", "the change in the probability of the true token"),
+    "rms_delta_p": ("RMS delta p", "%", "its root mean square"),
+}
+
+logger = logging.getLogger("logitpack")
 
 
 def print_table(
@@ -46,14 +85,6 @@ def readable_size(nbytes: int) -> str:
     return f"{nbytes / 1024**power:.1f} {' KMG'[power]}iB"
 
 
-# What a command says on standard error while it works, and when it is done.
-
-
-_LOG_EVERY = 60  # seconds between lines, where there is no terminal for a bar
-
-logger = logging.getLogger("logitpack")
-
-
 class Progress:
     """One bar for a whole job. The time left is estimated from the mean speed of this run."""
 
@@ -62,7 +93,10 @@ class Progress:
         from rich.progress import BarColumn, TimeElapsedColumn
         from rich.progress import Progress as Bar
 
-        self._total, self._unit, self._earlier, self._done = total, unit, done, float(done)
+        self._total = total
+        self._unit = unit
+        self._earlier = done
+        self._done = float(done)
         self._started = self._shown = time.monotonic()
         console = Console(stderr=True)
         columns = BarColumn(), TimeElapsedColumn(), "{task.description}"
@@ -86,7 +120,7 @@ class Progress:
 
     def advance(self, count: float) -> None:
         self._done += count
-        if time.monotonic() - self._shown >= (_LOG_EVERY if self._bar.disable else 0.1):
+        if time.monotonic() - self._shown >= (_LOG_SECONDS if self._bar.disable else 0.1):
             self._shown = time.monotonic()
             self._bar.update(self._task, completed=self._done, description=self._describe())
             if self._bar.disable:
@@ -113,27 +147,6 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-# Labels and defines the totals of `perplexity` and `compare`, for a person to read.
-
-
-# figure: (label, definition)
-_TOTALS = {
-    "token_perplexity": ("token perplexity", "exp(-log-likelihood / tokens)"),
-    "word_perplexity": ("word perplexity", "exp(-log-likelihood / words)"),
-    "byte_perplexity": ("byte perplexity", "exp(-log-likelihood / bytes)"),
-    "bits_per_byte": ("bits per byte", "log2(byte perplexity)"),
-    "logprob": ("log-likelihood", "in nats, summed over all rows"),
-    "num_documents": ("documents", "each scored by itself, from its first token"),
-    "num_continuations": ("continuations", "each scored after its context, which is not counted"),
-    "num_skipped": ("skipped rows", "in none of the totals"),
-    "num_tokens": ("tokens", "of this model's tokenizer, each scored once"),
-    "num_words": ("words", "split at white space"),
-    "num_bytes": ("bytes", "in UTF-8"),
-    "window": ("window", "the most tokens that the model sees at once"),
-    "stride": ("stride", "the tokens scored in each window of a long document"),
-}
-
-
 def labelled_totals(figures: dict[str, float | None]) -> list[tuple[str, str, str]]:
     """Each figure's label, value and definition, for a person to read."""
     optional = ("num_documents", "num_continuations", "num_skipped")
@@ -152,24 +165,11 @@ def _spell(value: float | None) -> str:
     return f"{value:.4f}" if abs(value) < 1e12 else f"{value:.4e}"
 
 
-# figure: (label, whether it is shown as a percentage, definition)
-_DIFFERENCES = {
-    "mean_kl": ("mean KL", False, "in nats, from base to other, over the whole vocabulary"),
-    "same_top": ("same top token", True, "how often both have the same first choice"),
-    "base_perplexity": ("base perplexity", False, "per token"),
-    "other_perplexity": ("other perplexity", False, "per token"),
-    "perplexity_change": ("perplexity change", False, "other - base"),
-    "perplexity_ratio": ("perplexity ratio", False, "other / base"),
-    "mean_delta_p": ("mean delta p", True, "the change in the probability of the true token"),
-    "rms_delta_p": ("RMS delta p", True, "its root mean square"),
-}
-
-
 def labelled_differences(figures: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Each figure's label, value and definition, for a person to read."""
     lines = []
-    for name, (label, is_percentage, definition) in _DIFFERENCES.items():
-        scale, unit = (100, "%") if is_percentage else (1, "")
+    for name, (label, unit, definition) in _DIFFERENCES.items():
+        scale = 100 if unit == "%" else 1
         value, error = figures[name], figures[f"{name}_stderr"]
         spread = f" +/- {error * scale:.2g}" if error is not None and math.isfinite(error) else ""
         shown = "n/a" if value is None else f"{value * scale:.5g}{spread}{unit}"
@@ -184,9 +184,70 @@ def labelled_differences(figures: dict[str, Any]) -> list[tuple[str, str, str]]:
         covered = "perplexity and delta p leave out choices, labels and pairs of replies"
         lines.append(("true tokens", str(figures["num_true_tokens"]), covered))
         rows = ", ".join(str(flip["row"]) for flip in figures["flips"][:10])
-        where = f"in rows {rows}{', ...' * (figures['num_flipped'] > 10)}" if rows else ""
+        if figures["num_flipped"] > 10:
+            rows += ", ..."
+        where = f"in rows {rows}" if rows else ""
         count = f"{figures['num_flipped']} of {figures['num_questions']}"
         lines.append(("flipped answers", count, where))
     if figures["num_skipped"]:
         lines.append(("skipped rows", str(figures["num_skipped"]), "in none of the totals"))
     return lines
+
+
+def print_scores(batch: list[tuple["Scored", "Fields"]], model: "Model") -> None:
+    """The table of `score --table`, with a line for each text that was scored."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    if model.labels:
+        raise InputError("--table shows log-probabilities, which a classifier lacks; omit it")
+    console = Console() if Console().is_terminal else Console(width=_PIPED_WIDTH)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column("context", overflow="fold")
+    table.add_column("scored text", overflow="fold")
+    for name in ("logprob", "tokens", "perplexity"):
+        table.add_column(name, justify="right", no_wrap=True)
+    table.add_column("notes", no_wrap=True)
+    for scored, result in batch:
+        for cells in _score_lines(scored.example, result):
+            table.add_row(*map(Text, cells))  # As `Text`, [brackets] are not markup.
+    console.print(table)
+
+
+def _score_lines(example: "Example", result: "Fields") -> Iterator[tuple[str, ...]]:
+    if example.fault is not None:
+        yield example.place, example.fault, "", "", "", "skipped"
+        return
+    context = _printable(example.context)
+    context = context if len(context) <= _EXCERPT else "..." + context[3 - _EXCERPT :]
+    scores, best = [result], None
+    if example.kind == "preference":
+        scores = [result["chosen"], result["rejected"]]
+        best = scores[1] if result["margin"] < 0 else scores[0]
+    elif example.kind == "choices":
+        scores, best = list(filter(None, result["choices"])), result["choices"][result["best"]]
+    for index, (score, target) in enumerate(zip(scores, example.targets, strict=True)):
+        per_token = score["perplexity"]
+        notes = {
+            "chosen" if index == 0 else "rejected": example.kind == "preference",
+            "best": score is best,
+            "greedy": score["is_greedy"] and score["num_tokens"],
+            "truncated": score["truncated"],
+        }
+        yield (
+            "" if index else context,
+            shorten(_printable(target), _EXCERPT),
+            f"{score['logprob']:.3f}",
+            str(score["num_tokens"]),
+            "" if per_token is None else format(per_token, ",.1f" if per_token < 1e6 else ".1e"),
+            " ".join(note for note, holds in notes.items() if holds),
+        )
+
+
+def _printable(content: Content) -> str:
+    """On one line, and with nothing that a terminal would obey."""
+    if isinstance(content, Chat):
+        content = " ".join(f"{each['role']}: {each.get('content')}" for each in content.messages)
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(content))

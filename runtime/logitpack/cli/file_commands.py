@@ -2,68 +2,92 @@
 
 import json
 import logging
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import logitpack
 from logitpack.arguments import one_of
-from logitpack.cli.display import labelled_differences, labelled_totals, print_figures
+from logitpack.cli import display
 from logitpack.cli.file_flags import (
-    BatchRows,
-    BosPerWindow,
+    CHAT_FLAGS,
+    CHOICE_FLAGS,
     Files,
-    OutputKey,
-    SkipInvalid,
     file_flags,
+    input_flag,
     output_flag,
-    run_job,
 )
 from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.errors import InputError
 from logitpack.jobs import BATCH_ROWS
 
 if TYPE_CHECKING:
-    from logitpack.jobs.rows import Columns
+    from logitpack.jobs.rows import Columns, Fields
+    from logitpack.jobs.run import Job, Show, Summary
+    from logitpack.jobs.tasks import Scored, Task
+    from logitpack.model import Model
 
+_HELP = {
+    "key": "The name of the column that each row gains. Rows must not have it already.",
+    "batch": "The most rows that are scored and saved together. Prefixes are shared only within "
+    "a batch, and a killed job loses at most two batches.",
+    "skip": "Give a bad row an 'error' and go on. By default it stops the job.",
+    "bos": "Start each window of a long text with a BOS, in place of its first token of context.",
+    "json": "Print every total as one JSON object, in place of a table.",
+    "table": "Print a table for people to read, in place of JSON Lines.",
+    "tokens": "Add each token's id, spelling and log-probability.",
+    "top": "Add the K likeliest tokens at each position. It implies --tokens. K times a row's "
+    "scored characters may be at most 500,000,000.",
+    "entropy": "Add the entropy at each position, in nats. It implies --tokens.",
+    "eos": "Continuations of text end with an EOS. By default only pairs of replies do.",
+    "shaded": "Write a page of the first 100,000 tokens, each shaded by its surprisal. It cannot "
+    "be combined with --resume or --ray.",
+    "worst": "Write a page of the 100 tokens with the highest KL. It does not work with --ray.",
+    "word": "The column of words, if each row is one word. They must be in reading order.",
+    "group": "With --word-column: rows that agree in these columns are one text, and must be "
+    "consecutive. By default each file is one text.",
+    "bow": "Charge the end of each word to that word, as minicons' option does.",
+    "pooling": "How tokens make a vector: last, mean, or auto (the checkpoint's, or else last).",
+    "normalize": "Scale each vector to length 1. By default the checkpoint decides.",
+    "prompt": "Put one of the checkpoint's prompts, such as query or document, before each text. "
+    "Without it, the checkpoint's default prompt is used, if it has one.",
+}
 
-# `logitpack score`: each row of a corpus, with its score added.
-
+_Models = list[tuple[str, LoadKeywords]]
+_OutputKey = Annotated[str, output_flag(_HELP["key"], metavar="NAME")]
+_BatchRows = Annotated[int, typer.Option(help=_HELP["batch"], metavar="N", min=1)]
+_SkipInvalid = Annotated[bool, input_flag(_HELP["skip"], "--skip-invalid")]
+_BosPerWindow = Annotated[bool, typer.Option("--bos-per-window", help=_HELP["bos"])]
+_AsJson = Annotated[bool, output_flag(_HELP["json"], "--json")]
 
 app = typer.Typer()
+logger = logging.getLogger("logitpack")
 
 
 @app.command()
 @load_flags()
-@file_flags("chat_template_kwargs", "messages_column", "chosen_column", "rejected_column", "labels")
+@file_flags(*CHAT_FLAGS, *CHOICE_FLAGS)
 def score(
     *,
     name: ModelArgument,
     files: Files,
     load_options: LoadKeywords,
-    table: Annotated[bool, output_flag("Print a table in place of JSON Lines.", "--table")] = False,
-    output_key: OutputKey = "score",
-    tokens: Annotated[
-        bool, output_flag("Add each token and its log-probability.", "--tokens")
-    ] = False,
-    top_logprobs: Annotated[
-        int, output_flag("Add the K likeliest tokens at each position.", metavar="K", min=0)
-    ] = 0,
-    entropy: Annotated[bool, output_flag("Add the entropy at each position.", "--entropy")] = False,
-    add_eos: Annotated[
-        bool | None,
-        typer.Option(
-            help="Score an EOS after each reply of text. By default only pairs of replies do."
-        ),
-    ] = None,
-    skip_invalid: SkipInvalid = False,
-    bos_per_window: BosPerWindow = False,
-    batch_rows: BatchRows = BATCH_ROWS,
+    table: Annotated[bool, output_flag(_HELP["table"], "--table")] = False,
+    output_key: _OutputKey = "score",
+    tokens: Annotated[bool, output_flag(_HELP["tokens"], "--tokens")] = False,
+    top_logprobs: Annotated[int, output_flag(_HELP["top"], metavar="K", min=0)] = 0,
+    entropy: Annotated[bool, output_flag(_HELP["entropy"], "--entropy")] = False,
+    add_eos: Annotated[bool | None, typer.Option(help=_HELP["eos"])] = None,
+    skip_invalid: _SkipInvalid = False,
+    bos_per_window: _BosPerWindow = False,
+    batch_rows: _BatchRows = BATCH_ROWS,
 ) -> None:
     """Score each row of a corpus: a continuation, choices, a pair of replies, a chat or a text."""
-    from logitpack.cli.pages import print_scores
     from logitpack.jobs.tasks import Choosing, Scoring
 
     task = Scoring(
@@ -78,38 +102,29 @@ def score(
     )
     if labels := files.corpus.columns.labels:
         task = Choosing(**vars(task), labels=labels, join=files.corpus.columns.join)
-    if not table:
-        run_job(task, files, [(name, load_options)])
-        return
-    if files.output not in (None, "-") or task.is_per_token:
+    if table and (files.output not in (None, "-") or task.is_per_token):
         raise InputError("--table prints a line per text; leave out -o and the per-token flags")
-    with files.job(task, streams="") as job:
-        files.run(job, [(name, load_options)], show=print_scores)
-
-
-# `logitpack perplexity`: the totals of a corpus, each with its definition.
+    with _checked_job(files, task, stdout_format=None if table else "jsonl") as job:
+        _run(files, job, [(name, load_options)], show=display.print_scores if table else None)
 
 
 @app.command()
 @load_flags()
-@file_flags("chat_template_kwargs", "messages_column")
+@file_flags(*CHAT_FLAGS)
 def perplexity(
     *,
     name: ModelArgument,
     files: Files,
     load_options: LoadKeywords,
-    as_json: Annotated[bool, output_flag("Print one JSON object.", "--json")] = False,
-    html: Annotated[
-        Path | None,
-        output_flag("Write a page with each token shaded by its surprisal.", metavar="PAGE"),
-    ] = None,
-    output_key: OutputKey = "score",
-    skip_invalid: SkipInvalid = False,
-    bos_per_window: BosPerWindow = False,
-    batch_rows: BatchRows = BATCH_ROWS,
+    as_json: _AsJson = False,
+    html: Annotated[Path | None, output_flag(_HELP["shaded"], metavar="PAGE")] = None,
+    output_key: _OutputKey = "score",
+    skip_invalid: _SkipInvalid = False,
+    bos_per_window: _BosPerWindow = False,
+    batch_rows: _BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the token, word and byte perplexity of all the text in a corpus."""
-    from logitpack.cli.pages import Page
+    from logitpack.cli.pages import PerplexityPage
     from logitpack.jobs.tasks import Perplexity
     from logitpack.jobs.totals import Totals
 
@@ -121,26 +136,20 @@ def perplexity(
         batch_rows=batch_rows,
         bos_per_window=bos_per_window,
     )
-    totals, page = Totals(), Page()
-    with files.job(task, streams="", page=html) as job:
-        summary = files.run(job, [(name, load_options)], page.add if html else None, totals.add)
+    totals, page = Totals(), PerplexityPage()
+    with _checked_job(files, task, page=html) as job:
+        show = page.add if html else None
+        summary = _run(files, job, [(name, load_options)], show=show, add=totals.add)
     if not totals.tokens:
         raise InputError(f"{job.name} has no text to score{job.first_fault}")
     figures = totals.figures(window=summary.infos[0]["max_length"])
-    lines = labelled_totals(figures)
+    lines = display.labelled_totals(figures)
     if as_json:
         print(json.dumps(figures))
     else:
-        print_figures(lines)
+        display.print_figures(lines)
     if html is not None:
-        files.save_page(html, job, page.render(f"{Path(job.name).name}, scored by {name}", lines))
-
-
-# `logitpack surprisal`: a tidy table with a line for each word or region.
-
-
-def _input_flag(description: str, metavar: str) -> Any:
-    return typer.Option(help=description, metavar=metavar, rich_help_panel="Input")
+        _save_page(files, job, html, page.render(f"{Path(job.name).name}, scored by {name}", lines))
 
 
 @app.command()
@@ -151,26 +160,21 @@ def surprisal(
     name: ModelArgument,
     files: Files,
     load_options: LoadKeywords,
-    word_column: Annotated[
-        str | None, _input_flag("The words, if each row is one word.", "NAME")
-    ] = None,
-    group_columns: Annotated[
-        str | None, _input_flag("With --word-column: the columns that name a text.", "A,B,...")
-    ] = None,
-    output_key: OutputKey = "surprisal",
+    word_column: Annotated[str | None, input_flag(_HELP["word"], metavar="NAME")] = None,
+    group_columns: Annotated[str | None, input_flag(_HELP["group"], metavar="A,B,...")] = None,
+    output_key: _OutputKey = "surprisal",
     bits: Annotated[bool, output_flag("Give bits in place of nats.", "--bits")] = False,
-    bow_correction: Annotated[
-        bool, typer.Option("--bow-correction", help="Charge the end of each word to that word.")
-    ] = False,
-    skip_invalid: SkipInvalid = False,
-    batch_rows: BatchRows = BATCH_ROWS,
+    bow_correction: Annotated[bool, typer.Option("--bow-correction", help=_HELP["bow"])] = False,
+    skip_invalid: _SkipInvalid = False,
+    batch_rows: _BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the surprisal of each word, or of each of your own regions, as a tidy CSV table."""
-    from logitpack.jobs.surprisal import Surprisals, WordSurprisals
+    from logitpack.jobs.tasks import Surprisals, WordSurprisals
 
-    columns = _columns(files.corpus.columns, word_column, group_columns)
+    columns = _surprisal_columns(files.corpus.columns, word_column, group_columns)
     files = replace(files, corpus=replace(files.corpus, columns=columns))
-    task = (Surprisals if word_column is None else WordSurprisals)(
+    task_type = Surprisals if word_column is None else WordSurprisals
+    task = task_type(
         columns=columns,
         key=output_key,
         skip_invalid=skip_invalid,
@@ -178,11 +182,14 @@ def surprisal(
         bits=bits,
         bow_correction=bow_correction,
     )
-    run_job(task, files, [(name, load_options)], streams="csv")
+    with _checked_job(files, task, stdout_format="csv") as job:
+        _run(files, job, [(name, load_options)])
 
 
-def _columns(given: "Columns", word_column: str | None, group_columns: str | None) -> "Columns":
-    from logitpack.jobs.surprisal import SentenceColumns, WordColumns
+def _surprisal_columns(
+    given: "Columns", word_column: str | None, group_columns: str | None
+) -> "Columns":
+    from logitpack.jobs.rows import SentenceColumns, WordColumns
 
     if word_column is None:
         if group_columns is not None:
@@ -199,30 +206,20 @@ def _columns(given: "Columns", word_column: str | None, group_columns: str | Non
     return WordColumns(regions=names, documents_only=True)
 
 
-# `logitpack embed`: each row of a corpus, with its vector added.
-
-
 @app.command()
 @load_flags()
-@file_flags("chat_template_kwargs", "messages_column", "image_column", documents_only=True)
+@file_flags(*CHAT_FLAGS, "image_column", documents_only=True)
 def embed(
     *,
     name: ModelArgument,
     files: Files,
     load_options: LoadKeywords,
-    output_key: OutputKey = "embedding",
-    pooling: Annotated[
-        str, output_flag("auto (the checkpoint's own, or else last), last or mean.", metavar="NAME")
-    ] = "auto",
-    normalize: Annotated[
-        bool, output_flag("Scale each vector to length 1.", "--normalize")
-    ] = False,
-    prompt_name: Annotated[
-        str | None,
-        output_flag("One of the checkpoint's prompts, such as query or document.", metavar="NAME"),
-    ] = None,
-    skip_invalid: SkipInvalid = False,
-    batch_rows: BatchRows = 1024,
+    output_key: _OutputKey = "embedding",
+    pooling: Annotated[str, output_flag(_HELP["pooling"], metavar="NAME")] = "auto",
+    normalize: Annotated[bool, output_flag(_HELP["normalize"], "--normalize")] = False,
+    prompt_name: Annotated[str | None, output_flag(_HELP["prompt"], metavar="NAME")] = None,
+    skip_invalid: _SkipInvalid = False,
+    batch_rows: _BatchRows = 1024,
 ) -> None:
     """Give each row of a corpus a vector."""
     from logitpack.jobs.tasks import Embedding
@@ -236,38 +233,39 @@ def embed(
         prompt_name=prompt_name,
         images=files.corpus.columns.images,
     )
-    run_job(task, files, [(name, load_options)])
-
-
-# `logitpack compare`: how far one model's predictions on a corpus are from another's.
-
-
-logger = logging.getLogger("logitpack")
+    with _checked_job(files, task, stdout_format="jsonl") as job:
+        _run(files, job, [(name, load_options)])
 
 
 @app.command()
 @load_flags(side="other")
 @load_flags(side="base")
 @load_flags()
-@file_flags("chat_template_kwargs", "messages_column", "chosen_column", "rejected_column", "labels")
+@file_flags(*CHAT_FLAGS, *CHOICE_FLAGS)
 def compare(
     *,
-    base: Annotated[str, typer.Argument(metavar="BASE", help="The reference model.")],
-    other: Annotated[str, typer.Argument(metavar="OTHER", help="The changed one, or BASE again.")],
+    base: Annotated[
+        str,
+        typer.Argument(metavar="BASE", help="The reference model: a hub id, folder or GGUF file."),
+    ],
+    other: Annotated[
+        str,
+        typer.Argument(
+            metavar="OTHER", help="The changed model, or BASE again. It needs the same vocabulary."
+        ),
+    ],
     files: Files,
     load_options: LoadKeywords,
     base_options: LoadKeywords,
     other_options: LoadKeywords,
-    as_json: Annotated[bool, output_flag("Print one JSON object.", "--json")] = False,
-    html: Annotated[
-        Path | None, output_flag("Write a page of the tokens that differ most.", metavar="PAGE")
-    ] = None,
-    output_key: OutputKey = "comparison",
-    skip_invalid: SkipInvalid = False,
-    batch_rows: BatchRows = BATCH_ROWS,
+    as_json: _AsJson = False,
+    html: Annotated[Path | None, output_flag(_HELP["worst"], metavar="PAGE")] = None,
+    output_key: _OutputKey = "comparison",
+    skip_invalid: _SkipInvalid = False,
+    batch_rows: _BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the KL divergence, top-1 agreement and change in perplexity between two models."""
-    from logitpack.cli.pages import worst_tokens_page
+    from logitpack.cli.pages import comparison_page
     from logitpack.jobs.tasks import Comparing
     from logitpack.jobs.totals import Differences
     from logitpack.jobs.write import to_json
@@ -283,23 +281,24 @@ def compare(
     if sides[0] == sides[1]:
         logger.warning("warning: both sides are the same; a flag such as --other-dtype changes one")
     totals = Differences()
-    with files.job(task, streams="", page=html) as job:
+    with _checked_job(files, task, page=html) as job:
         _check_vocabularies(sides)
-        summary = files.run(job, sides, add=totals.add)
+        summary = _run(files, job, sides, add=totals.add)
     if not totals.all_text.tokens:
         raise InputError(f"{job.name} has no text to compare on{job.first_fault}")
     figures = totals.figures() | {"window": min(info["max_length"] for info in summary.infos)}
-    lines = labelled_differences(figures)
+    lines = display.labelled_differences(figures)
     if as_json:
         print(to_json(figures | dict(zip(("base", "other"), summary.infos, strict=True))))
     else:
-        print_figures(lines)
+        display.print_figures(lines)
     if html is not None:
         title = f"{_named(other, other_options)} against {_named(base, base_options)}"
-        files.save_page(html, job, worst_tokens_page(title, lines, totals.worst, summary.tokenizer))
+        page = comparison_page(title, lines, totals.worst, summary.tokenizer)
+        _save_page(files, job, html, page)
 
 
-def _check_vocabularies(sides: Iterable[tuple[str, LoadKeywords]]) -> None:
+def _check_vocabularies(sides: _Models) -> None:
     """Refuse different vocabularies before any weights are fetched."""
     from logitpack.api.compare import check_vocabularies
     from logitpack.checkpoints.saved import SavedModel
@@ -319,3 +318,131 @@ def _check_vocabularies(sides: Iterable[tuple[str, LoadKeywords]]) -> None:
 
 def _named(name: str, options: LoadKeywords) -> str:
     return f"{name} ({', '.join(map(str, options.values()))})" if options else name
+
+
+@contextmanager
+def _checked_job(
+    files: Files, task: "Task", stdout_format: str | None = None, page: Path | None = None
+) -> Iterator["Job"]:
+    """The job, once its rows have been checked. `page` is an HTML file that it will write."""
+    from logitpack.jobs.run import Job
+
+    if files.output == "-" and task.has_totals:
+        raise InputError("the totals go to standard output; give -o a file for the rows")
+    if page and files.ray:
+        raise InputError("--html needs the model on this machine; leave out --html or --ray")
+    if page and files.output and page.resolve() == Path(files.output).resolve():
+        raise InputError("-o and --html name the same file; give each its own")
+    job = Job(
+        task,
+        files.corpus,
+        files.output,
+        stdout_format,
+        resume=files.resume,
+        overwrite=files.overwrite,
+    )
+    if files.ray and not job.folder:
+        raise InputError("--ray gives each input to a worker; name a folder with -o FOLDER/")
+    if page:
+        _check_page(files, job, page)
+    with job:
+        with display.Progress(len(job.sources), unit="files checked") as progress:
+            if files.ray:
+                from logitpack.integrations.ray.files import check_on_ray
+
+                check_on_ray(job, progress.advance)
+            else:
+                for output in job.outputs:
+                    output.check()
+                    progress.advance(len(output.shard.sources))
+        job.refuse_if_all_skipped()
+        if job.folder:
+            job.folder.refuse_repeats(job.files)
+        try:
+            yield job
+        except KeyboardInterrupt:
+            if job.files:
+                logger.info("stopped; the same command with --resume goes on from here")
+            raise
+
+
+def _run(
+    files: Files,
+    job: "Job",
+    models: _Models,
+    show: "Show | None" = None,
+    add: Callable[["Fields"], None] | None = None,
+) -> "Summary":
+    """Load the models and do the job. `add` gets each row's result, whichever run scored it."""
+    from logitpack.jobs.run import Runner
+
+    done = sum(each.record.done.rows for each in job.outputs if each.record)
+    # The results in files are read back at the end, and the others are added as they come.
+    add_now = None if job.files else add
+
+    def on_batch(batch: list[tuple["Scored", "Fields"]], model: "Model") -> None:
+        if add_now:
+            for _, result in batch:
+                add_now(result)
+        if show:
+            show(batch, model)
+
+    with ExitStack() as stack:
+        local = [] if files.ray else models
+        loaded = [stack.enter_context(logitpack.load(name, **options)) for name, options in local]
+        started = time.monotonic()
+        progress = stack.enter_context(display.Progress(job.num_rows, done))
+        if files.ray:
+            from logitpack.integrations.ray.files import run_on_ray
+
+            summary = run_on_ray(job, models, files.workers, progress.advance)
+        else:
+            runner = Runner(job.task, files.corpus.columns, loaded)
+            runner.start(job.shards, job.folder)
+            # The bar would be drawn over rows that go to the same terminal.
+            while_writing = nullcontext if job.files else progress.hidden
+            summary = runner.run(
+                job.outputs, progress.advance, on_batch if show or add_now else None, while_writing
+            )
+    job.refuse_if_all_skipped()
+    _report(job, summary, time.monotonic() - started)
+    if add:
+        for result in job.saved_results():
+            add(result)
+    return summary
+
+
+def _report(job: "Job", summary: "Summary", seconds: float) -> None:
+    counts, info = summary.counts, summary.infos[0]
+    if not job.num_rows:
+        logger.warning("warning: %s has no rows", job.name)
+    if counts["earlier"]:
+        verb = "was" if counts["earlier"] == 1 else "were"
+        logger.info(f"{display.counted(counts['earlier'], 'row')} {verb} done by an earlier run")
+    if counts["truncated"]:
+        logger.warning(
+            f"warning: {display.counted(counts['truncated'], 'request')} lost the start of the "
+            f"context, to fit {info['max_length']:,} tokens (--max-length)"
+        )
+    if job.num_skipped:
+        logger.warning(
+            f"warning: skipped {display.counted(job.num_skipped, 'row')}{job.first_fault}"
+        )
+    display.summarise(
+        info["backend"], counts["requests"], counts["asked"], counts["computed"], seconds
+    )
+
+
+def _check_page(files: Files, job: "Job", path: Path) -> None:
+    from logitpack.jobs.write import check_target
+
+    remedy = None if files.overwrite or files.resume else "--overwrite replaces it"
+    check_target(path, job.inputs, remedy)
+
+
+def _save_page(files: Files, job: "Job", path: Path, page: bytes) -> None:
+    from logitpack.jobs.write import replacing
+
+    _check_page(files, job, path)  # Another run may have written it while this one was scoring.
+    with replacing(path, job.shards[0].mode) as file:
+        file.write(page)

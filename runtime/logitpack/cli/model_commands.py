@@ -29,15 +29,41 @@ if TYPE_CHECKING:
     from logitpack.text.inputs import Input
 
 
-# `logitpack generate`: continue one prompt.
-
-
-app = typer.Typer()
-
-MAX_SAMPLES = 1_000_000
+_MAX_SAMPLES = 1_000_000
 # Samples are drawn and printed in batches, so that memory does not grow with -n.
 _BATCH_SAMPLES = 4096
-_BATCH_NUMBERS = 4_000_000  # token ids and log-probabilities
+_BATCH_NUMBERS = 4_000_000  # It counts token ids and log-probabilities.
+# The subclass, in `integrations.lm_eval`, that runs for each of these back ends of lm-eval's.
+_SUBCLASSES = {
+    "HFLM": "builtin_models.KeyedHFLM",
+    "LocalChatCompletion": "builtin_models.ChatClient",
+    "LocalCompletionsAPI": "builtin_models.CompletionsClient",
+}
+# lm-eval takes these both as flags and among a model's arguments.
+_ALSO_FLAGS = ("batch_size", "device", "max_batch_size")
+_HELP = {
+    "prompt": "The text to continue, exactly as given; - for standard input.",
+    "max": "The most tokens to generate for each sample.",
+    "stop": "End a sample at this text. Repeatable.",
+    "eos": "End a sample at this token, in place of the model's own EOS tokens. Repeatable.",
+    "chat": "Put the prompt in the model's chat template, as a user's message.",
+    "template": "With --chat: options for the template, as a JSON object.",
+    "json": "Print a line of JSON for each sample, with its tokens and their log-probabilities.",
+    "top": "Add the K likeliest tokens at each position. It implies --json.",
+    "entropy": "Add the entropy at each position, in nats. It implies --json.",
+    "n": f"Draw N samples, up to {_MAX_SAMPLES:,}. They differ only if --temperature is above 0.",
+    "host": "The address to listen on. 0.0.0.0 lets other machines in.",
+    "port": "The port to listen on. 0 takes any free one.",
+    "key": "Require this bearer key. By default none is needed.",
+    "allowed": "Accept this name beside localhost as a request's Host or Origin, such as "
+    "llm.example.com or *.example.com. Repeatable.",
+    "body": "The largest body of a request, in MiB. A larger one gets status 413.",
+    "prompts": "The most prompts in a request, counting each sample. More get status 413.",
+    "queue": "The most prompts in all unanswered requests. More get status 429.",
+}
+
+app = typer.Typer()
+logger = logging.getLogger("logitpack")
 
 
 @app.command()
@@ -46,40 +72,26 @@ _BATCH_NUMBERS = 4_000_000  # token ids and log-probabilities
 def generate(
     *,
     name: ModelArgument,
-    prompt: Annotated[
-        str, typer.Argument(metavar="PROMPT", help="Taken as it is; - for standard input.")
-    ],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help=_HELP["prompt"])],
     load_options: LoadKeywords,
-    max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The most to generate.")] = 64,
-    stop: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="End at this text. Repeatable.")
-    ] = None,
-    eos_token_id: Annotated[
-        list[int] | None, typer.Option(metavar="ID", help="End at this token. Repeatable.")
-    ] = None,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Put the prompt in the chat template, as the user's.")
-    ] = False,
+    max_new_tokens: Annotated[int, typer.Option(metavar="N", help=_HELP["max"])] = 64,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help=_HELP["stop"])] = None,
+    eos_token_id: Annotated[list[int] | None, typer.Option(metavar="ID", help=_HELP["eos"])] = None,
+    chat: Annotated[bool, typer.Option("--chat", help=_HELP["chat"])] = False,
     chat_template_kwargs: Annotated[
-        str | None, typer.Option(metavar="JSON", help="With --chat: options for the template.")
+        str | None, typer.Option(metavar="JSON", help=_HELP["template"])
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print JSON Lines with per-token log-probabilities.")
-    ] = False,
-    top_logprobs: Annotated[
-        int | None, typer.Option(metavar="K", help="Print JSON with the K likeliest tokens.")
-    ] = None,
-    entropy: Annotated[bool, typer.Option("--entropy", help="Print JSON with entropies.")] = False,
-    n: Annotated[
-        int, typer.Option("--n", "-n", metavar="N", help=f"Draw N samples, up to {MAX_SAMPLES:,}.")
-    ] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help=_HELP["json"])] = False,
+    top_logprobs: Annotated[int | None, typer.Option(metavar="K", help=_HELP["top"])] = None,
+    entropy: Annotated[bool, typer.Option("--entropy", help=_HELP["entropy"])] = False,
+    n: Annotated[int, typer.Option("--n", "-n", metavar="N", help=_HELP["n"])] = 1,
     sampling: dict[str, Any],
 ) -> None:
     """Continue a prompt, and print the new text."""
     from logitpack.jobs.write import encode_row
 
-    if not 1 <= n <= MAX_SAMPLES:
-        raise InputError(f"-n takes 1 to {MAX_SAMPLES:,} samples, not {n:,}")
+    if not 1 <= n <= _MAX_SAMPLES:
+        raise InputError(f"-n takes 1 to {_MAX_SAMPLES:,} samples, not {n:,}")
     if chat_template_kwargs is not None and not chat:
         raise InputError("--chat-template-kwargs is for a chat; pass --chat too")
     template_kwargs = parse_template_kwargs(chat_template_kwargs)
@@ -153,9 +165,6 @@ def _describe(result: "Generation", tokenizer: Any) -> dict[str, Any]:
     } | token_fields(result, tokenizer)
 
 
-# `logitpack serve`: a model over HTTP.
-
-
 def _limit(description: str) -> Any:
     return typer.Option(metavar="N", min=1, help=description, rich_help_panel="Limits")
 
@@ -166,24 +175,17 @@ def serve(
     *,
     name: ModelArgument,
     load_options: LoadKeywords,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
-    ] = 8000,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help=_HELP["host"])] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help=_HELP["port"])] = 8000,
     api_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", envvar="LOGITPACK_API_KEY", help="Require this bearer key."),
+        str | None, typer.Option(metavar="KEY", envvar="LOGITPACK_API_KEY", help=_HELP["key"])
     ] = None,
     allowed_host: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="Accept this name, beside localhost, as a request's Host or Origin. Repeatable.",
-        ),
+        list[str] | None, typer.Option(metavar="NAME", help=_HELP["allowed"])
     ] = None,
-    max_body_mib: Annotated[int, _limit("The size of a request.")] = Limits.body_mib,
-    max_prompts: Annotated[int, _limit("Prompts in a request.")] = Limits.prompts,
-    max_queue: Annotated[int, _limit("Prompts of all unanswered requests.")] = Limits.queue,
+    max_body_mib: Annotated[int, _limit(_HELP["body"])] = Limits.body_mib,
+    max_prompts: Annotated[int, _limit(_HELP["prompts"])] = Limits.prompts,
+    max_queue: Annotated[int, _limit(_HELP["queue"])] = Limits.queue,
 ) -> None:
     """Serve a model to OpenAI, lm-eval and Manifest clients."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
@@ -203,21 +205,6 @@ def serve(
     run_server(load, host, port, limits, api_key, allowed_host or ())
 
 
-# `logitpack eval`: lm-eval's own command line, with logitpack as its default back end.
-#
-# lm-eval 0.4.13 does not read entry points, so its own command cannot find that back end.
-
-
-_log = logging.getLogger("logitpack")
-# The subclass, in `integrations.lm_eval`, that runs for each of these back ends of lm-eval's.
-_SUBCLASSES = {
-    "HFLM": "builtin_models.KeyedHFLM",
-    "LocalChatCompletion": "builtin_models.ChatClient",
-    "LocalCompletionsAPI": "builtin_models.CompletionsClient",
-}
-_ALSO_FLAGS = ("batch_size", "device", "max_batch_size")
-
-
 @app.command(
     "eval",
     add_help_option=False,
@@ -225,10 +212,12 @@ _ALSO_FLAGS = ("batch_size", "device", "max_batch_size")
 )
 def evaluate(context: typer.Context) -> None:
     """Run lm-eval, on logitpack unless --model names another back end."""
+    # lm-eval 0.4.13 does not read entry points, so its own command cannot find our back end.
     harness = import_extra("lm_eval.__main__", "eval", "logitpack eval")
     if not {"-h", "--help"} & set(context.args):
         import_module("logitpack.integrations.lm_eval")
-    own, sys.argv = sys.argv, ["logitpack eval", *context.args]
+    own = sys.argv
+    sys.argv = ["logitpack eval", *context.args]
     try:
         harness.setup_logging()
         cli = harness.HarnessCLI()
@@ -261,7 +250,8 @@ def _run(cli: Any, arguments: Namespace, subclasses: dict[str, str], **changes: 
             return pkgutil.resolve_name(f"logitpack.integrations.lm_eval.{ours}")
         return found
 
-    original, registry.get_model = registry.get_model, get_model
+    original = registry.get_model
+    registry.get_model = get_model
     try:
         cli.execute(Namespace(**copy.deepcopy(vars(arguments)) | changes))
     finally:
@@ -283,19 +273,13 @@ def _run_logitpack_or_hf(cli: Any, arguments: Namespace) -> None:
         model_args = for_hf({"device": settings.get("device")} | given)
         if model_args is None or "pretrained" not in given:
             raise
-        _log.warning("%s", str(error))
-    _log.warning(
+        logger.warning("%s", str(error))
+    logger.warning(
         "running lm-eval's hf back end instead, in %s; --model logitpack would stop here",
         model_args["dtype"],
     )
     gc.collect()  # This frees our model, if it was loaded, before `hf` loads its own.
     # `hf` would get these twice, since the harness always passes them from its own flags.
     flags = {name: model_args.pop(name) for name in _ALSO_FLAGS if name in model_args}
-    _run(
-        cli,
-        arguments,
-        {"HFLM": "builtin_models.FallbackLM"},
-        model="hf",
-        model_args=model_args,
-        **flags,
-    )
+    subclasses = {"HFLM": "builtin_models.FallbackLM"}
+    _run(cli, arguments, subclasses, model="hf", model_args=model_args, **flags)

@@ -1,4 +1,4 @@
-"""The options of loading and of sampling as flags, for all commands."""
+"""Gives commands the options of loading and of sampling as flags."""
 
 import functools
 import inspect
@@ -14,9 +14,10 @@ from logitpack.options import LOAD_OPTIONS, SAMPLING_OPTIONS
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")
 ]
-LoadKeywords = dict[str, Any]  # the flags that were given, as keywords for `logitpack.load`
+LoadKeywords = dict[str, Any]  # These are the flags that were given, as keywords of `load`.
 Command = Callable[..., None]
-_SAMPLING_FLAGS = {int: (int, "N"), float: (float, "X"), dict: (str, "JSON")}  # type and metavar
+# This gives the type and the metavar of a flag, by the type of its option.
+_SAMPLING_FLAGS = {int: (int, "N"), float: (float, "X"), dict: (str, "JSON")}
 
 
 def load_flags(*, without: tuple[str, ...] = (), side: str = "") -> Callable[[Command], Command]:
@@ -24,43 +25,52 @@ def load_flags(*, without: tuple[str, ...] = (), side: str = "") -> Callable[[Co
 
     With a `side` such as "other", they are --other-dtype and so on, received as `other_options`.
     """
-    flagged = {name: about for name, about in LOAD_OPTIONS.items() if about.help}
-    chosen = (name for name, about in flagged.items() if about.per_side or not side)
-    names = [name for name in chosen if name not in without]
-    prefix, panel = (f"{side}_", "One side") if side else ("", "Model")
-    parameters = {}
-    for name in names:
-        about = flagged[name]
+    prefix = f"{side}_" if side else ""
+    parameters = []
+    for name, about in LOAD_OPTIONS.items():
+        if not about.help or name in without or (side and not about.per_side):
+            continue
         text = f"As --{name.replace('_', '-')}, for {side.upper()} alone." if side else about.help
-        parameters[name] = _parameter(prefix + name, about.flag_type, about.metavar, text, panel)
-    return _gathered(f"{side or 'load'}_options", parameters, _parse)
+        panel = "One side" if side else "Model"
+        parameters.append(_parameter(prefix + name, about.flag_type, about.metavar, text, panel))
+
+    def parse(**flags: Any) -> LoadKeywords:
+        given = {name.removeprefix(prefix): flag for name, flag in flags.items()}
+        return {name: _parse_load(name, flag) for name, flag in given.items() if flag is not None}
+
+    return flag_group(f"{side or 'load'}_options", parameters, parse)
 
 
 def sampling_flags() -> Callable[[Command], Command]:
     """Give a command the sampling options' flags. It receives them as its `sampling` argument."""
-    parameters = {}
-    for name, about in SAMPLING_OPTIONS.items():
-        if about.help:
-            kind, metavar = _SAMPLING_FLAGS[about.flag_type]
-            parameters[name] = _parameter(name, kind, metavar, about.help, "Sampling")
-    return _gathered("sampling", parameters, _parse_sampling)
+    parameters = [
+        _parameter(name, *_SAMPLING_FLAGS[about.flag_type], about.help, "Sampling")
+        for name, about in SAMPLING_OPTIONS.items()
+        if about.help
+    ]
+
+    def parse(**flags: Any) -> dict[str, Any]:
+        return {
+            name: _parse_sampling(name, flag) for name, flag in flags.items() if flag is not None
+        }
+
+    return flag_group("sampling", parameters, parse)
 
 
-def _gathered(
-    argument: str, parameters: dict[str, inspect.Parameter], parse: Callable[[str, Any], Any]
+def flag_group(
+    argument: str, parameters: list[inspect.Parameter], parse: Callable[..., Any]
 ) -> Callable[[Command], Command]:
-    """The command gets the flags that were given as one dict, under the keys of `parameters`."""
+    """Show Typer `parameters` in place of a command's `argument`, which gets `parse` of them."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> None:
-            flags = {name: arguments.pop(each.name) for name, each in parameters.items()}
-            given = {name: parse(name, flag) for name, flag in flags.items() if flag is not None}
-            command(**arguments, **{argument: given})
+            flags = {each.name: arguments.pop(each.name) for each in parameters}
+            command(**arguments, **{argument: parse(**flags)})
 
         own = dict(inspect.signature(command).parameters)
         del own[argument]
-        every = [*own.values(), *parameters.values()]
+        every = [*own.values(), *parameters]
         with_flags.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
         with_flags.__annotations__ = {each.name: each.annotation for each in every}
         return with_flags
@@ -88,7 +98,7 @@ def _parse_sampling(name: str, flag: Any) -> Any:
         raise InputError(f"--{flag_name} takes a JSON object, not {flag!r:.60}") from None
 
 
-def _parse(name: str, flag: Any) -> Any:
+def _parse_load(name: str, flag: Any) -> Any:
     if LOAD_OPTIONS[name].metavar == "N" and str(flag).isdecimal():  # Some also take "auto".
         return int(flag)
     if name != "buckets":

@@ -1,61 +1,97 @@
-"""Reads and writes Parquet, and Arrow's two formats: "arrow" is the file, "arrows" the stream."""
+"""Reads and writes the formats that store typed columns: Parquet, and Arrow's file and stream."""
 
 import json
+import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from logitpack.errors import InputError
-from logitpack.jobs.read import chunks_of
+from logitpack.jobs.read import OpenFile, chunks_of
 from logitpack.jobs.rows import MAX_SKIPPED_SIZE, TOO_LARGE, Fields, Row
-from logitpack.jobs.write import to_json
+from logitpack.jobs.write import ScoredRows, to_json
 
-MAGIC = {"parquet": b"PAR1\x15", "arrow": b"ARROW1\0\0", "arrows": b"\xff\xff\xff\xff"}
 _BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 256
-_CHUNK_BYTES = 1 << 22  # of JSON, which is parsed into Python objects
-_GROUP_BYTES = 1 << 24  # of Arrow data in a row group
+_CHUNK_BYTES = 1 << 22  # This much JSON is parsed into Python objects at a time.
+_GROUP_BYTES = 1 << 24  # This much Arrow data makes a row group.
 _MISFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
 
-def read_schema(file: IO[bytes], format: str) -> pa.Schema:
-    file.seek(0)
-    if format == "parquet":
-        return pq.read_schema(file)
-    return (pa.ipc.open_file if format == "arrow" else pa.ipc.open_stream)(file).schema
+def _parquet_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    parquet = pq.ParquetFile(file, buffer_size=_BATCH_BYTES, pre_buffer=False)
+    for index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        values = sum(group.column(at).num_values for at in range(group.num_columns))
+        rows = _rows_that_fit(group.num_rows, max(group.total_byte_size, values))
+        yield from parquet.iter_batches(rows, row_groups=[index], use_threads=False)
+
+
+def _file_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    _require_ending(file, b"ARROW1")
+    reader = pa.ipc.open_file(file)
+    for index in range(reader.num_record_batches):
+        yield from _slices(reader.get_batch(index))
+
+
+def _stream_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    size = _require_ending(file, b"\xff\xff\xff\xff\0\0\0\0")
+    while file.tell() < size:  # Streams that were joined follow each other.
+        for batch in pa.ipc.open_stream(file):
+            yield from _slices(batch)
+
+
+class _Codec(NamedTuple):
+    """How pyarrow reads and writes one format."""
+
+    title: str
+    batches: Callable[[IO[bytes]], Iterator[pa.RecordBatch]]  # Each holds only a few rows.
+    schema: Callable[[IO[bytes]], pa.Schema]
+    writer: Callable[[IO[bytes], pa.Schema], Any]  # It is a context manager with `write_table`.
+    seam: bytes | None = None  # These bytes stand where two files were joined with `cat`.
+
+
+_CODECS = {
+    "parquet": _Codec(
+        "Parquet", _parquet_batches, pq.read_schema, pq.ParquetWriter, seam=b"PAR1PAR1\x15"
+    ),
+    "arrow": _Codec(
+        "Arrow",
+        _file_batches,
+        lambda file: pa.ipc.open_file(file).schema,
+        pa.ipc.new_file,
+        seam=b"ARROW1ARROW1\0\0",
+    ),
+    "arrows": _Codec(
+        "Arrow", _stream_batches, lambda file: pa.ipc.open_stream(file).schema, pa.ipc.new_stream
+    ),
+}
 
 
 def read_batches(file: IO[bytes], format: str) -> Iterator[pa.RecordBatch]:
     """A few rows at a time, however many the file stores together."""
-    size = file.seek(0, 2)
     file.seek(0)
-    if format == "parquet":
-        parquet = pq.ParquetFile(file, buffer_size=_BATCH_BYTES, pre_buffer=False)
-        for index in range(parquet.num_row_groups):
-            group = parquet.metadata.row_group(index)
-            values = sum(group.column(at).num_values for at in range(group.num_columns))
-            rows = _rows_that_fit(group.num_rows, max(group.total_byte_size, values))
-            yield from parquet.iter_batches(rows, row_groups=[index], use_threads=False)
-        return
-    ending = MAGIC[format] + bytes(4) if format == "arrows" else b"ARROW1"
+    return _CODECS[format].batches(file)
+
+
+def _require_ending(file: IO[bytes], ending: bytes) -> int:
+    """Return the file's size, and leave it at its start."""
+    size = file.seek(0, os.SEEK_END)
     file.seek(max(size - len(ending), 0))
     if file.read() != ending:
         raise OSError("it has no end marker")
     file.seek(0)
-    while file.tell() < size:  # Streams that were joined follow each other.
-        reader = (pa.ipc.open_file if format == "arrow" else pa.ipc.open_stream)(file)
-        if format == "arrow":
-            reader = map(reader.get_batch, range(reader.num_record_batches))
-        for batch in reader:
-            batch.validate(full=True)
-            rows = _rows_that_fit(len(batch), batch.nbytes)
-            yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
-        if format == "arrow":
-            return
+    return size
+
+
+def _slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    batch.validate(full=True)
+    rows = _rows_that_fit(len(batch), batch.nbytes)
+    return (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
 def _rows_that_fit(rows: int, size: int) -> int:
@@ -64,31 +100,33 @@ def _rows_that_fit(rows: int, size: int) -> int:
     return min(max(rows * _BATCH_BYTES // max(size, 1), 1), _BATCH_ROWS)
 
 
-def read_rows(file: IO[bytes], format: str) -> Iterator[Row]:
-    name, number = "Parquet" if format == "parquet" else "Arrow", 0
-    if format != "arrows" and _is_joined(file, MAGIC[format]):
-        raise InputError(f"it is several {name} files joined; give them as separate inputs")
+def read_rows(file: OpenFile) -> Iterator[Row]:
+    codec, number = _CODECS[file.format], 0
+    if codec.seam and _contains(file.stream, codec.seam):  # Only the last footer would be read.
+        raise InputError(f"it is several {codec.title} files joined; give them as separate inputs")
     try:
-        for batch in read_batches(file, format):
-            for index in range(len(batch) if batch.nbytes > MAX_SKIPPED_SIZE else 0):
-                _rows_that_fit(1, batch.slice(index, 1).nbytes)
+        for batch in read_batches(file.stream, file.format):
+            if batch.nbytes > MAX_SKIPPED_SIZE:  # Refuse a huge row before it is Python objects.
+                for index in range(len(batch)):
+                    _rows_that_fit(1, batch.slice(index, 1).nbytes)
             for fields in to_fields(batch):
                 number += 1
                 yield Row(f"row {number}", fields, origin="arrow")
+        file.stream.seek(0)
+        file.schema = codec.schema(file.stream)
     except (InputError, pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        where, reason = f"after row {number}: " if number else "", " ".join(str(error).split())
+        reason = " ".join(str(error).split())
         if not isinstance(error, InputError):
-            reason = f"the {name} file is damaged or cut short ({reason})"
-        raise InputError(where + reason) from error
+            reason = f"the {codec.title} file is damaged or cut short ({reason})"
+        raise InputError(f"after row {number}: {reason}" if number else reason) from error
 
 
-def _is_joined(file: IO[bytes], magic: bytes) -> bool:
-    """A file ends with the letters that start it. Only its last footer would be read."""
-    seam, tail = magic.rstrip(b"\0\x15") + magic, b""
+def _contains(file: IO[bytes], wanted: bytes) -> bool:
+    tail = b""
     file.seek(0)
     for chunk in chunks_of(file):
-        tail = tail[-len(seam) :] + chunk
-        if seam in tail:
+        tail = tail[-len(wanted) :] + chunk
+        if wanted in tail:
             return True
     return False
 
@@ -106,23 +144,23 @@ def to_fields(batch: pa.RecordBatch | pa.Table) -> list[Fields]:
     return [dict(zip(names, row, strict=True)) for row in values]
 
 
-def write(
-    target: IO[bytes],
-    format: str,
-    lines: IO[bytes],
-    result: pa.Field,
-    original: tuple[pa.Schema, Iterable[pa.RecordBatch]] | None,
-) -> None:
-    """`original` gives the rows' own columns in their own types, if the input had types."""
-    if original is None:
-        types = _infer_types(lines, result.name)
-        mixed = {name for name in types if types[name] is None}
-        schema = pa.schema(types | dict.fromkeys(mixed, pa.string())).append(result)
-        tables = _from_json(lines, schema, mixed)
-    else:
-        schema, tables = original[0].append(result), _beside_original(lines, result, *original)
-    writers = {"parquet": pq.ParquetWriter, "arrow": pa.ipc.new_file, "arrows": pa.ipc.new_stream}
-    with writers[format](target, schema) as writer:
+def write_rows(target: IO[bytes], rows: ScoredRows) -> None:
+    """The rows' own columns keep their types, if the inputs had types that agree."""
+    if (schema := _common_schema(rows.schemas, rows.format)) is not None:
+        try:
+            _write(target, rows.format, schema.append(rows.result), _beside_original(rows, schema))
+            return
+        except pa.ArrowInvalid:  # The common type does not hold some value, such as 2**60.
+            target.seek(0)
+            target.truncate(0)
+    types = _infer_types(rows.lines, rows.result.name)
+    mixed = {name for name in types if types[name] is None}
+    schema = pa.schema(types | dict.fromkeys(mixed, pa.string())).append(rows.result)
+    _write(target, rows.format, schema, _from_json(rows.lines, schema, mixed))
+
+
+def _write(target: IO[bytes], format: str, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:
+    with _CODECS[format].writer(target, schema) as writer:
         group, size = [], 0
         for table in tables:
             group.append(table)
@@ -134,8 +172,10 @@ def write(
             writer.write_table(pa.concat_tables(group))
 
 
-def common_schema(schemas: list[pa.Schema], format: str) -> pa.Schema | None:
+def _common_schema(schemas: list[pa.Schema], format: str) -> pa.Schema | None:
     """None if no schema holds the rows of all."""
+    if not schemas:
+        return None
     try:
         schema = pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowException:
@@ -151,14 +191,12 @@ def common_schema(schemas: list[pa.Schema], format: str) -> pa.Schema | None:
     return schema
 
 
-def _beside_original(
-    lines: IO[bytes], result: pa.Field, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.Table]:
-    lines.seek(0)
-    for batch in batches:
+def _beside_original(rows: ScoredRows, schema: pa.Schema) -> Iterator[pa.Table]:
+    result = rows.result
+    for batch in rows.batches():
         own = dict(zip(batch.schema.names, batch.columns, strict=True))
         columns = [own[f.name] if f.name in own else pa.nulls(len(batch), f.type) for f in schema]
-        results = [json.loads(line)[result.name] for line in islice(lines, len(batch))]
+        results = [json.loads(line)[result.name] for line in islice(rows.lines, len(batch))]
         yield pa.table([*columns, pa.array(results, result.type)], schema=schema.append(result))
 
 
@@ -220,7 +258,7 @@ def _unify(types: set[pa.DataType | None]) -> pa.DataType | None:
     schemas = [pa.schema({"column": type}) for type in sorted(types, key=str)]
     try:
         schema = pa.unify_schemas(schemas, promote_options="permissive")
-        pq.ParquetWriter(pa.MockOutputStream(), schema).close()  # it refuses, say, empty objects
+        pq.ParquetWriter(pa.MockOutputStream(), schema).close()  # It refuses empty objects.
     except _MISFIT:
         return None
     return schema[0].type

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import pkgutil
 import re
 import shutil
 import sys
@@ -18,79 +19,12 @@ from typing import IO, Any
 import pyarrow as pa
 
 from logitpack.errors import InputError, import_extra
-from logitpack.jobs import arrow, read, tables
+from logitpack.jobs import FORMATS, named_format, read, tables
+from logitpack.jobs.read import Dialect, OpenFile
 from logitpack.jobs.rows import LIKELY_CONTEXTS, Columns, Example, Row
 from logitpack.text.cells import shorten
 
-# What jobs need of the `datasets` library: its downloads, and the folders that it saves.
-
-
-__all__: list[str] = []
-
-
-def download(name: str, subset: str | None, split: str) -> list[Path]:
-    """The Arrow files that `datasets` makes of one split. It fetches no other split."""
-    datasets = import_extra("datasets", "datasets", "Reading a data set from the hub")
-    try:
-        files = datasets.load_dataset_builder(name, subset).config.data_files
-        if files and split not in files:
-            raise ValueError(f"its splits are {', '.join(map(str, files))}")
-        only = {"data_files": {split: files[split]}} if files else {}
-        dataset = datasets.load_dataset(
-            name, subset, split=split, verification_mode="no_checks", **only
-        )
-    except Exception as error:  # Its errors have no common base.
-        cause = " ".join(str(error.__cause__ or error).split())
-        raise InputError(
-            f"{name} is not a file, and its split {split!r} did not load from the hub "
-            f"({cause:.400}); check the name, --subset and --split"
-        ) from error
-    return [Path(each["filename"]) for each in dataset.cache_files]
-
-
-def saved_files(folder: Path) -> list[Path]:
-    """The data files of a folder that `datasets` saved. It may have cached others there since."""
-    if not (folder / "dataset_info.json").exists() or not (folder / "state.json").exists():
-        return []
-    try:
-        listed = json.loads((folder / "state.json").read_bytes())["_data_files"]
-        return [folder / Path(each["filename"]).name for each in listed]
-    except (ValueError, LookupError, TypeError):
-        raise InputError(f"{folder / 'state.json'} is damaged; save the data set again") from None
-
-
-def describe_outputs(source: Path, target: Path, settings: Any, has_splits: bool) -> None:
-    """Let `load_from_disk` open `target`, if it holds the outputs of a folder that was saved."""
-    saved = saved_files(source)
-    if not saved or not all((target / each.name).exists() for each in saved):
-        return
-    state = json.loads((source / "state.json").read_bytes())
-    info = json.loads((source / "dataset_info.json").read_bytes())
-    # The features come from the files, and `datasets` caches results under the fingerprint.
-    fingerprint = hashlib.sha256(repr((state, settings)).encode()).hexdigest()[:16]
-    state |= {"_fingerprint": fingerprint, "_format_columns": None}
-    (target / "state.json").write_text(json.dumps(state))
-    (target / "dataset_info.json").write_text(json.dumps(info | {"features": None}))
-    if has_splits and (splits := source.parent / "dataset_dict.json").exists():
-        shutil.copyfile(splits, target.parent / splits.name)
-
-
-# Finds the files that a job's inputs name, and reads each in the format that it proves to have.
-
-
-FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "text")
-RECORDS = ".logitpack"  # the folder, inside a folder of outputs, that holds the job's records
-BINARY = arrow.MAGIC | {"xlsx": b"PK\x03\x04"}
-_SUFFIXES = {f".{name}": name for name in (*FORMATS, "arrows")} | {
-    ".ndjson": "jsonl",
-    ".tab": "tsv",
-    ".xlsm": "xlsx",
-    ".pq": "parquet",
-    ".feather": "arrow",
-    ".txt": "text",
-    ".md": "text",
-}
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+RECORDS = ".logitpack"  # This folder, inside a folder of outputs, holds the job's records.
 _SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|notice|changelog|citation|requirements|(check|md5|sha\d+)sums?)"
     r"(([-_.][\w-]+)?\.(md|txt|rst|cff)|-\w+)?|dataset_(infos?|dict)\.json|(\.|~\$|_).*"
@@ -104,49 +38,20 @@ _NO_ROWS = re.compile(r"\s*(\[\s*)?\]?\s*$")
 logger = logging.getLogger("logitpack")
 
 
-def named_format(path: Path) -> tuple[str | None, str | None]:
-    """The format and the compression that a file's suffixes name."""
-    compression = _COMPRESSIONS.get(path.suffix.lower())
-    inner = Path(path.stem) if compression else path
-    return _SUFFIXES.get(inner.suffix.lower()), compression
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """What the user says of a file. The rest is worked out from its name and its start."""
-
-    format: str | None = None
-    lines: bool = False
-    encoding: str = "utf-8"
-    delimiter: str | None = None
-    quotes: bool | None = None
-    sheet: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.format not in (None, *FORMATS):
-            raise InputError(f"--format takes {', '.join(FORMATS)}, not {self.format!r}")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise InputError(f"--delimiter takes one character, not {self.delimiter!r}")
-        try:
-            "a".encode(self.encoding)
-        except LookupError:
-            raise InputError(f"--encoding {self.encoding} is unknown; try cp1252") from None
-
-
 class Source:
     """The examples in a file, or on standard input if the path is `-`."""
 
     def __init__(self, path: Path, columns: Columns, dialect: Dialect) -> None:
         self.path = None if str(path) == "-" else path.absolute()
         self.name = str(path) if self.path else "standard input"
-        self.relative = Path(self.name)  # its place in the corpus, and so in a folder of outputs
+        self.relative = Path(self.name)  # This is its place in the corpus, and among the outputs.
         self.columns, self.dialect = columns, dialect
         self.is_repeatable = self.path is not None and path.is_file()
         self.folder = path.absolute().parent if self.is_repeatable else Path()
         self.format: str | None = None  # It is known once the file has been opened.
         self.schema: pa.Schema | None = None
         self.header: list[str] = []
-        self.copy: IO[bytes] | None = None  # of a pipe, if its format must be read out of order
+        self.copy: IO[bytes] | None = None  # A pipe is copied if its reader must seek.
         self._notes: set[str] = set()
         if self.path is not None and not path.exists():
             hint = "" if path.suffix else "; for a data set on the hub, add --split"
@@ -158,8 +63,14 @@ class Source:
     def examples(self) -> Iterator[Example]:
         """Every row from the start. A fault that leaves the later rows in doubt is raised."""
         without_context = None
-        with self.opened() as (head, file):
-            for row in self._rows(head, file):
+        with self.opened() as (head, stream):
+            format = str(self.format)
+            if self.dialect.lines and format != "text":
+                raise InputError(
+                    f"--lines is for plain text; add --format text to read {format} so"
+                )
+            file = OpenFile(format, stream, head, self.columns, self.dialect, self._note)
+            for row in pkgutil.resolve_name(f"logitpack.jobs.{FORMATS[format].reader}")(file):
                 example = self.columns.parse(row)
                 if example.kind == "choices" and not self.columns.has_context(row.fields):
                     self._refuse_unnamed_context(row)
@@ -169,6 +80,7 @@ class Source:
                         "pass --context-column if a column holds one"
                     )
                 yield replace(example, fields=row.values) if row.values else example
+            self.header, self.schema = file.header, file.schema
 
     @contextmanager
     def opened(self, seekable: bool = True) -> Iterator[tuple[str, Any]]:
@@ -188,62 +100,38 @@ class Source:
             os.set_blocking(file.fileno(), True)
         start, content = read.unpack(file)
         stated = self.dialect.format or named_format(Path(self.name))[0]
-        found = next((name for name, magic in BINARY.items() if start.startswith(magic)), None)
-        if found is None and stated not in BINARY:
+        found = (
+            name for name, each in FORMATS.items() if each.magic and start.startswith(each.magic)
+        )
+        format = next(found, stated)
+        if format is None or not FORMATS[format].is_binary:
             head, text = read.decode(content, self.dialect.encoding)
             self.format = self._choose_format(head, stated)
             if self.format in ("json", "jsonl"):
                 self.format = "json" if head.lstrip().startswith("[") else "jsonl"
             return head, text
-        self.format = found or stated
+        self.format = format
         if not seekable:
             return "", content
+        # A file that starts as its content does is not compressed, so it needs no copy.
         if self.is_repeatable and os.pread(file.fileno(), 8, 0) == start[:8]:
+            file.seek(0)
             return "", file
         copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(content, copy)
+        copy.seek(0)
         if not self.is_repeatable:
             self.copy = copy
             stack.pop_all()
         return "", copy
 
-    def _rows(self, head: str, file: Any) -> Iterator[Row]:
-        format, dialect = str(self.format), self.dialect
-        if dialect.lines and format != "text":
-            raise InputError(f"--lines is for plain text; add --format text to read {format} so")
-        if format in arrow.MAGIC:
-            yield from arrow.read_rows(file, format)
-            self.schema = arrow.read_schema(file, format)
-        elif format == "xlsx":
-            yield from tables.read_workbook(file, self.columns, dialect.sheet)
-        elif format not in ("csv", "tsv"):
-            file.reconfigure(newline=None)
-            if format == "text":
-                plain = read.read_lines if dialect.lines else read.read_document
-                yield from plain(file, self.columns.text or "text")
-            else:
-                yield from read.read_json(head, file)
-        elif head.strip():
-            quotes = dialect.quotes is not False
-            header = tables.require_header(head, self.columns, self._delimiters(format), quotes)
-            self.header = header.names
-            if header.line > 1:
-                self._note(
-                    f"taking line {header.line} as the header, and skipping what is above it"
-                )
-            yield from tables.read_table(head, file, header, quotes=dialect.quotes)
-
-    def _delimiters(self, format: str) -> str:
-        """The delimiters to try. A table of one column fits them all, and gets the first."""
-        return self.dialect.delimiter or ("\t" if format == "tsv" else "") + tables.DELIMITERS
-
     def _choose_format(self, head: str, stated: str | None) -> str:
+        """The format of a text. Its start decides if its name says nothing, or says plain text."""
         if self.dialect.format or self.dialect.lines or stated not in (None, "text"):
             return stated or "text"
         if self.dialect.delimiter:
             return "csv"
-        quotes = self.dialect.quotes is not False
-        header = tables.find_header(head, self.columns, self._delimiters("csv"), quotes)
+        header = tables.find_header(head, self.columns, quotes=self.dialect.quotes is not False)
         if header is not None and header.may_be_prose:
             if stated is None and not self.columns.are_named and not _JSON_ROWS.match(head):
                 self._note(f"line {header.line} could be a header; pass --format csv if it is one")
@@ -253,7 +141,7 @@ class Source:
             if header and header.delimiter == "\t":
                 self._note("reading it as a table; pass --format text if it is a document")
                 return "tsv"
-            if header and self.columns.are_named:  # only a table has columns to name
+            if header and self.columns.are_named:  # Only a table has columns to name.
                 return "csv"
             # A Markdown document may well show a table.
             if ".md" not in Path(self.name.lower()).suffixes and (header or _JSON_ROWS.match(head)):
@@ -265,7 +153,7 @@ class Source:
             return "text"
         if _JSON_ROWS.match(head) or _NO_ROWS.match(head):
             return "json"
-        if self.columns.are_named:  # only a table has columns to name
+        if self.columns.are_named:  # Only a table has columns to name.
             return "csv"
         if header is None and (cells := tables.first_cells(head)) and not self.columns.match(cells):
             raise InputError(
@@ -316,8 +204,9 @@ class Corpus:
             roots |= {file: root for file in files if file not in roots}
         # One file may have been named in two ways. A shell's pattern names side files and outputs.
         files = list({file.parent.resolve() / file.name: file for file in roots}.values())
-        has_rows = any(_holds_rows(file) and not _is_side(file) for file in files)
-        kept = [f for f in files if not is_output(f) and not (has_rows and _is_side(f))] or files
+        has_rows = any(_holds_rows(file) and not _is_side_file(file) for file in files)
+        kept = [f for f in files if not is_output(f) and not (has_rows and _is_side_file(f))]
+        kept = kept or files
         left_out += set(files) - set(kept)
         if shown := sorted({str(file) for file in left_out if not file.name.startswith(".")}):
             logger.info("not reading %s", shorten(", ".join(shown), 300))
@@ -332,7 +221,7 @@ class Corpus:
         """The data files behind a name, and the folder that their outputs' names start from."""
         root = Path(name)
         if self.split is not None and not root.exists():
-            files = download(name, self.subset, self.split)
+            files = _download(name, self.subset, self.split)
             return files[0].parent, files
         if self.subset is not None:
             raise InputError("--subset is for a data set on the hub, with --split")
@@ -348,7 +237,7 @@ class Corpus:
         else:
             raise InputError(f"{name} is one file; leave out --split")
         files = [file for each in matches for file in _walk(each, set())]
-        data = [file for file in files if not _is_side(file, root)]
+        data = [file for file in files if not _is_side_file(file, root)]
         data = [file for file in data if not records_of(file)] or data
         # Files of rows are the data. Only where there are none, documents are, or else any file.
         wants_text = self.dialect.lines or self.dialect.format == "text"
@@ -372,8 +261,8 @@ def _holds_rows(path: Path) -> bool:
     return named_format(path)[0] not in (None, "text")
 
 
-def _is_side(path: Path, root: Path | None = None) -> bool:
-    """`root` is the folder in which it was found, if the user did not name it."""
+def _is_side_file(path: Path, root: Path | None = None) -> bool:
+    """Whether it is no data, as a README is. `root` is the folder in which it was found, if any."""
     if path.name == "state.json" or (path.name.startswith("cache-") and path.suffix == ".arrow"):
         return (path.parent / "dataset_info.json").exists()
     folders = path.relative_to(root).parts[:-1] if root else ()
@@ -393,9 +282,56 @@ def _walk(path: Path, above: set[Path]) -> Iterator[Path]:
         yield path
     elif path.name == "_delta_log":
         raise InputError(f"{path.parent} is a Delta table, with old rows too; export it as Parquet")
-    elif saved := saved_files(path):
+    elif saved := _saved_files(path):
         yield from saved
     elif path.resolve() not in above:
         for each in path.iterdir():
             if not (each.name.startswith(".") and each.is_dir()):
                 yield from _walk(each, above | {path.resolve()})
+
+
+def _download(name: str, subset: str | None, split: str) -> list[Path]:
+    """The Arrow files that `datasets` makes of one split. It fetches no other split."""
+    datasets = import_extra("datasets", "datasets", "Reading a data set from the hub")
+    try:
+        files = datasets.load_dataset_builder(name, subset).config.data_files
+        if files and split not in files:
+            raise ValueError(f"its splits are {', '.join(map(str, files))}")
+        only = {"data_files": {split: files[split]}} if files else {}
+        dataset = datasets.load_dataset(
+            name, subset, split=split, verification_mode="no_checks", **only
+        )
+    except Exception as error:  # Its errors have no common base.
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise InputError(
+            f"{name} is not a file, and its split {split!r} did not load from the hub "
+            f"({cause:.400}); check the name, --subset and --split"
+        ) from error
+    return [Path(each["filename"]) for each in dataset.cache_files]
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    """The data files of a folder that `datasets` saved. It may have cached others there since."""
+    if not (folder / "dataset_info.json").exists() or not (folder / "state.json").exists():
+        return []
+    try:
+        listed = json.loads((folder / "state.json").read_bytes())["_data_files"]
+        return [folder / Path(each["filename"]).name for each in listed]
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"{folder / 'state.json'} is damaged; save the data set again") from None
+
+
+def save_dataset_info(source: Path, target: Path, settings: Any, has_splits: bool) -> None:
+    """Let `load_from_disk` open `target`, if it holds the outputs of a folder that was saved."""
+    saved = _saved_files(source)
+    if not saved or not all((target / each.name).exists() for each in saved):
+        return
+    state = json.loads((source / "state.json").read_bytes())
+    info = json.loads((source / "dataset_info.json").read_bytes())
+    # The features come from the files, and `datasets` caches results under the fingerprint.
+    fingerprint = hashlib.sha256(repr((state, settings)).encode()).hexdigest()[:16]
+    state |= {"_fingerprint": fingerprint, "_format_columns": None}
+    (target / "state.json").write_text(json.dumps(state))
+    (target / "dataset_info.json").write_text(json.dumps(info | {"features": None}))
+    if has_splits and (splits := source.parent / "dataset_dict.json").exists():
+        shutil.copyfile(splits, target.parent / splits.name)

@@ -1,4 +1,4 @@
-"""Turns a file's bytes into text, and reads the rows of JSON and of plain text."""
+"""What every reader starts from, an open and decoded file, and the readers of JSON and text."""
 
 import codecs
 import gzip
@@ -8,7 +8,8 @@ import lzma
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import IO, Any
@@ -17,22 +18,23 @@ import pyarrow as pa
 import webencodings
 
 from logitpack.errors import InputError
-from logitpack.jobs.rows import MAX_ROW_SIZE, MAX_SKIPPED_SIZE, TOO_LARGE, Row
+from logitpack.jobs import FORMATS
+from logitpack.jobs.rows import MAX_ROW_SIZE, MAX_SKIPPED_SIZE, TOO_LARGE, Columns, Row
 
-HEAD_SIZE = 1 << 16  # how much of a file is looked at to tell its form
+HEAD_SIZE = 1 << 16  # This much of a file is looked at to tell its form.
 
 # Bytes that do not decode become this lone surrogate, which no valid text holds. So the fault is
 # found in the row that has it, and not in whichever row was being read when the buffer filled.
 _UNDECODABLE = "\udcff"
 codecs.register_error("logitpack.mark", lambda error: (_UNDECODABLE, error.end))
 
-_MAGIC = {
+_COMPRESSED = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
     "xz": rb"\xfd7zXZ",
 }
-_FOREIGN = {
+_UNREADABLE = {
     rb"\xd0\xcf\x11\xe0": "an old or encrypted Office file; save it as xlsx, CSV or text",
     rb"\x04\x22\x4d\x18": "compressed with lz4; pipe it through lz4cat",
     rb"%PDF-": "a PDF; save it as text",
@@ -44,9 +46,50 @@ _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _LONGEST_LITERAL = 16  # An error this near the end of the buffer may be a literal cut in two.
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """What the user says of a file. The rest is worked out from its name and its start.
+
+    Its `repr` goes into a record's `input_checksum`, so the names here must not change.
+    """
+
+    format: str | None = None
+    lines: bool = False
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    quotes: bool | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise InputError(f"--format takes {', '.join(FORMATS)}, not {self.format!r}")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise InputError(f"--delimiter takes one character, not {self.delimiter!r}")
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise InputError(f"--encoding {self.encoding} is unknown; try cp1252") from None
+
+
+@dataclass
+class OpenFile:
+    """What the reader of a format is given."""
+
+    format: str
+    stream: Any  # It gives text with its own line ends, or for a binary format, bytes.
+    head: str  # These are the first characters of the text, which `stream` still has.
+    columns: Columns
+    dialect: Dialect
+    note: Callable[[str], None]  # It tells the user of a guess that the reader has made.
+    # A reader sets these if the file has them, so that an output can keep them.
+    header: list[str] = field(default_factory=list)
+    schema: pa.Schema | None = None
+
+
 class _ChunkReader(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._unread = chunks, io.BytesIO()
+        self._chunks = chunks
+        self._unread = io.BytesIO()
 
     def readable(self) -> bool:
         return True
@@ -75,10 +118,10 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, IO[bytes]]:
 def unpack(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:
     """The first bytes of the content, and all of it, with any compression taken off."""
     head, stream = _peek(chunks_of(stream))
-    for compression, magic in _MAGIC.items():
+    for compression, magic in _COMPRESSED.items():
         if re.match(magic, head):
             return unpack(io.BufferedReader(_ChunkReader(_decompress(stream, compression))))
-    for magic, description in _FOREIGN.items():
+    for magic, description in _UNREADABLE.items():
         if re.match(magic, head):
             raise InputError(f"the file is {description}")
     return head, stream
@@ -145,22 +188,24 @@ def fault_in(text: str) -> str | None:
     return None
 
 
-def read_document(text: IO[str], column: str) -> Iterator[Row]:
-    document = text.read(MAX_ROW_SIZE + 1)
+def read_text(file: OpenFile) -> Iterator[Row]:
+    """The whole text as one document, or with `--lines`, each line that is not blank."""
+    file.stream.reconfigure(newline=None)
+    column = file.columns.text or "text"
+    if file.dialect.lines:
+        for number, line in numbered_lines(file.stream):
+            if fault := fault_in(line):
+                yield Row(f"line {number}", {}, fault)
+            elif not line.isspace():
+                yield Row(f"line {number}", {column: line.removesuffix("\n")})
+        return
+    document = file.stream.read(MAX_ROW_SIZE + 1)
     if len(document) > MAX_ROW_SIZE:
         raise InputError(f"{TOO_LARGE}; split the text, or pass --lines to score each line")
     for number, line in enumerate(document.split("\n"), start=1):
         if fault := fault_in(line):
             raise InputError(f"line {number}: {fault}")
     yield Row("line 1", {column: document})
-
-
-def read_lines(text: IO[str], column: str) -> Iterator[Row]:
-    for number, line in numbered_lines(text):
-        if fault := fault_in(line):
-            yield Row(f"line {number}", {}, fault)
-        elif not line.isspace():
-            yield Row(f"line {number}", {column: line.removesuffix("\n")})
 
 
 class _Ambiguous(dict[str, Any]):
@@ -180,16 +225,17 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
-def read_json(head: str, text: IO[str]) -> Iterator[Row]:
+def read_json(file: OpenFile) -> Iterator[Row]:
     """One object a line, or else arrays of objects, or indented objects one after another."""
-    if re.match(r"\s*(\[|\{[ \t]*[\r\n])", head):
-        yield from _read_json_values(text)
+    file.stream.reconfigure(newline=None)
+    if re.match(r"\s*(\[|\{[ \t]*[\r\n])", file.head):
+        yield from _read_json_values(file.stream)
         return
-    for number, line in numbered_lines(text):
+    for number, line in numbered_lines(file.stream):
         place = f"line {number}"
         if fault := fault_in(line):
             yield Row(place, {}, fault)
-        elif line := line.removeprefix("\ufeff").rstrip():  # joined files keep their marks
+        elif line := line.removeprefix("\ufeff").rstrip():  # Joined files keep their marks.
             try:
                 row = _row(place, _DECODER.decode(line))
             except (ValueError, RecursionError) as error:
@@ -199,11 +245,14 @@ def read_json(head: str, text: IO[str]) -> Iterator[Row]:
 
 def _read_json_values(text: IO[str]) -> Iterator[Row]:
     """The streaming parsers refuse the NaN that Python writes, so `json` decodes row by row."""
-    buffer, at, line, in_array, has_ended = "", 0, 1, False, False
+    buffer, at = "", 0
+    line = 1
+    in_array = has_ended = False
     while at < len(buffer) or not has_ended:
         end = _SPACE.match(buffer, at).end()  # type: ignore[union-attr]
         if end == at and buffer.startswith((",", "]") if in_array else "[", at):
-            in_array, end = buffer[at] != "]", at + 1
+            in_array = buffer[at] != "]"
+            end = at + 1
         elif end == at:
             try:
                 value, end = _DECODER.raw_decode(buffer, at)
@@ -218,11 +267,13 @@ def _read_json_values(text: IO[str]) -> Iterator[Row]:
                 if len(buffer) - at > MAX_ROW_SIZE + _LONGEST_LITERAL:
                     raise InputError(f"line {line}: {TOO_LARGE}")
                 more = text.read(max(HEAD_SIZE, len(buffer) - at))  # Doubling keeps this linear.
-                buffer, at, has_ended = buffer[at:] + more, 0, not more
+                buffer, at = buffer[at:] + more, 0
+                has_ended = not more
                 continue
             fault = fault_in(buffer[at:end])
             yield Row(f"line {line}", {}, fault) if fault else _row(f"line {line}", value)
-        line, at = line + buffer.count("\n", at, end), end
+        line += buffer.count("\n", at, end)
+        at = end
     if in_array:
         raise InputError(f"line {line}: expected ',' or ']', but found the end of the file")
 

@@ -1,10 +1,39 @@
-"""Outputs that a later run can take up after a kill, and the records that let it."""
+"""Outputs that a later run can take up after a kill, and the records that let it.
+
+The record of OUT is the JSON file `OUT.resume`. In a folder of outputs, records and working files
+are under `.logitpack/`. Format 1 has these fields:
+
+    version           The format. It also stands for the rules by which rows were scored, so raise
+                      it when a default changes a result.
+    settings          What must not change between runs, as `Runner.settings` lists it.
+    end               The whole input, as its number of `rows` and a SHA-256 `digest` of them. It is
+                      null for a pipe, and once a bad row has stopped the job and may be mended.
+    done              The rows that have been written, in the same form.
+    size, checksum    The number of bytes that were written for those rows, and their CRC-32.
+    finished          Whether the output is complete.
+    parquet_checksum  The CRC-32 of a file that was made from the rows at the end, in any format.
+
+Format 2 adds these:
+
+    earlier_rows      How many rows of a job in format 1 wait in `OUT.resume.rows`, to be copied
+                      back or scored again. `_Migration` says which rules have changed.
+    skipped           How many of the rows that are done have an error.
+    input_checksum    A CRC-32 of the input's bytes and of the flags that say how to read it. While
+                      it holds, a finished input is not parsed again.
+    in_place          Whether the output is JSON Lines that grows in place. Format 1 wrote those
+                      under names such as `.json` too, and such a job goes on so.
+
+The fingerprint in the settings of format 1 covers the tokenizer as the `tokenizers` library
+describes it. That of format 2 covers the vocabulary, the merges, the chat template and the ids of
+some probe texts, so no job could be resumed if a probe changed.
+"""
 
 from __future__ import annotations
 
 import gzip
 import json
 import logging
+import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,20 +47,24 @@ from typing import TYPE_CHECKING, Any, Self
 from filelock import FileLock, Timeout
 
 from logitpack.errors import Error, InputError
-from logitpack.jobs import arrow
-from logitpack.jobs.corpus import RECORDS, describe_outputs, records_of
-from logitpack.jobs.migration import Migration
+from logitpack.jobs import FORMATS, arrow
+from logitpack.jobs.corpus import RECORDS, records_of, save_dataset_info
 from logitpack.jobs.read import unpack
-from logitpack.jobs.rows import Example, Fields
+from logitpack.jobs.rows import Example, Fields, Row
 from logitpack.jobs.shard import Position, Shard
+from logitpack.jobs.tasks import Embedding
 from logitpack.jobs.write import check_target, compressing, create, encode_row, replacing
+from logitpack.text.chat import Chat
 
 if TYPE_CHECKING:
-    from logitpack.jobs.run import Runner
+    from logitpack.model import Model
 
-VERSION = 2
+_VERSION = 2
 _REMEDY = "pass --resume to go on with it, or --overwrite to replace it"
 _START_AGAIN = "pass --overwrite in place of --resume to start again"
+_LONGEST_DEFAULT = 8192  # In format 1, `max_length` was at most this by default.
+# A job in format 1 could not have had these flags, and may need one in order to go on.
+_NEW_SETTINGS = ("join", "no_add_eos", "chat_template_kwargs")
 
 logger = logging.getLogger("logitpack")
 
@@ -39,24 +72,24 @@ logger = logging.getLogger("logitpack")
 @dataclass(frozen=True)
 class Record:
     settings: dict[str, Any]
-    end: Position | None  # the whole input; None for a pipe, or once a bad row may be mended
+    end: Position | None
     done: Position = field(default_factory=Position)
-    size: int = 0  # the bytes written for the rows done
-    checksum: int = 0  # their CRC-32
+    size: int = 0
+    checksum: int = 0
     finished: bool = False
-    parquet_checksum: int | None = None  # the CRC-32 of the file made of them, in any format
-    earlier_rows: int = 0  # how many rows of a job in format 1 were set aside to be copied back
-    skipped: int = 0  # how many of the rows done
-    input_checksum: int | None = None  # With it, a finished input need not be parsed again.
-    in_place: bool = False  # The output is JSON Lines that grows in place, whatever its name.
-    version: int = VERSION
+    parquet_checksum: int | None = None
+    earlier_rows: int = 0
+    skipped: int = 0
+    input_checksum: int | None = None
+    in_place: bool = False
+    version: int = _VERSION
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
             stored = json.loads(path.read_bytes())
             format = stored["version"]
-            if format in (1, VERSION):
+            if format in (1, _VERSION):
                 stored["settings"] = dict(stored["settings"])
                 stored["end"] = stored["end"] and Position(**stored["end"])
                 stored["done"] = Position(**stored["done"])
@@ -68,7 +101,7 @@ class Record:
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is damaged; {_START_AGAIN}") from None
         raise InputError(
-            f"{path} has format {format}, and this logitpack reads up to {VERSION}; "
+            f"{path} has format {format}, and this logitpack reads up to {_VERSION}; "
             f"use the release that wrote it, or {_START_AGAIN}"
         )
 
@@ -88,7 +121,7 @@ class Record:
         self, settings: dict[str, Any], remedy: str = _START_AGAIN, refusal: str = "cannot resume"
     ) -> None:
         """A setting that a record lacks was off, so a new one must default to a false value."""
-        for name, now in json.loads(json.dumps(settings)).items():  # as they would be stored
+        for name, now in json.loads(json.dumps(settings)).items():  # JSON has no tuples.
             if (before := self.settings.get(name)) != now and (before or now):
                 change = "the model or tokenizer files are not those of the earlier run"
                 if not name.endswith("fingerprint"):
@@ -109,15 +142,19 @@ class Output:
         self, path: Path, shard: Shard, compression: str | None, stem: Path | None = None
     ) -> None:
         """The names of the record and of other working files start with `stem`, or else `path`."""
-        self.path, self.shard, self._compression, self._stem = path, shard, compression, stem
+        self.path = path
+        self.shard = shard
+        self._compression = compression
+        self._stem = stem
         self.record_path = Path(f"{stem or path}.resume")
-        self._aside_path = Path(f"{stem or path}.resume.rows")  # See migration.py.
+        self._aside_path = Path(f"{stem or path}.resume.rows")  # See `_Migration`.
         self.record: Record | None = None
         self._stamp: tuple[int, int, int] | None = None
         self._kept: Iterator[bytes] = iter(())
 
     @property
     def _converts(self) -> bool:
+        """Whether rows are collected in a working file, from which the output is made."""
         is_plain = self.shard.format == "jsonl" and self._compression in (None, "gzip")
         return self._stem is not None or not is_plain
 
@@ -127,7 +164,8 @@ class Output:
 
     @property
     def _can_read_back(self) -> bool:
-        return self.shard.format in ("jsonl", "json", *arrow.MAGIC)
+        """Whether the finished file gives back each result as it was."""
+        return self.shard.format in ("jsonl", "json") or FORMATS[str(self.shard.format)].is_arrow
 
     @property
     def _is_converted(self) -> bool:
@@ -137,9 +175,9 @@ class Output:
 
     def claim(self, inputs: set[tuple[int, int]], resume: bool, overwrite: bool) -> None:
         """Refuse what must not be written, and find the earlier run. The caller holds the lock."""
-        for record in records_of(self.path) if self.path.exists() else ():
-            if record != Path(os.path.abspath(self.record_path)):
-                raise InputError(f"{self.path} is another job's output; remove it, or name another")
+        others = set(records_of(self.path)) - {Path(os.path.abspath(self.record_path))}
+        if others and self.path.exists():
+            raise InputError(f"{self.path} is another job's output; remove it, or name another")
         for path in (self.path, self.rows_path):
             if self._stem is None or path.exists():
                 check_target(path, inputs, None if resume or overwrite else _REMEDY)
@@ -171,10 +209,10 @@ class Output:
             return
         if not (record.end.rows == shard.end.rows and self._compares_rows(record)):
             # The digest also differs if a row is now refused, and no lines are left to compare.
-            is_unclear = record.version < VERSION and self._is_converted
+            is_unclear = record.version < _VERSION and self._is_converted
             raise self._outdated() if is_unclear else self._another_input()
 
-    def start(self, runner: Runner) -> bool:
+    def start(self, settings: dict[str, Any], models: list[Model]) -> bool:
         """Move the shard past the rows that are done. Return whether there is more to write."""
         if self._stem is not None:  # The folder may have been emptied since, or a worker have died.
             self._stem.parent.mkdir(parents=True, exist_ok=True)
@@ -182,19 +220,23 @@ class Output:
         self._refuse_other_writer()
         old = self.record
         if old is None:
-            self.record = Record({"release": version("logitpack")} | runner.settings, None)
-        else:
-            migration = old.version < VERSION and Migration(old.settings, runner, self.shard)
-            old = replace(old, settings=migration.settings) if migration else old
-            old.require(runner.settings)
+            self.record = Record({"release": version("logitpack")} | settings, None)
+        elif old.version == _VERSION:
+            old.require(settings)
             self._check_unchanged(old)
-            self.record = old = self._migrated(old, migration) if migration else old
+            self.record = old
+        else:
+            migration = _Migration(old.settings, settings, models, self.shard)
+            old = replace(old, settings=migration.settings)
+            old.require(settings)
+            self._check_unchanged(old)
+            self.record = old = self._migrated(old, migration)
         if old and not self._skip_done(old):
-            self._finish(replace(self.record, version=VERSION))
+            self._finish(replace(self.record, version=_VERSION))
             return False
         # A pipe may have ended early, so even a finished job may get more rows.
         record = replace(self.record, end=self.shard.end, finished=False)
-        self._save(replace(record, version=VERSION, in_place=not self._converts))
+        self._save(replace(record, version=_VERSION, in_place=not self._converts))
         if not self._converts and not self.path.exists():
             self.path.touch(self.shard.mode)
         elif self._converts and not record.size:
@@ -217,7 +259,8 @@ class Output:
         with self.rows_path.open("ab") as file:
             for piece in pieces:
                 file.write(piece)
-                size, checksum = size + len(piece), zlib.crc32(piece, checksum)
+                size += len(piece)
+                checksum = zlib.crc32(piece, checksum)
             file.flush()
             os.fsync(file.fileno())
         skipped += self.record.skipped
@@ -249,9 +292,9 @@ class Output:
         assert self.record is not None
         if not self._is_converted or not self._can_read_back:
             yield from islice(_lines(self.rows_path), self.record.done.rows)
-        elif self.shard.format in arrow.MAGIC:
+        elif self.shard.format not in ("jsonl", "json"):
             with self.path.open("rb") as file:
-                for batch in arrow.read_batches(file, self.shard.format):
+                for batch in arrow.read_batches(file, str(self.shard.format)):
                     yield from map(encode_row, arrow.to_fields(batch))
         else:
             yield from (line.rstrip(b",\n") for line in _lines(self.path) if line[:1] == b"{")
@@ -283,7 +326,7 @@ class Output:
         if record.size and _checksum(self.rows_path, record.size) != record.checksum:
             raise self._changed(self.rows_path)
 
-    def _migrated(self, old: Record, migration: Migration) -> Record:
+    def _migrated(self, old: Record, migration: _Migration) -> Record:
         """The old record if all its rows hold. If not, a new one that keeps those that do."""
         if not self._is_converted:
             stale = sum(map(migration.is_stale, self.lines()))
@@ -300,25 +343,32 @@ class Output:
             f"scoring {stale:,} of the {old.done.rows:,} rows of the earlier run again, since this "
             "release has changed a rule that they used; CHANGELOG.md lists the changes"
         )
-        if kept := 0 if self._is_converted else old.done.rows:
+        kept = 0 if self._is_converted else old.done.rows
+        if kept:
             with replacing(self._aside_path, self.rows_path.stat().st_mode & 0o666) as file:
                 file.writelines(map(migration.without_stale_result, self.lines()))
         settings = old.settings | {"release": version("logitpack")}
-        self._save(record := Record(settings, self.shard.end, earlier_rows=kept))
+        record = Record(settings, self.shard.end, earlier_rows=kept)
+        self._save(record)
         return record
 
     def _compares_rows(self, record: Record) -> bool:
-        """A row's digest covers the words of its fault, which another release may have changed."""
+        """Whether to compare the rows themselves with the earlier run's, in place of their digest.
+
+        The digest covers the words of a row's fault, which another release may have changed.
+        """
         release = record.settings.get("release")
-        is_ours = record.version == VERSION and release == version("logitpack")
+        is_ours = record.version == _VERSION and release == version("logitpack")
         return not is_ours and self.shard.task.skip_invalid and not self._is_converted
 
     def _skip_done(self, record: Record) -> bool:
         """Return whether there is more to write."""
-        shard, is_whole = self.shard, record.finished and self.path.exists()
+        shard = self.shard
+        is_whole = record.finished and self.path.exists()
         if is_whole and shard.end == record.done:
             return False
-        done, is_same = shard.skip(record.done.rows), None
+        done = islice(shard.examples, record.done.rows)
+        is_same = False
         if self._compares_rows(record):
             for example, line in zip(done, self.lines(), strict=False):
                 self._result_in(line, example)
@@ -328,7 +378,8 @@ class Output:
         for _ in done:
             pass
         self.record = replace(self.record or record, done=shard.position)
-        is_same, has_more = is_same or shard.position == record.done, shard.has_more()
+        is_same = is_same or shard.position == record.done
+        has_more = shard.has_more()
         is_closed = record.is_closed or (self._is_converted and not self._can_read_back)
         if not is_same or (has_more and is_closed):
             if self._is_converted:
@@ -390,7 +441,7 @@ class Folder:
     """A folder of outputs, all of which have the settings of one job."""
 
     path: Path
-    mode: int  # if it is new
+    mode: int  # A folder that is new gets these permissions.
 
     @contextmanager
     def held(self, outputs: list[Output], overwrite: bool) -> Iterator[None]:
@@ -408,9 +459,9 @@ class Folder:
                 try:
                     yield
                     for target, output in {each.path.parent: each for each in outputs}.items():
-                        source, record = output.shard.sources[0], Record.load(output.record_path)
-                        is_split = target != self.path
-                        describe_outputs(source.folder, target, record.settings, is_split)
+                        source = output.shard.sources[0].folder
+                        settings = Record.load(output.record_path).settings
+                        save_dataset_info(source, target, settings, has_splits=target != self.path)
                 finally:
                     (records / "replaced").unlink()
                     (records / "start.lock").unlink(missing_ok=True)
@@ -457,6 +508,102 @@ class Folder:
                 file.write(b"[]")
 
 
+class _Migration:
+    """Takes up a job in format 1, some of whose rows followed rules that have since changed.
+
+    The job's lines are first set aside, without the results that no longer hold. The job then
+    starts from its first row, copies back each line that still has a result, and scores the others.
+    `settings` are the recorded ones in today's form, which must match like any others.
+    """
+
+    def __init__(
+        self, recorded: dict[str, Any], settings: dict[str, Any], models: list[Model], shard: Shard
+    ) -> None:
+        model = models[0]
+        self._source = shard.sources[0]
+        self._key = shard.task.key
+        self._all_changed = settings["job"] == "surprisal"
+        for name, each in zip(("fingerprint", "other_fingerprint"), models, strict=False):
+            if recorded.get(name) == each._fingerprint_in_format_1():
+                recorded = recorded | {name: settings[name]}
+        if isinstance(shard.task, Embedding):
+            recorded, is_same = upgraded_embedding(shard.task, recorded, model)
+            self._all_changed = not is_same
+        recorded = recorded | {name: settings.get(name) for name in _NEW_SETTINGS}
+        # A file of choices whose context was left unnamed is now refused until it is named.
+        if recorded.get("choices_column") and not recorded.get("context_column"):
+            self._all_changed |= settings["context_column"] is not None
+            recorded["context_column"] = settings["context_column"]
+        # A row of up to this many tokens was not cut, or would be cut alike today.
+        self._safe_length = math.inf if model.info["truncates"] else model.max_length
+        default = min(model.info["model_limit"], _LONGEST_DEFAULT)
+        for name in ("max_length", "other_max_length"):
+            if recorded.get(name) == default < settings.get(name, 0):
+                recorded[name], self._safe_length = settings[name], default
+        tokenizer, start = model.tokenizer, model.info["start_token_id"]
+        self._start_changed = (
+            tokenizer is not None
+            and not model.info["add_bos"]
+            and start not in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        )
+        self.settings = recorded
+
+    def has_changed(self, example: Example) -> bool:
+        """Whether today's rules may give the row another result."""
+        if example.fault is not None:
+            return False
+        contents = example.context, *example.targets
+        columns = self._source.columns
+        if self._all_changed or columns.labels or example.kind == "preference":
+            return True
+        if any(isinstance(each, Chat) for each in contents):
+            return True
+        if columns.join and not example.is_document:
+            return True
+        if self._start_changed and (not example.context or str(example.context).isspace()):
+            return True
+        # A token takes at least a byte, except for a few special ones.
+        sizes = [len(str(each).encode()) for each in contents]
+        return sizes[0] + max(sizes[1:]) + 4 > self._safe_length
+
+    def without_stale_result(self, line: bytes) -> bytes:
+        return encode_row(json.loads(line) | {self._key: None}) if self.is_stale(line) else line
+
+    def is_stale(self, line: bytes) -> bool:
+        """A row that was skipped, and would be skipped again, stays as it is."""
+        fields = json.loads(line)
+        was_skipped = fields.pop(self._key).get("error") is not None
+        is_table = self._source.format in ("csv", "tsv", None)
+        row = Row("", fields, origin="table" if is_table else "json")
+        example = self._source.columns.parse(row)
+        return not was_skipped if example.fault is not None else self.has_changed(example)
+
+
+def upgraded_embedding(
+    task: Embedding, recorded: dict[str, Any], model: Model
+) -> tuple[dict[str, Any], bool]:
+    """A record's settings in today's form, and whether its vectors are those of today.
+
+    An earlier release recorded only how it pooled, as an object under "pooling". If it would
+    not have recorded that for this task's options, the settings are left to be refused.
+    """
+    before, now = recorded.get("pooling"), task.resolved
+    if not isinstance(before, dict):
+        return recorded, True
+    keys = ("mode", "normalize", "prompt", "as_chat")
+    has_modules = model.info["pooling_from"] == "sentence-transformers"
+    then, today = [before[key] for key in keys], [now[key] for key in keys]
+    # That release followed only modules.json, and only if no pooling was chosen.
+    plain = ["last" if task.pooling == "auto" else task.pooling, task.normalize, "", False]
+    if then != (today if has_modules and task.pooling == "auto" else plain):
+        return recorded, True
+    had_eos = has_modules or "score" not in model.info["tasks"]
+    longest = model.max_length
+    limits = {min(each["max_tokens"] or longest, longest) for each in (before, now)}
+    is_same = then == today and len(limits) == 1 and (had_eos or not now["add_eos"])
+    return recorded | task.settings() | {"prompt_name": None}, is_same
+
+
 @contextmanager
 def locked(lock: Path, output: Path) -> Iterator[None]:
     try:
@@ -492,8 +639,11 @@ def _gzip_member(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _checksum(path: Path, size: int | None = None) -> int:
-    checksum, left = 0, path.stat().st_size if size is None else size
+    """The CRC-32 of a file, or of its first `size` bytes."""
+    checksum = 0
+    left = path.stat().st_size if size is None else size
     with path.open("rb") as file:
         while block := file.read(min(left, 1 << 20)):
-            checksum, left = zlib.crc32(block, checksum), left - len(block)
+            checksum = zlib.crc32(block, checksum)
+            left -= len(block)
     return checksum

@@ -1,9 +1,10 @@
-"""A row of a file, and what it asks of the model."""
+"""What a row of a file asks of the model: `Columns` parses each `Row` into an `Example`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, Literal, get_args
 
 from logitpack.errors import InputError
@@ -23,16 +24,18 @@ from logitpack.text.cells import (
 from logitpack.text.chat import Chat, Content, parse_template_kwargs
 from logitpack.text.pairs import is_glued, joined, split_preference
 
-MAX_ROW_SIZE = 10_000_000  # characters
+MAX_ROW_SIZE = 10_000_000  # It counts characters.
 MAX_SKIPPED_SIZE = 20 * MAX_ROW_SIZE  # A larger row stops even a job that skips bad rows.
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
+WORD_REMEDY = "if each row is a word, pass --word-column, and --group-columns for several texts"
 
 # Choices beside one of these columns are more likely to lack a flag than to lack a context.
 LIKELY_CONTEXTS = frozenset({"question", "prompt", "query", "input", "ctx", "instruction"})
 
 Fields = dict[str, Any]
 Kind = Literal["continuation", "choices", "text", "preference", "messages", "regions"]
-Layouts = dict[str, tuple[str, ...]]  # the columns of each kind of row, or of a data set's layout
+Layouts = dict[str, tuple[str, ...]]  # These are the columns of each kind of row or data set.
+Group = tuple[str, ...]  # These are a word's cells in the group columns.
 # A row that fits any other layout is read as that, whatever else it holds.
 FALLBACKS = ("preference", "messages", "conversations", "completion", "alpaca")
 
@@ -44,13 +47,13 @@ _IDS = re.compile(r"\[\d+(, \d+)*\]")
 class Row:
     """What a reader found at one place in a file."""
 
-    place: str  # "line 7", or "row 7" where there are no lines
+    place: str  # It is "line 7", or "row 7" where there are no lines.
     fields: Fields
-    fault: str | None = None  # why it could not be read
+    fault: str | None = None  # It says why the row could not be read.
     # Arrow's objects have null for the keys of other rows. A table has only text, so it spells a
     # chat as JSON. So does a table that is a job's output, and it spells token ids too.
     origin: Literal["json", "arrow", "table", "output"] = "json"
-    values: Fields | None = None  # A workbook's own values, of which `fields` holds the text.
+    values: Fields | None = None  # These are a workbook's own values; `fields` has their text.
 
     @property
     def is_table(self) -> bool:
@@ -67,8 +70,8 @@ class Example:
     kind: Kind = "text"
     context: Content = ""
     targets: tuple[Content, ...] = ()
-    places: tuple[int, ...] = ()  # with a column per choice, the index of each target's column
-    glued: str | None = None  # the text around a join that may run two words together
+    places: tuple[int, ...] = ()  # With a column per choice, these index the targets' columns.
+    glued: str | None = None  # This is the text around a join that may run two words together.
 
     @property
     def complaint(self) -> str:
@@ -92,20 +95,23 @@ class Example:
 
 @dataclass(frozen=True)
 class Columns:
-    """The column names that the user gave. Each defaults to the name of its field here."""
+    """The column names that the user gave. Each defaults to the name of its field here.
+
+    A job's record stores these fields under their names, so the names must not change.
+    """
 
     context: str | None = None
     continuation: str | None = None
-    choices: tuple[str, ...] = ()  # one column of lists, or one column per choice
+    choices: tuple[str, ...] = ()  # There is one column of lists, or one column per choice.
     text: str | None = None
     messages: str | None = None
-    preference: tuple[str, ...] = ()  # the chosen reply's column, and the rejected one's
-    regions: tuple[str, ...] = ()  # one column for each part of a sentence
+    preference: tuple[str, ...] = ()  # The chosen reply's column comes before the rejected one's.
+    regions: tuple[str, ...] = ()  # There is one column for each part of a sentence.
     labels: tuple[str, ...] = ()  # These are not columns: they are the choices of every row.
     documents_only: bool = False  # The job has no use for a context.
     images: bool = False  # The text column holds the paths of images.
     join: str | None = None  # It goes between a context of text and each target of text.
-    template_kwargs: str | None = None  # JSON, for the chats whose rows do not set these keys
+    template_kwargs: str | None = None  # This JSON gives the keys that a chat's row does not set.
 
     def __post_init__(self) -> None:
         parse_template_kwargs(self.template_kwargs)
@@ -209,8 +215,8 @@ class Columns:
                 refuse_system(row.fields, str(context))
             return example
         first = whole_chat(first, row.fields, parse_template_kwargs(self.template_kwargs))
-        for each in (first, *targets) if row.origin == "arrow" else ():
-            if isinstance(each, Chat):
+        for each in (first, *targets):
+            if row.origin == "arrow" and isinstance(each, Chat):
                 refuse_padding(each)
         if example.is_document:
             return replace(example, targets=(first,))
@@ -241,9 +247,11 @@ class Columns:
         return len(names) == 3 and example.fields[names[0]] not in EMPTY
 
     def _interpret(self, row: Row, layout: str, names: tuple[str, ...]) -> Example:
-        place, fields, first, last = row.place, row.fields, names[0], names[-1]
+        place, fields = row.place, row.fields
+        first, last = names[0], names[-1]
         if self.labels:
-            return Example(place, fields, None, "choices", _cell(row, first, True), self.labels)
+            prompt = _cell(row, first, often_chat=True)
+            return Example(place, fields, kind="choices", context=prompt, targets=self.labels)
         if layout == "choices":
             return self._interpret_choices(row, names)
         if layout == "preference":
@@ -266,12 +274,12 @@ class Columns:
                 )
             return Example(place, fields, targets=(content,))
         is_chat = layout == "completion" and isinstance(content, Chat)
-        if not (target := _cell(row, last, is_chat)):
+        if not (target := _cell(row, last, often_chat=is_chat)):
             raise InputError(f"{last!r} is empty")
         if is_chat and isinstance(content, Chat) and isinstance(target, Chat) and len(target) > 1:
             unscored = replace(content, messages=[m | {"weight": 0} for m in content.messages])
             return Example(place, fields, kind="messages", targets=(unscored + target,))
-        return Example(place, fields, None, "continuation", content, (target,))
+        return Example(place, fields, kind="continuation", context=content, targets=(target,))
 
     def _interpret_choices(self, row: Row, names: tuple[str, ...]) -> Example:
         fields = row.fields
@@ -292,7 +300,8 @@ class Columns:
 def _cell(row: Row, name: str, often_chat: bool = False) -> Content:
     """Text may spell a chat in a table, and in a column that often holds chats."""
     value = row.fields[name]
-    content = (chat_or_content_in if often_chat or row.is_table else content_in)(value, name)
+    parse = chat_or_content_in if often_chat or row.is_table else content_in
+    content = parse(value, name)
     is_new_chat = isinstance(content, Chat) and not often_chat
     if row.origin == "output" and (is_new_chat or _IDS.fullmatch(value)):
         raise InputError(f"{name!r} may be text, or token ids or a chat; score the original file")
@@ -306,7 +315,7 @@ def _interpret_preference(row: Row, names: tuple[str, ...]) -> Example:
     if len(names) == 3 and fields[names[0]] not in EMPTY:
         prompt = _cell(row, names[0], often_chat=True)
     elif isinstance(chosen, Chat) and len(chosen) == 1 and fields.get("conversations"):
-        prompt = _cell(row, "conversations", often_chat=True)  # ShareGPT's pairs of replies
+        prompt = _cell(row, "conversations", often_chat=True)  # ShareGPT's pairs have this.
     context, *replies = split_preference(prompt, chosen, rejected)
     if not context and (len(names) == 2 or fields[names[0]] is None):
         raise InputError(
@@ -358,3 +367,141 @@ def _choose_layout(kinds: Layouts, row: Row) -> str:
     if fallbacks and not is_empty_document:
         return fallbacks[0]
     return "text" if is_text else next(iter(kinds))
+
+
+@dataclass(frozen=True, slots=True)
+class Word(Example):
+    """A row that is one word. It holds its whole text, so that no batch changes its surprisal."""
+
+    group: Group | None = None  # It is None if the row is too damaged to tell.
+    text: tuple[str, ...] = ()  # The rows of a text share this tuple of its words.
+    index: int = 0  # This row's word is `text[index]`.
+
+    @property
+    def ends_text(self) -> bool:
+        return self.index + 1 >= len(self.text)
+
+
+class SentenceColumns(Columns):
+    """Columns of texts or regions. A table of words is recognised, in order to name its flag."""
+
+    def match(self, header: Iterable[str]) -> Layouts:
+        names = tuple(header)
+        words = {} if self.are_named else Columns(regions=("word",)).match(names)
+        return super().match(names) or words
+
+    def lacking(self, header: Iterable[str]) -> str:
+        return f"{super().lacking(header)} or --region-columns; {WORD_REMEDY}"
+
+    def parse(self, row: Row) -> Example:
+        if not self.are_named and "regions" in self.match(row.fields):
+            raise InputError(f"{row.place}: {self.lacking(row.fields)}")
+        return super().parse(row)
+
+
+class WordColumns(Columns):
+    """`regions` names the column of words, and then the group columns."""
+
+    def lacking(self, header: Iterable[str]) -> str:
+        wanted, found = (", ".join(map(repr, names)) for names in (self.regions, header))
+        return (
+            f"expected the columns {wanted}, but found {shorten(found, 200) or 'none'}; "
+            "name yours with --word-column and --group-columns"
+        )
+
+    def parse(self, row: Row) -> Word:
+        group: Group | None = None if self.regions[1:] else ()
+        if row.fault is not None:
+            return Word(row.place, row.fields, row.fault, group=group)
+        try:
+            name, *group_names = self.find(tuple(row.fields))["regions"]
+            group = _group([row.fields[each] for each in group_names])
+            word = _word(row.fields[name], name)
+        except InputError as error:
+            return Word(row.place, row.fields, error.reason, group=group)
+        return Word(row.place, row.fields, kind="regions", targets=(word,), group=group)
+
+
+def _group(cells: list[Any]) -> Group:
+    """Tools differ in how they write a number, so 1, 1.0 and "1" are the same group."""
+    cells = [int(each) if isinstance(each, float) and each.is_integer() else each for each in cells]
+    group = tuple("" if each is None else str(each).strip() for each in cells)
+    if group and not any(group):
+        raise InputError("the cells of --group-columns are empty; fill them in on every row")
+    return group
+
+
+def _word(cell: Any, name: str) -> str:
+    if type(cell) is int:
+        return str(cell)
+    if cell is None:
+        raise InputError(
+            f'{name!r} is null; write "" if there is no word, or restore the word if a tool took '
+            'one such as "null" or "NA" for a missing value'
+        )
+    if not isinstance(cell, str | InputError):
+        raise InputError(
+            f"{name!r} holds {shorten(repr(cell))}, which does not say how the word was spelled; "
+            "write it as text"
+        )
+    word = str(content_in(cell, name))
+    if "\n" in word.strip():
+        raise InputError(
+            f"{name!r} holds several lines; give each word a row, or pass --no-quotes if quotes "
+            "in this file are text"
+        )
+    return word
+
+
+def with_texts(words: Iterable[Word], source_name: str) -> Iterator[Word]:
+    """Each row in order, with its text or else a fault. Memory holds one text, and group names."""
+    last_places: dict[Group, str] = {}
+    group: Group | None = None
+    gap: Word | None = None  # This is a bad row that the current text may lack.
+    follows_damage = False
+    for key, rows in groupby(words, lambda word: word.group):
+        if key is None:
+            # These rows may belong to the text before them, or start the next one.
+            for word in rows:
+                gap = word
+                yield word
+            follows_damage = True
+            continue
+        if key != group and not follows_damage:
+            gap = None
+        text, size = list[Word](), 0
+        for word in rows:
+            if key != group and key in last_places:
+                raise InputError(
+                    f"{source_name}: {word.place}: the group {', '.join(map(repr, key))} already "
+                    f"ended at {last_places[key]}; sort the rows by text and by word, or if this "
+                    "is another text, add a column that tells them apart to --group-columns"
+                )
+            group, last_places[key] = key, word.place
+            size += sum(map(len, word.targets)) + 1
+            word = _with_context_fault(word, gap, size)
+            if word.fault is None:
+                text.append(word)
+                continue
+            yield from _as_text(text)
+            yield word
+            text, gap = [], gap or word
+        yield from _as_text(text)
+        follows_damage = False
+
+
+def _with_context_fault(word: Word, gap: Word | None, size: int) -> Word:
+    if word.fault is not None:
+        return word
+    if gap is not None:
+        fault = f"{gap.place} was skipped, and this word's context may need it; mend that row"
+    elif size > MAX_ROW_SIZE:
+        fault = f"the text is over {MAX_ROW_SIZE:,} characters; split it with --group-columns"
+    else:
+        return word
+    return replace(word, fault=fault, targets=())
+
+
+def _as_text(words: list[Word]) -> Iterator[Word]:
+    text = tuple(str(word.targets[0]) for word in words)
+    return (replace(word, text=text, index=index) for index, word in enumerate(words))

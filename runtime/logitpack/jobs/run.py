@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
 
 from logitpack.errors import Error, InputError
-from logitpack.jobs.corpus import BINARY, RECORDS, Corpus, Source, named_format, records_of
+from logitpack.jobs import FORMATS, describe_output_suffixes, named_format
+from logitpack.jobs.corpus import RECORDS, Corpus, Source, records_of
 from logitpack.jobs.resume import Folder, Output, locked
 from logitpack.jobs.rows import Columns, Example, Fields
 from logitpack.jobs.shard import Position, Shard
@@ -35,12 +36,13 @@ if TYPE_CHECKING:
 Show = Callable[[list[tuple[Scored, Fields]], "Model"], None]  # It gets each batch and its results.
 Hook = Callable[[], AbstractContextManager[None]]
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NEVER_WRITTEN = (".zip", ".xls", ".xlsm")  # Other suffixes that name no format get JSON Lines.
 
 
 class Job:
     """In its `with` block, no other job can write its outputs.
 
-    Without `output`, rows go to standard output in the format `streams`, or nowhere if that is "".
+    Without `output`, rows go to standard output in `stdout_format`, or nowhere if that is None.
     """
 
     def __init__(
@@ -48,31 +50,35 @@ class Job:
         task: Task,
         corpus: Corpus,
         output: str | None,
-        resume: bool,
-        overwrite: bool,
-        streams: str,
+        stdout_format: str | None = None,
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
     ) -> None:
         if resume and overwrite:
             raise InputError("pass --resume or --overwrite, not both")
-        self.task, self._resume, self._overwrite, self._stack = task, resume, overwrite, ExitStack()
+        self.task = task
+        self._resume = resume
+        self._overwrite = overwrite
         self.folder: Folder | None = None
-        self._path = path = None if output in (None, "-") else Path(str(output))
+        self._path = path = None if output is None or output == "-" else Path(output)
         self.sources = sources = corpus.sources(self._is_output)
         self.name = shorten(", ".join(corpus.names), 200) if len(sources) > 1 else sources[0].name
-        self.inputs = {(s.st_dev, s.st_ino) for s in (each.status for each in sources) if s}
+        statuses = [source.status for source in sources if source.status]
+        self.inputs = {(status.st_dev, status.st_ino) for status in statuses}
+        # For a folder or several files, a new name without a suffix means a folder of outputs.
         is_corpus = [source.name for source in sources] != [str(Path(corpus.names[0]))]
         is_corpus &= all(source.is_repeatable for source in sources)
         is_bare = path and not path.suffix and not path.exists()
         if path is None or path.is_fifo() or path.is_char_device():
             if resume:
                 raise InputError("--resume needs a file to go on with; name it with -o")
-            shard = Shard(sources, task, _format_of(path)[0] if path else streams)
+            shard = Shard(sources, task, _format_of(path)[0] if path else stdout_format)
             self.outputs: list[Output | Stream] = [Stream(path, shard)]
         elif str(output).endswith("/") or path.is_dir() or (is_corpus and is_bare):
             path, first = Path(os.path.abspath(path)), Path(corpus.names[0])
-            self.folder = Folder(
-                path, first.stat().st_mode & 0o777 | 0o700 if first.is_dir() else 0o777
-            )
+            mode = (first.stat().st_mode & 0o777) | 0o700 if first.is_dir() else 0o777
+            self.folder = Folder(path, mode)
             self.outputs = [self._in_folder(path, each) for each in sources]
             [(name, count)] = Counter(each.path for each in self.outputs).most_common(1)
             if count > 1:
@@ -84,6 +90,20 @@ class Job:
     @property
     def files(self) -> list[Output]:
         return [each for each in self.outputs if isinstance(each, Output)]
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [each.shard for each in self.outputs]
+
+    @property
+    def num_rows(self) -> int | None:
+        """It is None until every input has been read to its end."""
+        ends = [shard.end for shard in self.shards if shard.end]
+        return sum(end.rows for end in ends) if len(ends) == len(self.outputs) else None
+
+    @property
+    def num_skipped(self) -> int:
+        return sum(shard.skipped for shard in self.shards)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -106,14 +126,13 @@ class Job:
     @property
     def first_fault(self) -> str:
         """The end of a message about skipped rows."""
-        for shard in (each.shard for each in self.outputs if each.shard.first_fault):
-            return f"; {shard.prefix if self.folder else ''}{shard.first_fault}"
+        for shard in self.shards:
+            if shard.first_fault:
+                return f"; {shard.prefix if self.folder else ''}{shard.first_fault}"
         return ""
 
     def refuse_if_all_skipped(self) -> None:
-        shards = [each.shard for each in self.outputs]
-        rows, skipped = sum(s.end.rows for s in shards if s.end), sum(s.skipped for s in shards)
-        if all(shard.end for shard in shards) and 0 < rows == skipped:
+        if self.num_rows and self.num_rows == self.num_skipped:
             raise InputError(f"every row is invalid, so nothing is left to score{self.first_fault}")
 
     def saved_results(self) -> Iterator[Fields]:
@@ -132,22 +151,23 @@ class Job:
         with source.opened(seekable=False):
             name, format = source.relative, str(source.format)
         compression = named_format(name)[1]
-        if compression and (format == "text" or format in BINARY):
+        is_written = FORMATS[format].writer is not None
+        if compression and (FORMATS[format].is_binary or not is_written):
             name, compression = name.with_suffix(""), None
-        if format == "text":
+        if not is_written:
             name, format = Path(f"{name}.jsonl"), "jsonl"
         shard = Shard([source], self.task, format)
         return Output(folder / name, shard, compression, folder / RECORDS / name)
 
 
 def _format_of(path: Path) -> tuple[str, str | None]:
+    """The format and the compression of an output with this name."""
     format, compression = named_format(path)
-    if (compression and format in BINARY) or path.suffix.lower() in (".zip", ".xls", ".xlsm"):
-        raise InputError(
-            f"cannot write {path}: outputs are .jsonl, .json, .csv or .tsv, which may be "
-            "compressed, or .parquet, .arrow or .xlsx"
-        )
-    return "jsonl" if format in (None, "text") else str(format), compression
+    if format is None or FORMATS[format].writer is None:
+        format = "jsonl"
+    if (compression and FORMATS[format].is_binary) or path.suffix.lower() in _NEVER_WRITTEN:
+        raise InputError(f"cannot write {path}: outputs are {describe_output_suffixes()}")
+    return format, compression
 
 
 @dataclass
@@ -162,12 +182,12 @@ class Stream:
         if self.shard.is_repeatable:
             self.shard.check()
 
-    def start(self, runner: Runner) -> bool:
+    def start(self, settings: dict[str, Any], models: list[Model]) -> bool:
         self._target = self.path.open("wb") if self.path else sys.stdout.buffer
         if not self.path and hasattr(self._target, "raw"):
             # A thread that waits on the shared buffer would hold its lock at exit.
             self._target = open(self._target.fileno(), "wb", closefd=False)  # noqa: SIM115
-        is_direct = self.shard.format in ("jsonl", "")
+        is_direct = self.shard.format in ("jsonl", None)
         self._lines: IO[bytes] = self._target if is_direct else tempfile.TemporaryFile()  # noqa: SIM115
         self.shard.skipped = 0
         return True
@@ -196,7 +216,7 @@ class Stream:
 class _Batch:
     output: Output | Stream
     examples: list[Example]  # A batch without any ends its output.
-    kept: list[bytes | None]  # for each row, the line of an earlier run that still holds
+    kept: list[bytes | None]  # A row may have a line from an earlier run that still holds.
     done: Position
     scored: list[Scored] = field(default_factory=list)
     error: RowError | None = None
@@ -205,7 +225,7 @@ class _Batch:
 class Summary(NamedTuple):
     # It counts "requests", those "truncated", "earlier" rows, and tokens "asked" and "computed".
     counts: Counter[str]
-    infos: list[dict[str, Any]]  # of the models
+    infos: list[dict[str, Any]]  # There is one for each model.
     tokenizer: Any = None
 
 
@@ -213,8 +233,11 @@ class Runner:
     """Scores batch after batch. Meanwhile the next is read and tokenised, and the last written."""
 
     def __init__(self, task: Task, columns: Columns, models: list[Model]) -> None:
-        self.models, self.model, self.task = models, models[0], task.for_model(*models)
-        self._columns, self._counts = columns, Counter[str]()
+        self.models = models
+        self.model = models[0]
+        self.task = task.for_model(*models)
+        self._columns = columns
+        self._counts = Counter[str]()
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -252,7 +275,8 @@ class Runner:
         show: Show | None = None,
         while_writing: Hook = nullcontext,
     ) -> Summary:
-        self._counts, before = Counter(), self.model.stats
+        self._counts = Counter()
+        before = self.model.stats
         batches = self._batches(outputs)
         scoring = in_turn(lambda: self._score(next(batches, None), advance), self._forget_prefixes)
         written: Future[None] | None = None
@@ -287,8 +311,10 @@ class Runner:
         for output in outputs:
             shard = output.shard
             shard.open(self.task)
+            # Only a record needs the settings, whose fingerprint takes time to compute.
+            settings = self.settings if isinstance(output, Output) else {}
             with _explaining_failure(output):
-                has_more = output.start(self)
+                has_more = output.start(settings, self.models)
             self._counts["earlier"] += output.record.done.rows if output.record else 0
             if has_more:
                 for examples in self.task.batches(shard.examples):
@@ -327,8 +353,9 @@ class Runner:
         self._counts.update(requests=len(scores), truncated=truncated)
         new = (self.task.result(each, self.model) for each in batch.scored)
         if show and batch.scored:
+            shown = list(zip(batch.scored, new, strict=True))
             with while_writing():
-                show(shown := list(zip(batch.scored, new, strict=True)), self.model)
+                show(shown, self.model)
             new = (result for _, result in shown)
 
         def pieces() -> Iterator[bytes]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import shutil
+import pkgutil
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,14 +13,13 @@ from typing import IO, Any
 import pyarrow as pa
 
 from logitpack.errors import InputError
-from logitpack.jobs import arrow, write
+from logitpack.jobs import FORMATS, arrow
 from logitpack.jobs.corpus import Source
 from logitpack.jobs.rows import Example, Fields
 from logitpack.jobs.tasks import RowError, Task
+from logitpack.jobs.write import ScoredRows
 from logitpack.text.cells import shorten
 from logitpack.threads import stop_if_cancelled
-
-_TABLES = ("csv", "tsv", "xlsx")
 
 
 @dataclass(frozen=True)
@@ -32,15 +31,19 @@ class Position:
 
 
 class Shard:
-    def __init__(self, sources: list[Source], task: Task, format: str) -> None:
-        self.sources, self.task, self.format = sources, task, format
+    """Its `format` is None if the rows are not written anywhere."""
+
+    def __init__(self, sources: list[Source], task: Task, format: str | None) -> None:
+        self.sources = sources
+        self.task = task
+        self.format = format
         self.name = shorten(", ".join(source.name for source in sources), 200)
         # With several files, each row's place names its own.
         self.prefix = f"{self.name}: " if len(sources) == 1 else ""
         self.is_repeatable = all(source.is_repeatable for source in sources)
         self.end: Position | None = None  # It is not known for a pipe.
-        self.checksum: int | None = None  # of the files' bytes
-        self.skipped = 0  # the rows that are known to have a fault
+        self.checksum: int | None = None  # It covers the files' bytes and their dialect.
+        self.skipped = 0  # This many rows are known to have a fault.
         self.first_fault: str | None = None
         self.first_glued: Example | None = None
         self.examples: Iterator[Example] = iter(())
@@ -76,14 +79,14 @@ class Shard:
 
     def open(self, task: Task) -> None:
         """`task` is the one for the loaded model."""
-        self.task, self.examples, self.first_fault = task, self._read(), None
+        self.task = task
+        self.examples = self._read()
+        self.first_fault = None
 
     def close(self) -> None:
         """A closed shard holds no rows, and can be sent to another process."""
-        self.examples, self._digest = iter(()), None
-
-    def skip(self, rows: int) -> Iterator[Example]:
-        return islice(self.examples, rows)
+        self.examples = iter(())
+        self._digest = None
 
     def has_more(self) -> bool:
         following = list(islice(self.examples, 1))
@@ -95,43 +98,39 @@ class Shard:
 
     def convert(self, target: IO[bytes], lines: IO[bytes]) -> None:
         """Write the scored rows, which `lines` holds as JSON Lines, in the output's format."""
+        assert self.format is not None
+        schemas = [each.schema for each in self.sources if each.schema is not None]
+        if len(schemas) < len(self.sources):
+            schemas = []
+        names = [name for schema in schemas for name in schema.names]
+        kinds = self._kinds or self.sources[0].columns.match(names)
+        rows = ScoredRows(
+            format=self.format,
+            lines=lines,
+            cells=partial(self._table_cells, lines),
+            header=self.sources[0].header,
+            result=pa.field(self.task.key, self.task.arrow_type(kinds)),
+            schemas=schemas,
+            batches=self._original_batches,
+        )
         lines.seek(0)
-        table = partial(self._table_lines, lines)
-        if self.format == "jsonl":
-            shutil.copyfileobj(lines, target)
-        elif self.format == "json":
-            write.write_json(target, lines)
-        elif self.format == "xlsx":
-            write.write_workbook(target, table)
-        elif self.format in _TABLES:
-            delimiter = "\t" if self.format == "tsv" else ","
-            write.write_csv(target, table, delimiter, self.sources[0].header)
-        else:
-            schemas = [each.schema for each in self.sources if each.schema is not None]
-            is_typed = len(schemas) == len(self.sources)
-            schema = arrow.common_schema(schemas, self.format) if is_typed else None
-            kinds = self._kinds or self.sources[0].columns.match(schema.names if schema else ())
-            result = pa.field(self.task.key, self.task.arrow_type(kinds))
-            original = None if schema is None else (schema, self._original_batches())
-            try:
-                arrow.write(target, self.format, lines, result, original)
-            except pa.ArrowInvalid:  # The common type does not hold some value, such as 2**60.
-                target.truncate(target.seek(0))
-                arrow.write(target, self.format, lines, result, None)
+        pkgutil.resolve_name(f"logitpack.jobs.{FORMATS[self.format].writer}")(target, rows)
 
     def _original_batches(self) -> Iterator[pa.RecordBatch]:
         for source in self.sources:
             with source.opened() as (_, file):
                 yield from arrow.read_batches(file, str(source.format))
 
-    def _table_lines(self, lines: IO[bytes]) -> Iterator[tuple[Fields, Fields]]:
+    def _table_cells(self, lines: IO[bytes]) -> Iterator[tuple[Fields, Fields]]:
         """JSON has no dates, so a workbook's own values are read from the workbook again."""
         lines.seek(0)
         is_typed = all(source.format == self.format == "xlsx" for source in self.sources)
         originals = (example.fields for source in self.sources for example in source.examples())
         for number, fields in enumerate(map(json.loads, lines), start=1):
             result = fields.pop(self.task.key)
-            yield from self.task.csv_rows(number, next(originals) if is_typed else fields, result)
+            yield from self.task.table_lines(
+                number, next(originals) if is_typed else fields, result
+            )
 
     def _read(self) -> Iterator[Example]:
         self._rows, self._digest = 0, hashlib.sha256()
@@ -154,9 +153,11 @@ class Shard:
                 yield example
 
     def _clash(self, example: Example) -> str | None:
-        for name in example.fields if self.format else ():
-            if name == self.task.key or (
-                self.format in _TABLES and self.task.adds_csv_column(name)
-            ):
+        """The message for a row that already has a column which the output would add."""
+        if self.format is None:
+            return None
+        is_table = FORMATS[self.format].is_table
+        for name in example.fields:
+            if name == self.task.key or (is_table and self.task.adds_table_column(name)):
                 return self.task.clash(name)
         return None

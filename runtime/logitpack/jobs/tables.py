@@ -12,48 +12,59 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, zip_longest
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from logitpack.errors import InputError
-from logitpack.jobs.read import fault_in, numbered_lines
+from logitpack.jobs.read import OpenFile, fault_in, numbered_lines
 from logitpack.jobs.rows import FALLBACKS, MAX_ROW_SIZE, TOO_LARGE, Columns, Fields, Row
 from logitpack.jobs.write import needs_guard
 
-DELIMITERS = ",;\t|"
-MAX_WORKBOOK_BYTES = 1 << 29  # once it is unpacked
+_DELIMITERS = ",;\t|"
+_MAX_WORKBOOK_BYTES = 1 << 29  # This is its size once it is unpacked.
 _COLUMN_NAME = re.compile(r"[^\W\d]\w*(?:[ .-]\w+){0,2}")
 _RESULT_COLUMN = re.compile(r".+\.(logprob|mean_kl|surprisal|vector|reward|logits)")
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
-_HEADER_WITHIN = 30  # lines
-_SAMPLE = 20  # records below a header that are looked at
-_NO_DELIMITER = "\uffff"  # the csv module needs one, and Unicode keeps this out of text
+_HEADER_WITHIN = 30  # The header starts within this many lines.
+_SAMPLE = 20  # This many records below a header are looked at.
+_NO_DELIMITER = "\uffff"  # The csv module needs one, and Unicode keeps this out of text.
 _REPEATED_HEADER = "the row repeats the header, as when files are joined; remove it"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, ValueError)
 _QUOTE_REMEDY = "quote the cell and double the quotes in it, or pass --no-quotes if none is quoted"
 
 
 @dataclass(frozen=True)
 class Header:
     line: int
-    last_line: int  # later than `line` if a quoted name holds a line break
+    last_line: int  # It is later than `line` if a quoted name holds a line break.
     names: list[str]
     delimiter: str
-    may_be_prose: bool = False  # it is a header only if the file is known to be a table
+    may_be_prose: bool = False  # It is a header only if the file is known to be a table.
     commas_are_text: bool = False
-    is_fenced: bool = False  # the table was copied with the Markdown code fence around it
+    is_fenced: bool = False  # The table was copied with the Markdown code fence around it.
 
     @cached_property
-    def is_of_output(self) -> bool:
-        """Whether a job wrote the table, as its columns of results show."""
+    def origin(self) -> Literal["table", "output"]:
+        """Columns of results show that a job wrote the table."""
         has_words = {"surprisal", "num_tokens"} <= set(self.names)
-        return has_words or any(map(_RESULT_COLUMN.fullmatch, self.names))
+        return "output" if has_words or any(map(_RESULT_COLUMN.fullmatch, self.names)) else "table"
 
 
-def read_table(head: str, text: IO[str], header: Header, *, quotes: bool | None) -> Iterator[Row]:
-    """Every cell is text, as written. If `quotes` is None, they enclose cells, unless in doubt."""
+def read_csv(file: OpenFile) -> Iterator[Row]:
+    """Every cell is text, as written. By default quotes enclose cells, unless that is in doubt."""
+    head, quotes = file.head, file.dialect.quotes
+    if not head.strip():
+        return
+    # A table of one column fits every delimiter, and gets the first.
+    usual = "\t" + _DELIMITERS if file.format == "tsv" else _DELIMITERS
+    delimiters = file.dialect.delimiter or usual
+    header = _require_header(head, file.columns, delimiters, quotes=quotes is not False)
+    file.header = header.names
+    if header.line > 1:
+        file.note(f"taking line {header.line} as the header, and skipping what is above it")
     # A file with no bare \n at all has had every line end converted, those inside cells too.
     converted = re.search(r"(?<!\r)\n", head) is None
     line_end = "\r\n" if "\r\n" in head else "\r"
-    for number, source, cells in _split_records(text, header, quotes is not False):
+    for number, source, cells in _split_records(file.stream, header, quotes=quotes is not False):
         place = f"line {number}"
         if cells is not None and _is_blank(cells, source, header):
             continue
@@ -70,9 +81,9 @@ def read_table(head: str, text: IO[str], header: Header, *, quotes: bool | None)
             warnings.warn(f"line breaks in cells are {line_end!r}; reading '\\n'", stacklevel=1)
             cells = [cell.replace(line_end, "\n") for cell in cells]
         fields = _named(cells, header.names)
-        if header.is_of_output:
+        if header.origin == "output":
             fields = {_unguarded(name): _unguarded(cell) for name, cell in fields.items()}
-        yield Row(place, fields, origin="output" if header.is_of_output else "table")
+        yield Row(place, fields, origin=header.origin)
 
 
 def _split_records(
@@ -87,7 +98,7 @@ def _split_records(
         for _, line in islice(numbered_lines(text), header.last_line, None):
             held.append(line)
             size += len(line)
-            if size > MAX_ROW_SIZE:  # fatal, as there is no telling where the next row starts
+            if size > MAX_ROW_SIZE:  # This is fatal, since the next row's start is unknown.
                 raise InputError(f"line {start}: {TOO_LARGE}, or a quote is never closed")
             yield line
 
@@ -117,7 +128,7 @@ def _is_blank(cells: list[str], source: str, header: Header) -> bool:
         return False
     if len(cells) == 1 and (source.isspace() or not source.strip(header.delimiter + "\r\n")):
         return True
-    return not any(cells) and not len(cells) == len(header.names) == 1
+    return not any(cells) and (len(cells) != 1 or len(header.names) != 1)
 
 
 def _may_be_several_rows(source: str, header: Header) -> bool:
@@ -132,7 +143,7 @@ def _may_be_several_rows(source: str, header: Header) -> bool:
 def _misfit(cells: list[str] | None, header: Header) -> str | None:
     if cells is None:
         return f"a quote is out of place; {_QUOTE_REMEDY}"
-    if len(cells) == 1 < len(header.names):
+    if len(cells) == 1 and len(header.names) > 1:
         return (
             f"{reprlib.repr(cells[0])} is one cell, and the header has {len(header.names)}; "
             "remove the line, or if it belongs to a cell above, put that cell in quotes"
@@ -160,39 +171,34 @@ def _unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and needs_guard(cell[1:]) else cell
 
 
-def read_workbook(file: IO[bytes], columns: Columns, name: str | None) -> Iterator[Row]:
-    """The rows of the sheet called `name`, or else of the one visible sheet that has `columns`."""
+def read_workbook(file: OpenFile) -> Iterator[Row]:
+    """The rows of the sheet that the user named, or else of the one visible sheet that fits."""
     import openpyxl
 
+    name = file.dialect.sheet
     try:
-        _check_archive(archive := zipfile.ZipFile(file))
+        archive = zipfile.ZipFile(file.stream)
+        _check_archive(archive)
         with warnings.catch_warnings(action="ignore"):  # They are about styles that it drops.
-            book, formulas = (
-                openpyxl.load_workbook(file, read_only=True, data_only=only)
-                for only in (True, False)
-            )
+            book = openpyxl.load_workbook(file.stream, read_only=True, data_only=True)
+            formulas = openpyxl.load_workbook(file.stream, read_only=True, data_only=False)
         sheets = [each for each in book.worksheets if each.sheet_state == "visible" or name]
         if name not in (None, *book.sheetnames):
             raise InputError(f"it has no sheet {name!r}; its sheets are {book.sheetnames}")
         heads = {each.title: _head_of(each) for each in sheets if name in (None, each.title)}
-        fitting = [title for title, head in heads.items() if find_header(head, columns, ",", True)]
+        fitting = [title for title in heads if find_header(heads[title], file.columns, ",")]
         if len(fitting) > 1:
             raise InputError(f"the sheets {fitting} all hold rows; choose one with --sheet")
-        for title in (fitting or [title for title in heads if heads[title].strip(',"\n')])[:1]:
-            header = require_header(heads[title], columns, ",\t", True)
+        # If none fits, the message names the columns of the first that is not empty.
+        if titles := fitting or [title for title in heads if heads[title].strip(',"\n')]:
+            title = titles[0]
+            header = _require_header(heads[title], file.columns, ",\t", quotes=True)
             # A sheet that is streamed does not list its merged cells.
             merged = _MERGED.findall(archive.read(book[title]._worksheet_path))
             yield from _read_sheet(book[title], formulas[title], header, merged)
     except InputError:
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        SyntaxError,
-        LookupError,
-        ValueError,
-    ) as error:
+    except _DAMAGE as error:
         raise InputError(f"the workbook is damaged or cut short ({error})") from error
 
 
@@ -203,8 +209,8 @@ def _check_archive(archive: zipfile.ZipFile) -> None:
         )
     if min(each.header_offset for each in archive.infolist()):
         raise InputError("the file is several workbooks joined; give them as separate inputs")
-    if sum(each.file_size for each in archive.infolist()) > MAX_WORKBOOK_BYTES:
-        raise InputError(f"the workbook unpacks to over {MAX_WORKBOOK_BYTES >> 20} MiB; use CSV")
+    if sum(each.file_size for each in archive.infolist()) > _MAX_WORKBOOK_BYTES:
+        raise InputError(f"the workbook unpacks to over {_MAX_WORKBOOK_BYTES >> 20} MiB; use CSV")
 
 
 def _head_of(sheet: Any) -> str:
@@ -223,7 +229,7 @@ def _read_sheet(sheet: Any, formulas: Any, header: Header, merged: list[Any]) ->
     """A cell that is merged over several rows holds its value in each."""
     from openpyxl.utils import column_index_from_string
 
-    ends: dict[int, dict[int, int]] = {}  # by the first row and the column: the last row
+    ends: dict[int, dict[int, int]] = {}  # `ends[first row][column]` is the last row.
     for letters, first, last in merged:
         ends.setdefault(int(first), {})[column_index_from_string(letters.decode()) - 1] = int(last)
     carried: dict[int, tuple[int, Any]] = {}
@@ -235,8 +241,8 @@ def _read_sheet(sheet: Any, formulas: Any, header: Header, merged: list[Any]) ->
         for column, (last, pair) in carried.items():
             if number <= last:
                 pairs[column] = pair
-        for column, last in ends.get(number, {}).items() if number > header.line else ():
-            if column < len(header.names):
+        for column, last in ends.get(number, {}).items():
+            if number > header.line and column < len(header.names):
                 carried[column] = last, pairs[column]
         values, texts = [value for value, _ in pairs], [text for _, text in pairs]
         if number == header.line:
@@ -245,9 +251,7 @@ def _read_sheet(sheet: Any, formulas: Any, header: Header, merged: list[Any]) ->
             yield Row(f"row {number}", {}, _REPEATED_HEADER)
         elif any(str(text).strip() for text in texts):
             fields, own = _named(texts, names), _named(values, names)
-            yield Row(
-                f"row {number}", fields, None, "output" if header.is_of_output else "table", own
-            )
+            yield Row(f"row {number}", fields, origin=header.origin, values=own)
 
 
 def _value_and_text(cell: Any, typed: Any) -> tuple[Any, str | InputError]:
@@ -261,14 +265,17 @@ def _value_and_text(cell: Any, typed: Any) -> tuple[Any, str | InputError]:
         own = str(typed) if value is None else value
         return own, InputError(f"is a formula whose result may not be stored; {remedy}")
     if value is None or (isinstance(value, str) and cell.data_type != "e"):
-        return value and unescape(value), unescape(value or "")
+        text = unescape(value or "")
+        return None if value is None else text, text
     formats = ("General", "@", "0") if isinstance(value, int) else ("General", "@")
     if isinstance(value, int | float) and cell.number_format in formats:
         return value, str(value).upper() if isinstance(value, int) else f"{value:.15G}"
     return value, InputError(f"holds {value}, which is not stored as text; retype it as text")
 
 
-def find_header(head: str, columns: Columns, delimiters: str, quotes: bool) -> Header | None:
+def find_header(
+    head: str, columns: Columns, delimiters: str = _DELIMITERS, quotes: bool = True
+) -> Header | None:
     """The first record that names the columns and is not a title, split by one of `delimiters`."""
     lines = _lines(head)
     fitting = [each for each in _candidates(lines, delimiters, quotes) if columns.match(each.names)]
@@ -284,7 +291,7 @@ def find_header(head: str, columns: Columns, delimiters: str, quotes: bool) -> H
     return replace(header, may_be_prose=_may_be_prose(header, columns, lines), is_fenced=is_fenced)
 
 
-def require_header(head: str, columns: Columns, delimiters: str, quotes: bool) -> Header:
+def _require_header(head: str, columns: Columns, delimiters: str, quotes: bool) -> Header:
     """The header of a file that is known to be a table."""
     lines = _lines(head)
     header = find_header(head, columns, delimiters, quotes)
@@ -295,7 +302,7 @@ def require_header(head: str, columns: Columns, delimiters: str, quotes: bool) -
     for name in filter(str.strip, header.names):
         if header.names.count(name) > 1:
             raise InputError(f"line {header.line}: two columns are called {name!r}; rename one")
-    if len(delimiters) == 1:  # the user gave it
+    if len(delimiters) == 1:  # The user gave it.
         return header
     padded = [name.startswith(" ") for name in header.names[1:]]
     if padded and all(padded):
@@ -381,9 +388,8 @@ def _is_title(first: Header, later: Header, columns: Columns, lines: list[str]) 
     """Whether `first` only happens to hold a column's name, and `later` is the real header."""
     if _count_matched(later, columns) > _count_matched(first, columns):
         return True
-    is_apart = not _count_filled(
-        next(csv.reader([lines[later.line - 2]], delimiter=later.delimiter))
-    )
+    above = next(csv.reader([lines[later.line - 2]], delimiter=later.delimiter))
+    is_apart = _count_filled(above) == 0
     is_names = all(map(_COLUMN_NAME.fullmatch, filter(None, later.names)))
     if is_names and _count_filled(later.names) > (1 if is_apart else _count_filled(first.names)):
         return True
@@ -417,7 +423,7 @@ def _wider_table_below(header: Header, lines: list[str]) -> str | None:
 
 def _regular_delimiter(lines: list[str]) -> str | None:
     """The delimiter that splits the first records into equal numbers of cells, more than one."""
-    for delimiter in DELIMITERS:
+    for delimiter in _DELIMITERS:
         records = _records(lines, delimiter)
         is_regular = len(records) > 1 and len(set(map(len, records))) == 1
         if is_regular and _count_filled(records[0]) > 1 and not _is_padded(records[0]):

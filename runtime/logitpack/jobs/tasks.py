@@ -6,8 +6,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ import logitpack
 from logitpack.arguments import each_request, numbered
 from logitpack.errors import Error, InputError
 from logitpack.jobs import BATCH_ROWS
-from logitpack.jobs.rows import Example, Fields
+from logitpack.jobs.rows import WORD_REMEDY, Columns, Example, Fields, Word, with_texts
 from logitpack.text.cells import length
 from logitpack.text.chat import Chat, Content
 from logitpack.text.pairs import Preference, label_pairs, preferences
@@ -24,16 +25,18 @@ from logitpack.text.pairs import Preference, label_pairs, preferences
 if TYPE_CHECKING:
     from logitpack.jobs.corpus import Source
     from logitpack.model import Model
-    from logitpack.results import Choice, Comparison, Score, TokenScores
+    from logitpack.results import Choice, Comparison, Score, Surprisal, TokenScores
 
-BATCH_SIZE = 4_000_000  # characters of input, plus numbers of output
-MAX_ROW_NUMBERS = 1_000_000_000
-CONTEXT_TOKENS = 24  # how much of a token's context a comparison keeps, to show it in
+CONTEXT_TOKENS = 24  # A comparison keeps this much of a token's context, to show it in.
+_MAX_ROW_NUMBERS = 1_000_000_000
 _IDS = ("token_ids", "base_top_ids", "other_top_ids")
 _VALUES = ("token_kl", "base_logprobs", "other_logprobs")
+_WORD_LISTS = {"words": pa.string(), "surprisals": pa.float64(), "num_tokens": pa.int32()}
+_WORD_COLUMNS = ("position", "word", "surprisal", "num_tokens")
+_LONGEST_REPEATED = 200  # A longer cell is not repeated on the line of each word of its row.
 
-Advance = Callable[[float], None]  # called with the fraction of a row that was just scored
-OnResult = Callable[[int, Any], object]  # as `on_result` in `Model.score`
+Advance = Callable[[float], None]  # It is given the fraction of a row that was just scored.
+OnResult = Callable[[int, Any], object]  # It is the `on_result` of `Model.score`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +58,7 @@ class Task(ABC):
     key: str = "score"
     skip_invalid: bool = False
     batch_rows: int = BATCH_ROWS
-    batch_size: ClassVar[int] = BATCH_SIZE
+    batch_size: ClassVar[int] = 4_000_000  # It counts characters of input and numbers of output.
     has_totals: ClassVar[bool] = False  # The results are read back at the end, to be summed.
 
     @abstractmethod
@@ -93,11 +96,13 @@ class Task(ABC):
         """About how many numbers the row's results hold, beyond a few for each character."""
         return 0
 
-    def csv_rows(self, number: int, own: Fields, result: Fields) -> Iterator[tuple[Fields, Fields]]:
-        """For each line of row `number` in a CSV file: its own cells, and those that it gains."""
+    def table_lines(
+        self, number: int, own: Fields, result: Fields
+    ) -> Iterator[tuple[Fields, Fields]]:
+        """For each line of row `number` in a table: its own cells, and those that it gains."""
         yield own, dict(_flattened(self.key, result))
 
-    def adds_csv_column(self, name: str) -> bool:
+    def adds_table_column(self, name: str) -> bool:
         return name.startswith(f"{self.key}.")
 
     def clash(self, name: str) -> str:
@@ -142,6 +147,7 @@ class Task(ABC):
     def run(
         self, model: Model, batch: list[Example], advance: Advance = lambda _: None
     ) -> list[Scored]:
+        """A row that the model refuses stops the job, or with `skip_invalid` gets a fault."""
         results = [Scored(example) for example in batch]
         for example in batch:
             self.check(example)
@@ -222,6 +228,16 @@ def perplexity(logprob: float, units: int | None) -> float | None:
         return None
 
 
+def _by_column(example: Example, results: list[Fields]) -> list[Fields | None]:
+    """An empty choice keeps its place, so that an index always names the same column."""
+    by_place = dict(zip(example.places or range(len(results)), results, strict=True))
+    return [by_place.get(place) for place in range(max(by_place) + 1)]
+
+
+def _eos_settings(add_eos: bool | None) -> dict[str, bool]:
+    return {"add_eos": add_eos is True, "no_add_eos": add_eos is False}
+
+
 def _with_parts(one: Fields, kinds: Collection[str], *indices: str) -> dict[str, pa.DataType]:
     """The types of one text's fields, and of the same for each choice or reply."""
     fields = one | dict.fromkeys(indices, pa.int64()) | {"choices": pa.list_(pa.struct(one))}
@@ -261,7 +277,7 @@ class Scoring(Task):
                 "leave out --bos-per-window and the per-token flags"
             )
         shared = {name: getattr(self, name) for name in ("key", "skip_invalid", "batch_rows")}
-        return Classifying(**shared, add_eos=self.add_eos)
+        return _Classifying(**shared, add_eos=self.add_eos)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -269,20 +285,18 @@ class Scoring(Task):
             "entropy": self.entropy,
             "bos_per_window": self.bos_per_window,
             "tokens": self.is_per_token,
-            "add_eos": self.add_eos is True,
-            "no_add_eos": self.add_eos is False,
-        }
+        } | _eos_settings(self.add_eos)
 
     def output_size(self, example: Example) -> int:
         """How many ids and log-probabilities `top_logprobs` adds, at one token per character."""
         return 2 * self.top_logprobs * sum(map(length, example.targets))
 
     def objection(self, example: Example) -> str | None:
-        if self.output_size(example) <= MAX_ROW_NUMBERS:
+        if self.output_size(example) <= _MAX_ROW_NUMBERS:
             return None
         return (
             f"--top-logprobs times the length of the row's text is over the limit of "
-            f"{MAX_ROW_NUMBERS // 2:,}; ask for fewer, or split the text"
+            f"{_MAX_ROW_NUMBERS // 2:,}; ask for fewer, or split the text"
         )
 
     def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
@@ -300,7 +314,7 @@ class Scoring(Task):
     def describe(self, scored: Scored, model: Model) -> Fields:
         if scored.example.kind == "choices":
             best = int(np.argmax([score.logprob for score in scored.scores]))
-            return self.describe_choices(scored, model, best)
+            return self._describe_choices(scored, model, best)
         each = self._describe_each(scored, model)
         if scored.example.kind != "preference":
             return each[0]
@@ -308,18 +322,15 @@ class Scoring(Task):
         margin = chosen["logprob"] - rejected["logprob"]
         return {"chosen": chosen, "rejected": rejected, "margin": margin}
 
-    def describe_choices(self, scored: Scored, model: Model, best: int) -> Fields:
+    def _describe_choices(self, scored: Scored, model: Model, best: int) -> Fields:
         each = self._describe_each(scored, model)
         per_byte = [one["logprob"] / one["num_bytes"] for one in each if one["num_bytes"]]
-        # An empty choice keeps its place, so that an index always names the same column.
         places = scored.example.places or range(len(each))
-        by_place = dict(zip(places, each, strict=True))
+        best_per_byte = places[int(np.argmax(per_byte))] if len(per_byte) == len(each) else None
         return each[best] | {
             "best": places[best],
-            "best_per_byte": places[int(np.argmax(per_byte))]
-            if len(per_byte) == len(each)
-            else None,
-            "choices": [by_place.get(place) for place in range(places[-1] + 1)],
+            "best_per_byte": best_per_byte,
+            "choices": _by_column(scored.example, each),
         }
 
     def _describe_each(self, scored: Scored, model: Model) -> list[Fields]:
@@ -381,7 +392,8 @@ class Perplexity(Scoring):
         return f"the row has {held}, which have no one perplexity; use logitpack score"
 
     def describe(self, scored: Scored, model: Model) -> Fields:
-        [text], is_document = scored.example.targets, scored.example.is_document
+        [text] = scored.example.targets
+        is_document = scored.example.is_document
         words = len(text.split()) if isinstance(text, str) else None
         return super().describe(scored, model) | {"num_words": words, "is_document": is_document}
 
@@ -433,7 +445,7 @@ class Choosing(Scoring):
             "label": self.labels[best],
             "probabilities": dict(zip(self.labels, choice.probabilities.tolist(), strict=True)),
             "label_mass": choice.mass,
-        } | self.describe_choices(Scored(example, tuple(choice.scores)), model, best)
+        } | self._describe_choices(Scored(example, tuple(choice.scores)), model, best)
 
     def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
         return super().arrow_fields(kinds) | {
@@ -444,12 +456,13 @@ class Choosing(Scoring):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classifying(Task):
+class _Classifying(Task):
+    """What `Scoring` becomes if the model is a classifier or a reward model."""
+
     add_eos: bool | None = None
 
     def settings(self) -> dict[str, Any]:
-        eos = {"add_eos": self.add_eos is True, "no_add_eos": self.add_eos is False}
-        return {"job": "classify"} | eos
+        return {"job": "classify"} | _eos_settings(self.add_eos)
 
     def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
         items = []
@@ -474,10 +487,11 @@ class Classifying(Task):
             return {"chosen": each[0], "rejected": each[1]} | margin
         if example.kind != "choices":
             return each[0]
-        # An empty choice keeps its place, so that an index always names the same column.
-        by_place = dict(zip(example.places or range(len(each)), each, strict=True))
-        best = {"best": max(by_place, key=lambda n: by_place[n]["reward"])} if is_reward else {}
-        return best | {"choices": [by_place.get(place) for place in range(max(by_place) + 1)]}
+        if not is_reward:
+            return {"choices": _by_column(example, each)}
+        places = example.places or range(len(each))
+        best = max(range(len(each)), key=lambda index: each[index]["reward"])
+        return {"best": places[best], "choices": _by_column(example, each)}
 
     def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
         one = {"reward": pa.float64(), "label": pa.string(), "logits": pa.list_(pa.float32())}
@@ -503,7 +517,7 @@ class Embedding(Task):
     pooling: str = "auto"
     normalize: bool = False
     prompt_name: str | None = None
-    resolved: dict[str, Any] = field(default_factory=dict)  # what those three mean for the model
+    resolved: dict[str, Any] = field(default_factory=dict)  # This is what those mean for the model.
     images: bool = False  # Rows hold the paths of images, from the folder of their file.
 
     def examples(self, source: Source) -> Iterator[Example]:
@@ -554,7 +568,7 @@ class Comparing(Task):
     key: str = "comparison"
     other: Model | None = None
     labels: tuple[str, ...] = ()
-    join: str | None = None  # for the labels
+    join: str | None = None  # It goes before each label.
     batch_size = 50_000  # Progress shows only between batches, and whole distributions are slow.
     has_totals = True
 
@@ -596,7 +610,7 @@ class Comparing(Task):
         if scored.example.kind in ("choices", "preference"):
             places = scored.example.places or range(len(texts))
             if self.labels:
-                from logitpack.api.choose import label_logprobs
+                from logitpack.api.choose import label_logprobs  # This imports torch.
 
                 ids = [text["token_ids"] for text in texts]
                 base, other = (
@@ -618,6 +632,130 @@ class Comparing(Task):
             "texts": pa.list_(pa.struct(text)),
         }
 
-    def csv_rows(self, number: int, own: Fields, result: Fields) -> Iterator[tuple[Fields, Fields]]:
+    def table_lines(
+        self, number: int, own: Fields, result: Fields
+    ) -> Iterator[tuple[Fields, Fields]]:
         figures = {name: each for name, each in result.items() if name != "texts"}
-        return super().csv_rows(number, own, figures)
+        return super().table_lines(number, own, figures)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surprisals(Task):
+    """Each row gains a value for each word or region of its text."""
+
+    columns: Columns
+    key: str = "surprisal"
+    bits: bool = False
+    bow_correction: bool = False
+    batch_size = 200_000  # Progress shows only between batches, and sentences share little.
+
+    def settings(self) -> dict[str, Any]:
+        return {"job": "surprisal", "bits": self.bits, "bow_correction": self.bow_correction}
+
+    def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Surprisal]:
+        for index, example in enumerate(examples):
+            if example.kind != "regions" and not isinstance(example.targets[0], str):
+                raise InputError("ids and chats have no words to measure; give text", index)
+        sentences: list[Any] = [example.targets[0] for example in examples]
+        return model.surprisal(sentences, bow_correction=self.bow_correction)
+
+    def describe(self, scored: Scored, model: Model) -> Fields:
+        [result] = scored.scores
+        return {
+            "words": result.texts,
+            "surprisals": result.surprisals / self._unit,
+            "num_tokens": result.num_tokens,
+        }
+
+    def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
+        return {name: pa.list_(each) for name, each in _WORD_LISTS.items()}
+
+    def table_lines(
+        self, number: int, own: Fields, result: Fields
+    ) -> Iterator[tuple[Fields, Fields]]:
+        """A line for each word. A row with no words keeps a line, so that no item is lost."""
+        words = zip(*(result.get(name, ()) for name in _WORD_LISTS), strict=True)
+        lines = (
+            dict(zip(_WORD_COLUMNS, (n, *word), strict=True)) for n, word in enumerate(words, 1)
+        )
+        start = {} if self.columns.regions else {"input_row": number}
+        error = {"error": result["error"]} if "error" in result else {}
+        yield own, self._named(start | next(lines, dict.fromkeys(_WORD_COLUMNS)) | error)
+        if result.get("words"):
+            repeated = self._repeated(own)
+            yield from ((repeated, self._named(start | line)) for line in lines)
+
+    def adds_table_column(self, name: str) -> bool:
+        names = (*self._table_columns, "error") if self.skip_invalid else self._table_columns
+        return name in self._named(dict.fromkeys(names))
+
+    def clash(self, name: str) -> str:
+        message = super().clash(name)
+        return f"{message}, or {WORD_REMEDY}" if name == "word" else message
+
+    @property
+    def _unit(self) -> float:
+        return math.log(2) if self.bits else 1
+
+    @property
+    def _table_columns(self) -> tuple[str, ...]:
+        return _WORD_COLUMNS if self.columns.regions else ("input_row", *_WORD_COLUMNS)
+
+    def _repeated(self, own: Fields) -> Fields:
+        """The cells for a row's later lines. With its texts, the file would grow quadratically."""
+        if self.columns.regions:
+            return own
+        [text] = self.columns.find(tuple(own)).get("text", [""])
+        return {
+            name: cell
+            for name, cell in own.items()
+            if name != text and len(str(cell)) <= _LONGEST_REPEATED
+        }
+
+    def _named(self, cells: Fields) -> Fields:
+        prefix = "" if self.key == "surprisal" else f"{self.key}."
+        return {prefix + name: cell for name, cell in cells.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WordSurprisals(Surprisals):
+    """Each row is a word, and the words of a group are scored as the regions of one text."""
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"job": "surprisal --word-column"}
+
+    def examples(self, source: Source) -> Iterator[Example]:
+        return with_texts(cast("Iterator[Word]", source.examples()), source.name)
+
+    def run(
+        self, model: Model, batch: list[Example], advance: Advance = lambda _: None
+    ) -> list[Scored]:
+        words = cast("list[Word]", batch)
+        texts = [list(rows) for _, rows in groupby(words, lambda word: id(word.text))]
+        joined: list[Example] = [replace(rows[0], targets=(list(rows[0].text),)) for rows in texts]
+        results = []
+        for rows, text in zip(texts, super().run(model, joined, advance), strict=True):
+            for word in rows:
+                fault = word.fault or text.example.fault
+                results.append(Scored(replace(word, fault=fault), text.scores))
+        return results
+
+    def describe(self, scored: Scored, model: Model) -> Fields:
+        [text] = scored.scores
+        index = cast("Word", scored.example).index
+        return {
+            "surprisal": float(text.surprisals[index] / self._unit),
+            "num_tokens": int(text.num_tokens[index]),
+        }
+
+    def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
+        return {"surprisal": pa.float64(), "num_tokens": pa.int32()}
+
+    def table_lines(
+        self, number: int, own: Fields, result: Fields
+    ) -> Iterator[tuple[Fields, Fields]]:
+        yield own, self._named(dict.fromkeys(self._table_columns) | result)
+
+    @property
+    def _table_columns(self) -> tuple[str, ...]:
+        return "surprisal", "num_tokens"

@@ -11,12 +11,12 @@ import numpy as np
 from logitpack.jobs.rows import Fields
 from logitpack.jobs.tasks import CONTEXT_TOKENS, perplexity
 
-WORST_TOKENS = 100
-LISTED_FLIPS = 1000
+_WORST_TOKENS = 100
+_LISTED_FLIPS = 1000
 _FOLLOWING_TOKENS = 6
 _PERCENTILES = {"min": 0, "p0.1": 0.1, "p1": 1, "p5": 5, "p10": 10, "median": 50}
 _PERCENTILES |= {"p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
-_DROPPED_BITS = 11  # of a float32's 23, so that a bin's start is within 0.025% of its values
+_DROPPED_BITS = 11  # A float32 keeps 12 of its 23, so a bin's start is within 0.025% of its values.
 _POOLS = 4096
 _RESAMPLES = 4000  # A standard error is then within about 1% of its limit.
 
@@ -40,8 +40,10 @@ class Totals:
         # JSON has null where a value was infinite.
         self.logprob += -math.inf if result["logprob"] is None else result["logprob"]
         self.tokens += result["num_tokens"]
-        self.documents += result["is_document"]
-        self.continuations += not result["is_document"]
+        if result["is_document"]:
+            self.documents += 1
+        else:
+            self.continuations += 1
         if result["num_words"] is None or self.words is None or self.bytes is None:
             self.words = self.bytes = None
         else:
@@ -62,7 +64,7 @@ class Totals:
             "num_words": self.words,
             "num_bytes": self.bytes,
             "window": window,
-            "stride": window,  # windows do not overlap
+            "stride": window,  # Windows do not overlap.
         }
 
 
@@ -76,7 +78,8 @@ class RowBootstrap:
     def __init__(self, series: int) -> None:
         self.rows = 0
         self.tokens = 0
-        self._pools = np.zeros((_POOLS, 1 + series))  # a count of tokens, then each series' sum
+        # A pool holds a count of tokens, and then each series' sum.
+        self._pools = np.zeros((_POOLS, 1 + series))
         self._random = np.random.default_rng(0)
 
     def add_row(self, values: np.ndarray) -> None:
@@ -141,7 +144,7 @@ class WorstToken:
     before: list[int]
     token: int
     after: list[int]
-    probabilities: list[float]  # of the token, in the base and in the other model
+    probabilities: list[float]  # The token has these in the base and in the other model.
     first_choices: list[int]
 
 
@@ -151,24 +154,28 @@ class Differences:
 
     rows: int = 0
     skipped: int = 0
-    questions: int = 0  # rows of choices or of two replies
+    questions: int = 0  # These are the rows of choices or of two replies.
     flipped: int = 0
     flips: list[Fields] = field(default_factory=list)
-    worst: list[WorstToken] = field(default_factory=list)  # a heap
+    worst: list[WorstToken] = field(default_factory=list)  # It is a heap.
     all_text: RowBootstrap = field(default_factory=lambda: RowBootstrap(2))
-    real_text: RowBootstrap = field(default_factory=lambda: RowBootstrap(4))  # without questions
+    # This leaves out the questions.
+    real_text: RowBootstrap = field(default_factory=lambda: RowBootstrap(4))
     kl: Histogram = field(default_factory=Histogram)
     delta_p: Histogram = field(default_factory=Histogram)
 
     def add(self, result: Fields) -> None:
         self.rows += 1
-        self.skipped += result.get("error") is not None
+        if result.get("error") is not None:
+            self.skipped += 1
         is_question = result.get("flipped") is not None
-        self.questions += is_question
-        self.flipped += bool(result.get("flipped"))
-        if result.get("flipped") and len(self.flips) < LISTED_FLIPS:
-            best = {name: result[name] for name in ("base_best", "other_best")}
-            self.flips.append({"row": self.rows} | best)
+        if is_question:
+            self.questions += 1
+        if result.get("flipped"):
+            self.flipped += 1
+            if len(self.flips) < _LISTED_FLIPS:
+                best = {name: result[name] for name in ("base_best", "other_best")}
+                self.flips.append({"row": self.rows} | best)
         texts = [text for text in result.get("texts") or () if len(text["token_ids"])]
         if not texts:
             return
@@ -190,8 +197,8 @@ class Differences:
         tops = np.array([text["base_top_ids"], text["other_top_ids"]])
         probabilities = np.exp(-np.stack([base_loss, other_loss]))
         ids = np.concatenate([text["context_ids"], text["token_ids"]]).astype(np.int64)
-        for index in np.argsort(-kl)[:WORST_TOKENS]:
-            is_full = len(self.worst) == WORST_TOKENS
+        for index in np.argsort(-kl)[:_WORST_TOKENS]:
+            is_full = len(self.worst) == _WORST_TOKENS
             if is_full and kl[index] <= self.worst[0].kl:
                 break
             at = len(text["context_ids"]) + index
@@ -204,7 +211,9 @@ class Differences:
                 probabilities=probabilities[:, index].tolist(),
                 first_choices=tops[:, index].tolist(),
             )
-            (heapq.heapreplace if is_full else heapq.heappush)(self.worst, token)
+            heapq.heappush(self.worst, token)
+            if is_full:
+                heapq.heappop(self.worst)
         return np.stack([kl, tops[0] == tops[1], base_loss, other_loss])
 
     def figures(self) -> dict[str, Any]:

@@ -11,8 +11,9 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -23,15 +24,27 @@ import pyarrow as pa
 from logitpack.errors import InputError
 from logitpack.jobs.rows import Fields
 
-# For each line of a table: the user's own cells, and those that it gains.
-TableLines = Callable[[], Iterator[tuple[Fields, Fields]]]
-
-_PIECE = 1 << 16  # the most numbers of one array that are Python objects at a time
-_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # legal in JSON, but some readers split at them
+_PIECE = 1 << 16  # At most this many numbers of one array are Python objects at a time.
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them, but some readers split there.
 # A spreadsheet takes these for formulas. Text that has apostrophes before one gets another too, so
 # that removing one always gives the exact text back.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]| *[-=+@\uff1d\uff0b\uff0d\uff20])")
 _NEGATIVE_NUMBER = re.compile(r"-(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """What the writer of a format is given: all the rows of an output, in several forms."""
+
+    format: str
+    lines: IO[bytes]  # Each is a row with its result, as JSON.
+    # For each line of a table, this gives the user's own cells, and those that the line gains.
+    cells: Callable[[], Iterator[tuple[Fields, Fields]]]
+    header: list[str]  # A table without rows keeps the header of its input.
+    result: pa.Field  # This is the name and the type of the column that the rows gain.
+    # If every input has typed columns, these are their schemas, and their rows as they are stored.
+    schemas: list[pa.Schema]
+    batches: Callable[[], Iterator[pa.RecordBatch]]
 
 
 def _jsonable(value: Any) -> Any:
@@ -69,7 +82,8 @@ def _pieces(value: Any) -> Iterator[str]:
     """What `to_json` would give for a result, a part at a time."""
     if isinstance(value, dict):
         for index, (key, each) in enumerate(value.items()):
-            yield f"{', ' if index else '{'}{to_json(key)}: "
+            yield ", " if index else "{"
+            yield f"{to_json(key)}: "
             yield from _pieces(each)
         yield "}"
     elif isinstance(value, list) and any(isinstance(each, dict) for each in value):
@@ -106,43 +120,49 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_json(target: IO[bytes], lines: IO[bytes]) -> None:
+def write_json_lines(target: IO[bytes], rows: ScoredRows) -> None:
+    shutil.copyfileobj(rows.lines, target)
+
+
+def write_json(target: IO[bytes], rows: ScoredRows) -> None:
     target.write(b"[")
-    for index, line in enumerate(lines):
+    for index, line in enumerate(rows.lines):
         target.write((b",\n" if index else b"\n") + line.removesuffix(b"\n"))
     target.write(b"\n]\n")
 
 
-def _table(lines: TableLines, header: Sequence[str] = ()) -> Iterator[list[Any]]:
-    """The names that the lines have, or with no lines `header`, and then the cells of each."""
+def _table(rows: ScoredRows) -> Iterator[list[Any]]:
+    """The header, and then the cells of each line. The column of errors comes last."""
     own: Fields = {}
     added: Fields = {}
-    for fields, cells in lines():
+    for fields, cells in rows.cells():
         own |= dict.fromkeys(fields)
         added |= dict.fromkeys(cells)
     names = [*own, *sorted(added, key=lambda name: name.rpartition(".")[2] == "error")]
-    if names := names or list(header):
+    if names := names or rows.header:
         yield names
-    for fields, cells in lines():
+    for fields, cells in rows.cells():
         values = map((fields | cells).get, names)
         yield [to_json(each) if isinstance(each, list | dict) else each for each in values]
 
 
-def write_csv(target: IO[bytes], lines: TableLines, delimiter: str, header: Sequence[str]) -> None:
+def write_csv(target: IO[bytes], rows: ScoredRows) -> None:
     text = codecs.getwriter("utf-8")(target, "backslashreplace")
+    delimiter = "\t" if rows.format == "tsv" else ","
     # Text is always quoted, so that no reader splits it at a semicolon or trims its spaces.
     writer = csv.writer(
         text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
     )
-    for cells in _table(lines, header):
+    for cells in _table(rows):
         writer.writerow(f"'{c}" if isinstance(c, str) and needs_guard(c) else c for c in cells)
 
 
 def needs_guard(text: str) -> bool:
+    """Whether a cell needs an apostrophe in front, so that no spreadsheet runs it as a formula."""
     return bool(_FORMULA.match(text)) and not _NEGATIVE_NUMBER.fullmatch(text)
 
 
-def write_workbook(target: IO[bytes], lines: TableLines) -> None:
+def write_workbook(target: IO[bytes], rows: ScoredRows) -> None:
     import xlsxwriter
 
     options = {"constant_memory": True, "default_date_format": "yyyy-mm-dd hh:mm:ss"}
@@ -150,12 +170,15 @@ def write_workbook(target: IO[bytes], lines: TableLines) -> None:
     # The same rows must give the same bytes at any time.
     book.set_properties({"created": datetime.datetime(2000, 1, 1)})
     sheet = book.add_worksheet()
-    for row, cells in enumerate(_table(lines)):
+    for row, cells in enumerate(_table(rows)):
         for column, cell in enumerate(cells):
             # A workbook's numbers are floats, and `write` would take some texts for formulas.
             if isinstance(cell, str) or (isinstance(cell, int) and abs(cell) >= 10**15):
                 cell = str(cell).encode(errors="backslashreplace").decode()
-            if (sheet.write_string if isinstance(cell, str) else sheet.write)(row, column, cell):
+                status = sheet.write_string(row, column, cell)
+            else:
+                status = sheet.write(row, column, cell)
+            if status != 0:
                 raise InputError(
                     f"row {row + 1:,}, column {column + 1:,} does not fit in a workbook, which "
                     "holds 1,048,576 rows of 16,384 cells of 32,767 characters; use another format"

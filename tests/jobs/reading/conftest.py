@@ -1,6 +1,7 @@
 import pytest
 
-from logitpack.jobs.corpus import Dialect, Source
+from logitpack.jobs.corpus import Source
+from logitpack.jobs.read import Dialect
 from logitpack.jobs.rows import Columns
 from tests.jobs.support import save
 

@@ -15,9 +15,8 @@ import pytest
 import zstandard
 
 from logitpack import InputError
-from logitpack.jobs import arrow, tables
-from logitpack.jobs import read as reading
-from logitpack.jobs.read import HEAD_SIZE
+from logitpack.jobs import arrow
+from logitpack.jobs.read import HEAD_SIZE, Dialect, OpenFile, decode, read_json, unpack
 from logitpack.jobs.rows import MAX_ROW_SIZE, Columns
 from tests.jobs.support import PAIRS, as_csv, as_jsonl
 
@@ -300,9 +299,9 @@ def test_rows_over_the_limit_are_refused(read):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
 def test_a_row_of_gigabytes_is_refused_long_before_its_end(read, name, monkeypatch):
     """The data is damaged after 10 MB, and the limits are a hundredth of the real ones."""
-    for module in (reading, tables):
-        monkeypatch.setattr(module, "MAX_ROW_SIZE", MAX_ROW_SIZE // 100)
-    monkeypatch.setattr(reading, "MAX_SKIPPED_SIZE", MAX_ROW_SIZE // 5)
+    for module in ("read", "tables"):
+        monkeypatch.setattr(f"logitpack.jobs.{module}.MAX_ROW_SIZE", MAX_ROW_SIZE // 100)
+    monkeypatch.setattr("logitpack.jobs.read.MAX_SKIPPED_SIZE", MAX_ROW_SIZE // 5)
     start = {"a.jsonl": b'{"text": "', "a.json": b'[{"text": "'}.get(name, b"text\n")
     with pytest.raises(InputError, match="over the limit"):
         read(
@@ -325,7 +324,7 @@ def test_arrays_are_read_as_the_json_module_reads_them_wherever_the_buffer_ends(
     generator = random.Random(0)
     values = [float("inf"), 10**30, -1.5e-7, None, True, "\ud83d", 'a"]\\', [[], {}], "é" * 99]
     for size in range(1, 40):
-        monkeypatch.setattr(reading, "HEAD_SIZE", size + 4)
+        monkeypatch.setattr("logitpack.jobs.read.HEAD_SIZE", size + 4)
         rows = [{"text": "a", "value": generator.choice(values)} for _ in range(20)]
         examples = read("a.json", json.dumps(rows, indent=generator.choice([None, 1])))
         assert [example.fields for example in examples] == rows
@@ -346,5 +345,6 @@ def test_a_slow_pipe_gives_each_row_that_has_come():
     row = as_jsonl([{"text": "a" * 1000}]).encode()
     with open(ours, "rb", 0) as pipe, open(theirs, "wb") as writer, ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: (writer.write(row * 70), writer.flush()))
-        rows = reading.read_json(*reading.decode(reading.unpack(pipe)[1], "utf-8"))
+        head, text = decode(unpack(pipe)[1], "utf-8")
+        rows = read_json(OpenFile("jsonl", text, head, Columns(), Dialect(), print))
         assert len(list(islice(rows, 70))) == 70

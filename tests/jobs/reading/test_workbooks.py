@@ -71,6 +71,6 @@ def test_what_pandas_merges_is_in_each_row_and_its_formulas_are_refused(read):
 def test_joined_or_huge_workbooks_are_refused(read, monkeypatch):
     with pytest.raises(InputError, match="several workbooks joined"):
         read("a.xlsx", workbook(data=TABLE) * 2)
-    monkeypatch.setattr(tables, "MAX_WORKBOOK_BYTES", 1 << 20)
+    monkeypatch.setattr(tables, "_MAX_WORKBOOK_BYTES", 1 << 20)
     with pytest.raises(InputError, match="unpacks to over 1 MiB"):
         read("a.xlsx", workbook(data=[["text"], *([f"{n}" * 15_000] for n in range(10, 60))]))

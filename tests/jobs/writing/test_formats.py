@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logitpack.jobs import arrow, write
+from logitpack.jobs import FORMATS, arrow, write
 from tests.jobs.support import PAIRS, run, save
 from tests.support.models import tiny_checkpoint
 
@@ -120,11 +120,17 @@ GUARDED = ["=1+1", "'=1", "-x", "-1.5", "@a", " +a", "\ttab", "'quoted'", "<r>a<
 
 
 @pytest.mark.parametrize(
-    "suffix", ["csv", "tsv.bz2", "xlsx", "json", "arrow", "jsonl.xz", "json.zst"]
+    "suffix",
+    [
+        *(each.suffixes[0] for each in FORMATS.values() if each.writer),
+        ".tsv.bz2",
+        ".jsonl.xz",
+        ".json.zst",
+    ],
 )
 def test_an_output_that_is_read_again_gives_the_first_scores(score, tmp_path, suffix):
     rows = [{"=name": "a", "text": text} for text in GUARDED]
-    first = score(save(tmp_path / "in.jsonl", rows), f"out.{suffix}")
+    first = score(save(tmp_path / "in.jsonl", rows), f"out{suffix}")
     expected = score(tmp_path / "in.jsonl", "first.jsonl").read_text().splitlines()
     found = score(first, "again.jsonl", "--output-key", "again").read_text().splitlines()
     for old, new in zip(map(json.loads, expected), map(json.loads, found), strict=True):

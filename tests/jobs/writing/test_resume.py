@@ -222,9 +222,9 @@ def test_a_file_that_appears_while_rows_are_scored_is_kept(monkeypatch):
         save(Path("out.parquet"), "precious")
         write(*arguments)
 
-    write = arrow.write
+    write = arrow.write_rows
     with monkeypatch.context() as patch:
-        patch.setattr(arrow, "write", write_late)
+        patch.setattr(arrow, "write_rows", write_late)
         assert "move it away" in run(*command("out.parquet")).error
     assert Path("out.parquet").rename("moved").read_text() == "precious"
     assert "30 rows were done" in run(*command("out.parquet", "--resume")).notes
