@@ -43,8 +43,9 @@ theme:
     - navigation.sections
     - toc.follow
 
+extra_css: [style.css]
+
 markdown_extensions:
-  - admonition
   - pymdownx.highlight
   - pymdownx.snippets:
       base_path: !relative $config_dir
@@ -64,12 +65,16 @@ plugins:
             filters: ["!^_"]
             heading_level: 3
             inherited_members: true
+            line_length: 90
             members_order: source
             separate_signature: true
             show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_overloads: false
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
             show_symbol_type_heading: true
+            signature_crossrefs: true

@@ -46,6 +46,10 @@ def test_the_reference_has_every_public_name_and_option(site):
     assert {f"logitpack.{name}" for name in names} <= anchors(site, "reference")
 
 
+def test_the_reference_has_no_private_name(site):
+    assert not [name for name in anchors(site, "reference") if "._" in name]
+
+
 def test_no_page_loads_anything_from_another_site(site):
     for page in site.rglob("*.html"):
         assert not re.findall(r'<(?:img|link|script)\b[^>]*"(?:https?:)?//[^>]*', page.read_text())
