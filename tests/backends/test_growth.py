@@ -2,8 +2,10 @@
 
 import json
 
+import psutil
 import pytest
 
+from logitpack.backends import sizing
 from logitpack.loading import plan
 from tests.families.published import PUBLISHED
 
@@ -58,3 +60,12 @@ def test_packs_narrow_so_that_attention_on_xla_stays_small(planned):
     assert max(each.memory_per_core()["working memory"] for each in longer) < 3 * GIB
     rows = [bucket.cache_rows for bucket in longer[-1].layout.buckets]
     assert rows == [1024, 2048, 8192, 16384, 32768, 65536, 131072]
+
+
+@pytest.mark.parametrize("limit", [str(GIB), str(2**63 - 4096), "max", None])
+def test_a_containers_limit_counts_if_it_is_below_the_hosts_memory(limit, tmp_path, monkeypatch):
+    if limit:
+        (tmp_path / "memory.max").write_text(limit + "\n")
+    monkeypatch.setattr(sizing, "_MEMORY_LIMITS", [tmp_path / "memory.max"])
+    expected = GIB if limit == str(GIB) else psutil.virtual_memory().total
+    assert sizing.total_memory(None) == expected

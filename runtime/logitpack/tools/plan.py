@@ -31,7 +31,6 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from logitpack import loading
@@ -72,7 +71,7 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
     replicas = 1 if given.dp_degree == "auto" else integer("dp_degree", given.dp_degree, 1)
     # The xla back end reads and checks the same options, but has no limit on memory.
     read = loading.plan(name, backend="xla", **options)
-    fitter = sizing.Fitter(partial(sizing.configure, read.architecture, given, False, chip))
+    fitter = sizing.Fitter(read.architecture, given, chip)
     any_degree = given.tp_degree == "auto"
     if not any_degree and read.layout.tp_degree not in chip.degrees:
         raise fitter.refusal(read.layout.tp_degree)
