@@ -170,8 +170,10 @@ class Model:
     ) -> list[Score]:
         """Score every token of texts of any length once, or the assistant's turns of chats."""
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
-        each = flag("bos_per_window", bos_per_window)
-        return score.score_documents(self._frontend, texts, options, each, on_result)
+        flag("bos_per_window", bos_per_window)
+        return score.score_documents(
+            self._frontend, texts, options, on_result, bos_per_window=bos_per_window
+        )
 
     def choose(
         self,
@@ -199,8 +201,8 @@ class Model:
         Regions may be empty, and are joined by spaces except where writing has none, as before a
         comma. `bow_correction` charges the end of each word to that word, as in minicons.
         """
-        corrected = flag("bow_correction", bow_correction)
-        return surprisal.surprisal(self._frontend, sentences, corrected)
+        flag("bow_correction", bow_correction)
+        return surprisal.surprisal(self._frontend, sentences, bow_correction)
 
     def classify(self, inputs: Iterable[Input]) -> Floats:
         """Float32 [inputs, labels]: the logits of a classifier or a reward model.
@@ -363,11 +365,12 @@ class Model:
 
     def warm_up(self, *, generate: bool = False) -> None:
         """Do now what the first call would wait for, such as compiling the graphs for decoding."""
-        if not self._frontend.has_lm_head:
-            self.hidden_states([[0]], decoder_input_ids=[[0]] if self.is_encoder_decoder else None)
-            return
-        self.logits([[0]], decoder_input_ids=[[0]] if self.is_encoder_decoder else None)
-        self._client.prepare(decode=flag("generate", generate), everything=True)
+        decoder_input_ids = [[0]] if self.is_encoder_decoder else None
+        if self._frontend.has_lm_head:
+            self.logits([[0]], decoder_input_ids=decoder_input_ids)
+            self._client.prepare(decode=flag("generate", generate), everything=True)
+        else:
+            self.hidden_states([[0]], decoder_input_ids=decoder_input_ids)
 
     def fingerprint(self) -> str:
         """A digest of the config, weights, adapter and tokenizer. It reads a local model whole."""

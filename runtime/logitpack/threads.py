@@ -11,12 +11,14 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-# Keeps long work off an event loop.
-
-
 T = TypeVar("T")
 _SCALARS = {bool, float, int, type(None)}
-_MOST_ON_LOOP = 4096  # characters, tokens or numbers: a few milliseconds of work
+_MOST_ON_LOOP = 4096  # This many characters, tokens or numbers take a few milliseconds.
+_JOIN_SECONDS = 3  # A cancelled call is awaited no longer, as it may be reading a stalled pipe.
+
+exiting = threading.Event()  # A worker's task must return soon once this is set.
+_worker_threads: set[threading.Thread] = set()
+_local = threading.local()
 
 
 async def in_thread(work: Callable[[], T]) -> T:
@@ -55,19 +57,13 @@ def size_of(value: Any, most: int = _MOST_ON_LOOP, counts_text: bool = True) -> 
     return size
 
 
-# Lets the next call to a model read and tokenise its inputs while the present one runs.
-#
-# Each call runs on a background thread, but hands every use of the engine to the foreground thread,
-# which takes the calls in order. So two calls never share a forward, which would change their
-# rounding, and the forwards stay on the thread whose OpenMP team has the cores.
-
-
-_PATIENCE = 3  # seconds to wait for a cancelled call, which may be reading a pipe that has stalled
-_local = threading.local()
-
-
 def in_turn(work: Callable[[], T | None], before: Callable[[], None]) -> Generator[T, None, None]:
     """Call `work` until it returns None. `before` is called as each call's turn comes.
+
+    So the next call to a model reads and tokenises its inputs while the present one runs. Each runs
+    on a background thread, but hands every use of the engine to this thread, which takes the calls
+    in order. Two calls thus never share a forward, which would change their rounding, and the
+    forwards stay on the thread whose OpenMP team has the cores.
 
     A call starts once the one before it has first needed the engine, or has ended.
     """
@@ -85,7 +81,7 @@ def in_turn(work: Callable[[], T | None], before: Callable[[], None]) -> Generat
         for call in calls:
             call.cancel()
         for call in calls:
-            call.thread.join(_PATIENCE)
+            call.thread.join(_JOIN_SECONDS)
 
 
 def in_foreground(action: Callable[..., T], *arguments: Any) -> T:
@@ -125,7 +121,8 @@ class _Call(Generic[T]):
         return self.outcome.result()
 
     def cancel(self) -> None:
-        self.is_cancelled, reply = True, Future[Any]()
+        self.is_cancelled = True
+        reply = Future[Any]()
         reply.cancel()
         self._replies.put(reply)
 
@@ -145,14 +142,9 @@ class _Call(Generic[T]):
         self.is_ready.set()
 
 
-# A thread that exists only while it has work, and never keeps the interpreter from exiting.
-
-
-exiting = threading.Event()  # A worker's task must return soon once this is set.
-_threads: set[threading.Thread] = set()
-
-
 class Worker:
+    """A thread that exists only while it has work, and never keeps Python from exiting."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._is_due = self._is_running = False
@@ -166,14 +158,15 @@ class Worker:
                 self._is_running = True
 
     def _run(self, task: Callable[[], None]) -> None:
-        _threads.add(threading.current_thread())
+        _worker_threads.add(threading.current_thread())
         while self._take_turn():
             task()
-        _threads.discard(threading.current_thread())
+        _worker_threads.discard(threading.current_thread())
 
     def _take_turn(self) -> bool:
         with self._lock:
-            self._is_running, self._is_due = self._is_due, False
+            self._is_running = self._is_due
+            self._is_due = False
             return self._is_running
 
 
@@ -181,5 +174,5 @@ class Worker:
 def _stop() -> None:
     """A daemon thread that is still inside PyTorch at exit would abort the process."""
     exiting.set()
-    for thread in list(_threads):
+    for thread in list(_worker_threads):
         thread.join()

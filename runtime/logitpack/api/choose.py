@@ -66,7 +66,7 @@ def label_logprobs(ids: Sequence[Ids], token_logprobs: Sequence[Floats]) -> NDAr
     """Each label's log-probability. One whose ids begin longer labels loses what those take."""
     keys = [tuple(each.tolist()) for each in ids]
     indices = {key: index for index, key in enumerate(keys)}
-    taken = np.zeros(len(keys))  # for each label, the share that goes on to a longer one
+    taken = np.zeros(len(keys))  # This share of each label goes on to a longer one.
     for key, logprobs in zip(keys, token_logprobs, strict=True):
         length = next((n for n in range(len(key) - 1, 0, -1) if key[:n] in indices), 0)
         if length:
@@ -100,7 +100,10 @@ def _label_tokens(labels: Sequence[str], pairs: list[Pair]) -> list[Pair]:
     first = pairs[0]
     ids = first.continuation.tolist()
     shared = min(common_prefix(ids, each.continuation[:-1].tolist()) for each in pairs)
-    if not shared or not first.offsets or not (count := (first.offsets()[:shared, 1] == 0).sum()):
+    if not shared or not first.offsets:
+        return pairs
+    count = int((first.offsets()[:shared, 1] == 0).sum())  # These hold none of the label.
+    if not count:
         return pairs
     context = np.concatenate([first.context, first.continuation[:count]])
 

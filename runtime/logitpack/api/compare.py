@@ -54,7 +54,9 @@ def compare_frontends(base: Frontend, other: Frontend, inputs: Any) -> list[Comp
             "find_offsets": document.offsets,
         }
         scored[index] = document.scored
-    frontend.warn_of_truncation(sum(each["truncated"] for each in about.values()), len(items), 5)
+    frontend.warn_of_truncation(
+        sum(each["truncated"] for each in about.values()), len(items), stacklevel=4
+    )
 
     nothing = torch.empty(0, base.architecture.vocab, dtype=torch.float64)
     found = [[_measures(np.empty(0, np.int32), nothing, nothing)] for _ in items]

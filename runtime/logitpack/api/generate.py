@@ -20,8 +20,8 @@ from logitpack.text.chat import is_chat
 from logitpack.text.detokenizer import Completion
 from logitpack.threads import in_thread
 
-MOST_SAMPLES = 1_000_000  # for one prompt
-MOST_SAMPLES_IN_A_CALL = 10_000_000
+_MOST_SAMPLES_OF_A_PROMPT = 1_000_000
+_MOST_SAMPLES_IN_A_CALL = 10_000_000
 
 OnResult = Callable[[int, Generation], object] | None
 
@@ -51,14 +51,14 @@ class Stream:
     ) -> None:
         self._frontend, self._prompts, self._n = frontend, prompts, n
         self._options, self._after_echo = options, after_echo
-        self._completions: dict[int, Completion] = {}  # of the samples that are under way
-        requests = [
-            frontend.request(
-                each.context, options.spec, sampling=_for_sample(each.sampling, sample)
-            )
-            for each in prompts
-            for sample in range(n)
-        ]
+        self._completions: dict[int, Completion] = {}  # Each unfinished sample has one.
+        requests = []
+        for prompt in prompts:
+            # The prompt's ids pick its random numbers, so the rest of the call changes nothing.
+            key = zlib.crc32(prompt.context.tobytes())
+            for sample in range(n):
+                sampling = replace(prompt.sampling, substream=(key, sample))
+                requests.append(frontend.request(prompt.context, options.spec, sampling=sampling))
         self._call = Call(
             frontend.client, requests, input_of=lambda index: index // n, is_stream=ends_at_close
         )
@@ -179,26 +179,28 @@ def stream(
     """Each of `sampling` is one value, or a list with one for each prompt."""
     if unknown := sampling.keys() - SAMPLING_OPTIONS.keys():
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
-    n, items = integer("n", n, 1, MOST_SAMPLES), listed("prompts", given)
-    if n > 1 and n * len(items) > MOST_SAMPLES_IN_A_CALL:
+    n, items = integer("n", n, 1, _MOST_SAMPLES_OF_A_PROMPT), listed("prompts", given)
+    if n > 1 and n * len(items) > _MOST_SAMPLES_IN_A_CALL:
         raise InputError(
-            f"n={n} of {len(items)} prompts is more than {MOST_SAMPLES_IN_A_CALL:,} samples; "
+            f"n={n} of {len(items)} prompts is more than {_MOST_SAMPLES_IN_A_CALL:,} samples; "
             "make several calls"
         )
     frontend.require("generate")
     contexts, vocab = frontend.inputs.prompts(items), frontend.architecture.vocab
-    columns = {name: _column(name, value, len(items), vocab) for name, value in sampling.items()}
+    columns = {name: _per_prompt(name, each, len(items), vocab) for name, each in sampling.items()}
 
     def prompt(index: int) -> _Prompt:
         params = SamplingParams(**{name: column[index] for name, column in columns.items()})
-        return _fitted(frontend, contexts[index], params, may_be_cut=not is_chat(items[index]))
+        return _prepared_prompt(
+            frontend, contexts[index], params, may_be_cut=not is_chat(items[index])
+        )
 
     prompts = each_request(prompt, range(len(items)))
     frontend.warn_of_truncation(sum(each.truncated for each in prompts), len(prompts), stacklevel=4)
     return Stream(frontend, prompts, n, options, flag("after_echo", after_echo), ends_at_close)
 
 
-def _column(name: str, value: Any, count: int, vocab: int) -> list[Any]:
+def _per_prompt(name: str, value: Any, count: int, vocab: int) -> list[Any]:
     """An option's checked value for each prompt."""
     option, value = SAMPLING_OPTIONS[name], plain(value)
     is_per_prompt = isinstance(value, list | tuple | range)
@@ -213,7 +215,9 @@ def _column(name: str, value: Any, count: int, vocab: int) -> list[Any]:
     return each_request(lambda each: option.checked(name, each, vocab), value)
 
 
-def _fitted(frontend: Frontend, context: Ids, params: SamplingParams, may_be_cut: bool) -> _Prompt:
+def _prepared_prompt(
+    frontend: Frontend, context: Ids, params: SamplingParams, may_be_cut: bool
+) -> _Prompt:
     """A prompt that leaves room for its new tokens, with what the model adds to its options."""
     budget = params.max_new_tokens
     room = frontend.max_length if frontend.is_encoder_decoder else frontend.max_length - budget
@@ -230,18 +234,8 @@ def _fitted(frontend: Frontend, context: Ids, params: SamplingParams, may_be_cut
     if truncated := len(context) > room:
         frontend.check_cut(may_be_cut)
         context = context[-room:]
-    seed, eos_ids = params.seed, params.eos_token_ids
-    if seed is None and params.temperature:  # It comes from torch, so torch.manual_seed governs it.
-        seed = int(torch.randint(2**62, ()))
-    params = replace(
-        params,
-        eos_token_ids=frontend.eos_ids if eos_ids is None else eos_ids,
-        seed=seed,
-        # It takes in the prompt and not its index, so the rest of the call changes nothing.
-        substream=(zlib.crc32(context.tobytes()),),
-    )
+    if params.seed is None and params.temperature:  # So torch.manual_seed governs the samples.
+        params = replace(params, seed=int(torch.randint(2**62, ())))
+    if params.eos_token_ids is None:
+        params = replace(params, eos_token_ids=frontend.eos_ids)
     return _Prompt(context, truncated, params)
-
-
-def _for_sample(params: SamplingParams, sample: int) -> SamplingParams:
-    return replace(params, substream=(*params.substream, sample))

@@ -1,4 +1,4 @@
-"""`logits` and `hidden_states`: a row of numbers for each position."""
+"""`logits` and `hidden_states`, and a way through long texts' logits that never holds them all."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,12 +18,16 @@ from logitpack.errors import InputError
 
 Rows = Tensor | list[Tensor]
 
+_LOGITS_AT_A_TIME = 2**25  # These take 128 MiB for each model.
+_MOST_ROWS = 1024
+_ROWS_IN_FLOAT64 = 16
+
 
 @dataclass(frozen=True)
 class _Sequences:
-    ids: list[Ids]  # without padding; empty only for a row that is all padding
-    offsets: list[int]  # where each starts in its row
-    length: int | None  # of the rows, if they came as one tensor
+    ids: list[Ids]  # They have no padding, so a row that is all padding is empty.
+    offsets: list[int]  # Each starts at this place in its row.
+    length: int | None  # The rows have this length, if they came as one tensor.
 
 
 @dataclass(frozen=True)
@@ -49,16 +53,17 @@ def hidden_states(frontend: Frontend, asked: ForwardArguments, layers: Any) -> R
     widths = {
         architecture.output_width if layer == depth else architecture.width for layer in numbers
     }
-    if len(widths) != 1:
+    if not widths:
+        raise InputError("layers must list at least one layer")
+    if len(widths) > 1:
         raise InputError(
-            "layers must list at least one layer"
-            if not widths
-            else "this model's last hidden state is narrower than the others; ask for it alone"
+            "this model's last hidden state is narrower than the others; ask for it alone"
         )
     spec = OutputSpec(hidden_layers=tuple(None if each == depth else each for each in numbers))
     rows = _read(frontend, asked, spec, (len(numbers), *widths))
 
-    def arranged(states: Tensor) -> Tensor:  # [..., length, layers, width] as read
+    def arranged(states: Tensor) -> Tensor:
+        """They are read as [..., length, layers, width]."""
         if layers is None:
             return states.squeeze(-2)
         return states if asked.positions == "last" else states.transpose(-3, -2).contiguous()
@@ -143,18 +148,17 @@ def _sequences(
 
     if given.ndim != 2:
         raise InputError(f"{name} must have shape [batch, length], not {list(given.shape)}")
-    spans = (
-        [slice(0, given.shape[1])] * len(given)
-        if mask is None
-        else _spans(mask, tuple(given.shape))
-    )
+    if mask is None:
+        spans = [slice(0, given.shape[1])] * len(given)
+    else:
+        spans = _unpadded_spans(mask, tuple(given.shape))
     ids = each_request(
         frontend.inputs.ids, (row[span] for row, span in zip(given, spans, strict=True))
     )
     return _Sequences(each_request(fitting, ids), [span.start for span in spans], given.shape[1])
 
 
-def _spans(given: Any, shape: tuple[int, ...]) -> list[slice]:
+def _unpadded_spans(given: Any, shape: tuple[int, ...]) -> list[slice]:
     def span(row: np.ndarray) -> slice:
         first, count = int(row.argmax()) if len(row) else 0, int(row.sum())
         if not row[first : first + count].all():
@@ -170,16 +174,8 @@ def _spans(given: Any, shape: tuple[int, ...]) -> list[slice]:
     return each_request(span, mask)
 
 
-# Goes through the logits of long texts a slice at a time, so that they are never held whole.
-
-
-_LOGITS_AT_A_TIME = 2**25  # from each model: 128 MiB
-_MOST_ROWS = 1024
-_ROWS_IN_FLOAT64 = 16
-
-
 class Window(NamedTuple):
-    owner: int  # the index of the input that it is a part of
+    owner: int  # It is a part of the input with this index.
     context: Ids
     tokens: Ids
 
@@ -217,7 +213,8 @@ def _batched(windows: Sequence[Window], rows: int) -> Iterator[list[_Slice]]:
         while start < len(window.tokens):
             stop = min(start + room, len(window.tokens))
             batch.append(_Slice(window, start, stop))
-            room, start = room - (stop - start), stop
+            room -= stop - start
+            start = stop
             if not room:
                 yield batch
                 batch, room = [], rows

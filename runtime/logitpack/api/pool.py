@@ -1,4 +1,4 @@
-"""`classify` and `embed`: one row of numbers for each input, pooled from its last hidden states."""
+"""`classify` and `embed`, which pool an input's hidden states into one row, and `encode`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from logitpack.text.offsets import enough_chars
 
 # A mean needs every token's state, even of a shared prefix. One batch asks for this many numbers.
 _BATCH_NUMBERS = 2**25
-_CALL_IMAGES = 32
+_CALL_IMAGES = 32  # This many images are decoded at a time.
 # Of a text that is to lose its end, at least this much is tokenised, as white space may vanish.
 _LEAST_CHARS_READ = 10_000
 
@@ -99,7 +99,7 @@ class Embedder:
                 f"it has {len(ids)} tokens, but the checkpoint's max_seq_length is "
                 f"{self.pooling.max_tokens}; shorten or split it"
             )
-        return _fitting(ids, self._frontend)
+        return _checked_length(ids, self._frontend)
 
     def cut(self, ids: Ids, length: int) -> Ids:
         """A text that loses tokens on the right still keeps its EOS."""
@@ -209,7 +209,7 @@ def embed(
     with numbered(texts):
         sequences = embedder.ids([items[index] for index in texts])
         each_request(embedder.checked, sequences)
-    yield _filling(vectors, texts, embedder.pooler, *embedder.batches(sequences))
+    yield _pending_rows(vectors, texts, embedder.pooler, *embedder.batches(sequences))
     if tower := frontend.image_tower:
         assert tower.image_inputs
         request = partial(tower.image_inputs.request, tower.client.checkpoint.on_host)
@@ -218,7 +218,7 @@ def embed(
             places = images[first : first + _CALL_IMAGES]
             with numbered(places):
                 requests = each_request(request, (items[index] for index in places))
-            yield _filling(vectors, places, pooler, requests)
+            yield _pending_rows(vectors, places, pooler, requests)
 
 
 def classify(frontend: Frontend, inputs: Any) -> Floats:
@@ -227,13 +227,13 @@ def classify(frontend: Frontend, inputs: Any) -> Floats:
     padding = _padding_id(client.origin.config)
     sequences = frontend.inputs.finished_texts(listed("inputs", inputs), add_eos=True)
     requests = []
-    for ids in each_request(lambda ids: _fitting(ids, frontend), sequences):
+    for ids in each_request(lambda ids: _checked_length(ids, frontend), sequences):
         # transformers reads the last token that is not padding, or else the first token.
         last = int(np.flatnonzero(ids != padding).max(initial=0))
         requests.append(Request(ids[: last + 1], NO_IDS, LAST_STATE))
     logits = np.empty((len(requests), len(frontend.family.labels)), np.float32)
     pooler = Pooler(client, Pooling(), projects=True)
-    return _filling(logits, range(len(requests)), pooler, requests).wait()
+    return _pending_rows(logits, range(len(requests)), pooler, requests).wait()
 
 
 def _padding_id(config: dict[str, Any]) -> Any:
@@ -249,7 +249,7 @@ def _padding_id(config: dict[str, Any]) -> Any:
     return getattr(defaults, "pad_token_id", None)
 
 
-def _filling(
+def _pending_rows(
     rows: Floats, places: Sequence[int], pooler: Pooler, *batches: Sequence[Request]
 ) -> Pending[Floats]:
     def add(output: RequestOutput) -> None:
@@ -259,7 +259,7 @@ def _filling(
     return Pending(call, add, lambda: rows)
 
 
-def _fitting(ids: Ids, frontend: Frontend) -> Ids:
+def _checked_length(ids: Ids, frontend: Frontend) -> Ids:
     limit = frontend.max_length
     if len(ids) <= limit:
         return ids

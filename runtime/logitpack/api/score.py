@@ -1,4 +1,4 @@
-"""`score` and `score_documents`."""
+"""`score` and `score_documents`, and how they fit long inputs into `max_length`."""
 
 import re
 import warnings
@@ -15,56 +15,14 @@ from logitpack.engine.request import Request, RequestOutput, TokenOutputs
 from logitpack.errors import InputError
 from logitpack.results import Score
 from logitpack.text.inputs import Document, Pair
+from logitpack.text.offsets import Offsets
 from logitpack.text.pairs import is_glued
-
-# Cuts a document that is longer than `max_length` into windows. Each token is a target once.
-
-
-def document_windows(
-    frontend: Frontend, document: Document, overlap: bool = False, bos_per_window: bool = False
-) -> list[tuple[Ids, Ids]]:
-    """A chat's windows always overlap. Only the perplexity of a text has lm-eval's convention."""
-    how = {"overlap": overlap or document.scored is not None, "bos_per_window": bos_per_window}
-    return list(windows(frontend, document.context, document.ids, **how))
-
-
-def windows(
-    frontend: Frontend, start: Ids, tokens: Ids, *, overlap: bool, bos_per_window: bool = False
-) -> Iterator[tuple[Ids, Ids]]:
-    """Each window's context and targets. `start` is the one token before `tokens`.
-
-    Without `overlap`, these are lm-eval's windows. With it, every token after the first window has
-    at least half a window of context.
-    """
-    length, tokenizer = frontend.max_length, frontend.inputs.tokenizer
-    if not overlap:
-        return strided_windows(start, tokens, length, length, bos_per_window)
-    if len(tokens) > length:
-        frontend.check_cut(may_be_cut=True)
-    # A model that was always trained with a BOS predicts badly without one.
-    has_bos = tokenizer is not None and tokenizer.opening[:1] == start.tolist()
-    return strided_windows(start, tokens, length, max(length // 2, 1), bos_per_window or has_bos)
-
-
-def strided_windows(
-    start: Ids, tokens: Ids, length: int, stride: int, start_each: bool = False
-) -> Iterator[tuple[Ids, Ids]]:
-    """The first window has `length` targets. The others have `stride`, and context fills them."""
-    stream, first = np.concatenate([start, tokens]), 0
-    while first < len(tokens):
-        stop = min(first + (stride if first else length), len(tokens))
-        context = stream[max(stop - length, 0) : first + 1]
-        yield np.concatenate([start, context[1:]]) if start_each else context, tokens[first:stop]
-        first = stop
-
-
-# `score` and `score_documents`.
-
 
 OnScore = Callable[[int, Score], object] | None
 _CODE = re.compile(r"[=_{};]|\w\(|^\s*(?:def|class|import|from|return) ", re.MULTILINE)
-_LOOKED_AT = 80  # characters on each side of the join
-_SAMPLE = 256  # pairs
+# The search for missing spaces reads about this many pairs, and these characters beside a join.
+_PAIRS_SEARCHED = 256
+_CHARS_SEARCHED = 80
 
 
 def score(
@@ -93,9 +51,8 @@ def score_pairs(
 
     def add(output: RequestOutput) -> None:
         index, pair = output.request, pairs[output.request]
-        about = {"truncated": cut[index], "find_offsets": pair.offsets}
-        scores[index] = as_score(
-            contexts[index], pair.continuation, output.values, options, **about
+        scores[index] = _as_score(
+            contexts[index], pair.continuation, output.values, options, cut[index], pair.offsets
         )
         if on_result:
             on_result(index, scores[index])
@@ -108,8 +65,9 @@ def score_documents(
     frontend: Frontend,
     given: Any,
     options: LogprobOptions,
-    bos_per_window: bool,
-    on_result: OnScore,
+    on_result: OnScore = None,
+    *,
+    bos_per_window: bool = False,
     overlap: bool = False,
 ) -> list[Score]:
     check_callback(on_result)
@@ -129,22 +87,22 @@ def score_documents(
     scores: dict[int, Score] = {}
     found: dict[int, TokenOutputs] = {}
     left = [len(own) for own in parts]
-    top = np.empty((0, options.spec.top_k), np.float32)
-    entropies = top[:, 0] if options.entropy else None
-    nothing = TokenOutputs(NO_IDS, top[:, 0], top.astype(np.int32), top, entropies)
+    nothing = _no_outputs(options)  # An empty document has no window.
 
     def finish(index: int) -> None:
         document = documents[index]
         values = TokenOutputs.concatenate([nothing, *map(found.pop, parts[index])])
         if document.scored is not None:
             values = values.at(document.scored)
-        about = {"truncated": cut[index], "find_offsets": document.offsets}
-        scores[index] = as_score(document.context, values.token_ids, values, options, **about)
+        scores[index] = _as_score(
+            document.context, values.token_ids, values, options, cut[index], document.offsets
+        )
         if on_result:
             on_result(index, scores[index])
 
-    for index in (index for index, own in enumerate(parts) if not own):
-        finish(index)
+    for index, part in enumerate(parts):
+        if not part:
+            finish(index)
     with Call(frontend.client, requests, input_of=owners.__getitem__) as call:
         for output in call:
             found[output.request], owner = output.values, owners[output.request]
@@ -152,6 +110,47 @@ def score_documents(
             if not left[owner]:
                 finish(owner)
     return [scores[index] for index in range(len(documents))]
+
+
+def document_windows(
+    frontend: Frontend, document: Document, overlap: bool = False, bos_per_window: bool = False
+) -> list[tuple[Ids, Ids]]:
+    """A chat's windows always overlap. Only the perplexity of a text has lm-eval's convention."""
+    overlap = overlap or document.scored is not None
+    start, tokens = document.context, document.ids
+    return list(windows(frontend, start, tokens, overlap=overlap, bos_per_window=bos_per_window))
+
+
+def windows(
+    frontend: Frontend, start: Ids, tokens: Ids, *, overlap: bool, bos_per_window: bool = False
+) -> Iterator[tuple[Ids, Ids]]:
+    """Each window's context and targets. Each of `tokens` is a target once, and `start` leads them.
+
+    Without `overlap`, these are lm-eval's windows. With it, every token after the first window has
+    at least half a window of context.
+    """
+    length, tokenizer = frontend.max_length, frontend.inputs.tokenizer
+    if not overlap:
+        return strided_windows(start, tokens, length, length, bos_per_window)
+    if len(tokens) > length:
+        frontend.check_cut(may_be_cut=True)
+    # A model that was always trained with a BOS predicts badly without one.
+    has_bos = tokenizer is not None and tokenizer.opening[:1] == start.tolist()
+    return strided_windows(start, tokens, length, max(length // 2, 1), bos_per_window or has_bos)
+
+
+def strided_windows(
+    start: Ids, tokens: Ids, length: int, stride: int, start_each: bool = False
+) -> Iterator[tuple[Ids, Ids]]:
+    """The first window has `length` targets. The others have `stride`, and context fills them."""
+    stream, first = np.concatenate([start, tokens]), 0
+    while first < len(tokens):
+        stop = min(first + (stride if first else length), len(tokens))
+        context = stream[max(stop - length, 0) : first + 1]
+        if start_each:
+            context = np.concatenate([start, context[1:]])
+        yield context, tokens[first:stop]
+        first = stop
 
 
 def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
@@ -174,19 +173,36 @@ def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
     return each_request(fitted, pairs)
 
 
-def as_score(
-    context: Ids, tokens: Ids, values: TokenOutputs, options: LogprobOptions, **others: Any
+def _as_score(
+    context: Ids,
+    tokens: Ids,
+    values: TokenOutputs,
+    options: LogprobOptions,
+    truncated: bool,
+    offsets: Offsets | None,
 ) -> Score:
-    is_greedy = bool((values.top_ids[:, 0] == tokens).all())
-    fields = options.fields(values)
-    return Score(context_ids=context, token_ids=tokens, is_greedy=is_greedy, **fields, **others)
+    return Score(
+        context_ids=context,
+        token_ids=tokens,
+        is_greedy=bool((values.top_ids[:, 0] == tokens).all()),
+        truncated=truncated,
+        find_offsets=offsets,
+        **options.fields(values),
+    )
+
+
+def _no_outputs(options: LogprobOptions) -> TokenOutputs:
+    top = np.empty((0, options.spec.top_k), np.float32)
+    entropies = top[:, 0] if options.entropy else None
+    return TokenOutputs(NO_IDS, top[:, 0], top.astype(np.int32), top, entropies)
 
 
 def _warn_of_glued_words(items: Sequence[Any]) -> None:
     """A program's strings are scored as they are, since they may well cut a word or be code."""
-    sample = (item for item in items[:: len(items) // _SAMPLE | 1] if isinstance(item, Sequence))
+    stride = len(items) // _PAIRS_SEARCHED | 1  # An odd stride sees both of two alternating kinds.
+    sample = (item for item in items[::stride] if isinstance(item, Sequence))
     texts = [(a, b) for a, b in sample if isinstance(a, str) and isinstance(b, str)]
-    joins = [a[-_LOOKED_AT:] + b[:_LOOKED_AT] for a, b in texts if is_glued(a, b)]
+    joins = [a[-_CHARS_SEARCHED:] + b[:_CHARS_SEARCHED] for a, b in texts if is_glued(a, b)]
     if sum(not _CODE.search(join) for join in joins) > max(len(texts) / 2, 1):
         warnings.warn(
             "many continuations seem to lack their leading space; no space is added, so start "

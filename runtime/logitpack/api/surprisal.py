@@ -22,13 +22,13 @@ from logitpack.threads import in_foreground
 class _Sentence(NamedTuple):
     text: str  # It has no white space at either end.
     regions: list[str]
-    ends: list[int]  # in `text`: the character after each region's last that is not white space
+    ends: list[int]  # Each region ends before this character of `text`, and not in white space.
 
 
 class _Tokens(NamedTuple):
     context: Ids
     ids: Ids
-    regions: np.ndarray  # the index of each token's region
+    regions: np.ndarray  # [tokens]: the index of each token's region.
 
 
 def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surprisal]:
@@ -43,7 +43,7 @@ def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surp
             logprobs = in_foreground(_corrected_logprobs, frontend, tokens)
     else:
         ids = [each.ids for each in tokens]
-        scores = score_documents(frontend, ids, LogprobOptions(), False, None, overlap=True)
+        scores = score_documents(frontend, ids, LogprobOptions(), overlap=True)
         logprobs = [score.token_logprobs for score in scores]
     return list(map(_by_region, sentences, tokens, logprobs))
 
@@ -109,7 +109,8 @@ def _corrected_logprobs(frontend: Frontend, documents: Sequence[_Tokens]) -> lis
             frontend, each.context, np.append(each.ids, np.int32(0)), overlap=True
         )
     ]
-    own, boundaries = ([list[np.ndarray]() for _ in documents] for _ in range(2))
+    own: list[list[np.ndarray]] = [[] for _ in documents]
+    boundaries: list[list[np.ndarray]] = [[] for _ in documents]
     for index, tokens, (logprobs,) in distributions([frontend], parts):
         own[index].append(logprobs.numpy()[np.arange(len(tokens)), tokens])
         boundaries[index].append(logprobs[:, begins_word].logsumexp(1).numpy())

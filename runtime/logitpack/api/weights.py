@@ -23,7 +23,7 @@ from logitpack.checkpoints.saved import (
 )
 from logitpack.checkpoints.tokenizer import check_same_tokenizer
 from logitpack.engine.client import EngineClient, ModelWeights
-from logitpack.errors import Error, InputError
+from logitpack.errors import InputError
 from logitpack.families import Family, describe
 from logitpack.options import Name
 
@@ -73,7 +73,7 @@ def adapter_disabled(client: EngineClient) -> Iterator[None]:
         return ModelWeights(checkpoint, origin, changed)
 
     def leave() -> None:
-        if block in client.origin.disabled_by and _is_open(client):
+        if block in client.origin.disabled_by and not client.is_closed:
             client.update_weights(enable)
 
     try:
@@ -203,10 +203,3 @@ def _with_adapter(weights: ModelWeights) -> ModelWeights:
             "cannot be; load the base model with adapter=, or give update_weights the LoRA weights"
         )
     return weights
-
-
-def _is_open(client: EngineClient) -> bool:
-    try:
-        return client.checkpoint is not None
-    except Error:
-        return False

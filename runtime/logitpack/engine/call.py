@@ -53,7 +53,7 @@ class Call:
     def __iter__(self) -> Iterator[RequestOutput]:
         in_foreground(self._client.submit, self._submission)
         while self._expected:
-            in_foreground(self._client.step_until, self._has_message, self._submission.bell)
+            in_foreground(self._client.step_until, self._has_message, self._submission.waker)
             yield from self._receive()
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:

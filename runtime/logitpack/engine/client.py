@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from logitpack import threads as worker
+from logitpack import threads
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.origin import Origin
 from logitpack.engine.engine import Engine
@@ -31,33 +31,37 @@ from logitpack.engine.request import Request, RequestOutput
 from logitpack.errors import Error
 from logitpack.results import Stats, Status
 
-# What the engine still owes one call, and the mailbox through which it answers.
-
-
+T = TypeVar("T")
 Transform = Callable[[RequestOutput], RequestOutput]
 
 # Generation pauses while about this many of its tokens wait unread. Each takes a kilobyte.
 _MOST_UNREAD = 2**15
+_POLL_SECONDS = 0.1  # A waiting thread looks again after this, in case Ctrl-C lost its wake-up.
 _numbers = itertools.count(1)
 
 
-class Bell:
+class Waker:
     """Wakes a thread. Unlike `threading.Event`, it has no lock that Ctrl-C could leave held."""
 
     def __init__(self) -> None:
-        self.rings = SimpleQueue[None]()
+        self._signals = SimpleQueue[None]()
 
-    def ring(self) -> None:
-        if self.rings.empty():
-            self.rings.put(None)
+    def wake(self) -> None:
+        if self._signals.empty():
+            self._signals.put(None)
+
+    def wait(self) -> None:
+        with suppress(Empty):
+            self._signals.get(timeout=_POLL_SECONDS)
 
 
 class Submission:
-    """The thread that steps the engine calls its methods. The caller only reads the mailbox, and
-    removes the requests that it gives up from `unfinished`.
+    """What the engine still owes one call, and the mailbox through which it answers.
 
-    That thread can start the requests again at any time, from the tokens that were delivered. So a
-    call survives Ctrl-C in another, and an update of the weights can finish it without its caller.
+    The caller only reads the mailbox, and removes the requests that it gives up from `unfinished`.
+    The thread that steps the engine calls the methods. It can start the requests again at any time,
+    from the tokens that were delivered. So a call survives Ctrl-C in another, and an update of the
+    weights can finish it without its caller.
     """
 
     def __init__(
@@ -72,7 +76,7 @@ class Submission:
         self.is_paused = False
         # Each message is one step's outputs, or the error that ends the call.
         self.mailbox = deque[list[RequestOutput] | Exception]()
-        self.bell = Bell()
+        self.waker = Waker()
         self.listener: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
         self._generated: dict[int, array[int]] = {}
         self._delivery: tuple[list[RequestOutput], list[int]] | None = None
@@ -80,7 +84,8 @@ class Submission:
     def start(self) -> list[Request]:
         """What is left of the first unfinished batch, in a form that goes on from where it is."""
         self.finish_delivery()
-        self.number, requests = next(_numbers), list[Request]()
+        self.number = next(_numbers)
+        requests: list[Request] = []
         while self._batches and not requests:
             for index in self._batches[0]:
                 if request := self.unfinished.get(index):
@@ -110,7 +115,7 @@ class Submission:
                 tokens = self._generated.setdefault(output.request, array("i"))
                 tokens[place:] = array("i", output.values.token_ids.tolist())
         self.mailbox.append(outputs)
-        self.bell.ring()
+        self.waker.wake()
         self._delivery = None
 
     def forget(self, index: int) -> None:
@@ -121,7 +126,7 @@ class Submission:
     def fail(self, error: Exception) -> None:
         self.mailbox.append(error)
         self.unfinished.clear()
-        self.bell.ring()
+        self.waker.wake()
 
     def is_far_behind(self, outputs_in_a_step: int) -> bool:
         return bool(self._generated) and len(self.mailbox) * outputs_in_a_step > _MOST_UNREAD
@@ -133,19 +138,6 @@ class Submission:
             request.continuation = np.array(generated, np.int32)
         request.id = self.number, index
         return request
-
-
-# Shares one engine among the threads and event loops that use a model.
-#
-# The engine has no thread of its own. A thread that waits for outputs runs the next step for
-# everybody, unless another thread is doing so already. That keeps Ctrl-C prompt, and leaves the
-# cores to one team of OpenMP threads. An event loop cannot step, so a worker does that for it,
-# unless
-# a thread has been lent for the purpose.
-
-
-T = TypeVar("T")
-_POLL_SECONDS = 0.1  # in case a wake-up was lost to Ctrl-C
 
 
 class ModelWeights(NamedTuple):
@@ -164,12 +156,13 @@ class EngineClient:
         self.engine, self._last_origin = engine, weights.origin
         self._weights: ModelWeights | None = weights
         self._survives_fork = survives_fork
-        self._open: dict[Submission, None] = {}  # all that are unfinished, oldest first
-        self._started: dict[int, Submission] = {}  # those in the engine, by number
-        self._inbox = deque[Submission]()  # those to be started
+        self._open: dict[Submission, None] = {}  # These are unfinished. The oldest comes first.
+        self._started: dict[int, Submission] = {}  # These are in the engine, by their numbers.
+        self._inbox = deque[Submission]()  # These are to be started.
         self._aborts = deque[tuple[Submission, Sequence[int]]]()
-        self._to_notify: list[Submission] = []  # those whose event loops may not know of a message
-        self._interrupted = self.can_decode = False
+        self._to_notify: list[Submission] = []  # Their event loops may not know of a message yet.
+        self._interrupted = False
+        self.can_decode = False
         self._reset_error: Exception | None = None
         # These are counted by thread, so they need no lock.
         self._tokens_requested: dict[int, int] = defaultdict(int)
@@ -189,6 +182,10 @@ class EngineClient:
             unfinished=sum(len(each.unfinished) for each in list(self._open)),
             calls=sum(list(self._calls_made.values())),
         )
+
+    @property
+    def is_closed(self) -> bool:
+        return self._weights is None
 
     @property
     def origin(self) -> Origin:
@@ -228,32 +225,31 @@ class EngineClient:
     def count_requested(self, tokens: int) -> None:
         self._tokens_requested[threading.get_ident()] += tokens
 
-    def step_until(self, is_done: Callable[[], bool], bell: Bell) -> None:
-        """Step the engine whenever it has work. `bell` rings when `is_done` may have changed."""
+    def step_until(self, is_done: Callable[[], bool], waker: Waker) -> None:
+        """Step the engine whenever it has work. Use `waker` when `is_done` may have changed."""
         self._check_process()
         try:
-            self._waiters.append(bell)
+            self._waiters.append(waker)
             while not is_done():
                 if self._has_work and not self._is_busy:
                     with self._engine_lock:
                         self._step()
                 else:
-                    with suppress(Empty):
-                        bell.rings.get(timeout=_POLL_SECONDS)
+                    waker.wait()
         finally:
             with suppress(ValueError):
-                self._waiters.remove(bell)
+                self._waiters.remove(waker)
             self._wake()
 
     def lend_thread(self, until: Future[Any]) -> None:
         """Step for event loops on this thread, in place of the worker."""
-        bell = Bell()
-        until.add_done_callback(lambda _: bell.ring())
+        waker = Waker()
+        until.add_done_callback(lambda _: waker.wake())
         try:
-            self._lenders.add(bell)
-            self.step_until(until.done, bell)
+            self._lenders.add(waker)
+            self.step_until(until.done, waker)
         finally:
-            self._lenders.discard(bell)
+            self._lenders.discard(waker)
             for submission in list(self._open):
                 self._find_stepper(submission)
 
@@ -394,7 +390,7 @@ class EngineClient:
                 self.engine.abort([(submission.number, index) for index in submission.in_engine])
                 self._started.pop(submission.number, None)
                 submission.is_paused = True
-                submission.bell.ring()
+                submission.waker.wake()
 
     def _advance(self, submission: Submission) -> None:
         """Start its next batch, unless the engine has one."""
@@ -462,12 +458,12 @@ class EngineClient:
 
     def _step_for_loops(self) -> None:
         def is_done() -> bool:
-            if worker.exiting.is_set() or self._lenders or not self._has_work:
+            if threads.exiting.is_set() or self._lenders or not self._has_work:
                 return True
             is_awaited = any(each.listener for each in list(self._open))
             return not (is_awaited or self._aborts or self._to_notify)
 
-        self.step_until(is_done, Bell())
+        self.step_until(is_done, Waker())
 
     def _notify(self) -> None:
         """Waking an event loop gives up the GIL, so each is woken once for all its calls."""
@@ -482,16 +478,19 @@ class EngineClient:
         self._to_notify.clear()
 
     def _wake(self) -> None:
-        for bell in self._waiters[:1]:
-            bell.ring()
+        for waker in self._waiters[:1]:
+            waker.wake()
 
     def _adopt_process(self) -> None:
         self._pid = os.getpid()
         # Only the holder of `_engine_lock` touches the engine. A thread that needs the engine to
         # itself takes `_priority_lock` first, which keeps the others from starting new steps.
         self._engine_lock, self._priority_lock = threading.Lock(), threading.Lock()
-        self._waiters, self._lenders, self._holders = list[Bell](), set[Bell](), set[int]()
-        self._updaters, self._worker = set[int](), worker.Worker()
+        self._waiters = list[Waker]()  # These threads wait in `step_until`.
+        self._lenders = set[Waker]()  # Of those, these step for event loops.
+        self._holders = set[int]()  # These threads are in `holding_weights`.
+        self._updaters = set[int]()  # These threads are in `update_weights`.
+        self._worker = threads.Worker()
 
     def _check_process(self) -> None:
         if os.getpid() == self._pid:
@@ -508,10 +507,10 @@ class EngineClient:
         self._interrupted = True
 
 
-def _wait_for_other_threads(threads: set[int]) -> None:
+def _wait_for_other_threads(thread_ids: set[int]) -> None:
     """Wait for those that are in the set now. Ctrl-C may have left this thread itself in it."""
-    others = threads - {threading.get_ident()}
-    while others := others & threads:
+    others = thread_ids - {threading.get_ident()}
+    while others := others & thread_ids:
         time.sleep(_POLL_SECONDS / 10)
 
 

@@ -16,7 +16,7 @@ class RunningSequence:
         assert request.sampling
         self.request, self.params = request, request.sampling
         self.generated: list[int] = request.continuation.tolist()
-        self.rows = rows  # the encoder's output, and then one for each token that has been fed
+        self.rows = rows  # The encoder's output comes first, and then each token that was fed.
         self.isolated, self._root = request.isolated, root
 
     @property
@@ -66,8 +66,10 @@ def attended_keys(sequences: Sequence[RunningSequence]) -> tuple[Keys, Keys]:
         # Positions count from the end of the encoder's rows, so those are the negative ones.
         positions = own + (shared - sequence.request.encoder_length)
         parts.append(Keys(rows[shared:], np.full_like(own, slot), own, positions))
-        previous, places, count = rows, np.append(places[:shared], own + count), count + len(own)
+        places = np.append(places[:shared], own + count)  # These are this sequence's keys.
         end_ids[places] = slot + 1
+        previous = rows
+        count += len(own)
     keys = Keys.concatenate(parts)._replace(end_ids=end_ids[:count])
     encoded = keys.where(keys.cache_ids < 0)
-    return keys.where(keys.cache_ids >= 0), encoded._replace(cache_ids=0 * encoded.rows)
+    return keys.where(keys.cache_ids >= 0), encoded._replace(cache_ids=np.zeros_like(encoded.rows))

@@ -88,10 +88,14 @@ class LocalEngine:
 
     def step(self) -> list[RequestOutput]:
         step = self.scheduler.schedule()
-        run = self._decode if step.sequences else self._encode if step.images else self._prefill
-        outputs, fault = run(step)
-        for request in fault.guilty if fault else ():
-            outputs.append(RequestOutput(request.id, TokenOutputs(), True, faults.REASON))
+        if step.sequences:
+            outputs, fault = self._decode(step)
+        elif step.images:
+            outputs, fault = self._encode(step)
+        else:
+            outputs, fault = self._prefill(step)
+        if fault:
+            outputs += [RequestOutput.failure(each.id, faults.REASON) for each in fault.guilty]
         outputs = [output for output in outputs if output.id in self.scheduler.requests]
         self.scheduler.finish(step, [output.id for output in outputs if output.finished], fault)
         return outputs
@@ -125,18 +129,21 @@ class LocalEngine:
             if batch.phase == "encoder" and (damage := faults.inspect(self._backend)):
                 return [], faults.in_encoder(step.chunks, damage)
         found, faulty = self._read(step.chunks)
-        is_faulty, damage = any(flags.any() for flags in faulty.values()), None
+        is_faulty = any(flags.any() for flags in faulty.values())
+        damage = None
         if any(batch.phase == "prefill" for batch in step.batches):
             last = [c.read_slots for c in found if not c.group.wants_inner_layers_only]
             finite_slots = NO_IDS if is_faulty else np.concatenate([NO_IDS, *last])
             damage = faults.inspect(self._backend, finite_slots)
         fault = faults.in_prefill(faulty, damage) if is_faulty or damage else None
-        undone, outputs = set(fault.chunks) if fault else set(), []
+        undone = set(fault.chunks) if fault else set()
         sound = [chunk for chunk in step.chunks if chunk not in undone]
+        outputs = []
         self._stats += Stats(tokens_cached=sum(chunk.tokens_cached for chunk in sound))
-        for chunk in filter(found.__contains__, sound):
-            finished = chunk.group.outputs(chunk, found[chunk])
-            outputs += [RequestOutput(request.id, values) for request, values in finished]
+        for chunk in sound:
+            if chunk in found:
+                finished = chunk.group.outputs(chunk, found[chunk])
+                outputs += [RequestOutput(request.id, values) for request, values in finished]
         return outputs, fault
 
     def _read(self, chunks: Sequence[Chunk]) -> tuple[dict[Chunk, TokenOutputs], dict[Chunk, Mask]]:
@@ -157,8 +164,9 @@ class LocalEngine:
                 found = head.read(self._backend, spec, np.concatenate(slots), targets)
                 flags = head.is_faulty(found)
             for chunk, count in zip(alike, map(len, slots), strict=True):
-                own, start = slice(start, start + count), start + count
+                own = slice(start, start + count)
                 outputs[chunk], faulty[chunk] = found.at(own), flags[own]
+                start += count
         return outputs, faulty
 
     def _encode(self, step: Step) -> tuple[list[RequestOutput], Fault | None]:
@@ -184,7 +192,7 @@ class LocalEngine:
             if isinstance(values, Exception):
                 unforeseen = f"choosing its next token failed with {values!r:.300}"
                 reason = values.reason if isinstance(values, Error) else unforeseen
-                outputs.append(RequestOutput(sequence.request.id, TokenOutputs(), True, reason))
+                outputs.append(RequestOutput.failure(sequence.request.id, reason))
             elif values is not None:
                 sequence.generated.append(values.token_ids.item())
                 sequence.isolated = False
@@ -195,31 +203,32 @@ class LocalEngine:
         return outputs, faults.in_decode(step.sequences, is_faulty, faults.inspect(self._backend))
 
 
-# An engine that moves to a longer layout when a request outgrows its present one.
-
-
 class GrowingEngine(LocalEngine):
-    """Growing empties the KV cache, so unfinished requests are prefilled again."""
+    """It moves to a longer layout when a request outgrows its present one.
+
+    That empties the KV cache, so unfinished requests are prefilled again.
+    """
 
     _backend: GrowingBackend
 
     def __init__(self, backend: GrowingBackend, config: EngineConfig) -> None:
         super().__init__(backend, config.layout, config.prefix_cache)
         self._config = config
-        self._submitted = 0  # the greatest reach of the requests submitted since the last step
+        self._submitted = 0  # The requests submitted since the last step need this length.
         # The `max_length` for which memory was last short, and the requests that this restarted.
         self._refused = 0, set[RequestId]()
 
     def submit(self, requests: Sequence[Request]) -> None:
         super().submit(requests)
         if self._can_grow:
-            self._submitted = max(self._submitted, max(map(_reach, requests), default=0))
+            self._submitted = max(self._submitted, max(map(_needed_length, requests), default=0))
 
     def step(self) -> list[RequestOutput]:
         if self._can_grow:
             running = self.scheduler.running.values()
-            reaches = (_reach(each.request, len(each.generated)) for each in running)
-            longest, self._submitted = max([self._submitted, *reaches]), 0
+            lengths = (_needed_length(each.request, len(each.generated)) for each in running)
+            longest = max([self._submitted, *lengths])
+            self._submitted = 0
             if longest > self._layout.max_length:
                 return self._grow()
         return super().step()
@@ -232,17 +241,17 @@ class GrowingEngine(LocalEngine):
         """If memory is short, only the requests that need more of it fail."""
         requests = [self.scheduler.resumable(key) for key in self.scheduler.requests]
         length = self._layout.max_length
-        longest = max(map(_reach, requests), default=0)
+        longest = max(map(_needed_length, requests), default=0)
         if longest <= length:  # The long request has been aborted.
             return []
         config = self._config.holding(longest)
-        fitting = [each for each in requests if _reach(each) <= length]
+        fitting = [each for each in requests if _needed_length(each) <= length]
         reason = (
             f"the GPU has too little free memory for {longest} tokens; free some, or cut "
             f"long inputs with {setting('max_length', length)}"
         )
-        too_long = (each for each in requests if _reach(each) > length)
-        failed = [RequestOutput(each.id, TokenOutputs(), True, reason) for each in too_long]
+        too_long = (each for each in requests if _needed_length(each) > length)
+        failed = [RequestOutput.failure(each.id, reason) for each in too_long]
         if self._is_refused(config):
             self.abort([output.id for output in failed])
             return failed
@@ -252,8 +261,9 @@ class GrowingEngine(LocalEngine):
             requests = fitting
             self._refused = config.layout.max_length, {each.id for each in fitting}
         else:
-            self._backend, self._layout, failed = backend, config.layout, []
+            self._backend, self._layout = backend, config.layout
             self._prefix_cache = config.prefix_cache
+            failed = []
         self.reset()
         self.submit(requests)
         return failed
@@ -265,7 +275,7 @@ class GrowingEngine(LocalEngine):
         return is_running and config.layout.max_length >= length
 
 
-def _reach(request: Request, generated: int = 0) -> int:
+def _needed_length(request: Request, generated: int = 0) -> int:
     """The `max_length` that a request needs for now. A generation may end before its budget."""
     length = request.length
     if request.sampling:

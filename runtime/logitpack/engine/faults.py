@@ -35,7 +35,10 @@ class Fault:
     encodings: list[Chunk] = field(default_factory=list)
 
     def accuse(self, requests: Sequence[Request], is_isolated: bool) -> None:
-        (self.guilty if is_isolated else self.suspects).extend(requests)
+        if is_isolated:
+            self.guilty += requests
+        else:
+            self.suspects += requests
 
 
 class Damage(NamedTuple):

@@ -78,7 +78,7 @@ def read(backend: Backend, spec: OutputSpec, slots: Ids, targets: Ids) -> TokenO
     if spec.top_k:
         pairs, places = np.unique(rows.astype(np.int64) << 32 | targets, return_inverse=True)
         pair_rows, pair_targets = (pairs >> 32).astype(np.int32), pairs.astype(np.int32)
-        shards = summarise(backend, distinct, spec.top_k, pair_rows, pair_targets, spec.entropy)
+        shards = _summarise(backend, distinct, spec.top_k, pair_rows, pair_targets, spec.entropy)
         found = Distributions.of(shards, spec.top_k)
         return found.outputs(spec, rows, targets, shards.target_logits[places])
     if spec.logits:
@@ -100,7 +100,7 @@ def next_tokens(
     specs = [each.request.spec for each in sequences]
     top_k, entropy = max(spec.top_k for spec in specs), any(spec.entropy for spec in specs)
     sampled = [n for n, s in enumerate(sequences) if not s.params.takes_argmax(len(s.generated))]
-    logits: dict[int, Floats] = {}  # the whole rows that the host has, by slot
+    logits: dict[int, Floats] = {}  # The host has these whole rows, by slot.
     returned = [slot for slot, spec in enumerate(specs) if spec.logits]
     if ((sampled or returned) and not backend.sampling_candidates) or top_k > backend.max_top_k:
         whole = backend.logits(slots)
@@ -113,12 +113,18 @@ def next_tokens(
     tokens, chosen = found.top_ids[:, 0].copy(), found.top_logits[:, 0].copy()
 
     unsettled, errors = [], dict[int, Exception]()
-    for slot in filter(is_finite.__getitem__, sampled):
+    for slot in sampled:
+        if not is_finite[slot]:
+            continue
         each, ids, top = sequences[slot], found.top_ids[slot], found.top_logits[slot]
         candidates = Candidates(ids, top, found.log_totals.item(slot), backend.vocab_size)
-        history = each.params, each.request.prompt, each.generated
         try:
-            if logits or (token := sample_candidates(candidates, *history)) is None:
+            token = None
+            if not logits:
+                token = sample_candidates(
+                    candidates, each.params, each.request.prompt, each.generated
+                )
+            if token is None:
                 unsettled.append(slot)
             else:
                 tokens[slot], chosen[slot] = token, top[(ids == token).argmax()]
@@ -144,7 +150,7 @@ def next_tokens(
     return outputs
 
 
-def summarise(
+def _summarise(
     backend: Backend, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
 ) -> ShardSummaries:
     if top_k <= backend.max_top_k:

@@ -24,10 +24,10 @@ class KVCacheManager:
 
     def __init__(self, rows: int, capacity: int) -> None:
         self.rows = rows
-        self.capacity = capacity  # the most idle rows that are kept
+        self.capacity = capacity  # At most this many idle rows are kept.
         # This replaces `capacity`, if it is larger, while a request is about to be extended.
         self.temporary_capacity = 0
-        self._holders = np.zeros(rows, np.int32)  # the reference count of each row
+        self._holders = np.zeros(rows, np.int32)  # Each row has a reference count.
         self._is_cached = np.zeros(rows, np.bool_)
         self._last_used = np.zeros(rows, np.int64)
         self._clock = 0
@@ -35,8 +35,8 @@ class KVCacheManager:
         # used since are older than all other idle rows, so one sort serves many evictions.
         self._oldest, self._sorted_at = np.zeros(0, np.int64), 0
         self._children: dict[tuple[Hashable, int], int] = {}
-        self._edges: dict[int, tuple[Hashable, int]] = {}  # the inverse of `_children`
-        self._prefixes = np.zeros(rows, np.int64)  # the number of the prefix that ends at each row
+        self._edges: dict[int, tuple[Hashable, int]] = {}  # This is the inverse of `_children`.
+        self._prefixes = np.zeros(rows, np.int64)  # The prefix with this number ends at each row.
         # What the model predicted at each row: the token that was last scored there, and its first
         # choice. With these, scoring a cached prompt again needs no forward.
         self._predicted_ids = np.full((rows, 2), _NO_TOKEN, np.int32)

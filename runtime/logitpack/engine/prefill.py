@@ -16,21 +16,21 @@ from logitpack.engine.kv_cache import NO_ROW, KVCacheManager
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 
-_CACHED_SPEC = OutputSpec(top_k=1)  # the outputs that the prefix cache keeps
+_CACHED_SPEC = OutputSpec(top_k=1)  # The prefix cache keeps these outputs.
 
 
 @dataclass
 class Budget:
     """What is left of one pack, for the groups that share it."""
 
-    tokens: int  # the free slots
-    cached_keys: int  # how many more cached tokens the pack may attend to
-    encoded_keys: int  # how many more tokens of encoder output it may attend to
-    rows: int  # the rows of the KV cache that may be taken
+    tokens: int  # This many slots are free.
+    cached_keys: int  # The pack may attend to this many more cached tokens.
+    encoded_keys: int  # It may attend to this many more tokens of encoder output.
+    rows: int  # This many rows of the KV cache may be taken.
     spared_rows: int  # Generation leaves this many rows, so that a short score never waits.
-    sequences: int  # how many more sequences may start to decode
+    sequences: int  # This many more sequences may start to decode.
     claim: "Claim"
-    first_slot: int = 0  # the slot at which the next chunk starts
+    first_slot: int = 0  # The next chunk starts at this slot.
 
     def rows_for(self, group: "PrefillGroup") -> int:
         if not group.generates:
@@ -56,20 +56,20 @@ class Chunk:
     """A run of a plan's nodes, led by those of their ancestors that earlier chunks computed."""
 
     group: "PrefillGroup"
-    nodes: Ids  # indices into the plan
-    keys: Keys  # one for each node. The span of a node that no new token sees is empty.
-    is_new: Mask  # the nodes that this forward computes
-    ancestors: int  # how many of `nodes`, at the start, come from earlier chunks
-    stop: int  # the plan's next node
-    completed: int  # how many of the sorted requests are done after this chunk
+    nodes: Ids  # These are indices into the plan.
+    keys: Keys  # Each node has one. If no new token sees it, its span is empty.
+    is_new: Mask  # This forward computes these nodes.
+    ancestors: int  # This many of `nodes`, at the start, come from earlier chunks.
+    stop: int  # The plan goes on at this node.
+    completed: int  # This many of the sorted requests are done after this chunk.
     # One for each read: the index of its node in `nodes`, its request, and the token to score.
     read_places: Ids
     read_requests: Ids
     read_targets: Ids
-    encoded: Keys  # the encoder's output, seen from all of this chunk's slots
-    to_encode: Ids  # the encoder's input, if this step must compute that output
-    takes_encoded: bool  # whether the group took the rows of that output for this chunk
-    tokens_cached: int  # the tokens that the prefix cache saved from being computed
+    encoded: Keys  # All of this chunk's slots see the encoder's output.
+    to_encode: Ids  # This is the encoder's input, if this step must compute that output.
+    takes_encoded: bool  # The group took the rows of that output for this chunk.
+    tokens_cached: int  # The prefix cache saved this many tokens from being computed.
 
     @property
     def input_ids(self) -> Ids:
@@ -104,14 +104,15 @@ class PrefillGroup:
     plan: Plan
 
     def __init__(self, requests: Sequence[Request], cache: KVCacheManager) -> None:
-        self._cache, first = cache, requests[0]
+        first = requests[0]
+        self._cache = cache
         self.spec, self.generates = first.spec, first.sampling is not None
         self.isolated, self.is_cacheable = first.isolated, True
         self.call = first.id[0]  # Only small calls share a group.
         self._will_be_extended = any(each.will_be_extended for each in requests)
         self.encoder_ids = NO_IDS if first.encoder_ids is None else first.encoder_ids
         self._encoder_rows = NO_IDS
-        self.root: Hashable = None  # the prefix cache's name for the empty prefix
+        self.root: Hashable = None  # This is the prefix cache's name for the empty prefix.
         self._next_node = 0
         self._path_nodes, self._path_rows = NO_IDS, NO_IDS
         # By request, the outputs that earlier chunks gave.
@@ -193,7 +194,7 @@ class PrefillGroup:
         # Give the new tokens slots, and stop where the pack or its list of cached keys is full.
         nodes = np.append(self._path_nodes, np.arange(start, start + len(hits), dtype=np.int32))
         is_new = np.append(np.zeros(ancestors, np.bool_), is_new)
-        slots = np.append(0, is_new.cumsum())  # how many new tokens come before each node
+        slots = np.append(0, is_new.cumsum())  # This many new tokens come before each node.
         ends = slots[np.minimum(plan.end_ids[nodes] - start + ancestors, len(nodes))]
         cached_starts = slots[:-1][~is_new & (ends > slots[:-1])]
         tokens = min([budget.tokens, *cached_starts[budget.cached_keys :][:1].tolist()])
@@ -211,30 +212,30 @@ class PrefillGroup:
         spans = np.array([slots[:count], np.minimum(ends[:count], tokens)], np.int32)
         spans += budget.first_slot
         kept = read_nodes < stop
-        reads = read_nodes[kept] - start + ancestors, read_requests[kept], targets[kept]
-        keys = Keys(rows, spans[0], spans[1], plan.cache_ids[nodes])
         encoded = Keys.spanning(self._encoder_rows, budget.first_slot, budget.first_slot + tokens)
-        reused = stop - start - tokens + missing - len(to_encode)
         chunk = Chunk(
-            self,
-            nodes,
-            keys,
-            is_new,
-            ancestors,
-            stop,
-            completed,
-            *reads,
-            encoded,
-            to_encode,
-            bool(missing),
-            reused,
+            group=self,
+            nodes=nodes,
+            keys=Keys(rows, spans[0], spans[1], plan.cache_ids[nodes]),
+            is_new=is_new,
+            ancestors=ancestors,
+            stop=stop,
+            completed=completed,
+            read_places=read_nodes[kept] - start + ancestors,
+            read_requests=read_requests[kept],
+            read_targets=targets[kept],
+            encoded=encoded,
+            to_encode=to_encode,
+            takes_encoded=missing > 0,
+            tokens_cached=stop - start - tokens + missing - len(to_encode),
         )
         budget.encoded_keys -= len(self.encoder_ids)
         budget.first_slot += tokens
         budget.tokens -= tokens
         budget.cached_keys -= len(chunk.cached.rows)
         budget.rows -= stop - start + reserved
-        budget.sequences -= (completed - self._completed) * self.generates
+        if self.generates:
+            budget.sequences -= completed - self._completed
         return chunk
 
     def outputs(self, chunk: Chunk, computed: TokenOutputs) -> list[tuple[Request, TokenOutputs]]:
@@ -268,7 +269,8 @@ class PrefillGroup:
         """Cache what the forward computed, and let go of all but the path to the next node."""
         plan, cache = self.plan, self._cache
         nodes, rows = chunk.nodes[chunk.ancestors :], chunk.keys.rows[chunk.ancestors :]
-        cache.temporary_capacity = (len(plan) + len(self.encoder_ids)) * self._will_be_extended
+        whole = len(plan) + len(self.encoder_ids)
+        cache.temporary_capacity = whole if self._will_be_extended else 0
         if len(plan) > max(cache.capacity, cache.temporary_capacity) and not self.generates:
             # The leaves of a large call would only push each other out of the cache.
             shared = plan.is_shared(nodes)
@@ -279,7 +281,8 @@ class PrefillGroup:
         self._next_node, self._completed = chunk.stop, chunk.completed
         # A prompt that ends here but could not be admitted still needs its last token's row.
         is_waiting = not self.is_done and plan.stops[chunk.completed] == chunk.stop
-        on_path = plan.end_ids[chunk.nodes] > chunk.stop - is_waiting
+        next_needed = chunk.stop - 1 if is_waiting else chunk.stop
+        on_path = plan.end_ids[chunk.nodes] > next_needed
         self._path_nodes = chunk.nodes[on_path]
         self._path_rows = cache.hold(chunk.keys.rows[on_path])
         cache.release(chunk.keys.rows)
@@ -355,7 +358,8 @@ class PrefillGroup:
                 continue
             subtree_end = end_ids[node]  # Nothing below a miss can be cached.
             missed = min(subtree_end - node, limit - node, tokens)
-            node, tokens = node + missed, tokens - missed
+            node += missed
+            tokens -= missed
             if node < subtree_end:
                 break
         rows = np.full(node - start, NO_ROW, np.int32)
@@ -376,6 +380,7 @@ class PrefillGroup:
             needed = self.requests[self.plan.order[completed]].decode_rows()
             if stops[completed] + reserved + needed > room:
                 break
-            completed, reserved = completed + 1, reserved + needed
+            completed += 1
+            reserved += needed
         stop = stop if completed == reached else stops[completed]
         return max(min(stop, room - reserved), self._next_node), completed, reserved

@@ -1,4 +1,8 @@
-"""Whose turn it is: the groups that wait for prefill, and how calls share the decode steps."""
+"""Whose turn it is: the groups that wait for prefill, and how calls share the decode steps.
+
+In the functions here, `running` lists the running sequences, oldest first, and `sizes` gives each
+call's number of unfinished requests.
+"""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -10,14 +14,13 @@ from logitpack.backends.interface import Layout
 from logitpack.engine.prefill import Budget, Chunk, Claim, PrefillGroup
 from logitpack.engine.request import RequestId
 
-# The groups that wait for prefill or are part-way through it, and whose turn it is.
-
-
 # An isolated request and a large call each have a queue. All small calls share one.
 Kind = Literal["isolated", "small", "large"]
 
 # A step looks at this many queues of each kind, so its work does not grow with those that wait.
 _MOST_QUEUES = 16
+# A call with more unfinished generations than this is large, and its sequences make way for others.
+FEW_GENERATIONS = 4
 
 
 @dataclass(eq=False)
@@ -34,7 +37,9 @@ class _Queue:
 
 
 class GroupQueues:
-    """A group starts only if the KV cache can hold its longest sequence beside those of the other
+    """The groups that wait for prefill or are part-way through it.
+
+    A group starts only if the KV cache can hold its longest sequence beside those of the other
     started groups, with one pack to spare. Running sequences always end or can be preempted, so
     every started group can finish.
     """
@@ -45,7 +50,7 @@ class GroupQueues:
         self._waiting = {
             key: OrderedDict[Hashable, _Queue]() for key in product(get_args(Kind), (False, True))
         }
-        self._started: dict[PrefillGroup, Lane] = {}  # in the order of their turns
+        self._started: dict[PrefillGroup, Lane] = {}  # They are in the order of their turns.
         self._turn, self._last_was_apart = 0, False
 
     def add(self, group: PrefillGroup, kind: Kind) -> None:
@@ -168,16 +173,6 @@ def _first_of(queue: _Queue) -> PrefillGroup | None:
     return queue.groups[0] if queue.groups else None
 
 
-# How calls share the places in a decode step and the rows of the KV cache.
-#
-# `running` lists the running sequences, oldest first, and `sizes` gives each call's number of
-# unfinished requests.
-
-
-# A call with more unfinished generations than this is large, and its sequences make way for others.
-FEW_GENERATIONS = 4
-
-
 def decode_order(running: Collection[RequestId]) -> list[RequestId]:
     """Each call's oldest sequence comes first, then each call's second oldest, and so on."""
     counts, ranks = Counter[int](), {}
@@ -210,7 +205,8 @@ def claim_of(
         return Claim()
     largest = max(sizes[call] for call, count in counts.items() if count >= greatest - 1)
     small, has_majority = max(largest // 4, FEW_GENERATIONS), 2 * greatest > len(running)
-    calls, for_scores, for_sequences, sequences = [], 0, 0, 0
+    calls = []
+    for_scores = for_sequences = sequences = 0
     for group in groups:
         if not group.generates:
             for_scores = max(for_scores, group.rows_to_score(pack))

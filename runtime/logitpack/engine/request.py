@@ -9,7 +9,7 @@ import numpy as np
 from logitpack.arrays import Floats, Ids
 from logitpack.options import SamplingParams
 
-RequestId = tuple[int, int]  # the number of a call, and the request's index in it
+RequestId = tuple[int, int]  # These are the number of a call, and the request's index in it.
 
 # A generation is promised rows for this many more tokens. One that goes further may be preempted.
 _PROMISED_TOKENS = 256
@@ -18,10 +18,10 @@ _PROMISED_TOKENS = 256
 class OutputSpec(NamedTuple):
     """What a request wants at each of its wanted positions."""
 
-    top_k: int = 0  # above 0: the next token's log-probability, and the k likeliest tokens
+    top_k: int = 0  # Above 0, it gets the next token's log-probability and the k likeliest tokens.
     entropy: bool = False
     logits: bool = False
-    hidden_layers: tuple[int | None, ...] = ()  # None is the last state, after the final norm
+    hidden_layers: tuple[int | None, ...] = ()  # None is the last state, after the final norm.
 
 
 LAST_STATE = OutputSpec(hidden_layers=(None,))
@@ -32,10 +32,10 @@ class Request:
     """One sequence to score, to generate from, or to take logits or hidden states of."""
 
     prompt: Ids  # Requests that share this array are planned without a copy for each.
-    continuation: Ids  # the tokens to score, or those that have been generated so far
+    continuation: Ids  # These are to be scored, or have been generated so far.
     spec: OutputSpec
     prompt_outputs: int = 1  # Outputs are wanted at this many of the prompt's last positions.
-    sampling: SamplingParams | None = None  # set for generation
+    sampling: SamplingParams | None = None  # Only a generation has it.
     encoder_ids: Ids | None = None
     id: RequestId = (0, 0)
     # An isolated request shares no forward, to show whether it causes a NaN.
@@ -52,7 +52,8 @@ class Request:
 
         Scoring only predicts its last token. Generation feeds its last in its first decode step.
         """
-        return len(self.prompt) + len(self.continuation) - (self.spec.top_k > 0)
+        total = len(self.prompt) + len(self.continuation)
+        return total - 1 if self.spec.top_k else total
 
     @property
     def first_wanted(self) -> int:
@@ -74,7 +75,7 @@ class Request:
 class TokenOutputs(NamedTuple):
     """Arrays whose first axis is the position. Those that were not asked for are None."""
 
-    token_ids: Any = None  # the next token, whether it was given or sampled
+    token_ids: Any = None  # This is the next token, whether it was given or sampled.
     logprobs: Any = None
     top_ids: Any = None  # [positions, k], best first
     top_logprobs: Any = None
@@ -100,6 +101,10 @@ class RequestOutput(NamedTuple):
     values: TokenOutputs
     finished: bool = True
     error: str | None = None  # Why this request failed. Other requests are not affected.
+
+    @classmethod
+    def failure(cls, request_id: RequestId, reason: str) -> Self:
+        return cls(request_id, TokenOutputs(), error=reason)
 
     @property
     def request(self) -> int:

@@ -22,8 +22,8 @@ class Candidates(NamedTuple):
     """The best logits of one row, and what is known of the rest."""
 
     ids: Ids
-    logits: Floats  # in descending order, so no other token's logit is above the last
-    log_total: float  # of exp(logit), over the whole vocabulary
+    logits: Floats  # They descend, so no other token's logit is above the last.
+    log_total: float  # This is the log of the sum of exp(logit) over the whole vocabulary.
     vocab_size: int
 
 
@@ -92,7 +92,7 @@ def sample_candidates(
 
     kept = np.flatnonzero(is_known & (scores >= lowest))
     kept = kept[ids[kept].argsort()]
-    rival = -np.inf  # the most that a token of unknown score can reach with its noise
+    rival = -np.inf  # A token of unknown score can reach at most this with its noise.
     if lowest > ceiling:
         uniforms = _uniforms(params, len(generated), vocab, ids[kept])
     else:
@@ -140,7 +140,7 @@ def _penalties(
     """In the order in which they apply: some token ids, and what becomes of their scores."""
     penalties: list[tuple[Any, Callable[[np.ndarray], np.ndarray]]] = []
     if bias := params.logit_bias:
-        penalties.append((bias.ids, bias.values.__add__))
+        penalties.append((bias.ids, lambda scores: scores + bias.values))
     if (factor := params.repetition_penalty) != 1:
         seen = np.concatenate([prompt, np.array(generated, np.int32)])
         penalties.append((seen, lambda x: np.where(x < 0, x * factor, x / factor)))
@@ -192,5 +192,8 @@ def _top_p_cutoff(scores: np.ndarray, other_mass: float, params: SamplingParams)
         descending = np.sort(scores)[::-1]
         mass = np.cumsum(np.exp(descending))
         last = mass.searchsorted(params.top_p * (mass[-1] + other_mass))
-        lowest = descending[last] if last < len(scores) else lowest
-    return float(max(lowest, np.log(params.min_p)) if params.min_p else lowest)
+        if last < len(scores):
+            lowest = descending[last]
+    if params.min_p:
+        lowest = max(lowest, np.log(params.min_p))
+    return float(lowest)

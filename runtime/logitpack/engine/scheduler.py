@@ -44,13 +44,13 @@ class Scheduler:
     def __init__(self, layout: Layout, prefix_cache: int, static_shapes: bool) -> None:
         self._layout, self._static_shapes = layout, static_shapes
         self.cache = KVCacheManager(layout.cache_rows, prefix_cache)
-        self.requests: dict[RequestId, Request] = {}  # all that are unfinished
-        self._call_sizes = Counter[int]()  # how many of those each call has
-        self.running: dict[RequestId, RunningSequence] = {}  # oldest first
+        self.requests: dict[RequestId, Request] = {}  # These are all that are unfinished.
+        self._call_sizes = Counter[int]()  # Each call has this many of them.
+        self.running: dict[RequestId, RunningSequence] = {}  # The oldest comes first.
         self._unplanned: list[Request] = []
         self._queues = GroupQueues(layout)
         self._group_of: dict[RequestId, PrefillGroup] = {}
-        self._shrunk: dict[PrefillGroup, None] = {}  # the groups that requests have just left
+        self._shrunk: dict[PrefillGroup, None] = {}  # Requests have just left these groups.
         self._images = deque[Request]()
         self._decode_is_due = False  # The last step was a prefill.
         # Requests that may have caused a NaN wait here, and hold no rows, until each runs alone.
@@ -89,8 +89,9 @@ class Scheduler:
         self, step: Step, finished: Iterable[RequestId] = (), fault: Fault | None = None
     ) -> None:
         """Call this once the step's outputs have been read."""
-        for sequence in fault.sequences if fault else ():
-            sequence.undo(self.cache)  # This comes first, as a removed sequence caches its rows.
+        if fault:  # This comes first, as a removed sequence caches its rows.
+            for sequence in fault.sequences:
+                sequence.undo(self.cache)
         for request_id in finished:
             self._remove(request_id)
         undone = set(fault.chunks) if fault else set()
@@ -111,7 +112,8 @@ class Scheduler:
             self._withdraw(request_id)
             self._suspects.pop(request_id, None)
             del self.requests[request_id]
-            self._call_sizes[call := request_id[0]] -= 1
+            call = request_id[0]
+            self._call_sizes[call] -= 1
             if not self._call_sizes[call]:
                 del self._call_sizes[call]
 
@@ -125,7 +127,8 @@ class Scheduler:
 
     def _advance(self, chunk: Chunk) -> None:
         group = chunk.group
-        for request, rows in group.prompts(chunk) if group.generates else ():
+        prompts = group.prompts(chunk) if group.generates else ()
+        for request, rows in prompts:
             if self._group_of.get(request.id) is group:
                 self._withdraw(request.id)
                 sequence = RunningSequence(request, self.cache.hold(rows), group.root)
@@ -231,7 +234,8 @@ class Scheduler:
         rows, most = self._unpromised_rows(), layout.decode_buckets[-1].tokens
         # Prompts are prefilled ahead of need, so that their packs are full.
         places = 2 * most - len(self.running)
-        places = places if len(self.running) < most else min(places, claim.sequences)
+        if len(self.running) >= most:
+            places = min(places, claim.sequences)
         for lane in self._queues.lanes():
             # The widest bucket may read too few cache rows for a long sequence. Then the next does.
             for limits in map(self._limits, reversed(layout.buckets)):
@@ -344,13 +348,13 @@ class Scheduler:
             sequence.rows = np.append(sequence.rows, row)
         input_ids = np.array([sequence.last_token for sequence in sequences], np.int32)
         bucket = self._smallest(layout.decode_buckets, own, cached)
-        return Step(
-            [Batch("decode", bucket, input_ids, own, cached, encoded, slots)], (), sequences
-        )
+        batch = Batch("decode", bucket, input_ids, own, cached, encoded, slots)
+        return Step([batch], sequences=sequences)
 
     def _next_sequences(self) -> list[RunningSequence]:
         """The sequences that the next decode step may hold, in the order of their claim to it."""
-        running, spoilt, self._spoilt_sequences = self.running, self._spoilt_sequences, []
+        running = self.running
+        spoilt, self._spoilt_sequences = self._spoilt_sequences, []
         if again := [running[key] for key in spoilt if key in running]:
             return again
         if isolated := [each for each in running.values() if each.isolated]:

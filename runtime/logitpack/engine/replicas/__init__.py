@@ -29,20 +29,22 @@ from logitpack.layers.quantization import NamedWeights
 from logitpack.options import Degree
 from logitpack.results import Stats
 
-# Chooses a replica for each request: the one that holds its prefix, while loads stay even.
-
-
 _BLOCK = 8  # Prefixes are remembered in whole blocks of this many tokens.
 _SLOTS_PER_NEW_TOKEN = 16  # A decode step of 32 sequences costs about as much as a pack of 512.
+_POLL_SECONDS = 0.005  # A step waits no longer than this, so that new requests are passed on.
+_numbers = itertools.count()
 
 
 class Router:
-    """It remembers hashes of the prefixes that it sent. A wrong guess costs only time."""
+    """Chooses a replica for each request: the one that holds its prefix, while loads stay even.
+
+    It remembers hashes of the prefixes that it sent. A wrong guess costs only time.
+    """
 
     def __init__(self, replicas: int, pack: int, prefix_cache: int) -> None:
-        self.loads = [0] * replicas  # the cost of each replica's unfinished requests, in tokens
+        self.loads = [0] * replicas  # Each replica's unfinished requests cost this many tokens.
         self._pack, self._capacity = pack, replicas * prefix_cache // _BLOCK
-        self._holders = OrderedDict[int, int]()  # least recently used first
+        self._holders = OrderedDict[int, int]()  # The least recently used comes first.
 
     def clear(self) -> None:
         self._holders.clear()
@@ -63,9 +65,8 @@ class Router:
             known = len(chain)
             if self._capacity and length // _BLOCK >= known:
                 ids = np.append(sequences[index].prompt, sequences[index].continuation)
-                for block in ids[(known - 1) * _BLOCK : length - length % _BLOCK].reshape(
-                    -1, _BLOCK
-                ):
+                new_blocks = ids[(known - 1) * _BLOCK : length - length % _BLOCK]
+                for block in new_blocks.reshape(-1, _BLOCK):
                     chain.append(zlib.crc32(block.data, chain[-1]))
             found = [depth for depth in range(known, len(chain)) if chain[depth] in self._holders]
             hit = max(found, default=known - 1)
@@ -96,23 +97,18 @@ class Router:
 
 def _with_encoder_input(request: Request) -> Request:
     if request.input_embeds is not None:  # Images share nothing, though their ids are the same.
-        mark = np.array([zlib.crc32(request.input_embeds.tobytes()) >> 1], np.int32)
-        return replace(request, prompt=np.concatenate([mark, request.prompt[1:]]))
+        digest = np.array([zlib.crc32(request.input_embeds.tobytes()) >> 1], np.int32)
+        return replace(request, prompt=np.concatenate([digest, request.prompt[1:]]))
     if request.encoder_ids is None:
         return request
     # An encoder shares whole inputs only, so different ones must differ from the first id.
-    mark = np.array([zlib.crc32(request.encoder_ids.tobytes()) >> 1], np.int32)
-    return replace(request, prompt=np.concatenate([mark, request.encoder_ids, request.prompt]))
-
-
-# The engine for several copies of a model, each of which steps in a process of its own.
-
-
-_POLL_SECONDS = 0.005  # A step waits no longer than this, so that new requests are passed on.
-_numbers = itertools.count()
+    digest = np.array([zlib.crc32(request.encoder_ids.tobytes()) >> 1], np.int32)
+    return replace(request, prompt=np.concatenate([digest, request.encoder_ids, request.prompt]))
 
 
 class ReplicatedEngine:
+    """The `Engine` of several copies. It passes requests to them, and gathers their outputs."""
+
     def __init__(
         self,
         processes: Sequence[Process],
@@ -125,9 +121,9 @@ class ReplicatedEngine:
         self._router = Router(
             len(processes), engine_config.layout.widest, engine_config.prefix_cache
         )
-        self._routes: dict[RequestId, tuple[int, int]] = {}  # the replica and the cost
+        self._routes: dict[RequestId, tuple[int, int]] = {}  # Each has a replica and a cost.
         self._steps, self._answers = SimpleQueue[Report](), SimpleQueue[Report]()
-        self._latest = [Report(self._number)] * len(processes)  # each replica's totals
+        self._latest = [Report(self._number)] * len(processes)  # These hold each replica's totals.
         self._resets = 0
         self._prepared = set[tuple[bool, bool]]()
         for replica, process in enumerate(processes):
@@ -168,8 +164,9 @@ class ReplicatedEngine:
 
     def abort(self, request_ids: Iterable[RequestId]) -> None:
         shares = defaultdict(list)
-        for request_id in filter(self._routes.__contains__, request_ids):
-            shares[self._forget(request_id)].append(request_id)
+        for request_id in request_ids:
+            if request_id in self._routes:
+                shares[self._forget(request_id)].append(request_id)
         for replica, share in shares.items():
             self._tell([replica], "abort", share)
 
@@ -231,7 +228,8 @@ class ReplicatedEngine:
                 replicas = list(alike)  # Equal arguments, such as a weight, are pickled once.
                 self._tell(replicas, method, *arguments[replicas[0]], ticket=ticket)
             while waiting:
-                waiting -= self._next(self._answers, ticket) is not None
+                if self._next(self._answers, ticket) is not None:
+                    waiting -= 1
         except BaseException:
             for replica in arguments:
                 self._processes[replica].send(CANCEL)
@@ -267,9 +265,6 @@ def _sort_report(
         answers.put(report)
     elif report.outputs or report.error:
         steps.put(report)
-
-
-# How many copies of a model run, and where.
 
 
 @dataclass(frozen=True)

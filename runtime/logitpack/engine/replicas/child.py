@@ -25,7 +25,7 @@ class Child:
         self._connection, self._sending = connection, threading.Lock()
         self._commands = SimpleQueue[bytes]()
         self._engines: dict[int, GrowingEngine] = {}
-        self._resets: dict[int, int] = {}  # by model
+        self._resets: dict[int, int] = {}  # The keys are the models' numbers.
         self._cancelled = self._interruptible = False
 
     def serve(self) -> None:

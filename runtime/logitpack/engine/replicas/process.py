@@ -1,4 +1,4 @@
-"""A replica's process as its parent sees it, and the messages that pass between them."""
+"""A replica's process as its parent sees it, and the pickled messages between them."""
 
 import logging
 import os
@@ -24,10 +24,10 @@ from logitpack.errors import Error
 from logitpack.layers.quantization import QuantizedMatrix, Tied, Values
 from logitpack.results import Stats
 
-# What a replica's process is told, and what it answers. All of it travels as pickles.
-
-
 CANCEL = b""  # Stops a command that is waited for, such as a long compile, as Ctrl-C would.
+_EXIT_SECONDS = 30
+# The path is not passed in PYTHONPATH, where it would also reach neuronx-cc's own Python.
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.child import main; main()"
 
 
 class Command(NamedTuple):
@@ -47,7 +47,10 @@ class Report(NamedTuple):
     description: str = ""
     stats: Stats | None = None
     resets: int = 0  # The number of the last "reset" command that the replica had received.
-    failure: Error | None = None  # as in `Engine`
+    failure: Error | None = None  # It is that of `Engine`.
+
+
+Listener = Callable[[Report], object]
 
 
 class Weight(NamedTuple):
@@ -92,16 +95,6 @@ def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
     return convert(value) if isinstance(value, kind) else value
 
 
-# A replica's process, as its parent sees it.
-
-
-_EXIT_SECONDS = 30
-# The path is not passed in PYTHONPATH, where it would also reach neuronx-cc's own Python.
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.child import main; main()"
-
-Listener = Callable[[Report], object]
-
-
 class Process:
     """One thread sends all commands and another reads all reports, so Ctrl-C cuts no message.
 
@@ -110,7 +103,7 @@ class Process:
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
-        path = [entry for entry in sys.path if isinstance(entry, str)]  # imports ignore the rest
+        path = [entry for entry in sys.path if isinstance(entry, str)]  # Imports ignore the rest.
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *path],
@@ -121,9 +114,9 @@ class Process:
                 start_new_session=True,  # Only the parent gets Ctrl-C, and it passes it on.
             )
         ours.setblocking(True)
-        self._line, self._parent = ours, os.getpid()
+        self._channel, self._parent = ours, os.getpid()
         self._outbox = SimpleQueue[bytes | None]()
-        self._listeners: dict[int, Listener] = {}  # by model
+        self._listeners: dict[int, Listener] = {}  # The keys are the models' numbers.
         self._owners: dict[int, weakref.ref[object]] = {}
         self._deaths: list[Error] = []
         # The threads have no reference to this object, so that dropping it ends the process.
@@ -164,7 +157,7 @@ class Process:
             self.send(pickle.dumps(Command(model, "close")))
             return lambda: None
         self._owners.clear()
-        _hang_up(self._line)
+        _hang_up(self._channel)
         return self._end
 
 
@@ -189,19 +182,19 @@ def _read(
                     listener(report)
     status = child.wait()
     how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    guess = ", most likely for want of host memory" * (status == -signal.SIGKILL)
-    deaths.append(Error(f"a replica's process {how}{guess}; close the model and load it again"))
+    hint = ", most likely for want of host memory" if status == -signal.SIGKILL else ""
+    deaths.append(Error(f"a replica's process {how}{hint}; close the model and load it again"))
 
 
-def _hang_up(line: socket.socket) -> None:
-    with line, suppress(OSError):
-        line.shutdown(socket.SHUT_RDWR)
+def _hang_up(channel: socket.socket) -> None:
+    with channel, suppress(OSError):
+        channel.shutdown(socket.SHUT_RDWR)
 
 
-def _end(line: socket.socket, child: subprocess.Popen[bytes], parent: int) -> None:
+def _end(channel: socket.socket, child: subprocess.Popen[bytes], parent: int) -> None:
     if os.getpid() != parent:
         return
-    _hang_up(line)
+    _hang_up(channel)
     try:
         child.wait(_EXIT_SECONDS)  # Its NeuronCores are free only once it has exited.
     except subprocess.TimeoutExpired:
