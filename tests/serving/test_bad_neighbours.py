@@ -4,7 +4,6 @@ import json
 import select
 import sys
 import threading
-from contextlib import contextmanager
 
 import pytest
 
@@ -41,30 +40,25 @@ def calling(arguments):
     return {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}
 
 
-@contextmanager
-def counted_calls():
+def test_a_huge_body_is_not_walked_in_python(model, monkeypatch):
     """Python holds the GIL between calls, so these slow the engine on whichever thread they run."""
-    count = [0]
 
     def profile(frame, event, _):
-        count[0] += event in ("call", "c_call")
+        calls[0] += event in ("call", "c_call")
 
+    calls = [0]
+    monkeypatch.setattr("logitpack.serving.requests._PAUSE_PER_SECOND", 0)
     threading.setprofile(profile)
     try:
-        yield count
+        with serve_thread(model) as client:
+            client.ask("/embed", {"prompt": "a"})
+            for case, (path, body, status) in enumerate(HUGE):
+                content = json.dumps(body()).encode()
+                calls[0] = 0
+                assert client.ask(path, content)[0] == status, case
+                assert calls[0] < MANY / 5, case
     finally:
         threading.setprofile(None)
-        sys.setprofile(None)
-
-
-@pytest.mark.parametrize(("path", "body", "status"), HUGE, ids=range(len(HUGE)))
-def test_a_huge_body_is_not_walked_in_python(model, path, body, status):
-    content = json.dumps(body()).encode()
-    with counted_calls() as count, serve_thread(model) as client:
-        client.ask("/embed", {"prompt": "a"})
-        before = count[0]
-        assert client.ask(path, content)[0] == status
-        assert count[0] - before < MANY / 5
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/completions"])
@@ -123,8 +117,8 @@ def test_a_short_generation_does_not_wait_for_many_long_ones(model):
         long.close()
 
 
-def test_large_bodies_wait_out_a_rest_and_are_bounded_together(model, monkeypatch):
-    monkeypatch.setattr("logitpack.serving.requests._REST_PER_SECOND", 10**9)
+def test_large_bodies_wait_out_a_pause_and_are_bounded_together(model, monkeypatch):
+    monkeypatch.setattr("logitpack.serving.requests._PAUSE_PER_SECOND", 10**9)
     large, medium = (json.dumps({"prompt": "a"}).ljust(n).encode() for n in (2**20, 2**16))
     with serve_thread(model, body_mib=1) as client:
         assert client.ask("/embed", large)[0] == 200
@@ -135,7 +129,7 @@ def test_large_bodies_wait_out_a_rest_and_are_bounded_together(model, monkeypatc
         waiting.close()
         until(lambda: client.metric('requests_total{route="/embed",status="499"}') == 1)
 
-        monkeypatch.setattr("logitpack.serving.requests.HELD_BODIES", 1)
+        monkeypatch.setattr("logitpack.serving.requests._HELD_BODIES", 1)
         both = [client.send("/embed", large) for _ in range(2)]
         (refused, *_), _, _ = select.select([each.sock for each in both], [], [], 120)
         assert refused.recv(12) == b"HTTP/1.1 429"
@@ -145,7 +139,7 @@ def test_large_bodies_wait_out_a_rest_and_are_bounded_together(model, monkeypatc
 
 
 def test_stalled_uploads_leave_room_for_smaller_bodies(model, monkeypatch):
-    monkeypatch.setattr("logitpack.serving.requests.HELD_BODIES", 1)
+    monkeypatch.setattr("logitpack.serving.requests._HELD_BODIES", 1)
     with serve_thread(model, body_mib=1) as client:
         stalled = [client.connect() for _ in range(2)]
         for each in stalled:

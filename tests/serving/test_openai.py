@@ -1,4 +1,4 @@
-"""The real clients of /v1/completions and /v1/embeddings, against the real command."""
+"""The real clients of completions, embeddings and the tokenizer, against the real command."""
 
 import random
 from pathlib import Path
@@ -11,6 +11,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
+from lm_eval.utils import RemoteTokenizer
 from openai.types import Completion, CreateEmbeddingResponse, Model
 
 import logitpack
@@ -183,3 +184,12 @@ def test_openai_parses_models_and_errors(client, folder):
     with pytest.raises(openai.BadRequestError) as caught:
         client.completions.create(model="any", prompt="a", temperature=-1)
     assert (caught.value.param, caught.value.type) == ("temperature", "invalid_request_error")
+
+
+def test_lm_eval_s_remote_tokenizer_equals_the_local_one(server, model):
+    remote, local = RemoteTokenizer(f"{server.url}/v1/completions"), model.tokenizer
+    text = "the cät , sat </s> 猫\n"
+    assert remote.encode(text) == local.encode(text, add_special_tokens=False)
+    assert remote.decode(remote.encode(text)) == text
+    assert (remote.bos_token_id, remote.eos_token_id) == (local.bos_token_id, local.eos_token_id)
+    assert remote.tokenizer_info["chat_template"] == local.chat_template

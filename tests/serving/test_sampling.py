@@ -6,7 +6,7 @@ import torch
 from transformers import MinPLogitsWarper
 
 import logitpack
-from logitpack.serving.replies import Text
+from logitpack.serving.replies import TokenText
 from tests.serving.support import SCORING, serve_thread
 from tests.support.configs import VOCAB
 from tests.support.models import EOS, reference_logits, tiny_model, tiny_tokenizer
@@ -25,19 +25,19 @@ def test_penalties_and_bias_follow_openai_s_formula(server, model, folder, prese
         new.append(int(scores.argmax()))
     options = {"presence_penalty": presence, "frequency_penalty": frequency, "logit_bias": bias}
     (choice,) = server.choices(prompt=PROMPT, max_tokens=12, temperature=0, logprobs=0, **options)
-    assert choice["logprobs"]["tokens"] == list(map(Text(model).name, new))
+    assert choice["logprobs"]["tokens"] == list(map(TokenText(model).name, new))
 
 
 def test_a_bias_reaches_the_token_after_an_echo_but_not_its_logprob(server, model, folder):
     (choice,) = server.choices(prompt=PROMPT, logit_bias={"40": 100}, **SCORING)
     expected = reference_logits(folder, PROMPT)[-1].log_softmax(-1)[40].item()
-    assert choice["logprobs"]["tokens"][-1] == Text(model).name(40)
+    assert choice["logprobs"]["tokens"][-1] == TokenText(model).name(40)
     assert choice["logprobs"]["token_logprobs"][-1] == pytest.approx(expected, abs=1e-4)
 
 
 def test_min_p_keeps_the_tokens_that_transformers_keeps(server, model, folder):
     scores = MinPLogitsWarper(0.25)(None, reference_logits(folder, PROMPT)[-1:] / 1.2)
-    kept = set(map(Text(model).name, scores[0].isfinite().nonzero()[:, 0].tolist()))
+    kept = set(map(TokenText(model).name, scores[0].isfinite().nonzero()[:, 0].tolist()))
     options = {"max_tokens": 1, "temperature": 1.2, "min_p": 0.25, "seed": 0, "logprobs": 0}
     choices = server.choices(prompt=PROMPT, n=600, **options)
     assert {each["logprobs"]["tokens"][0] for each in choices} == kept

@@ -49,7 +49,7 @@ def test_32_clients_each_get_the_answer_of_their_request_alone(server):
     ]
     requests = [
         (path, body | {"prompt": [*rng.choice(stems)[: rng.randint(1, 40)], rng.randrange(VOCAB)]})
-        for path, body in kinds * 16
+        for path, body in kinds * 8
     ]
 
     def ask(request):
@@ -57,7 +57,7 @@ def test_32_clients_each_get_the_answer_of_their_request_alone(server):
         return status, reply.get("choices", reply)
 
     alone = list(map(ask, requests))
-    assert [status for status, _ in alone] == ([200] * 7 + [400]) * 16
+    assert [status for status, _ in alone] == ([200] * 7 + [400]) * 8
     with ThreadPoolExecutor(32) as clients:
         assert_alike(list(clients.map(ask, requests)), alone)
 

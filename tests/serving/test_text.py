@@ -6,7 +6,7 @@ import tokenizers
 import transformers
 
 import logitpack
-from logitpack.serving.replies import Text
+from logitpack.serving.replies import TokenText
 from tests.serving.support import openai_client, serve_thread
 from tests.support.configs import VOCAB
 from tests.support.models import tiny_checkpoint, tiny_model
@@ -27,7 +27,7 @@ def offsets(text, prompt, ids):
 
 
 def test_offsets_are_the_tokenizer_s_own(model):
-    text, choose = Text(model), random.Random(0).choices
+    text, choose = TokenText(model), random.Random(0).choices
     for _ in range(200):
         given = "".join(choose(["the", " cat", " ", "é", "猫", "🙂", "\n", "</s>"], k=12))
         encoded = model.tokenizer(given, return_offsets_mapping=True)
@@ -38,14 +38,14 @@ def test_offsets_are_the_tokenizer_s_own(model):
 
 def test_tokens_keep_their_spaces_whatever_the_tokenizer_drops():
     with logitpack.from_transformers(tiny_model("llama"), sentencepiece_like()) as model:
-        text = Text(model)
+        text = TokenText(model)
         ids = model.encode(["the cat sat"])[0].tolist()
         assert list(map(text.name, ids)) == [" the", " cat", " sat"]
         assert offsets(text, "the cat sat", ids) == [0, 3, 7]
 
 
 def test_parts_of_characters_have_distinct_names(model):
-    assert len(set(map(Text(model).name, range(VOCAB)))) == VOCAB
+    assert len(set(map(TokenText(model).name, range(VOCAB)))) == VOCAB
 
 
 @pytest.mark.parametrize("prompt", ["", "the cat", "<s>the cat", [7, 8], []])

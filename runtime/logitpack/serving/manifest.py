@@ -4,161 +4,173 @@ import asyncio
 import base64
 import logging
 from contextlib import suppress
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Response
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from logitpack.arguments import each_request, numbered
+from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.options import SCORE_SETTINGS
-from logitpack.serving.limits import Refusal, check_reply_size, longer_model
-from logitpack.serving.replies import Envelope, json_logprobs, public_name
-from logitpack.serving.requests import Body, Exchange, Prompts, SamplingBody, Serving
+from logitpack.serving.replies import (
+    Envelope,
+    HTTPError,
+    check_reply_size,
+    json_logprobs,
+    max_length_advice,
+    public_name,
+)
+from logitpack.serving.requests import Handle, Prompts, RequestBody, SamplingRequest
 from logitpack.threads import sized_work
 
 router = APIRouter()
 _log = logging.getLogger(__name__)
 
 
-class GenerateBody(SamplingBody):
+class GenerateRequest(SamplingRequest):
     prompt: Prompts
     max_tokens: int = Field(10, ge=1)
     top_k: int = Field(50, ge=-1)
     do_sample: bool = True
 
-    @model_validator(mode="after")
-    def _settle(self) -> Self:
-        if not self.do_sample:
-            self.temperature = 0.0
-        return self
 
-
-class ScoreBody(Body):
+class ScoreRequest(RequestBody):
     prompt: Prompts
 
 
-class EmbedBody(ScoreBody):
+class EmbedRequest(RequestBody):
+    prompt: Prompts
     modality: Literal["text", "image"] = "text"
 
 
-def error_body(refusal: Refusal) -> dict[str, Any]:
-    return {"message": refusal.message}
+def error_body(error: HTTPError) -> dict[str, Any]:
+    return {"message": error.message}
 
 
 @router.post("/params")
-async def params(exchange: Serving) -> dict[str, Any]:
+async def params(handle: Handle) -> dict[str, Any]:
     """Clients key their caches by this, so it has all that changes an answer."""
-    model, info, name = exchange.model, exchange.service.info, exchange.service.name
-    found = {
-        "model_name": name,
-        "model_path": name,
+    info = handle.state.info
+    reply = {
+        "model_name": handle.state.model_name,
+        "model_path": handle.state.model_name,
         "revision": info["revision"],
         "adapter": info["adapter"] and public_name(info["adapter"]),
-        "fingerprint": await asyncio.shield(exchange.service.fingerprint()),
+        "fingerprint": await asyncio.shield(handle.state.fingerprint),
     }
     if info["pooling_from"]:  # The fingerprint does not cover the files that describe it.
         with suppress(InputError):
-            found["embedding"] = model.embedding_settings()
-    return found | {key: info[key] for key in SCORE_SETTINGS}
+            reply["embedding"] = handle.model.embedding_settings()
+    return reply | {key: info[key] for key in SCORE_SETTINGS}
 
 
 @router.post("/completions")
-async def completions(exchange: Serving) -> Response:
+async def completions(handle: Handle) -> Response:
+    body = await handle.read(GenerateRequest)
+    limit = handle.model.max_length
+    if body.max_tokens >= limit:
+        raise HTTPError(
+            400,
+            f"max_tokens must be below the model's max_length of {limit}; lower it, "
+            f"or {max_length_advice(body.max_tokens + 1)}",
+        )
+    if not body.do_sample:
+        body.temperature = 0.0
+    handle.admit(len(body.prompt) * body.n)
+    check_reply_size(len(body.prompt) * body.n * body.max_tokens)
+    room = limit if handle.model.is_encoder_decoder else limit - body.max_tokens
+    prompts = await handle.encode(body.prompt, truncate_to=room + 1)
+    truncated = _truncated(prompts, room, handle.state.info)
+    kept = [ids[-room:] for ids in prompts]
+    stream = await handle.stream(body, kept, max_new_tokens=body.max_tokens)
+    samples = await stream.results_async()
+
     def choice(index: int) -> dict[str, Any]:
-        new, logprobs = samples[index], json_logprobs(samples[index].token_logprobs)
+        sample = samples[index]
+        logprobs = json_logprobs(sample.token_logprobs)
         return {
-            "text": new.text or "",
+            "text": sample.text or "",
             "logprob": sum(logprobs),
-            "tokens": list(map(exchange.text.name, new.token_ids.tolist())),
+            "tokens": list(map(handle.text.name, sample.token_ids.tolist())),
             "token_logprobs": logprobs,
-            "truncated": are_cut[index // body.n],
+            "truncated": truncated[index // body.n],
         }
 
-    body, model = await exchange.read(GenerateBody), exchange.model
-    if body.max_tokens >= model.max_length:
-        raise Refusal(
-            400,
-            f"max_tokens must be below the model's max_length of {model.max_length}; lower it, "
-            f"or {longer_model(body.max_tokens + 1)}",
-        )
-    exchange.admit(len(body.prompt) * body.n)
-    check_reply_size(len(body.prompt) * body.n * body.max_tokens)
-    room = model.max_length - (0 if model.is_encoder_decoder else body.max_tokens)
-    prompts = await exchange.encode(body.prompt, truncate_to=room + 1)
-    are_cut = _checked_cuts(exchange, prompts, room)
-    kept = [ids[-room:] for ids in prompts]
-    stream = await exchange.stream(body, kept, max_new_tokens=body.max_tokens)
-    samples = await stream.results_async()
-    envelope = Envelope("", "text_completion", exchange.service.name)
+    envelope = Envelope("text_completion", handle.state.model_name)
     size = sum(len(each.token_ids) for each in samples)
-    return await envelope.whole(size, map(choice, range(len(samples))))
+    return await envelope.response(size, map(choice, range(len(samples))))
 
 
 @router.post("/score_sequence")
-async def score_sequence(exchange: Serving) -> Response:
+async def score_sequence(handle: Handle) -> Response:
+    body = await handle.read(ScoreRequest)
+    handle.require_decoder_only("score_sequence")
+    handle.admit(len(body.prompt))
+    room = handle.model.max_length + 1
+    prompts = await handle.encode(body.prompt, truncate_to=room + 1)
+    truncated = _truncated(prompts, room, handle.state.info)
+    kept = [ids[-room:] for ids in prompts]
+    scored = [index for index, ids in enumerate(kept) if len(ids) > 1]
+    with numbered(scored):
+        found = await handle.model.score_async([(kept[i][:1], kept[i][1:]) for i in scored])
+    scores = dict(zip(scored, found, strict=True))
+
     def choice(index: int) -> dict[str, Any]:
         logprobs = json_logprobs(scores[index].token_logprobs) if index in scores else []
         given = body.prompt[index]
         return {
-            "text": exchange.text.echo(given if isinstance(given, str) else given[-room:]),
+            "text": handle.text.echo(given if isinstance(given, str) else given[-room:]),
             "logprob": sum(logprobs, 0.0),
             "tokens": kept[index].tolist(),
             "token_logprobs": [None, *logprobs],  # Nothing predicts the first token.
-            "truncated": are_cut[index],
+            "truncated": truncated[index],
         }
 
-    body, room = await exchange.read(ScoreBody), exchange.model.max_length + 1
-    exchange.require_decoder_only("score_sequence")
-    exchange.admit(len(body.prompt))
-    prompts = await exchange.encode(body.prompt, truncate_to=room + 1)
-    are_cut, kept = _checked_cuts(exchange, prompts, room), [ids[-room:] for ids in prompts]
-    scored = [index for index, ids in enumerate(kept) if len(ids) > 1]
-    with numbered(scored):
-        found = await exchange.model.score_async([(kept[i][:1], kept[i][1:]) for i in scored])
-    scores = dict(zip(scored, found, strict=True))
-    envelope = Envelope("", "prompt_logit_score", exchange.service.name)
-    size = max(exchange.size, sum(map(len, kept)))
-    return await envelope.whole(size, map(choice, range(len(kept))))
+    envelope = Envelope("prompt_logit_score", handle.state.model_name)
+    size = max(handle.size, sum(map(len, kept)))
+    return await envelope.response(size, map(choice, range(len(kept))))
 
 
 @router.post("/embed")
-async def embed(exchange: Serving) -> Response:
-    body, model = await exchange.read(EmbedBody), exchange.model
-    exchange.require_decoder_only("embed")
-    if body.modality == "image" and "embed_images" not in exchange.service.info["tasks"]:
-        raise Refusal(400, "modality: this model embeds only text; serve CLIP for images")
-    exchange.admit(len(body.prompt))
-    inputs, are_cut = list(body.prompt), [False] * len(body.prompt)
+async def embed(handle: Handle) -> Response:
+    body = await handle.read(EmbedRequest)
+    model = handle.model
+    handle.require_decoder_only("embed")
+    if body.modality == "image" and "embed_images" not in handle.state.info["tasks"]:
+        raise HTTPError(400, "modality: this model embeds only text; serve CLIP for images")
+    handle.admit(len(body.prompt))
+    inputs = list(body.prompt)
     if body.modality == "image":
-        inputs = await sized_work(exchange.size, lambda: each_request(_image_bytes, body.prompt))
+        inputs = await sized_work(handle.size, lambda: each_request(_image_bytes, body.prompt))
+        truncated = [False] * len(inputs)
     else:
-        prompts = await exchange.encode(body.prompt, "embed", model.max_length + 1)
-        are_cut = _checked_cuts(exchange, prompts, model.max_length)
-        for index in np.flatnonzero(are_cut).tolist():
+        prompts = await handle.encode(body.prompt, "embed", truncate_to=model.max_length + 1)
+        truncated = _truncated(prompts, model.max_length, handle.state.info)
+        for index in np.flatnonzero(truncated).tolist():
             (inputs[index],) = model.encode([prompts[index]], "embed", truncate_to=model.max_length)
     vectors = await model.embed_async(inputs)
     choices = (
-        {"array": vector.tolist(), "logprob": None, "truncated": is_cut}
-        for vector, is_cut in zip(vectors, are_cut, strict=True)
+        {"array": vector.tolist(), "logprob": None, "truncated": is_truncated}
+        for vector, is_truncated in zip(vectors, truncated, strict=True)
     )
-    envelope = Envelope("", "embedding_generation", exchange.service.name)
-    return await envelope.whole(vectors.size, choices)
+    envelope = Envelope("embedding_generation", handle.state.model_name)
+    return await envelope.response(vectors.size, choices)
 
 
-def _checked_cuts(exchange: Exchange, prompts: list[Any], room: int) -> list[bool]:
+def _truncated(prompts: list[Ids], room: int, info: dict[str, Any]) -> list[bool]:
     """Which prompts lose tokens. They are refused if Manifest's own server would read them."""
-    are_cut, info = [len(ids) > room for ids in prompts], exchange.service.info
-    if any(are_cut):
+    truncated = [len(ids) > room for ids in prompts]
+    if any(truncated):
         if not info["truncates"] and (length := info["max_length"]) < info["model_limit"]:
             raise InputError(
                 f"it does not fit the default max_length of {length}, though the model itself can "
                 f"read more; raise --max-length, or pass --max-length {length} to drop its start",
-                are_cut.index(True),
+                truncated.index(True),
             )
-        _log.warning("%d prompts were too long for --max-length, and were cut", sum(are_cut))
-    return are_cut
+        _log.warning("%d prompts were too long for --max-length, and were cut", sum(truncated))
+    return truncated
 
 
 def _image_bytes(encoded: Any) -> bytes:

@@ -1,8 +1,7 @@
-"""The parts that replies have in common: names, text, numbers, envelopes and events."""
+"""The parts that replies have in common: errors, names, text, numbers, envelopes and events."""
 
 import asyncio
 import os
-import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable
@@ -21,8 +20,32 @@ from logitpack.text.offsets import token_spans
 from logitpack.text.tokenizer import Tokenizer
 from logitpack.threads import sized_work
 
-BANNED = -9999.0  # JSON has no -inf, so this stands for it, as in OpenAI's API.
-_FOLDERS = re.compile(r"(?<![\w/.])/(?:[^\s/'\"]+/)+(?=[^\s/])")
+MAX_REPLY_NUMBERS = 2**24  # tokens and their alternatives
+_BANNED = -9999.0  # JSON has no -inf, so this stands for it, as in OpenAI's API.
+
+
+class HTTPError(Exception):
+    """Ends a request with this status. `param` is the field at fault."""
+
+    def __init__(self, status_code: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status_code, self.message, self.param = status_code, message, param
+
+
+def max_length_advice(needed: int) -> str:
+    return f"serve with --max-length {needed}, if the model has that many positions"
+
+
+def check_reply_size(tokens: int, alternatives: int = 0) -> None:
+    """A reply is held in memory until it is sent, so this bounds what one request can take."""
+    if tokens > (most := MAX_REPLY_NUMBERS // (alternatives + 1)):
+        fewer = ", or for fewer alternatives" if alternatives else ""
+        raise HTTPError(
+            413,
+            f"the reply could hold {tokens} tokens, counting each sample; "
+            f"ask for at most {most} at once{fewer}",
+            "logprobs" if alternatives else "max_tokens",
+        )
 
 
 def public_name(name: str) -> str:
@@ -32,12 +55,7 @@ def public_name(name: str) -> str:
     return os.path.basename(os.path.abspath(path)) if is_local else name
 
 
-def without_folders(message: str) -> str:
-    """An error of the model, with each absolute path cut to its last part."""
-    return _FOLDERS.sub("", message)
-
-
-class Text:
+class TokenText:
     """Tokens as the strings that replies hold. Without a tokenizer, all text is empty."""
 
     def __init__(self, model: Model) -> None:
@@ -76,43 +94,37 @@ class Text:
 
 
 def json_logprobs(logprobs: Floats) -> Any:
-    """As lists of floats. Among the top k, the head reports a banned token at about -1e30."""
-    return np.where(logprobs < -1e29, BANNED, logprobs).tolist()
+    """The values as lists of floats. Among the top k, the head gives a banned token about -1e30."""
+    return np.where(logprobs < -1e29, _BANNED, logprobs).tolist()
 
 
-def alternatives(scores: Any) -> list[Iterable[tuple[int, float]]]:
-    """For each token of `scores`, the likeliest ids there, with their log-probabilities."""
-    if scores.top_ids is None:
-        return [()] * len(scores.token_ids)
-    rows = zip(scores.top_ids.tolist(), json_logprobs(scores.top_logprobs), strict=True)
-    return [zip(*row, strict=True) for row in rows]
-
-
-def event(data: bytes) -> bytes:
-    return b"data: %s\n\n" % data
+async def json_response(size: int, reply: Any) -> Response:
+    """FastAPI's own encoder would walk a long reply on the event loop."""
+    return Response(await sized_work(size, lambda: to_json(reply)), media_type="application/json")
 
 
 class Envelope:
     """The fields around the choices, which all events of a stream repeat."""
 
-    def __init__(self, prefix: str, kind: str, model: str) -> None:
-        head = {"id": f"{prefix}{uuid.uuid4()}", "object": kind, "created": int(time.time())}
+    def __init__(self, kind: str, model: str, id_prefix: str = "") -> None:
+        head = {"id": f"{id_prefix}{uuid.uuid4()}", "object": kind, "created": int(time.time())}
         self._head = head | {"model": model}
 
-    def around(self, choices: Iterable[dict[str, Any]], **fields: Any) -> bytes:
+    def encode(self, choices: Iterable[dict[str, Any]], **fields: Any) -> bytes:
         # They are encoded one by one: as Python objects, all would take ten times the memory.
         encoded = b",".join(map(to_json, choices))
         return b'%s,"choices":[%s]}' % (to_json(self._head | fields)[:-1], encoded)
 
-    async def whole(self, size: int, choices: Iterable[dict[str, Any]], **fields: Any) -> Response:
+    async def response(
+        self, size: int, choices: Iterable[dict[str, Any]], **fields: Any
+    ) -> Response:
         """`size` is about how many numbers the reply holds. `choices` may be read on a thread."""
-        content = await sized_work(size, lambda: self.around(choices, **fields))
+        content = await sized_work(size, lambda: self.encode(choices, **fields))
         return Response(content, media_type="application/json")
 
 
-async def json_reply(size: int, reply: Any) -> Response:
-    """FastAPI's own encoder would walk a long reply on the event loop."""
-    return Response(await sized_work(size, lambda: to_json(reply)), media_type="application/json")
+def event(data: bytes) -> bytes:
+    return b"data: %s\n\n" % data
 
 
 class EventStream(Response):

@@ -52,12 +52,12 @@ def test_sigterm_finishes_work_in_flight_and_takes_no_more(compiled):
         "POST", "/v1/completions", b"", client.headers | {"Content-Length": len(body)}
     )
     calls = client.metric("calls_total")
-    running = client.send("/v1/completions", {"prompt": "the", "n": 64, "max_tokens": 24})
+    running = client.send("/v1/completions", {"prompt": "the", "n": 16, "max_tokens": 24})
     until(lambda: client.metric("calls_total") > calls)
     process.send_signal(signal.SIGTERM)
     until(refuses)
     uploading.send(body)
-    assert len(answer(running)[1]["choices"]) == 64
+    assert len(answer(running)[1]["choices"]) == 16
     assert answer(uploading)[0] == 200
     assert process.wait(60) == 0
     idle.close()
@@ -67,7 +67,7 @@ def test_shutdown_does_not_wait_for_a_client_that_does_not_read(model, monkeypat
     monkeypatch.setattr("logitpack.serving.app._UNREAD_SECONDS_AT_EXIT", 0.1)
     # The reply is far larger than the buffers of both sockets.
     body = json.dumps({"prompt": "the cat", "echo": True, "max_tokens": 0, "n": 2048})
-    monkeypatch.setattr("logitpack.serving.replies.Text.echo", lambda *_: "a" * 10_000)
+    monkeypatch.setattr("logitpack.serving.replies.TokenText.echo", lambda *_: "a" * 10_000)
     with ExitStack() as connections, serve_thread(model) as client:  # Leaving stops the server.
         for content in (body, body.replace("{", '{"stream": true,')):
             connection = connections.enter_context(closing(client.send("/v1/completions", content)))

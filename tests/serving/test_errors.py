@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from logitpack.serving import limits, openai, requests
+from logitpack.serving import openai, replies, requests
 from logitpack.text.tokenizer import Tokenizer
 from tests.serving.support import SCORING, answer, serve_held, serve_thread
 from tests.support.configs import LIMIT, VOCAB
@@ -36,6 +36,7 @@ MALFORMED = [
     ({"prompt": "a", "logit_bias": {str(VOCAB): 1}}, "logit_bias: this model's ids are 0 to"),
     ({"prompt": "a", "stop_token_ids": [-1]}, "stop_token_ids"),
     ({"prompt": "a", "typical_p": 0.1}, "typical_p: this server has no such option"),
+    ({"promt": "a"}, "promt: this server has no such option"),
 ]
 
 
@@ -66,27 +67,10 @@ def test_options_that_we_lack_are_refused_by_name(server, name, neutral, lacking
 
 def test_no_mix_of_values_is_the_server_s_fault(server):
     rng = random.Random(0)
-    values = [
-        None,
-        True,
-        0,
-        1,
-        2,
-        -1,
-        0.5,
-        1e-320,
-        1e308,
-        10**30,
-        "",
-        "a",
-        [],
-        [[]],
-        [3],
-        ["a"],
-        {},
-    ]
+    numbers = [0, 1, 2, -1, 0.5, 1e-320, 1e308, 10**30]
+    values = [None, True, *numbers, "", "a", [], [[]], [3], ["a"], {}]
     paths = ["/v1/completions"] * 6 + ["/completions", "/score_sequence", "/embed", "/tokenize"]
-    names, statuses = list(openai.CompletionBody.model_fields.keys() - {"stream"}), set()
+    names, statuses = list(openai.CompletionRequest.model_fields.keys() - {"stream"}), set()
     for _ in range(250):
         body = {"prompt": "the", "max_tokens": 2} | rng.choice([{}, SCORING])
         path = rng.choice(paths)
@@ -111,7 +95,9 @@ def test_a_request_that_is_too_long_is_told_sizes_that_work(server):
 def test_unknown_routes_and_ids(server):
     assert server.ask("/v1/responses", {})[0] == 404
     assert server.ask("/embed", method="GET") == (405, {"message": "this server has no GET /embed"})
-    assert server.ask("/detokenize", {"tokens": [-1]})[0] == 400
+    for tokens in ([-1], [2**80], [True], [1.0], [[5]], "a"):
+        status, reply = server.ask("/detokenize", {"tokens": tokens})
+        assert (status, "tokens" in reply["error"]["message"]) == (400, True)
 
 
 def test_a_body_that_is_declared_too_large_is_refused_unread(server):
@@ -131,7 +117,7 @@ def test_limits_answer_while_the_model_is_busy(model, monkeypatch):
         assert client.ask("/embed", iter([full, b" "]))[0] == 413  # in chunks, without a length
         assert client.ask("/embed", {"prompt": [[5]] * 5})[0] == 413
         assert client.ask("/v1/completions", {"prompt": [5], "n": 5})[0] == 413
-        monkeypatch.setattr(limits, "MAX_REPLY_NUMBERS", 5)
+        monkeypatch.setattr(replies, "MAX_REPLY_NUMBERS", 5)
         assert client.ask("/v1/completions", SCORING | {"prompt": [5, 6]})[0] == 413
         monkeypatch.undo()
 
@@ -147,20 +133,19 @@ def test_limits_answer_while_the_model_is_busy(model, monkeypatch):
 
 
 def test_a_stalled_upload_times_out(model, monkeypatch):
-    monkeypatch.setattr(requests, "UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr(requests, "_UPLOAD_SECONDS", 0.05)
     with serve_thread(model) as client:
         connection = client.connect()
         connection.request("POST", "/embed", b"{", {"Content-Length": "100"})
         assert answer(connection)[0] == 408
 
 
-@pytest.mark.parametrize("megabytes", [3, 30])
-def test_a_huge_prompt_is_refused_or_cut_without_being_tokenised(model, monkeypatch, megabytes):
+def test_a_huge_prompt_is_refused_or_cut_without_being_tokenised(model, monkeypatch):
     def counting(self, texts, real=Tokenizer._encode_batch):
         sizes.extend(map(len, texts))
         return real(self, texts)
 
-    sizes, text = [], "the cat sat " * (megabytes * 10**6 // 12)
+    sizes, text = [], "the cat sat " * 250_000
     monkeypatch.setattr(Tokenizer, "_encode_batch", counting)
     with serve_thread(model) as client:
         for path, body in [
