@@ -122,7 +122,7 @@ def test_the_checkpoints_generation_config_counts_as_in_its_back_end(settings, t
     asked = docs(generation_size=24, stop_sequences=[])[:3]
     usual = texts(create(tiny_checkpoint("llama"), PLAIN), asked)
     assert texts(create(folder, PLAIN), asked) == texts(their_model(folder), asked) != usual
-    off = "".join(f",{name}=None" for name in settings.keys() & model_file.SETTINGS)
+    off = "".join(f",{name}=None" for name in settings.keys() & model_file.GENERATION_SETTINGS)
     assert texts(create(folder, PLAIN + off), asked) == usual
 
 

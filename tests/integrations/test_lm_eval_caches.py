@@ -104,12 +104,11 @@ def test_repeats_that_sample_without_do_sample_are_not_read_back(tmp_path):
         assert len(set(cached.generate_until(repeats))) == 3
 
 
-@pytest.mark.parametrize("chosen", [(), ("--model", "hf")], ids=["fallback", "named"])
-def test_the_command_keeps_hfs_models_apart_and_resumes(chosen, tmp_path, monkeypatch):
+def test_the_command_keeps_hfs_models_apart_and_resumes(tmp_path, monkeypatch):
     def run(name, *flags, extra=""):
         arguments = f"pretrained={tmp_path / 'model'},softmax_dtype=float64{extra}"
         common = ("--tasks", "pets_choice", "--device", "cpu", "--model_args", arguments)
-        return logged(tmp_path / name, *chosen, *common, *flags)
+        return logged(tmp_path / name, "--model", "hf", *common, *flags)
 
     cache, found = ("--use_cache", tmp_path / "answers"), []
     for index, (seed, extra) in enumerate([(0, ""), (1, ""), (1, ",dtype=bfloat16")]):
@@ -121,6 +120,15 @@ def test_the_command_keeps_hfs_models_apart_and_resumes(chosen, tmp_path, monkey
     assert found[0] != found[1] != found[2]
     monkeypatch.setattr(HFLM, "_model_call", None)
     assert run("again", *cache, "--batch_size", 2) == found[1]
+
+
+def test_the_fallback_to_hf_keeps_models_apart_too(tmp_path):
+    def run(seed):
+        arguments = f"pretrained={tiny_checkpoint('llama', seed=seed)},softmax_dtype=float64"
+        common = ("--tasks", "pets_choice", "--device", "cpu", "--use_cache", tmp_path / "answers")
+        return logged(tmp_path / str(seed), *common, "--model_args", arguments)
+
+    assert run(0) != run(1)
 
 
 @pytest.mark.parametrize("back_end", ["logitpack", "hf"])

@@ -11,7 +11,6 @@ import pytest
 
 import logitpack
 from logitpack.integrations import ray as integration
-from logitpack.integrations import ray as resources
 from logitpack.integrations.ray import files, score_dataset
 from tests.jobs.support import run, save
 from tests.jobs.writing.test_folders import command, files_in, interrupt, make_shards
@@ -224,17 +223,21 @@ def test_a_dataset_that_does_not_fit_is_refused_before_any_actor_starts(ray):
     ],
 )
 def test_actors_reserve_what_the_model_runs_on(cluster, options, needs, workers):
-    reserved, definite = resources._needs(str(tiny_checkpoint("llama")), options, cluster)
+    reserved, definite = integration._model_resources(
+        str(tiny_checkpoint("llama")), options, cluster
+    )
     assert reserved == {"CPU": 1} | needs
     assert (definite["backend"] == "neuron") == ("neuron_cores" in needs)
     assert definite["dp_degree"] == 1
-    assert resources.workers_that_fit(reserved, cluster) == workers
+    assert integration.workers_that_fit(reserved, cluster) == workers
 
 
 @pytest.mark.parametrize(("cores", "degree"), [(2, 2), (12, 4), (32, 8)])
 def test_the_default_degree_is_one_that_a_single_node_can_run(cores, degree, tmp_path):
     folder, nodes = config_folder(tmp_path, **LLAMA_2_13B), [{"neuron_cores": cores}] * 8
-    reserved, _ = resources._needs(str(folder), {}, {"neuron_cores": 8 * cores}, [{}, *nodes])
+    reserved, _ = integration._model_resources(
+        str(folder), {}, {"neuron_cores": 8 * cores}, [{}, *nodes]
+    )
     assert reserved["neuron_cores"] == degree
 
 

@@ -27,21 +27,25 @@ from logitpack.checkpoints.location import Hub
 from logitpack.errors import Error, InputError
 from logitpack.integrations.transformers import LogitpackModel as TransformersModel
 from logitpack.integrations.transformers_arguments import (
+    GENERATION_SETTINGS,
     LOAD_KEYWORDS,
-    SETTINGS,
     checkpoint_settings,
     generate_options,
+    seeded,
     transformers_config,
-    unsupported,
+    unsupported_settings,
 )
 from logitpack.loading import load_from_hub
-from logitpack.model import Model
 
-# Generates a document's answers as lighteval's transformers back end does.
+T = TypeVar("T")
+_LOADING = LOAD_KEYWORDS - {"add_bos", "pretrained"}
+_GENERATING = {*GENERATION_SETTINGS, "max_new_tokens", "seed", "stop_tokens", "temperature"}
+_PROMPTING = {"add_special_tokens", "override_chat_template", "system_prompt"}
+_ALWAYS_TEXT = ("revision", "system_prompt", "token")
 
 
 @dataclass(frozen=True)
-class Sample:
+class _Sample:
     prompt: list[int]
     max_new_tokens: int
     stops: list[str]
@@ -53,80 +57,14 @@ class Sample:
         return any(stop in text for stop in self.stops)
 
 
-def generate(
-    model: Model, settings: Mapping[str, Any], temperature: float, samples: Sequence[Sample]
-) -> list[list[int]]:
-    """The new tokens of each sample."""
-    lacks_setting = bool(unsupported(settings, bool(temperature)))
-    answers = {}
-    for index, sample in enumerate(samples):
-        # `Model.generate` needs a position for each new token, and a full prompt leaves none.
-        is_full = not model.is_encoder_decoder and len(sample.prompt) == model.max_length
-        if lacks_setting or is_full:
-            with numbered([index]):
-                answers[index] = _transformers_generate(model, settings, temperature, sample)
-    if indices := [index for index in range(len(samples)) if index not in answers]:
-        rest, eos = [samples[index] for index in indices], model.tokenizer.eos_token_id
-        options = [generate_options(settings, temperature, _start(model, each)) for each in rest]
-        columns: dict[str, Any] = {name: [each[name] for each in options] for name in options[0]}
-        with numbered(indices):
-            outs = model.generate(
-                [sample.prompt for sample in rest],
-                max_new_tokens=[sample.max_new_tokens for sample in rest],
-                stop=[sample.stops for sample in rest],
-                seed=[sample.seed for sample in rest],
-                eos_token_ids=[] if eos is None else [eos],  # lighteval ignores the checkpoint's.
-                **columns,
-            )
-        answers |= {i: out.token_ids.tolist() for i, out in zip(indices, outs, strict=True)}
-    return [answers[index] for index in range(len(samples))]
-
-
-def _start(model: Model, sample: Sample) -> int:
-    """How many tokens the decoder has before the first new one."""
-    return 1 if model.is_encoder_decoder else len(sample.prompt)
-
-
-def _transformers_generate(
-    model: Model, settings: Mapping[str, Any], temperature: float, sample: Sample
-) -> list[int]:
-    def has_stop(ids: torch.Tensor, scores: Any, **ignored: Any) -> torch.Tensor:
-        texts = model.tokenizer.batch_decode(ids[:, start:])
-        return torch.tensor(list(map(sample.has_stop, texts)))
-
-    start, prompt = _start(model, sample), torch.tensor([sample.prompt])
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(sample.seed)
-        sequences = TransformersModel(model).generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=sample.max_new_tokens,
-            do_sample=bool(temperature),
-            temperature=float(temperature or 1),
-            eos_token_id=model.tokenizer.eos_token_id,
-            stopping_criteria=[has_stop],
-            tokenizer=model.tokenizer,
-            num_return_sequences=1,
-            return_dict_in_generate=False,
-            **{name: value for name, value in settings.items() if name in SETTINGS},
-        )
-    return list(sequences[0, start:].tolist())
-
-
-# A model file for `lighteval custom "NAME[,KEY=VALUE...]" FILE TASKS`.
-#
-# That command passes on nothing but the name, so options travel in it. Prompts and tokens are those
-# of lighteval's transformers back end.
-
-
-T = TypeVar("T")
-_LOADING = LOAD_KEYWORDS - {"add_bos", "pretrained"}
-_GENERATING = {*SETTINGS, "max_new_tokens", "seed", "stop_tokens", "temperature"}
-_PROMPTING = {"add_special_tokens", "override_chat_template", "system_prompt"}
-_ALWAYS_TEXT = ("revision", "system_prompt", "token")
-
-
 class LogitpackModel(LightevalModel):  # type: ignore[misc]
+    """A lighteval model whose options follow its name, as in `NAME,max_length=2048,seed=1`.
+
+    The options are those of `logitpack.load` except `add_bos` and `pretrained`, transformers'
+    generation settings, `temperature`, `seed`, `max_new_tokens`, `stop_tokens`,
+    `add_special_tokens`, `override_chat_template` and `system_prompt`.
+    """
+
     def __init__(self, config: ModelConfig) -> None:
         name, given = _parse(config.model_name)
         options = config.generation_parameters.model_dump(exclude_defaults=True) | given
@@ -138,9 +76,8 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         asked = options.get("temperature", 0)
         self._temperature = number("temperature", asked, "of 0 or more", lambda value: value >= 0)
         # lighteval reads a named tokenizer at the model's revision.
-        loading = self._chosen(_LOADING - {"token"}) | {
-            "tokenizer_revision": options.get("revision")
-        }
+        loading = self._chosen(_LOADING - {"token"})
+        loading["tokenizer_revision"] = options.get("revision")
         self.model = load_from_hub(name, Hub(options.get("token")), **loading)
         if self.tokenizer is None:
             raise InputError(f"{name} has no tokenizer; add ,tokenizer=NAME to its name")
@@ -257,7 +194,7 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         return given if given and isinstance(given, list) else score.context_ids.tolist()
 
     def _pairs(self, context: str, choices: list[str]) -> list[tuple[Any, Any]]:
-        if self.model.is_encoder_decoder:  # lighteval would drop the EOS that an encoder expects
+        if self.model.is_encoder_decoder:  # lighteval would drop the EOS that an encoder expects.
             return [(context, choice) for choice in choices]
         return list(zip(*self.tok_encode_pair(context, choices, pairwise=True), strict=True))
 
@@ -273,7 +210,7 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
             for setting in getattr(metric.sample_level_fn, "__dict__", {}).values()
         )
 
-    def _samples(self, prompt: str, doc: Doc) -> list[Sample]:
+    def _samples(self, prompt: str, doc: Doc) -> list[_Sample]:
         if doc.num_samples > 1 and not self._temperature:
             raise InputError(
                 f"task {doc.task_name} wants {doc.num_samples} samples, which would all be the "
@@ -284,34 +221,91 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         if truncated:  # The tokenizer's own truncation keeps the special tokens.
             fit = {"truncation": True, "max_length": self.max_length}
             ids = self.tokenizer.encode(prompt, add_special_tokens=self._special, **fit)
-        room = max(self.max_length - (0 if self.model.is_encoder_decoder else len(ids)), 1)
+        room = self.max_length if self.model.is_encoder_decoder else self.max_length - len(ids)
         size = self._options.get("max_new_tokens", doc.generation_size)
         wanted = math.inf if size in (None, -1) else integer("max_new_tokens", size, 1)
-        budget = int(min(wanted, room))
+        budget = int(min(wanted, max(room, 1)))
         given = self._options.get("stop_tokens") or []
         listed = [
             self.tokenizer.eos_token,
             *(given if isinstance(given, list | tuple) else [given]),
             *([] if self._chat else doc.stop_sequences or []),
         ]
-        stops, seed = [stop for stop in listed if stop], self._options.get("seed")
+        stops = [stop for stop in listed if stop]
+        seed = self._options.get("seed")
         if seed is None:
             seed = int(torch.randint(2**62, ())) if self._temperature else 0
         seeds = range(integer("seed", seed, -(2**63)), seed + doc.num_samples)
-        return [Sample(ids, budget, stops, each, truncated, budget < wanted) for each in seeds]
+        return [_Sample(ids, budget, stops, each, truncated, budget < wanted) for each in seeds]
 
-    def _generate(self, samples: list[Sample]) -> list[list[int]]:
-        self._report(
-            [sample.truncated for sample in samples], "lost the start of their prompt, to fit"
-        )
-        settings = checkpoint_settings(self.model) | self._chosen(SETTINGS)
-        answers = generate(self.model, settings, self._temperature, samples)
+    def _generate(self, samples: list[_Sample]) -> list[list[int]]:
+        """The new tokens of each sample."""
+        self._report([each.truncated for each in samples], "lost the start of their prompt, to fit")
+        model = self.model
+        settings = checkpoint_settings(model) | self._chosen(GENERATION_SETTINGS)
+        lacks_setting = unsupported_settings(settings, do_sample=bool(self._temperature))
+        found = {}
+        for index, sample in enumerate(samples):
+            # `Model.generate` needs a position for each new token, and a full prompt leaves none.
+            is_full = not model.is_encoder_decoder and len(sample.prompt) == model.max_length
+            if lacks_setting or is_full:
+                with numbered([index]):
+                    found[index] = self._generate_in_transformers(sample, settings)
+        if rest := [index for index in range(len(samples)) if index not in found]:
+            with numbered(rest):
+                outputs = self._generate_together([samples[index] for index in rest], settings)
+            found.update(zip(rest, outputs, strict=True))
+        answers = [found[index] for index in range(len(samples))]
         shortened = [
             sample.capped and not sample.has_stop(self.tokenizer.decode(ids))
             for sample, ids in zip(samples, answers, strict=True)
         ]
         self._report(shortened, "had their answer cut short by")
         return answers
+
+    def _generate_together(
+        self, samples: list[_Sample], settings: Mapping[str, Any]
+    ) -> list[list[int]]:
+        rows = [generate_options(settings, self._temperature, self._start(s)) for s in samples]
+        options: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
+        eos = self.tokenizer.eos_token_id  # lighteval ignores the checkpoint's.
+        outputs = self.model.generate(
+            [sample.prompt for sample in samples],
+            max_new_tokens=[sample.max_new_tokens for sample in samples],
+            stop=[sample.stops for sample in samples],
+            seed=[sample.seed for sample in samples],
+            eos_token_ids=[] if eos is None else [eos],
+            **options,
+        )
+        return [output.token_ids.tolist() for output in outputs]
+
+    def _generate_in_transformers(self, sample: _Sample, settings: Mapping[str, Any]) -> list[int]:
+        start = self._start(sample)
+        prompt = torch.tensor([sample.prompt])
+
+        def has_stop(ids: torch.Tensor, scores: Any, **ignored: Any) -> torch.Tensor:
+            texts = self.tokenizer.batch_decode(ids[:, start:])
+            return torch.tensor(list(map(sample.has_stop, texts)))
+
+        with seeded(sample.seed):
+            sequences = TransformersModel(self.model).generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=sample.max_new_tokens,
+                do_sample=bool(self._temperature),
+                temperature=float(self._temperature or 1),
+                eos_token_id=self.tokenizer.eos_token_id,
+                stopping_criteria=[has_stop],
+                tokenizer=self.tokenizer,
+                num_return_sequences=1,
+                return_dict_in_generate=False,
+                **{name: value for name, value in settings.items() if name in GENERATION_SETTINGS},
+            )
+        return list(sequences[0, start:].tolist())
+
+    def _start(self, sample: _Sample) -> int:
+        """How many tokens the decoder has before the first new one."""
+        return 1 if self.model.is_encoder_decoder else len(sample.prompt)
 
     def _text(self, ids: list[int], stops: list[str]) -> str:
         text: str = self.tokenizer.decode(ids, skip_special_tokens=True)

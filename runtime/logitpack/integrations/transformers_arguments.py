@@ -1,13 +1,18 @@
-"""What the adapters share: refusing options, padding, and transformers' keywords and settings."""
+"""Arguments in transformers' forms, which all the adapters take.
 
-import os
-from collections.abc import Mapping, Sequence
+These are the keywords of `from_pretrained`, the settings of `generate`, and padded batches.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 
 from logitpack.arguments import flag, integer
@@ -15,28 +20,23 @@ from logitpack.checkpoints.location import Hub
 from logitpack.errors import InputError
 from logitpack.families import text_settings
 from logitpack.model import Model
-from logitpack.options import LOAD_OPTIONS
-
-# Helpers that the adapters share: refusing options, and padding.
-
+from logitpack.options import LOAD_OPTIONS, SAMPLING_OPTIONS, Name
 
 LOAD_KEYWORDS = frozenset(LOAD_OPTIONS)
-# Keywords of transformers' `from_pretrained` that change how it works, but not what it computes.
-# A checkpoint's own code is never run.
-HARMLESS = frozenset(
-    {
-        "attn_implementation",
-        "low_cpu_mem_usage",
-        "offload_folder",
-        "offload_state_dict",
-        "resume_download",
-        "return_dict",
-        "trust_remote_code",
-        "use_cache",
-        "use_safetensors",
-        "weights_only",
-    }
-)
+HUB_KEYWORDS = frozenset({"local_files_only", "token", "use_auth_token"})
+# These change how transformers works, but not what it computes. A checkpoint's code is never run.
+IGNORED_KEYWORDS = {
+    "attn_implementation",
+    "low_cpu_mem_usage",
+    "offload_folder",
+    "offload_state_dict",
+    "resume_download",
+    "return_dict",
+    "trust_remote_code",
+    "use_cache",
+    "use_safetensors",
+    "weights_only",
+}
 _LOAD_IN = {"load_in_8bit": "int8", "load_in_4bit": "int4"}
 # These tune bitsandbytes' own rounding, which ours replaces.
 _BITSANDBYTES_DETAILS = {
@@ -45,6 +45,47 @@ _BITSANDBYTES_DETAILS = {
     "bnb_4bit_quant_type",
     "bnb_4bit_use_double_quant",
     "llm_int8_threshold",
+}
+# The generation settings that change an answer, each with the value that switches it off. None
+# does too. One that `SamplingParams` has by the same name is passed on, and others are unsupported.
+_SWITCHED_OFF = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "repetition_penalty": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+}
+# Greedy search ignores these.
+_SWITCHED_OFF_IN_SAMPLING = {
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "min_p": 0,
+    "top_h": None,
+    "top_k": 0,
+    "top_p": 1,
+    "typical_p": 1,
+}
+_ALL_SWITCHED_OFF = _SWITCHED_OFF | _SWITCHED_OFF_IN_SAMPLING
+_OTHER_SETTINGS = ("early_stopping", "length_penalty", "min_length", "min_new_tokens")
+GENERATION_SETTINGS = frozenset({*_ALL_SWITCHED_OFF, *_OTHER_SETTINGS})
+# transformers uses these where neither the caller nor the checkpoint gives a value.
+_DEFAULT_SETTINGS = {
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": None,
+    "repetition_penalty": 1.0,
+    "min_length": 0,
+    "min_new_tokens": None,
 }
 NO_GRADIENTS = (
     "logitpack computes no gradients; train a transformers copy of the model, and pass its "
@@ -73,10 +114,12 @@ def with_quantization(options: Mapping[str, Any]) -> dict[str, Any]:
             raise lacking("a quantization_config other than BitsAndBytesConfig", remedy)
         refuse({"llm_int8_skip_modules": settings.get("llm_int8_skip_modules") or None})
         rest |= {name: True for name in _LOAD_IN if settings.get(name)}
-    asked = [_LOAD_IN[name] for name in _LOAD_IN if flag(name, rest.pop(name, None) or False)]
-    if asked and any(other not in (None, asked[0]) for other in (*asked, rest.get("quantization"))):
-        raise InputError("load_in_8bit, load_in_4bit and quantization disagree; keep one")
-    return rest | ({"quantization": asked[0]} if asked else {})
+    for name, quantization in _LOAD_IN.items():
+        if flag(name, rest.pop(name, None) or False):
+            if rest.get("quantization") not in (None, quantization):
+                raise InputError("load_in_8bit, load_in_4bit and quantization disagree; keep one")
+            rest["quantization"] = quantization
+    return rest
 
 
 def load_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,6 +127,31 @@ def load_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
     options = with_quantization(options)
     refuse({name: value for name, value in options.items() if name not in LOAD_KEYWORDS})
     return {name: value for name, value in options.items() if name in LOAD_KEYWORDS}
+
+
+def split_hub(
+    name: Any, options: Mapping[str, Any], filename: str = "config.json"
+) -> tuple[Hub, dict[str, Any]]:
+    """How to fetch `name`, and the remaining options.
+
+    `cache_dir` stays among them, since it also holds the compiled graphs. Callers that use it
+    only for those keep their weights in the usual cache, so a `filename` found only there counts.
+    """
+
+    def is_cached(folder: Name | None) -> bool:
+        cache = None if folder is None else Path(folder).expanduser()
+        wanted = str(options.get("gguf_file") or filename)
+        revision = str(options.get("revision") or "main")
+        try:
+            return isinstance(try_to_load_from_cache(str(name), wanted, cache, revision), str)
+        except HFValidationError:  # It is the path of a folder, not a hub id.
+            return False
+
+    token = options.get("token", options.get("use_auth_token"))
+    hub = Hub(token, options.get("cache_dir"), options.get("local_files_only") or False)
+    if hub.cache_dir is not None and not is_cached(hub.cache_dir) and is_cached(None):
+        hub = replace(hub, cache_dir=None)
+    return hub, {key: value for key, value in options.items() if key not in HUB_KEYWORDS}
 
 
 def transformers_config(contents: Mapping[str, Any]) -> Any:
@@ -96,12 +164,55 @@ def transformers_config(contents: Mapping[str, Any]) -> Any:
     return transformers.CONFIG_MAPPING[contents["model_type"]].from_dict(dict(contents))
 
 
-def depth(model: Model) -> int:
+def num_layers(model: Model) -> int:
     """The number of layers in the decoder."""
     config = transformers_config(model.config)
     if model.is_encoder_decoder:
         return int(config.num_decoder_layers)
     return int(config.get_text_config().num_hidden_layers)
+
+
+def decoder_start(model: Model) -> int:
+    """The id that the decoder of a model with an encoder is fed first."""
+    return model.config.get("decoder_start_token_id") or 0
+
+
+def checkpoint_settings(model: Model) -> dict[str, Any]:
+    """The checkpoint's generation settings. Without generation_config.json, its config has them."""
+    stored = model.generation_config or text_settings(model.config)
+    return _DEFAULT_SETTINGS | {name: value for name, value in stored.items() if value is not None}
+
+
+def unsupported_settings(settings: Mapping[str, Any], do_sample: bool) -> dict[str, Any]:
+    """The settings in force that `Model.generate` lacks, with the values that switch them off."""
+    return {
+        name: off
+        for name, off in (_ALL_SWITCHED_OFF if do_sample else _SWITCHED_OFF).items()
+        if name not in SAMPLING_OPTIONS and settings.get(name) not in (None, off)
+    }
+
+
+def generate_options(
+    settings: Mapping[str, Any], temperature: float, decoder_length: int
+) -> dict[str, Any]:
+    """Keywords for `Model.generate`, where the decoder starts with `decoder_length` tokens."""
+    least = settings["min_new_tokens"]
+    if least is None:
+        least = max(integer("min_length", settings["min_length"] or 0, 0) - decoder_length, 0)
+    options = {"min_new_tokens": least, "temperature": temperature}
+    for name, option in SAMPLING_OPTIONS.items():
+        if name in _ALL_SWITCHED_OFF:
+            applies = settings.get(name) is not None and (temperature or name in _SWITCHED_OFF)
+            options[name] = settings[name] if applies else option.default
+    return options
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's global generator inside the block, and restore it afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def integers(name: str, given: Any) -> Tensor:
@@ -123,122 +234,18 @@ def id_batch(name: str, given: Any) -> Tensor:
     return ids
 
 
-def padded(
-    rows: Sequence[Sequence[int]], side: str, width: int = 0, fill: int = 0
-) -> tuple[Tensor, Tensor]:
+def padded(rows: Sequence[Sequence[int]], side: str, width: int = 0) -> tuple[Tensor, Tensor]:
     """Ids and their attention mask, each [rows, length]. The length is at least `width`."""
     width = max([width, *map(len, rows)])
-    ids = torch.full((len(rows), width), fill)
+    ids = torch.zeros(len(rows), width, dtype=torch.long)
     mask = torch.zeros_like(ids)
     for index, row in enumerate(rows):
         span = slice(width - len(row), width) if side == "left" else slice(len(row))
-        ids[index, span], mask[index, span] = torch.tensor(row, dtype=torch.long), 1
+        ids[index, span] = torch.tensor(row, dtype=torch.long)
+        mask[index, span] = 1
     return ids, mask
 
 
 def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
     rows = ids if mask is None else [row[kept.bool()] for row, kept in zip(ids, mask, strict=True)]
     return [row.tolist() for row in rows]
-
-
-# The keywords with which transformers finds files: `token`, `cache_dir` and `local_files_only`.
-
-
-HUB_KEYWORDS = frozenset({"local_files_only", "token", "use_auth_token"})
-
-
-def split_hub(
-    name: Any, options: Mapping[str, Any], filename: str = "config.json"
-) -> tuple[Hub, dict[str, Any]]:
-    """How to fetch `name`, and the remaining options.
-
-    `cache_dir` stays among them, since it also holds the compiled graphs. Callers that use it
-    only for those keep their weights in the usual cache, so a `filename` found only there counts.
-    """
-    token, folder = options.get("token", options.get("use_auth_token")), options.get("cache_dir")
-    hub = Hub(token, folder, options.get("local_files_only") or False)
-    wanted = name, str(options.get("gguf_file") or filename), options.get("revision")
-    if folder is not None and not _is_cached(*wanted, folder) and _is_cached(*wanted, None):
-        hub = replace(hub, cache_dir=None)
-    return hub, {key: value for key, value in options.items() if key not in HUB_KEYWORDS}
-
-
-def _is_cached(
-    name: Any, filename: str, revision: Any, folder: str | os.PathLike[str] | None
-) -> bool:
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    cache = None if folder is None else Path(folder).expanduser()
-    try:
-        found = try_to_load_from_cache(str(name), filename, cache, str(revision or "main"))
-    except errors.HFValidationError:  # It is the path of a folder, not a hub id.
-        return False
-    return isinstance(found, str)
-
-
-# Reads transformers' generation settings, for hosts that pass them to its `generate`.
-
-
-# What transformers uses where neither the caller nor the checkpoint gives a value.
-DEFAULTS = {
-    "top_k": 50,
-    "top_p": 1.0,
-    "min_p": None,
-    "repetition_penalty": 1.0,
-    "min_length": 0,
-    "min_new_tokens": None,
-}
-# Settings that `Model.generate` lacks, each with the value that switches it off. None does too.
-_UNSUPPORTED = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "penalty_alpha": 0,
-    "sequence_bias": [],
-    "stop_strings": [],
-    "suppress_tokens": [],
-}
-_UNSUPPORTED_IN_SAMPLING = {
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "top_h": None,
-    "typical_p": 1,
-}
-_FOR_BEAMS = ("early_stopping", "length_penalty")
-SETTINGS = frozenset({*DEFAULTS, *_UNSUPPORTED, *_UNSUPPORTED_IN_SAMPLING, *_FOR_BEAMS})
-
-
-def checkpoint_settings(model: Model) -> dict[str, Any]:
-    """The checkpoint's, over the defaults. Without generation_config.json, config.json has them."""
-    stored = model.generation_config or text_settings(model.config)
-    return DEFAULTS | {name: value for name, value in stored.items() if value is not None}
-
-
-def unsupported(settings: Mapping[str, Any], sampling: bool) -> dict[str, Any]:
-    """The settings in force that `Model.generate` lacks, with the values that switch them off."""
-    lacking = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if sampling else {})
-    return {name: off for name, off in lacking.items() if settings.get(name) not in (None, off)}
-
-
-def generate_options(
-    settings: Mapping[str, Any], temperature: float, decoder_length: int
-) -> dict[str, Any]:
-    """Keywords for `Model.generate`, where the decoder starts with `decoder_length` tokens."""
-    least, top_p, penalty = (settings[k] for k in ("min_new_tokens", "top_p", "repetition_penalty"))
-    if least is None:
-        least = max(integer("min_length", settings["min_length"] or 0, 0) - decoder_length, 0)
-    return {
-        "min_new_tokens": least,
-        "temperature": temperature,
-        "top_k": settings["top_k"] if temperature else None,
-        "top_p": top_p if temperature and top_p is not None else 1.0,
-        "min_p": (settings["min_p"] or 0.0) if temperature else 0.0,
-        "repetition_penalty": 1.0 if penalty is None else penalty,
-    }

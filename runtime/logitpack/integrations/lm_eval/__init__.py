@@ -6,12 +6,13 @@ it, quirks included, and hands the model ids.
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import chain
 from typing import Any, Self
 
-from logitpack.errors import InputError, import_extra
+from logitpack.errors import Error, InputError, import_extra
 
 import_extra("lm_eval", "eval", "the lm-eval back end")  # This error says what to install.
 
@@ -20,12 +21,12 @@ from lm_eval import models, utils  # noqa: F401  Built-in names load only into a
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import model_registry
+from tqdm import tqdm
 
 from logitpack.arguments import each_request, flag
 from logitpack.integrations.lm_eval.arguments import hf_max_length, open_model
 from logitpack.integrations.lm_eval.caching import KeyedLM, template_name
-from logitpack.integrations.lm_eval.generation import HfTokens, Ids, Plan, Recipe
-from logitpack.integrations.lm_eval.reporting import Report, naming, progress
+from logitpack.integrations.lm_eval.generation import GenerationRequest, HfTokenizer, Ids, prepare
 from logitpack.integrations.transformers_arguments import checkpoint_settings
 from logitpack.model import Model
 from logitpack.options import SCORE_SETTINGS
@@ -33,12 +34,32 @@ from logitpack.results import Generation, Score
 
 __all__ = ["LogitpackLM"]
 
-Arguments = dict[str, Any]
-Pair = tuple[Ids, Ids] | tuple[str, str]
+# Each follows "3 of 10 requests". The results count the requests under these names.
+_WARNINGS = {
+    "truncated": "lost the start of their context, to fit max_length={max_length}, as in hf",
+    "shortened": "stopped generating at max_length={max_length}, where hf would have gone on",
+    "lost_text": "have a token that spans the join of context and continuation, so that some of "
+    "their text is lost, as in hf; put a space at the join",
+    "rescued": "would stop hf, which finds no tokens in one of their halves; they were split as "
+    "logitpack's `score` splits text",
+}
+
+_Arguments = dict[str, Any]
+_Pair = tuple[Ids, Ids] | tuple[str, str]
 
 
 class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
-    """Takes the arguments of `hf` and of `logitpack.load`. docs/lm-eval.md lists them."""
+    """A back end for lm-eval that takes the arguments of its `hf` back end and gives its answers.
+
+    `pretrained` is a hub id, a folder, a logitpack model, or a transformers or PEFT model. The last
+    kind is followed as it trains: each call sees the weights and adapters that it has then.
+    `model` is the logitpack model that runs, and becomes a new object if it has to be loaded again.
+
+    The named keywords mean what they do to `hf`, as do `peft`, `revision`, `torch_dtype`,
+    `subfolder`, `local_files_only` and `use_fast_tokenizer`. The options of `logitpack.load` are
+    taken too. Arguments that change no answer, such as `batch_size`, are ignored, and any other
+    is refused.
+    """
 
     def __init__(
         self,
@@ -49,7 +70,7 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
         truncation: bool | None = False,
         think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
-        chat_template_args: Arguments | None = None,
+        chat_template_args: _Arguments | None = None,
         **arguments: Any,
     ) -> None:
         super().__init__()
@@ -59,15 +80,15 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
             raise InputError("chat_template_args must be a dict; write --model_args as JSON")
         if isinstance(think_end_token, str) and think_end_token.isdecimal():
             think_end_token = int(think_end_token)
-        self._truncation, self._think_end = bool(truncation), think_end_token
-        self._thinks = enable_thinking
+        self._truncation = bool(truncation)
+        self._thinks, self._think_end = enable_thinking, think_end_token
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_args = (chat_template_args or {}) | thinking
         add_bos = arguments.pop("add_bos", None) if add_bos_token is None else add_bos_token
         self._add_bos = None if add_bos is None else flag("add_bos_token", add_bos)
 
         self._given_length, self._given_prefix = arguments.get("max_length"), prefix_token_id
-        self._report = Report()
+        self._counts = dict.fromkeys(_WARNINGS, 0)
         model, self._live = open_model(pretrained, self._add_bos, arguments)
         self._use(model)
 
@@ -77,9 +98,9 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
         self._is_length_given = bool(model.info["max_length_given"])
         self._hf_length: int = self._given_length or hf_max_length(model)
         self.max_length = min(model.max_length, self._hf_length)
-        self._tokens = HfTokens(model, self._add_bos, self._given_prefix)
+        self._hf_tokenizer = HfTokenizer(model, self._add_bos, self._given_prefix)
 
-    def _follow(self) -> None:
+    def _sync_model(self) -> None:
         if self._live is not None:
             self._live.sync()
             if self._live.model is not self.model:
@@ -98,18 +119,17 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
 
     @classmethod
     def create_from_arg_obj(
-        cls, arg_dict: Arguments, additional_config: Arguments | None = None
+        cls, arg_dict: _Arguments, additional_config: _Arguments | None = None
     ) -> Self:
         """The harness always sends a device and a batch size. Those in `--model_args` win."""
         return cls(**(additional_config or {}) | arg_dict)
 
     @classmethod
     def create_from_arg_string(
-        cls, arg_string: str, additional_config: Arguments | None = None
+        cls, arg_string: str, additional_config: _Arguments | None = None
     ) -> Self:
-        return cls.create_from_arg_obj(
-            utils.simple_parse_args_string(arg_string), additional_config
-        )
+        arguments = utils.simple_parse_args_string(arg_string)
+        return cls.create_from_arg_obj(arguments, additional_config)
 
     @property
     def eot_token_id(self) -> Any:
@@ -117,14 +137,14 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
 
     @property
     def prefix_token_id(self) -> int:
-        return self._tokens.prefix_id
+        return self._hf_tokenizer.prefix_id
 
     @property
     def tokenizer_name(self) -> str:
         return template_name(self.tokenizer, self._template_args)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> Ids:
-        return self._tokens.encode(string, add_special_tokens)
+        return self._hf_tokenizer.encode(string, add_special_tokens)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -147,7 +167,7 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
         info = self.model.info | {
             "version": version("logitpack"),
             "hf_max_length": self._hf_length,
-            "requests": dict(self._report.counts),
+            "requests": dict(self._counts),
         }
         return {
             "model_dtype": info["dtype"],
@@ -158,25 +178,24 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        lost = 0
-
         def encode(request: Instance) -> tuple[Any, Ids, Ids]:
-            nonlocal lost
             context, continuation = request.args
             if not context:
                 start, targets = [self.prefix_token_id], self.tok_encode(continuation, False)
                 return request.args, start, targets[1:] if targets[:1] == start else targets
             ids, targets = self._encode_pair(context, continuation)
-            if ids and targets and self.backend == "causal":
-                lost += ids + targets != self.tok_encode(context + continuation)
+            is_joined = ids and targets and self.backend == "causal"
+            if is_joined and ids + targets != self.tok_encode(context + continuation):
+                lost_text.append(request)
             return request.args, ids, targets
 
         if self._thinks:
             raise InputError("enable_thinking suits only tasks that generate; leave it out")
         self._begin_call()
-        with naming(requests):
+        lost_text: list[Instance] = []
+        with _naming_documents(requests):
             items = each_request(encode, requests)
-            self._report.note(len(items), self.max_length, lost_text=lost)
+            self._warn("lost_text", len(lost_text), len(items))
             return self._score(items, disable_tqdm)
 
     def _loglikelihood_tokens(
@@ -194,16 +213,18 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
                 self.cache_hook.add_partial("loglikelihood", key, answers[index])
             bar.update()
 
-        def fit(request: tuple[Any, Ids, Ids]) -> Pair:
+        def fit(request: tuple[Any, Ids, Ids]) -> _Pair:
             key, context, targets = request
             if key is not None and not (context and targets):
-                return key[0], key[1]
+                return key[0], key[1]  # `Model.score` splits the two texts by its own rules.
             if len(targets) > self.max_length:
                 raise InputError(
                     f"the continuation has {len(targets)} tokens, but max_length is "
                     f"{self.max_length}; put max_length={len(targets)} in --model_args"
                 )
-            room = self.max_length + (1 - len(targets) if self.backend == "causal" else 0)
+            room = self.max_length
+            if self.backend == "causal":
+                room -= len(targets) - 1  # The last token is never fed.
             self._refuse_if_capped(len(context) > room)
             return context[-room:], targets
 
@@ -213,9 +234,10 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
             isinstance(kept, list) and len(kept) < len(context)
             for (kept, _), (_, context, _) in zip(pairs, requests, strict=True)
         )
-        self._report.note(len(pairs), self.max_length, rescued=rescued, truncated=cut)
+        self._warn("rescued", rescued, len(pairs))
+        self._warn("truncated", cut, len(pairs))
         answers = [(0.0, False)] * len(pairs)
-        with progress("loglikelihood", len(pairs), disable_tqdm) as bar:
+        with _progress("loglikelihood", len(pairs), disable_tqdm) as bar:
             self.model.score(pairs, on_result=answer)
         return answers
 
@@ -231,43 +253,43 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
             bar.update()
 
         def windows(request: Instance) -> list[tuple[Ids, Ids]]:
-            pairs = self._tokens.windows(request.args[0], self.max_length)
+            pairs = self._hf_tokenizer.windows(request.args[0], self.max_length)
             self._refuse_if_capped(len(pairs) > 1)
             return pairs
 
         self._begin_call()
-        with naming(requests):
+        with _naming_documents(requests):
             documents = each_request(windows, requests)
         sizes = list(map(len, documents))
         owners = [index for index, size in enumerate(sizes) for _ in range(size)]
         found: list[list[float]] = [[] for _ in requests]
         with (
-            naming([requests[index] for index in owners]),
-            progress("loglikelihood_rolling", len(owners), disable_tqdm) as bar,
+            _naming_documents([requests[index] for index in owners]),
+            _progress("loglikelihood_rolling", len(owners), disable_tqdm) as bar,
         ):
             self.model.score(chain.from_iterable(documents), on_result=answer)
         return list(map(math.fsum, found))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        def plan(request: Instance) -> Plan:
+        def translate(request: Instance) -> GenerationRequest:
             context, gen_kwargs = request.args
-            prompt = self._tokens.prompt(context, self._truncation)
-            recipe = Recipe.of(gen_kwargs, defaults, self._tokens.eos)
-            planned = recipe.plan(prompt, self.max_length, self.model)
-            self._refuse_if_capped(planned.truncated)
-            return planned
+            prompt = self._hf_tokenizer.prompt(context, self._truncation)
+            eos = self._hf_tokenizer.eos
+            found = prepare(self.model, prompt, gen_kwargs, defaults, eos, self.max_length)
+            self._refuse_if_capped(found.truncated)
+            return found
 
-        def answer(index: int, out: Generation) -> None:
-            is_short = plans[index].shortened and out.finish_reason == "length"
-            if is_short and not self._is_length_given:
-                raise InputError(
-                    f"its answer reached max_length={self.model.max_length}, where hf would go on; "
-                    "put max_length=N in --model_args, to allow more or to stop it there",
-                    index,
-                )
-            texts[index] = self._tokens.answer(
-                out.token_ids.tolist(), plans[index].until, self._think_end
-            )
+        def answer(index: int, output: Generation) -> None:
+            if prepared[index].shortened and output.finish_reason == "length":
+                if not self._is_length_given:
+                    raise InputError(
+                        f"its answer reached max_length={self.model.max_length}, where hf would go "
+                        "on; put max_length=N in --model_args, to allow more or to stop it there",
+                        index,
+                    )
+                shortened.append(index)
+            ids, until = output.token_ids.tolist(), prepared[index].until
+            texts[index] = self._hf_tokenizer.answer(ids, until, self._think_end)
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
             bar.update()
 
@@ -276,21 +298,23 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
         self._begin_call(requests)
         defaults = checkpoint_settings(self.model)
         texts = [""] * len(requests)
-        with naming(requests):
-            plans = each_request(plan, requests)
-            cut = sum(each.truncated for each in plans)
-            self._report.note(len(plans), self.max_length, truncated=cut)
-            options: Arguments = {
-                name: [each.options[name] for each in plans] for name in plans[0].options
+        shortened: list[int] = []
+        with _naming_documents(requests):
+            prepared = each_request(translate, requests)
+            self._warn("truncated", sum(each.truncated for each in prepared), len(requests))
+            options: _Arguments = {
+                name: [each.options[name] for each in prepared] for name in prepared[0].options
             }
-            with progress("generate_until", len(plans), disable_tqdm) as bar:
-                outs = self.model.generate(
-                    [each.prompt for each in plans], on_result=answer, **options
-                )
-        ends = zip(plans, outs, strict=True)
-        early = sum(each.shortened and out.finish_reason == "length" for each, out in ends)
-        self._report.note(len(plans), self.max_length, shortened=early)
+            with _progress("generate_until", len(requests), disable_tqdm) as bar:
+                self.model.generate([each.prompt for each in prepared], on_result=answer, **options)
+        self._warn("shortened", len(shortened), len(requests))
         return texts
+
+    def _warn(self, kind: str, count: int, total: int) -> None:
+        self._counts[kind] += count
+        if count:
+            text = _WARNINGS[kind].format(max_length=self.max_length)
+            warnings.warn(f"{count} of {total} requests {text}", stacklevel=3)
 
     def _refuse_if_capped(self, is_cut: bool) -> None:
         """Only the user may choose a `max_length` below that of `hf`."""
@@ -300,6 +324,23 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
                 f"{self._hf_length}; put max_length=N in --model_args, to allow more or to cut it "
                 "there"
             )
+
+
+@contextmanager
+def _naming_documents(requests: Sequence[Instance]) -> Iterator[None]:
+    """Make errors name the task and the document, which the user can look up."""
+    try:
+        yield
+    except Error as error:
+        if error.request is None or not getattr(requests[error.request], "task_name", None):
+            raise
+        request = requests[error.request]
+        where = f"task {request.task_name}, document {request.doc_id}"
+        raise type(error)(f"{where}: {error.reason}") from None
+
+
+def _progress(method: str, total: int, disable: bool) -> Any:
+    return tqdm(total=total, desc=f"Running {method} requests", disable=disable)
 
 
 if "logitpack" not in model_registry:  # A harness that reads entry points has it already.

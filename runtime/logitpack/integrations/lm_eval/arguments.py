@@ -20,18 +20,18 @@ from logitpack.checkpoints.tokenizer import adapted_tokenizer, load_tokenizer
 from logitpack.errors import InputError
 from logitpack.integrations.lm_eval.caching import LiveModel
 from logitpack.integrations.transformers_arguments import (
-    HARMLESS,
     HUB_KEYWORDS,
+    IGNORED_KEYWORDS,
     LOAD_KEYWORDS,
     split_hub,
     with_quantization,
 )
 from logitpack.loading import load_from_hub
 
-_OURS = {*LOAD_KEYWORDS, *HUB_KEYWORDS, "subfolder", "use_fast_tokenizer"}
+_PASSED_ON = {*LOAD_KEYWORDS, *HUB_KEYWORDS, "subfolder", "use_fast_tokenizer"}
 _RENAMED = {"peft": "adapter", "torch_dtype": "dtype"}
 # These change how `hf` works, but not what it answers.
-_IGNORED = HARMLESS | {"batch_size", "logits_cache", "max_batch_size"}
+_IGNORED = IGNORED_KEYWORDS | {"batch_size", "logits_cache", "max_batch_size"}
 _GPTQ_LOADERS = ("autogptq", "gptqmodel")  # A GPTQ checkpoint needs no package to load it.
 # These are refused, unless they are switched off.
 _REMEDIES = {
@@ -47,7 +47,7 @@ _ONLY_OURS = LOAD_KEYWORDS - {
     *("revision", "token", "tokenizer"),
 }
 _DTYPES = {"float": "float32", "half": "float16", torch.float32: "float32"}
-_KINDS = ("default", "causal", "seq2seq")  # what `backend` means to `hf`
+_HF_BACKENDS = ("default", "causal", "seq2seq")  # what `backend` means to `hf`
 
 
 def open_model(
@@ -55,7 +55,7 @@ def open_model(
 ) -> tuple[logitpack.Model, LiveModel | None]:
     """`pretrained` is a name, one of our models, or a transformers model to follow."""
     options = _translated(arguments)
-    kind = options.pop("backend") if options.get("backend") in _KINDS else "default"
+    kind = options.pop("backend") if options.get("backend") in _HF_BACKENDS else "default"
     if isinstance(pretrained, logitpack.Model):
         if options or add_bos is not None:
             name = min(options, default="add_bos_token")
@@ -73,14 +73,13 @@ def open_model(
 
 def hf_max_length(model: logitpack.Model) -> int:
     """The length that `hf` uses where none is given."""
-    return int(
-        resolve_max_length(transformers.AutoConfig.for_model(**model.config), model.tokenizer)
-    )
+    config = transformers.AutoConfig.for_model(**model.config)
+    return int(resolve_max_length(config, model.tokenizer))
 
 
 def for_hf(arguments: dict[str, Any]) -> dict[str, Any] | None:
     """`--model_args` that make `hf` compute as we would have, or None if some are only ours."""
-    if arguments.keys() & _ONLY_OURS or arguments.get("backend", "default") not in _KINDS:
+    if arguments.keys() & _ONLY_OURS or arguments.get("backend", "default") not in _HF_BACKENDS:
         return None
     given = {name: value for name, value in arguments.items() if value is not None}
     dtype = given.pop("torch_dtype", given.get("dtype", "auto"))
@@ -109,17 +108,16 @@ def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
             continue
         if name in options:
             raise InputError(f"{name} was given twice, under two names; keep one")
-        if name in _OURS:
+        if name in _PASSED_ON:
             options[name] = value
         elif name not in _REMEDIES:
             raise InputError(f"logitpack has no model argument {name}; see docs/lm-eval.md")
         elif value:
             raise InputError(f"logitpack does not support {name}={value}; {_REMEDIES[name]}")
     # The command line sends cuda:0 when no device was chosen, so that leaves the choice to `load`.
-    can = BACKENDS.get(str(options.get("backend")))
-    if options.get("device") == "cuda:0" or (
-        options.get("device") == "cpu" and can is not None and can.on_host
-    ):
+    capabilities = BACKENDS.get(str(options.get("backend")))
+    is_on_host = capabilities is not None and capabilities.on_host
+    if options.get("device") == "cuda:0" or (options.get("device") == "cpu" and is_on_host):
         del options["device"]
     if isinstance(options.get("buckets"), int):
         options["buckets"] = [options["buckets"]]
@@ -139,7 +137,8 @@ def _load(
         pretrained = os.path.join(pretrained, str(subfolder))
 
     name = pretrained.name_or_path if in_memory else pretrained
-    tokenizer, fast = options.pop("tokenizer", None), options.pop("use_fast_tokenizer", True)
+    tokenizer = options.pop("tokenizer", None)
+    fast = options.pop("use_fast_tokenizer", True)
     # `hf` puts only the weights under cache_dir, so the tokenizer may be in the usual cache.
     tokenizer_hub, _ = split_hub(tokenizer or name, options, "tokenizer_config.json")
     hub, options = split_hub(name, options)
@@ -150,7 +149,7 @@ def _load(
         if add_bos is not None:  # Otherwise `load` reads the file's own tokenizer as it is.
             contents = SavedModel(name, revision, hub, options.get("gguf_file")).gguf
             tokenizer = contents and read_tokenizer(contents, add_bos)
-    elif not callable(tokenizer):
+    elif not callable(tokenizer):  # It is a name or None, and not a tokenizer itself.
         if add_bos is not None or not fast or in_memory:
             saved = None if tokenizer or in_memory else SavedModel(name, revision, hub)
             if saved and saved.adapter and saved.adapter is not saved.location:

@@ -25,13 +25,18 @@ from logitpack.integrations.lm_eval.caching import (
     tensor_digest,
 )
 
-# lm-eval's `hf` back end, as `logitpack eval` runs it.
-
-
 _log = logging.getLogger("logitpack")
 # A run may resume with other values of these. The weights stand for those that name files.
 _INCIDENTAL_TO_HF = {"batch_size", "cache_dir", "max_batch_size", "pretrained", "token"}
 _ANYWAY = "--model hf would run it anyway"
+_SEEDS = 2**31  # Any server takes a seed below this.
+# It is odd, so that a prompt's seeds all differ, and large, so that runs with nearby seeds do too.
+_SEED_STEP = 1_327_217_885
+# A run may resume with other values of these.
+_INCIDENTAL_TO_CLIENTS = {
+    *("auth_token", "batch_size", "ca_cert_path", "device", "header", "max_batch_size"),
+    *("max_retries", "num_concurrent", "timeout", "verify_certificate"),
+}
 
 
 class KeyedHFLM(KeyedLM, HFLM):  # type: ignore[misc]
@@ -82,7 +87,8 @@ class FallbackLM(KeyedHFLM):
         if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
             options.setdefault("attn_implementation", "eager")  # The default leaves out the cap.
         loader: Any = self.AUTO_MODEL_CLASS  # type: ignore[has-type]
-        self.AUTO_MODEL_CLASS = SimpleNamespace(from_pretrained=functools.partial(_whole, loader))
+        load = functools.partial(_load_without_missing_weights, loader)
+        self.AUTO_MODEL_CLASS = SimpleNamespace(from_pretrained=load)
         try:
             super()._create_model(*arguments, **options)
         finally:
@@ -91,7 +97,7 @@ class FallbackLM(KeyedHFLM):
         self._model.tie_weights = lambda: None
 
 
-def _whole(loader: Any, name: str, **options: Any) -> Any:
+def _load_without_missing_weights(loader: Any, name: str, **options: Any) -> Any:
     model, report = loader.from_pretrained(name, output_loading_info=True, **options)
     if missing := report["missing_keys"]:
         raise InputError(
@@ -99,19 +105,6 @@ def _whole(loader: Any, name: str, **options: Any) -> Any:
             f"name a whole language model ({_ANYWAY})"
         )
     return model
-
-
-# lm-eval's clients for an HTTP server, as `logitpack eval` runs them.
-
-
-_SEEDS = 2**31  # Any server takes a seed below this.
-# It is odd, so that a prompt's seeds all differ, and large, so that runs with nearby seeds do too.
-_SEED_STEP = 1_327_217_885
-# A run may resume with other values of these.
-_INCIDENTAL_TO_CLIENTS = {
-    *("auth_token", "batch_size", "ca_cert_path", "device", "header", "max_batch_size"),
-    *("max_retries", "num_concurrent", "timeout", "verify_certificate"),
-}
 
 
 class _Client(KeyedLM):

@@ -1,4 +1,8 @@
-"""Keeps models apart in lm-eval's caches, and follows a model that goes on changing."""
+"""Tells models apart by their contents.
+
+lm-eval's two caches need that, because their own keys do not identify a model. So does following
+a transformers or PEFT model as it trains.
+"""
 
 import hashlib
 import json
@@ -21,10 +25,16 @@ from logitpack.checkpoints.memory import config_of
 from logitpack.checkpoints.origin import Origin
 from logitpack.errors import InputError
 
-# Keeps models apart in lm-eval's two caches, whose own keys do not identify a model.
-
-
 _METHODS = ("generate_until", "loglikelihood", "loglikelihood_rolling")
+# Training and saving change these settings, and they change no answer.
+_INCIDENTAL = {
+    "_from_model_config",
+    "_name_or_path",
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+}
 
 
 def digest(facts: Any) -> str:
@@ -55,11 +65,11 @@ class KeyedLM(LM):  # type: ignore[misc]
     def _identity(self) -> Any:
         """Everything besides the request that decides an answer."""
 
-    def _follow(self) -> None:
+    def _sync_model(self) -> None:
         """Catch up with a model that can change between calls."""
 
     def _begin_call(self, requests: Sequence[Instance] = ()) -> None:
-        self._follow()
+        self._sync_model()
         if self.cache_hook.dbdict is None:
             return
         self._model_key = digest(self._identity())
@@ -91,34 +101,21 @@ class KeyedLM(LM):  # type: ignore[misc]
         return f"{self._model_key}:{'sample:' if key in self._sample_keys else ''}{key}"
 
 
-# Follows a transformers or PEFT model that goes on changing, as `hf` does.
-#
-# Writes through `.data` and fused optimizers leave no mark on a tensor, so changes are found by
-# digests of the values.
-
-
-# Training and saving change these settings, and they change no answer.
-_INCIDENTAL = {
-    "_from_model_config",
-    "_name_or_path",
-    "dtype",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-}
-
-
 class LiveModel:
-    """`model` is our copy of `source`, as it was at the last `sync`."""
+    """Follows `source`, as `hf` does. `model` is our copy of it, as it was at the last `sync`.
+
+    Writes through `.data` and fused optimizers leave no mark on a tensor, so changes are found by
+    digests of the values.
+    """
 
     def __init__(self, source: Any, tokenizer: Any, options: Mapping[str, Any]) -> None:
         self._source, self._tokenizer, self._options = source, tokenizer, options
         self._loaded: tuple[str, str] | None = None  # The structure and fingerprint of `model`.
-        self._load(_State.of(source))
+        self._load(_Snapshot.of(source))
 
     def sync(self) -> None:
         """Copy the tensors that changed, or load again if `update_weights` cannot do it."""
-        state, old = _State.of(self._source), self._digests
+        state, old = _Snapshot.of(self._source), self._digests
         now = state.structure, state.digests, Origin({}).fingerprint(self._tokenizer)
         if self._loaded and now == (self._structure, old, self._tokenizer_digest):
             return  # An update that the user made to `model` stands, as it is the latest.
@@ -145,12 +142,12 @@ class LiveModel:
         origin = Origin({}, digests, quantization=self.model.info["quantization"])
         return origin.fingerprint(self._tokenizer)
 
-    def _load(self, state: "_State") -> None:
+    def _load(self, state: "_Snapshot") -> None:
         view = _SingleAdapterView(self._source, state)
         self.model = logitpack.from_transformers(view, self._tokenizer, **self._options)
         self._record(state)
 
-    def _record(self, state: "_State") -> None:
+    def _record(self, state: "_Snapshot") -> None:
         self._structure, self._digests = state.structure, state.digests
         self._tokenizer_digest = Origin({}).fingerprint(self._tokenizer)
         self._loaded = state.structure, self.model.fingerprint()
@@ -183,7 +180,7 @@ def _without_incidental(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _State:
+class _Snapshot:
     """What a model computes with now. `base` holds the model's own tensors, not copies."""
 
     settings: list[dict[str, Any]]
@@ -192,7 +189,7 @@ class _State:
     digests: dict[str, str]
 
     @classmethod
-    def of(cls, model: Any) -> "_State":
+    def of(cls, model: Any) -> "_Snapshot":
         settings = settings_of(config_of(model), model)
         for config in getattr(model, "peft_config", {}).values():
             checked_config(config)
@@ -202,7 +199,8 @@ class _State:
             if isinstance(getattr(module, "modules_to_save", None), torch.nn.ModuleDict):
                 children[path] = _active_copy(module)
             elif isinstance(getattr(module, "lora_A", None), torch.nn.ModuleDict):
-                children[path], pairs[path] = "base_layer", _factors(module)
+                children[path] = "base_layer"
+                pairs[path] = _factors(module)
         base = _unwrapped(model.state_dict(), children)
         rank = max((len(down) for down, _ in pairs.values()), default=0)
         factors = {}
@@ -232,7 +230,7 @@ class _State:
 class _SingleAdapterView(torch.nn.Module):
     """A model in the form that `from_transformers` takes: at most one adapter, switched on."""
 
-    def __init__(self, source: Any, state: _State) -> None:
+    def __init__(self, source: Any, state: _Snapshot) -> None:
         super().__init__()
         self.config = source.config
         self.generation_config = getattr(source, "generation_config", None)
@@ -272,9 +270,8 @@ def _active_copy(wrapper: Any) -> str:
 @torch.no_grad()
 def _factors(layer: Any) -> tuple[Tensor, Tensor]:
     """[rank, in] and [out, rank], whose product a LoRA layer's forward adds to its base weight."""
-    weights = {
-        name: (layer.lora_A[name].weight, layer.lora_B[name].weight) for name in layer.lora_A
-    } | {n: (down, layer.lora_embedding_B[n]) for n, down in layer.lora_embedding_A.items()}
+    weights = {n: (down.weight, layer.lora_B[n].weight) for n, down in layer.lora_A.items()}
+    weights |= {n: (down, layer.lora_embedding_B[n]) for n, down in layer.lora_embedding_A.items()}
     if layer.disable_adapters:  # The forward would first take merged adapters out again.
         names, sign = layer.merged_adapters, -1
     else:

@@ -15,19 +15,39 @@ from lm_eval.models.utils import (
 
 from logitpack.arguments import integer
 from logitpack.errors import InputError
-from logitpack.integrations.transformers_arguments import SETTINGS, generate_options, unsupported
+from logitpack.integrations.transformers_arguments import (
+    GENERATION_SETTINGS,
+    generate_options,
+    unsupported_settings,
+)
 from logitpack.model import Model
 
-# Text to ids and back, exactly as `hf` does it. Its rules for scoring and generating differ.
-
+_MAX_GEN_TOKS = 256
+# The harness converts these to numbers itself, with errors that do not name the option.
+_NUMBERS = (
+    "max_completion_tokens",
+    "max_gen_toks",
+    "max_length",
+    "max_new_tokens",
+    "max_tokens",
+    "temperature",
+)
+_KNOWN_OPTIONS = {
+    *GENERATION_SETTINGS,
+    *("do_sample", "eos_token_id", "max_gen_toks", "max_length", "num_return_sequences"),
+    *("temperature", "until"),
+}
 
 Ids = list[int]
 
 
-class HfTokens:
+class HfTokenizer:
+    """Turns text into ids and back, exactly as `hf` does."""
+
     def __init__(self, model: Model, add_bos: bool | None, prefix_id: int | None) -> None:
         self._tokenizer = tokenizer = model.tokenizer
-        self._causal, self._add_special = not model.is_encoder_decoder, add_bos is not False
+        self._causal = not model.is_encoder_decoder
+        self._add_special = add_bos is not False
         starts = (prefix_id, tokenizer.bos_token_id, tokenizer.eos_token_id)
         start = next((each for each in starts if each is not None), None)
         self.prefix_id = integer("prefix_token_id", start, 0, model.vocab_size - 1)
@@ -68,123 +88,100 @@ class HfTokens:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise InputError(
-                "the text has half of a surrogate pair; mend the task's data"
-            ) from None
+            message = "the text has half of a surrogate pair; mend the task's data"
+            raise InputError(message) from None
         options = {"add_special_tokens": special, "truncation": truncation, "verbose": False}
         return list(self._tokenizer.encode(text, **options))
 
 
-# Turns a task's generation options into those of `Model.generate`, with `hf`'s meanings.
-
-
-_MAX_GEN_TOKS = 256
-# The harness converts these to numbers itself, with errors that do not name the option.
-_NUMBERS = (
-    "max_completion_tokens",
-    "max_gen_toks",
-    "max_length",
-    "max_new_tokens",
-    "max_tokens",
-    "temperature",
-)
-_KNOWN = {
-    *SETTINGS,
-    *("do_sample", "eos_token_id", "max_gen_toks", "max_length", "num_return_sequences"),
-    *("temperature", "until"),
-}
-
-
-def _check_number(name: str, value: Any) -> None:
-    try:
-        float(value) if name == "temperature" else int(value or 0)
-    except (OverflowError, TypeError, ValueError):
-        raise InputError(f"{name} must be a number, not {value!r:.60}") from None
-
-
 @dataclass(frozen=True)
-class Plan:
+class GenerationRequest:
     prompt: Ids
     options: dict[str, Any]  # for `Model.generate`
     until: list[str]
-    truncated: bool
-    shortened: bool  # `hf` would generate beyond the model's max_length
+    truncated: bool  # The prompt lost its start.
+    shortened: bool  # `hf` would generate beyond the model's max_length.
 
 
-@dataclass(frozen=True)
-class Recipe:
-    until: list[str]
-    max_gen_toks: int
-    settings: Mapping[str, Any]  # The task's override the checkpoint's.
+def prepare(
+    model: Model,
+    prompt: Ids,
+    gen_kwargs: Mapping[str, Any],
+    checkpoint: Mapping[str, Any],
+    eos: str | None,
+    max_length: int,
+) -> GenerationRequest:
+    """`max_length` cuts the prompt. The answer may go beyond it, as far as the model can."""
+    settings = _settings(gen_kwargs, checkpoint)
+    until = handle_stop_sequences([stop for stop in settings["until"] if stop is not None], eos)
+    max_gen_toks = settings["max_gen_toks"]
+    room = max_length if model.is_encoder_decoder else max_length - max_gen_toks
+    if room < 1:
+        raise InputError(
+            f"max_gen_toks={max_gen_toks} leaves no room for a prompt within "
+            f"max_length={max_length}; put max_gen_toks={max_length // 2} in --gen_kwargs, "
+            f"or max_length={max_gen_toks + len(prompt)} in --model_args"
+        )
+    kept = prompt[-room:]
+    decoder_length = 1 if model.is_encoder_decoder else len(kept)
+    # Every text contains the empty string, so with that stop string `hf` stops at once.
+    wanted = 1 if "" in until else _hf_new_tokens(settings, len(kept), decoder_length)
+    most = model.max_length if model.is_encoder_decoder else model.max_length - len(kept)
+    # `hf` stops at these ids. The tokenizer's EOS ends an answer as one of the stop strings.
+    eos_ids = settings.get("eos_token_id")
+    if isinstance(eos_ids, int):
+        eos_ids = [eos_ids]
+    options = generate_options(settings, settings["temperature"], decoder_length) | {
+        "max_new_tokens": min(wanted, most),
+        "stop": [stop for stop in until if stop],
+        "eos_token_ids": [] if eos_ids is None else eos_ids,
+    }
+    return GenerationRequest(
+        kept, options, until, truncated=len(kept) < len(prompt), shortened=most < wanted
+    )
 
-    @classmethod
-    def of(
-        cls, gen_kwargs: Mapping[str, Any], checkpoint: Mapping[str, Any], eos: str | None
-    ) -> "Recipe":
-        for name in _NUMBERS:
-            _check_number(name, gen_kwargs.get(name, 0))
-        task = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
-        if unknown := task.keys() - _KNOWN:
-            raise InputError(f"logitpack has no generation option {min(unknown)}; leave it out")
-        # Where gen_kwargs is a string, the harness leaves an empty list as the text "[]".
-        task = {name: [] if value == "[]" else value for name, value in task.items()}
-        # `hf` always sets a temperature and a length, so the checkpoint's never count.
-        settings = {**checkpoint, "temperature": 0.0, "max_length": None, **task}
-        if settings["do_sample"] and not settings["temperature"]:
-            raise InputError("do_sample needs a temperature above 0; add one to --gen_kwargs")
-        refused = unsupported(settings, settings["do_sample"])
-        if settings.get("num_return_sequences") not in (None, 1):
-            refused["num_return_sequences"] = 1
-        if refused:
-            asked = ", ".join(f"{name}={settings[name]!r:.60}" for name in refused)
-            # None needs no quotes in a shell, and every form of gen_kwargs reads it.
-            advice = ",".join(
-                f"{name}={None if off == [] else off}" for name, off in refused.items()
-            )
-            raise InputError(
-                f"{'the task' if refused.keys() & task.keys() else 'the checkpoint'} asks for "
-                f"{asked}, which logitpack does not support; "
-                f"to go without it, add --gen_kwargs {advice}"
-            )
-        until = handle_stop_sequences([stop for stop in task["until"] if stop is not None], eos)
-        return cls(until, task["max_gen_toks"], settings)
 
-    def plan(self, prompt: Ids, max_length: int, model: Model) -> Plan:
-        """`max_length` cuts the prompt. The answer may go beyond it, as far as the model can."""
-        is_encoder_decoder = model.is_encoder_decoder
-        room = max_length if is_encoder_decoder else max_length - self.max_gen_toks
-        if room < 1:
-            raise InputError(
-                f"max_gen_toks={self.max_gen_toks} leaves no room for a prompt within "
-                f"max_length={max_length}; put max_gen_toks={max_length // 2} in --gen_kwargs, "
-                f"or max_length={self.max_gen_toks + len(prompt)} in --model_args"
-            )
-        kept = prompt[-room:]
-        wanted = self._budget(len(kept), is_encoder_decoder)
-        budget = min(wanted, model.max_length - (0 if is_encoder_decoder else len(kept)))
-        options = self._options(1 if is_encoder_decoder else len(kept)) | {"max_new_tokens": budget}
-        return Plan(kept, options, self.until, len(kept) < len(prompt), budget < wanted)
+def _settings(gen_kwargs: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The task's generation settings over the checkpoint's. Those that we lack are refused."""
+    for name in _NUMBERS:
+        value = gen_kwargs.get(name, 0)
+        try:
+            float(value) if name == "temperature" else int(value or 0)
+        except (OverflowError, TypeError, ValueError):
+            raise InputError(f"{name} must be a number, not {value!r:.60}") from None
+    task = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
+    if unknown := task.keys() - _KNOWN_OPTIONS:
+        raise InputError(f"logitpack has no generation option {min(unknown)}; leave it out")
+    # Where gen_kwargs is a string, the harness leaves an empty list as the text "[]".
+    task = {name: [] if value == "[]" else value for name, value in task.items()}
+    # `hf` always sets a temperature and a length, so the checkpoint's never count.
+    settings = {**checkpoint, "temperature": 0.0, "max_length": None, **task}
+    if settings["do_sample"] and not settings["temperature"]:
+        raise InputError("do_sample needs a temperature above 0; add one to --gen_kwargs")
+    refused = unsupported_settings(settings, settings["do_sample"])
+    if settings.get("num_return_sequences") not in (None, 1):
+        refused["num_return_sequences"] = 1
+    if refused:
+        source = "the task" if refused.keys() & task.keys() else "the checkpoint"
+        asked = ", ".join(f"{name}={settings[name]!r:.60}" for name in refused)
+        # None needs no quotes in a shell, and every form of gen_kwargs reads it.
+        advice = ",".join(f"{name}={None if off == [] else off}" for name, off in refused.items())
+        raise InputError(
+            f"{source} asks for {asked}, which logitpack does not support; "
+            f"to go without it, add --gen_kwargs {advice}"
+        )
+    return settings
 
-    def _budget(self, prompt_length: int, is_encoder_decoder: bool) -> int:
-        """How many tokens `hf` would generate, at batch size 1."""
-        if "" in self.until:  # Every text contains the empty string, so `hf` stops at once.
-            return 1
-        if own := self.settings.get("max_new_tokens"):  # The checkpoint's overrides the task's.
-            return int(own)
-        # `hf` limits prompt plus answer, even where the decoder sees only a start token.
-        total = self.settings["max_length"] or prompt_length + self.max_gen_toks
-        budget = int(total) - (1 if is_encoder_decoder else prompt_length)
-        if budget < 1:
-            raise InputError(
-                f"a prompt of {prompt_length} tokens leaves none to generate within a total of "
-                f"{total}; set max_gen_toks to 1 or more, and no max_length"
-            )
-        return budget
 
-    def _options(self, decoder_length: int) -> dict[str, Any]:
-        # `hf` stops at these ids. The tokenizer's EOS ends an answer as one of the stop strings.
-        eos = self.settings.get("eos_token_id")
-        return generate_options(self.settings, self.settings["temperature"], decoder_length) | {
-            "stop": [stop for stop in self.until if stop],
-            "eos_token_ids": [] if eos is None else [eos] if isinstance(eos, int) else eos,
-        }
+def _hf_new_tokens(settings: Mapping[str, Any], prompt_length: int, decoder_length: int) -> int:
+    """How many tokens `hf` would generate, at batch size 1."""
+    if own := settings.get("max_new_tokens"):  # The checkpoint's overrides the task's.
+        return int(own)
+    # `hf` limits prompt plus answer, even where the decoder sees only a start token.
+    total = settings["max_length"] or prompt_length + settings["max_gen_toks"]
+    if int(total) <= decoder_length:
+        raise InputError(
+            f"a prompt of {prompt_length} tokens leaves none to generate within a total of "
+            f"{total}; set max_gen_toks to 1 or more, and no max_length"
+        )
+    return int(total) - decoder_length

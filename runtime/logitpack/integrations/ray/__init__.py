@@ -6,6 +6,7 @@ import math
 import os
 import reprlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,107 +20,19 @@ from logitpack.jobs import BATCH_ROWS
 from logitpack.jobs.arrow import to_fields
 from logitpack.jobs.rows import Columns, Example, Row
 from logitpack.jobs.tasks import Scoring
-
-# What each actor reserves, and how many actors fit in a cluster.
-
-
-_PATHS = ("adapter", "tokenizer", "cache_dir")
-_SETTINGS = ("LOGITPACK_CACHE_DIR", "LOGITPACK_NO_COMPILE")
-
-Models = list[tuple[str, dict[str, Any]]]  # each one's name, and its keywords for `load`
-
-
-def actor_options(ray_data: Any, workers: int, needs: dict[str, float]) -> dict[str, Any]:
-    return {
-        "compute": ray_data.ActorPoolStrategy(size=workers),
-        "num_cpus": needs["CPU"],
-        "num_gpus": needs.get("GPU", 0),
-        "resources": {name: each for name, each in needs.items() if name not in ("CPU", "GPU")},
-        "runtime_env": {"env_vars": {n: os.environ[n] for n in _SETTINGS if n in os.environ}},
-    }
-
-
-def needs_of_all(ray: Any, models: Models) -> tuple[dict[str, float], Models]:
-    """What an actor reserves to hold all of `models`, which share a GPU but no NeuronCore."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    needs: dict[str, float] = {}
-    placed = []
-    for name, options in models:
-        # An actor has a working folder of its own.
-        paths = {key: _absolute(options[key]) for key in _PATHS if key in options}
-        own, options = _needs(_absolute(name), options | paths, ray.cluster_resources(), nodes)
-        cores = needs.get("neuron_cores", 0) + own.get("neuron_cores", 0)
-        needs |= own | ({"neuron_cores": cores} if cores else {})
-        placed.append((_absolute(name), options))
-    return needs, placed
-
-
-def _absolute(name: Any) -> Any:
-    is_path = isinstance(name, str | os.PathLike) and os.path.exists(name)
-    return os.path.abspath(name) if is_path else name
-
-
-def _needs(
-    model: str,
-    options: dict[str, Any],
-    cluster: dict[str, float],
-    nodes: Sequence[dict[str, float]] = (),
-) -> tuple[dict[str, float], dict[str, Any]]:
-    """What one actor reserves, and `load`'s keywords with the back end and device chosen."""
-    from logitpack.checkpoints.location import Hub
-    from logitpack.loading import plan
-
-    if options.get("dp_degree", 1) not in (1, "auto"):
-        raise InputError("on Ray each actor is one replica; use workers= in place of dp_degree=")
-    if not options.get("pretrained", True):
-        raise InputError(
-            "with pretrained=False each actor would draw different weights; "
-            "save one random model with transformers, and score with that folder"
-        )
-    options = options | {"dp_degree": 1}
-    if options.get("backend", "auto") == "auto":
-        options["backend"] = "neuron" if cluster.get("neuron_cores") else "torch"
-    needs: dict[str, float] = {"CPU": 1}
-    can = BACKENDS[one_of("backend", options["backend"], list(BACKENDS))]
-    if can.on_neuron_cores and can.tensor_parallel:
-        # An actor's cores are on one node. Ray does not name the chip, but only trn1 has 32 cores.
-        cores = int(max(node.get("neuron_cores", 0) for node in nodes or [cluster]))
-        chip = next((each for each in CHIPS.values() if each.most_cores >= cores), INF2)
-        hub, hardware = Hub(options.get("token")), Hardware(chip, cores)
-        layout = plan(model, hub=hub, hardware=hardware, **options).layout
-        options["tp_degree"] = needs["neuron_cores"] = layout.tp_degree
-    elif can.on_neuron_cores:
-        needs["neuron_cores"] = 1
-    elif not can.compiles:
-        if options.get("device") is None:
-            options["device"] = "cuda" if cluster.get("GPU") else "cpu"
-        if str(options["device"]).startswith("cuda"):
-            needs["GPU"] = 1
-    return needs, options
-
-
-def workers_that_fit(
-    needs: dict[str, float], cluster: dict[str, float], spare_cpus: int = 1
-) -> int:
-    for name, amount in needs.items():
-        if amount > cluster.get(name, 0):
-            raise Error(
-                f"each actor needs {amount:g} of {name}, and the cluster has "
-                f"{cluster.get(name, 0):g}; add nodes, or pass workers= to wait for them"
-            )
-    # A Dataset needs a CPU for sorting, and for whatever reads the result.
-    spare = cluster | {"CPU": cluster.get("CPU", 0) - spare_cpus}
-    return max(min(int(spare[name] // amount) for name, amount in needs.items() if amount), 1)
-
-
-# Scores a Ray Dataset on several machines, with one model per actor.
-
+from logitpack.options import LOAD_OPTIONS
 
 __all__ = ["score_dataset"]
 
 _ORDER = "__logitpack_order"  # the sort key: a column that is dropped before scoring
 _ORDER_PREFIX = 256  # characters
-_BLOCKS_PER_WORKER = 4  # so that workers finish at about the same time
+_BLOCKS_PER_WORKER = 4  # With several blocks each, workers finish at about the same time.
+_PATH_OPTIONS = {"adapter", "tokenizer"} | {
+    name for name, option in LOAD_OPTIONS.items() if option.flag_type is Path
+}
+_PASSED_VARIABLES = ("LOGITPACK_CACHE_DIR", "LOGITPACK_NO_COMPILE")
+
+Models = list[tuple[str, dict[str, Any]]]  # each one's name, and its keywords for `load`
 
 
 def score_dataset(
@@ -144,11 +57,20 @@ def score_dataset(
     batch_rows: int = BATCH_ROWS,
     **load_options: Any,
 ) -> Any:
-    """The rows of `dataset`, each with its score, grouped by context and not in their old order.
+    """Score a Ray Dataset. Each row gains the `score` column of `logitpack score`.
 
-    Rows and options are those of `logitpack score`, and `load_options` go to `logitpack.load`.
-    `resources` is what each actor reserves, by Ray's names. By default it is the NeuronCores or
-    the GPU that the model needs. `workers` defaults to as many as the cluster can hold.
+    The whole dataset is read and checked at once. Rows are then sorted into blocks, so that one
+    actor gets all those with the same context, and they come back in that order. If an actor dies,
+    another scores its block again. Scoring starts when the result is read or written, unless the
+    actors take every CPU of the cluster: in that case it is done before this returns.
+
+    - `model` is a hub id, or a folder that has the same path on every node.
+    - `workers` is the number of actors. By default it is as many as fit, with one CPU left free.
+    - `resources` is what each actor reserves, such as `{"CPU": 8}`. It overrides the defaults by
+      name, and those are one CPU and the NeuronCores or the GPU that the model needs.
+    - The other named options are those of `logitpack score`. `choices_column` may be a list.
+    - `load_options` go to `logitpack.load` in each actor. `dp_degree` above 1 and
+      `pretrained=False` are refused.
     """
     ray = import_extra("ray", "ray", "Scoring on Ray")
     ray_data = import_extra("ray.data", "ray", "Scoring on Ray")
@@ -158,8 +80,14 @@ def score_dataset(
         if value is not None and (not isinstance(value, int) or value < 1):
             raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
     choices = (choices_column,) if isinstance(choices_column, str) else tuple(choices_column)
-    named = context_column, continuation_column, choices, text_column
-    columns = Columns(*named, join=join, template_kwargs=json.dumps(chat_template_kwargs or {}))
+    columns = Columns(
+        context=context_column,
+        continuation=continuation_column,
+        choices=choices,
+        text=text_column,
+        join=join,
+        template_kwargs=json.dumps(chat_template_kwargs or {}),
+    )
     scoring = Scoring(
         key=output_key,
         skip_invalid=skip_invalid,
@@ -177,7 +105,7 @@ def score_dataset(
         raise InputError(f"the dataset already has {output_key!r}; choose another output_key")
 
     cluster = ray.cluster_resources()
-    needs, [(model, load_options)] = needs_of_all(ray, [(os.fspath(model), load_options)])
+    needs, [(model, load_options)] = actor_resources(ray, [(os.fspath(model), load_options)])
     needs |= resources or {}
     workers = workers or workers_that_fit(needs, cluster)
 
@@ -231,11 +159,7 @@ def _with_order(block: pa.Table, columns: Columns, scoring: Scoring) -> pa.Table
 
 class _Scorer:
     def __init__(
-        self,
-        model: str,
-        options: dict[str, Any],
-        columns: Columns,
-        scoring: Scoring,
+        self, model: str, options: dict[str, Any], columns: Columns, scoring: Scoring
     ) -> None:
         self._model = logitpack.load(model, **options)
         self._columns = columns
@@ -250,3 +174,93 @@ class _Scorer:
         ]
         column = pa.array(scores, self._task.arrow_type(self._columns.match(block.column_names)))
         return block.append_column(self._task.key, column)
+
+
+def actor_options(ray_data: Any, workers: int, needs: dict[str, float]) -> dict[str, Any]:
+    variables = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
+    return {
+        "compute": ray_data.ActorPoolStrategy(size=workers),
+        "num_cpus": needs["CPU"],
+        "num_gpus": needs.get("GPU", 0),
+        "resources": {name: each for name, each in needs.items() if name not in ("CPU", "GPU")},
+        "runtime_env": {"env_vars": variables},
+    }
+
+
+def actor_resources(ray: Any, models: Models) -> tuple[dict[str, float], Models]:
+    """What an actor reserves to hold all of `models`, which share a GPU but no NeuronCore.
+
+    The models come back with absolute paths, and with their back ends and devices chosen.
+    """
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    needs: dict[str, float] = {}
+    placed = []
+    for name, options in models:
+        # An actor has a working folder of its own.
+        paths = {key: _absolute(options[key]) for key in _PATH_OPTIONS if key in options}
+        name = _absolute(name)
+        own, options = _model_resources(name, options | paths, ray.cluster_resources(), nodes)
+        if "neuron_cores" in own:
+            own["neuron_cores"] += needs.get("neuron_cores", 0)
+        needs |= own
+        placed.append((name, options))
+    return needs, placed
+
+
+def _absolute(name: Any) -> Any:
+    is_path = isinstance(name, str | os.PathLike) and os.path.exists(name)
+    return os.path.abspath(name) if is_path else name
+
+
+def _model_resources(
+    model: str,
+    options: dict[str, Any],
+    cluster: dict[str, float],
+    nodes: Sequence[dict[str, float]] = (),
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """What one actor reserves, and `load`'s keywords with the back end and device chosen."""
+    # Tasks that only sort rows import this module too, and must not wait for torch.
+    from logitpack.checkpoints.location import Hub
+    from logitpack.loading import plan
+
+    if options.get("dp_degree", 1) not in (1, "auto"):
+        raise InputError("on Ray each actor is one replica; use workers= in place of dp_degree=")
+    if not options.get("pretrained", True):
+        raise InputError(
+            "with pretrained=False each actor would draw different weights; "
+            "save one random model with transformers, and score with that folder"
+        )
+    options = options | {"dp_degree": 1}
+    if options.get("backend", "auto") == "auto":
+        options["backend"] = "neuron" if cluster.get("neuron_cores") else "torch"
+    needs: dict[str, float] = {"CPU": 1}
+    capabilities = BACKENDS[one_of("backend", options["backend"], list(BACKENDS))]
+    if capabilities.on_neuron_cores and capabilities.tensor_parallel:
+        # An actor's cores are on one node. Ray does not name the chip, but only trn1 has 32 cores.
+        cores = int(max(node.get("neuron_cores", 0) for node in nodes or [cluster]))
+        chip = next((each for each in CHIPS.values() if each.most_cores >= cores), INF2)
+        hub, hardware = Hub(options.get("token")), Hardware(chip, cores)
+        layout = plan(model, hub=hub, hardware=hardware, **options).layout
+        options["tp_degree"] = needs["neuron_cores"] = layout.tp_degree
+    elif capabilities.on_neuron_cores:
+        needs["neuron_cores"] = 1
+    elif not capabilities.compiles:
+        if options.get("device") is None:
+            options["device"] = "cuda" if cluster.get("GPU") else "cpu"
+        if str(options["device"]).startswith("cuda"):
+            needs["GPU"] = 1
+    return needs, options
+
+
+def workers_that_fit(
+    needs: dict[str, float], cluster: dict[str, float], spare_cpus: int = 1
+) -> int:
+    for name, amount in needs.items():
+        if amount > cluster.get(name, 0):
+            raise Error(
+                f"each actor needs {amount:g} of {name}, and the cluster has "
+                f"{cluster.get(name, 0):g}; add nodes, or pass workers= to wait for them"
+            )
+    # A Dataset needs a CPU for sorting, and for whatever reads the result.
+    spare = cluster | {"CPU": cluster.get("CPU", 0) - spare_cpus}
+    return max(min(int(spare[name] // amount) for name, amount in needs.items() if amount), 1)

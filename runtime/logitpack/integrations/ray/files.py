@@ -11,7 +11,7 @@ from filelock import FileLock
 
 import logitpack
 from logitpack.errors import Error, import_extra
-from logitpack.integrations.ray import Models, actor_options, needs_of_all, workers_that_fit
+from logitpack.integrations.ray import Models, actor_options, actor_resources, workers_that_fit
 from logitpack.jobs.resume import Folder
 from logitpack.jobs.rows import Columns
 from logitpack.jobs.run import Job, Runner, Summary
@@ -35,7 +35,7 @@ def check_on_ray(job: Job, advance: Advance) -> None:
 def run_on_ray(job: Job, models: Models, workers: int | None, advance: Advance) -> Summary:
     """Each actor reads, scores and writes one file at a time."""
     ray, ray_data = (import_extra(name, "ray", "--ray") for name in ("ray", "ray.data"))
-    needs, models = needs_of_all(ray, models)
+    needs, models = actor_resources(ray, models)
     workers = workers or workers_that_fit(needs, ray.cluster_resources(), spare_cpus=0)
     options = actor_options(ray_data, min(workers, len(job.outputs)), needs)
     glued = [each.shard for each in job.outputs if each.shard.first_glued][:1]
@@ -66,9 +66,10 @@ def _with_output(item: dict[str, Any], work: Callable[[Any], Any]) -> dict[str, 
     output = pickle.loads(item["output"])
     try:
         outcome: Any = output, work(output)
+    except FileNotFoundError as error:
+        outcome = Error(f"{error}; every node must mount the same folders")
     except (Error, OSError) as error:
-        is_missing = isinstance(error, FileNotFoundError)
-        outcome = Error(f"{error}; every node must mount the same folders") if is_missing else error
+        outcome = error
     return {"index": item["index"], "outcome": pickle.dumps(outcome)}
 
 

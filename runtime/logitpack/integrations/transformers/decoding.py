@@ -5,12 +5,15 @@ transformers has by now turned the options into logits processors and stopping c
 
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.generation import logits_process, stopping_criteria, utils
 
+from logitpack.integrations.transformers_arguments import decoder_start
 from logitpack.model import Model
 from logitpack.results import GenerationChunk
 
@@ -29,35 +32,39 @@ _NATIVE = {
 
 
 @dataclass(frozen=True)
-class Search:
+class Decoder:
+    """The decoding loop of one call of `generate`."""
+
     model: Model
     ids: Tensor  # [batch, length] fed to the decoder
     prompts: list[list[int]]  # without padding; what the encoder reads, if there is one
     processors: Any
     criteria: Any
     config: Any
-    streamer: Any
 
-    def obstacle(self) -> str | None:
+    def missing_feature(self) -> str | None:
         """What logitpack's decoder cannot do, if anything."""
-        later = iter(_NATIVE)
+        later = iter(_NATIVE)  # Each `in` advances it, so the order is checked too.
         for processor in self.processors:
             if type(processor) not in later or not self._is_plain(processor):
                 return type(processor).__name__
-        if self.model.is_encoder_decoder:
-            start = self.model.config.get("decoder_start_token_id") or 0
-            if self.ids.shape[1] > 1 or (self.ids != start).any():
-                return "a prompt for the decoder"
-        if self._has_own_criteria and self._wants("scores"):
+        if self.model.is_encoder_decoder and (
+            self._start > 1 or (self.ids != decoder_start(self.model)).any()
+        ):
+            return "a prompt for the decoder"
+        has_own_criteria = any(type(each) not in _NATIVE_CRITERIA for each in self.criteria)
+        if has_own_criteria and self._wants("scores"):
             return "stopping criteria together with output_scores"
         return None
 
-    def run(self) -> Any:
-        sequences, done = self.ids, torch.zeros(len(self.ids), dtype=torch.bool)
+    def run(self, streamer: Any) -> Any:
+        sequences = self.ids
+        done = torch.zeros(len(sequences), dtype=torch.bool)
         logits: dict[tuple[int, int], Tensor] = {}  # by (column, row)
         keeps_logits = self._wants("logits") or self._wants("scores")
         pad = self.config.pad_token_id
-        pad = next(iter(self._eos_ids), 0) if pad is None else pad
+        if pad is None:
+            pad = next(iter(self._eos_ids), 0)
         stream = self.model.stream_batch(
             self.prompts, return_logits=keeps_logits, **self._options()
         )
@@ -76,16 +83,16 @@ class Search:
                     if chunk.logits is not None:
                         logits[sequences.shape[1], row] = torch.from_numpy(chunk.logits[0])
                 sequences = torch.cat([sequences, tokens[:, None].to(sequences.device)], 1)
-                if self.streamer is not None:
-                    self.streamer.put(tokens)
+                if streamer is not None:
+                    streamer.put(tokens)
                 done |= self.criteria(sequences, None).cpu()
                 done |= torch.isin(tokens, torch.tensor(self._eos_ids, dtype=torch.long))
                 done |= sequences.shape[1] >= self.config.max_length
                 for row in live:
                     if done[row]:
                         stream.abort(row)
-        if self.streamer is not None:
-            self.streamer.end()
+        if streamer is not None:
+            streamer.end()
         if not self.config.return_dict_in_generate:
             return sequences
         return self._output(sequences, self._steps(sequences, logits) if keeps_logits else ())
@@ -94,15 +101,11 @@ class Search:
     def _start(self) -> int:
         return self.ids.shape[1]
 
-    @property
+    @cached_property
     def _eos_ids(self) -> list[int]:
         given = self.config.eos_token_id
         ids = [] if given is None else torch.as_tensor(given).flatten().tolist()
         return [each for each in ids if 0 <= each < self.model.vocab_size]
-
-    @property
-    def _has_own_criteria(self) -> bool:
-        return any(type(criterion) not in _NATIVE_CRITERIA for criterion in self.criteria)
 
     def _wants(self, field: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{field}"))
@@ -137,19 +140,17 @@ class Search:
     def _steps(self, sequences: Tensor, logits: dict[tuple[int, int], Tensor]) -> list[Tensor]:
         """[batch, vocabulary] for each step. As in transformers, finished rows read padding."""
         columns, rows = range(self._start, sequences.shape[1]), range(len(sequences))
-        lacked = [
-            (column, row) for column in columns for row in rows if (column, row) not in logits
-        ]
+        missing = [place for place in product(columns, rows) if place not in logits]
         if self.model.is_encoder_decoder:
-            fed = [self.prompts[row] for _, row in lacked]
-            decoded = [sequences[row, :column].tolist() for column, row in lacked]
+            fed = [self.prompts[row] for _, row in missing]
+            decoded = [sequences[row, :column].tolist() for column, row in missing]
         else:
             fed = [
-                self.prompts[row] + sequences[row, self._start : at].tolist() for at, row in lacked
+                self.prompts[row] + sequences[row, self._start : at].tolist() for at, row in missing
             ]
             decoded = None
         found = self.model.logits(fed, positions="last", decoder_input_ids=decoded)
-        logits = logits | dict(zip(lacked, found, strict=True))
+        logits = logits | dict(zip(missing, found, strict=True))
         steps = (torch.stack([logits[column, row] for row in rows]) for column in columns)
         return [step.to(sequences.device) for step in steps]
 

@@ -1,4 +1,7 @@
-"""The names of transformers-neuronx, over logitpack. See docs/migrating.md."""
+"""The classes of transformers-neuronx, over logitpack.
+
+Those of the families differ only in the arguments of `sample`, and in whether it stops at an EOS.
+"""
 
 from typing import Any
 
@@ -31,26 +34,32 @@ from logitpack.integrations.transformers_neuronx.config import (
 from logitpack.integrations.transformers_neuronx.model import NeuronModelBase, read_config
 from logitpack.options import Name
 
-# The families' classes. They differ only in the arguments and the habits of `sample`.
+__all__ = [
+    "GQA",
+    "BloomForSampling",
+    "ContinuousBatchingConfig",
+    "GPT2ForSampling",
+    "GPT2ForSamplingWithContextBroadcasting",
+    "GPTJForSampling",
+    "GPTNeoXForSampling",
+    "GenerationConfig",
+    "HuggingFaceGenerationModelAdapter",
+    "Layout",
+    "LlamaForSampling",
+    "MistralForSampling",
+    "MixtralForSampling",
+    "NeuronAutoModelForCausalLM",
+    "NeuronConfig",
+    "OPTForSampling",
+    "QuantizationConfig",
+    "SparseAttnConfig",
+]
 
 
 class _Sampling(NeuronModelBase):
-    _stops_at_eos = False  # If False, the EOS is never sampled, so every row reaches its length.
+    _stops_at_eos = True  # If False, the EOS is never sampled, so every row reaches its length.
 
     def sample(
-        self,
-        input_ids: Tensor,
-        sequence_length: int,
-        start_ids: Any = None,
-        top_k: int | None = 50,
-        streamer: Any = None,
-        **options: Any,
-    ) -> Any:
-        """`input_ids` with tokens drawn after them, up to `sequence_length` in all."""
-        options |= {"start_ids": start_ids, "top_k": top_k, "streamer": streamer}
-        return self._sample(input_ids, sequence_length, **options)
-
-    def _sample(
         self,
         input_ids: Tensor,
         sequence_length: int,
@@ -66,6 +75,11 @@ class _Sampling(NeuronModelBase):
         output_scores: bool = False,
         **others: Any,
     ) -> Any:
+        """Return `input_ids` with sampled tokens after them, up to `sequence_length` in all.
+
+        With `output_scores`, the result is a pair whose second part lists each step's logits.
+        Stopping criteria receive the sequences so far, but no probabilities.
+        """
         refuse(others)
         input_ids = id_batch("input_ids", input_ids)
         temperature = number("temperature", temperature, "above 0", lambda value: value > 0)
@@ -110,44 +124,70 @@ class _Sampling(NeuronModelBase):
         return sequences, list(output.logits)
 
 
-class BloomForSampling(_Sampling):
-    pass
+class _SamplingWithoutEos(_Sampling):
+    _stops_at_eos = False
+
+    def sample(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        sequence_length: int,
+        start_ids: Any = None,
+        top_k: int | None = 50,
+        streamer: Any = None,
+        **options: Any,
+    ) -> Any:
+        """Sample as `LlamaForSampling` does, but always up to `sequence_length`."""
+        options |= {"start_ids": start_ids, "top_k": top_k, "streamer": streamer}
+        return super().sample(input_ids, sequence_length, **options)
 
 
-class GPT2ForSampling(_Sampling):
-    pass
+class BloomForSampling(_SamplingWithoutEos):
+    """A Bloom model, with the methods of `LlamaForSampling`."""
 
 
-class GPTJForSampling(_Sampling):
-    pass
+class GPT2ForSampling(_SamplingWithoutEos):
+    """A GPT-2 model, with the methods of `LlamaForSampling`."""
 
 
-class GPTNeoXForSampling(_Sampling):
-    pass
+class GPTJForSampling(_SamplingWithoutEos):
+    """A GPT-J model, with the methods of `LlamaForSampling`."""
 
 
-class OPTForSampling(_Sampling):
-    pass
+class GPTNeoXForSampling(_SamplingWithoutEos):
+    """A GPT-NeoX model, with the methods of `LlamaForSampling`."""
+
+
+class OPTForSampling(_SamplingWithoutEos):
+    """An OPT model, with the methods of `LlamaForSampling`."""
 
 
 class LlamaForSampling(_Sampling):
-    _stops_at_eos = True
-    sample = _Sampling._sample  # type: ignore[assignment]
+    """A model with the interface of transformers-neuronx.
+
+    Make it with `from_pretrained`, and call `to_neuron` before you use it. On a host without a
+    chip, PyTorch runs it. The classes of the other families have the same methods.
+    """
 
 
 class MistralForSampling(_Sampling):
-    _stops_at_eos = True
+    """A Mistral model, with the methods of `LlamaForSampling`."""
 
     def sample(self, input_ids: Tensor, sequence_length: int, *others: Any, **options: Any) -> Any:
-        """As Llama's, but with no `cache_ids` before `start_ids`."""
-        return self._sample(input_ids, sequence_length, *(others and (None, *others)), **options)
+        """Sample as `LlamaForSampling` does, but with no `cache_ids` before `start_ids`."""
+        if others:
+            others = (None, *others)
+        return super().sample(input_ids, sequence_length, *others, **options)
 
 
 class MixtralForSampling(MistralForSampling):
-    pass
+    """A Mixtral model, with the methods of `MistralForSampling`."""
 
 
 class GPT2ForSamplingWithContextBroadcasting(_Sampling):
+    """A GPT-2 model whose `sample` continues each prompt as many times as fill `batch_size`."""
+
+    _stops_at_eos = False
+
     def sample(  # type: ignore[override]
         self,
         input_ids: Tensor,
@@ -159,24 +199,15 @@ class GPT2ForSamplingWithContextBroadcasting(_Sampling):
         output_scores: bool = False,
         **options: Any,
     ) -> Any:
-        """Each prompt is continued as many times as fill `batch_size`."""
         input_ids = id_batch("input_ids", input_ids)
         times = max(max(sizes("batch_size", self.config.batch_size)) // len(input_ids), 1)
         if getattr(cache_ids, "ndim", 0) == 2:
             cache_ids = integers("cache_ids", cache_ids).repeat_interleave(times, 0)
         if start_ids is not None:
             start_ids = integers("start_ids", start_ids).repeat_interleave(times)
-        inputs = input_ids.repeat_interleave(times, 0), sequence_length, cache_ids, start_ids, top_k
-        return self._sample(*inputs, streamer=streamer, output_scores=output_scores, **options)
-
-
-class NeuronAutoModelForCausalLM:
-    @staticmethod
-    def from_pretrained(pretrained_model_name_or_path: Name, **options: Any) -> _Sampling:
-        """A family that only logitpack has behaves as Llama does."""
-        name = pretrained_model_name_or_path
-        family = read_config(name, options, split_hub(name, options)[0]).model_type
-        return _CLASSES.get(family, LlamaForSampling).from_pretrained(name, **options)
+        input_ids = input_ids.repeat_interleave(times, 0)
+        options |= {"streamer": streamer, "output_scores": output_scores}
+        return super().sample(input_ids, sequence_length, cache_ids, start_ids, top_k, **options)
 
 
 _CLASSES: dict[str, type[_Sampling]] = {
@@ -190,6 +221,18 @@ _CLASSES: dict[str, type[_Sampling]] = {
 }
 
 
+class NeuronAutoModelForCausalLM:
+    """Chooses the class that fits a checkpoint."""
+
+    @staticmethod
+    def from_pretrained(pretrained_model_name_or_path: Name, **options: Any) -> _Sampling:
+        """Make a model of its family's class. One that only logitpack has gets Llama's."""
+        name = pretrained_model_name_or_path
+        hub, _ = split_hub(name, options)
+        family = read_config(name, options, hub).model_type
+        return _CLASSES.get(family, LlamaForSampling).from_pretrained(name, **options)
+
+
 class _Streamer:
     """transformers-neuronx sends a streamer no prompt, and each new token as [batch, 1]."""
 
@@ -197,7 +240,7 @@ class _Streamer:
         self._streamer, self._sequences = streamer, prompts
 
     def put(self, tokens: Tensor) -> None:
-        if tokens.ndim == 1:  # the prompt has two axes
+        if tokens.ndim == 1:  # The prompt has two axes.
             self._sequences = torch.cat([self._sequences, tokens[:, None]], 1)
             whole = getattr(self._streamer, "response_with_prefix", False)
             self._streamer.put(self._sequences if whole else tokens[:, None])
@@ -206,10 +249,9 @@ class _Streamer:
         self._streamer.end()
 
 
-# transformers' `generate` for the classes of transformers-neuronx.
-
-
 class HuggingFaceGenerationModelAdapter(LogitpackModel):
+    """Gives transformers' `generate` to a `ForSampling` model, once its `to_neuron` has run."""
+
     def __init__(self, config: Any, model: NeuronModelBase) -> None:
         if not isinstance(config, PretrainedConfig) or not isinstance(model, NeuronModelBase):
             raise InputError("expected a transformers config, and then a ForSampling model")
@@ -236,28 +278,3 @@ class HuggingFaceGenerationModelAdapter(LogitpackModel):
         logits = self.model(input_ids, cache_ids, start_ids)
         logits = logits[:, None] if logits.ndim == 2 else logits
         return CausalLMOutputWithPast(logits=logits) if as_dict else (logits,)
-
-
-# The names of transformers-neuronx, over logitpack. See docs/migrating.md.
-
-
-__all__ = [
-    "GQA",
-    "BloomForSampling",
-    "ContinuousBatchingConfig",
-    "GPT2ForSampling",
-    "GPT2ForSamplingWithContextBroadcasting",
-    "GPTJForSampling",
-    "GPTNeoXForSampling",
-    "GenerationConfig",
-    "HuggingFaceGenerationModelAdapter",
-    "Layout",
-    "LlamaForSampling",
-    "MistralForSampling",
-    "MixtralForSampling",
-    "NeuronAutoModelForCausalLM",
-    "NeuronConfig",
-    "OPTForSampling",
-    "QuantizationConfig",
-    "SparseAttnConfig",
-]

@@ -1,4 +1,24 @@
-"""The folder that `save` writes: a compile cache of one model, and a record of what it is for."""
+"""The folder that `save` writes, in format 1: a compile cache of one model, and a record of it.
+
+| Path | Holds |
+|---|---|
+| `v1/` | An ordinary compile cache: the manifests, binaries, their logs and any tuned settings |
+| `logitpack.json` | The record. On the `torch` back end it is all that is written. |
+
+| Field of the record | Holds |
+|---|---|
+| `format` | 1 |
+| `backend`, `dtype`, `tp_degree`, `max_length`, `layers_per_graph` | The model's settings |
+| `buckets` | A list of `[tokens, cache rows]` |
+| `quantization` | `int8`, `int4` or null. Where it is missing, it is null. |
+| `target` | The chip for `neuron`, and else the back end. Where it is missing, the chip is inf2. |
+| `identity` | A digest of the `identity` of the manifest that describes the saved model |
+
+`load` compares that manifest's architecture with the model's, field by field. It skips a field that
+only one of them has, unless the model has a whole new part, such as experts. The comparison only
+decides whether to refuse the folder. Binaries are always chosen by their HLO, so a folder that is
+accepted wrongly costs a compile, but cannot give a wrong result.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -19,8 +39,8 @@ from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.errors import CompileError
 from logitpack_compiler.store import Identity, Manifest, Store, difference, key_of
 
-FORMAT = 1
-RECORD = "logitpack.json"
+_FORMAT = 1
+_RECORD = "logitpack.json"
 # A later release may have other defaults for these, so where they are not given the folder decides.
 _DEFAULTED = ("tp_degree", "buckets", "layers_per_graph")
 _REMEDY = "call to_neuron without load, then save"
@@ -35,7 +55,7 @@ def build(engine_config: EngineConfig, cache_dir: Name | None, must_store: bool 
     with _as_our_errors():
         compiler = compiler_for(engine_config.backend, engine_config.chip)
         cache = CompileCache(compiler, cache_dir, engine_config.identity, must_store=must_store)
-        Binaries(engine_config, cache).prepare(engine_config.graphs(True))
+        Binaries(engine_config, cache).prepare(engine_config.graphs(generate=True))
 
 
 def save(engine_config: EngineConfig, cache_dir: Name | None, directory: Name) -> None:
@@ -43,14 +63,15 @@ def save(engine_config: EngineConfig, cache_dir: Name | None, directory: Name) -
     try:
         folder.mkdir(parents=True, exist_ok=True)
         build(engine_config, cache_dir)
-        source, wanted = Store(cache_dir), (engine_config.identity, _target(engine_config))
+        source = Store(cache_dir)
+        wanted = (engine_config.identity, _target(engine_config))
         own = [each for each in Manifest.read_all(source) if (each.identity, each.target) == wanted]
         with _as_our_errors():
             _copy(own, source, Store(folder, strict=True))
             if engine_config.tuning != tuning.Tuning():
                 tuning.store(engine_config.tuning, engine_config.tuning_key, folder)
-        build(engine_config, folder, must_store=True)  # in case the cache could not keep some
-        (folder / RECORD).write_text(json.dumps(_record(engine_config), indent=2) + "\n")
+        build(engine_config, folder, must_store=True)  # The cache may have failed to keep some.
+        (folder / _RECORD).write_text(json.dumps(_record(engine_config), indent=2) + "\n")
     except OSError as error:
         raise InputError(f"cannot save to {folder} ({error.strerror}); name a folder") from error
 
@@ -93,18 +114,18 @@ def options_for(
 
 
 def _read_record(directory: Name) -> dict[str, Any]:
-    path = Path(directory).expanduser() / RECORD
+    path = Path(directory).expanduser() / _RECORD
     try:
         saved: dict[str, Any] = json.loads(path.read_bytes())
         version = saved["format"]
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(
-            f"{directory} has no usable {RECORD}, so logitpack did not save it, and binaries of "
+            f"{directory} has no usable {_RECORD}, so logitpack did not save it, and binaries of "
             f"transformers-neuronx cannot be used; {_REMEDY}"
         ) from None
-    if version != FORMAT:
+    if version != _FORMAT:
         raise InputError(
-            f"{path} has format {version!r}, and this release reads {FORMAT}; {_REMEDY}"
+            f"{path} has format {version!r}, and this release reads {_FORMAT}; {_REMEDY}"
         )
     return saved
 
@@ -160,11 +181,11 @@ def _target(engine_config: EngineConfig) -> str:
 def _record(engine_config: EngineConfig) -> dict[str, Any]:
     layout = engine_config.layout
     return {
-        "format": FORMAT,
+        "format": _FORMAT,
         "backend": engine_config.backend,
         "target": _target(engine_config),
         "dtype": str(layout.dtype).removeprefix("torch."),
-        "quantization": layout.quantization,  # Older records lack it, which means None.
+        "quantization": layout.quantization,
         "tp_degree": layout.tp_degree,
         "max_length": layout.max_length,
         "buckets": [list(bucket) for bucket in layout.buckets],

@@ -8,47 +8,63 @@ from logitpack.arguments import flag, integer, one_of
 from logitpack.backends.choice import choose
 from logitpack.backends.hardware import BACKENDS
 from logitpack.errors import InputError
-from logitpack.integrations.transformers_arguments import HARMLESS, lacking, load_keywords, refuse
-
-# `NeuronConfig`, and the classes of its options.
-
+from logitpack.integrations.transformers_arguments import (
+    IGNORED_KEYWORDS,
+    lacking,
+    load_keywords,
+    refuse,
+)
 
 # These choose how transformers-neuronx lays out its graphs. No result depends on them.
-_TUNING = frozenset(
-    {
-        "all_reduce_dtype",
-        "attention_layout",
-        "attn_output_transposed",
-        "bf16_rms_norm",
-        "cache_layout",
-        "collectives_layout",
-        "compilation_worker_count",
-        "duplicate_q_weight_sos",
-        "fuse_mlp",
-        "fuse_qkv",
-        "fused_rmsnorm_mlp",
-        "fused_rmsnorm_qkv",
-        "group_query_attention",
-        "mlp_in_weight_tiling_permute_order",
-        "mlp_out_weight_tiling_permute_order",
-        "mlp_out_weight_transpose",
-        "on_device_embedding",
-        "qkv_tiling",
-        "sequence_parallel_norm",
-        "sequence_parallel_norm_threshold",
-        "shard_over_sequence",
-        "weight_tiling",
-    }
-)
+_TUNING = {
+    "all_reduce_dtype",
+    "attention_layout",
+    "attn_output_transposed",
+    "bf16_rms_norm",
+    "cache_layout",
+    "collectives_layout",
+    "compilation_worker_count",
+    "duplicate_q_weight_sos",
+    "fuse_mlp",
+    "fuse_qkv",
+    "fused_rmsnorm_mlp",
+    "fused_rmsnorm_qkv",
+    "group_query_attention",
+    "mlp_in_weight_tiling_permute_order",
+    "mlp_out_weight_tiling_permute_order",
+    "mlp_out_weight_transpose",
+    "on_device_embedding",
+    "qkv_tiling",
+    "sequence_parallel_norm",
+    "sequence_parallel_norm_threshold",
+    "shard_over_sequence",
+    "weight_tiling",
+}
+_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+# These choose which graphs transformers-neuronx builds, or which files it reads.
+_IGNORED = IGNORED_KEYWORDS | {
+    "init_n_active_tokens",
+    "prompt_batch_size",
+    "reorder_cache",
+    "safe_serialization",
+    "tag",
+}
+_DEFAULT_POSITIONS = 2048
+_LARGEST_BATCHED_PACK = 2048  # The cost of attention grows with the square of a pack's size.
+_log = logging.getLogger("logitpack")
 
 
 class Layout(enum.StrEnum):
+    """The values of the layout options of `NeuronConfig`, which are ignored."""
+
     HSB = "HSB"
     BSH = "BSH"
     SBH = "SBH"
 
 
 class GQA(enum.StrEnum):
+    """The values of the `group_query_attention` option of `NeuronConfig`, which is ignored."""
+
     SHARD_OVER_HEADS = "shard-over-heads"
     SHARD_OVER_BATCH = "shard-over-batch"
     REPLICATED_HEADS = "replicated-heads"
@@ -69,7 +85,8 @@ class ContinuousBatchingConfig:
         refuse(others)
         count = max_num_seqs or batch_size_for_shared_caches
         self.max_num_seqs = integer("batch_size_for_shared_caches", count, 1)
-        self.batch_size_for_shared_caches, self.max_model_len = self.max_num_seqs, max_model_len
+        self.batch_size_for_shared_caches = self.max_num_seqs
+        self.max_model_len = max_model_len
 
 
 class QuantizationConfig:
@@ -87,14 +104,25 @@ class QuantizationConfig:
         self.dequant_dtype = one_of("dequant_dtype", dequant_dtype, ["f32", "bf16", "f16"])
         self.quantize_method = one_of("quantize_method", quantize_method, ["vector_dynamic"])
         self.quantize_attn = quantize_attn
-        partial = {
+        some = {
             "quantize_attn=False": not quantize_attn,
             "no_quantize_list": bool(no_quantize_list),
         }
-        refuse(partial, "leave it out, and every projection is rounded")
+        refuse(some, "leave it out, and every projection is rounded")
 
 
 class NeuronConfig:
+    """The `neuron_config` of `from_pretrained`.
+
+    - `output_all_logits` makes a call return the logits of every position, not only of the last.
+    - `padding_side` is `"left"` or `"right"`. It is always right with `continuous_batching`.
+    - `cast_logits_dtype` is `"float32"`, `"float16"` or `"bfloat16"`.
+    - `quant=QuantizationConfig()` keeps the weights in int8.
+
+    Options for layouts, fusion, tiling and other tuning are ignored. Any other is refused, such as
+    `sparse_attn`, `on_device_generation` or `log_softmax_scores`.
+    """
+
     def __init__(
         self,
         *,
@@ -106,7 +134,8 @@ class NeuronConfig:
         quant: QuantizationConfig | None = None,
         **others: Any,
     ) -> None:
-        refuse({"NeuronConfig(has_pre_attention_norm=False)": not has_pre_attention_norm})
+        if not has_pre_attention_norm:
+            raise lacking("NeuronConfig(has_pre_attention_norm=False)")
         if not isinstance(continuous_batching or None, ContinuousBatchingConfig | None):
             raise InputError("continuous_batching must be a ContinuousBatchingConfig")
         if not isinstance(quant or None, QuantizationConfig | None):
@@ -129,7 +158,7 @@ class NeuronConfig:
 
 
 class _Lacking:
-    """A class that can be imported, as scripts often do without using it, but not created."""
+    """Scripts often import these classes without using them."""
 
     remedy = "leave it out"
 
@@ -138,31 +167,16 @@ class _Lacking:
 
 
 class GenerationConfig(_Lacking):
+    """It can be imported, but not created, because `on_device_generation` is not supported."""
+
     remedy = "in place of on_device_generation, pass the options to sample or generate"
 
 
 class SparseAttnConfig(_Lacking):
-    pass
+    """It can be imported, but not created, because sparse attention is not supported."""
 
 
-# The keywords of transformers-neuronx's `from_pretrained`, as those of `logitpack.load`.
-
-
-_log = logging.getLogger("logitpack")
-_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
-# These choose which graphs transformers-neuronx builds, or which files it reads.
-_IGNORED = HARMLESS | {
-    "init_n_active_tokens",
-    "prompt_batch_size",
-    "reorder_cache",
-    "safe_serialization",
-    "tag",
-}
-_DEFAULT_POSITIONS = 2048
-_LARGEST_BATCHED_PACK = 2048  # attention over a pack grows with its square
-
-
-def translated(
+def load_options(
     config: Any,
     *,
     amp: str | None = "f32",
@@ -174,12 +188,13 @@ def translated(
     prefixed_length: int | None = 0,
     **others: Any,
 ) -> dict[str, Any]:
-    """`others` may hold `load`'s own keywords, which override the translated ones."""
+    """The keywords of `from_pretrained` as those of `load`. Its own override the others."""
     refuse({"prefixed_length": prefixed_length or None}, "put the prefix in input_ids")
     limit = getattr(config, "max_position_embeddings", _DEFAULT_POSITIONS)
     positions = min(limit, _DEFAULT_POSITIONS) if n_positions is None else n_positions
     rows = max(sizes("batch_size", batch_size))
-    estimates = sizes("context_length_estimate", context_length_estimate or [], may_be_empty=True)
+    given = context_length_estimate
+    estimates = sizes("context_length_estimate", given) if given else []
     buckets = [max(length, min(rows * length, _LARGEST_BATCHED_PACK)) for length in estimates]
     unrolls = {"unroll": unroll, "context_unroll": context_unroll}
     layers = [integer(name, count, 1) for name, count in unrolls.items() if count is not None]
@@ -192,8 +207,8 @@ def translated(
     } | load_keywords({name: value for name, value in others.items() if name not in _IGNORED})
 
 
-def placed(options: dict[str, Any]) -> dict[str, Any]:
-    """With the back end settled, so that a script for many cores also runs where there are none."""
+def with_backend(options: dict[str, Any]) -> dict[str, Any]:
+    """Settle the back end, so that a script for many cores also runs where there are none."""
     backend, _ = choose(options.get("backend", "auto"), options.get("device"))
     if not BACKENDS[backend].compiles and options.get("tp_degree", "auto") not in ("auto", 1):
         integer("tp_degree", options["tp_degree"], 1)
@@ -202,6 +217,7 @@ def placed(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"backend": backend}
 
 
-def sizes(name: str, given: Any, may_be_empty: bool = False) -> list[int]:
-    is_list = isinstance(given, list | tuple) and (given or may_be_empty)
+def sizes(name: str, given: Any) -> list[int]:
+    """An option that takes one size or a list of them."""
+    is_list = isinstance(given, list | tuple) and given
     return [integer(name, each, 1) for each in (given if is_list else [given])]
