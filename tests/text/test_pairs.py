@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 from logitpack import InputError
-from logitpack.text import inputs
-from logitpack.text import offsets as chunking
 from logitpack.text.inputs import Inputs
 from logitpack.text.tokenizer import Tokenizer
 from tests.support.tokenizers import (
@@ -134,8 +132,7 @@ def test_a_python_tokenizer_gives_each_byte_its_character():
 
 @each_kind
 def test_documents_in_chunks_get_the_ids_and_offsets_of_the_whole(kind, monkeypatch):
-    for module in (chunking, inputs):
-        monkeypatch.setattr(module, "CHUNK_CHARS", 300)
+    monkeypatch.setattr("logitpack.text.offsets._CHUNK_CHARS", 300)
     rng = random.Random(2)
     for _ in range(4 if kind == "python" else 20):
         text = "".join(random_text(rng, 150) for _ in range(5))
@@ -151,8 +148,9 @@ def test_documents_in_chunks_get_the_ids_and_offsets_of_the_whole(kind, monkeypa
 
 def test_a_long_document_is_never_tokenised_whole():
     given, lengths = counting("llama2", 16)
-    given.documents(["the cat sat. " * 25_000])
-    assert max(lengths) < chunking.CHUNK_CHARS + 100
+    text = "the cat sat. " * 25_000
+    given.documents([text])
+    assert max(lengths) < len(text) / 2
 
 
 @each_kind

@@ -7,9 +7,9 @@ import re
 import pytest
 
 from logitpack import InputError
-from logitpack.text import template as rendering
 from logitpack.text.chat import parse_chat
 from logitpack.text.inputs import Inputs
+from logitpack.text.template import render
 from logitpack.text.tokenizer import Tokenizer
 from tests.support.chats import TOOLS, TWINS, assistant, call, result, system, template, user
 from tests.support.tokenizers import make, random_text
@@ -78,7 +78,7 @@ def agreements(name, chats, source=None, special=False, options=({},)):
         if name in READ_ONLY_PARTS:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         try:
-            text = rendering.render(inputs.tokenizer, parse_chat(chat), prompt=False)
+            text = render(inputs.tokenizer, parse_chat(chat), prompt=False)
             twin = inputs.tokenizer.hf.apply_chat_template(
                 messages,
                 tools=tools,

@@ -11,7 +11,7 @@ from logitpack.errors import InputError
 from logitpack.text import chat
 from logitpack.text.chat import Chat, Content
 
-Fields = dict[str, Any]
+_Fields = dict[str, Any]
 
 EMPTY: tuple[Any, ...] = (None, "", [], {})
 _STARTS_LIKE_A_CHAT = re.compile(
@@ -46,7 +46,7 @@ def chat_or_content_in(value: Any, name: str) -> Content:
     return content_in(value, name)
 
 
-def alpaca_in(fields: Fields) -> Chat:
+def alpaca_in(fields: _Fields) -> Chat:
     """As in LLaMA-Factory, the input goes on a new line, and the history holds earlier turns."""
     cells = {plain_name(name): cell for name, cell in fields.items()}
     asked = [content_in(cells[n], n) for n in ("instruction", "input") if cells.get(n) not in EMPTY]
@@ -96,30 +96,31 @@ def choices_in(value: Any, name: str) -> tuple[Content, ...]:
     return tuple(content_in(choice, f"{name}[{index}]") for index, choice in enumerate(choices))
 
 
-def _chat_columns(fields: Fields) -> Fields:
+def _chat_columns(fields: _Fields) -> _Fields:
     """The cells beside a chat that bear on how it is rendered, under their plain names."""
     named = ((plain_name(name), value) for name, value in fields.items())
-    wanted, empty = (*chat.KEYS[1:], *_OTHER_NAMES), (*EMPTY, "[]", "{}")
+    wanted = {*chat.KEYS, *_OTHER_NAMES} - {"messages"}
+    empty = (*EMPTY, "[]", "{}")
     return {name: cell for name, cell in named if name in wanted and cell not in empty}
 
 
-def whole_chat(first: Chat, fields: Fields, default_kwargs: Fields) -> Chat:
-    """`first` is the part of the row's chat that comes first."""
+def whole_chat(first: Chat, fields: _Fields, default_kwargs: _Fields) -> Chat:
+    """The first part of a row's chat, with the system, tools and options of the other cells."""
     parts = {"messages": first.messages}
     for name, cell in _chat_columns(fields).items():
         if name not in _OTHER_NAMES:
             is_spelled = name != "system" and isinstance(cell, str)
-            parts[name] = _parsed(cell) or cell if is_spelled else cell
+            parts[name] = (_parsed(cell) or cell) if is_spelled else cell
         elif not any(message["content"] == cell for message in first.messages):
             raise InputError(
                 f"{name!r} would be ignored; rename that column to {_OTHER_NAMES[name]!r} to "
                 "put it in the chat, or remove it"
             )
-    whole = chat.parse_chat(parts) + first[:0]
+    whole = chat.parse_chat(parts) + first[:0]  # The empty slice adds its tools and options.
     return replace(whole, template_kwargs=default_kwargs | whole.template_kwargs)
 
 
-def refuse_system(fields: Fields, prompt: str) -> None:
+def refuse_system(fields: _Fields, prompt: str) -> None:
     """A prompt of text has no template that would write a system message."""
     for name, cell in _chat_columns(fields).items():
         if _OTHER_NAMES.get(name, name) == "system" and str(cell).strip() not in prompt:

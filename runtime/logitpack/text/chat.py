@@ -31,8 +31,9 @@ class Chat:
     def __add__(self, reply: "Chat") -> "Chat":
         """The tools and the template's options may come with either part."""
         kwargs = reply.template_kwargs | self.template_kwargs
+        has_other_kwargs = kwargs != self.template_kwargs | reply.template_kwargs
         has_other_tools = self.tools and reply.tools and self.tools != reply.tools
-        if has_other_tools or kwargs != self.template_kwargs | reply.template_kwargs:
+        if has_other_tools or has_other_kwargs:
             raise InputError(
                 "the prompt and the reply differ in their tools or chat_template_kwargs; "
                 "give those with the prompt alone"

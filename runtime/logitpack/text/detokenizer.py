@@ -10,9 +10,6 @@ from logitpack.arrays import Ids
 from logitpack.options import SamplingParams
 from logitpack.text.tokenizer import REPLACEMENT, Tokenizer
 
-# Turns generated tokens into text, one token at a time.
-
-
 _PROMPT_TOKENS = 8  # This is more than the tokens of one character.
 
 
@@ -72,6 +69,7 @@ class Detokenizer:
         if raw is None:
             return self._decode_bytes(b"", final=True), *self._decode_text(token)
         self._previous = self._previous_shown = tokenizer.anchor
+        # The first byte may end an invalid sequence, whose text then comes before this token's.
         first = self._decode_bytes(raw[:1])
         split = len(first) if self._partial else len(first) - 1
         text = first[split:] + self._decode_bytes(raw[1:])
@@ -99,8 +97,11 @@ class Detokenizer:
         return text
 
     def _release(self, before: str, shown: str, spelled: str) -> str:
-        origin, start = self._length - len(self._held), self._length + len(before)
-        text, self._length = self._held + before + shown, start + len(shown)
+        """Take the texts from `_decode`, and return what cannot be part of a stop string."""
+        text = self._held + before + shown
+        origin = self._length - len(self._held)  # This is where `text` starts.
+        start = self._length + len(before)
+        self._length = start + len(shown)
         if self.stopped:
             return ""
         if not self._finders:
@@ -152,14 +153,16 @@ def detokenize(
     """
     detokenizer = Detokenizer(tokenizer, prompt_ids)
     text = "".join(map(detokenizer.add, ids))
-    return text + detokenizer.flush() if final else text, detokenizer.offsets
-
-
-# The text of one sample, and where it ends.
+    if final:
+        text += detokenizer.flush()
+    return text, detokenizer.offsets
 
 
 class Completion:
-    """`after_echo` is the `echo` of `Detokenizer`. Without a tokenizer there is no text."""
+    """The text of one sample, and where it ends. Without a tokenizer there is no text.
+
+    `after_echo` is the `echo` of `Detokenizer`.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer | None, context: Ids, params: SamplingParams, after_echo: bool
@@ -173,8 +176,10 @@ class Completion:
 
     def add(self, token: int, is_last: bool) -> dict[str, Any]:
         """The `text`, `text_offsets` and `finish_reason` of the token's chunk."""
-        is_eos, detokenizer = self._params.is_eos(token), self._detokenizer
-        reason = "stop" if is_eos else "length" if is_last else None
+        detokenizer = self._detokenizer
+        reason = "length" if is_last else None
+        if is_eos := self._params.is_eos(token):
+            reason = "stop"
         if detokenizer is None:
             return {"text": None, "text_offsets": None, "finish_reason": reason}
         text = "" if is_eos else detokenizer.add(token)

@@ -1,8 +1,11 @@
-"""Turns what callers pass (text, chats or ids) into checked ids."""
+"""Turns what callers pass (text, chats or token ids) into checked token ids.
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+Each method of `Inputs` takes the items of one call. It parses each item to text or ids, tokenises
+all the texts in batches, and then builds a result for each item. An error names the item at fault.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
@@ -16,47 +19,470 @@ from logitpack.errors import InputError
 from logitpack.text import template
 from logitpack.text.chat import Chat, check_reply, is_chat, parse_chat
 from logitpack.text.offsets import (
-    CHUNK_CHARS,
     Chunker,
     Continuation,
+    Encoded,
     LazyOffsets,
     Offsets,
-    Tail,
-    after_ids,
+    Suffix,
     common_prefix,
-    decoded_tail,
-    enough_chars,
-    split,
+    continuation_after_ids,
+    continuation_after_text,
+    decoded_suffix,
 )
 from logitpack.text.pairs import Preference, WholePrompt
 from logitpack.text.tokenizer import Tokenizer
 from logitpack.text.turns import assistant_tokens, find_turns
 
-# Checks what callers pass, and reduces it to text or ids. Nothing is tokenised here.
+Input = (
+    str
+    | Sequence[Mapping[str, Any]]
+    | Mapping[str, Any]
+    | Chat
+    | Sequence[int]
+    | NDArray[np.integer[Any]]
+    | torch.Tensor
+)
+# A continuation is tokenised together with its context, so a token may span the two. Then "split"
+# tokenises the continuation apart, and "merge" gives it that token. With "append", it follows the
+# context's own ids in every case, as generated text does.
+_Boundary = Literal["split", "merge", "append"]
+_NO_SUFFIX = Suffix("", [], is_whole=True)  # The continuation is then tokenised by itself.
+_NO_TOKENS = "the continuation has no tokens, so there is nothing to score; give it some"
 
 
-class Text(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Pair:
+    context: Ids  # Pairs with an equal context share this array.
+    continuation: Ids
+    offsets: Offsets | None  # This is None if the continuation was given as ids.
+    may_be_cut: bool  # A chat, or the prompt of labels, would lose its instruction if it were cut.
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    context: Ids  # The one token before `ids`: the start token, or a chat's own first token.
+    ids: Ids
+    offsets: Offsets | None  # Those of the scored tokens, unless the document was given as ids.
+    scored: NDArray[np.bool_] | None = None  # For a chat, which of `ids` are the assistant's.
+
+
+class _Text(NamedTuple):
     text: str
     is_chat: bool = False  # The text is a rendered chat.
 
 
 @dataclass(eq=False, slots=True)
-class Context:
-    """A context of one or more pairs. Equal contexts are the same object."""
+class _Context:
+    """The context of one or more pairs. Equal contexts are one object, which is tokenised once."""
 
-    source: Text | Ids
-    may_be_cut: bool = True
+    source: _Text | Ids
+    may_be_cut: bool
+    encoded: Encoded | None = None  # `Inputs.pairs` sets this if the source is text.
+    suffix: Suffix = _NO_SUFFIX  # It sets this if text follows the context.
+    # A continuation may change the context's last tokens. Each distinct change has one array.
+    arrays: dict[tuple[int, tuple[int, ...]], Ids] = field(default_factory=dict)
 
 
-class ContinuationText(NamedTuple):
+class _ContinuationText(NamedTuple):
     """The text after a context. The caller wrote `length` characters of it, from `origin` on."""
 
     text: str
     origin: int
     length: int
-    # The text is tokenised with its context. If a token spans the join, "text" is tokenised apart,
-    # and "joint" text takes that token. "generated" text always follows the context's own ids.
-    kind: Literal["text", "joint", "generated"] = "text"
+    boundary: _Boundary
+
+
+_ParsedPair = tuple[_Context, _ContinuationText | Ids]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Encodes the inputs of one model.
+
+    Text far over `max_length` is refused or cut here, so that it is never tokenised whole. The
+    caller applies its exact limit to the ids. Truncated text keeps its last `max_length + 1`
+    tokens: one more than any caller keeps, so the caller sees that it is too long.
+    """
+
+    vocab: int
+    tokenizer: Tokenizer | None
+    start_id: int | None  # This stands for an empty context: a BOS, or else an EOS.
+    max_length: int
+    media_ids: frozenset[int] = frozenset()  # The tokens that stand for an image or a sound.
+
+    def ids(self, given: Any, name: str = "it") -> Ids:
+        """Check ids that the caller gave. An error calls them `name`."""
+        ids = checked_ids(given, self.vocab, name)
+        if self.media_ids and (found := self.media_ids.intersection(ids.tolist())):
+            raise InputError(
+                f"{name} has token id {min(found)}, which stands for an image, a video or a sound, "
+                "and only this model's text half is loaded; remove that token"
+            )
+        return ids
+
+    def prompts(
+        self, items: list[Any], truncate: bool = True, allow_empty: bool = False
+    ) -> list[Ids]:
+        """Inputs that the model continues. A chat ends with the header of the assistant's turn.
+
+        An empty prompt becomes the start token, unless `allow_empty` is set.
+        """
+        sequences = self._sequences(items, truncate, prompt=True)
+        return sequences if allow_empty else each_request(self._or_start, sequences)
+
+    def finished_texts(self, items: list[Any], add_eos: bool, truncate: bool = False) -> list[Ids]:
+        """Inputs to embed or classify, which are never empty. No turn is opened after a chat.
+
+        With `add_eos`, text also gets the tokens that the tokenizer puts after it, such as an EOS.
+        """
+        items = self._encode_preferences(items, as_pairs=False)
+        sequences = self._sequences(items, truncate, prompt=False)
+        if add_eos and self.tokenizer and self.tokenizer.own_closing:
+            closing = self._array(self.tokenizer.own_closing)
+            for index, item in enumerate(items):
+                if isinstance(item, str):
+                    sequences[index] = np.append(sequences[index], closing)
+        return each_request(self._or_start, sequences)
+
+    def documents(self, items: list[Any]) -> list[Document]:
+        """Inputs of any length that are scored whole. Of a chat, the assistant's tokens count."""
+        parser = _Parser(self)
+        texts: list[str] = []
+
+        def parse(item: Any) -> str | Chat | Ids:
+            source = parser.parse(item)
+            if isinstance(source, Chat):
+                texts.append(parser.render(source, prompt=False, as_document=True))
+            elif isinstance(source, str):
+                texts.append(source)
+            return source
+
+        sources = each_request(parse, items)
+        encoded = self._encode(texts, truncate=False)
+
+        def document(source: str | Chat | Ids) -> Document:
+            if isinstance(source, Chat):
+                return self._chat_document(source, *next(encoded))
+            if isinstance(source, str):
+                return self._text_document(*next(encoded))
+            return Document(self._start(), source, None)
+
+        return each_request(document, sources)
+
+    def pairs(self, items: list[Any]) -> list[Pair]:
+        """(context, continuation) pairs, with the ids that the two have as one text.
+
+        Each distinct context is tokenised once. A continuation is then tokenised after only a
+        short suffix of its context, so its cost does not grow with the context.
+        """
+        parser = _Parser(self)
+
+        def parse(item: Any) -> _ParsedPair:
+            context, continuation = parser.pair(item)
+            if isinstance(continuation, _ContinuationText):
+                remedy = "raise that, or use score_documents"
+                self._refuse_long(continuation.text, "the continuation", remedy)
+            return context, continuation
+
+        parsed = each_request(parse, self._encode_preferences(items, as_pairs=True))
+        texts = {c: c.source.text for c, _ in parsed if isinstance(c.source, _Text)}
+        encodings = self._encode(list(texts.values()), truncate=True)
+        for context, encoded in zip(texts, encodings, strict=True):
+            context.encoded = encoded
+
+        with_text = [(c, rest.text) for c, rest in parsed if isinstance(rest, _ContinuationText)]
+        for context in dict.fromkeys(context for context, _ in with_text):
+            context.suffix = self._suffix(context)
+        joined = (context.suffix.text + text for context, text in with_text)
+        joined_ids = self.tokenizer.encode_each(joined) if self.tokenizer else iter(())
+
+        def pair(each: _ParsedPair) -> Pair:
+            context, continuation = each
+            if isinstance(continuation, _ContinuationText):
+                return self._text_pair(context, continuation, next(joined_ids))
+            return Pair(self._context_ids(context), continuation, None, context.may_be_cut)
+
+        return each_request(pair, parsed)
+
+    def _sequences(self, items: list[Any], truncate: bool, prompt: bool) -> list[Ids]:
+        parser = _Parser(self)
+
+        def parse(item: Any) -> _Text | Ids:
+            source = parser.text_or_ids(item, prompt=prompt)
+            if isinstance(source, _Text) and not truncate:
+                remedy = "shorten it, or load the model with a larger max_length"
+                self._refuse_long(source.text, "it", remedy)
+            return source
+
+        sources = each_request(parse, items)
+        texts = list(dict.fromkeys(each.text for each in sources if isinstance(each, _Text)))
+        encoded = dict(zip(texts, self._encode(texts, truncate), strict=True))
+
+        def sequence(source: _Text | Ids) -> Ids:
+            if isinstance(source, _Text):
+                return self._with_special_tokens(source, encoded[source.text].ids, truncate)
+            return source
+
+        return each_request(sequence, sources)
+
+    def _text_document(self, text: str, ids: list[int]) -> Document:
+        array = self._array(ids)
+        if ids[:1] == [self.start_id]:  # The start token comes first anyway.
+            array = array[1:]
+        offsets = LazyOffsets(required(self.tokenizer), "", text, len(array), 0, len(text))
+        return Document(self._start(), array, offsets)
+
+    def _chat_document(self, chat: Chat, text: str, ids: list[int]) -> Document:
+        array = self._array(ids)
+        scored, spans = assistant_tokens(required(self.tokenizer), chat, text, ids)
+        offsets = partial(np.array, spans)
+        if not ids or scored[0]:  # A scored token needs one before it.
+            return Document(self._start(), array, offsets, scored)
+        return Document(array[:1], array[1:], offsets, scored[1:])
+
+    def _suffix(self, context: _Context) -> Suffix:
+        """The end of a context that bears on how the text after it is tokenised."""
+        tokenizer = required(self.tokenizer)
+        if tokenizer.for_encoder:
+            return _NO_SUFFIX
+        if context.encoded:
+            return self._chunker.suffix(*context.encoded)
+        assert not isinstance(context.source, _Text)
+        is_empty = context.source[:2].tolist() in ([], [self.start_id])
+        return _NO_SUFFIX if is_empty else decoded_suffix(tokenizer, context.source)
+
+    def _text_pair(self, context: _Context, rest: _ContinuationText, joined: list[int]) -> Pair:
+        """`joined` holds the ids of the context's suffix and `rest`, tokenised as one text."""
+        tokenizer, encoded, suffix = required(self.tokenizer), context.encoded, context.suffix
+        if suffix is _NO_SUFFIX:
+            found = Continuation(joined, "")
+        elif not encoded or rest.boundary == "append":
+            found = continuation_after_ids(tokenizer, suffix, rest.text, joined)
+        else:
+            if not suffix.agrees_with(joined):  # The suffix was too short, so the whole is used.
+                suffix = Suffix(*encoded, is_whole=True)
+                joined = tokenizer.encode(suffix.text + rest.text)
+            split = rest.boundary == "split"
+            found = continuation_after_text(tokenizer, suffix, rest.text, joined, split)
+
+        ids = found.ids
+        is_context_empty = encoded and len(encoded.ids) == found.context_removed
+        if is_context_empty and len(ids) > 1 and ids[0] == self.start_id:
+            ids = ids[1:]  # The text spells out the token that stands for its empty context.
+        if not ids:
+            raise InputError(_NO_TOKENS)
+        array = self._array(ids, "the continuation")
+        offsets = LazyOffsets(
+            tokenizer, found.before, rest.text, len(ids), rest.origin, rest.length
+        )
+        context_ids = self._context_ids(context, found.context_removed, found.context_added)
+        return Pair(context_ids, array, offsets, context.may_be_cut)
+
+    def _context_ids(self, context: _Context, removed: int = 0, added: tuple[int, ...] = ()) -> Ids:
+        """The context's ids, with `added` in place of the last `removed` of them."""
+        if (removed, added) not in context.arrays:
+            source = context.source
+            if isinstance(source, _Text):
+                assert context.encoded
+                own = context.encoded.ids
+                ids = [*own[: len(own) - removed], *added]
+                source = self._with_special_tokens(source, ids, truncate=True, name="the context")
+            context.arrays[removed, added] = self._or_start(source)
+        return context.arrays[removed, added]
+
+    def _encode_preferences(self, items: list[Any], as_pairs: bool) -> list[Any]:
+        """Replace each `Preference` with its ids: a (prompt, reply) pair, or else one sequence."""
+        if not any(isinstance(item, Preference) for item in items):
+            return items
+        parser, tokenizer = _Parser(self), required(self.tokenizer)
+
+        def render(item: Any) -> list[str]:
+            if not isinstance(item, Preference):
+                return []
+            if as_pairs and isinstance(item.reply, Chat):
+                check_reply(item.reply)
+            return parser.preference(item)
+
+        rendered = each_request(render, items)
+        distinct = list(dict.fromkeys(text for texts in rendered for text in texts))
+        encoded = dict(self._encode(distinct, truncate=False))
+
+        def as_ids(item: Any, texts: list[str]) -> Any:
+            if not texts:
+                return item
+            is_text = isinstance(item.prompt, str)
+            sequences = [encoded[text] for text in texts]
+            if is_text:
+                sequences = [tokenizer.opening + ids + tokenizer.own_closing for ids in sequences]
+            prompt, whole, other = sequences
+            if not as_pairs:
+                return whole
+            cut = min(common_prefix(prompt, whole), common_prefix(prompt, other))
+            context = whole[:cut] if is_text else WholePrompt(whole[:cut])
+            return context, whole[cut:]
+
+        return list(map(as_ids, items, rendered))
+
+    @cached_property
+    def _chunker(self) -> Chunker:
+        return Chunker(required(self.tokenizer))
+
+    def _encode(self, texts: list[str], truncate: bool) -> Iterator[Encoded]:
+        if not texts:  # A model that is given only ids needs no tokenizer.
+            return iter(())
+        return self._chunker.encode_each(texts, self.max_length + 1 if truncate else None)
+
+    def _refuse_long(self, text: str, name: str, remedy: str) -> None:
+        if self._chunker.far_exceeds(text, self.max_length + 1):
+            raise InputError(
+                f"{name} has {len(text):,} characters and more than {self.max_length} tokens, "
+                f"but max_length is {self.max_length}; {remedy}"
+            )
+
+    def _with_special_tokens(
+        self, source: _Text, ids: list[int], truncate: bool, name: str = "it"
+    ) -> Ids:
+        """A chat gets no BOS here, since its rendered text has one if the model needs it."""
+        tokenizer = required(self.tokenizer)
+        if tokenizer.for_encoder or not source.is_chat:
+            ids = tokenizer.add_special_tokens(ids)
+        return self._array(ids[-self.max_length - 1 :] if truncate else ids, name)
+
+    def _array(self, ids: list[int], name: str = "it") -> Ids:
+        """A tokenizer's ids are known to be integers, so this check is quicker than `ids`."""
+        is_text = not self.media_ids or self.media_ids.isdisjoint(ids)
+        is_valid = is_text and max(ids, default=0) < self.vocab
+        return np.array(ids, np.int32) if is_valid else self.ids(ids, name)
+
+    def _start(self) -> Ids:
+        if self.start_id is None or not 0 <= self.start_id < self.vocab:
+            raise InputError("this model has no BOS or EOS to start from; give a context")
+        return np.array([self.start_id], np.int32)
+
+    def _or_start(self, ids: Ids) -> Ids:
+        return ids if len(ids) else self._start()
+
+
+class _Parser:
+    """Checks the items of one call, and reduces them to text or ids. It tokenises nothing.
+
+    It knows a repeated context by its `id`, so the caller must keep the items alive.
+    """
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._check_ids, self._tokenizer = inputs.ids, inputs.tokenizer
+        self._by_item: dict[tuple[str | int, bool], tuple[_Context, str]] = {}
+        self._by_text: dict[tuple[_Text, bool], _Context] = {}
+
+    def parse(self, item: Any, name: str = "it") -> str | Chat | Ids:
+        if isinstance(item, str):
+            return self._checked(item)
+        return parse_chat(item) if is_chat(item) else self._check_ids(item, name)
+
+    def text_or_ids(self, item: Any, name: str = "it", prompt: bool = True) -> _Text | Ids:
+        parsed = self.parse(item, name)
+        if isinstance(parsed, Chat):
+            return _Text(self.render(parsed, prompt=prompt), is_chat=True)
+        return _Text(parsed) if isinstance(parsed, str) else parsed
+
+    def render(self, chat: Chat, *, prompt: bool, as_document: bool = False) -> str:
+        tokenizer = required(self._tokenizer)
+        text = template.render(tokenizer, chat, prompt=prompt)
+        template.check_nothing_dropped(tokenizer, chat, text, prompt, as_document)
+        return self._checked(text)
+
+    def preference(self, item: Preference) -> list[str]:
+        """The prompt by itself, with the reply, and with the other reply."""
+        with_replies = item.prompt + item.reply, item.prompt + item.other
+        if isinstance(item.prompt, str):
+            return [item.prompt, *with_replies]
+        reads_clock = template.reads_clock(required(self._tokenizer), item.prompt)
+        for _ in range(3):  # If the clock ticks between the renderings, they differ at the date.
+            prompt = self.render(item.prompt, prompt=True)
+            texts = [self.render(each, prompt=False) for each in with_replies]
+            if not reads_clock or self.render(item.prompt, prompt=True) == prompt:
+                return [prompt, *texts]
+        raise template.not_located(None)
+
+    def pair(self, item: Any) -> _ParsedPair:
+        if not isinstance(item, tuple | list) or len(item) != 2 or all(map(_is_message, item)):
+            raise InputError(
+                f"expected a list of (context, continuation) pairs, but got {item!r:.60}"
+            )
+        given, continuation = item
+        if is_chat(continuation):
+            return self._reply_pair(given, parse_chat(continuation))
+        context, space = self._context(given, strip=isinstance(continuation, str))
+        if not isinstance(continuation, str):
+            ids = self._check_ids(continuation, "the continuation")
+            if not len(ids):
+                raise InputError(_NO_TOKENS)
+            return context, ids
+        if not self._checked(continuation):
+            raise InputError(_NO_TOKENS)
+        boundary: _Boundary = "split"
+        if is_chat(given):
+            boundary = "append"
+        elif space and isinstance(given, WholePrompt):
+            # The prompt may end in one token such as ":\n", which is the same before every label.
+            boundary = "merge"
+        text = space + continuation
+        return context, _ContinuationText(text, len(space), len(continuation), boundary)
+
+    def _context(self, given: Any, strip: bool) -> tuple[_Context, str]:
+        """A context, and the white space that `strip` took off its end for the word after it."""
+        strip = strip and isinstance(given, str | WholePrompt)
+        key = (given if isinstance(given, str) else id(given), strip)
+        if key not in self._by_item:
+            may_be_cut = not (is_chat(given) or isinstance(given, WholePrompt))
+            if not isinstance(given, WholePrompt):
+                source = self.text_or_ids(given, "the context")
+            elif is_chat(given.given):
+                source = _Text(self._render_before_reply(parse_chat(given.given)), is_chat=True)
+            else:
+                source = self.text_or_ids(given.given, "the prompt")
+            if isinstance(source, _Text):
+                text = source.text.rstrip() if strip else source.text
+                context = self._shared_context(_Text(text, source.is_chat), may_be_cut)
+                self._by_item[key] = context, source.text[len(text) :]
+            else:
+                self._by_item[key] = _Context(source, may_be_cut), ""
+        return self._by_item[key]
+
+    def _render_before_reply(self, chat: Chat) -> str:
+        """The text up to the content of the assistant's next turn, so past any empty reasoning."""
+        content = template.placeholder(0)
+        text = self.render(chat + Chat([{"role": "assistant", "content": content}]), prompt=False)
+        if content not in text:
+            raise template.not_located(len(chat))
+        return text.rpartition(content)[0]
+
+    def _reply_pair(self, given: Any, reply: Chat) -> _ParsedPair:
+        """The chat is rendered with its reply, and then cut where the assistant starts to write."""
+        if not is_chat(given):
+            raise InputError("a reply of messages needs a chat as its context; give it as text")
+        check_reply(reply)
+        whole = parse_chat(given) + reply
+        text = self.render(whole, prompt=False)
+        turn = find_turns(required(self._tokenizer), whole, text)[-1]
+        context = self._shared_context(_Text(text[: turn.start], is_chat=True), may_be_cut=False)
+        written = text[turn.start : turn.stop]
+        return context, _ContinuationText(written, turn.origin - turn.start, turn.length, "merge")
+
+    def _shared_context(self, source: _Text, may_be_cut: bool) -> _Context:
+        return self._by_text.setdefault((source, may_be_cut), _Context(source, may_be_cut))
+
+    def _checked(self, text: str) -> str:
+        required(self._tokenizer)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"the text has half of a surrogate pair at character {error.start}; "
+                "decode its source as what it is, or remove that character"
+            ) from None
+        return text
 
 
 def checked_ids(given: Any, vocab: int, name: str) -> Ids:
@@ -66,8 +492,8 @@ def checked_ids(given: Any, vocab: int, name: str) -> Ids:
         array = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
     except (RuntimeError, TypeError, ValueError):
         array = np.asarray(None)
-    has_flags = isinstance(given, list | tuple) and bool in map(type, given)
-    if array.ndim != 1 or has_flags or (array.size and array.dtype.kind not in "iu"):
+    has_booleans = isinstance(given, list | tuple) and bool in map(type, given)
+    if array.ndim != 1 or has_booleans or (array.size and array.dtype.kind not in "iu"):
         raise InputError(f"{name} must be text or a flat list of token ids, not {given!r:.60}")
     if array.size and array.astype(np.uint64).max() >= vocab:  # Negative ids wrap around.
         stray = array[(array < 0) | (array >= vocab)][0]
@@ -84,416 +510,5 @@ def required(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
-def empty_continuation() -> InputError:
-    return InputError("the continuation has no tokens, so there is nothing to score; give it some")
-
-
-class Reader:
-    """Reads the items of one call, which the caller keeps alive, and each context only once."""
-
-    def __init__(self, check_ids: Callable[[Any, str], Ids], tokenizer: Tokenizer | None) -> None:
-        self._check_ids, self._tokenizer = check_ids, tokenizer
-        self._by_item: dict[tuple[str | int, bool], tuple[Context, str]] = {}
-        self._by_text: dict[tuple[Text, bool], Context] = {}
-
-    def parse(self, item: Any, name: str = "it") -> str | Chat | Ids:
-        """Every input is one of these three."""
-        if isinstance(item, str):
-            return self._checked(item)
-        return parse_chat(item) if is_chat(item) else self._check_ids(item, name)
-
-    def read(self, item: Any, name: str = "it", prompt: bool = True) -> Text | Ids:
-        parsed = self.parse(item, name)
-        if isinstance(parsed, Chat):
-            return Text(self.render(parsed, prompt), is_chat=True)
-        return Text(parsed) if isinstance(parsed, str) else parsed
-
-    def render(self, chat: Chat, prompt: bool, as_document: bool = False) -> str:
-        """A chat of which the template drops a part is refused.
-
-        A document has the tokens that TRL would train on, even if those lack the use of tools.
-        """
-        tokenizer = required(self._tokenizer)
-        text = template.render(tokenizer, chat, prompt=prompt)
-        template.check_instructions(tokenizer, chat)
-        if dropped := template.dropped_tool_use(tokenizer, chat, text, prompt):
-            if not as_document:
-                raise InputError(dropped)
-            warnings.warn(dropped, stacklevel=1)
-        return self._checked(text)
-
-    def read_preference(self, item: Preference) -> list[str]:
-        """The prompt by itself, with the reply, and with the other reply."""
-        wholes = item.prompt + item.reply, item.prompt + item.other
-        if isinstance(item.prompt, str):
-            return [item.prompt, *wholes]
-        is_steady = not template.reads_clock(required(self._tokenizer), item.prompt)
-        for _ in range(3):  # If the clock ticks in between, the three would part at the date.
-            texts = [self.render(item.prompt, True), *(self.render(each, False) for each in wholes)]
-            if is_steady or self.render(item.prompt, True) == texts[0]:
-                return texts
-        raise template.unclear(None)
-
-    def read_pair(self, item: Any) -> tuple[Context, ContinuationText | Ids]:
-        if not isinstance(item, tuple | list) or len(item) != 2 or all(map(_is_message, item)):
-            raise InputError(
-                f"expected a list of (context, continuation) pairs, but got {item!r:.60}"
-            )
-        given, continuation = item
-        if is_chat(continuation):
-            return self._turn(given, parse_chat(continuation))
-        context, space = self._context(given, strip=isinstance(continuation, str))
-        rest = self.read(continuation, "the continuation")
-        if not len(rest.text if isinstance(rest, Text) else rest):
-            raise empty_continuation()
-        if not isinstance(rest, Text):
-            return context, rest
-        own = ContinuationText(space + rest.text, len(space), len(rest.text))
-        if is_chat(given):
-            return context, own._replace(kind="generated")
-        # A prompt may end in one token such as ":\n", which is then the same before every label.
-        is_joint = isinstance(given, WholePrompt) and bool(space)
-        return context, own._replace(kind="joint") if is_joint else own
-
-    def _context(self, given: Any, strip: bool) -> tuple[Context, str]:
-        """White space belongs to the word after it, so `strip` takes it off the end of text."""
-        strip = strip and isinstance(given, str | WholePrompt)
-        key = given if isinstance(given, str) else id(given), strip
-        if key not in self._by_item:
-            may_be_cut = not (is_chat(given) or isinstance(given, WholePrompt))
-            if not isinstance(given, WholePrompt):
-                source = self.read(given, "the context")
-            elif is_chat(given.given):
-                source = Text(self._before_reply(parse_chat(given.given)), is_chat=True)
-            else:
-                source = self.read(given.given, "the prompt")
-            if isinstance(source, Text):
-                text = source.text.rstrip() if strip else source.text
-                context = self._shared(Text(text, source.is_chat), may_be_cut)
-                self._by_item[key] = context, source.text[len(text) :]
-            else:
-                self._by_item[key] = Context(source, may_be_cut), ""
-        return self._by_item[key]
-
-    def _before_reply(self, chat: Chat) -> str:
-        """The text up to the content of the assistant's next turn, so past any empty reasoning."""
-        content = template.placeholder(0)
-        text = self.render(chat + Chat([{"role": "assistant", "content": content}]), prompt=False)
-        if content not in text:
-            raise template.unclear(len(chat))
-        return text.rpartition(content)[0]
-
-    def _turn(self, given: Any, reply: Chat) -> tuple[Context, ContinuationText]:
-        if not is_chat(given):
-            raise InputError("a reply of messages needs a chat as its context; give it as text")
-        check_reply(reply)
-        whole = parse_chat(given) + reply
-        text = self.render(whole, prompt=False)
-        turn = find_turns(required(self._tokenizer), whole, text)[-1]
-        context = self._shared(Text(text[: turn.start], is_chat=True), may_be_cut=False)
-        rest = text[turn.start : turn.stop]
-        return context, ContinuationText(rest, turn.origin - turn.start, turn.length, "joint")
-
-    def _shared(self, source: Text, may_be_cut: bool) -> Context:
-        return self._by_text.setdefault((source, may_be_cut), Context(source, may_be_cut))
-
-    def _checked(self, text: str) -> str:
-        required(self._tokenizer)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the text has half of a surrogate pair at character {error.start}; "
-                "decode its source as what it is, or remove that character"
-            ) from None
-        return text
-
-
 def _is_message(item: Any) -> bool:
     return isinstance(item, Mapping) and not is_chat(item)
-
-
-# Turns what callers pass (text, chats or ids) into checked ids.
-
-
-_Messages = Sequence[Mapping[str, Any]]
-Input = (
-    str
-    | _Messages
-    | Mapping[str, Any]
-    | Chat
-    | Sequence[int]
-    | NDArray[np.integer[Any]]
-    | torch.Tensor
-)
-_NO_TAIL = Tail("", [], 0, is_whole=True)
-
-
-@dataclass(frozen=True, slots=True)
-class Pair:
-    context: Ids  # Pairs with an equal context share this array.
-    continuation: Ids
-    offsets: Offsets | None  # None if the continuation was given as ids.
-    may_be_cut: bool  # A chat, or the prompt of labels, would lose its instruction.
-
-
-@dataclass(frozen=True, slots=True)
-class Document:
-    context: Ids  # The one token before `ids`: the start token, or a chat's own first token.
-    ids: Ids
-    offsets: Offsets | None  # Of the scored tokens. None if the document was given as ids.
-    scored: NDArray[np.bool_] | None = None  # For a chat, which of `ids` are the assistant's.
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Text far over `max_length` is refused or cut here, so that it is never tokenised whole.
-
-    The caller applies its exact limit to the ids. A context of text keeps its last
-    `max_length + 1` tokens: one more than any caller keeps, so the caller sees that it truncates.
-    """
-
-    vocab: int
-    tokenizer: Tokenizer | None
-    start_id: int | None  # This stands for an empty context: a BOS, or else an EOS.
-    max_length: int
-    media_ids: frozenset[int] = frozenset()  # The tokens that stand for an image or a sound.
-
-    def ids(self, given: Any, name: str = "it") -> Ids:
-        ids = checked_ids(given, self.vocab, name)
-        if self.media_ids and (found := self.media_ids.intersection(ids.tolist())):
-            raise InputError(
-                f"{name} has token id {min(found)}, which stands for an image, a video or a sound, "
-                "and only this model's text half is loaded; remove that token"
-            )
-        return ids
-
-    def start(self) -> Ids:
-        if self.start_id is None or not 0 <= self.start_id < self.vocab:
-            raise InputError("this model has no BOS or EOS to start from; give a context")
-        return np.array([self.start_id], np.int32)
-
-    def prompts(
-        self, items: list[Any], truncate: bool = True, allow_empty: bool = False
-    ) -> list[Ids]:
-        """Text gets its special tokens, and a chat opens the assistant's turn."""
-        sequences = self._sequences(items, truncate)
-        return sequences if allow_empty else each_request(self._or_start, sequences)
-
-    def finished_texts(self, items: list[Any], add_eos: bool, truncate: bool = False) -> list[Ids]:
-        """Finished texts and chats, which are never empty. No reply is opened after a chat.
-
-        With `add_eos`, text also gets the tokens that the tokenizer puts after it, such as an EOS.
-        """
-        items = self._with_preference_ids(items, join=True)
-        sequences = self._sequences(items, truncate, prompt=False)
-        if add_eos and self.tokenizer and self.tokenizer.own_closing:
-            closing = self._array(self.tokenizer.own_closing)
-            pairs = zip(items, sequences, strict=True)
-            sequences = [np.append(ids, closing) if isinstance(i, str) else ids for i, ids in pairs]
-        return each_request(self._or_start, sequences)
-
-    def documents(self, items: list[Any]) -> list[Document]:
-        reader = Reader(self.ids, self.tokenizer)
-
-        def read(item: Any) -> tuple[str | Chat | Ids, str | None]:
-            source = reader.parse(item)
-            if isinstance(source, Chat):
-                return source, reader.render(source, prompt=False, as_document=True)
-            return source, source if isinstance(source, str) else None
-
-        sources = each_request(read, items)
-        encoded = self._encode([text for _, text in sources if text is not None], False)
-
-        def document(source: str | Chat | Ids) -> Document:
-            if not isinstance(source, str | Chat):
-                return Document(self.start(), source, None)
-            text, ids = next(encoded)
-            array, tokenizer = self._array(ids), required(self.tokenizer)
-            if isinstance(source, Chat):
-                scored, spans = assistant_tokens(tokenizer, source, text, ids)
-                if not ids or scored[0]:
-                    return Document(self.start(), array, partial(np.array, spans), scored)
-                return Document(array[:1], array[1:], partial(np.array, spans), scored[1:])
-            if ids[:1] == [self.start_id]:  # The start token comes first anyway.
-                array = array[1:]
-            offsets = LazyOffsets(tokenizer, "", text, len(array), 0, len(text))
-            return Document(self.start(), array, offsets)
-
-        return each_request(document, (source for source, _ in sources))
-
-    def pairs(self, items: list[Any]) -> list[Pair]:
-        reader = Reader(self.ids, self.tokenizer)
-
-        def read(item: Any) -> tuple[Context, ContinuationText | Ids]:
-            context, rest = reader.read_pair(item)
-            if isinstance(rest, ContinuationText):
-                self._refuse_long(
-                    rest.text, "the continuation", "raise that, or use score_documents"
-                )
-            return context, rest
-
-        items = self._with_preference_ids(items, join=False)
-        pairs = each_request(read, items)
-        texts = {c: c.source.text for c, _ in pairs if isinstance(c.source, Text)}
-        encoded = dict(zip(texts, self._encode(list(texts.values()), True), strict=True))
-        before_text = dict.fromkeys(
-            context for context, rest in pairs if isinstance(rest, ContinuationText)
-        )
-        tails = {context: self._tail(context, encoded.get(context)) for context in before_text}
-        joined = (
-            tails[c].text + rest.text for c, rest in pairs if isinstance(rest, ContinuationText)
-        )
-        wholes = self.tokenizer.encode_each(joined) if self.tokenizer else iter(())
-        arrays: dict[tuple[Context, int, tuple[int, ...]], Ids] = {}
-
-        def context_ids(context: Context, dropped: int, regained: tuple[int, ...] = ()) -> Ids:
-            if (key := (context, dropped, regained)) not in arrays:
-                if isinstance(source := context.source, Text):
-                    ids = encoded[context][1]
-                    ids = [*ids[: len(ids) - dropped], *regained]
-                    source = self._framed(source, ids, True, "the context")
-                arrays[key] = self._or_start(source)
-            return arrays[key]
-
-        def pair(each: tuple[Context, ContinuationText | Ids]) -> Pair:
-            context, rest = each
-            if not isinstance(rest, ContinuationText):
-                return Pair(context_ids(context, 0), rest, None, context.may_be_cut)
-            own = encoded.get(context)
-            ids, before, dropped, regained = self._continue(own, tails[context], rest, next(wholes))
-            if own and len(own[1]) == dropped and len(ids) > 1 and ids[0] == self.start_id:
-                ids = ids[1:]  # The text spells out the token that stands for its empty context.
-            if not ids:
-                raise empty_continuation()
-            offsets = LazyOffsets(
-                required(self.tokenizer), before, rest.text, len(ids), rest.origin, rest.length
-            )
-            array = self._array(ids, "the continuation")
-            return Pair(context_ids(context, dropped, regained), array, offsets, context.may_be_cut)
-
-        return each_request(pair, pairs)
-
-    @cached_property
-    def _chunker(self) -> Chunker:
-        return Chunker(required(self.tokenizer))
-
-    def _with_preference_ids(self, items: list[Any], join: bool) -> list[Any]:
-        """Each `Preference` gives way to a pair of ids, or with `join` to one sequence."""
-        if not any(isinstance(item, Preference) for item in items):
-            return items
-        reader, tokenizer = Reader(self.ids, self.tokenizer), required(self.tokenizer)
-
-        def texts(item: Any) -> list[str]:
-            if not isinstance(item, Preference):
-                return []
-            if isinstance(item.reply, Chat) and not join:
-                check_reply(item.reply)
-            return reader.read_preference(item)
-
-        rendered = each_request(texts, items)
-        distinct = list(dict.fromkeys(text for own in rendered for text in own))
-        encoded = dict(self._encode(distinct, False))
-
-        def as_ids(item: Any, own: list[str]) -> Any:
-            if not own:
-                return item
-            is_text = isinstance(item.prompt, str)
-            opening, closing = (tokenizer.opening, tokenizer.own_closing) if is_text else ([], [])
-            prompt, whole, other = (opening + encoded[text] + closing for text in own)
-            cut = min(common_prefix(prompt, whole), common_prefix(prompt, other))
-            if join:
-                return whole
-            return whole[:cut] if is_text else WholePrompt(whole[:cut]), whole[cut:]
-
-        return list(map(as_ids, items, rendered))
-
-    def _sequences(self, items: list[Any], truncate: bool, prompt: bool = True) -> list[Ids]:
-        reader = Reader(self.ids, self.tokenizer)
-
-        def read(item: Any) -> Text | Ids:
-            source = reader.read(item, prompt=prompt)
-            if isinstance(source, Text) and not truncate:
-                remedy = "shorten it, or load the model with a larger max_length"
-                self._refuse_long(source.text, "it", remedy)
-            return source
-
-        sources = each_request(read, items)
-        texts = list(dict.fromkeys(each.text for each in sources if isinstance(each, Text)))
-        encoded = dict(zip(texts, self._encode(texts, truncate), strict=True))
-
-        def sequence(source: Text | Ids) -> Ids:
-            if isinstance(source, Text):
-                return self._framed(source, encoded[source.text][1], truncate, "it")
-            return source
-
-        return each_request(sequence, sources)
-
-    def _encode(self, texts: list[str], truncate: bool) -> Iterator[tuple[str, list[int]]]:
-        """Each text with its ids. With `truncate`, a long text gives way to enough of its end."""
-        if not texts:
-            return
-        keep = self.max_length + 1
-        limit = min(enough_chars(keep), CHUNK_CHARS) if truncate else CHUNK_CHARS
-        short = required(self.tokenizer).encode_each(text for text in texts if len(text) <= limit)
-        for text in texts:
-            if len(text) <= limit:
-                yield text, next(short)
-            else:
-                yield (
-                    self._chunker.last(text, keep)
-                    if truncate
-                    else (text, self._chunker.encode(text))
-                )
-
-    def _tail(self, context: Context, encoded: tuple[str, list[int]] | None) -> Tail:
-        """The part of a context that bears on how the text after it is tokenised."""
-        tokenizer, source = required(self.tokenizer), context.source
-        if tokenizer.for_encoder:
-            return _NO_TAIL
-        if encoded:
-            return self._chunker.tail(*encoded)
-        assert not isinstance(source, Text)
-        is_empty = source[:2].tolist() in ([], [self.start_id])
-        return _NO_TAIL if is_empty else decoded_tail(tokenizer, source)
-
-    def _continue(
-        self,
-        encoded: tuple[str, list[int]] | None,
-        tail: Tail,
-        rest: ContinuationText,
-        whole: list[int],
-    ) -> Continuation:
-        """`whole` holds the ids of the context's tail and the rest, tokenised as one text."""
-        tokenizer = required(self.tokenizer)
-        if tail is _NO_TAIL:
-            return Continuation(whole, "")
-        if not encoded or rest.kind == "generated":
-            return after_ids(tokenizer, tail, rest.text, whole)
-        if not tail.leads_into(whole):
-            tail = Tail(*encoded, 0, is_whole=True)
-            whole = tokenizer.encode(tail.text + rest.text)
-        return split(tokenizer, tail, rest.text, whole, apart=rest.kind == "text")
-
-    def _framed(self, source: Text, ids: list[int], truncate: bool, name: str) -> Ids:
-        """A chat gets no BOS here, since its rendered text has one if the model needs it."""
-        tokenizer = required(self.tokenizer)
-        if tokenizer.for_encoder or not source.is_chat:
-            ids = tokenizer.add_special_tokens(ids)
-        return self._array(ids[-self.max_length - 1 :] if truncate else ids, name)
-
-    def _refuse_long(self, text: str, name: str, remedy: str) -> None:
-        if self._chunker.far_exceeds(text, self.max_length + 1):
-            raise InputError(
-                f"{name} has {len(text):,} characters and more than {self.max_length} tokens, "
-                f"but max_length is {self.max_length}; {remedy}"
-            )
-
-    def _array(self, ids: list[int], name: str = "it") -> Ids:
-        """A tokenizer's ids are known to be integers, so this check is quicker than `ids`."""
-        is_text = not self.media_ids or self.media_ids.isdisjoint(ids)
-        is_valid = is_text and max(ids, default=0) < self.vocab
-        return np.array(ids, np.int32) if is_valid else self.ids(ids, name)
-
-    def _or_start(self, ids: Ids) -> Ids:
-        return ids if len(ids) else self.start()

@@ -1,10 +1,21 @@
-"""Relates a part of a text to its tokens, in time that does not grow with the rest of the text."""
+"""Relates a part of a text to its tokens, in time that does not grow with the rest of the text.
+
+`Chunker` tokenises a long text piece by piece, `token_spans` finds each token's characters, and the
+`continuation_after_*` functions find the ids of the text that follows a context.
+
+Tokenising can restart where a pre-tokenizer carries no state over, as at the end of a word. The
+first few ids after a restart are unstable, because the tokenizer adds a space there or a token is
+cut in two. So two encodings are joined only where they overlap and agree. For BPE that proves the
+result, even with no pre-tokenizer: a list of tokens is a text's encoding exactly if each adjacent
+pair is the encoding of its own text.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -15,42 +26,42 @@ from logitpack.errors import InputError
 from logitpack.text.detokenizer import detokenize
 from logitpack.text.tokenizer import Tokenizer
 
-# Tokenises a part of a text, and gets the ids that the part has within the whole.
-#
-# Tokenising can restart where a pre-tokenizer carries no state over, as at the end of a word. The
-# first few ids after a restart may be wrong, because the tokenizer adds a space there or a token is
-# cut in two. So two encodings are joined only where they overlap and agree. For BPE that proves the
-# result, even with no pre-tokenizer: a list of tokens is a text's encoding exactly if each adjacent
-# pair is the encoding of its own text.
+Spans = NDArray[np.int32]  # [tokens, 2]: the first character, and the one after the last
+Offsets = Callable[[], Spans]
 
-
-CHUNK_CHARS = 2**17  # A longer text is tokenised in chunks of this size.
+_CHUNK_CHARS = 2**17  # A longer text is tokenised in chunks of this size.
 _OVERLAP_CHARS = 40
 _OVERLAP_TOKENS = 2
 _SEARCH_CHARS = 4096  # How far back to look for a place to restart.
 _SLACK_TOKENS = 128  # Cutting a text changes far fewer tokens than this beside the cut.
+_CONTEXT_TOKENS = 16  # How much of a context of ids is decoded to tokenise text after it.
+_NOT_SPACE = re.compile(r"\S*")
 _BEFORE_SPACE = re.compile(r"(?<=\S) |(?<=\w)\s")
 # An apostrophe is left out, as some pre-tokenizers keep "'s" with its word.
 _BEFORE_PUNCTUATION = re.compile(r"(?<=\S) |(?<=[^\W_])[\s!-&(-/:-@\[-^{-~\u3001\u3002\uff0c]")
 
 
+class Encoded(NamedTuple):
+    text: str
+    ids: list[int]
+
+
 @dataclass(frozen=True)
-class Tail:
+class Suffix:
     """The end of a text, tokenised alone. Text that follows is tokenised after this much of it."""
 
     text: str
     ids: list[int]
-    wrong: int  # How many ids at the start differ from the whole text's, because of the cut.
+    unstable: int = 0  # How many of the first ids differ from the whole text's, because of the cut.
     is_whole: bool = False
 
-    def leads_into(self, longer: list[int]) -> bool:
-        """Whether `longer`, the ids of this tail and more text, can follow the whole text's ids."""
-        end = self.wrong + _OVERLAP_TOKENS
+    def agrees_with(self, longer: list[int]) -> bool:
+        """Whether `longer`, the ids of this suffix and more text, can be joined to the whole's."""
+        end = self.unstable + _OVERLAP_TOKENS
         return self.is_whole or longer[:end] == self.ids[:end]
 
 
-@dataclass(frozen=True)
-class Chunk:
+class _Chunk(NamedTuple):
     """`ids` are a run of the ids of `text[start:stop]`, beginning at index `skip`."""
 
     start: int
@@ -60,54 +71,53 @@ class Chunk:
 
 
 class Chunker:
+    """Tokenises a text of any length in bounded memory, or only as much of it as is needed."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def tail(self, text: str, ids: list[int]) -> Tail:
-        """A short tail of `text`, whose ids end with `ids`; all of it if no restart is safe."""
+    def suffix(self, text: str, ids: list[int]) -> Suffix:
+        """A short suffix of `text`, whose ids end with `ids`; all of it if no restart is safe."""
         for start in self._restarts(text):
             own = self._tokenizer.encode(text[start:])
-            shared = common_prefix(own[::-1], ids[: -len(own) - 1 : -1])
-            if shared >= 2 * _OVERLAP_TOKENS:
-                return Tail(text[start:], own, len(own) - shared)
-        return Tail(text, ids, 0, is_whole=True)
+            stable = common_prefix(own[::-1], ids[: -len(own) - 1 : -1])  # Both are read backwards.
+            if stable >= 2 * _OVERLAP_TOKENS:
+                return Suffix(text[start:], own, len(own) - stable)
+        return Suffix(text, ids, is_whole=True)
 
-    def chunks(self, text: str) -> Iterator[Chunk]:
-        """The ids of a text of any length. A chunk grows if it has no safe restart."""
-        start, stop, skip = 0, CHUNK_CHARS, 0
+    def chunks(self, text: str) -> Iterator[_Chunk]:
+        """The ids of a text, chunk by chunk. Each chunk starts with a suffix of the one before."""
+        start, stop, skip = 0, _CHUNK_CHARS, 0
         ids = self._tokenizer.encode(text[:stop])
         while stop < len(text):
-            tail = self.tail(text[start:stop], ids)
-            if not tail.is_whole:
-                restart = stop - len(tail.text)
-                following = self._tokenizer.encode(text[restart : stop + CHUNK_CHARS])
-                if tail.leads_into(following):
-                    end = len(ids) - len(tail.ids) + tail.wrong
-                    yield Chunk(start, stop, skip, ids[skip:end])
-                    start, stop, skip, ids = restart, stop + CHUNK_CHARS, tail.wrong, following
+            suffix = self.suffix(text[start:stop], ids)
+            if not suffix.is_whole:
+                restart = stop - len(suffix.text)
+                following = self._tokenizer.encode(text[restart : stop + _CHUNK_CHARS])
+                if suffix.agrees_with(following):
+                    end = len(ids) - len(suffix.ids) + suffix.unstable
+                    yield _Chunk(start, stop, skip, ids[skip:end])
+                    start, stop = restart, stop + _CHUNK_CHARS
+                    skip, ids = suffix.unstable, following
                     continue
-            stop += stop - start + 1
+            stop += stop - start + 1  # The chunk has no safe restart, so it doubles.
             ids = self._tokenizer.encode(text[start:stop])
-        yield Chunk(start, len(text), skip, ids[skip:])
+        yield _Chunk(start, len(text), skip, ids[skip:])
 
     def encode(self, text: str) -> list[int]:
         return [token for chunk in self.chunks(text) for token in chunk.ids]
 
-    def last(self, text: str, count: int) -> tuple[str, list[int]]:
-        """An end of `text` with its ids, of which the last `count` or more are the whole text's.
-
-        This is exact unless the end lies in a word of more than `CHUNK_CHARS` characters.
-        """
-        size = enough_chars(count)
-        while size < len(text):
-            start = len(text) - size
-            floor = max(start - CHUNK_CHARS, 0)
-            start = next(self._word_ends(text, floor, start), floor)
-            ids = self.encode(text[start:])
-            if not start or len(ids) >= count + 2 * _SLACK_TOKENS:
-                return text[start:], ids
-            size = 4 * (len(text) - start)
-        return text, self.encode(text)
+    def encode_each(self, texts: list[str], keep: int | None) -> Iterator[Encoded]:
+        """Short texts go in batches. With `keep`, a long text is cut to enough of its end."""
+        limit = _CHUNK_CHARS if keep is None else min(enough_chars(keep), _CHUNK_CHARS)
+        batched = self._tokenizer.encode_each(text for text in texts if len(text) <= limit)
+        for text in texts:
+            if len(text) <= limit:
+                yield Encoded(text, next(batched))
+            elif keep is None:
+                yield Encoded(text, self.encode(text))
+            else:
+                yield self._encode_end(text, keep)
 
     def far_exceeds(self, text: str, count: int) -> bool:
         """Whether a prefix of `text` shows that it has more than `count` tokens."""
@@ -118,8 +128,24 @@ class Chunker:
             size *= 4
         return False
 
+    def _encode_end(self, text: str, count: int) -> Encoded:
+        """An end of `text` with its ids, of which the last `count` or more are the whole text's.
+
+        This is exact unless the end lies in a word of more than `_CHUNK_CHARS` characters.
+        """
+        size = enough_chars(count)
+        while size < len(text):
+            start = len(text) - size
+            floor = max(start - _CHUNK_CHARS, 0)
+            start = next(self._word_ends(text, floor, start), floor)
+            ids = self.encode(text[start:])
+            if not start or len(ids) >= count + 2 * _SLACK_TOKENS:
+                return Encoded(text[start:], ids)
+            size = 4 * (len(text) - start)
+        return Encoded(text, self.encode(text))
+
     def _restarts(self, text: str) -> Iterator[int]:
-        """Places to try, from the shortest tail to longer ones."""
+        """Places to try, from the shortest suffix to longer ones."""
         end = len(text) - self._overlap
         if end < self._overlap:
             return
@@ -138,7 +164,7 @@ class Chunker:
 
     @cached_property
     def _overlap(self) -> int:
-        """A tail holds all of an added token that the text after it completes."""
+        """The fewest characters in a suffix. It holds all of an added token that spans its end."""
         lengths = (len(added.content) for added in self._tokenizer.added_tokens.values())
         return max(_OVERLAP_CHARS, max(lengths, default=0) + 8)
 
@@ -151,8 +177,10 @@ class Chunker:
     @cached_property
     def _restarts_in_words(self) -> bool:
         """A regular expression may count from the start of a word, as in grouping digits."""
-        splitter = self._tokenizer.core.pre_tokenizer if self._is_bpe else None
-        return self._is_bpe and not (splitter and b'"Regex"' in splitter.__getstate__())
+        if not self._is_bpe:
+            return False
+        splitter = self._tokenizer.core.pre_tokenizer
+        return not (splitter and b'"Regex"' in splitter.__getstate__())
 
 
 def enough_chars(tokens: int) -> int:
@@ -165,16 +193,7 @@ def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
     shortest = min(len(a), len(b))
     if a[:shortest] == b[:shortest]:
         return shortest
-    return next(i for i in range(shortest) if a[i] != b[i])
-
-
-# Finds each token's characters in the text that it came from.
-
-
-Spans = NDArray[np.int32]  # [tokens, 2]: the first character, and the one after the last
-Offsets = Callable[[], Spans]
-
-_NOT_SPACE = re.compile(r"\S*")
+    return next((i for i in range(shortest) if a[i] != b[i]), shortest)
 
 
 @dataclass(frozen=True, slots=True)
@@ -235,10 +254,12 @@ def _spans_by_decoding(tokenizer: Tokenizer, text: str, ids: list[int]) -> Spans
     decoded, offsets = detokenize(tokenizer, ids)
     starts = np.array(offsets, np.int64)
     ends = np.append(starts[1:], len(decoded))[: len(ids)]
-    for index, token in enumerate(ids):
+    for index, (token, following) in enumerate(pairwise(ids)):
         # A token that ends inside a character covers that character.
-        raw = tokenizer.raw_bytes(ids[index + 1]) if index + 1 < len(ids) else None
-        ends[index] += bool(raw and raw[0] & 0xC0 == 0x80 and tokenizer.raw_bytes(token))
+        raw = tokenizer.raw_bytes(following)
+        is_continuation_byte = raw and raw[0] & 0xC0 == 0x80
+        if is_continuation_byte and tokenizer.raw_bytes(token):
+            ends[index] += 1
     spans = np.stack([starts, ends], axis=1)
     if decoded != text:  # Decoding may change white space and case, but must keep the rest.
         theirs, ours = (
@@ -258,69 +279,72 @@ def _refuse() -> NoReturn:
     )
 
 
-# Tokenises the text that follows a context, in time that does not grow with the context.
-
-
-_CONTEXT_TOKENS = 16  # How much of a context of ids is decoded to tokenise text after it.
-
-
 class Continuation(NamedTuple):
+    """The ids of the text after a context, and how they change the context's last tokens."""
+
     ids: list[int]
-    before: str  # The ids are the last of this text and the continuation's, tokenised together.
-    dropped: int = 0  # The context loses this many tokens, whose text the ids now cover.
-    regained: tuple[int, ...] = ()  # Then it gains these, which cover only text of its own.
+    before: str  # The text was tokenised after this one, which its offsets must allow for.
+    context_removed: int = 0  # The context loses this many tokens, which merged with the text.
+    context_added: tuple[int, ...] = ()  # Then it gains these, which cover only its own text.
 
 
-def split(
-    tokenizer: Tokenizer, tail: Tail, text: str, whole: list[int], apart: bool
+def continuation_after_text(
+    tokenizer: Tokenizer, suffix: Suffix, text: str, joined: list[int], split: bool
 ) -> Continuation:
-    """Take the ids of `text` from `whole`, which encodes `tail.text + text`.
+    """Take the ids of `text` from `joined`, which encodes `suffix.text + text`.
 
-    If a token spans the join and `apart` is set, `text` is tokenised apart where that spells the
-    same. Otherwise the spanning token goes to the continuation.
+    If a token spans the boundary and `split` is set, `text` is tokenised apart where that spells
+    the same. Otherwise the spanning token goes to the continuation.
     """
-    shared = common_prefix(tail.ids, whole)
-    if apart and shared < len(tail.ids):
-        spelled = tokenizer.decode(whole)
+    shared = common_prefix(suffix.ids, joined)
+    if shared == len(suffix.ids):
+        return Continuation(joined[shared:], suffix.text)
+    start = shared
+    if split:
+        spelled = tokenizer.decode(joined)
         for before in ("", "\n"):  # After a line break, a tokenizer adds no space of its own.
             ids = tokenizer.encode(before + text)[len(tokenizer.encode(before)) :]
-            if tokenizer.decode(tail.ids + ids) == spelled:
+            if tokenizer.decode(suffix.ids + ids) == spelled:
                 return Continuation(ids, before)
-    own = shared
-    if not apart and shared < len(tail.ids):
-        # What follows may split the context's last token, as it does GPT-2's "\n\n".
-        ends = token_spans(tokenizer, tail.text + text)[:-1, 1]
-        own = max(int((ends <= len(tail.text)).sum()), shared)
-    return Continuation(whole[own:], tail.text, len(tail.ids) - shared, tuple(whole[shared:own]))
+    else:
+        # What follows may divide the context's last token, as it does GPT-2's "\n\n".
+        ends = token_spans(tokenizer, suffix.text + text)[:-1, 1]
+        start = max(int((ends <= len(suffix.text)).sum()), shared)
+    removed = len(suffix.ids) - shared
+    return Continuation(joined[start:], suffix.text, removed, tuple(joined[shared:start]))
 
 
-def decoded_tail(tokenizer: Tokenizer, context: Ids) -> Tail:
+def decoded_suffix(tokenizer: Tokenizer, context: Ids) -> Suffix:
     """The end of a context of ids, as text."""
     earlier, last = context[:-_CONTEXT_TOKENS], context[-_CONTEXT_TOKENS:]
     text, _ = detokenize(tokenizer, last.tolist(), earlier)
-    return Tail(text, tokenizer.encode(text), 0)
+    return Suffix(text, tokenizer.encode(text))
 
 
-def after_ids(tokenizer: Tokenizer, tail: Tail, text: str, whole: list[int]) -> Continuation:
+def continuation_after_ids(
+    tokenizer: Tokenizer, suffix: Suffix, text: str, joined: list[int]
+) -> Continuation:
     """Ids for `text` that leave the context's ids alone and, if any can, add no space."""
 
     def candidates() -> Iterator[Continuation]:
-        if whole[: len(tail.ids)] == tail.ids:
-            yield Continuation(whole[len(tail.ids) :], tail.text)
+        if joined[: len(suffix.ids)] == suffix.ids:
+            yield Continuation(joined[len(suffix.ids) :], suffix.text)
         yield Continuation(tokenizer.encode(text), "")
-        for before in "\n0|":  # A tokenizer may turn a line break into a space.
+        for before in ("\n", "0", "|"):  # A tokenizer may turn a line break into a space.
             start, ids = tokenizer.encode(before), tokenizer.encode(before + text)
             if ids[: len(start)] == start:
                 yield Continuation(ids[len(start) :], before)
 
-    # A tokenizer that normalises text, or lacks a character, never spells it exactly.
-    misses: list[tuple[bool, Continuation]] = []
+    # A tokenizer that normalises text, or lacks a character, never spells it exactly. The best
+    # candidate is then the first that has tokens and adds no space.
+    inexact = []
     for candidate in candidates():
         spelled = tokenizer.decode_after(tokenizer.anchor, candidate.ids)
         if spelled == text:
             return candidate
-        misses.append((_indent(spelled) > _indent(text), candidate))
-    return min(misses, key=lambda miss: (not miss[1].ids, miss[0]))[1]
+        flaws = (not candidate.ids, _indent(spelled) > _indent(text))
+        inexact.append((flaws, candidate))
+    return min(inexact, key=itemgetter(0))[1]
 
 
 def _indent(text: str) -> int:

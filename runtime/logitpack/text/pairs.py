@@ -1,18 +1,19 @@
-"""Makes the pairs that are scored: a context joined to its continuation, label or reply."""
+"""Builds the pairs that are scored: a context with its continuation, a label or a reply.
+
+It decides where writing has a space, and which part of a preference row is the prompt. Nothing is
+tokenised here.
+"""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from logitpack.arguments import listed
 from logitpack.errors import InputError
 from logitpack.text.chat import Chat, Content, is_chat
-
-# Where writing has a space: between a context and what follows it, and between regions.
-
+from logitpack.text.offsets import common_prefix
 
 # Thai, Lao, Burmese, Khmer, Chinese and Japanese have no spaces between words.
 _UNSPACED = re.compile(
@@ -30,6 +31,30 @@ _CLITIC = re.compile(r"(?:['\u2019](?:s|d|m|ll|re|ve)|n['\u2019]t)\b", re.IGNORE
 _QUOTE = re.compile(r'"(?=(\w)?)')
 _OPENING = re.compile(r"[(\[{\u00a1\u00bf]")
 _FULL_WIDTH_MARK = re.compile(r"[\u3001\u3002\u3008-\u3011\uff01-\uff0f\uff1a-\uff1f]")
+_DECODED_TOKENS = 8  # How much of a prompt of ids is read, to see whether it ends a word.
+
+
+@dataclass(frozen=True, eq=False)
+class WholePrompt:
+    """A context that is refused rather than cut, since it would lose its instruction.
+
+    A chat is rendered up to the content of its reply, which is where a label would stand.
+    """
+
+    given: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Preference:
+    """One reply of a pair, to be tokenised as TRL's trainers do it. All are texts, or all chats.
+
+    Each reply is tokenised together with the prompt. Its scored ids start where either reply first
+    departs from the prompt's ids, so they depend on the other reply too.
+    """
+
+    prompt: Any
+    reply: Any
+    other: Any
 
 
 def is_glued(context: str, continuation: str) -> bool:
@@ -44,22 +69,17 @@ def joined(context: Any, continuations: Sequence[str], join: str) -> tuple[Any, 
     A continuation gets only the white space that ends `join`, since that belongs to its first word.
     After a chat, the template has its own spacing.
     """
-    before, is_text = join.rstrip(), isinstance(context, str)
-    if before and not is_text:
+    visible = join.rstrip()
+    space = join[len(visible) :]
+    is_text = isinstance(context, str)
+    if visible and not is_text:
         raise InputError(
             f"the join {join!r:.60} cannot be added to a chat or to ids; write it into the context"
         )
     if is_chat(context) or (is_text and (not context or context.endswith(join))):
         return context, list(continuations)
-    space = join[len(before) :]
     texts = [text if text.startswith(space) else space + text for text in continuations]
-    return context + before if is_text else context, texts
-
-
-def label_space(prompt: str, labels: Sequence[str]) -> str:
-    """What goes before every label. One answer holds for the set, so that they compare alike."""
-    are_attached = all(_CLOSING.match(label) or _UNSPACED.match(label) for label in labels)
-    return " " if _ends_word(prompt) and not are_attached else ""
+    return (context + visible if is_text else context), texts
 
 
 def spaced_regions(regions: Sequence[str]) -> list[str]:
@@ -67,16 +87,16 @@ def spaced_regions(regions: Sequence[str]) -> list[str]:
     is_quoting = False
 
     def bracket(quote: re.Match[str]) -> str:
-        """A straight quote opens if a word follows it. One that stands alone takes its turn."""
+        """A straight quote as a bracket. It opens before a word, and by itself it alternates."""
         nonlocal is_quoting
         is_quoting = bool(quote[1]) or not (is_quoting or quote.start())
         return "(" if is_quoting else ")"
 
     pieces, previous = [], ""
     for region in map(str.strip, regions):
-        read = _QUOTE.sub(bracket, region)
-        pieces.append(f" {region}" if _has_space_between(previous, read) else region)
-        previous = read or previous
+        bracketed = _QUOTE.sub(bracket, region)
+        pieces.append(f" {region}" if _has_space_between(previous, bracketed) else region)
+        previous = bracketed or previous
     return pieces
 
 
@@ -101,22 +121,6 @@ def _is_spaced_letter(char: str) -> bool:
     return bool(char) and unicodedata.category(char)[0] in "LMN" and not _UNSPACED.match(char)
 
 
-# Turns a prompt and a set of labels into pairs that can be compared.
-
-
-_DECODED_TOKENS = 8  # How much of a prompt of ids is read, to see whether it ends a word.
-
-
-@dataclass(frozen=True, eq=False)
-class WholePrompt:
-    """A context that is refused rather than cut, since it would lose its instruction.
-
-    A chat is rendered up to the content of its reply, which is where a label would stand.
-    """
-
-    given: Any
-
-
 def checked_labels(given: Any) -> tuple[str, ...]:
     labels = tuple(listed("labels", given))
     if not labels or not all(isinstance(label, str) and label.strip() for label in labels):
@@ -129,13 +133,19 @@ def checked_labels(given: Any) -> tuple[str, ...]:
 def label_pairs(
     prompt: Any, labels: tuple[str, ...], join: str | None, tokenizer: Any, for_encoder: bool
 ) -> list[tuple[WholePrompt, str]]:
-    """`tokenizer` is a transformers tokenizer. Labels that all start with a space keep it."""
+    """A pair for each label. Labels that all start with a space keep it.
+
+    With no `join`, a space goes where a writer would put one. `tokenizer` is one of transformers.
+    """
     has_own_space = all(label[0].isspace() for label in labels)
     if not has_own_space:
         labels = tuple(label.lstrip(" ") for label in labels)
     if join is None:
+        # One join serves all the labels, so that they compare alike.
         is_apart = has_own_space or for_encoder or is_chat(prompt)
-        join = "" if is_apart else label_space(_end_of(prompt, tokenizer), labels)
+        are_attached = all(_CLOSING.match(label) or _UNSPACED.match(label) for label in labels)
+        needs_space = not is_apart and not are_attached and _ends_word(_end_of(prompt, tokenizer))
+        join = " " if needs_space else ""
     prompt, texts = joined(prompt, labels, join)
     whole = WholePrompt(prompt)
     return [(whole, text) for text in texts]
@@ -150,26 +160,10 @@ def _end_of(prompt: Any, tokenizer: Any) -> str:
         return ""
 
 
-# Preference data in the forms that TRL reads: which part is the prompt, and which ids it has.
-
-
-@dataclass(frozen=True, eq=False)
-class Preference:
-    """One reply of a pair, to be tokenised as TRL's trainers do it. All are texts, or all chats.
-
-    Each reply is tokenised together with the prompt. Its scored ids start where either reply first
-    departs from the prompt's ids, so they depend on the other reply too.
-    """
-
-    prompt: Any
-    reply: Any
-    other: Any
-
-
 def split_preference(
     prompt: Content | None, chosen: Content, rejected: Content
 ) -> tuple[Content, Content, Content]:
-    """Without a prompt, the replies hold it: it is what they both start with."""
+    """The prompt and the two replies. With no prompt given, it is what both replies start with."""
     if not chosen or not rejected:
         raise InputError(f"the {'rejected' if chosen else 'chosen'} reply is empty")
     if isinstance(chosen, Chat) and isinstance(rejected, Chat):
@@ -178,7 +172,7 @@ def split_preference(
         raise InputError("one reply is a chat and the other is not; give both in the same form")
     if prompt is not None:
         return prompt, chosen, rejected
-    cut = _count_shared(chosen, rejected)
+    cut = common_prefix(chosen[:-1], rejected[:-1])  # This leaves something of each reply.
     if chosen[cut] != rejected[cut] and chosen[cut - 1 : cut] == " ":
         cut -= 1  # The space belongs to the word after it.
     return chosen[:cut], chosen[cut:], rejected[cut:]
@@ -186,9 +180,10 @@ def split_preference(
 
 def _split_chats(prompt: Content | None, chosen: Chat, rejected: Chat) -> tuple[Chat, Chat, Chat]:
     if isinstance(prompt, Chat):
-        starts = chosen.messages[: len(prompt)], rejected.messages[: len(prompt)]
-        cut = len(prompt) if starts[0] == starts[1] == prompt.messages else 0
-    elif cut := _count_shared(chosen.messages, rejected.messages):
+        size = len(prompt)
+        is_repeated = chosen.messages[:size] == rejected.messages[:size] == prompt.messages
+        cut = size if is_repeated else 0
+    elif cut := common_prefix(chosen.messages[:-1], rejected.messages[:-1]):
         prompt = chosen[:cut]  # Many data sets repeat its last message as a prompt of text.
     elif prompt and isinstance(prompt, str):
         prompt = Chat([{"role": "user", "content": prompt}])
@@ -202,9 +197,3 @@ def preferences(prompt: Content, chosen: Content, rejected: Content) -> list[Any
     if not isinstance(prompt, str | Chat) or {type(chosen), type(rejected)} != {type(prompt)}:
         return [(prompt, chosen), (prompt, rejected)]
     return [Preference(prompt, chosen, rejected), Preference(prompt, rejected, chosen)]
-
-
-def _count_shared(chosen: Any, rejected: Any) -> int:
-    """The length of the common start. It always leaves something of each reply."""
-    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -31,6 +32,7 @@ class Place(NamedTuple):
 
 
 def placeholder(number: int) -> str:
+    """Text that can be put into a message, and found again in the rendered chat."""
     return f"{_PLACEHOLDER_START}{number:010}"
 
 
@@ -45,7 +47,7 @@ def render(tokenizer: Tokenizer, chat: Chat, *, prompt: bool) -> str:
     if not _reads_text(tokenizer, source):
         messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
     errors = []
-    for form in _forms(messages):
+    for form in _variants(messages):
         try:
             return _apply(tokenizer, form, prompt, tools=chat.tools or None, **chat.template_kwargs)
         except Exception as error:  # A template is a program, and may raise anything.
@@ -83,12 +85,14 @@ def locate(
 
     The chat is rendered once more, with a placeholder near each end of each content.
     """
-    marked, cuts = _marked(chat, indices)
+    marked, cuts = _with_placeholders(chat, indices)
     pieces = _PLACEHOLDER.split(render(tokenizer, marked, prompt=False))
     again = "".join(pieces[::2])
     if again != text and not (len(again) == len(text) and reads_clock(tokenizer, chat)):
-        raise unclear(None)
-    found, length = dict[int, dict[int, int]](), 0
+        raise not_located(None)
+    # For each message, where each of its two cuts lies in the text.
+    found: dict[int, dict[int, int]] = {}
+    length = 0
     for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
         length += len(piece)
         index, end = divmod(int(number), 2)
@@ -104,20 +108,41 @@ def locate(
     return {index: place(chat.messages[index]["content"], each) for index, each in found.items()}
 
 
-def check_instructions(tokenizer: Tokenizer, chat: Chat) -> None:
+def check_nothing_dropped(
+    tokenizer: Tokenizer, chat: Chat, text: str, prompt: bool, as_document: bool
+) -> None:
+    """Refuse a chat if the template has left a part of it out of `text`.
+
+    A document has the tokens that TRL would train on, so its use of tools only gets a warning.
+    """
     if (index := _first_dropped(tokenizer, chat, SYSTEM_ROLES)) is not None:
         raise InputError(
             f"this model's chat template leaves out message {index}, which has the role "
             f"{chat.messages[index]['role']!r}; put its text in a message of the user"
         )
+    if dropped := _dropped_tool_use(tokenizer, chat, text, prompt):
+        message = (
+            f"this model's chat template leaves out {dropped}; "
+            "use a model that was trained with tools, or write them into the messages' text"
+        )
+        if not as_document:
+            raise InputError(message)
+        warnings.warn(message, stacklevel=1)
 
 
-def dropped_tool_use(tokenizer: Tokenizer, chat: Chat, text: str, prompt: bool) -> str | None:
-    """What to tell the user, if the template has left tools, calls or results out of `text`."""
-    remedy = "use a model that was trained with tools, or write them into the messages' text"
+def not_located(index: int | None) -> InputError:
+    message = "each message" if index is None else f"message {index}"
+    return InputError(
+        f"the chat template does not show where {message} is; "
+        "render the chat yourself, and pass (context, continuation) as text"
+    )
+
+
+def _dropped_tool_use(tokenizer: Tokenizer, chat: Chat, text: str, prompt: bool) -> str | None:
+    """Which of the tools, their calls and their results the template has left out of `text`."""
     if (index := _first_dropped(tokenizer, chat, TOOL_ROLES)) is not None:
-        role = chat.messages[index]["role"]
-        return f"this model's chat template leaves out messages with the role {role!r}; {remedy}"
+        return f"messages with the role {chat.messages[index]['role']!r}"
+    # A part was ignored if the chat renders the same without it.
     others = {"tools": replace(chat, tools=[])} if chat.tools else {}
     if any("tool_calls" in message for message in chat.messages):
         plain = [
@@ -129,30 +154,24 @@ def dropped_tool_use(tokenizer: Tokenizer, chat: Chat, text: str, prompt: bool) 
     for name, other in others.items():
         try:
             if render(tokenizer, other, prompt=prompt) == text:
-                return f"this model's chat template leaves out {name!r}; {remedy}"
+                return repr(name)
         except InputError:  # A template that needs them has not ignored them.
             continue
     return None
 
 
-def unclear(index: int | None) -> InputError:
-    message = "each message" if index is None else f"message {index}"
-    return InputError(
-        f"the chat template does not show where {message} is; "
-        "render the chat yourself, and pass (context, continuation) as text"
-    )
-
-
 def _first_dropped(tokenizer: Tokenizer, chat: Chat, roles: Collection[str]) -> int | None:
     indices = [index for index, message in enumerate(chat.messages) if message["role"] in roles]
-    marked, cuts = _marked(chat, indices)
+    marked, cuts = _with_placeholders(chat, indices)
     if not cuts:
         return None
     numbers = _PLACEHOLDER.findall(render(tokenizer, marked, prompt=False))
     return min(cuts.keys() - {int(number) // 2 for number in numbers}, default=None)
 
 
-def _marked(chat: Chat, indices: Collection[int]) -> tuple[Chat, dict[int, tuple[int, int]]]:
+def _with_placeholders(
+    chat: Chat, indices: Collection[int]
+) -> tuple[Chat, dict[int, tuple[int, int]]]:
     """The chat with placeholders, and the two characters of each content that they precede."""
     messages, cuts = list(chat.messages), {}
     for index in indices:
@@ -172,7 +191,7 @@ def _marked(chat: Chat, indices: Collection[int]) -> tuple[Chat, dict[int, tuple
     return replace(chat, messages=messages), cuts
 
 
-def _forms(messages: list[Message]) -> Iterator[list[Message]]:
+def _variants(messages: list[Message]) -> Iterator[list[Message]]:
     """Some templates need a content beside a call, and DeepSeek's need the arguments as JSON."""
     yield messages
     if any("tool_calls" in message for message in messages):
@@ -189,9 +208,8 @@ def _with_json_arguments(value: dict[str, Any]) -> dict[str, Any]:
     if "function" in value:
         return value | {"function": _with_json_arguments(value["function"])}
     if "arguments" in value:
-        return value | {
-            "arguments": json.dumps(value["arguments"], ensure_ascii=False, default=str)
-        }
+        arguments = json.dumps(value["arguments"], ensure_ascii=False, default=str)
+        return value | {"arguments": arguments}
     return value
 
 
@@ -217,6 +235,6 @@ def _reads_text(tokenizer: Tokenizer, source: str) -> bool:
 
 @lru_cache(maxsize=16)
 def _own_keywords(tokenizer: Tokenizer) -> frozenset[str]:
-    """Those that steer transformers, and so never reach the template. `documents` does reach it."""
+    """The keywords that transformers takes for itself, and does not pass to the template."""
     names = inspect.signature(tokenizer.hf.apply_chat_template).parameters
     return frozenset([*names, "self", "messages", "conversations"]) - {"documents"}

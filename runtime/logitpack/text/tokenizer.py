@@ -29,13 +29,12 @@ class Tokenizer:
         core = getattr(hf, "backend_tokenizer", None)
         # The Rust tokenizer, if calling it directly gives the same ids as calling `hf`.
         self.core: Any = core if is_stock and hasattr(core, "encode_batch_fast") else None
-        # Ordinary text. A token that is decoded after it keeps its leading space.
+        # These are the ids of ordinary text. A token decoded after them keeps its leading space.
         self.anchor = plain = self.encode("a")
         full = hf("a")["input_ids"]
         start = next((i for i in range(len(full)) if full[i : i + len(plain)] == plain), 0)
-        self.opening: list[int] = full[:start]
-        self.own_closing: list[int] = full[start + len(plain) :]
-        self.closing = self.own_closing if for_encoder else []
+        self.opening: list[int] = full[:start]  # These go before a text, such as a BOS.
+        self.own_closing: list[int] = full[start + len(plain) :]  # `hf` puts these after a text.
         if add_bos is False:
             self.opening = []
         elif add_bos and not self.opening:
@@ -61,7 +60,8 @@ class Tokenizer:
 
     def encode_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
         """`encode` for many texts, in parallel batches of bounded size."""
-        batch, size = list[str](), 0
+        batch: list[str] = []
+        size = 0
         for text in texts:
             batch.append(text)
             size += len(text) + 16  # An encoding has a fixed cost too.
@@ -78,10 +78,11 @@ class Tokenizer:
         return list(self.hf(text, **options)["offset_mapping"])
 
     def add_special_tokens(self, ids: list[int]) -> list[int]:
-        """Add the tokens that open and close a context, unless `ids` has them already."""
+        """Open a context, and close an encoder's, unless `ids` has those tokens already."""
         opening = [] if ids[: len(self.opening)] == self.opening else self.opening
-        closing = [] if ids[len(ids) - len(self.closing) :] == self.closing else self.closing
-        return opening + ids + closing
+        if not self.for_encoder or ids[len(ids) - len(self.own_closing) :] == self.own_closing:
+            return opening + ids
+        return opening + ids + self.own_closing
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self.hf.decode(list(ids), clean_up_tokenization_spaces=False)
@@ -127,9 +128,8 @@ class Tokenizer:
     def _names(self) -> dict[int, str]:
         owners: dict[str, int] = {}
         # A byte-fallback token comes last, so it is named by its text only if no other token is.
-        for token in sorted(
-            self.hf.get_vocab().values(), key=lambda t: (bool(self.raw_bytes(t)), t)
-        ):
+        tokens = self.hf.get_vocab().values()
+        for token in sorted(tokens, key=lambda each: (bool(self.raw_bytes(each)), each)):
             owners.setdefault(self.token_bytes(token).decode(errors="replace"), token)
         return {
             token: text
