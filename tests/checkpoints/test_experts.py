@@ -96,7 +96,7 @@ def test_a_fused_tensor_is_read_once_for_each_projection_and_then_let_go():
         name: Stored(tuple(each.shape), functools.partial(read, each))
         for name, each in stored("gpt_oss").items()
     }
-    checkpoint = Checkpoint.of(describe(tiny_settings("gpt_oss")), tensors)
+    checkpoint = Checkpoint(describe(tiny_settings("gpt_oss")), None, tensors)
     names = [f"decoder.blocks.0.mixture.experts.{name}.weight" for name in ("gate", "up", "down")]
     for count, _ in enumerate(checkpoint.weights(names), start=1):
         assert [each() for each in reads] == [None] * count
@@ -129,4 +129,4 @@ def test_the_tensors_of_the_published_qwen3_30b_a3b():
     shapes |= {"model.norm": (2048,)}
     shapes |= dict.fromkeys(["model.embed_tokens", "lm_head"], (151936, 2048))
     tensors = {f"{name}.weight": Stored(shape, None) for name, shape in shapes.items()}
-    assert len(Checkpoint.of(describe(PUBLISHED["Qwen3-30B-A3B"]), tensors).tensors()) == 18867
+    assert len(Checkpoint(describe(PUBLISHED["Qwen3-30B-A3B"]), None, tensors).tensors()) == 18867

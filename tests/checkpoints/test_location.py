@@ -6,7 +6,7 @@ from huggingface_hub import constants, hf_hub_download
 import logitpack
 from logitpack.checkpoints.location import Hub
 from logitpack.loading import load_from_hub
-from tests.checkpoints.support import assert_same_model, trained
+from tests.checkpoints.support import assert_same_model, copied, trained
 from tests.support.hub import TOKEN, local_hub, reset_sessions
 from tests.support.models import tiny_checkpoint, tiny_model, tiny_tokenizer
 
@@ -42,6 +42,19 @@ def test_all_files_come_from_one_commit(hub):
     assert_same_model(old, tiny_model("llama"))
     assert_same_model(new, tiny_model("llama", seed=1))
     assert step.fingerprint() == old.fingerprint() != new.fingerprint()
+
+
+def test_weights_without_a_config_are_known_by_their_commit_and_not_their_branch(hub, tmp_path):
+    model, fingerprints = load(), set()
+    for seed in 1, 2:
+        folder = copied("llama", tmp_path / f"step{seed}", tokenizer=None, seed=seed)
+        for name in "config.json", "generation_config.json":
+            (folder / name).unlink()
+        hub.push("tests/bare", folder)
+        model.update_weights("tests/bare", revision="main")
+        assert_same_model(model, tiny_model("llama", seed=seed))
+        fingerprints.add(model.fingerprint())
+    assert len(fingerprints) == 2
 
 
 def test_a_cached_commit_needs_no_request(hub):

@@ -75,7 +75,7 @@ def test_a_published_checkpoint_fits_and_each_text_tensor_has_a_place(name, degr
     assert loading.plan(tmp_path, backend="neuron").layout.tp_degree == degree
     family, shapes = describe(PUBLISHED[name]), published_shapes(PUBLISHED[name]["text_config"])
     tensors = {key: Stored.of(torch.empty(shape, device="meta")) for key, shape in shapes.items()}
-    Checkpoint.of(family, tensors)  # It refuses a missing, surplus or misshapen weight.
+    Checkpoint(family, None, tensors)  # It refuses a missing, surplus or misshapen weight.
     assert family.media_ids == {248056, 248057}
 
 

@@ -4,9 +4,9 @@ import copy
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +29,8 @@ from logitpack.layers.transformer import Transformer
 
 SCORE = "score.weight"  # A classifier's head.
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-# Constants that transformers used to save, an unused T5 table, TRL's value head and CLIP's scale.
+# Checkpoints also hold these, which are ignored: constants that transformers used to save, an
+# unused table of T5's, TRL's value head and CLIP's scale.
 _NOT_WEIGHTS = re.compile(
     r".*\.(attn|attention)\.(bias|masked_bias|causal_mask|embed_positions)"
     r"|.*rotary_emb\w*\.\w*inv_freq|.*EncDecAttention\.relative_attention_bias\.weight"
@@ -38,80 +39,51 @@ _NOT_WEIGHTS = re.compile(
 
 
 class Checkpoint:
-    """A model's stored tensors. It is immutable, and `updated` returns a new one.
+    """A model's stored tensors, with any adapter. It is immutable: `updated` returns a new one.
 
-    Tensors have transformers' names, without the base model's prefix.
+    Tensors have transformers' names, without the base model's prefix. Weights have our own names,
+    and `Family.sources` says which tensor holds each weight. A tensor is read only when needed.
     """
 
-    def __init__(self, family: Family, model: Transformer, tensors: Mapping[str, Stored]) -> None:
+    def __init__(
+        self, family: Family, model: Transformer | None, tensors: Mapping[str, Stored]
+    ) -> None:
+        """Without a `model`, it only checks and converts tensors, and so needs no back end."""
+        model = model or Transformer(family.architecture, 1, torch.float32, 1)
         self._family, self._weights = family, model.weights
         self._quantization = model.sharding.quantization
-        # For each of our weights, the name of the tensor that holds it, and how it is stored.
+        # For each of our weights, this has the name of its tensor, and how that is stored.
         self._sources: dict[str, tuple[str, Source]] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}  # The tensors that the model has a place for.
         self._outputs_first: set[str] = set()  # The matrices that are stored as [out, in].
-        self._inputs_first: set[str] = set()
+        self._inputs_first: set[str] = set()  # The matrices that are stored as [in, out].
         self._experts = StoredExperts()
-        for ours, weight in model.weights.items():
+        for name, weight in model.weights.items():
             if weight.compute is None:
-                module, _, kind = ours.rpartition(".")
-                source = family.source(module)
-                theirs = f"{source.module}.{kind}"
-                shape = [model.sharding.whole_size(axis) for axis in weight.axes]
-                names = [theirs]
-                if source.fused:
-                    names, shape = self._experts.add(theirs, source, shape), shape[1:]
-                if source.outputs is not None:
-                    shape[weight.is_matrix] = source.stored_outputs
-                if weight.is_matrix and not source.inputs_first:
-                    self._outputs_first.update([theirs, *names])
-                    shape.reverse()
-                elif weight.is_matrix:
-                    self._inputs_first.update(names)
-                self._sources[ours] = theirs, source
-                self._shapes |= dict.fromkeys(names, tuple(shape))
-
+                self._expect(name, [model.sharding.whole_size(axis) for axis in weight.axes])
         self._host_shapes = dict(family.on_host)
         if projection := family.projection:
-            self._host_shapes[projection.name] = (
-                projection.outputs,
-                family.architecture.output_width,
-            )
+            width = family.architecture.output_width
+            self._host_shapes[projection.name] = (projection.outputs, width)
             self._outputs_first.add(projection.name)
         self._shapes |= self._host_shapes
-        self._ties: dict[str, str] = {}
+
         self._adapter = Adapter()
         self._enabled: Self | None = None  # The same with its adapter, while that is disabled.
         # The tensors for which the base model has no values of its own, only an adapter's.
         self.borrowed = frozenset[str]()
+        self._ties: dict[str, str] = {}  # This maps a tied head's name to the embedding's.
         self._tensors = self._renamed(tensors)
-        head, embedding = (self._sources[f"{m}.weight"][0] for m in ("head", "embedding.tokens"))
-        self._embedding = embedding
-        is_absent = family.may_lack_head and not family.tied and head not in self._tensors
-        self.has_lm_head = not (projection or is_absent)
-        if not self.has_lm_head:
-            # Back ends always hold a head. The embedding fills its place, and is never read there.
-            self._ties = {head: embedding}
-            del self._shapes[head]
-            self._shapes.pop(head.removesuffix("weight") + "bias", None)
-        # A stored head that differs is used, whatever the config says, as in transformers 5.
-        elif family.tied and not _differ(self._tensors.get(head), self._tensors.get(embedding)):
-            self._ties = {head: embedding}
-            if head in self._tensors:
-                self._tensors.setdefault(embedding, self._tensors.pop(head))
+        head, self._embedding = _head_and_embedding(family)
+        lacks_head = family.may_lack_head and not family.tied and head not in self._tensors
+        self.has_lm_head = not (projection or lacks_head)
+        self._tie_head(head)
         if missing := sorted(self._shapes.keys() - self._tensors.keys() - self._ties.keys()):
             raise InputError(
                 f"the checkpoint lacks {_some(missing)}; it must be a whole language model, "
                 "saved with the config.json beside it"
             )
         self.on_host = self._read_on_host()
-
-    @classmethod
-    def of(
-        cls, family: Family, tensors: Mapping[str, Stored], model: Transformer | None = None
-    ) -> Self:
-        """Without a `model`, it only checks and converts tensors, and so needs no back end."""
-        return cls(family, model or Transformer(family.architecture, 1, torch.float32, 1), tensors)
 
     @classmethod
     def whole(
@@ -129,7 +101,7 @@ class Checkpoint:
         base, adapter = split_adapter(tensors, lora_config)
         adapter = adapter or Adapter()
         # A bias that the adapter trains has no other copy, so it serves as the base model's too.
-        checkpoint = cls.of(family, {**adapter.replacements, **base}, model)
+        checkpoint = cls(family, model, {**adapter.replacements, **base})
         checkpoint._adapter = checkpoint._checked(adapter)
         own = {_rename(family, name) for name in base} | checkpoint._ties.keys()
         if head_is_new:
@@ -147,15 +119,18 @@ class Checkpoint:
         base_family: Family,
         adapter: Adapter | None,
     ) -> Self:
-        """`tensors` are those of `base_family`. With the adapter it becomes `family`, which may
-        have another vocabulary size, or a classifier's head."""
+        """From a base model's tensors and a separate adapter.
+
+        The adapter turns `base_family` into `family`, which may have another vocabulary size, or a
+        classifier's head.
+        """
         vocab, labels = family.architecture.vocab, len(family.labels)
         is_resized = vocab != base_family.architecture.vocab
         has_new_head = labels != len(base_family.labels)
         borrowed: set[str] = set()
         if is_resized or has_new_head:
             lacks_head = base_family.may_lack_head or has_new_head
-            base = cls.of(replace(base_family, may_lack_head=lacks_head), tensors)
+            base = cls(replace(base_family, may_lack_head=lacks_head), None, tensors)
             tensors = base.tensors(vocab if is_resized else None)
             if is_resized:
                 borrowed.add(base._embedding)
@@ -163,12 +138,32 @@ class Checkpoint:
                 assert adapter
                 tensors[SCORE] = classifier_head(adapter)
                 borrowed.add(SCORE)
-        checkpoint = cls.of(family, tensors, model)
+        checkpoint = cls(family, model, tensors)
         if adapter is not None:
             # The embeddings' added rows must outlast this adapter, as a later one may omit them.
             checkpoint, _ = checkpoint.updated(adapter.frozen if is_resized else {}, adapter)
         checkpoint.borrowed = frozenset(borrowed)
         return checkpoint
+
+    @property
+    def lora_config(self) -> Mapping[str, Any] | None:
+        """The config of the last adapter."""
+        return self._adapter.config
+
+    @property
+    def keeps_earlier_adapter(self) -> bool:
+        """Whether an earlier adapter's values stay in use. A classifier's head is replaced."""
+        return bool(self.borrowed - {SCORE})
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self._adapter.names or self._adapter.frozen)
+
+    @property
+    def projection(self) -> Floats:
+        """The matrix, [outputs, width], of a family that has a projection."""
+        assert self._family.projection
+        return self.on_host[self._family.projection.name]
 
     def tensors(self, vocab: int | None = None) -> dict[str, Stored]:
         """Every tensor of the base model, tied ones too, optionally for another vocabulary size."""
@@ -191,6 +186,99 @@ class Checkpoint:
         for name in wanted:
             yield name, self._weight(name)
 
+    def updated(
+        self, base: Mapping[str, Stored], adapter: Adapter | None
+    ) -> tuple[Self, list[str]]:
+        """A checkpoint with these tensors of the base model, and this adapter in place of the last.
+
+        Like `disabled` and `enabled`, it also returns the names of the weights that have changed.
+        """
+        if adapter is not None and adapter.is_for_classifying and not self._family.labels:
+            raise InputError(
+                "the adapter makes a classifier of this model, so new weights are not enough; "
+                "give it to logitpack.load as adapter="
+            )
+        other = copy.copy(self)
+        replaced = self._renamed(base, self._ties)
+        other._tensors = self._tensors | replaced
+        changed = self._with_ties(replaced)
+        other.borrowed = self.borrowed - changed
+        if adapter is None:  # The new values may include the adapter, so it is not added again.
+            other._adapter = self._adapter.without(changed)
+        else:
+            if SCORE in self.borrowed:
+                other.borrowed |= {SCORE}  # The head under a PEFT model's adapter is random.
+                classifier_head(adapter)  # This refuses an adapter without one.
+            other._adapter = self._checked(adapter)
+            changed |= self._adapted_names() | other._adapted_names()
+        # The new values are checked now, so that a refusal leaves the model as it was.
+        head_bias, _ = self._sources.get("head.bias", (None, None))
+        for name in [name for name in self._shapes if name in changed]:
+            values = dense(other._read(name))
+            if name == head_bias:
+                values = values[~values.isneginf()]  # Minus infinity only bans a token.
+            _check_finite(name, values)
+        other.on_host = other._read_on_host()
+        return other, self._our_names(changed)
+
+    def disabled(self, for_good: bool) -> tuple[Self, list[str]]:
+        """The base model. Unless it is `for_good`, `enabled` brings the adapter back."""
+        if self.borrowed:
+            if SCORE in self.borrowed:
+                cause = "the classifier's head is the adapter's"
+            elif self._embedding in self.borrowed:
+                cause = "the vocabulary was resized for the adapter"
+            else:
+                cause = f"training has overwritten {_some(sorted(self.borrowed))} in memory"
+            raise InputError(
+                f"{cause}, so there is no base model to go back to; load that model by itself"
+            )
+        other, changed = copy.copy(self), self._adapted_names()
+        other._adapter = Adapter()
+        other._enabled = None if for_good else self
+        for name in changed:
+            other._read(name)  # A file that has changed is refused now, with the model as it was.
+        other.on_host = other._read_on_host()
+        return other, self._our_names(changed)
+
+    def enabled(self) -> tuple[Self, list[str]]:
+        """It reads nothing, so it cannot fail and leave the base model in the adapter's place."""
+        assert self._enabled
+        return self._enabled, self._our_names(self._enabled._adapted_names())
+
+    def _expect(self, ours: str, shape: list[int]) -> None:
+        """Note which tensor holds a weight. `shape` is the weight's, so a matrix is [in, out]."""
+        is_matrix = self._weights[ours].is_matrix
+        module, _, kind = ours.rpartition(".")
+        source = self._family.source(module)
+        theirs = f"{source.module}.{kind}"
+        names = [theirs]
+        if source.fused:
+            names = self._experts.add(theirs, source, shape)
+            shape = shape[1:]
+        if source.outputs is not None:
+            shape[1 if is_matrix else 0] = source.stored_outputs
+        if is_matrix and source.inputs_first:
+            self._inputs_first.update(names)
+        elif is_matrix:
+            self._outputs_first.update([theirs, *names])
+            shape.reverse()
+        self._sources[ours] = theirs, source
+        self._shapes |= dict.fromkeys(names, tuple(shape))
+
+    def _tie_head(self, head: str) -> None:
+        embedding, tensors = self._embedding, self._tensors
+        if not self.has_lm_head:
+            # Back ends always hold a head. The embedding fills its place, and is never read there.
+            self._ties = {head: embedding}
+            del self._shapes[head]
+            self._shapes.pop(head.removesuffix("weight") + "bias", None)
+        # A stored head that differs is used, whatever the config says, as in transformers 5.
+        elif self._family.tied and not _differ(tensors.get(head), tensors.get(embedding)):
+            self._ties = {head: embedding}
+            if head in tensors:
+                tensors.setdefault(embedding, tensors.pop(head))
+
     def _weight(self, name: str) -> Values:
         weight = self._weights[name]
         if weight.compute is not None:
@@ -210,78 +298,6 @@ class Checkpoint:
             values = quantize(values, "int8" if name == HEAD else self._quantization)
         return values.mT if weight.is_matrix else values
 
-    @property
-    def lora_config(self) -> Mapping[str, Any] | None:
-        """That of the last adapter."""
-        return self._adapter.config
-
-    @property
-    def keeps_earlier_adapter(self) -> bool:
-        """Whether an earlier adapter's values stay in use. A classifier's head is replaced."""
-        return bool(self.borrowed - {SCORE})
-
-    @property
-    def has_adapter(self) -> bool:
-        return bool(self._adapter.names or self._adapter.frozen)
-
-    def updated(
-        self, base: Mapping[str, Stored], adapter: Adapter | None
-    ) -> tuple[Self, list[str]]:
-        """A checkpoint with these tensors of the base model, and with this adapter in place of the
-        last. Like `disabled` and `enabled`, it also returns our names for what changed."""
-        if adapter is not None and adapter.is_for_classifying and not self._family.labels:
-            raise InputError(
-                "the adapter makes a classifier of this model, so new weights are not enough; "
-                "give it to logitpack.load as adapter="
-            )
-        other = copy.copy(self)
-        replaced = self._renamed(base, self._ties)
-        other._tensors = self._tensors | replaced
-        changed = self._with_ties(replaced)
-        other.borrowed = self.borrowed - changed
-        if adapter is None:  # The new values may include the adapter, so it is not added again.
-            other._adapter = self._adapter.without(changed)
-        else:
-            if SCORE in self.borrowed:
-                other.borrowed |= {SCORE}  # The head under a PEFT model's adapter is random.
-                classifier_head(adapter)  # This refuses an adapter without one.
-            other._adapter = self._checked(adapter)
-            changed |= self._adapted_names() | other._adapted_names()
-        # They are checked now, so that a refusal leaves the model as it was.
-        head_bias, _ = self._sources.get("head.bias", (None, None))
-        for name in filter(changed.__contains__, self._shapes):
-            values = dense(other._read(name))
-            if name == head_bias:
-                values = values[~values.isneginf()]  # That only bans a token.
-            if not values.isfinite().all():
-                raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
-        other.on_host = other._read_on_host()
-        return other, self._our_names(changed)
-
-    def disabled(self, for_good: bool) -> tuple[Self, list[str]]:
-        """The base model. Unless it is `for_good`, `enabled` brings the adapter back."""
-        if self.borrowed:
-            if SCORE in self.borrowed:
-                cause = "the classifier's head is the adapter's"
-            elif self._embedding in self.borrowed:
-                cause = "the vocabulary was resized for the adapter"
-            else:
-                cause = f"training has overwritten {_some(sorted(self.borrowed))} in memory"
-            raise InputError(
-                f"{cause}, so there is no base model to go back to; load that model by itself"
-            )
-        other, changed = copy.copy(self), self._adapted_names()
-        other._adapter, other._enabled = Adapter(), None if for_good else self
-        for name in changed:
-            other._read(name)  # A file that has changed is refused now, with the model as it was.
-        other.on_host = other._read_on_host()
-        return other, self._our_names(changed)
-
-    def enabled(self) -> tuple[Self, list[str]]:
-        """It reads nothing, so it cannot fail and leave the base model in the adapter's place."""
-        assert self._enabled
-        return self._enabled, self._our_names(self._enabled._adapted_names())
-
     def _adapted_names(self) -> set[str]:
         return self._adapter.names | self._with_ties(self._adapter.frozen)
 
@@ -293,21 +309,17 @@ class Checkpoint:
         wanted = names | stacks
         return [ours for ours, (theirs, _) in self._sources.items() if theirs in wanted]
 
-    @property
-    def projection(self) -> Floats:
-        """[outputs, width], if the family has one."""
-        assert self._family.projection
-        return self.on_host[self._family.projection.name]
-
     def _read_on_host(self) -> dict[str, Floats]:
         """The tensors that the host computes with. They are copies of the file's values."""
-        arrays = {n: dense(self._read(n), torch.float32).numpy().copy() for n in self._host_shapes}
-        for name, values in arrays.items():
-            if not np.isfinite(values).all():
-                raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
+        arrays = {}
+        for name in self._host_shapes:
+            values = dense(self._read(name), torch.float32)
+            _check_finite(name, values)
+            arrays[name] = values.numpy().copy()
         return arrays
 
     def _read(self, name: str) -> Values:
+        """A tensor's values, with the adapter merged in."""
         if experts := self._experts.stacks.get(name):
             return stack_experts([self._read(expert) for expert in experts])
         adapter, tied = self._adapter, self._ties.get(name, name)
@@ -318,18 +330,21 @@ class Checkpoint:
                 f"{name} is {tensor.dtype}, but has no scales; quantised weights must be loaded "
                 "from a checkpoint whose config.json has their quantization_config"
             )
-        change = adapter.changes.get(name)
-        return dense(tensor) + change.delta(name not in self._outputs_first) if change else tensor
+        if change := adapter.changes.get(name):
+            return dense(tensor) + change.delta(inputs_first=name not in self._outputs_first)
+        return tensor
 
     def _renamed(
         self, tensors: Mapping[str, Stored], ties: Mapping[str, str] | None = None
     ) -> dict[str, Stored]:
-        tensors = self._experts.unfused(
-            unwrapped(tensors), lambda name: _rename(self._family, name)
-        )
-        used = (name for name in tensors if not self._family.skips(name))
-        weights = (name for name in used if not _NOT_WEIGHTS.fullmatch(name))
-        known = {name: _rename(self._family, name) for name in weights}
+        """The tensors that the model uses, checked, and under the names that it expects."""
+        family = self._family
+        tensors = self._experts.unfused(unwrapped(tensors), partial(_rename, family))
+        known = {
+            name: _rename(family, name)
+            for name in tensors
+            if not family.skips(name) and not _NOT_WEIGHTS.fullmatch(name)
+        }
         for name in [name for name in known if known[name] not in self._shapes]:
             # Early GPTQ tools gave every projection a bias, of zeros if it had none.
             if name.endswith(".bias") and not dense(tensors[name].read()).any():
@@ -352,6 +367,7 @@ class Checkpoint:
         return renamed
 
     def _checked(self, adapter: Adapter) -> Adapter:
+        """The adapter under the names that the model expects, if it fits the model."""
         changes = {
             _rename(self._family, name): change
             for name, change in adapter.changes.items()
@@ -363,9 +379,9 @@ class Checkpoint:
                     f"the adapter changes {name}, which this model lacks; check its base"
                 )
             shape = (len(change.up), change.down.shape[1])
-            self._check_shape(
-                name, shape if name in self._outputs_first else shape[::-1], f"LoRA for {name}"
-            )
+            if name not in self._outputs_first:
+                shape = shape[::-1]
+            self._check_shape(name, shape, f"LoRA for {name}")
         frozen = self._renamed(adapter.frozen, self._ties)
         replacements = self._renamed(adapter.replacements)
         if adapter.keeps_head_tied and self.has_lm_head:
@@ -401,7 +417,7 @@ def classifier_head(adapter: Adapter) -> Stored:
 
 def adapter_vocab(family: Family, adapter: Adapter) -> int | None:
     """The vocabulary size that an adapter was trained with, if it touches the embedding or head."""
-    head, embedding = (f"{family.source(m).module}.weight" for m in ("head", "embedding.tokens"))
+    head, embedding = _head_and_embedding(family)
     for name, stored in {**adapter.frozen, **adapter.replacements}.items():
         if _rename(family, name) in (head, embedding) and stored.shape:
             return stored.shape[0]
@@ -409,6 +425,16 @@ def adapter_vocab(family: Family, adapter: Adapter) -> int | None:
         if _rename(family, name) in (head, embedding):
             return len(change.up) if _rename(family, name) == head else change.down.shape[1]
     return None
+
+
+def _head_and_embedding(family: Family) -> tuple[str, str]:
+    head, embedding = family.source("head"), family.source("embedding.tokens")
+    return f"{head.module}.weight", f"{embedding.module}.weight"
+
+
+def _check_finite(name: str, values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
 
 
 def _resized(stored: Stored, rows: int) -> Stored:

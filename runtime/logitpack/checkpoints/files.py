@@ -1,4 +1,8 @@
-"""The tensors in weight files, each read only when it is asked for."""
+"""The tensors in weight files, each read only when it is asked for.
+
+The same weights may be stored under the names of training's wrappers, or with their experts fused.
+`unwrapped` and `StoredExperts` reduce those to one form.
+"""
 
 import hashlib
 import json
@@ -31,12 +35,17 @@ _DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
+# What DataParallel and DDP, torch.compile, FSDP and activation checkpointing call their child.
+_CHILDREN = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(_CHILDREN)})\.")
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor whose shape is known, and whose values are read on demand."""
+
     shape: tuple[int, ...]
-    read: Callable[[], Values]  # may share memory with the file, so never write to it
+    read: Callable[[], Values]  # The values may share memory with the file, so never write to them.
     outputs_first: bool = False  # A matrix is [out, in], even if its family's are [in, out].
 
     @classmethod
@@ -64,7 +73,7 @@ class WeightFile:
                 f"{self.path} is damaged or holds more than tensors, and pickled code is never "
                 "run; save the weights as safetensors"
             ) from None
-        except Exception as error:  # a damaged pickle can raise nearly anything
+        except Exception as error:  # A damaged pickle can raise nearly anything.
             raise InputError(
                 f"{self.path} is damaged or unreadable ({error!r:.100}); copy or download it again"
             ) from error
@@ -80,22 +89,27 @@ class WeightFile:
         return torch.from_numpy(np.memmap(self.path, np.uint8, "c", start, size))
 
     def _safetensors(self) -> dict[str, Stored]:
-        """The library checks the file. Reading through it would parse the whole header again for
-        each tensor, and a quantised mixture of experts has tens of thousands."""
+        """The library checks the file, but the tensors are mapped here.
+
+        The library would parse the whole header again for each tensor, and a quantised mixture of
+        experts has tens of thousands.
+        """
+        with safe_open(self.path, "pt") as file, self.path.open("rb") as stream:
+            names = file.keys()
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            data_start = stream.tell()
 
         def read(name: str) -> Tensor:
             entry = header[name]
-            (start, end), dtype = entry["data_offsets"], _DTYPES.get(entry["dtype"])
-            if dtype and end > start and (8 + length + start) % dtype.itemsize == 0:
-                return self.mapped(8 + length + start, end - start).view(dtype).view(entry["shape"])
+            start, end = (data_start + offset for offset in entry["data_offsets"])
+            dtype = _DTYPES.get(entry["dtype"])
+            if dtype and end > start and start % dtype.itemsize == 0:
+                return self.mapped(start, end - start).view(dtype).view(entry["shape"])
             self._check_unchanged()
             with safe_open(self.path, "pt") as file:
                 tensor: Tensor = file.get_tensor(name)
             return tensor
 
-        with safe_open(self.path, "pt") as file, self.path.open("rb") as stream:
-            names, length = file.keys(), int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length))
         return {name: Stored(tuple(header[name]["shape"]), partial(read, name)) for name in names}
 
     def _pickled(self) -> dict[str, Stored]:
@@ -156,14 +170,6 @@ def _shard(location: Location, name: str) -> WeightFile:
     return WeightFile(path)
 
 
-# Sees through the modules that training wraps around a model, or around its parts.
-
-
-# What DataParallel and DDP, torch.compile, FSDP and activation checkpointing call their child.
-_CHILDREN = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(_CHILDREN)})\.")
-
-
 def unwrapped(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     """The tensors under names without the wrappers' parts, and without PEFT's prefix."""
     given_names: dict[str, str] = {}
@@ -179,16 +185,13 @@ def inner_model(model: Any) -> Any:
     """The transformers or PEFT model inside any wrappers."""
     while isinstance(model, torch.nn.Module):
         children = dict(model.named_children())
-        if name := next(filter(children.__contains__, _CHILDREN), None):
+        if name := next((each for each in _CHILDREN if each in children), None):
             model = children[name]
         elif hasattr(model, "config"):
             return model
         else:
             break
     raise InputError(f"expected a transformers model, not {type(model).__name__}; see load")
-
-
-# Checkpoints store experts one by one, or fused. Fused tensors are read as if one by one.
 
 
 @dataclass
@@ -200,7 +203,7 @@ class _FusedLayout:
 
 
 class StoredExperts:
-    """The names that a model's experts may have in a checkpoint."""
+    """Checkpoints store experts one by one, or fused. This reads fused ones as if one by one."""
 
     def __init__(self) -> None:
         # The names of each expert's tensor, by a name with {} in place of the expert's number.
@@ -213,7 +216,9 @@ class StoredExperts:
         names = self.stacks[stack] = [stack.format(expert) for expert in range(shape[0])]
         sizes = [*shape[1:-1], shape[-1] * source.fused.projections]
         whole = (shape[0], *(sizes if source.inputs_first else sizes[::-1]))
-        name = stack.partition("{}")[0] + source.fused.name + "_bias" * stack.endswith(".bias")
+        name = stack.partition("{}")[0] + source.fused.name
+        if stack.endswith(".bias"):
+            name += "_bias"
         layout = self._fused.setdefault(name, _FusedLayout(whole, source.inputs_first))
         layout.parts.append((names, source.fused.outputs))
         return names
@@ -222,7 +227,8 @@ class StoredExperts:
         self, tensors: Mapping[str, Stored], rename: Callable[[str], str]
     ) -> dict[str, Stored]:
         """`tensors`, with each fused one replaced by its parts. Nothing is read."""
-        others, parts = dict[str, Stored](), dict[str, Stored]()
+        others: dict[str, Stored] = {}
+        parts: dict[str, Stored] = {}
         for given, stored in tensors.items():
             if (layout := self._fused.get(rename(given))) is None:
                 others[given] = stored
@@ -239,29 +245,25 @@ class StoredExperts:
 
 
 def _split(fused: Stored, layout: _FusedLayout) -> dict[str, Stored]:
-    reader, tensors = _Reader(fused, layout.outputs_last), {}
-    axis = -1 if layout.outputs_last else 0
-    for names, outputs in layout.parts:
-        shape = list(layout.shape[1:])
-        shape[axis] //= len(layout.parts)
-        for expert, name in enumerate(names):
-            tensors[name] = Stored(tuple(shape), partial(reader.read, expert, outputs))
-    return tensors
+    # Experts are read in order, and a fused tensor may have to be decoded whole. It is therefore
+    # kept from the first expert's turn to the last one's.
+    kept: Values | None = None
 
-
-class _Reader:
-    """Experts are read in order, and a fused tensor may have to be decoded whole. It is therefore
-    kept from the first expert's turn to the last one's."""
-
-    def __init__(self, fused: Stored, outputs_last: bool) -> None:
-        self._fused, self._outputs_last = fused, outputs_last
-        self._kept: Values | None = None
-
-    def read(self, expert: int, outputs: slice) -> Values:
-        kept = self._kept
-        whole = self._fused.read() if kept is None or expert == 0 else kept
-        self._kept = whole if expert + 1 < whole.shape[0] else None
+    def read(expert: int, outputs: slice) -> Values:
+        nonlocal kept
+        whole = kept
+        if whole is None or expert == 0:
+            whole = fused.read()
+        kept = whole if expert + 1 < whole.shape[0] else None
         own = select_expert(whole, expert)
-        if self._outputs_last and len(own.shape) == 2:
+        if layout.outputs_last and len(own.shape) == 2:
             return select_rows(own.mT, outputs).mT
         return select_rows(own, outputs)
+
+    shape = list(layout.shape[1:])
+    shape[-1 if layout.outputs_last else 0] //= len(layout.parts)
+    return {
+        name: Stored(tuple(shape), partial(read, expert, outputs))
+        for names, outputs in layout.parts
+        for expert, name in enumerate(names)
+    }

@@ -18,7 +18,7 @@ class Hub:
     """How to reach the hub. Each field means what it does in transformers' `from_pretrained`."""
 
     token: str | bool | None = field(default=None, repr=False)
-    cache_dir: Name | None = None  # holds downloaded files, not compiled graphs
+    cache_dir: Name | None = None  # It holds downloaded files, not compiled graphs.
     local_files_only: bool = False
 
     def __post_init__(self) -> None:
@@ -37,9 +37,9 @@ DEFAULT_HUB = Hub()
 
 
 class Location:
-    """The first file found pins the revision to a commit, so that all files match.
+    """A folder or a hub repository, which must have the file `marker` if that is given.
 
-    `marker` is a file that must be there.
+    The first file found pins the revision to a commit, so that all files match.
     """
 
     def __init__(
@@ -50,17 +50,16 @@ class Location:
                 f"expected a hub id or a folder, not {type(name).__name__}; "
                 "for a model in memory, use logitpack.from_transformers"
             )
-        self.name, self.revision = os.fspath(name), None if revision is None else str(revision)
+        self.name = os.fspath(name)
         path = Path(self.name).expanduser()
         self.folder = path.resolve() if self.name and path.is_dir() else None
         if path.is_file():
             raise InputError(f"{self.name} is a file; give the folder that holds it")
         if self.folder is None and (isinstance(name, os.PathLike) or self.name[:1] in "./~"):
             raise InputError(f"the folder {self.name!r} does not exist; check the path")
-        if self.folder is not None:
-            self.revision = None
+        self.revision = None if self.folder or revision is None else str(revision)
         self.hub = hub
-        self._refusal: Error | None = None  # why only the cache is being read, if it is
+        self._refusal: Error | None = None  # If only the cache is being read, this says why.
         if marker is not None:
             self.require(marker)
 
@@ -94,7 +93,7 @@ class Location:
         return self.folder / filename if (self.folder / filename).is_file() else None
 
     def read_json(self, filename: str) -> dict[str, Any]:
-        """Empty if the file is absent."""
+        """The object in a JSON file, or an empty one if the file is absent."""
         path = self.find(filename)
         try:
             contents = json.loads(path.read_bytes()) if path else {}
@@ -112,12 +111,11 @@ class Location:
         arguments = self.hub_arguments
         pinned = re.fullmatch("[0-9a-f]{40}", self.revision or "")
         try:
-            if pinned and (
-                known := try_to_load_from_cache(
-                    self.name, filename, arguments["cache_dir"], self.revision
-                )
-            ):
-                return Path(known) if isinstance(known, str) else None  # else known to be absent
+            if pinned:
+                cache_dir = arguments["cache_dir"]
+                if known := try_to_load_from_cache(self.name, filename, cache_dir, self.revision):
+                    # Anything but a path is the cache's record that the file does not exist.
+                    return Path(known) if isinstance(known, str) else None
             path = Path(hf_hub_download(self.name, filename, **arguments))
         except errors.LocalEntryNotFoundError as error:
             if arguments["local_files_only"] or constants.HF_HUB_OFFLINE:
@@ -159,13 +157,13 @@ class Location:
                 f"{filename} of {self.name} could not be downloaded ({error}); "
                 "check the disk and the network"
             ) from error
-        self.revision = path.parts[-len(Path(filename).parts) - 1]  # the snapshot's folder
+        self.revision = path.parts[-len(Path(filename).parts) - 1]  # This is the snapshot's name.
         return path
 
 
 def is_denial(error: BaseException | None) -> bool:
     """Whether the error comes from the hub's refusing access to a gated or private repository."""
-    from huggingface_hub.errors import RepositoryNotFoundError  # GatedRepoError is one of these
+    from huggingface_hub.errors import RepositoryNotFoundError  # GatedRepoError is one too.
 
     return error is not None and (
         isinstance(error, RepositoryNotFoundError) or is_denial(error.__cause__)

@@ -23,11 +23,12 @@ _VARIANT = re.compile(
     r"use_(?!rslora$).*|(?!eva_|megatron_|runtime_).*_config|alora_invocation_tokens"
     r"|layer_replication|lora_bias|target_parameters|trainable_token_indices"
 )
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # others alter the base model
+# Any other init_lora_weights alters the base model.
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
-class Change:
+class _LoraFactors:
     """`scale * up @ down`, added to one module's weight."""
 
     down: Tensor  # [rank, in]
@@ -41,9 +42,11 @@ class Change:
 
 @dataclass(frozen=True)
 class Adapter:
+    """Each mapping is by the name of the base model's tensor. The default one changes nothing."""
+
     config: Mapping[str, Any] | None = None
-    changes: Mapping[str, Change] = field(default_factory=dict)  # by the name of the weight
-    replacements: Mapping[str, Stored] = field(default_factory=dict)  # trained in full, not by LoRA
+    changes: Mapping[str, _LoraFactors] = field(default_factory=dict)
+    replacements: Mapping[str, Stored] = field(default_factory=dict)  # These were trained in full.
     # Weights of the base model that were saved with it, such as embeddings. They stay tied.
     frozen: Mapping[str, Stored] = field(default_factory=dict)
 
@@ -99,7 +102,7 @@ def split_adapter(
             replacements[plain] = stored
         else:
             base[plain] = stored
-    changes = {f"{name}.weight": _change(name, pair, config) for name, pair in factors.items()}
+    changes = {f"{name}.weight": _factors_of(name, pair, config) for name, pair in factors.items()}
     return base, Adapter(config, changes, replacements)
 
 
@@ -115,7 +118,7 @@ def checked_config(config: Any) -> dict[str, Any]:
     if not isinstance(config, Mapping):
         raise InputError(f"expected a LoraConfig or a dict, not {type(config).__name__}")
     unusual = [key for key in config if config[key] and _VARIANT.fullmatch(str(key))]
-    if config.get("init_lora_weights") not in _PLAIN_STARTS:
+    if config.get("init_lora_weights") not in _PLAIN_INITS:
         unusual.append("init_lora_weights")
     if config.get("peft_type", "LORA") != "LORA":
         unusual.append("peft_type")
@@ -134,22 +137,23 @@ def _is_trained_whole(name: str, config: Mapping[str, Any], is_live: bool) -> bo
     if _TRAINED_COPY.search(name) or (trains_biases and name.endswith(".bias")):
         return True
     modules = [] if is_live else list(config.get("modules_to_save") or ())
-    if modules and config.get("ensure_weight_tying"):  # the head then follows a trained embedding
+    if modules and config.get("ensure_weight_tying"):  # The head then follows the embedding.
         modules += ["lm_head", "embed_out"]
-    return any(f"{module}." in name for module in modules)  # early PEFT matched any ending
+    return any(f"{module}." in name for module in modules)  # Early PEFT matched any ending.
 
 
-def _change(module: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]) -> Change:
+def _factors_of(module: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]) -> _LoraFactors:
     if len(pair) < 2:
         raise InputError(f"{module} needs both lora_A and lora_B; pass the whole adapter")
-    down, up, rank = pair["A"], pair["B"], _setting(module, config, "r", "rank_pattern")
+    down, up = pair["A"], pair["B"]
+    rank = _setting(module, config, "r", "rank_pattern")
     if down.ndim != 2 or up.ndim != 2 or not 0 < len(down) == up.shape[1] == rank:
         raise InputError(
             f"{module} has LoRA factors of {list(down.shape)} and {list(up.shape)}, but the "
             f"adapter's config gives rank {rank:g}; pass the config that it was trained with"
         )
     alpha = _setting(module, config, "lora_alpha", "alpha_pattern")
-    return Change(down, up, alpha / (rank**0.5 if config.get("use_rslora") else rank))
+    return _LoraFactors(down, up, alpha / (rank**0.5 if config.get("use_rslora") else rank))
 
 
 def _setting(module: str, config: Mapping[str, Any], key: str, exceptions: str) -> float:

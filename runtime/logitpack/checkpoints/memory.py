@@ -1,4 +1,4 @@
-"""Tensors that the caller holds in memory."""
+"""Reads a model or a state dict that the caller holds in memory."""
 
 import json
 from collections.abc import Mapping

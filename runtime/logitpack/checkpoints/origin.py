@@ -1,16 +1,21 @@
-"""Where a model came from."""
+"""Where a model came from, and its fingerprint.
+
+Users' files store fingerprints, so whatever goes into one must stay exactly as it is.
+"""
 
 import hashlib
 import json
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from logitpack.checkpoints.files import WeightFile
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub
 
-Digest = str | WeightFile  # identifies weights: a commit, a digest, or a file to digest on demand
-_PROBE = "A probe: 12 345, naïve  text\n\t中文 🙂"  # shows how a tokenizer normalises and splits
+Digest = str | WeightFile  # Weights are known by a commit, a digest, or a file to digest on demand.
+# The ids of these texts show how a tokenizer normalises and splits.
+_PROBE = "A probe: 12 345, naïve  text\n\t中文 🙂"
 _MORE_PROBES = (
     " The cat's, DON'T we'll (x=-1.5e3); snake_case camelCase a/b\\c... 1234567 $9,000%!?",
     "one\r\n\r\n  two \n\n\n    three\t\tfour:\n/five   ",
@@ -23,13 +28,13 @@ IN_MEMORY = "<in memory>"  # The name of an adapter that came from no file.
 @dataclass(frozen=True)
 class Origin:
     config: dict[str, Any]
-    weight_digests: tuple[Digest, ...] = ()  # those of the base model
+    weight_digests: tuple[Digest, ...] = ()  # These are the base model's.
     generation_config: dict[str, Any] = field(default_factory=dict)
-    hub: Hub = DEFAULT_HUB  # for later updates from the hub
-    quantization: str | None = None  # how the weights are rounded as they load
-    adapter: str | None = None  # its name, even while it is disabled
+    hub: Hub = DEFAULT_HUB  # Later updates from the hub use this.
+    quantization: str | None = None  # How the weights are rounded as they load.
+    adapter: str | None = None  # Its name stays here while it is disabled.
     adapter_digests: tuple[Digest, ...] = ()
-    disabled_by: frozenset[object] = frozenset()  # one entry for each open `disable_adapter` block
+    disabled_by: frozenset[object] = frozenset()  # Each open `disable_adapter` block is here.
     tokenizer_given: bool = False  # The caller chose the tokenizer, so no adapter's replaces it.
     chat_template: Any = None  # It is set only if an adapter's has replaced the base model's.
 
@@ -57,9 +62,9 @@ class Origin:
         """The digest that a job's record holds if it has format 1."""
         rules = None if tokenizer is None else tokenizer_rules(tokenizer)
         template = [{"chat_template": self.chat_template}] if self.chat_template else []
-        return self._digest(rules, *template)
+        return self._digest(rules, template)
 
-    def _digest(self, rules: Any, *others: Any) -> str:
+    def _digest(self, rules: Any, others: Sequence[Any] = ()) -> str:
         digests = self.weight_digests
         if self.applied_adapter == IN_MEMORY:  # Its digest is unique, so no file needs to be read.
             digests = self.adapter_digests
@@ -67,7 +72,8 @@ class Origin:
             digests += self.adapter_digests
         weights = [each if isinstance(each, str) else each.digest() for each in digests]
         facts: list[Any] = [self.config, self.generation_config, weights, rules]
-        facts += [self.quantization] if self.quantization else []
+        if self.quantization:
+            facts.append(self.quantization)
         facts += others
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
@@ -99,7 +105,8 @@ def _behavior(tokenizer: Any) -> list[Any]:
     if isinstance(vocabulary, list):  # Each of a unigram model's tokens has a score.
         vocabulary = [(token, round(score, 4)) for token, score in vocabulary]
     else:  # Two flat lists are quicker to write than a sorted object.
-        vocabulary = [tokens := sorted(vocabulary), [vocabulary[token] for token in tokens]]
+        tokens = sorted(vocabulary)
+        vocabulary = [tokens, [vocabulary[token] for token in tokens]]
     merges = [each if isinstance(each, str) else " ".join(each) for each in model.get("merges", [])]
     flags = ("id", "content", "lstrip", "rstrip", "single_word")
     ids = [tokenizer(text, verbose=False)["input_ids"] for text in _MORE_PROBES]

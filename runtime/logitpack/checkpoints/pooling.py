@@ -1,6 +1,7 @@
 """How a checkpoint turns a text into one vector, by sentence-transformers' files or by GGUF's."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +31,7 @@ _HARMLESS_TOKENIZER_OPTIONS = {"model_max_length", "padding_side", "trust_remote
 class Pooling:
     mode: str = "last"
     normalize: bool = False
-    prompts: Mapping[str, str] = field(default_factory=dict)  # by name
+    prompts: Mapping[str, str] = field(default_factory=dict)  # These are by name.
     default_prompt: str = ""
     include_prompt: bool = True  # The tokens of a prompt before a text are pooled too.
     as_chat: bool = False  # A text is a user's message, and a prompt is a system message.
@@ -46,7 +47,8 @@ def read_pooling(saved: SavedModel, adapters: Sequence[Location] = ()) -> Poolin
     The settings of the last of `adapters` that has any replace the model's.
     """
     try:
-        for location in (*reversed(adapters), *(() if saved.gguf else (saved.location,))):
+        locations = adapters if saved.gguf else [saved.location, *adapters]
+        for location in reversed(locations):
             if path := location.find("modules.json"):
                 return _read_modules(location, saved.config, json.loads(path.read_bytes()))
         return _read_gguf(saved.gguf) if saved.gguf else None
@@ -67,12 +69,7 @@ def _read_gguf(contents: Contents) -> Pooling | None:
 def _read_modules(
     location: Location, config: Mapping[str, Any], modules: list[dict[str, Any]]
 ) -> Pooling:
-    kinds = [
-        each["type"].rpartition(".")[2]
-        if each["type"].startswith("sentence_transformers.")
-        else each["type"]
-        for each in modules
-    ]
+    kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", each["type"]) for each in modules]
     other_modules = (
         f"its modules.json lists {', '.join(kinds)}, but logitpack computes only Transformer, "
         "Pooling and Normalize, in that order"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from logitpack.checkpoints.checkpoint import SCORE, adapter_vocab, classifier_head
-from logitpack.checkpoints.files import Stored, WeightFile, all_tensors, find_weight_files
+from logitpack.checkpoints.files import Stored, all_tensors, find_weight_files
 from logitpack.checkpoints.gguf import read_config
 from logitpack.checkpoints.gguf.file import Contents, read_contents
 from logitpack.checkpoints.gguf.tensors import read_tensors
@@ -26,24 +26,27 @@ from logitpack.families import Family, describe, with_vocab
 from logitpack.layers.quantization import dense
 from logitpack.options import Name
 
-# A saved model: config.json with its weight files, or a GGUF file.
-
-
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def is_gguf(name: Any) -> bool:
-    """Whether `name` is the path of a GGUF file, as opposed to a folder or a hub id."""
-    if not isinstance(name, str | os.PathLike):
-        return False
-    path = Path(name).expanduser()
-    return path.suffix.lower() == ".gguf" and not path.is_dir()
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, Stored]
+    weight_digests: tuple[Digest, ...]  # These identify the tensors in a fingerprint.
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    location: Location
+    lora: Adapter
+    weight_digests: tuple[Digest, ...]
 
 
 class SavedModel:
-    """Opening it fetches the configs alone, or else the whole GGUF file, which holds the config.
+    """A model in a folder, in a hub repository or in a GGUF file.
 
+    Opening it fetches the config alone, or else the whole GGUF file, which holds the config.
     If `name` holds an adapter, that becomes `adapter`, and the rest describes its base model.
     """
 
@@ -67,24 +70,10 @@ class SavedModel:
                 location.require(marker)
             self.location, self.name = location, location.name
             self.config = location.read_json("config.json")
-            return
-        if gguf_file is None or (is_gguf(name) and os.path.isfile(name)):
-            if gguf_file is not None:
-                raise InputError(f"{name} is a GGUF file already; leave out gguf_file=")
-            if not (path := Path(name).expanduser()).is_file():
-                raise InputError(
-                    f"the file {os.fspath(name)!r} does not exist; check the path, or for a file "
-                    "on the hub, give its repository as the name and the file as gguf_file="
-                )
-            self.location, filename = Location(path.absolute().parent, None, None), path.name
-            self.name = os.fspath(name)
-        elif isinstance(gguf_file, str | os.PathLike):
-            self.location, filename = Location(name, revision, None, hub), os.fspath(gguf_file)
-            self.name = f"{self.location.name}/{filename}"
         else:
-            raise InputError(f"gguf_file must be the name of a file, not {gguf_file!r:.60}")
-        self.gguf = read_contents(self.location, filename)
-        self.config = read_config(self.gguf)
+            self.location, filename, self.name = _find_gguf(name, revision, hub, gguf_file)
+            self.gguf = read_contents(self.location, filename)
+            self.config = read_config(self.gguf)
 
     def generation_config(self) -> Mapping[str, Any]:
         if self.gguf:
@@ -96,13 +85,13 @@ class SavedModel:
         nested = self.location.read_json("processor_config.json").get("image_processor")
         return nested or self.location.read_json("preprocessor_config.json")
 
-    def tensors(self, family: Family) -> tuple[dict[str, Stored], tuple[WeightFile, ...]]:
-        """Under transformers' names, with the files that hold them."""
-        if self.gguf:
-            return read_tensors(self.gguf, family), self.gguf.files
-        files = find_weight_files(self.location, *_WEIGHT_FILES, skips=family.skips)
-        used = {name: each for name, each in all_tensors(files).items() if not family.skips(name)}
-        return decoded(used, self.config), tuple(files)
+
+def is_gguf(name: Any) -> bool:
+    """Whether `name` is the path of a GGUF file, as opposed to a folder or a hub id."""
+    if not isinstance(name, str | os.PathLike):
+        return False
+    path = Path(name).expanduser()
+    return path.suffix.lower() == ".gguf" and not path.is_dir()
 
 
 def special_token(settings: dict[str, Any], key: str) -> Any:
@@ -120,49 +109,17 @@ def is_only_adapter(location: Location) -> bool:
     return not (has_weights and location.find("config.json"))
 
 
-def _base_of(adapter: Location) -> Location:
-    """As in transformers, only a folder's own model comes before the one that the adapter names.
-
-    The weights beside an adapter on the hub often have it merged in already.
-    """
-    config = adapter.read_json(ADAPTER_CONFIG)
-    name = config.get("base_model_name_or_path") or adapter.name
-    if not is_only_adapter(adapter) and (adapter.folder or name == adapter.name):
-        return adapter
-    remedy = "load that model by its hub id or folder, with this as adapter="
-    if name == adapter.name or not isinstance(name, str):
-        raise InputError(f"{adapter.name} is an adapter that names no base model; {remedy}")
-    try:
-        return Location(name, config.get("revision"), "config.json", adapter.hub)
-    except Error as error:
-        raise type(error)(
-            f"{adapter.name} is an adapter for {name}, which cannot be read ({error}); "
-            f"or else {remedy}"
-        ) from error
-
-
-# A model's or an adapter's tensors, from a folder, from the hub or drawn at random.
-
-
-@dataclass(frozen=True)
-class Weights:
-    tensors: dict[str, Stored]
-    weight_digests: tuple[Digest, ...]  # what identifies them in a fingerprint
-
-
-@dataclass(frozen=True)
-class SavedAdapter:
-    location: Location
-    lora: Adapter
-    weight_digests: tuple[Digest, ...]
-
-
 def read_model(saved: SavedModel, family: Family) -> Weights:
-    tensors, files = saved.tensors(family)
-    if (revision := saved.location.revision) is None:
-        return Weights(tensors, files)
-    # One commit may hold many GGUF files.
-    return Weights(tensors, (revision, saved.name) if saved.gguf else (revision,))
+    """The tensors have transformers' names, and none of them is read yet."""
+    location = saved.location
+    if saved.gguf:
+        # One commit may hold many GGUF files.
+        digests = (location.revision, saved.name) if location.revision else saved.gguf.files
+        return Weights(read_tensors(saved.gguf, family), digests)
+    files = find_weight_files(location, *_WEIGHT_FILES, skips=family.skips)
+    used = {name: each for name, each in all_tensors(files).items() if not family.skips(name)}
+    commit = location.revision  # Without a config.json, only finding the weights has pinned it.
+    return Weights(decoded(used, saved.config), (commit,) if commit else tuple(files))
 
 
 def read_adapter(location: Location) -> SavedAdapter:
@@ -244,3 +201,44 @@ def draw_model(config: Mapping[str, Any]) -> Weights:
     for tensor in tensors.values():
         digest.update(tensor.flatten().view(torch.uint8).numpy())
     return Weights({name: Stored.of(each) for name, each in tensors.items()}, (digest.hexdigest(),))
+
+
+def _find_gguf(
+    name: Name, revision: str | None, hub: Hub, gguf_file: Name | None
+) -> tuple[Location, str, str]:
+    """The location of a GGUF file, its name there, and the name under which the model is known."""
+    if gguf_file is None:
+        path = Path(name).expanduser()
+        if not path.is_file():
+            raise InputError(
+                f"the file {os.fspath(name)!r} does not exist; check the path, or for a file "
+                "on the hub, give its repository as the name and the file as gguf_file="
+            )
+        return Location(path.absolute().parent, None, None), path.name, os.fspath(name)
+    if is_gguf(name) and os.path.isfile(name):
+        raise InputError(f"{name} is a GGUF file already; leave out gguf_file=")
+    if not isinstance(gguf_file, str | os.PathLike):
+        raise InputError(f"gguf_file must be the name of a file, not {gguf_file!r:.60}")
+    location, filename = Location(name, revision, None, hub), os.fspath(gguf_file)
+    return location, filename, f"{location.name}/{filename}"
+
+
+def _base_of(adapter: Location) -> Location:
+    """As in transformers, only a folder's own model comes before the one that the adapter names.
+
+    The weights beside an adapter on the hub often have it merged in already.
+    """
+    config = adapter.read_json(ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path") or adapter.name
+    if not is_only_adapter(adapter) and (adapter.folder or name == adapter.name):
+        return adapter
+    remedy = "load that model by its hub id or folder, with this as adapter="
+    if name == adapter.name or not isinstance(name, str):
+        raise InputError(f"{adapter.name} is an adapter that names no base model; {remedy}")
+    try:
+        return Location(name, config.get("revision"), "config.json", adapter.hub)
+    except Error as error:
+        raise type(error)(
+            f"{adapter.name} is an adapter for {name}, which cannot be read ({error}); "
+            f"or else {remedy}"
+        ) from error

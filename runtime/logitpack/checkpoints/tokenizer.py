@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
@@ -12,12 +12,10 @@ from logitpack.checkpoints.origin import tokenizer_rules
 from logitpack.checkpoints.saved import SavedModel, special_token
 from logitpack.errors import InputError
 
-# Finds a checkpoint's tokenizer.
-
-
-VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
 # Without any of these, transformers builds an empty tokenizer and does not complain.
-_FILES = (*VOCABULARY_FILES, "tokenizer_config.json")
+_FILES = (*_VOCABULARY_FILES, "tokenizer_config.json")
+_MORE_TEMPLATES = "additional_chat_templates"
 
 
 def load_tokenizer(
@@ -32,7 +30,7 @@ def load_tokenizer(
             )
         return _load(location)
     if given is None:
-        return next(map(_load, filter(_has_tokenizer, beside)), None)
+        return next((_load(each) for each in beside if _has_tokenizer(each)), None)
     if not (callable(given) and hasattr(given, "decode")):
         raise InputError(
             f"tokenizer must be a transformers tokenizer or its name, not {given!r:.60}"
@@ -65,27 +63,20 @@ def _load(location: Location, **overrides: Any) -> Any:
     return tokenizer
 
 
-# The tokenizer and the chat template that were saved with an adapter.
-
-
-_MORE_TEMPLATES = "additional_chat_templates"
-_read = partial(load_tokenizer, None)
-
-
 def saved_tokenizer(saved: SavedModel, adapters: Sequence[Location]) -> tuple[Any, Any]:
     """A model's tokenizer under these adapters, and its template if that is not the model's own."""
     try:
-        base = read_tokenizer(saved.gguf) if saved.gguf else _read(saved.location)
+        base = read_tokenizer(saved.gguf) if saved.gguf else load_tokenizer(None, saved.location)
     except InputError:
         if not any(map(_has_vocabulary, adapters)):
             raise
         base = None
     tokenizer = reduce(adapted_tokenizer, adapters, base)
     before, after = (getattr(each, "chat_template", None) for each in (base, tokenizer))
-    return tokenizer, None if after == before else after
+    return tokenizer, (None if after == before else after)
 
 
-def adapted_tokenizer(base: Any, adapter: Location, read: Callable[[Location], Any] = _read) -> Any:
+def adapted_tokenizer(base: Any, adapter: Location, read: Callable[[Location], Any] = _load) -> Any:
     """The adapter's tokenizer and template, with those of `base` for whichever it lacks."""
     if _has_vocabulary(adapter):
         tokenizer = read(adapter)
@@ -118,7 +109,7 @@ def check_same_tokenizer(loaded: Any, adapter: Location) -> None:
 
 
 def _has_vocabulary(adapter: Location) -> bool:
-    return any(map(adapter.find, VOCABULARY_FILES))
+    return any(map(adapter.find, _VOCABULARY_FILES))
 
 
 def _rules(tokenizer: Any) -> list[Any]:

@@ -7,19 +7,11 @@ from importlib import import_module
 from typing import Any, get_args
 
 from logitpack.errors import InputError
-from logitpack.families import limits
-from logitpack.families.config import Config
-from logitpack.families.family import (
-    REGISTRY,
-    Family,
-    Source,
-    text_settings,
-    with_saved_head,
-    with_vocab,
-)
+from logitpack.families.config import MAX_TOTAL_EXPERTS, Config
+from logitpack.families.family import REGISTRY, Family, Projection, Source
 from logitpack.layers.architecture import Bias
 
-__all__ = ["MODEL_TYPES", "Family", "Source", "describe", "limits", "text_settings", "with_vocab"]
+__all__ = ["MODEL_TYPES", "Family", "Source", "describe", "text_settings", "with_vocab"]
 
 for module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{module.name}")  # Its families register themselves.
@@ -41,10 +33,10 @@ def describe(settings: Mapping[str, Any]) -> Family:
     config.check_unread(architecture)
     if architecture.mixture:
         experts = architecture.mixture.experts * sum(each.routed for each in architecture.layers)
-        if experts > limits.ALL_EXPERTS:
+        if experts > MAX_TOTAL_EXPERTS:
             raise InputError(
                 f"config.json gives {experts:,} experts in all layers together, but logitpack's "
-                f"limit is {limits.ALL_EXPERTS:,}; correct the file"
+                f"limit is {MAX_TOTAL_EXPERTS:,}; correct the file"
             )
     for layer in architecture.layers:
         kv_heads = layer.kv_heads or architecture.kv_heads
@@ -53,7 +45,21 @@ def describe(settings: Mapping[str, Any]) -> Family:
                 f"config.json has {architecture.heads} attention heads, which do not divide into "
                 f"its {kv_heads} key/value heads; correct num_key_value_heads"
             )
-    return with_saved_head(config, _with_extra_biases(config, family))
+    return _with_saved_head(config, _with_extra_biases(config, family))
+
+
+def text_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The contents of a config.json, with the gaps filled from its `text_config`."""
+    text = settings.get("text_config") or {}
+    return {**settings, **{key: text[key] for key in text if settings.get(key) is None}}
+
+
+def with_vocab(settings: Mapping[str, Any], vocab: int) -> dict[str, Any]:
+    """The contents of a config.json for another vocabulary size."""
+    if text := settings.get("text_config"):
+        return {**settings, "text_config": with_vocab(text, vocab)}
+    per_layer = settings.keys() & {"vocab_size_per_layer_input"}
+    return {**settings, **dict.fromkeys(["vocab_size", *per_layer], vocab)}
 
 
 def _with_extra_biases(config: Config, family: Family) -> Family:
@@ -64,3 +70,32 @@ def _with_extra_biases(config: Config, family: Family) -> Family:
         config.refuse("extra_biases", f"it must list some of {', '.join(get_args(Bias))}")
     biases = (*family.architecture.biases, *extra)
     return replace(family, architecture=replace(family.architecture, biases=biases))
+
+
+def _with_saved_head(config: Config, family: Family) -> Family:
+    """The class that config.json names shows which head the checkpoint was saved with."""
+    classes = config.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if name.endswith("Model") and not name.endswith("HeadModel"):
+        return replace(family, may_lack_head=True)
+    if not name.endswith("ForSequenceClassification"):
+        return family
+    if family.architecture.encoder:
+        config.refuse("architectures", "only the classifiers of decoder-only models are supported")
+    labels = _labels(config)
+    return replace(
+        family,
+        labels=labels,
+        projection=Projection("score.weight", len(labels)),
+        unused=(*family.unused, family.source("head").module),
+    )
+
+
+def _labels(config: Config) -> tuple[str, ...]:
+    names = {str(index): str(name) for index, name in config.section("id2label").items()}
+    count = config.size("num_labels", default=len(names) or 2)
+    if len(names) != count:
+        return tuple(f"LABEL_{index}" for index in range(count))
+    if names.keys() != set(map(str, range(count))):
+        config.refuse("id2label", f"its keys must be the numbers from 0 to {count - 1}")
+    return tuple(names[str(index)] for index in range(count))

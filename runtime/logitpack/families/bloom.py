@@ -4,13 +4,13 @@ from logitpack.families.config import Config
 from logitpack.families.family import Family, each_block, fused_by_head, register
 from logitpack.layers.architecture import Architecture, Layer
 
-ENDS = {
+_ENDS = {
     "embedding.tokens": "word_embeddings",
     "embedding.norm": "word_embeddings_layernorm",
     "decoder.final.norm": "ln_f",
     "head": "lm_head",
 }
-BLOCK = {
+_BLOCK = {
     "attention_norms.input": "input_layernorm",
     "attention.output": "self_attention.dense",
     "feed_forward_norms.input": "post_attention_layernorm",
@@ -43,10 +43,10 @@ def describe_bloom(config: Config) -> Family:
         embedding_norm=True,
         alibi=True,
     )
-    block = {**BLOCK, **fused_by_head("self_attention.query_key_value", heads, head_dim)}
+    block = {**_BLOCK, **fused_by_head("self_attention.query_key_value", heads, head_dim)}
     return Family(
         architecture=architecture,
         prefix="transformer",
-        sources={**ENDS, **each_block(depth, "h.{}", block)},
+        sources={**_ENDS, **each_block(depth, "h.{}", block)},
         tied=config.flag("tie_word_embeddings", True),
     )

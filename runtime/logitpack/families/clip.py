@@ -10,8 +10,7 @@ from torch.nn import functional
 
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
-from logitpack.families import limits
-from logitpack.families.config import Config
+from logitpack.families.config import MAX_LEARNED_POSITIONS, Config
 from logitpack.families.family import (
     Family,
     PatchEmbedding,
@@ -43,7 +42,7 @@ def describe_clip(config: Config) -> Family:
     """The text tower, which is causal, with the image tower inside it."""
     text = _section(config, "text_config")
     vocab = text.size("vocab_size", default=49408)
-    limit = text.size("max_position_embeddings", default=77, most=limits.LEARNED_POSITIONS)
+    limit = text.size("max_position_embeddings", default=77, most=MAX_LEARNED_POSITIONS)
     architecture = replace(_stack(text, 512, 8, vocab, limit), learned_positions=True)
     ends = {
         "embedding.tokens": "text_model.embeddings.token_embedding",
@@ -74,7 +73,7 @@ def _image_tower(config: Config) -> Family:
     if vision.size("num_channels", default=3) != 3:
         vision.refuse("num_channels", "only RGB images are supported")
     tokens = (size // patch) ** 2 + 1
-    if tokens > (most := limits.LEARNED_POSITIONS):
+    if tokens > (most := MAX_LEARNED_POSITIONS):
         vision.refuse("image_size", f"logitpack's limit is {most:,} patches; correct the file")
     architecture = replace(_stack(vision, 768, 12, tokens, tokens), bidirectional=True)
     ends = {"embedding.tokens": _POSITIONS, "decoder.final.norm": "vision_model.post_layernorm"}

@@ -1,17 +1,51 @@
-"""Reads config.json, checks the type of each setting, and refuses those that no family read."""
+"""Reads config.json. It checks the type and size of each setting, and refuses unread ones."""
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeGuard, TypeVar
 
 from logitpack.errors import InputError
-from logitpack.families import limits
 from logitpack.layers.architecture import Activation, Architecture, Rotary
 
 T = TypeVar("T")
 
+# These are the largest sizes that a config may give, far above those of any published model.
+# Describing a model takes time and memory in proportion to its sizes, before any weight is read.
+MAX_LAYERS = 2**10
+MAX_HEADS = 2**10
+MAX_HEAD_SIZE = 2**12
+MAX_EXPERTS = 2**12  # This is for one layer.
+MAX_TOTAL_EXPERTS = 2**18
+MAX_WIDTH = 2**20
+MAX_VOCAB = 2**22
+_MAX_LABELS = 2**20
+MAX_POSITIONS = 2**27
+MAX_LEARNED_POSITIONS = 2**20
+MAX_SIZE = 2**31 - 1  # This is for sizes that cost nothing, such as a window's.
+
+_LIMITS = {
+    key: limit
+    for keys, limit in [
+        ("num_hidden_layers n_layer num_layers num_decoder_layers", MAX_LAYERS),
+        ("num_kv_shared_layers", MAX_LAYERS),
+        ("num_attention_heads n_head num_heads num_key_value_heads", MAX_HEADS),
+        ("num_global_key_value_heads linear_num_key_heads linear_num_value_heads", MAX_HEADS),
+        ("head_dim global_head_dim d_kv linear_key_head_dim linear_value_head_dim", MAX_HEAD_SIZE),
+        ("hidden_size_per_layer_input linear_conv_kernel_dim", MAX_HEAD_SIZE),
+        ("relative_attention_num_buckets", MAX_HEAD_SIZE),
+        ("num_experts num_local_experts", MAX_EXPERTS),
+        ("hidden_size n_embd n_embed d_model word_embed_proj_dim projection_dim", MAX_WIDTH),
+        ("intermediate_size n_inner ffn_dim d_ff", MAX_WIDTH),
+        ("moe_intermediate_size shared_expert_intermediate_size", MAX_WIDTH),
+        ("vocab_size", MAX_VOCAB),
+        ("num_labels", _MAX_LABELS),
+        ("max_position_embeddings original_max_position_embeddings", MAX_POSITIONS),
+        ("n_positions seq_length", MAX_POSITIONS),
+    ]
+    for key in keys.split()
+}
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -63,11 +97,21 @@ _MEANINGFUL: dict[str, Any] = {
     "vision_config": {},
 }
 # Each family reads every rotary setting that transformers does, so an unread one only warns.
-_ROTARY = {key for key in _MEANINGFUL if "rope" in key or "rotary" in key}
+_ROTARY_KEYS = {key for key in _MEANINGFUL if "rope" in key or "rotary" in key}
+_TRAINED = "original_max_position_embeddings"
+_FACTORS = ("factor", "partial_rotary_factor")  # For these, 1 is the same as absent.
+_ROPE_TYPES = {
+    kind: kind
+    for kind in ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
+}
 
 
-def is_positive(value: Any) -> bool:
+def _is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < math.inf
+
+
+def is_list_of(value: Any, length: int, is_valid: Callable[[Any], bool]) -> TypeGuard[list[Any]]:
+    return isinstance(value, list) and len(value) == length and all(map(is_valid, value))
 
 
 class Config:
@@ -103,7 +147,7 @@ class Config:
         size: int | None = self.get(key, default)
         if size is not None and not (type(size) is int and size > 0):
             self.refuse(key, "it must be a positive integer")
-        most = most or limits.BY_KEY.get(key, limits.ANY_SIZE)
+        most = most or _LIMITS.get(key, MAX_SIZE)
         if size is not None and size > most:
             self.refuse(key, f"logitpack's limit for it is {most:,}; correct the file")
         return size
@@ -116,7 +160,7 @@ class Config:
         """A positive number. Null counts as absent."""
         if (number := self.get(key)) is None:
             return self._missing(key) if default is None else default
-        if not is_positive(number):
+        if not _is_positive(number):
             self.refuse(key, "it must be a positive number")
         return float(number)
 
@@ -175,7 +219,7 @@ class Config:
                 continue
             if key == "auto_map":
                 self.refuse(key, "remote code is never run; if it is not needed, remove that")
-            if key not in _ROTARY:
+            if key not in _ROTARY_KEYS:
                 self.refuse(key, "logitpack does not compute that for this family")
             self.ignore(key, "for this family")
 
@@ -191,7 +235,7 @@ class Config:
         if key in ("n_routed_experts", "num_experts", "num_local_experts"):
             return bool(value == (architecture.mixture.experts if architecture.mixture else 1))
         if key == "sliding_window":
-            spans_all = is_positive(value) and value >= architecture.max_positions
+            spans_all = _is_positive(value) and value >= architecture.max_positions
             is_off = not value or self._settings.get("use_sliding_window") is False
             return is_off or (spans_all and not architecture.stretches)
         if key == "auto_map" and isinstance(value, dict):
@@ -205,30 +249,15 @@ class Config:
         raise InputError(f"config.json lacks {self._within}{key}; add it")
 
 
-# Rotary settings, as transformers 4 and 5 write them.
-
-
-_TRAINED = "original_max_position_embeddings"
-_FACTORS = ("factor", "partial_rotary_factor")  # For these, 1 is the same as absent.
-_KINDS = {
-    kind: kind
-    for kind in ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
-}
-
-
-class Rotation(NamedTuple):
+class _Rotation(NamedTuple):
     rotary: Rotary
     limit: int  # The number of positions that the rotation covers.
     stretches: bool  # Whether it is defined beyond `limit` too.
 
 
-def both_forms(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
-    """transformers 4 keeps the scaling in `rope_scaling`; 5 keeps all in `rope_parameters`."""
-    return config.section("rope_scaling"), config.section("rope_parameters")
-
-
 def rotary_settings(config: Config) -> dict[str, Any]:
-    scaling, parameters = both_forms(config)
+    """transformers 4 keeps the scaling in `rope_scaling`, and 5 keeps all in `rope_parameters`."""
+    scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
     if not scaling:
         return parameters
     for key in sorted(parameters.keys() & {"rope_theta", "partial_rotary_factor"}):
@@ -241,7 +270,7 @@ def by_layer_type(
     config: Config, full_theta: float, sliding_theta: float
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The rotary settings of the layers without a window, and of those with one."""
-    scaling, parameters = both_forms(config)
+    scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
     if parameters.keys() - {"full_attention", "sliding_attention"}:
         config.refuse(
             "rope_parameters", "it must be split into full_attention and sliding_attention"
@@ -260,7 +289,7 @@ def read_rotary(
     *,
     share: float | None = None,
     settings: Mapping[str, Any] | None = None,
-) -> Rotation:
+) -> _Rotation:
     """The rotation that `settings` describe. By default they are the config's own.
 
     `theta` and `share`, the fraction of a head that rotates, apply if `settings` lack them. A
@@ -268,14 +297,18 @@ def read_rotary(
     """
     settings = rotary_settings(config) if settings is None else settings
     own = Config(settings, within="the rotary setting ")
-    kind = own.choice("rope_type" if "rope_type" in settings else "type", _KINDS, "default")
+    kind = own.choice("rope_type" if "rope_type" in settings else "type", _ROPE_TYPES, "default")
+
+    def given_share() -> float:
+        general = config.number("partial_rotary_factor", 1.0) if share is None else share
+        return own.number("partial_rotary_factor", general)
+
     if kind == "proportional":
         own_share = 1.0  # Its pairs span the whole head, and the share says how many of them turn.
     elif share is None and kind == "default":
         own_share = 1.0  # transformers then rotates whole heads, whatever the config says.
     else:
-        general = config.number("partial_rotary_factor", 1.0) if share is None else share
-        own_share = own.number("partial_rotary_factor", general)
+        own_share = given_share()
     dims = int(head_dim * own_share)
     if (share is None and own_share != 1) or dims % 2 or not 0 < dims <= head_dim:
         raise InputError(
@@ -289,8 +322,7 @@ def read_rotary(
     if kind == "linear":
         rotary = replace(rotary, factor=own.number("factor"))
     elif kind == "proportional":
-        general = config.number("partial_rotary_factor", 1.0) if share is None else share
-        rotary = _proportional(own, rotary, own.number("partial_rotary_factor", general))
+        rotary = _proportional(own, rotary, given_share())
     elif kind == "llama3":
         rotary = _llama3(own, rotary, trained)
     elif kind == "yarn":
@@ -298,14 +330,14 @@ def read_rotary(
     # Past the trained length, the next two kinds change the angles of earlier positions too. A
     # prefix's logits would then depend on what follows it, so that length is their limit.
     elif kind == "dynamic":
-        own.number("factor")
+        own.number("factor")  # It is only checked, as it has no effect within the limit.
     elif kind == "longrope":
         rotary = _longrope(own, rotary, own.number("factor", limit / trained), trained)
         limit = min(limit, trained)
     for key in sorted(settings.keys() - own.read - {"type", "finetuned"}):
         if settings[key] is not None and not (key in _FACTORS and settings[key] == 1):
             own.ignore(key, f"for the rope type {kind!r}")
-    return Rotation(rotary, limit, stretches=kind in ("linear", "yarn"))
+    return _Rotation(rotary, limit, stretches=kind in ("linear", "yarn"))
 
 
 def _proportional(own: Config, rotary: Rotary, share: float) -> Rotary:
@@ -345,7 +377,7 @@ def _yarn(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotary:
 def _longrope(own: Config, rotary: Rotary, factor: float, trained: int) -> Rotary:
     own.get("long_factor")  # It applies only past `trained`, which `read_rotary` rules out.
     factors, pairs = own.get("short_factor"), rotary.dims // 2
-    if not isinstance(factors, list) or list(map(is_positive, factors)) != [True] * pairs:
+    if not is_list_of(factors, pairs, _is_positive):
         own.refuse("short_factor", f"it must list {pairs} positive numbers")
     magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
     return replace(

@@ -1,9 +1,12 @@
-"""What describes a family: an architecture, and where its checkpoints keep each weight."""
+"""What describes a family: an architecture, and where its checkpoints keep each weight.
+
+The functions here build the parts of a description that several families have in common.
+"""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +15,15 @@ from logitpack.arrays import Ids
 from logitpack.families.config import Config
 from logitpack.layers.architecture import Architecture, Mixture
 
-# What a family's file returns: an architecture, and where its checkpoints keep each weight.
-
-
 QUERY_KEY_VALUE = ("attention.query", "attention.key", "attention.value")
+# Published files put `language_model.model.` before the text model's names, or
+# `model.language_model.` as transformers does in memory from 4.52 on.
+_TEXT_PREFIX = r"(?:model\.)?language_model(?:\.model)?|model"
+_TOWERS = ("vision_tower", "audio_tower", "visual")
+_PROJECTORS = ("multi_modal_projector", "embed_vision", "embed_audio", "vision_embedder")
 
 
-class Fused(NamedTuple):
+class _Fused(NamedTuple):
     """The one tensor that may hold a projection of all of a layer's experts."""
 
     name: str
@@ -52,7 +57,7 @@ class Source:
     inputs_first: bool = False  # Its matrix is [in, out], where torch's usual one is [out, in].
     offset: float = 0.0  # This is added to each of its values.
     # This is set for experts, whose `module` has {} in place of the expert's number.
-    fused: Fused | None = None
+    fused: _Fused | None = None
 
 
 Sources = Mapping[str, Source | str]  # The keys are the names of our modules.
@@ -88,11 +93,11 @@ class Family:
         return bool(self.unused and re.search(rf"(^|\.)({'|'.join(self.unused)})\.", name))
 
 
-Describe = Callable[[Config], Family]
-REGISTRY: dict[str, Describe] = {}
+_Describe = Callable[[Config], Family]
+REGISTRY: dict[str, _Describe] = {}
 
 
-def register(model_type: str) -> Callable[[Describe], Describe]:
+def register(model_type: str) -> Callable[[_Describe], _Describe]:
     """Make a function the reader of every config.json with this `model_type`."""
     return lambda describe: REGISTRY.setdefault(model_type, describe)
 
@@ -122,44 +127,6 @@ def fused_by_head(module: str, heads: int, head_dim: int) -> Sources:
     """For a fused projection that stores each head's query, key and value side by side."""
     outputs = torch.arange(heads * 3 * head_dim).view(heads, 3, head_dim)
     return fused(module, dict(zip(QUERY_KEY_VALUE, outputs.unbind(1), strict=True)))
-
-
-def _as_source(source: Source | str) -> Source:
-    return Source(source) if isinstance(source, str) else source
-
-
-# Reads which head a checkpoint was saved with, from the class that its config.json names.
-
-
-def with_saved_head(config: Config, family: Family) -> Family:
-    classes = config.get("architectures")
-    name = str(classes[0]) if isinstance(classes, list) and classes else ""
-    if name.endswith("Model") and not name.endswith("HeadModel"):
-        return replace(family, may_lack_head=True)
-    if not name.endswith("ForSequenceClassification"):
-        return family
-    if family.architecture.encoder:
-        config.refuse("architectures", "only the classifiers of decoder-only models are supported")
-    labels = _labels(config)
-    return replace(
-        family,
-        labels=labels,
-        projection=Projection("score.weight", len(labels)),
-        unused=(*family.unused, family.source("head").module),
-    )
-
-
-def _labels(config: Config) -> tuple[str, ...]:
-    names = {str(index): str(name) for index, name in config.section("id2label").items()}
-    count = config.size("num_labels", default=len(names) or 2)
-    if len(names) != count:
-        return tuple(f"LABEL_{index}" for index in range(count))
-    if names.keys() != set(map(str, range(count))):
-        config.refuse("id2label", f"its keys must be the numbers from 0 to {count - 1}")
-    return tuple(names[str(index)] for index in range(count))
-
-
-# The settings and tensor names that the families with experts have in common.
 
 
 def read_mixture(config: Config, inner: int, top_k_key: str = "num_experts_per_tok") -> Mixture:
@@ -194,9 +161,9 @@ def expert_sources(
     if interleaved:
         gate, up = slice(0, None, 2), slice(1, None, 2)
     fused = {
-        "gate": Fused("gate_up_proj", gate, 2),
-        "up": Fused("gate_up_proj", up, 2),
-        "down": Fused("down_proj", slice(None), 1),
+        "gate": _Fused("gate_up_proj", gate, 2),
+        "up": _Fused("gate_up_proj", up, 2),
+        "down": _Fused("down_proj", slice(None), 1),
     }
     return {"mixture.router": router} | {
         f"mixture.experts.{ours}": Source(
@@ -206,24 +173,13 @@ def expert_sources(
     }
 
 
-# Reads the text half of a checkpoint that wraps a language model with image or audio towers.
-
-
-# Published files put `language_model.model.` before the text model's names, or
-# `model.language_model.` as transformers does in memory from 4.52 on.
-PREFIX = r"(?:model\.)?language_model(?:\.model)?|model"
-_TOWERS = ("vision_tower", "audio_tower", "visual")
-_PROJECTORS = ("multi_modal_projector", "embed_vision", "embed_audio", "vision_embedder")
-
-
-def text_half(config: Config, describe: Describe, *, tied: bool, **media_tokens: int) -> Family:
-    """The family that `describe` reads from `text_config`.
+def text_half(config: Config, describe: _Describe, *, tied: bool, **media_tokens: int) -> Family:
+    """The text half of a model with image or audio towers, as `describe` reads its `text_config`.
 
     `tied` is the wrapper's default for `tie_word_embeddings`. Each of `media_tokens` is a setting
     that holds the id of a placeholder for an image, a video or a sound, with its default.
     """
-    config.get("vision_config")
-    config.get("audio_config")
+    config.read |= {"vision_config", "audio_config"}  # Text never reaches the towers.
     text = config.nested("text_config")
     family = describe(text)
     text.check_unread(family.architecture)
@@ -234,22 +190,12 @@ def text_half(config: Config, describe: Describe, *, tied: bool, **media_tokens:
     ]
     return replace(
         family,
-        prefix=PREFIX,
+        prefix=_TEXT_PREFIX,
         unused=(*family.unused, *_TOWERS, *_PROJECTORS),
         tied=config.flag("tie_word_embeddings", tied or family.tied),
         media_ids=frozenset(each for each in ids if isinstance(each, int)),
     )
 
 
-def text_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The contents of a config.json, with the gaps filled from its `text_config`."""
-    text = settings.get("text_config") or {}
-    return {**settings, **{key: text[key] for key in text if settings.get(key) is None}}
-
-
-def with_vocab(settings: Mapping[str, Any], vocab: int) -> dict[str, Any]:
-    """The contents of a config.json for another vocabulary size."""
-    if text := settings.get("text_config"):
-        return {**settings, "text_config": with_vocab(text, vocab)}
-    per_layer = settings.keys() & {"vocab_size_per_layer_input"}
-    return {**settings, **dict.fromkeys(["vocab_size", *per_layer], vocab)}
+def _as_source(source: Source | str) -> Source:
+    return Source(source) if isinstance(source, str) else source

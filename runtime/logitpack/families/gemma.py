@@ -9,9 +9,6 @@ from logitpack.families.config import Config, by_layer_type
 from logitpack.families.family import Family, Source, register, text_half
 from logitpack.layers.architecture import Architecture
 
-# Gemma 2: norms on both sides of each branch, soft caps, and a window in every other layer.
-
-
 # Gemma 2 and 3 store each of these norms' weights minus 1.
 NORMS = {
     "attention_norms.input": "input_layernorm",
@@ -25,15 +22,16 @@ NORMS = {
 
 @register("gemma2")
 def describe_gemma2(config: Config) -> Family:
-    base = gemma2_architecture(config, logit_cap=30.0)
+    """Gemma 2: norms on both sides of each branch, soft caps, and a window in every other layer."""
+    base = _gemma2_architecture(config, logit_cap=30.0)
     cap = config.optional_number("attn_logit_softcapping", 50.0)
     base = replace(base, layers=tuple(replace(layer, cap=cap) for layer in base.layers))
     sliding = llama.sliding_layers(config, [index % 2 == 0 for index in range(len(base.layers))])
     window = config.optional_size("sliding_window", 4096)
-    return gemma2_family(config, llama.with_window(base, window, sliding))
+    return _gemma2_family(config, llama.with_window(base, window, sliding))
 
 
-def gemma2_architecture(
+def _gemma2_architecture(
     config: Config, logit_cap: float | None, rotary_settings: Mapping[str, Any] | None = None
 ) -> Architecture:
     config.assume(head_dim=256, num_key_value_heads=4)
@@ -50,38 +48,38 @@ def gemma2_architecture(
     )
 
 
-def gemma2_family(config: Config, architecture: Architecture) -> Family:
+def _gemma2_family(config: Config, architecture: Architecture) -> Family:
     norms = {ours: Source(theirs, offset=1) for ours, theirs in NORMS.items()}
     base = llama.family(config, architecture, {**llama.BLOCK, **norms}, tied=True)
     return replace(base, sources={**base.sources, "decoder.final.norm": Source("norm", offset=1)})
 
 
-# Gemma 3's text model: Gemma 2, with normed queries and keys and a rotary per type of layer.
-
-
 @register("gemma3_text")
 def describe_gemma3_text(config: Config) -> Family:
+    """Gemma 3's text model: Gemma 2, with normed queries and keys and two rotations."""
     # The published configs of the larger models leave these out.
     config.assume(vocab_size=262208, num_attention_heads=8, max_position_embeddings=131072)
-    thetas = config.number("rope_theta", 1e6), config.number("rope_local_base_freq", 1e4)
-    full, local = (gemma2_architecture(config, None, s) for s in by_layer_type(config, *thetas))
+    theta = config.number("rope_theta", 1e6)
+    local_theta = config.number("rope_local_base_freq", 1e4)
+    rotations = by_layer_type(config, theta, local_theta)
+    full, local = (_gemma2_architecture(config, None, each) for each in rotations)
     windowed = replace(local.layers[0], window=config.optional_size("sliding_window", 4096))
     period = config.size("sliding_window_pattern", default=6)
-    sliding = llama.sliding_layers(config, [(i + 1) % period > 0 for i in range(len(full.layers))])
+    sliding = llama.sliding_layers(config, llama.all_but_every(period, len(full.layers)))
     layers = tuple(windowed if slides else full.layers[0] for slides in sliding)
-    return gemma2_family(config, replace(full, layers=layers, qk_norm="per_head"))
-
-
-# Gemma 3 from 4B up, without its vision tower.
+    return _gemma2_family(config, replace(full, layers=layers, qk_norm="per_head"))
 
 
 @register("gemma3")
 def describe_gemma3(config: Config) -> Family:
+    """Gemma 3 from 4B up, without its vision tower."""
     # Prompts mark an image with the opening token, which transformers' processor then expands.
-    return text_half(config, _text, tied=True, image_token_index=262144, boi_token_index=255999)
+    return text_half(
+        config, _gemma3_text, tied=True, image_token_index=262144, boi_token_index=255999
+    )
 
 
-def _text(config: Config) -> Family:
+def _gemma3_text(config: Config) -> Family:
     if config.get("final_logit_softcapping"):
         config.refuse("final_logit_softcapping", "transformers applies it only without the tower")
     return describe_gemma3_text(config)

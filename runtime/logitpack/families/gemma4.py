@@ -16,11 +16,6 @@ from logitpack.families.family import (
 )
 from logitpack.layers.architecture import Architecture, Layer
 
-# Gemma 4's text model. Layers with and without a window differ in the size of their heads.
-#
-# The small models add an embedding for each layer, and their later layers reuse keys and values.
-
-
 # The default rotary settings of the layers without a window, and of those with one.
 _ROTARY: tuple[dict[str, Any], dict[str, Any]] = (
     {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -44,17 +39,22 @@ _LAYER_EMBEDDING = {
     "layer_embedding.projection": "per_layer_model_projection",
     "layer_embedding.norm": "per_layer_projection_norm",
 }
+_MEDIA_TOKENS = {"image_token_id": 258880, "audio_token_id": 258881, "video_token_id": 258884}
 
 
 @register("gemma4_text")
 def describe_gemma4_text(config: Config) -> Family:
+    """Gemma 4's text model. Layers with and without a window differ in the size of their heads.
+
+    The small models add an embedding for each layer, and their later layers reuse keys and values.
+    """
     config.assume(head_dim=256, num_key_value_heads=4, max_position_embeddings=131072)
     config.assume(vocab_size_per_layer_input=262144)
     if config.get("use_bidirectional_attention") not in (None, "vision"):
         config.refuse("use_bidirectional_attention", "logitpack computes only causal attention")
     base = llama.architecture(config, rotary_settings={})
-    narrow = config.count("hidden_size_per_layer_input", 256) or None
-    if config.get("vocab_size_per_layer_input") != base.vocab and narrow:
+    layer_input_width = config.count("hidden_size_per_layer_input", 256) or None
+    if config.get("vocab_size_per_layer_input") != base.vocab and layer_input_width:
         config.refuse("vocab_size_per_layer_input", "it must equal vocab_size")
     layers, limit = _layers(config, base)
     architecture = replace(
@@ -68,7 +68,7 @@ def describe_gemma4_text(config: Config) -> Family:
         activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
         biases=llama.attention_biases(config),
         embedding_scale=base.width**0.5,
-        layer_input_width=narrow,
+        layer_input_width=layer_input_width,
         logit_cap=config.optional_number("final_logit_softcapping"),
     )
     block: Sources = _BLOCK
@@ -91,7 +91,7 @@ def describe_gemma4_text(config: Config) -> Family:
 def _layers(config: Config, base: Architecture) -> tuple[list[Layer], int]:
     """The layers, and the number of positions that all their rotations cover."""
     depth, window = len(base.layers), config.size("sliding_window", default=512)
-    sliding = llama.sliding_layers(config, [(index + 1) % 6 > 0 for index in range(depth)])
+    sliding = llama.sliding_layers(config, llama.all_but_every(6, depth))
     sliding = [*sliding[:-1], False]  # transformers never gives the last layer a window.
     keys_as_values = config.flag("attention_k_eq_v", False)
     wide = {
@@ -104,7 +104,7 @@ def _layers(config: Config, base: Architecture) -> tuple[list[Layer], int]:
     if config.get("rope_scaling"):
         config.refuse("rope_scaling", "this family's scaling belongs in rope_parameters")
     is_given = config.get("rope_parameters") is not None
-    rotary_settings = by_layer_type(config, 1e6, 1e4) if is_given else _ROTARY
+    full_rotary, sliding_rotary = by_layer_type(config, 1e6, 1e4) if is_given else _ROTARY
     layers, limit = [], base.max_positions
     for index, (slides, settings) in enumerate(zip(sliding, sizes, strict=True)):
         own = Config(settings, within=f"per_layer_config.{index}.")
@@ -112,13 +112,13 @@ def _layers(config: Config, base: Architecture) -> tuple[list[Layer], int]:
         kv_heads = own.size("num_key_value_heads", default=base.kv_heads)
         for key in sorted(settings.keys() - own.read):
             own.refuse(key, "logitpack lets only the heads differ between layers")
-        rotation = read_rotary(config, head_dim, 1e4, settings=rotary_settings[slides])
+        rotary_settings = sliding_rotary if slides else full_rotary
+        rotation = read_rotary(config, head_dim, 1e4, settings=rotary_settings)
         layer = Layer(1.0, rotation.rotary, kv_heads=kv_heads, head_dim=head_dim)
-        layers.append(
-            replace(layer, window=window)
-            if slides
-            else replace(layer, keys_as_values=keys_as_values)
-        )
+        if slides:
+            layers.append(replace(layer, window=window))
+        else:
+            layers.append(replace(layer, keys_as_values=keys_as_values))
         limit = min(limit, rotation.limit)
     return layers, limit
 
@@ -127,7 +127,8 @@ def _per_layer_config(config: Config, default: list[dict[str, Any]]) -> list[dic
     """Recent versions of transformers save each layer's sizes in place of the `global` ones."""
     if config.get("per_layer_config") is None:
         return default
-    given = Config(section := config.section("per_layer_config"), within="per_layer_config.")
+    section = config.section("per_layer_config")
+    given = Config(section, within="per_layer_config.")
     if not all(key.isdecimal() and int(key) < len(default) for key in section):
         config.refuse("per_layer_config", "its keys must be the numbers of layers")
     by_index = {int(key): given.section(key) for key in section}
@@ -137,7 +138,8 @@ def _per_layer_config(config: Config, default: list[dict[str, Any]]) -> list[dic
 def _share_keys(config: Config, layers: list[Layer], inner: int) -> tuple[Layer, ...]:
     """Each of the last layers reads the keys and values of the last other layer of its type."""
     first = max(len(layers) - config.count("num_kv_shared_layers", 0), 0)
-    inner *= 2 if config.flag("use_double_wide_mlp", False) else 1
+    if config.flag("use_double_wide_mlp", False):
+        inner *= 2
     sources = {layer.window: index for index, layer in enumerate(layers[:first])}
     shared = layers[:first]
     for layer in layers[first:]:
@@ -147,22 +149,15 @@ def _share_keys(config: Config, layers: list[Layer], inner: int) -> tuple[Layer,
     return tuple(shared)
 
 
-# Gemma 4, without its vision and audio towers.
-
-
-MEDIA_TOKENS = {"image_token_id": 258880, "audio_token_id": 258881, "video_token_id": 258884}
-
-
 @register("gemma4")
 def describe_gemma4(config: Config) -> Family:
-    return text_half(config, describe_gemma4_text, tied=True, **MEDIA_TOKENS)
-
-
-# The text model of Gemma 4 12B: Gemma 4's, without experts or per-layer embeddings.
+    """Gemma 4, without its vision and audio towers."""
+    return text_half(config, describe_gemma4_text, tied=True, **_MEDIA_TOKENS)
 
 
 @register("gemma4_unified_text")
 def describe_gemma4_unified_text(config: Config) -> Family:
+    """The text model of Gemma 4 12B: Gemma 4's, without experts or per-layer embeddings."""
     config.assume(max_position_embeddings=262144, sliding_window=1024)
     config.assume(hidden_size_per_layer_input=0)
     for key in ("hidden_size_per_layer_input", "enable_moe_block"):
@@ -171,9 +166,7 @@ def describe_gemma4_unified_text(config: Config) -> Family:
     return describe_gemma4_text(config)
 
 
-# Gemma 4 12B, without its embeddings of images and sounds.
-
-
 @register("gemma4_unified")
 def describe_gemma4_unified(config: Config) -> Family:
-    return text_half(config, describe_gemma4_unified_text, tied=True, **MEDIA_TOKENS)
+    """Gemma 4 12B, without its embeddings of images and sounds."""
+    return text_half(config, describe_gemma4_unified_text, tied=True, **_MEDIA_TOKENS)

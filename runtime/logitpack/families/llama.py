@@ -6,14 +6,10 @@ from typing import Any
 
 import torch
 
-from logitpack.families.config import Config, read_rotary, rotary_settings
+from logitpack.families.config import Config, is_list_of, read_rotary, rotary_settings
 from logitpack.families.family import QUERY_KEY_VALUE, Family, Sources, each_block, fused, register
 from logitpack.layers.architecture import Architecture, Bias, Layer
 
-# Llama 1 to 3 and their kin, such as SmolLM2. Most later families start from this one.
-
-
-LAYER_TYPES = ("full_attention", "sliding_attention")
 BLOCK = {
     "attention_norms.input": "input_layernorm",
     "attention.query": "self_attn.q_proj",
@@ -29,15 +25,10 @@ BLOCK = {
 }
 
 
-@register("llama")
-def describe_llama(config: Config) -> Family:
-    config.assume(max_position_embeddings=2048)  # Early conversions of Llama 1 lack it.
-    return family(config, replace(architecture(config), biases=all_biases(config)))
-
-
 def architecture(
     config: Config, share: float | None = None, rotary_settings: Mapping[str, Any] | None = None
 ) -> Architecture:
+    """`share` is the fraction of each head that rotates, in a family that lets it be under 1."""
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = config.size("head_dim", default=width // heads)
     theta = config.number("rope_theta", 1e4)
@@ -77,37 +68,56 @@ def attention_biases(config: Config) -> tuple[Bias, ...]:
     return ("qkv", "output") if config.flag("attention_bias", False) else ()
 
 
-def all_biases(config: Config) -> tuple[Bias, ...]:
+def _all_biases(config: Config) -> tuple[Bias, ...]:
     feed_forward: tuple[Bias, ...] = ("feed_forward",) if config.flag("mlp_bias", False) else ()
     return attention_biases(config) + feed_forward
 
 
-def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:
-    """Whether each layer has a window, from `layer_types` or else from `default`."""
-    kinds = config.get("layer_types")
-    if kinds is None:
+def layers_of_type(config: Config, kind: str, default: Sequence[bool]) -> Sequence[bool]:
+    """Whether each layer is of this kind, from `layer_types` or else from `default`."""
+    if (kinds := config.get("layer_types")) is None:
         return default
-    if not isinstance(kinds, list) or [k in LAYER_TYPES for k in kinds] != [True] * len(default):
-        config.refuse("layer_types", f"each layer must be {' or '.join(LAYER_TYPES)}")
-    return [kind == "sliding_attention" for kind in kinds]
+    if not is_list_of(kinds, len(default), lambda each: each in ("full_attention", kind)):
+        config.refuse("layer_types", f"each layer must be full_attention or {kind}")
+    return [each == kind for each in kinds]
 
 
-def with_window(base: Architecture, window: int | None, sliding: Sequence[bool]) -> Architecture:
-    layers = zip(base.layers, sliding, strict=True)
-    return replace(base, layers=tuple(replace(a, window=window) if b else a for a, b in layers))
+def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:
+    return layers_of_type(config, "sliding_attention", default)
 
 
-# Granite 3 and its dense kin: Llama, with four constant multipliers.
+def all_but_every(period: int, depth: int) -> list[bool]:
+    """For each of `depth` layers, True unless it is the last of a run of `period`."""
+    return [(index + 1) % period > 0 for index in range(depth)]
+
+
+def with_window(
+    base: Architecture, window: int | None, sliding: Sequence[bool] | None = None
+) -> Architecture:
+    """Give a window to the `sliding` layers, or else to all."""
+    layers = tuple(
+        replace(layer, window=window) if sliding is None or sliding[index] else layer
+        for index, layer in enumerate(base.layers)
+    )
+    return replace(base, layers=layers)
+
+
+@register("llama")
+def describe_llama(config: Config) -> Family:
+    """Llama 1 to 3 and their kin, such as SmolLM2."""
+    config.assume(max_position_embeddings=2048)  # Early conversions of Llama 1 lack it.
+    return family(config, replace(architecture(config), biases=_all_biases(config)))
 
 
 @register("granite")
 def describe_granite(config: Config) -> Family:
+    """Granite 3 and its dense kin: Llama, with four constant multipliers."""
     config.assume(max_position_embeddings=2048)
     base, scale = architecture(config), config.number("attention_multiplier", 1.0)
     scaled = replace(
         base,
         layers=tuple(replace(layer, scale=scale) for layer in base.layers),
-        biases=all_biases(config),
+        biases=_all_biases(config),
         embedding_scale=config.number("embedding_multiplier", 1.0),
         branch_scale=config.number("residual_multiplier", 1.0),
         logit_scale=1 / config.number("logits_scaling", 1.0),
@@ -115,11 +125,9 @@ def describe_granite(config: Config) -> Family:
     return family(config, scaled)
 
 
-# Phi-3 and Phi-4: Llama, with fused projections.
-
-
 @register("phi3")
 def describe_phi3(config: Config) -> Family:
+    """Phi-3 and Phi-4: Llama, with fused projections."""
     # Published checkpoints name remote code, which transformers has since taken in.
     config.get("auto_map")
     config.assume(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
@@ -138,25 +146,25 @@ def describe_phi3(config: Config) -> Family:
         **fused("self_attn.qkv_proj", qkv),
         **fused("mlp.gate_up_proj", {"feed_forward.gate": gate, "feed_forward.up": up}),
     }
-    return family(config, with_window(base, window, [True] * len(base.layers)), block)
-
-
-# SmolLM3: Llama, with no rotation in every fourth layer.
+    return family(config, with_window(base, window), block)
 
 
 @register("smollm3")
 def describe_smollm3(config: Config) -> Family:
+    """SmolLM3: Llama, with no rotation in every fourth layer."""
     config.assume(num_key_value_heads=4, max_position_embeddings=32768, rope_theta=2e6)
     base = architecture(config)
     depth, period = len(base.layers), config.size("no_rope_layer_interval", default=4)
     rotates = config.get("no_rope_layers")  # Despite its name, 1 marks a layer that rotates.
     if rotates is None:
-        rotates = [(index + 1) % period > 0 for index in range(depth)]
-    if not isinstance(rotates, list) or [r in (0, 1) for r in rotates[:depth]] != [True] * depth:
+        rotates = all_but_every(period, depth)
+    if not isinstance(rotates, list) or not is_list_of(
+        rotates[:depth], depth, lambda r: r in (0, 1)
+    ):
         config.refuse("no_rope_layers", "it must have a 0 or a 1 for each layer")
     rotates, layer = rotates[:depth], base.layers[0]
     layers = tuple(layer if each else replace(layer, rotary=None) for each in rotates)
-    base = replace(base, layers=layers, biases=all_biases(config))
+    base = replace(base, layers=layers, biases=_all_biases(config))
     has_window = config.flag("use_sliding_window", False)
     sliding = sliding_layers(config, [has_window and not each for each in rotates])
     base = with_window(base, config.optional_size("sliding_window"), sliding)

@@ -2,20 +2,19 @@
 
 import torch
 
-from logitpack.families import limits
-from logitpack.families.config import Config
+from logitpack.families.config import MAX_LEARNED_POSITIONS, Config
 from logitpack.families.family import Family, Source, each_block, register
 from logitpack.layers.architecture import Architecture, Layer
 
-UNUSED_POSITIONS = 2
-ENDS = {
+_UNUSED_POSITIONS = 2  # The table of positions starts with two rows that are never read.
+_ENDS = {
     "embedding.tokens": "decoder.embed_tokens",
     "embedding.projection": "decoder.project_in",
     "decoder.final.norm": "decoder.final_layer_norm",
     "decoder.final.projection": "decoder.project_out",
     "head": "lm_head",
 }
-BLOCK = {
+_BLOCK = {
     "attention.query": "self_attn.q_proj",
     "attention.key": "self_attn.k_proj",
     "attention.value": "self_attn.v_proj",
@@ -33,7 +32,7 @@ BLOCK = {
 def describe_opt(config: Config) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     depth, head_dim = config.size("num_hidden_layers"), config.head_dim(width, heads)
-    limit = config.size("max_position_embeddings", most=limits.LEARNED_POSITIONS)
+    limit = config.size("max_position_embeddings", most=MAX_LEARNED_POSITIONS)
     narrow = config.size("word_embed_proj_dim", default=width)
     norm_first = config.flag("do_layer_norm_before", True)
     architecture = Architecture(
@@ -54,15 +53,15 @@ def describe_opt(config: Config) -> Family:
         embedding_width=None if narrow == width else narrow,
         learned_positions=True,
     )
-    rows = limit + UNUSED_POSITIONS
-    positions = Source("decoder.embed_positions", torch.arange(UNUSED_POSITIONS, rows), rows)
+    rows = limit + _UNUSED_POSITIONS
+    positions = Source("decoder.embed_positions", torch.arange(_UNUSED_POSITIONS, rows), rows)
     return Family(
         architecture=architecture,
         prefix="model",
         sources={
-            **ENDS,
+            **_ENDS,
             "embedding.positions": positions,
-            **each_block(depth, "decoder.layers.{}", BLOCK),
+            **each_block(depth, "decoder.layers.{}", _BLOCK),
         },
         tied=config.flag("tie_word_embeddings", True),
     )

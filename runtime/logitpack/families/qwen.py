@@ -7,15 +7,14 @@ from logitpack.families.config import Config
 from logitpack.families.family import Family, expert_sources, read_mixture, register
 from logitpack.layers.architecture import Architecture
 
-# Qwen2 and Qwen2.5: Llama, with biased queries, keys and values.
-
 
 @register("qwen2")
 def describe_qwen2(config: Config) -> Family:
-    return llama.family(config, replace(qwen2_architecture(config), biases=("qkv",)))
+    """Qwen2 and Qwen2.5: Llama, with biased queries, keys and values."""
+    return llama.family(config, replace(_qwen2_architecture(config), biases=("qkv",)))
 
 
-def qwen2_architecture(config: Config) -> Architecture:
+def _qwen2_architecture(config: Config) -> Architecture:
     config.assume(num_key_value_heads=32)
     base = llama.architecture(config)
     first_sliding = config.optional_number("max_window_layers", 28) or 0
@@ -26,26 +25,22 @@ def qwen2_architecture(config: Config) -> Architecture:
     return llama.with_window(base, config.optional_size("sliding_window", 4096), sliding)
 
 
-# Qwen3: Qwen2, with normed queries and keys in place of their biases.
-
-
 @register("qwen3")
 def describe_qwen3(config: Config) -> Family:
+    """Qwen3: Qwen2, with normed queries and keys in place of their biases."""
     config.assume(head_dim=128)
-    base, biases = qwen2_architecture(config), llama.attention_biases(config)
+    base, biases = _qwen2_architecture(config), llama.attention_biases(config)
     return llama.family(config, replace(base, qk_norm="per_head", biases=biases))
-
-
-# Qwen3's mixtures of experts, such as Qwen3-30B-A3B. Some layers may stay dense.
 
 
 @register("qwen3_moe")
 def describe_qwen3_moe(config: Config) -> Family:
+    """Qwen3's mixtures of experts, such as Qwen3-30B-A3B. Some layers may stay dense."""
     config.assume(num_key_value_heads=4, num_experts_per_tok=8)
     base = llama.architecture(config)
     window = config.optional_size("sliding_window", 4096)
     if config.flag("use_sliding_window", False):  # Unlike in Qwen3, it applies to every layer.
-        base = llama.with_window(base, window, [True] * len(base.layers))
+        base = llama.with_window(base, window)
 
     mixture = read_mixture(config, config.size("moe_intermediate_size"))
     step, dense = config.size("decoder_sparse_step", default=1), config.get("mlp_only_layers") or []

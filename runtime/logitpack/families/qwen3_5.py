@@ -20,18 +20,14 @@ from logitpack.families.family import (
 )
 from logitpack.layers.architecture import Architecture, DeltaNet, Layer
 
-# Qwen3.5's text model: gated DeltaNet in most layers, and gated attention in the rest.
-
-
-LAYER_TYPES = ("full_attention", "linear_attention")
 # These norms are stored less one, but the one inside DeltaNet is not.
-NORMS = {
+_NORMS = {
     "attention_norms.input": "input_layernorm",
     "attention.query_norm": "self_attn.q_norm",
     "attention.key_norm": "self_attn.k_norm",
     "feed_forward_norms.input": "post_attention_layernorm",
 }
-DELTA_NET = {
+_DELTA_NET = {
     "attention": "linear_attn",
     "attention.query_key_value": "linear_attn.in_proj_qkv",
     "attention.convolution": "linear_attn.conv1d",
@@ -41,12 +37,44 @@ DELTA_NET = {
     "attention.norm": "linear_attn.norm",
     "attention.output": "linear_attn.out_proj",
 }
+_MEDIA_TOKENS = {"image_token_id": 248056, "video_token_id": 248057}
+_SHARED_EXPERT = {
+    "feed_forward.gate": "mlp.shared_expert.gate_proj",
+    "feed_forward.up": "mlp.shared_expert.up_proj",
+    "feed_forward.down": "mlp.shared_expert.down_proj",
+    "mixture.shared_gate": "mlp.shared_expert_gate",
+}
 
 
 @register("qwen3_5_text")
 def describe_qwen3_5_text(config: Config) -> Family:
+    """Qwen3.5's text model: gated DeltaNet in most layers, and gated attention in the rest."""
     config.assume(num_key_value_heads=4)
     return _family(config, _architecture(config))
+
+
+@register("qwen3_5")
+def describe_qwen3_5(config: Config) -> Family:
+    """Qwen3.5, without its vision tower."""
+    return text_half(config, describe_qwen3_5_text, tied=False, **_MEDIA_TOKENS)
+
+
+@register("qwen3_5_moe_text")
+def describe_qwen3_5_moe_text(config: Config) -> Family:
+    """Qwen3.5's text model with experts in every layer, and a gated one that all tokens share."""
+    inner = config.size("shared_expert_intermediate_size", default=512)
+    config.assume(num_key_value_heads=2, num_experts_per_tok=8, intermediate_size=inner)
+    mixture = read_mixture(config, config.size("moe_intermediate_size", default=512))
+    mixture = replace(mixture, renormalised=True, shared="gated")
+    base = replace(_architecture(config), inner=inner)
+    block = {**llama.BLOCK, **_SHARED_EXPERT, **expert_sources(mixture)}
+    return _family(config, in_every_layer(base, mixture), block)
+
+
+@register("qwen3_5_moe")
+def describe_qwen3_5_moe(config: Config) -> Family:
+    """Qwen3.5's mixtures of experts, such as Qwen3.5-35B-A3B, without their vision tower."""
+    return text_half(config, describe_qwen3_5_moe_text, tied=False, **_MEDIA_TOKENS)
 
 
 def _architecture(config: Config) -> Architecture:
@@ -67,7 +95,11 @@ def _architecture(config: Config) -> Architecture:
     )
     if delta_net.value_heads % delta_net.key_heads:
         config.refuse("linear_num_key_heads", "it must divide linear_num_value_heads")
-    layers = zip(base.layers, _linear_layers(config, len(base.layers)), strict=True)
+    interval = 1  # The interval counts only if the config does not list the layers' types.
+    if config.get("layer_types") is None:
+        interval = config.size("full_attention_interval", default=4)
+    usual = llama.all_but_every(interval, len(base.layers))
+    layers = zip(base.layers, llama.layers_of_type(config, "linear_attention", usual), strict=True)
     return replace(
         base,
         layers=tuple(Layer(1.0, linear=True) if linear else layer for layer, linear in layers),
@@ -81,64 +113,14 @@ def _architecture(config: Config) -> Architecture:
 def _family(config: Config, architecture: Architecture, block: Sources = llama.BLOCK) -> Family:
     heads, head_dim, layers = architecture.heads, architecture.head_dim, architecture.layers
     query, gate = torch.arange(heads * 2 * head_dim).view(heads, 2, head_dim).unbind(1)
-    norms = {ours: Source(theirs, offset=1) for ours, theirs in NORMS.items()}
+    norms = {ours: Source(theirs, offset=1) for ours, theirs in _NORMS.items()}
     gated = fused("self_attn.q_proj", {"attention.query": query, "attention.gate": gate})
     base = llama.family(config, architecture, {**block, **norms, **gated})
     linear = {
         ours: source
-        for ours, source in each_block(len(layers), "layers.{}", DELTA_NET).items()
+        for ours, source in each_block(len(layers), "layers.{}", _DELTA_NET).items()
         if layers[int(ours.split(".")[2])].linear
     }
     sources = {**base.sources, **linear, "decoder.final.norm": Source("norm", offset=1)}
     # `mtp` drafts further tokens for speculative decoding.
     return replace(base, sources=sources, unused=("mtp",))
-
-
-def _linear_layers(config: Config, depth: int) -> list[bool]:
-    if (kinds := config.get("layer_types")) is None:
-        interval = config.size("full_attention_interval", default=4)
-        return [(index + 1) % interval > 0 for index in range(depth)]
-    if not isinstance(kinds, list) or [kind in LAYER_TYPES for kind in kinds] != [True] * depth:
-        config.refuse("layer_types", f"each layer must be {' or '.join(LAYER_TYPES)}")
-    return [kind == "linear_attention" for kind in kinds]
-
-
-# Qwen3.5, without its vision tower.
-
-
-MEDIA_TOKENS = {"image_token_id": 248056, "video_token_id": 248057}
-
-
-@register("qwen3_5")
-def describe_qwen3_5(config: Config) -> Family:
-    return text_half(config, describe_qwen3_5_text, tied=False, **MEDIA_TOKENS)
-
-
-# Qwen3.5's text model with experts in every layer, beside a gated expert that all tokens share.
-
-
-SHARED_EXPERT = {
-    "feed_forward.gate": "mlp.shared_expert.gate_proj",
-    "feed_forward.up": "mlp.shared_expert.up_proj",
-    "feed_forward.down": "mlp.shared_expert.down_proj",
-    "mixture.shared_gate": "mlp.shared_expert_gate",
-}
-
-
-@register("qwen3_5_moe_text")
-def describe_qwen3_5_moe_text(config: Config) -> Family:
-    inner = config.size("shared_expert_intermediate_size", default=512)
-    config.assume(num_key_value_heads=2, num_experts_per_tok=8, intermediate_size=inner)
-    mixture = read_mixture(config, config.size("moe_intermediate_size", default=512))
-    mixture = replace(mixture, renormalised=True, shared="gated")
-    base = replace(_architecture(config), inner=inner)
-    block = {**llama.BLOCK, **SHARED_EXPERT, **expert_sources(mixture)}
-    return _family(config, in_every_layer(base, mixture), block)
-
-
-# Qwen3.5's mixtures of experts, such as Qwen3.5-35B-A3B, without their vision tower.
-
-
-@register("qwen3_5_moe")
-def describe_qwen3_5_moe(config: Config) -> Family:
-    return text_half(config, describe_qwen3_5_moe_text, tied=False, **MEDIA_TOKENS)

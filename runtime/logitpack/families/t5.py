@@ -6,7 +6,7 @@ from logitpack.families.config import Config
 from logitpack.families.family import Family, Sources, each_block, register
 from logitpack.layers.architecture import Architecture, Layer, RelativeBias
 
-ENDS = {
+_ENDS = {
     "embedding.tokens": "shared",
     "encoder.positions": "encoder.block.0.layer.0.SelfAttention.relative_attention_bias",
     "encoder.final.norm": "encoder.final_layer_norm",
@@ -64,7 +64,7 @@ def describe_t5(config: Config) -> Family:
         architecture=decoder,
         prefix="transformer",
         sources={
-            **ENDS,
+            **_ENDS,
             **each_block(len(encoder.layers), "encoder.block.{}.layer", encoder_block, "encoder"),
             **each_block(len(decoder.layers), "decoder.block.{}.layer", decoder_block),
         },

@@ -368,5 +368,5 @@ def test_other_refusals(path, monkeypatch):
         logitpack.load(path)
     write_gguf(path)
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(logitpack.Error, match="gguf extra"):
+    with pytest.raises(logitpack.Error, match=r"logitpack\[gguf\]"):
         logitpack.load(path)

@@ -1,4 +1,11 @@
-"""GGUF, llama.cpp's format. This module gives the config.json that a file's metadata stands for."""
+"""GGUF, llama.cpp's format. This module gives the config.json that a file's metadata stands for.
+
+The reference is llama.cpp. A key that changes its result is applied or refused, and an absent key
+has its default. Any other key is ignored, as it is there. `read_config` reads the settings that all
+architectures have, and a function for each architecture completes them.
+
+Fingerprints cover this config, so even a key that changes no result must stay as it is.
+"""
 
 import math
 import re
@@ -10,41 +17,129 @@ from logitpack.errors import InputError
 from logitpack.families import describe
 from logitpack.layers.quantization import dense
 
-# The rotation that llama.cpp computes from a GGUF file, under transformers' names.
-
-
 _TRAINED = "original_max_position_embeddings"
 _PARTIAL = ("phi3", "qwen35", "qwen35moe")  # These may rotate only a part of each head.
+_STILL = 1e20  # Gemma 4's converter stops a pair from turning with a divisor above this.
+_EPSILONS = {
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
 
 
-def read_rotary(metadata: Metadata, head_dim: int) -> Settings:
+def read_config(contents: Contents) -> Settings:
+    metadata, entries = Metadata(contents), contents.entries
+    _check_kind(contents, metadata)
+    # The last layers may only draft further tokens.
+    depth = metadata.size("block_count") - (metadata.optional_size("nextn_predict_layers") or 0)
+    last = f"blk.{depth - 1}."
+    if "token_embd.weight" not in entries or not any(name.startswith(last) for name in entries):
+        raise InputError(f"{metadata.path} lacks its embedding or layers; convert the model again")
+    width, heads = metadata.size("embedding_length"), metadata.size("attention.head_count")
+    vocab = entries["token_embd.weight"].shape[0]
+    metadata.optional_size("vocab_size")  # The embedding decides, but a huge one shows damage.
+    inner = metadata.optional_size("feed_forward_length")
+    inner = inner or metadata.optional_size("expert_feed_forward_length")
+    config: Settings = {
+        "vocab_size": vocab,
+        "hidden_size": width,
+        "intermediate_size": inner or metadata.size("feed_forward_length"),
+        "num_hidden_layers": depth,
+        "num_attention_heads": heads,
+        "num_key_value_heads": metadata.size("attention.head_count_kv", heads),
+        "head_dim": metadata.size("attention.key_length", width // heads),
+        "max_position_embeddings": metadata.size("context_length"),
+        "tie_word_embeddings": "output.weight" not in entries,
+        **{name: metadata.number(key, 0) for key, name in _EPSILONS.items() if metadata.get(key)},
+        **_experts(metadata, depth),
+    }
+    for token in ("bos", "eos"):
+        config[f"{token}_token_id"] = contents.metadata.get(f"tokenizer.ggml.{token}_token_id")
+    config["pad_token_id"] = None  # A family's default may lie outside this vocabulary.
+    if metadata.architecture not in ("gemma4", "gpt2"):  # Gemma 4 has two, and GPT-2 none.
+        config |= _read_rotary(metadata, config["head_dim"])
+    if metadata.architecture != "gpt2":
+        config["attention_bias"] = any(name.endswith("attn_output.bias") for name in entries)
+    model_type, complete = _ARCHITECTURES[metadata.architecture]
+    config["model_type"] = model_type
+    if complete:
+        config |= complete(metadata, config)
+    try:
+        usual = describe(config).architecture.biases
+    except InputError as error:
+        raise InputError(f"{metadata.path} is read as if {error}") from error
+    if extra := [kind for kind in BIASES if kind not in usual and _has_bias(contents, kind)]:
+        config["extra_biases"] = extra
+    return config
+
+
+def _check_kind(contents: Contents, metadata: Metadata) -> None:
+    if (kind := contents.metadata.get("general.type", "model")) != "model":
+        raise InputError(f"{metadata.path} is of the type {kind!r}; give the GGUF of a whole model")
+    if metadata.architecture not in _ARCHITECTURES:
+        raise InputError(
+            f"{metadata.path} has the architecture {metadata.architecture!r}, and logitpack reads "
+            f"GGUF files of {', '.join(_ARCHITECTURES)}; try the model's original checkpoint"
+        )
+    if "prism.hadamard.version" in contents.metadata:
+        raise InputError(
+            f"{metadata.path} sets prism.hadamard.version, so its weights need transformed "
+            "activations, which logitpack does not compute; try the model's original checkpoint"
+        )
+    metadata.require("attention.causal", True)
+
+
+def _experts(metadata: Metadata, depth: int) -> Settings:
+    """The counts mean nothing in a file that holds no experts."""
+    is_dense = not any("_exps." in name for name in metadata.entries)
+    if not (count := metadata.optional_size("expert_count")) or is_dense:
+        return {}
+    if (metadata.optional_size("expert_group_count") or 1) > 1:
+        metadata.refuse("expert_group_count", "logitpack's routers do not choose among groups")
+    top_k, given = metadata.size("expert_used_count"), metadata.get("expert_used_count")
+    if isinstance(given, list) and given[:depth] != [top_k] * depth:
+        metadata.refuse("expert_used_count", "logitpack needs the same number in every layer")
+    return {"num_local_experts": count, "num_experts_per_tok": top_k}
+
+
+def _has_bias(contents: Contents, kind: str) -> bool:
+    """llama.cpp adds any bias that it finds. Some tools write zeros for those that are absent."""
+    pattern = re.compile(rf"{BIASES[kind]}\.bias")
+    biases = (entry for name, entry in contents.entries.items() if pattern.fullmatch(name))
+    return any(dense(each.read()).any() for each in biases)
+
+
+def _read_rotary(metadata: Metadata, head_dim: int) -> Settings:
+    """The rotation that llama.cpp computes, under transformers' names."""
     settings: Settings = {"rope_theta": metadata.number("rope.freq_base", 1e4)}
     if metadata.architecture not in _PARTIAL:
         metadata.require("rope.dimension_count", head_dim)
     if (dims := metadata.size("rope.dimension_count", head_dim)) != head_dim:
         settings["partial_rotary_factor"] = dims / head_dim
-    kind, factor = scaling_of(metadata)
+    kind, factor = _scaling_of(metadata)
     tensors, length = metadata.rotary_factors(), metadata.size("context_length")
     if always := tensors.get("rope_freqs.weight"):  # This is how Llama 3's scaling is stored.
-        scaling = by_pair(metadata, always, factor)
+        scaling = _by_pair(metadata, always, factor)
     elif tensors:
-        scaling = by_pair(metadata, tensors.get("rope_factors_short.weight", []), factor)
+        scaling = _by_pair(metadata, tensors.get("rope_factors_short.weight", []), factor)
         scaling["long_factor"] = tensors.get("rope_factors_long.weight")
-        scaling |= {"factor": length / trained_length(metadata), _TRAINED: trained_length(metadata)}
+        scaling |= {
+            "factor": length / _trained_length(metadata),
+            _TRAINED: _trained_length(metadata),
+        }
     elif kind == "yarn":
         return settings | {"rope_scaling": _yarn(metadata, factor or 1.0)}
-    elif magnitude(metadata) != 1:
-        scaling = by_pair(metadata, [1.0] * (dims // 2), factor)
+    elif _magnitude(metadata) != 1:
+        scaling = _by_pair(metadata, [1.0] * (dims // 2), factor)
     elif factor:
         return settings | {"rope_scaling": {"rope_type": "linear", "factor": factor}}
     else:
         return settings
     if kind == "yarn":
-        raise scaled_twice(metadata)
+        raise _scaled_twice(metadata)
     return settings | {_TRAINED: scaling[_TRAINED], "rope_scaling": scaling}
 
 
-def scaling_of(metadata: Metadata) -> tuple[str, float | None]:
+def _scaling_of(metadata: Metadata) -> tuple[str, float | None]:
     """The type and the factor. Every type but "none" slows the rotation by the factor."""
     kind = metadata.get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn", "longrope"):
@@ -59,17 +154,17 @@ def scaling_of(metadata: Metadata) -> tuple[str, float | None]:
     return kind, None
 
 
-def magnitude(metadata: Metadata) -> float:
+def _magnitude(metadata: Metadata) -> float:
     """It multiplies the sines and cosines under every type of scaling, on top of YaRN's gain."""
     return metadata.number("rope.scaling.attn_factor", 1.0)
 
 
-def trained_length(metadata: Metadata) -> int:
+def _trained_length(metadata: Metadata) -> int:
     given = metadata.optional_size("rope.scaling.original_context_length")
     return given or metadata.size("context_length")
 
 
-def by_pair(metadata: Metadata, divisors: list[float], factor: float | None = None) -> Settings:
+def _by_pair(metadata: Metadata, divisors: list[float], factor: float | None = None) -> Settings:
     """longrope is the one form that has a divisor for each pair, and a magnitude."""
     divisors = [each * (factor or 1.0) for each in divisors]
     return {
@@ -77,12 +172,12 @@ def by_pair(metadata: Metadata, divisors: list[float], factor: float | None = No
         "short_factor": divisors,
         "long_factor": divisors,
         "factor": 1.0,
-        "attention_factor": magnitude(metadata),
+        "attention_factor": _magnitude(metadata),
         _TRAINED: metadata.size("context_length"),
     }
 
 
-def scaled_twice(metadata: Metadata) -> InputError:
+def _scaled_twice(metadata: Metadata) -> InputError:
     return InputError(
         f"{metadata.path} has both YaRN and a tensor of rotary factors, which logitpack cannot "
         "combine; convert the model again"
@@ -95,7 +190,7 @@ def _yarn(metadata: Metadata, factor: float) -> Settings:
 
     scaling: Settings = {"rope_type": "yarn", "factor": factor}
     if metadata.optional_size("rope.scaling.original_context_length"):
-        scaling[_TRAINED] = trained_length(metadata)
+        scaling[_TRAINED] = _trained_length(metadata)
     # llama.cpp ignores these four keys. A key that has its usual value changes nothing, and is
     # kept in the config, since jobs have stored fingerprints that include it.
     for key, name, usual in [
@@ -116,15 +211,9 @@ def _yarn(metadata: Metadata, factor: float) -> Settings:
             scaling.pop("attention_factor", None)
             scaling |= {"mscale": 1.0, "mscale_all_dim": weight}
             whole_gain /= gain(weight)
-    if magnitude(metadata) != 1:
-        scaling["attention_factor"] = whole_gain * magnitude(metadata)
+    if _magnitude(metadata) != 1:
+        scaling["attention_factor"] = whole_gain * _magnitude(metadata)
     return scaling
-
-
-# The settings that are particular to each of GGUF's architectures, under transformers' names.
-
-
-_STILL = 1e20  # Gemma 4's converter stops a pair from turning with a divisor above this.
 
 
 def _llama(metadata: Metadata, config: Settings) -> Settings:
@@ -146,7 +235,7 @@ def _layer_types(
         pattern = [True] * depth
     else:
         period = metadata.size(key, period)
-        pattern = [(index + 1) % period for index in range(depth)]
+        pattern = [(index + 1) % period > 0 for index in range(depth)]
     kinds = ["sliding_attention" if window and slides else "full_attention" for slides in pattern]
     return {"sliding_window": window, "layer_types": kinds}
 
@@ -186,24 +275,24 @@ def _gemma3(metadata: Metadata, config: Settings) -> Settings:
 
 def _windowed_rotary(metadata: Metadata, head_dim: int) -> Settings:
     """In Gemma 3 and 4, the layers with a window take the magnitude, and no other scaling."""
-    if magnitude(metadata) == 1:
+    if _magnitude(metadata) == 1:
         return {}
-    return by_pair(metadata, [1.0] * (head_dim // 2))
+    return _by_pair(metadata, [1.0] * (head_dim // 2))
 
 
 def _gemma4_rotary(metadata: Metadata, wide: int, narrow: int) -> Settings:
     metadata.require("rope.dimension_count", wide)
     metadata.require("rope.dimension_count_swa", narrow)
-    kind, factor = scaling_of(metadata)
+    kind, factor = _scaling_of(metadata)
     if kind == "yarn":
-        raise scaled_twice(metadata)
+        raise _scaled_twice(metadata)
     divisors = metadata.rotary_factors().get("rope_freqs.weight", [1.0] * (wide // 2))
     turning = divisors.count(1.0)
     is_usual = len(divisors) == wide // 2 and all(each > _STILL for each in divisors[turning:])
-    if is_usual and turning and not factor and magnitude(metadata) == 1:
+    if is_usual and turning and not factor and _magnitude(metadata) == 1:
         full = {"rope_type": "proportional", "partial_rotary_factor": 2 * turning / wide}
     else:
-        full = by_pair(metadata, divisors, factor)
+        full = _by_pair(metadata, divisors, factor)
     local = _windowed_rotary(metadata, narrow) or {"rope_type": "default"}
     return {
         "full_attention": full | {"rope_theta": metadata.number("rope.freq_base", 1e4)},
@@ -283,7 +372,7 @@ def _mistral3(metadata: Metadata, config: Settings) -> Settings:
         return {"model_type": model_type, "sliding_window": None}
     growth = {
         "llama_4_scaling_beta": rate,
-        "original_max_position_embeddings": trained_length(metadata),
+        "original_max_position_embeddings": _trained_length(metadata),
     }
     return {"rope_scaling": config.get("rope_scaling", {}) | growth}
 
@@ -327,7 +416,7 @@ def _check_sections(metadata: Metadata, pairs: int) -> None:
 def _qwen3_5(metadata: Metadata, config: Settings) -> Settings:
     _check_sections(metadata, metadata.size("rope.dimension_count", config["head_dim"]) // 2)
     depth, period = config["num_hidden_layers"], metadata.size("full_attention_interval", 4)
-    usual = [(index + 1) % period for index in range(depth)]
+    usual = [(index + 1) % period > 0 for index in range(depth)]
     linear = metadata.by_layer("attention.recurrent_layers", depth, usual)
     value_heads = metadata.size("ssm.time_step_rank")
     return {
@@ -354,8 +443,8 @@ def _smollm3(metadata: Metadata, config: Settings) -> Settings:
     return {"no_rope_layers": [int(i % 4 != 3) for i in range(config["num_hidden_layers"])]}
 
 
-# By GGUF's name: the model_type, and what completes or corrects the common settings.
-ARCHITECTURES: dict[str, tuple[str, Callable[[Metadata, Settings], Settings] | None]] = {
+# Each of GGUF's architectures has a model_type, and a function that completes the common settings.
+_ARCHITECTURES: dict[str, tuple[str, Callable[[Metadata, Settings], Settings] | None]] = {
     "gemma2": ("gemma2", _gemma2),
     "gemma3": ("gemma3_text", _gemma3),
     "gemma4": ("gemma4_text", _gemma4),
@@ -374,97 +463,3 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Metadata, Settings], Settings] | N
     "qwen3moe": ("qwen3_moe", _qwen3_moe),
     "smollm3": ("smollm3", _smollm3),
 }
-
-
-# The config.json that a GGUF file's metadata stands for.
-#
-# The reference is llama.cpp. A key that changes its result is applied or refused, and an absent key
-# has its default. Any other key is ignored, as it is there.
-
-
-_EPSILONS = {
-    "attention.layer_norm_epsilon": "layer_norm_epsilon",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-}
-
-
-def read_config(contents: Contents) -> Settings:
-    metadata, entries = Metadata(contents), contents.entries
-    _check_kind(contents, metadata)
-    # The last layers may only draft further tokens.
-    depth = metadata.size("block_count") - (metadata.optional_size("nextn_predict_layers") or 0)
-    last = f"blk.{depth - 1}."
-    if "token_embd.weight" not in entries or not any(name.startswith(last) for name in entries):
-        raise InputError(f"{metadata.path} lacks its embedding or layers; convert the model again")
-    width, heads = metadata.size("embedding_length"), metadata.size("attention.head_count")
-    vocab = entries["token_embd.weight"].shape[0]
-    metadata.optional_size("vocab_size")  # The embedding decides, but a huge one shows damage.
-    inner = metadata.optional_size("feed_forward_length")
-    inner = inner or metadata.optional_size("expert_feed_forward_length")
-    config: Settings = {
-        "vocab_size": vocab,
-        "hidden_size": width,
-        "intermediate_size": inner or metadata.size("feed_forward_length"),
-        "num_hidden_layers": depth,
-        "num_attention_heads": heads,
-        "num_key_value_heads": metadata.size("attention.head_count_kv", heads),
-        "head_dim": metadata.size("attention.key_length", width // heads),
-        "max_position_embeddings": metadata.size("context_length"),
-        "tie_word_embeddings": "output.weight" not in entries,
-        **{name: metadata.number(key, 0) for key, name in _EPSILONS.items() if metadata.get(key)},
-        **_experts(metadata, depth),
-    }
-    for token in ("bos", "eos"):
-        config[f"{token}_token_id"] = contents.metadata.get(f"tokenizer.ggml.{token}_token_id")
-    config["pad_token_id"] = None  # A family's default may lie outside this vocabulary.
-    if metadata.architecture not in ("gemma4", "gpt2"):  # These have two rotations, and none.
-        config |= read_rotary(metadata, config["head_dim"])
-    if metadata.architecture != "gpt2":
-        config["attention_bias"] = any(name.endswith("attn_output.bias") for name in entries)
-    model_type, complete = ARCHITECTURES[metadata.architecture]
-    config["model_type"] = model_type
-    if complete:
-        config |= complete(metadata, config)
-    try:
-        usual = describe(config).architecture.biases
-    except InputError as error:
-        raise InputError(f"{metadata.path} is read as if {error}") from error
-    if extra := [kind for kind in BIASES if kind not in usual and _has_bias(contents, kind)]:
-        config["extra_biases"] = extra
-    return config
-
-
-def _check_kind(contents: Contents, metadata: Metadata) -> None:
-    if (kind := contents.metadata.get("general.type", "model")) != "model":
-        raise InputError(f"{metadata.path} is of the type {kind!r}; give the GGUF of a whole model")
-    if metadata.architecture not in ARCHITECTURES:
-        raise InputError(
-            f"{metadata.path} has the architecture {metadata.architecture!r}, and logitpack reads "
-            f"GGUF files of {', '.join(ARCHITECTURES)}; try the model's original checkpoint"
-        )
-    if "prism.hadamard.version" in contents.metadata:
-        raise InputError(
-            f"{metadata.path} sets prism.hadamard.version, so its weights need transformed "
-            "activations, which logitpack does not compute; try the model's original checkpoint"
-        )
-    metadata.require("attention.causal", True)
-
-
-def _experts(metadata: Metadata, depth: int) -> Settings:
-    """The counts mean nothing in a file that holds no experts."""
-    is_dense = not any("_exps." in name for name in metadata.entries)
-    if not (count := metadata.optional_size("expert_count")) or is_dense:
-        return {}
-    if (metadata.optional_size("expert_group_count") or 1) > 1:
-        metadata.refuse("expert_group_count", "logitpack's routers do not choose among groups")
-    top_k, given = metadata.size("expert_used_count"), metadata.get("expert_used_count")
-    if isinstance(given, list) and given[:depth] != [top_k] * depth:
-        metadata.refuse("expert_used_count", "logitpack needs the same number in every layer")
-    return {"num_local_experts": count, "num_experts_per_tok": top_k}
-
-
-def _has_bias(contents: Contents, kind: str) -> bool:
-    """llama.cpp adds any bias that it finds. Some tools write zeros for those that are absent."""
-    pattern = re.compile(rf"{BIASES[kind]}\.bias")
-    biases = (entry for name, entry in contents.entries.items() if pattern.fullmatch(name))
-    return any(dense(each.read()).any() for each in biases)

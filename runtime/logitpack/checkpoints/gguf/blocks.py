@@ -1,5 +1,6 @@
 """GGUF's types. A row is a series of blocks, each with small integers and their scales.
 
+A block of a K type has 256 entries, in groups whose scales are small integers times the block's.
 The common types stay integers. The `gguf` package widens the others to float32.
 """
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from logitpack.checkpoints.quantized.parts import FLOAT4, planes
-from logitpack.errors import Error, InputError
+from logitpack.errors import InputError, import_extra
 from logitpack.layers.quantization import QuantizedMatrix, Values
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
@@ -21,8 +22,8 @@ _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F
 @dataclass(frozen=True)
 class BlockType:
     name: str
-    entries: int  # in one block
-    size: int  # the bytes of one block
+    entries: int  # How many numbers one block holds.
+    size: int  # How many bytes it takes.
 
     def decode(self, raw: Tensor, shape: tuple[int, ...]) -> Values:
         if self.name in _PLAIN:
@@ -67,11 +68,7 @@ def _is_readable(kind: Any) -> bool:
 
 
 def _package() -> Any:
-    try:
-        import gguf
-    except ImportError:
-        raise Error("GGUF files need the gguf package; install logitpack's gguf extra") from None
-    return gguf
+    return import_extra("gguf", "gguf", "reading a GGUF file")
 
 
 class _Decoded(NamedTuple):
@@ -112,9 +109,6 @@ def _q5_1(blocks: Tensor) -> _Decoded:
 def _q8_0(blocks: Tensor) -> _Decoded:
     scale, signed = blocks.split([2, 32], 1)
     return _Decoded(8, signed ^ 128, _half(scale), zero=128)
-
-
-# A block of a K type has 256 entries. Its groups' scales are small integers times the block's.
 
 
 def _q2_k(blocks: Tensor) -> _Decoded:

@@ -9,7 +9,6 @@ import os
 import re
 import struct
 from dataclasses import dataclass, replace
-from math import prod
 from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
@@ -19,12 +18,39 @@ from logitpack.checkpoints.files import WeightFile
 from logitpack.checkpoints.gguf.blocks import BlockType, block_type
 from logitpack.checkpoints.location import Location
 from logitpack.errors import InputError
-from logitpack.families import limits
+from logitpack.families.config import (
+    MAX_EXPERTS,
+    MAX_HEAD_SIZE,
+    MAX_HEADS,
+    MAX_LAYERS,
+    MAX_POSITIONS,
+    MAX_SIZE,
+    MAX_VOCAB,
+    MAX_WIDTH,
+)
 from logitpack.layers.quantization import Values, dense
 
+# GGUF numbers the types of its values. The numeric ones are given here with their `struct` codes.
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+Settings = dict[str, Any]
+ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_LIMITS = {
+    "attention.head_count": MAX_HEADS,
+    "attention.head_count_kv": MAX_HEADS,
+    "attention.key_length": MAX_HEAD_SIZE,
+    "attention.key_length_swa": MAX_HEAD_SIZE,
+    "attention.shared_kv_layers": MAX_LAYERS,
+    "attention.sliding_window": MAX_SIZE,
+    "block_count": MAX_LAYERS,
+    "context_length": MAX_POSITIONS,
+    "expert_count": MAX_EXPERTS,
+    "rope.scaling.original_context_length": MAX_POSITIONS,
+    "ssm.group_count": MAX_HEADS,
+    "ssm.time_step_rank": MAX_HEADS,
+    "vocab_size": MAX_VOCAB,
+}
 
 
 @dataclass(frozen=True)
@@ -33,13 +59,13 @@ class Entry:
 
     file: WeightFile
     start: int
-    shape: tuple[int, ...]  # in torch's order, with the axis that varies fastest last
+    shape: tuple[int, ...]  # This is in torch's order, with the axis that varies fastest last.
     kind: BlockType
     scale: float = 1.0  # Another tensor of the file may give a factor for all of this one.
 
     @property
     def size(self) -> int:
-        return prod(self.shape) // self.kind.entries * self.kind.size
+        return math.prod(self.shape) // self.kind.entries * self.kind.size
 
     def read(self) -> Values:
         return self.decode(self.raw())
@@ -75,9 +101,18 @@ class Contents:
     metadata: dict[str, Any]
     entries: dict[str, Entry]
 
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
+    def section(self, name: str) -> dict[str, Any]:
+        """The metadata whose keys start with `name` and a dot, without that part."""
+        prefix, items = f"{name}.", self.metadata.items()
+        return {key.removeprefix(prefix): value for key, value in items if key.startswith(prefix)}
+
 
 def read_contents(location: Location, filename: str) -> Contents:
-    """Of the whole model, if `filename` is any one part of a split file."""
+    """The contents of the whole model, even if `filename` is one part of a split file."""
     names = [filename]
     if (part := _PART.fullmatch(filename)) and int(part["count"]):
         count = int(part["count"])
@@ -124,15 +159,14 @@ class _Header:
             raise ValueError("it does not start as a GGUF file does")
         version, tensors, settings = self._numbers("IQQ")
         if version not in (2, 3):
-            found = (
-                "is big-endian" if version and version % 2**16 == 0 else f"has version {version}"
-            )
+            is_swapped = version and version % 2**16 == 0
+            found = "is big-endian" if is_swapped else f"has version {version}"
             raise InputError(
                 f"{path} {found}, and logitpack reads little-endian GGUF of version 2 or 3; "
                 "convert the model again"
             )
         metadata = {self._string(): self._value(*self._numbers("I")) for _ in self._times(settings)}
-        table: dict[str, tuple[Any, ...]] = {}
+        table: dict[str, tuple[Any, ...]] = {}  # Each tensor has a shape, a type and an offset.
         for _ in self._times(tensors):
             name, (rank,) = self._string(), self._numbers("I")
             if not 0 < rank <= 4:
@@ -141,7 +175,7 @@ class _Header:
         alignment = metadata.get("general.alignment", 32)
         if len(table) < tensors or type(alignment) is not int or alignment < 1:
             raise ValueError("it repeats a tensor or has a wrong alignment")
-        first = end = -(-self._stream.tell() // alignment) * alignment
+        first = end = math.ceil(self._stream.tell() / alignment) * alignment
         entries = {}
         for name, (shape, number, offset) in sorted(table.items(), key=lambda item: item[1][2]):
             kind = block_type(number, f"{name} of {path}")
@@ -154,7 +188,8 @@ class _Header:
         return Contents((self._file,), metadata, entries)
 
     def _bytes(self, count: int) -> bytes:
-        self._left -= len(self._times(count))
+        self._times(count)  # This refuses a count that the file cannot hold.
+        self._left -= count
         return self._stream.read(count)
 
     def _times(self, count: int) -> range:
@@ -185,38 +220,13 @@ class _Header:
         return float(str(np.float32(number))) if _NUMBERS[kind] == "f" else number
 
 
-# A GGUF file's settings for its architecture, with types checked.
-
-
-Settings = dict[str, Any]
-ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-_LIMITS = {
-    "attention.head_count": limits.HEADS,
-    "attention.head_count_kv": limits.HEADS,
-    "attention.key_length": limits.HEAD_SIZE,
-    "attention.key_length_swa": limits.HEAD_SIZE,
-    "attention.shared_kv_layers": limits.LAYERS,
-    "attention.sliding_window": limits.ANY_SIZE,
-    "block_count": limits.LAYERS,
-    "context_length": limits.POSITIONS,
-    "expert_count": limits.EXPERTS,
-    "rope.scaling.original_context_length": limits.POSITIONS,
-    "ssm.group_count": limits.HEADS,
-    "ssm.time_step_rank": limits.HEADS,
-    "vocab_size": limits.VOCABULARY,
-}
-
-
 class Metadata:
-    """The keys under the architecture's name."""
+    """The settings under the architecture's name, with their types checked."""
 
     def __init__(self, contents: Contents) -> None:
         self.path, self.entries = contents.files[0].path, contents.entries
-        self.architecture = str(contents.metadata.get("general.architecture"))
-        prefix = f"{self.architecture}."
-        self._own = {
-            k[len(prefix) :]: v for k, v in contents.metadata.items() if k.startswith(prefix)
-        }
+        self.architecture = contents.architecture
+        self._own = contents.section(self.architecture)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._own.get(key, default)
@@ -227,7 +237,7 @@ class Metadata:
         size = size[0] if isinstance(size, list) and size else size
         if type(size) is not int or size < 1:
             self.refuse(key, "logitpack needs a positive integer; convert the model again")
-        if size > (most := _LIMITS.get(key, limits.WIDTH)):
+        if size > (most := _LIMITS.get(key, MAX_WIDTH)):
             self.refuse(key, f"logitpack's limit for it is {most:,}; copy or convert it again")
         return size
 

@@ -13,12 +13,10 @@ from torch import Tensor
 from logitpack.checkpoints.files import Stored
 from logitpack.checkpoints.gguf.file import ROTARY_TENSORS, Contents, Entry
 from logitpack.errors import InputError
-from logitpack.families import Family, limits
+from logitpack.families import Family
+from logitpack.families.config import MAX_EXPERTS
 from logitpack.layers.architecture import Architecture, DeltaNet
 from logitpack.layers.quantization import QuantizedMatrix, Values, dense, select_rows
-
-# llama.cpp accepts the same weights in several layouts. This file reduces them to one.
-
 
 _QKV = ("attn_q", "attn_k", "attn_v")
 # Patterns for the modules that have each kind of bias.
@@ -28,26 +26,123 @@ BIASES = {
     "feed_forward": r"blk\.\d+\.ffn_(?:gate|up|down)",
     "head": "output",
 }
+_NAME = re.compile(r"(?:blk\.(?P<block>\d+)\.)?(?P<tensor>.*)", re.DOTALL)
+# Our modules, by GGUF's names. A fused matrix goes by any one of our modules that it holds.
+_MODULES = {
+    "token_embd": "embedding.tokens",
+    "position_embd": "embedding.positions",
+    "output_norm": "decoder.final.norm",
+    "output": "head",
+    "attn_norm": "attention_norms.input",
+    "attn_q": "attention.query",
+    "attn_k": "attention.key",
+    "attn_v": "attention.value",
+    "attn_qkv": "attention.query",
+    "attn_q_norm": "attention.query_norm",
+    "attn_k_norm": "attention.key_norm",
+    "attn_output": "attention.output",
+    "post_attention_norm": "attention_norms.output",
+    "ffn_norm": "feed_forward_norms.input",
+    "ffn_gate": "feed_forward.gate",
+    "ffn_up": "feed_forward.up",
+    "ffn_down": "feed_forward.down",
+    "post_ffw_norm": "feed_forward_norms.output",
+    "ffn_gate_inp": "mixture.router",
+    "ffn_gate_exps": "mixture.experts.gate",
+    "ffn_up_exps": "mixture.experts.up",
+    "ffn_down_exps": "mixture.experts.down",
+    "ffn_gate_up_exps": "mixture.experts.gate",
+    # Qwen3.5
+    "attn_gate": "attention.gate",
+    "ssm_alpha": "attention.time_step",
+    "ssm_beta": "attention.strength",
+    "ssm_conv1d": "attention.convolution",
+    "ssm_norm": "attention.norm",
+    "ssm_out": "attention.output",
+    "ffn_gate_inp_shexp": "mixture.shared_gate",
+    "ffn_gate_shexp": "feed_forward.gate",
+    "ffn_up_shexp": "feed_forward.up",
+    "ffn_down_shexp": "feed_forward.down",
+    # Gemma 4
+    "per_layer_token_embd": "layer_embedding.tokens",
+    "per_layer_model_proj": "layer_embedding.projection",
+    "per_layer_proj_norm": "layer_embedding.norm",
+    "inp_gate": "layer_input.gate",
+    "proj": "layer_input.output",
+    "post_norm": "layer_input.norm",
+    "pre_ffw_norm_2": "mixture.input_norm",
+    "post_ffw_norm_1": "mixture.shared_norm",
+    "post_ffw_norm_2": "mixture.output_norm",
+}
+# Our names for the tensors that are neither a weight nor a bias.
+_TENSORS = {
+    "attn_sinks.weight": "attention.sinks",
+    "ffn_down_exps.scale": "mixture.scales.per_expert_scale",
+    "ffn_gate_inp.scale": "mixture.scales.scale",
+    "layer_output_scale.weight": "layer_scalar",
+    "ssm_a": "attention.A_log",
+    "ssm_dt.bias": "attention.dt_bias",
+}
+# In these, the two halves of each query and key head are interleaved, as llama.cpp rotates pairs.
+_INTERLEAVED = ("granite", "llama", "mistral3", "smollm3")
 
 
-def in_usual_layout(
+def read_tensors(contents: Contents, family: Family) -> dict[str, Stored]:
+    architecture, sizes = contents.architecture, family.architecture
+    tensors: dict[str, Stored] = {}
+    given, stacked = _in_usual_layout(contents, sizes)
+    for name, stored in given.items():
+        module, _, kind = _our_name(name, family).rpartition(".")
+        source = family.sources.get(module) and family.source(module)
+        if not source or (source.fused and name not in stacked):
+            raise InputError(
+                f"{contents.files[0].path} has the tensor {name}, for which logitpack's "
+                f"{architecture} has no place; convert the model again, or use its original "
+                "checkpoint"
+            )
+        theirs, part = f"{source.module}.{kind}", module.split(".", 3)[-1]
+        if source.fused:
+            stacks = [theirs]
+            if "gate_up" in name:
+                stacks.append(f"{family.source(module.replace('.gate', '.up')).module}.{kind}")
+            tensors |= _experts(stacked[name], stacks)
+            continue
+        if part in ("attention.query", "attention.key") and architecture in _INTERLEAVED:
+            stored = _changed(stored, partial(_in_halves, head_dim=sizes.head_dim))
+        elif source.offset:  # GGUF stores a norm's whole weight, where some families subtract one.
+            stored = _changed(stored, partial(_minus, offset=source.offset))
+        elif part == "mixture.shared_gate":
+            stored = _reshaped(stored, (1, stored.shape[-1]))
+        elif sizes.delta_net and ".linear_attn." in theirs:
+            stored = _delta_net(stored, f"{part}.{kind}".split(".")[1], sizes.delta_net)
+        tensors[theirs] = stored
+    return tensors
+
+
+def _in_usual_layout(
     contents: Contents, sizes: Architecture
 ) -> tuple[dict[str, Stored], dict[str, list[Entry]]]:
-    """All the tensors under GGUF's names, and the experts of those that are stacks of them."""
-    architecture = contents.metadata["general.architecture"]
-    entries, stacked = _used(contents, len(sizes.layers)), {}
+    """llama.cpp accepts the same weights in several layouts, and this reduces them to one.
+
+    It returns all the tensors under GGUF's names, and the experts of those that are stacks.
+    """
+    architecture = contents.architecture
+    entries = _used(contents, len(sizes.layers))
+    stacked = {}
     scales = _take_scales(entries, sizes)
     for name, entry in entries.items():
         if "_exps." in name and len(entry.shape) > 1:
-            if entry.shape[0] > limits.EXPERTS:
-                raise _misshapen(name, entry, f"at most {limits.EXPERTS:,} experts")
+            if entry.shape[0] > MAX_EXPERTS:
+                raise _misshapen(name, entry, f"at most {MAX_EXPERTS:,} experts")
             experts = entry.pieces(entry.shape[1:])
             pairs = zip(experts, scales.get(name, [1.0] * len(experts)), strict=False)
             stacked[name] = [replace(expert, scale=scale) for expert, scale in pairs]
         elif name in scales:
             entries[name] = replace(entry, scale=scales[name][0])
     entries = _unmerged(entries, sizes)
-    given = {name: Stored(each.shape, each.read, True) for name, each in entries.items()}
+    given = {
+        name: Stored(each.shape, each.read, outputs_first=True) for name, each in entries.items()
+    }
     if architecture != "gpt2":  # llama.cpp needs all of its biases.
         given = _with_defaults(given, sizes)
     if architecture in ("gpt2", "phi3"):
@@ -56,11 +151,10 @@ def in_usual_layout(
 
 
 def _used(contents: Contents, depth: int) -> dict[str, Entry]:
-    """`input_scale` serves to round activations, which we leave unrounded."""
-    architecture = contents.metadata["general.architecture"]
-    drafts = contents.metadata.get(f"{architecture}.nextn_predict_layers") or 0
+    """The tensors that hold weights. `input_scale` rounds activations, which we leave unrounded."""
+    drafts = contents.metadata.get(f"{contents.architecture}.nextn_predict_layers") or 0
     unused = (*ROTARY_TENSORS, *(f"blk.{depth + index}." for index in range(drafts)))
-    if architecture == "qwen3":
+    if contents.architecture == "qwen3":
         unused += ("cls.output.",)  # These are a reranker's rows of the head, for rank pooling.
     return {
         name: entry
@@ -166,102 +260,6 @@ def _joined(parts: list[Stored], entries: list[Entry], shape: tuple[int, ...]) -
     return torch.cat([dense(part.read(), torch.float32) for part in parts])
 
 
-# A GGUF file's tensors, under transformers' names and with llama.cpp's conversions undone.
-
-
-_NAME = re.compile(r"(?:blk\.(?P<block>\d+)\.)?(?P<tensor>.*)", re.DOTALL)
-# Our modules, by GGUF's names. A fused matrix goes by any one of our modules that it holds.
-_MODULES = {
-    "token_embd": "embedding.tokens",
-    "position_embd": "embedding.positions",
-    "output_norm": "decoder.final.norm",
-    "output": "head",
-    "attn_norm": "attention_norms.input",
-    "attn_q": "attention.query",
-    "attn_k": "attention.key",
-    "attn_v": "attention.value",
-    "attn_qkv": "attention.query",
-    "attn_q_norm": "attention.query_norm",
-    "attn_k_norm": "attention.key_norm",
-    "attn_output": "attention.output",
-    "post_attention_norm": "attention_norms.output",
-    "ffn_norm": "feed_forward_norms.input",
-    "ffn_gate": "feed_forward.gate",
-    "ffn_up": "feed_forward.up",
-    "ffn_down": "feed_forward.down",
-    "post_ffw_norm": "feed_forward_norms.output",
-    "ffn_gate_inp": "mixture.router",
-    "ffn_gate_exps": "mixture.experts.gate",
-    "ffn_up_exps": "mixture.experts.up",
-    "ffn_down_exps": "mixture.experts.down",
-    "ffn_gate_up_exps": "mixture.experts.gate",
-    # Qwen3.5
-    "attn_gate": "attention.gate",
-    "ssm_alpha": "attention.time_step",
-    "ssm_beta": "attention.strength",
-    "ssm_conv1d": "attention.convolution",
-    "ssm_norm": "attention.norm",
-    "ssm_out": "attention.output",
-    "ffn_gate_inp_shexp": "mixture.shared_gate",
-    "ffn_gate_shexp": "feed_forward.gate",
-    "ffn_up_shexp": "feed_forward.up",
-    "ffn_down_shexp": "feed_forward.down",
-    # Gemma 4
-    "per_layer_token_embd": "layer_embedding.tokens",
-    "per_layer_model_proj": "layer_embedding.projection",
-    "per_layer_proj_norm": "layer_embedding.norm",
-    "inp_gate": "layer_input.gate",
-    "proj": "layer_input.output",
-    "post_norm": "layer_input.norm",
-    "pre_ffw_norm_2": "mixture.input_norm",
-    "post_ffw_norm_1": "mixture.shared_norm",
-    "post_ffw_norm_2": "mixture.output_norm",
-}
-# Our names for the tensors that are neither a weight nor a bias.
-_TENSORS = {
-    "attn_sinks.weight": "attention.sinks",
-    "ffn_down_exps.scale": "mixture.scales.per_expert_scale",
-    "ffn_gate_inp.scale": "mixture.scales.scale",
-    "layer_output_scale.weight": "layer_scalar",
-    "ssm_a": "attention.A_log",
-    "ssm_dt.bias": "attention.dt_bias",
-}
-# In these, the two halves of each query and key head are interleaved, as llama.cpp rotates pairs.
-_INTERLEAVED = ("granite", "llama", "mistral3", "smollm3")
-
-
-def read_tensors(contents: Contents, family: Family) -> dict[str, Stored]:
-    architecture, sizes = contents.metadata["general.architecture"], family.architecture
-    tensors: dict[str, Stored] = {}
-    given, stacked = in_usual_layout(contents, sizes)
-    for name, stored in given.items():
-        module, _, kind = _our_name(name, family).rpartition(".")
-        source = family.sources.get(module) and family.source(module)
-        if not source or (source.fused and name not in stacked):
-            raise InputError(
-                f"{contents.files[0].path} has the tensor {name}, for which logitpack's "
-                f"{architecture} has no place; convert the model again, or use its original "
-                "checkpoint"
-            )
-        theirs, part = f"{source.module}.{kind}", module.split(".", 3)[-1]
-        if source.fused:
-            stacks = [theirs]
-            if "gate_up" in name:
-                stacks.append(f"{family.source(module.replace('.gate', '.up')).module}.{kind}")
-            tensors |= _experts(stacked[name], stacks)
-            continue
-        if part in ("attention.query", "attention.key") and architecture in _INTERLEAVED:
-            stored = _changed(stored, partial(_in_halves, head_dim=sizes.head_dim))
-        elif source.offset:  # GGUF stores a norm's whole weight, where some families subtract one.
-            stored = _changed(stored, partial(_less, offset=source.offset))
-        elif part == "mixture.shared_gate":
-            stored = _reshaped(stored, (1, stored.shape[-1]))
-        elif sizes.delta_net and ".linear_attn." in theirs:
-            stored = _delta_net(stored, f"{part}.{kind}".split(".")[1], sizes.delta_net)
-        tensors[theirs] = stored
-    return tensors
-
-
 def _our_name(name: str, family: Family) -> str:
     match = _NAME.fullmatch(name)
     assert match
@@ -282,7 +280,7 @@ def _experts(experts: list[Entry], stacks: list[str]) -> dict[str, Stored]:
     for number, expert in enumerate(experts):
         pieces = expert.pieces((ceil(expert.shape[0] / len(stacks)), *expert.shape[1:]))
         for stack, piece in zip(stacks, pieces, strict=False):
-            tensors[stack.format(number)] = Stored(piece.shape, piece.read, True)
+            tensors[stack.format(number)] = Stored(piece.shape, piece.read, outputs_first=True)
     return tensors
 
 
@@ -302,7 +300,7 @@ def _in_halves(values: Values, head_dim: int) -> Values:
     return select_rows(values, rows.mT.flatten())
 
 
-def _less(values: Values, offset: float) -> Values:
+def _minus(values: Values, offset: float) -> Values:
     return dense(values, torch.float32) - offset
 
 
@@ -329,10 +327,10 @@ def _delta_net(stored: Stored, part: str, sizes: DeltaNet) -> Stored:
         codes, scales = values.codes[:, columns], values.scales[:, groups]
         return replace(values, codes=codes, scales=scales, offsets=offsets)
 
+    if part == "norm":  # All the heads share it.
+        return stored
     if part == "A_log":  # It is stored as the rate of decay, -exp(A_log).
         stored = _changed(stored, lambda values: dense(values, torch.float32).neg().log())
     elif part == "convolution":
         stored = _reshaped(stored, (stored.shape[0], 1, sizes.taps))
-    return (
-        stored if part == "norm" else _changed(stored, by_columns if part == "output" else by_rows)
-    )
+    return _changed(stored, by_columns if part == "output" else by_rows)

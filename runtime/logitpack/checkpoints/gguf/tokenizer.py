@@ -22,11 +22,12 @@ from tokenizers import (
 from logitpack.checkpoints.gguf.file import Contents
 from logitpack.errors import InputError
 
-_Pairs = list[tuple[str, str]]  # the merges, best first
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of token
+_Merges = list[tuple[str, str]]  # These are merges, with the best first.
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # These are GGUF's types of token.
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # ours: GGUF's
-_SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}  # by default
+# transformers' name for each special token is given with GGUF's.
+_SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SENTENCEPIECE_DEFAULTS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<turn|>", "<|end|>", "<|return|>")
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -45,26 +46,28 @@ def _cased_words(digits: str, ending: str = "") -> str:
     return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_GAPS}"
 
 
-class _Splitting(NamedTuple):
+class _PreTokenizer(NamedTuple):
     patterns: list[str]  # Each splits the pieces that the one before it left.
     whole_words: bool = False  # A word that is in the vocabulary is one token, whatever the merges.
     composes: bool = False  # Text is first normalised to NFC.
-    adds_bos: bool = False  # unless the file says otherwise
+    adds_bos: bool = False  # The file may say otherwise.
 
 
-_SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "gpt-2 phi-2": _Splitting([_GPT2]),
-        "olmo mpt": _Splitting([_GPT2], composes=True),
-        "smollm starcoder refact": _Splitting([r"\p{N}", _GPT2]),
-        "llama-bpe llama3 llama-v3": _Splitting([_words("{1,3}")], True, adds_bos=True),
-        "dbrx": _Splitting([_words("{1,3}")]),
-        "smaug-bpe": _Splitting([_words("{1,3}")], True),
-        "qwen2 deepseek-r1-qwen": _Splitting([_words("")], composes=True),
-        "qwen35": _Splitting([_words("", r"\p{L}\p{M}")], composes=True),
-        "tekken pixtral": _Splitting([_cased_words("")], True, adds_bos=True),
-        "gpt-4o": _Splitting([_cased_words("{1,3}", f"{_CONTRACTION}?")], True),
+_PRE_TOKENIZERS = {
+    name: rule
+    for names, rule in {
+        "gpt-2 phi-2": _PreTokenizer([_GPT2]),
+        "olmo mpt": _PreTokenizer([_GPT2], composes=True),
+        "smollm starcoder refact": _PreTokenizer([r"\p{N}", _GPT2]),
+        "llama-bpe llama3 llama-v3": _PreTokenizer(
+            [_words("{1,3}")], whole_words=True, adds_bos=True
+        ),
+        "dbrx": _PreTokenizer([_words("{1,3}")]),
+        "smaug-bpe": _PreTokenizer([_words("{1,3}")], whole_words=True),
+        "qwen2 deepseek-r1-qwen": _PreTokenizer([_words("")], composes=True),
+        "qwen35": _PreTokenizer([_words("", r"\p{L}\p{M}")], composes=True),
+        "tekken pixtral": _PreTokenizer([_cased_words("")], whole_words=True, adds_bos=True),
+        "gpt-4o": _PreTokenizer([_cased_words("{1,3}", f"{_CONTRACTION}?")], whole_words=True),
     }.items()
     for name in names.split()
 }
@@ -82,7 +85,7 @@ def read_tokenizer(contents: Contents, add_bos: bool | None = None) -> Any:
     if add_bos is not None:
         own["add_bos_token"] = add_bos
     try:
-        core, special = _build(own, _strips(contents), _ends_of_turn(contents))
+        core, special = _build(own, _strips_after_markers(contents), _ends_of_turn(contents))
     except Exception as error:  # The tokenizers library raises nothing finer.
         cause = str(error) if isinstance(error, InputError) else f"is damaged ({error!r:.100})"
         raise InputError(
@@ -112,13 +115,12 @@ def stop_ids(contents: Contents) -> list[int]:
 
 def _settings(contents: Contents) -> dict[str, Any]:
     """As in llama.cpp, an id outside the vocabulary counts as absent. Some writers put -1."""
-    prefix = "tokenizer.ggml."
-    own = {k[len(prefix) :]: v for k, v in contents.metadata.items() if k.startswith(prefix)}
+    own = contents.section("tokenizer.ggml")
     if isinstance(tokens := own.get("tokens"), list):
         for key in [key for key in own if key.endswith("_token_id")]:
             if own[key] not in range(len(tokens)):
                 del own[key]
-    return _SENTENCEPIECE_IDS | own if own.get("model") == "llama" else own
+    return _SENTENCEPIECE_DEFAULTS | own if own.get("model") == "llama" else own
 
 
 def _chat_template(contents: Contents) -> Any:
@@ -134,13 +136,13 @@ def _ends_of_turn(contents: Contents) -> set[str]:
     return {token for token in _ENDS_OF_TURN if token in template}
 
 
-def _strips(contents: Contents) -> bool:
+def _strips_after_markers(contents: Contents) -> bool:
     """Phi-3's markers, such as <|user|>, swallow the white space that follows them.
 
     llama.cpp knows Phi-3 by its name, which also finds copies that are stored as Llama.
     """
     is_named = re.search("phi-?3", str(contents.metadata.get("general.name")), re.IGNORECASE)
-    is_phi3 = bool(is_named) or contents.metadata["general.architecture"] == "phi3"
+    is_phi3 = bool(is_named) or contents.architecture == "phi3"
     return is_phi3 and contents.metadata.get("tokenizer.ggml.model") == "llama"
 
 
@@ -157,15 +159,17 @@ def _build(
     special = {name: tokens[index] for name, index in ids.items() if index is not None}
     if own.get("model") != "llama" and own.get("metaspace.prepend_scheme", "never") != "never":
         raise InputError("sets metaspace.prepend_scheme, which logitpack lacks")
+    adds_bos, unknown = True, special.get("unk")
     if own.get("model") == "gpt2":
-        if (splitting := _SPLITTINGS.get(own.get("pre", ""))) is None:
+        if (rule := _PRE_TOKENIZERS.get(own.get("pre", ""))) is None:
             raise InputError(f"splits text by the rule {own.get('pre')!r}, which logitpack lacks")
-        core, adds_bos = _byte_level(vocab, _pairs(own), splitting), splitting.adds_bos
+        core = _byte_level(vocab, _merges(own), rule)
+        adds_bos = rule.adds_bos
     elif own.get("model") == "llama":
-        pairs, prefixed = _pairs_by_score(vocab, types, own), own.get("add_space_prefix", True)
-        core, adds_bos = _with_spaces(vocab, pairs, special.get("unk"), prefixed), True
+        merges = _merges_by_score(vocab, types, own)
+        core = _sentencepiece(vocab, merges, unknown, prefixed=own.get("add_space_prefix", True))
     elif own.get("model") == "gemma4":
-        core, adds_bos = _with_spaces(vocab, _pairs(own), special.get("unk"), prefixed=False), True
+        core = _sentencepiece(vocab, _merges(own), unknown, prefixed=False)
     else:
         raise InputError(f"is of the kind {own.get('model')!r}, which logitpack lacks")
 
@@ -194,22 +198,24 @@ def _build(
     return core, special
 
 
-def _pairs(own: Mapping[str, Any]) -> _Pairs:
+def _merges(own: Mapping[str, Any]) -> _Merges:
     return [(left, right) for left, right in (merge.split(" ") for merge in own["merges"])]
 
 
-def _byte_level(vocab: dict[str, int], pairs: _Pairs, splitting: _Splitting) -> Tokenizer:
-    core = Tokenizer(models.BPE(vocab, pairs, ignore_merges=splitting.whole_words))
-    if splitting.composes:
+def _byte_level(vocab: dict[str, int], merges: _Merges, rule: _PreTokenizer) -> Tokenizer:
+    core = Tokenizer(models.BPE(vocab, merges, ignore_merges=rule.whole_words))
+    if rule.composes:
         core.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     core.decoder = decoders.ByteLevel()
     return core
 
 
-def _pairs_by_score(vocab: dict[str, int], types: dict[str, int], own: Mapping[str, Any]) -> _Pairs:
+def _merges_by_score(
+    vocab: dict[str, int], types: dict[str, int], own: Mapping[str, Any]
+) -> _Merges:
     """SentencePiece joins the two neighbours that make the best-scored token, so any way to cut a
     token into two others is a merge."""
     normal = [token for token in vocab if types[token] == _NORMAL]
@@ -222,11 +228,11 @@ def _pairs_by_score(vocab: dict[str, int], types: dict[str, int], own: Mapping[s
     ]
 
 
-def _with_spaces(
-    vocab: dict[str, int], pairs: _Pairs, unknown: str | None, prefixed: bool
+def _sentencepiece(
+    vocab: dict[str, int], merges: _Merges, unknown: str | None, prefixed: bool
 ) -> Tokenizer:
     """Merges run over the whole text, with a mark for each space, and if `prefixed` before it."""
-    core = Tokenizer(models.BPE(vocab, pairs, unk_token=unknown, byte_fallback=True))
+    core = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True))
     encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if prefixed:

@@ -1,4 +1,4 @@
-"""What the methods share: taking a matrix's tensors with checks, and building it from them."""
+"""What the quantised formats share: checked tensors, unpacking, and building the matrix."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from logitpack.layers.quantization import QuantizedMatrix, dense
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 SCALES = (*FLOATS, *FLOAT8S, torch.float8_e8m0fnu, torch.uint8)
+# The values of a 4-bit float with two bits of exponent, as in MXFP4 and NVFP4.
+FLOAT4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], device="cpu")
 Read = Callable[[], Tensor]
 
 
@@ -61,11 +63,12 @@ class Parts:
     def weight(
         self, shape: Sequence[int], read: Callable[[], QuantizedMatrix]
     ) -> dict[str, Stored]:
-        """For a stem that names a module."""
+        """The decoded weight of the module that `stem` names."""
         return {f"{self.stem}.weight": Stored(tuple(shape), read, outputs_first=True)}
 
 
-# By the ending of one tensor's name that marks a quantised matrix. A decoder is given that ending.
+# Each key is the ending of a tensor's name that marks a quantised matrix. Its decoder is given that
+# ending, takes all the matrix's tensors, and returns the weights that they stand for.
 Decoders = Mapping[str, Callable[[Parts, str], dict[str, Stored]]]
 
 
@@ -75,16 +78,23 @@ def words(count: int, bits: int) -> int:
 
 
 def integer_matrix(
-    codes: Tensor, bits: int, size: int, scales: Tensor, zeros: Tensor | None, groups: Tensor | None
+    codes: Tensor,
+    bits: int,
+    size: int,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Read | None = None,
 ) -> QuantizedMatrix:
     """`scales * (codes - zeros)`. `zeros` default to the middle code.
 
     `groups` gives each input's group, if that is not simply its place divided by `size`.
     """
-    middle, scales, order = 2 ** (bits - 1), scales.float(), None
+    middle = 2 ** (bits - 1)
+    scales, order = scales.float(), None
     in_turn = torch.arange(codes.shape[-1], device="cpu") // size
-    if groups is not None and not torch.equal(groups.long(), in_turn):
-        ascending, order = groups.long().sort(stable=True)
+    given = groups().long() if groups else in_turn
+    if not torch.equal(given, in_turn):
+        ascending, order = given.sort(stable=True)
         if not torch.equal(ascending, in_turn):
             raise inconsistent(f"a g_idx does not deal the inputs into groups of {size}")
         codes = codes.index_select(-1, order)
@@ -109,7 +119,7 @@ def float8_matrix(weight: Tensor, size: int, scales: Tensor) -> QuantizedMatrix:
 
 
 def scale_values(scales: Tensor) -> Tensor:
-    """Float32. A scale that is stored as a plain byte is a power of two."""
+    """The scales in float32. A scale that is stored as a plain byte is a power of two."""
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
@@ -141,13 +151,6 @@ class Blocks:
         """[..., rows, groups], from one value for each block."""
         rows = torch.arange(self.shape[-2], device="cpu")
         return values.reshape(self.grid).index_select(-2, rows // self.height)
-
-
-# Unpacks numbers of fewer than eight bits, giving one to a byte.
-
-
-# The values of a 4-bit float with two bits of exponent, as in MXFP4 and NVFP4.
-FLOAT4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], device="cpu")
 
 
 def planes(raw: Tensor, bits: int, run: int) -> Tensor:
