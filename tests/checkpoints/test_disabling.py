@@ -10,7 +10,7 @@ import logitpack
 from logitpack.checkpoints.checkpoint import Checkpoint
 from tests.checkpoints.support import assert_same_model, copied, load, logits_of, trained
 from tests.checkpoints.test_lora import CASES
-from tests.support.configs import FAMILIES, VOCAB
+from tests.support.configs import VOCAB
 from tests.support.gguf_files import SIZES, write_gguf
 from tests.support.models import tiny_checkpoint, tiny_model
 
@@ -44,7 +44,7 @@ def model(adapter):
     return load(tiny_checkpoint("llama"), adapter=adapter)
 
 
-@pytest.mark.parametrize("case", [*sorted(CASES.keys() - FAMILIES.keys()), "t5", "qwen3_moe"])
+@pytest.mark.parametrize("case", CASES)
 def test_the_base_returns_exactly(tmp_path, case):
     family, settings = CASES[case]
     # The embeddings that are saved with the adapter differ from the base's.

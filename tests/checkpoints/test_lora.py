@@ -23,7 +23,8 @@ PATTERNS = {
 }
 EMBEDDING = {"target_modules": ["embed_tokens", "q_proj"]}
 CASES = {
-    **{family: (family, {}) for family in FAMILIES},  # with their fused and transposed matrices
+    "encoder": ("t5", {}),
+    "experts": ("qwen3_moe", {}),
     "rslora": ("llama", {"use_rslora": True}),
     "patterns": ("llama", PATTERNS),
     "rslora-patterns": ("llama", PATTERNS | {"use_rslora": True}),
@@ -43,6 +44,14 @@ CASES = {
 
 def load(family, adapter):
     return logitpack.load(tiny_checkpoint(family, None), backend="torch", adapter=adapter)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_familys_fused_and_transposed_matrices(tmp_path, family):
+    reference = trained(family)
+    reference.save_pretrained(tmp_path)
+    for model in load(family, tmp_path), logitpack.from_transformers(reference, backend="torch"):
+        assert_same_model(model, reference)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -122,10 +122,12 @@ def plain(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_familys_state_dict(family):
+def test_every_familys_state_dict_and_folder(family):
     model, other = plain(family), tiny_model(family, seed=1)
     model.update_weights(other.state_dict())
     assert_same_model(model, other)
+    model.update_weights(folder := tiny_checkpoint(family, None))
+    assert_same_model(model, folder)
 
 
 def test_arrays_that_are_read_one_at_a_time(tmp_path):
@@ -170,13 +172,6 @@ def test_an_adapters_folder_that_training_overwrites(model, tmp_path):
         assert_same_model(model, reference)
         seen.add(model.fingerprint())
     assert len(seen) == 3
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_familys_folder(family):
-    model = plain(family)
-    model.update_weights(tiny_checkpoint(family, None, seed=1))
-    assert_same_model(model, tiny_model(family, seed=1))
 
 
 def test_a_tied_checkpoint_replaces_an_untied_head_too():

@@ -13,8 +13,7 @@ from logitpack.families import describe
 from logitpack.families.config import _MEANINGFUL, Config
 from logitpack.families.family import REGISTRY
 from tests.families.checks import assert_close
-from tests.support.configs import TEXT_FAMILIES
-from tests.support.configs import tiny_settings as settings
+from tests.support.configs import TEXT_FAMILIES, tiny_settings
 from tests.support.models import reference_logits, tiny_checkpoint, tiny_model
 
 # What concerns only training, other heads, the tokenizer, or how transformers runs.
@@ -53,7 +52,7 @@ def test_every_default_setting_is_read_or_known_to_be_harmless(family):
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_an_absent_setting_has_transformers_default(family):
-    whole = settings(family)
+    whole = tiny_settings(family)
     for given in [whole, *({k: v for k, v in whole.items() if k != key} for key in whole)]:
         try:
             ours, theirs = describe(given), describe(spelled_out(given))
@@ -65,7 +64,7 @@ def test_an_absent_setting_has_transformers_default(family):
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_a_flipped_flag_is_computed_or_refused(family):
-    defaults = spelled_out(settings(family))
+    defaults = spelled_out(tiny_settings(family))
     flags = {key for key, value in defaults.items() if isinstance(value, bool)}
     derived = {"is_encoder_decoder", "scale_decoder_outputs"} if family == "t5" else set()
     ids, fed = list(range(3, 15)), [7, 20, 21] if family == "t5" else None
@@ -128,7 +127,7 @@ LINEAR = {"rope_type": "linear", "factor": 8.0}
     ],
 )
 def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
-    plain, old, new = (describe(settings(family, **each)) for each in ({}, as_in_4, as_in_5))
+    plain, old, new = (describe(tiny_settings(family, **each)) for each in ({}, as_in_4, as_in_5))
     assert old.architecture == new.architecture != plain.architecture
 
 
@@ -195,7 +194,7 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
 )
 def test_refusal_names_the_cause(family, overrides, message):
     with pytest.raises(logitpack.InputError, match=message):
-        describe(settings(family, **overrides))
+        describe(tiny_settings(family, **overrides))
 
 
 @pytest.mark.parametrize(
@@ -221,7 +220,7 @@ def test_a_rotary_key_that_transformers_ignores_only_warns(tmp_path, family, ove
     if key in ("factor", "partial_rotary_factor") and transformers.__version__.startswith("4."):
         pytest.skip("transformers 4 fails on this key, so there is no reference")
     shutil.copytree(tiny_checkpoint(family, None), tmp_path, dirs_exist_ok=True)
-    (tmp_path / "config.json").write_text(json.dumps(settings(family, **overrides)))
+    (tmp_path / "config.json").write_text(json.dumps(tiny_settings(family, **overrides)))
     with pytest.warns(UserWarning, match=f"{key} = .* which transformers ignores"):
         model = logitpack.load(tmp_path, backend="torch")
     ids = list(range(3, 43))
@@ -248,19 +247,19 @@ def test_a_rotary_key_that_transformers_ignores_only_warns(tmp_path, family, ove
     ],
 )
 def test_settings_that_change_nothing_are_accepted(family, notes):
-    plain = describe(settings(family))
-    assert describe(settings(family, **notes)).architecture == plain.architecture
+    plain = describe(tiny_settings(family))
+    assert describe(tiny_settings(family, **notes)).architecture == plain.architecture
 
 
 def test_a_bias_that_the_family_lacks_is_refused_among_the_tensors(tmp_path):
     shutil.copytree(tiny_checkpoint("llama", None, mlp_bias=True), tmp_path, dirs_exist_ok=True)
-    given = settings("llama", model_type="mistral", mlp_bias=True)
+    given = tiny_settings("llama", model_type="mistral", mlp_bias=True)
     (tmp_path / "config.json").write_text(json.dumps(given))
     with pytest.raises(logitpack.InputError, match=r"no place for .*down_proj\.bias"):
         logitpack.load(tmp_path)
 
 
 def test_a_refusal_comes_before_the_weights_are_looked_for(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(settings("llama", clip_qkv=8)))
+    (tmp_path / "config.json").write_text(json.dumps(tiny_settings("llama", clip_qkv=8)))
     with pytest.raises(logitpack.InputError, match="clip_qkv = 8"):
         logitpack.load(tmp_path)

@@ -9,7 +9,7 @@ import torch
 import logitpack
 from logitpack.engine.replicas.process import Weight
 from logitpack.families import describe
-from logitpack.integrations import transformers_neuronx as tnx
+from logitpack.integrations import transformers_neuronx
 from logitpack.layers.basic import Linear
 from logitpack.layers.quantization import Tied, quantize
 from logitpack.layers.sharding import Sharding
@@ -112,9 +112,16 @@ def test_unscaled_sums_do_not_overflow_float16():
 @pytest.mark.slow
 @on_standins()
 def test_quantization_config_keeps_int8_on_neuron():
-    folder, quant = tiny_checkpoint("llama", **SHALLOW), tnx.QuantizationConfig(dequant_dtype="f32")
-    model = tnx.LlamaForSampling.from_pretrained(
-        folder, neuron_config=tnx.NeuronConfig(quant=quant), tp_degree=2, n_positions=8, buckets=[8]
+    folder, quant = (
+        tiny_checkpoint("llama", **SHALLOW),
+        transformers_neuronx.QuantizationConfig(dequant_dtype="f32"),
+    )
+    model = transformers_neuronx.LlamaForSampling.from_pretrained(
+        folder,
+        neuron_config=transformers_neuronx.NeuronConfig(quant=quant),
+        tp_degree=2,
+        n_positions=8,
+        buckets=[8],
     )
     model.to_neuron()
     assert model.runtime.backend == "neuron"
