@@ -138,7 +138,7 @@ def _with_lists(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _requests(block: pa.Table, columns: Columns) -> Iterator[Example]:
+def _examples(block: pa.Table, columns: Columns) -> Iterator[Example]:
     """A Dataset's rows have no numbers, so each is named by an excerpt."""
     for fields in to_fields(block):
         yield columns.parse(Row(f"the row {reprlib.repr(fields)}", fields, origin="arrow"))
@@ -150,9 +150,9 @@ def _with_order(block: pa.Table, columns: Columns, scoring: Scoring) -> pa.Table
     The digest lets contexts with the same long start spread over several blocks.
     """
     keys = []
-    for request in _requests(block, columns):
-        scoring.check(request)
-        text = str(request.context or request.targets)
+    for example in _examples(block, columns):
+        scoring.check(example)
+        text = str(example.context or example.targets)
         keys.append(text[:_ORDER_PREFIX] + hashlib.sha256(text.encode()).hexdigest()[:16])
     return block.append_column(_ORDER, pa.array(keys, pa.string()))
 
@@ -169,7 +169,7 @@ class _Scorer:
         block = block.drop_columns(_ORDER)
         scores = [
             _with_lists(self._task.result(scored, self._model))
-            for batch in self._task.batches(_requests(block, self._columns))
+            for batch in self._task.batches(_examples(block, self._columns))
             for scored in self._task.run(self._model, batch)
         ]
         column = pa.array(scores, self._task.arrow_type(self._columns.match(block.column_names)))
