@@ -18,9 +18,15 @@ from logitpack.backends.devices import neuron, neuron_host
 from logitpack.backends.hardware import BACKENDS, INF2, Hardware
 from logitpack.backends.interface import Bucket
 from logitpack.checkpoints.checkpoint import Checkpoint, adapter_vocab
-from logitpack.checkpoints.files import Stored, inner_model
+from logitpack.checkpoints.files import LazyTensor
 from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location
-from logitpack.checkpoints.memory import config_of, has_new_head, lora_config_of, snapshot
+from logitpack.checkpoints.memory import (
+    config_of,
+    has_new_head,
+    inner_model,
+    lora_config_of,
+    snapshot,
+)
 from logitpack.checkpoints.origin import IN_MEMORY, Origin
 from logitpack.checkpoints.pooling import Pooling, read_pooling
 from logitpack.checkpoints.quantized import decoded, decoders_for
@@ -161,12 +167,14 @@ def from_transformers(model: Any, tokenizer: Any = None, **keywords: Any) -> Mod
     tensors = decoded(tensors, base_config)
     if adapter is None:
         layers = loader.engine_config.model()
-        checkpoint = Checkpoint.whole(loader.family, layers, tensors, lora, has_new_head(source))
+        checkpoint = Checkpoint.from_state_dict(
+            loader.family, layers, tensors, lora, has_new_head(source)
+        )
         origin = origin.with_adapter(IN_MEMORY if lora else None)
     else:
-        own = Checkpoint.whole(base, None, tensors, lora)
+        own = Checkpoint.from_state_dict(base, None, tensors, lora)
         origin, checkpoint = loader.apply_adapter(origin, base, own.tensors(), adapter)
-        checkpoint.borrowed |= own.borrowed
+        checkpoint.adapter_only |= own.adapter_only
         if tokenizer is None:
             tokenizer = adapted_tokenizer(None, adapter.location)
     tokenizer = load_tokenizer(tokenizer)
@@ -234,7 +242,7 @@ class _Loader:
         self,
         origin: Origin,
         base: Family,
-        tensors: Mapping[str, Stored],
+        tensors: Mapping[str, LazyTensor],
         adapter: SavedAdapter | None,
     ) -> tuple[Origin, Checkpoint]:
         """`tensors` are those of `base`, the model before the adapter."""
@@ -243,7 +251,7 @@ class _Loader:
             lora = adapter.lora
             origin = origin.with_adapter(adapter.location.name, adapter.weight_digests)
         layers = self.engine_config.model()
-        return origin, Checkpoint.adapted(self.family, layers, tensors, base, lora)
+        return origin, Checkpoint.from_base_model(self.family, layers, tensors, base, lora)
 
     def start(
         self,

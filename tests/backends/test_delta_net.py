@@ -11,7 +11,7 @@ from logitpack.backends.interface import Batch, Bucket, Keys
 from logitpack.backends.sizing import size
 from logitpack.backends.torch.kernels import find_kernels, instruction_sets
 from logitpack.checkpoints.checkpoint import Checkpoint
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import LazyTensor
 from logitpack.families import describe
 from logitpack.options import LoadOptions
 from tests.support.configs import tiny_settings
@@ -82,7 +82,7 @@ def forest(request, reference, tmp_path_factory):
         patch.setenv("LOGITPACK_KERNELS", request.param)
         device = None if is_xla else torch.device("cpu")
         backend = start(config, device, tmp_path_factory.mktemp("cache"))
-    tensors = {name: Stored.of(weight) for name, weight in reference.state_dict().items()}
+    tensors = {name: LazyTensor.of(weight) for name, weight in reference.state_dict().items()}
     model = config.model()
     backend.load(Checkpoint(family, model, tensors).weights(model.weights))
     yield Forest(backend, reference)

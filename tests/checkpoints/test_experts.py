@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import logitpack
 from logitpack.checkpoints.checkpoint import Checkpoint
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import LazyTensor
 from logitpack.families import describe
 from logitpack.layers.quantization import quantize, select_expert, stack_experts
 from tests.checkpoints.support import assert_same_model, copied
@@ -93,7 +93,7 @@ def test_a_fused_tensor_is_read_once_for_each_projection_and_then_let_go():
         return copy
 
     tensors = {
-        name: Stored(tuple(each.shape), functools.partial(read, each))
+        name: LazyTensor(tuple(each.shape), functools.partial(read, each))
         for name, each in stored("gpt_oss").items()
     }
     checkpoint = Checkpoint(describe(tiny_settings("gpt_oss")), None, tensors)
@@ -128,5 +128,5 @@ def test_the_tensors_of_the_published_qwen3_30b_a3b():
     shapes = {f"model.layers.{n}.{name}": block[name] for n in range(48) for name in block}
     shapes |= {"model.norm": (2048,)}
     shapes |= dict.fromkeys(["model.embed_tokens", "lm_head"], (151936, 2048))
-    tensors = {f"{name}.weight": Stored(shape, None) for name, shape in shapes.items()}
+    tensors = {f"{name}.weight": LazyTensor(shape, None) for name, shape in shapes.items()}
     assert len(Checkpoint(describe(PUBLISHED["Qwen3-30B-A3B"]), None, tensors).tensors()) == 18867

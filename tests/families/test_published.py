@@ -9,7 +9,7 @@ import transformers
 
 from logitpack import loading
 from logitpack.checkpoints.checkpoint import Checkpoint
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import LazyTensor
 from logitpack.families import describe
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.lowering import lower
@@ -35,10 +35,10 @@ def test_read_as_transformers_reads_it(name):
     with torch.device("meta"):
         theirs = auto_class(config).from_config(config)
     ours = Transformer(family.architecture, 1, torch.float32, LENGTH)
-    tensors = {key: Stored.of(weight) for key, weight in theirs.named_parameters()}
-    tensors |= {key: Stored.of(each) for key, each in theirs.named_buffers() if "scalar" in key}
+    tensors = {key: LazyTensor.of(weight) for key, weight in theirs.named_parameters()}
+    tensors |= {key: LazyTensor.of(each) for key, each in theirs.named_buffers() if "scalar" in key}
     if name == "T0_3B":  # transformers 5 ties a T5's head until it loads one
-        tensors["lm_head.weight"] = Stored.of(theirs.lm_head.weight)
+        tensors["lm_head.weight"] = LazyTensor.of(theirs.lm_head.weight)
     Checkpoint(family, ours, tensors)  # refuses a missing, surplus or misshapen weight
     has_one_rotary = len({layer.rotary for layer in family.architecture.layers} - {None}) == 1
     if hasattr(theirs.base_model, "rotary_emb") and has_one_rotary:

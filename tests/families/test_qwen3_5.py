@@ -8,7 +8,7 @@ import torch
 import logitpack
 from logitpack import loading
 from logitpack.checkpoints.checkpoint import Checkpoint
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import LazyTensor
 from logitpack.families import describe
 from tests.families.published import PUBLISHED
 from tests.support.configs import tiny_settings
@@ -74,7 +74,9 @@ def test_a_published_checkpoint_fits_and_each_text_tensor_has_a_place(name, degr
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
     assert loading.plan(tmp_path, backend="neuron").layout.tp_degree == degree
     family, shapes = describe(PUBLISHED[name]), published_shapes(PUBLISHED[name]["text_config"])
-    tensors = {key: Stored.of(torch.empty(shape, device="meta")) for key, shape in shapes.items()}
+    tensors = {
+        key: LazyTensor.of(torch.empty(shape, device="meta")) for key, shape in shapes.items()
+    }
     Checkpoint(family, None, tensors)  # It refuses a missing, surplus or misshapen weight.
     assert family.media_ids == {248056, 248057}
 

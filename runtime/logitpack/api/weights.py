@@ -138,13 +138,13 @@ def _from_files(client: EngineClient, tokenizer: Any, name: Name, revision: str 
     base_family, family = describe(config), describe(adapted_config(config, adapter))
     _check_same_model(describe(origin.config), family, saved.location)
     weights = read_model(saved, base_family)
-    whole = Checkpoint.adapted(family, None, weights.tensors, base_family, lora)
+    whole = Checkpoint.from_base_model(family, None, weights.tensors, base_family, lora)
     if client.checkpoint.has_lm_head and not whole.has_lm_head:
         raise InputError(f"{saved.location.name} has no language-model head; use logitpack.load")
 
     def change(old: ModelWeights) -> ModelWeights:
         checkpoint, changed = old.checkpoint.updated(whole.tensors(), lora)
-        checkpoint.borrowed = whole.borrowed
+        checkpoint.adapter_only = whole.adapter_only
         origin = replace(old.origin, weight_digests=weights.weight_digests).with_adapter(None)
         if adapter:
             origin = origin.with_adapter(adapter.location.name, adapter.weight_digests)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from logitpack.arrays import Floats
-from logitpack.checkpoints.files import Stored, StoredExperts, unwrapped
+from logitpack.checkpoints.files import LazyTensor, StoredExperts, unwrapped
 from logitpack.checkpoints.lora import Adapter, split_adapter
 from logitpack.errors import InputError
 from logitpack.families import Family, Source
@@ -46,7 +46,7 @@ class Checkpoint:
     """
 
     def __init__(
-        self, family: Family, model: Transformer | None, tensors: Mapping[str, Stored]
+        self, family: Family, model: Transformer | None, tensors: Mapping[str, LazyTensor]
     ) -> None:
         """Without a `model`, it only checks and converts tensors, and so needs no back end."""
         model = model or Transformer(family.architecture, 1, torch.float32, 1)
@@ -71,7 +71,7 @@ class Checkpoint:
         self._adapter = Adapter()
         self._enabled: Self | None = None  # The same with its adapter, while that is disabled.
         # The tensors for which the base model has no values of its own, only an adapter's.
-        self.borrowed = frozenset[str]()
+        self.adapter_only = frozenset[str]()
         self._ties: dict[str, str] = {}  # This maps a tied head's name to the embedding's.
         self._tensors = self._renamed(tensors)
         head, self._embedding = _head_and_embedding(family)
@@ -86,15 +86,15 @@ class Checkpoint:
         self.on_host = self._read_on_host()
 
     @classmethod
-    def whole(
+    def from_state_dict(
         cls,
         family: Family,
         model: Transformer | None,
-        tensors: Mapping[str, Stored],
+        tensors: Mapping[str, LazyTensor],
         lora_config: Mapping[str, Any] | None,
         head_is_new: bool = False,
     ) -> Self:
-        """From a state dict that may hold an adapter beside its base model.
+        """The state dict may hold an adapter beside its base model.
 
         `head_is_new` says that the base model was saved without its classifier's head.
         """
@@ -106,20 +106,20 @@ class Checkpoint:
         own = {_rename(family, name) for name in base} | checkpoint._ties.keys()
         if head_is_new:
             own -= {SCORE}
-        checkpoint.borrowed = frozenset(checkpoint._adapter.replacements.keys() - own)
+        checkpoint.adapter_only = frozenset(checkpoint._adapter.replacements.keys() - own)
         checkpoint.on_host = checkpoint._read_on_host()
         return checkpoint
 
     @classmethod
-    def adapted(
+    def from_base_model(
         cls,
         family: Family,
         model: Transformer | None,
-        tensors: Mapping[str, Stored],
+        tensors: Mapping[str, LazyTensor],
         base_family: Family,
         adapter: Adapter | None,
     ) -> Self:
-        """From a base model's tensors and a separate adapter.
+        """`tensors` are those of the base model alone.
 
         The adapter turns `base_family` into `family`, which may have another vocabulary size, or a
         classifier's head.
@@ -127,22 +127,22 @@ class Checkpoint:
         vocab, labels = family.architecture.vocab, len(family.labels)
         is_resized = vocab != base_family.architecture.vocab
         has_new_head = labels != len(base_family.labels)
-        borrowed: set[str] = set()
+        adapter_only: set[str] = set()
         if is_resized or has_new_head:
             lacks_head = base_family.may_lack_head or has_new_head
             base = cls(replace(base_family, may_lack_head=lacks_head), None, tensors)
             tensors = base.tensors(vocab if is_resized else None)
             if is_resized:
-                borrowed.add(base._embedding)
+                adapter_only.add(base._embedding)
             if has_new_head:
                 assert adapter
                 tensors[SCORE] = classifier_head(adapter)
-                borrowed.add(SCORE)
+                adapter_only.add(SCORE)
         checkpoint = cls(family, model, tensors)
         if adapter is not None:
             # The embeddings' added rows must outlast this adapter, as a later one may omit them.
             checkpoint, _ = checkpoint.updated(adapter.frozen if is_resized else {}, adapter)
-        checkpoint.borrowed = frozenset(borrowed)
+        checkpoint.adapter_only = frozenset(adapter_only)
         return checkpoint
 
     @property
@@ -153,7 +153,7 @@ class Checkpoint:
     @property
     def keeps_earlier_adapter(self) -> bool:
         """Whether an earlier adapter's values stay in use. A classifier's head is replaced."""
-        return bool(self.borrowed - {SCORE})
+        return bool(self.adapter_only - {SCORE})
 
     @property
     def has_adapter(self) -> bool:
@@ -165,7 +165,7 @@ class Checkpoint:
         assert self._family.projection
         return self.on_host[self._family.projection.name]
 
-    def tensors(self, vocab: int | None = None) -> dict[str, Stored]:
+    def tensors(self, vocab: int | None = None) -> dict[str, LazyTensor]:
         """Every tensor of the base model, tied ones too, optionally for another vocabulary size."""
         tensors = dict(self._tensors)
         for ours, (theirs, _) in self._sources.items():
@@ -187,7 +187,7 @@ class Checkpoint:
             yield name, self._weight(name)
 
     def updated(
-        self, base: Mapping[str, Stored], adapter: Adapter | None
+        self, base: Mapping[str, LazyTensor], adapter: Adapter | None
     ) -> tuple[Self, list[str]]:
         """A checkpoint with these tensors of the base model, and this adapter in place of the last.
 
@@ -202,12 +202,12 @@ class Checkpoint:
         replaced = self._renamed(base, self._ties)
         other._tensors = self._tensors | replaced
         changed = self._with_ties(replaced)
-        other.borrowed = self.borrowed - changed
+        other.adapter_only = self.adapter_only - changed
         if adapter is None:  # The new values may include the adapter, so it is not added again.
             other._adapter = self._adapter.without(changed)
         else:
-            if SCORE in self.borrowed:
-                other.borrowed |= {SCORE}  # The head under a PEFT model's adapter is random.
+            if SCORE in self.adapter_only:
+                other.adapter_only |= {SCORE}  # The head under a PEFT model's adapter is random.
                 classifier_head(adapter)  # This refuses an adapter without one.
             other._adapter = self._checked(adapter)
             changed |= self._adapted_names() | other._adapted_names()
@@ -223,13 +223,13 @@ class Checkpoint:
 
     def disabled(self, for_good: bool) -> tuple[Self, list[str]]:
         """The base model. Unless it is `for_good`, `enabled` brings the adapter back."""
-        if self.borrowed:
-            if SCORE in self.borrowed:
+        if self.adapter_only:
+            if SCORE in self.adapter_only:
                 cause = "the classifier's head is the adapter's"
-            elif self._embedding in self.borrowed:
+            elif self._embedding in self.adapter_only:
                 cause = "the vocabulary was resized for the adapter"
             else:
-                cause = f"training has overwritten {_some(sorted(self.borrowed))} in memory"
+                cause = f"training has overwritten {_some(sorted(self.adapter_only))} in memory"
             raise InputError(
                 f"{cause}, so there is no base model to go back to; load that model by itself"
             )
@@ -335,8 +335,8 @@ class Checkpoint:
         return tensor
 
     def _renamed(
-        self, tensors: Mapping[str, Stored], ties: Mapping[str, str] | None = None
-    ) -> dict[str, Stored]:
+        self, tensors: Mapping[str, LazyTensor], ties: Mapping[str, str] | None = None
+    ) -> dict[str, LazyTensor]:
         """The tensors that the model uses, checked, and under the names that it expects."""
         family = self._family
         tensors = self._experts.unfused(unwrapped(tensors), partial(_rename, family))
@@ -354,7 +354,7 @@ class Checkpoint:
                 f"the model has no place for {_some(surplus)}; the weights must be those of the "
                 "language model that config.json describes, under transformers' names"
             )
-        renamed: dict[str, Stored] = {}
+        renamed: dict[str, LazyTensor] = {}
         for given, name in known.items():
             stored = tensors[given]
             if stored.outputs_first and name in self._inputs_first:
@@ -405,7 +405,7 @@ class Checkpoint:
             )
 
 
-def classifier_head(adapter: Adapter) -> Stored:
+def classifier_head(adapter: Adapter) -> LazyTensor:
     head = adapter.replacements.get(SCORE) or adapter.frozen.get(SCORE)
     if head is None or len(head.shape) != 2 or not head.shape[0]:
         raise InputError(
@@ -437,7 +437,7 @@ def _check_finite(name: str, values: Tensor) -> None:
         raise InputError(f"{name} holds a NaN or an infinity; check the run that made it")
 
 
-def _resized(stored: Stored, rows: int) -> Stored:
+def _resized(stored: LazyTensor, rows: int) -> LazyTensor:
     """Like transformers' `resize_token_embeddings`, whose new rows are the old ones' mean."""
 
     def read() -> Tensor:
@@ -447,7 +447,7 @@ def _resized(stored: Stored, rows: int) -> Stored:
         mean = old.float().mean(0).to(old.dtype)
         return torch.cat([old, mean.expand(rows - len(old), *mean.shape)])
 
-    return Stored((rows, *stored.shape[1:]), read)
+    return LazyTensor((rows, *stored.shape[1:]), read)
 
 
 def _rename(family: Family, name: str) -> str:
@@ -456,7 +456,7 @@ def _rename(family: Family, name: str) -> str:
     return f"{family.synonyms.get(module, module)}.{kind}"
 
 
-def _differ(first: Stored | None, second: Stored | None) -> bool:
+def _differ(first: LazyTensor | None, second: LazyTensor | None) -> bool:
     if first is None or second is None or first is second:
         return False
     left, right = dense(first.read()), dense(second.read())

@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -36,12 +35,12 @@ _DTYPES = {
     "U8": torch.uint8,
 }
 # What DataParallel and DDP, torch.compile, FSDP and activation checkpointing call their child.
-_CHILDREN = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(_CHILDREN)})\.")
+WRAPPED_NAMES = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(WRAPPED_NAMES)})\.")
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """A tensor whose shape is known, and whose values are read on demand."""
 
     shape: tuple[int, ...]
@@ -49,11 +48,11 @@ class Stored:
     outputs_first: bool = False  # A matrix is [out, in], even if its family's are [in, out].
 
     @classmethod
-    def of(cls, tensor: Values) -> "Stored":
+    def of(cls, tensor: Values) -> "LazyTensor":
         return cls(tuple(tensor.shape), lambda: tensor)
 
-    def transposed(self) -> "Stored":
-        return Stored(self.shape[::-1], lambda: self.read().mT)
+    def transposed(self) -> "LazyTensor":
+        return LazyTensor(self.shape[::-1], lambda: self.read().mT)
 
 
 class WeightFile:
@@ -63,7 +62,7 @@ class WeightFile:
         self.path = path
         self._stamp = self._current_stamp()
 
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, LazyTensor]:
         try:
             return self._safetensors() if self.path.suffix == ".safetensors" else self._pickled()
         except InputError:
@@ -88,7 +87,7 @@ class WeightFile:
         self._check_unchanged()
         return torch.from_numpy(np.memmap(self.path, np.uint8, "c", start, size))
 
-    def _safetensors(self) -> dict[str, Stored]:
+    def _safetensors(self) -> dict[str, LazyTensor]:
         """The library checks the file, but the tensors are mapped here.
 
         The library would parse the whole header again for each tensor, and a quantised mixture of
@@ -110,9 +109,11 @@ class WeightFile:
                 tensor: Tensor = file.get_tensor(name)
             return tensor
 
-        return {name: Stored(tuple(header[name]["shape"]), partial(read, name)) for name in names}
+        return {
+            name: LazyTensor(tuple(header[name]["shape"]), partial(read, name)) for name in names
+        }
 
-    def _pickled(self) -> dict[str, Stored]:
+    def _pickled(self) -> dict[str, LazyTensor]:
         contents = torch.load(
             self.path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path)
         )
@@ -126,7 +127,9 @@ class WeightFile:
             tensor: Tensor = contents[name].detach()
             return tensor
 
-        return {name: Stored(tuple(contents[name].shape), partial(read, name)) for name in contents}
+        return {
+            name: LazyTensor(tuple(contents[name].shape), partial(read, name)) for name in contents
+        }
 
     def _current_stamp(self) -> tuple[int, int] | None:
         status = self.path.stat() if self.path.exists() else None
@@ -154,8 +157,8 @@ def find_weight_files(
     raise location.missing(f"{location.name} has no {wanted}; save it with save_pretrained")
 
 
-def all_tensors(files: list[WeightFile]) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def all_tensors(files: list[WeightFile]) -> dict[str, LazyTensor]:
+    tensors: dict[str, LazyTensor] = {}
     for own in (file.tensors() for file in files):
         if repeated := own.keys() & tensors.keys():
             raise InputError(f"{min(repeated)} is in two shards; save the checkpoint again")
@@ -170,7 +173,7 @@ def _shard(location: Location, name: str) -> WeightFile:
     return WeightFile(path)
 
 
-def unwrapped(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def unwrapped(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """The tensors under names without the wrappers' parts, and without PEFT's prefix."""
     given_names: dict[str, str] = {}
     for given in tensors:
@@ -179,19 +182,6 @@ def unwrapped(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         if tensors[first] is not tensors[given]:
             raise InputError(f"{first} and {given} name the same weight; give it only once")
     return {name: tensors[given] for name, given in given_names.items()}
-
-
-def inner_model(model: Any) -> Any:
-    """The transformers or PEFT model inside any wrappers."""
-    while isinstance(model, torch.nn.Module):
-        children = dict(model.named_children())
-        if name := next((each for each in _CHILDREN if each in children), None):
-            model = children[name]
-        elif hasattr(model, "config"):
-            return model
-        else:
-            break
-    raise InputError(f"expected a transformers model, not {type(model).__name__}; see load")
 
 
 @dataclass
@@ -224,11 +214,11 @@ class StoredExperts:
         return names
 
     def unfused(
-        self, tensors: Mapping[str, Stored], rename: Callable[[str], str]
-    ) -> dict[str, Stored]:
+        self, tensors: Mapping[str, LazyTensor], rename: Callable[[str], str]
+    ) -> dict[str, LazyTensor]:
         """`tensors`, with each fused one replaced by its parts. Nothing is read."""
-        others: dict[str, Stored] = {}
-        parts: dict[str, Stored] = {}
+        others: dict[str, LazyTensor] = {}
+        parts: dict[str, LazyTensor] = {}
         for given, stored in tensors.items():
             if (layout := self._fused.get(rename(given))) is None:
                 others[given] = stored
@@ -244,7 +234,7 @@ class StoredExperts:
         return others | parts
 
 
-def _split(fused: Stored, layout: _FusedLayout) -> dict[str, Stored]:
+def _split(fused: LazyTensor, layout: _FusedLayout) -> dict[str, LazyTensor]:
     # Experts are read in order, and a fused tensor may have to be decoded whole. It is therefore
     # kept from the first expert's turn to the last one's.
     kept: Values | None = None
@@ -263,7 +253,7 @@ def _split(fused: Stored, layout: _FusedLayout) -> dict[str, Stored]:
     shape = list(layout.shape[1:])
     shape[-1 if layout.outputs_last else 0] //= len(layout.parts)
     return {
-        name: Stored(tuple(shape), partial(read, expert, outputs))
+        name: LazyTensor(tuple(shape), partial(read, expert, outputs))
         for names, outputs in layout.parts
         for expert, name in enumerate(names)
     }

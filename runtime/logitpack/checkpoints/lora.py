@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from logitpack.checkpoints.files import Stored, unwrapped
+from logitpack.checkpoints.files import LazyTensor, unwrapped
 from logitpack.errors import InputError
 from logitpack.layers.quantization import dense
 
@@ -46,9 +46,11 @@ class Adapter:
 
     config: Mapping[str, Any] | None = None
     changes: Mapping[str, _LoraFactors] = field(default_factory=dict)
-    replacements: Mapping[str, Stored] = field(default_factory=dict)  # These were trained in full.
+    replacements: Mapping[str, LazyTensor] = field(
+        default_factory=dict
+    )  # These were trained in full.
     # Weights of the base model that were saved with it, such as embeddings. They stay tied.
-    frozen: Mapping[str, Stored] = field(default_factory=dict)
+    frozen: Mapping[str, LazyTensor] = field(default_factory=dict)
 
     @property
     def names(self) -> set[str]:
@@ -78,8 +80,8 @@ class Adapter:
 
 
 def split_adapter(
-    tensors: Mapping[str, Stored], config: Mapping[str, Any] | None
-) -> tuple[dict[str, Stored], Adapter | None]:
+    tensors: Mapping[str, LazyTensor], config: Mapping[str, Any] | None
+) -> tuple[dict[str, LazyTensor], Adapter | None]:
     """Separate the base model's tensors, under their own names, from the adapter's."""
     others = unwrapped(tensors)
     matches = [match for name in others if (match := _FACTOR.fullmatch(name))]

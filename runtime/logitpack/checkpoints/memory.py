@@ -8,24 +8,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import WRAPPED_NAMES, LazyTensor
 from logitpack.checkpoints.lora import checked_config
 from logitpack.errors import InputError
 
 
-def snapshot(state_dict: Any) -> dict[str, Stored]:
+def inner_model(model: Any) -> Any:
+    """The transformers or PEFT model inside any wrappers."""
+    while isinstance(model, torch.nn.Module):
+        children = dict(model.named_children())
+        if name := next((each for each in WRAPPED_NAMES if each in children), None):
+            model = children[name]
+        elif hasattr(model, "config"):
+            return model
+        else:
+            break
+    raise InputError(f"expected a transformers model, not {type(model).__name__}; see load")
+
+
+def snapshot(state_dict: Any) -> dict[str, LazyTensor]:
     """Copy to the host, so that further training changes nothing here. Tied tensors stay one."""
     if not isinstance(state_dict, Mapping):
         raise InputError(f"expected a dict of tensors by name, not {type(state_dict).__name__}")
     # Ties are found by address. All tensors are held at once, since a mapping that loads them
     # on demand, such as NumPy's, could otherwise reuse one address for two.
     originals = {name: _as_tensor(name, value) for name, value in state_dict.items()}
-    copies: dict[tuple[Any, ...], Stored] = {}
+    copies: dict[tuple[Any, ...], LazyTensor] = {}
     tensors = {}
     for name, tensor in originals.items():
         place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if place not in copies:
-            copies[place] = Stored.of(tensor.to("cpu", copy=True))
+            copies[place] = LazyTensor.of(tensor.to("cpu", copy=True))
         tensors[name] = copies[place]
     return tensors
 

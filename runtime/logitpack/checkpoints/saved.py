@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from logitpack.checkpoints.checkpoint import SCORE, adapter_vocab, classifier_head
-from logitpack.checkpoints.files import Stored, all_tensors, find_weight_files
+from logitpack.checkpoints.files import LazyTensor, all_tensors, find_weight_files
 from logitpack.checkpoints.gguf import read_config
 from logitpack.checkpoints.gguf.file import Contents, read_contents
 from logitpack.checkpoints.gguf.tensors import read_tensors
@@ -32,7 +32,7 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 @dataclass(frozen=True)
 class Weights:
-    tensors: dict[str, Stored]
+    tensors: dict[str, LazyTensor]
     weight_digests: tuple[Digest, ...]  # These identify the tensors in a fingerprint.
 
 
@@ -127,7 +127,7 @@ def read_adapter(location: Location) -> SavedAdapter:
     config = checked_config(location.read_json(ADAPTER_CONFIG))
     files = find_weight_files(location, "adapter_model.safetensors", "adapter_model.bin")
     tensors = {
-        name: Stored.of(dense(each.read()).clone()) for name, each in all_tensors(files).items()
+        name: LazyTensor.of(dense(each.read()).clone()) for name, each in all_tensors(files).items()
     }
     frozen, adapter = split_adapter(tensors, config)
     digests = [location.revision] if location.revision else [file.digest() for file in files]
@@ -200,7 +200,9 @@ def draw_model(config: Mapping[str, Any]) -> Weights:
     digest = hashlib.sha256()
     for tensor in tensors.values():
         digest.update(tensor.flatten().view(torch.uint8).numpy())
-    return Weights({name: Stored.of(each) for name, each in tensors.items()}, (digest.hexdigest(),))
+    return Weights(
+        {name: LazyTensor.of(each) for name, each in tensors.items()}, (digest.hexdigest(),)
+    )
 
 
 def _find_gguf(

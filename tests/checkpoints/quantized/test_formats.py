@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import logitpack
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import LazyTensor
 from logitpack.checkpoints.quantized import decoded
 from tests.checkpoints.support import assert_same_model, copied, rewrite
 from tests.support.models import tiny_model
@@ -66,7 +66,7 @@ def llama(folder, name, **changes):
 
 
 def decode(tensors, settings):
-    stored = {f"module.{key}": Stored.of(each) for key, each in tensors.items()}
+    stored = {f"module.{key}": LazyTensor.of(each) for key, each in tensors.items()}
     (matrix,) = decoded(stored, {"quantization_config": settings}).values()
     return matrix.read()
 

@@ -10,7 +10,7 @@ from math import ceil, prod
 import torch
 from torch import Tensor
 
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import LazyTensor
 from logitpack.checkpoints.gguf.file import ROTARY_TENSORS, Contents, Entry
 from logitpack.errors import InputError
 from logitpack.families import Family
@@ -87,9 +87,9 @@ _TENSORS = {
 _INTERLEAVED = ("granite", "llama", "mistral3", "smollm3")
 
 
-def read_tensors(contents: Contents, family: Family) -> dict[str, Stored]:
+def read_tensors(contents: Contents, family: Family) -> dict[str, LazyTensor]:
     architecture, sizes = contents.architecture, family.architecture
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     given, stacked = _in_usual_layout(contents, sizes)
     for name, stored in given.items():
         module, _, kind = _our_name(name, family).rpartition(".")
@@ -121,7 +121,7 @@ def read_tensors(contents: Contents, family: Family) -> dict[str, Stored]:
 
 def _in_usual_layout(
     contents: Contents, sizes: Architecture
-) -> tuple[dict[str, Stored], dict[str, list[Entry]]]:
+) -> tuple[dict[str, LazyTensor], dict[str, list[Entry]]]:
     """llama.cpp accepts the same weights in several layouts, and this reduces them to one.
 
     It returns all the tensors under GGUF's names, and the experts of those that are stacks.
@@ -141,7 +141,8 @@ def _in_usual_layout(
             entries[name] = replace(entry, scale=scales[name][0])
     entries = _unmerged(entries, sizes)
     given = {
-        name: Stored(each.shape, each.read, outputs_first=True) for name, each in entries.items()
+        name: LazyTensor(each.shape, each.read, outputs_first=True)
+        for name, each in entries.items()
     }
     if architecture != "gpt2":  # llama.cpp needs all of its biases.
         given = _with_defaults(given, sizes)
@@ -219,7 +220,7 @@ def _misshapen(name: str, entry: Entry, expected: str) -> InputError:
     return InputError(f"{name} of {entry.file.path} must have {expected}; convert the model again")
 
 
-def _with_defaults(given: dict[str, Stored], sizes: Architecture) -> dict[str, Stored]:
+def _with_defaults(given: dict[str, LazyTensor], sizes: Architecture) -> dict[str, LazyTensor]:
     """In llama.cpp, any bias and any layer's scale may be absent. Ours come in whole kinds."""
     defaults = {}
     if sizes.biases:
@@ -228,16 +229,16 @@ def _with_defaults(given: dict[str, Stored], sizes: Architecture) -> dict[str, S
             # In DeltaNet's layers, attn_qkv is still whole, and it has no bias.
             if biased.fullmatch(name) and "attn_qkv" not in name:
                 zeros = torch.zeros(stored.shape[0], device="cpu")
-                defaults[name.removesuffix("weight") + "bias"] = Stored.of(zeros)
+                defaults[name.removesuffix("weight") + "bias"] = LazyTensor.of(zeros)
     if sizes.layer_scalars:
-        one = Stored.of(torch.ones(1, device="cpu"))
+        one = LazyTensor.of(torch.ones(1, device="cpu"))
         defaults |= {f"blk.{i}.layer_output_scale.weight": one for i in range(len(sizes.layers))}
     return defaults | given
 
 
 def _with_fused_qkv(
-    given: dict[str, Stored], entries: dict[str, Entry], depth: int
-) -> dict[str, Stored]:
+    given: dict[str, LazyTensor], entries: dict[str, Entry], depth: int
+) -> dict[str, LazyTensor]:
     """For the families whose checkpoints keep the three projections as one."""
     given = dict(given)
     for index, kind in product(range(depth), ("weight", "bias")):
@@ -247,13 +248,13 @@ def _with_fused_qkv(
             continue  # What is there is refused for its shape.
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         read = partial(_joined, parts, [entries[n] for n in names if n in entries], shape)
-        given[f"blk.{index}.attn_qkv.{kind}"] = Stored(shape, read, outputs_first=True)
+        given[f"blk.{index}.attn_qkv.{kind}"] = LazyTensor(shape, read, outputs_first=True)
         for name in names:
             del given[name]
     return given
 
 
-def _joined(parts: list[Stored], entries: list[Entry], shape: tuple[int, ...]) -> Values:
+def _joined(parts: list[LazyTensor], entries: list[Entry], shape: tuple[int, ...]) -> Values:
     """The rows stay small if all of them are stored in one form."""
     if len(entries) == len(parts) and len({(each.kind, each.scale) for each in entries}) == 1:
         return replace(entries[0], shape=shape).decode(torch.cat([e.raw() for e in entries]))
@@ -274,25 +275,25 @@ def _our_name(name: str, family: Family) -> str:
     return f"{block}{_MODULES.get(module)}.{kind}"
 
 
-def _experts(experts: list[Entry], stacks: list[str]) -> dict[str, Stored]:
+def _experts(experts: list[Entry], stacks: list[str]) -> dict[str, LazyTensor]:
     """Each of `stacks` has {} for an expert's number. They share each expert's rows equally."""
     tensors = {}
     for number, expert in enumerate(experts):
         pieces = expert.pieces((ceil(expert.shape[0] / len(stacks)), *expert.shape[1:]))
         for stack, piece in zip(stacks, pieces, strict=False):
-            tensors[stack.format(number)] = Stored(piece.shape, piece.read, outputs_first=True)
+            tensors[stack.format(number)] = LazyTensor(piece.shape, piece.read, outputs_first=True)
     return tensors
 
 
-def _changed(stored: Stored, change: Callable[[Values], Values]) -> Stored:
+def _changed(stored: LazyTensor, change: Callable[[Values], Values]) -> LazyTensor:
     return replace(stored, read=lambda: change(stored.read()))
 
 
-def _reshaped(stored: Stored, shape: tuple[int, ...]) -> Stored:
+def _reshaped(stored: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:
     """GGUF leaves out the axes that have one entry."""
     if prod(shape) != prod(stored.shape):
         return stored  # It is refused for its shape.
-    return Stored(shape, lambda: dense(stored.read()).view(shape))
+    return LazyTensor(shape, lambda: dense(stored.read()).view(shape))
 
 
 def _in_halves(values: Values, head_dim: int) -> Values:
@@ -304,7 +305,7 @@ def _minus(values: Values, offset: float) -> Values:
     return dense(values, torch.float32) - offset
 
 
-def _delta_net(stored: Stored, part: str, sizes: DeltaNet) -> Stored:
+def _delta_net(stored: LazyTensor, part: str, sizes: DeltaNet) -> LazyTensor:
     """GGUF deals the value heads out to the key heads in turn, where a checkpoint groups them."""
     heads = torch.arange(sizes.value_heads, device="cpu").view(-1, sizes.key_heads).T.flatten()
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import LazyTensor
 from logitpack.checkpoints.quantized.parts import (
     FLOAT4,
     FLOAT8S,
@@ -82,12 +82,12 @@ def decoders_for(config: Mapping[str, Any]) -> Decoders:
     return own.choice("quant_method", methods, "")(own)
 
 
-def decoded(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str, Stored]:
+def decoded(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> dict[str, LazyTensor]:
     """The tensors that `tensors` stand for. Matrices that were left in floats pass through."""
     if not (decoders := decoders_for(config)):
         return dict(tensors)
     rest = {name: each for name, each in tensors.items() if not name.endswith(_ACTIVATION_SCALES)}
-    matrices: dict[str, Stored] = {}
+    matrices: dict[str, LazyTensor] = {}
     for name in list(rest):
         if ending := next(filter(name.endswith, decoders), None):
             parts = Parts(name.removesuffix(ending), rest)
@@ -109,7 +109,7 @@ def _gptq_decoders(config: Config) -> Decoders:
     usual_size = None if config.get("group_size") == -1 else config.size("group_size", default=128)
     symmetric = config.flag("sym", False) and not config.get("dynamic")
 
-    def decode(parts: Parts, ending: str) -> dict[str, Stored]:
+    def decode(parts: Parts, ending: str) -> dict[str, LazyTensor]:
         height, rows = parts.shape(".qweight", 2)
         bits, size = usual_bits, usual_size
         if config.get("dynamic"):  # Modules then have settings of their own, which shapes reveal.
@@ -168,7 +168,7 @@ def _awq_decoders(config: Config) -> Decoders:
     by_row = config.get("group_size") == -1
     group_size = None if by_row else config.size("group_size", "q_group_size", default=128)
 
-    def decode(parts: Parts, ending: str) -> dict[str, Stored]:
+    def decode(parts: Parts, ending: str) -> dict[str, LazyTensor]:
         columns, width = parts.shape(".qweight", 2)
         size = min(group_size or columns, columns)
         count = ceil(columns / size)
@@ -196,7 +196,7 @@ def _bitsandbytes_decoders(config: Config) -> Decoders:
     return {".SCB": _decode_bnb_int8} | dict.fromkeys(states, _decode_bnb_4bit)
 
 
-def _decode_bnb_int8(parts: Parts, ending: str) -> dict[str, Stored]:
+def _decode_bnb_int8(parts: Parts, ending: str) -> dict[str, LazyTensor]:
     rows, columns = parts.shape(".weight", 2)
     weight, absmax = parts.take(".weight", [torch.int8]), parts.take(".SCB", FLOATS, (rows,))
     if parts.has(".weight_format") and parts.take(".weight_format", [torch.uint8])().any():
@@ -209,7 +209,7 @@ def _decode_bnb_int8(parts: Parts, ending: str) -> dict[str, Stored]:
     return parts.weight((rows, columns), read)
 
 
-def _decode_bnb_4bit(parts: Parts, ending: str) -> dict[str, Stored]:
+def _decode_bnb_4bit(parts: Parts, ending: str) -> dict[str, LazyTensor]:
     text = parts.take(ending, [torch.uint8])().numpy().tobytes()
     try:
         state = json.loads(text)
@@ -262,7 +262,7 @@ def _fp8_decoders(config: Config) -> Decoders:
         config.refuse("expert_dtype", "logitpack reads only 8-bit floats under this method")
     block = _block_size(config, "weight_block_size")
 
-    def decode(parts: Parts, ending: str) -> dict[str, Stored]:
+    def decode(parts: Parts, ending: str) -> dict[str, LazyTensor]:
         # Despite its name, a weight_scale_inv multiplies, as a weight_scale does.
         name = ending[: ending.index("_scale")]
         shape, stored = parts.shape(name, 2, 3), parts.shape(ending)
@@ -279,7 +279,7 @@ def _fp8_decoders(config: Config) -> Decoders:
             by_row = blocks.by_row(scale_values(scales()))
             return float8_matrix(weight(), min(blocks.width, columns), by_row)
 
-        return {parts.stem + name: Stored(shape, read, outputs_first=len(shape) == 2)}
+        return {parts.stem + name: LazyTensor(shape, read, outputs_first=len(shape) == 2)}
 
     # The last ending is that of fused experts.
     return dict.fromkeys((".weight_scale_inv", ".weight_scale", "_proj_scale_inv"), decode)
@@ -298,7 +298,7 @@ def _mxfp4_decoders(config: Config) -> Decoders:
     return {f"{name}_blocks": _decode_mxfp4 for name in _MXFP4_PROJECTIONS}
 
 
-def _decode_mxfp4(parts: Parts, ending: str) -> dict[str, Stored]:
+def _decode_mxfp4(parts: Parts, ending: str) -> dict[str, LazyTensor]:
     """The experts come one by one, so that no more than one is ever unpacked."""
     fused = ending.removesuffix("_blocks")
     names = _MXFP4_PROJECTIONS[fused]
@@ -312,7 +312,7 @@ def _decode_mxfp4(parts: Parts, ending: str) -> dict[str, Stored]:
         return QuantizedMatrix(codes=codes, bits=4, group_size=32, scales=powers, table=FLOAT4)
 
     return {
-        f"{parts.stem}.{expert}.{name}.weight": Stored(
+        f"{parts.stem}.{expert}.{name}.weight": LazyTensor(
             (len(range(first, rows, len(names))), 32 * groups),
             partial(read, expert, first),
             outputs_first=True,
@@ -349,7 +349,7 @@ def _compressed_tensors_decoders(config: Config) -> Decoders:
     if schemes and config.get("format") == "dense":  # Its weights are yet to be rounded.
         config.refuse("format", "quantised weights must be saved with save_compressed=True")
 
-    def decode(parts: Parts, ending: str) -> dict[str, Stored]:
+    def decode(parts: Parts, ending: str) -> dict[str, LazyTensor]:
         return _decode_compressed(parts, _scheme_for(parts.stem, schemes))
 
     return {".weight_scale": decode}
@@ -395,7 +395,7 @@ def _scheme_for(module: str, schemes: list[_Scheme]) -> _Scheme:
     raise inconsistent(f"{module} is quantised, but is the target of none of the config_groups")
 
 
-def _decode_compressed(parts: Parts, scheme: _Scheme) -> dict[str, Stored]:
+def _decode_compressed(parts: Parts, scheme: _Scheme) -> dict[str, LazyTensor]:
     (rows, columns), weight = _take_weight(parts, scheme)
     height, width = scheme.block
     size = min(width or columns, columns)

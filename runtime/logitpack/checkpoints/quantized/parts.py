@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from logitpack.checkpoints.files import Stored
+from logitpack.checkpoints.files import LazyTensor
 from logitpack.errors import InputError
 from logitpack.layers.quantization import QuantizedMatrix, dense
 
@@ -32,7 +32,7 @@ class Parts:
     """The tensors whose names start with `stem`. Taking one removes it from `tensors`."""
 
     stem: str
-    tensors: dict[str, Stored]
+    tensors: dict[str, LazyTensor]
 
     def has(self, ending: str) -> bool:
         return self.stem + ending in self.tensors
@@ -62,14 +62,14 @@ class Parts:
 
     def weight(
         self, shape: Sequence[int], read: Callable[[], QuantizedMatrix]
-    ) -> dict[str, Stored]:
+    ) -> dict[str, LazyTensor]:
         """The decoded weight of the module that `stem` names."""
-        return {f"{self.stem}.weight": Stored(tuple(shape), read, outputs_first=True)}
+        return {f"{self.stem}.weight": LazyTensor(tuple(shape), read, outputs_first=True)}
 
 
 # Each key is the ending of a tensor's name that marks a quantised matrix. Its decoder is given that
 # ending, takes all the matrix's tensors, and returns the weights that they stand for.
-Decoders = Mapping[str, Callable[[Parts, str], dict[str, Stored]]]
+Decoders = Mapping[str, Callable[[Parts, str], dict[str, LazyTensor]]]
 
 
 def words(count: int, bits: int) -> int:

@@ -12,9 +12,9 @@ import logitpack
 from logitpack.backends.choice import choose
 from logitpack.backends.hardware import BACKENDS
 from logitpack.backends.sizing import default_dtype
-from logitpack.checkpoints.files import inner_model
 from logitpack.checkpoints.gguf.tokenizer import read_tokenizer
 from logitpack.checkpoints.location import Location
+from logitpack.checkpoints.memory import inner_model
 from logitpack.checkpoints.saved import SavedModel, is_gguf
 from logitpack.checkpoints.tokenizer import adapted_tokenizer, load_tokenizer
 from logitpack.errors import InputError
