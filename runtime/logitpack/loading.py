@@ -61,7 +61,11 @@ _log = logging.getLogger("logitpack")
 
 @keywords_of(LoadOptions)
 def load(name: Name, **options: Any) -> Model:
-    """Load a hub id, a folder or a GGUF file. docs/api.md has the options."""
+    """Load a model from a hub id, a folder or a GGUF file.
+
+    The keywords are the fields of [`LoadOptions`][logitpack.options.LoadOptions]. A folder without
+    a tokenizer works with token ids only.
+    """
     return load_from_hub(name, Hub(options.get("token")), **options)
 
 
@@ -148,7 +152,12 @@ def load_from_hub(
 
 @keywords_of(LoadOptions, without={*_ABOUT_FILES, "tokenizer"})
 def from_transformers(model: Any, tokenizer: Any = None, **keywords: Any) -> Model:
-    """Copy a transformers or PEFT model from memory. The options are those of `load`."""
+    """Copy a transformers or PEFT model from memory.
+
+    It takes the keywords of `load`, except `revision`, `token`, `pretrained` and `gguf_file`. The
+    model may hold `bitsandbytes`, `fp8` or `compressed-tensors` weights. GPTQ and AWQ models are
+    refused, because their kernels rearrange the weights.
+    """
     source = inner_model(model)
     if unknown := keywords.keys() & _ABOUT_FILES:
         raise TypeError(f"from_transformers() got an unexpected keyword argument {min(unknown)!r}")

@@ -46,24 +46,34 @@ Batch = Tensor | np.ndarray
 
 
 class Model:
-    """Made by `load` or `from_transformers`. Calls from several threads share forwards.
+    """A loaded model, as `load` and `from_transformers` return it.
 
-    An input is text, a chat or token ids. Ids are used as given, and text gets a BOS if the
-    tokenizer adds one. Results come in the order asked. If `on_result` is given, it is called with
-    each result's index and the result, as soon as that one is ready.
+    An input is a text, a chat or a list of token ids. Results come in the order of the inputs. Any
+    thread may call a model, and calls that overlap share forward passes. Several methods take these
+    keywords:
+
+    - `top_logprobs=k` adds the k likeliest tokens at each position. Above 128 it is slower on the
+      compiled back ends, which must then copy whole logits to the host.
+    - `entropy=True` adds the entropy at each position.
+    - `on_result` is called with each result's index and the result, as soon as that one is ready.
     """
 
     def __init__(self, frontend: Frontend, info: Mapping[str, Any]) -> None:
         self._frontend, self._client, self._info = frontend, frontend.client, info
         self.tokenizer: Any = frontend.inputs.tokenizer and frontend.inputs.tokenizer.hf
+        """The transformers tokenizer, or `None` if the checkpoint has none."""
         self.backend: str = info["backend"]
+        """The name of the back end that runs the model."""
         self.max_length = frontend.max_length
+        """The most tokens that the model sees at once."""
         self.vocab_size = frontend.architecture.vocab
+        """The number of logits at each position."""
         self.is_encoder_decoder = frontend.is_encoder_decoder
+        """Whether the model has an encoder, as T5 does."""
 
     @property
     def stats(self) -> Stats:
-        """Running totals of forwards and tokens."""
+        """Running totals of the work that the model has done."""
         return reduce(operator.add, (client.stats for client in self._frontend.clients))
 
     @property
@@ -88,7 +98,13 @@ class Model:
 
     @property
     def info(self) -> dict[str, Any]:
-        """What was loaded and how it runs, fit for JSON."""
+        """What was loaded and how it runs, as a dict that can be saved as JSON.
+
+        `name` and `revision` are the base model's. `adapter` is the adapter that is applied now:
+        its name, `"<in memory>"` or `None`. `start_token_id` is the token that a document is scored
+        after. `tasks` lists what the model can do, out of `"score"`, `"generate"`, `"classify"`,
+        `"embed"` and `"embed_images"`.
+        """
         return copy.deepcopy({**self._info, "adapter": self._client.origin.applied_adapter})
 
     @overload
@@ -103,10 +119,16 @@ class Model:
         positions: Literal["all", "last"] = "all",
         decoder_input_ids: Batch | Iterable[Sequence[int]] | None = None,
     ) -> Tensor | list[Tensor]:
-        """Float32 logits on the CPU. Row i predicts token i + 1.
+        """The logits at every position, in float32 on the CPU. Row i predicts token i + 1.
 
-        A tensor [batch, length] gives [batch, length, vocabulary], with zeros at padded positions.
-        A list gives a list of [length, vocabulary]. `positions="last"` drops the length axis.
+        A tensor [batch, length] gives [batch, length, vocabulary]. A list of inputs gives a list of
+        [length, vocabulary].
+
+        Args:
+            attention_mask: It marks a tensor's padding, on either side. Padded positions get zeros,
+                and the others get what they would without padding.
+            positions: `"last"` gives only each sequence's last position, without the length axis.
+            decoder_input_ids: T5 needs these. The rows are then the decoder's.
         """
         asked = logits.ForwardArguments(inputs, attention_mask, positions, decoder_input_ids)
         return logits.logits(self._frontend, asked)
@@ -124,9 +146,12 @@ class Model:
         layers: Sequence[int] | None = None,
         decoder_input_ids: Batch | Iterable[Sequence[int]] | None = None,
     ) -> Tensor | list[Tensor]:
-        """The last layer after the final norm, in the forms of `logits`.
+        """The last layer's states after the final norm. Inputs and shapes are as for `logits`.
 
-        `layers` adds an axis before length. As in transformers, 0 is the embedding and -1 the last.
+        Args:
+            layers: The layers to return, on a new axis before the length. As in transformers, 0 is
+                the embedding and -1 is the last. A compiled back end builds one more graph when
+                this is first used.
         """
         asked = logits.ForwardArguments(inputs, attention_mask, positions, decoder_input_ids)
         return logits.hidden_states(self._frontend, asked, layers)
@@ -141,8 +166,18 @@ class Model:
     ) -> list[Score]:
         """The log-probability of each continuation after its context.
 
-        A pair of more than `max_length + 1` tokens loses the start of its context. It is refused
-        instead if that is a chat, or if the default `max_length` is less than the model can read.
+        A pair of more than `max_length + 1` tokens loses the start of its context, and the call
+        warns. It is refused instead if the context is a chat, or if the default `max_length` is
+        less than the model can read. A continuation of more than `max_length` tokens is always
+        refused.
+
+        No space is added between the two texts, and the call warns if many continuations seem to
+        lack one. White space at the end of a context moves to the continuation, unless one of the
+        two is ids. If a token would span the join, the continuation is tokenised by itself. Where
+        even that would change the text, the spanning token is scored whole.
+
+        An empty context stands for one token: the tokenizer's BOS, or else the config's, or else an
+        EOS, if possible one that does not end a chat's turn.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
         return score.score(self._frontend, pairs, options, on_result).wait()
@@ -168,7 +203,16 @@ class Model:
         bos_per_window: bool = False,
         on_result: Callable[[int, Score], object] | None = None,
     ) -> list[Score]:
-        """Score every token of texts of any length once, or the assistant's turns of chats."""
+        """Score every token of each text, or the assistant's turns of each chat, at any length.
+
+        A long text is cut into lm-eval's windows, each of which scores the next `max_length`
+        tokens. A long chat is cut into windows that overlap by half. Those start with a BOS if the
+        tokenizer adds one.
+
+        Args:
+            bos_per_window: Put a BOS in place of each window's first token of context. Some models
+                predict badly without one.
+        """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
         flag("bos_per_window", bos_per_window)
         return score.score_documents(
@@ -185,10 +229,17 @@ class Model:
         entropy: bool = False,
         on_result: Callable[[int, Choice], object] | None = None,
     ) -> list[Choice]:
-        """The likeliest label after each prompt. `labels` is one list, or one for each prompt.
+        """The likeliest label after each prompt. Each prompt is computed once.
 
-        `join` goes between a text and every label. By default it is a space if the text ends a word
-        or a sentence. After a chat, a label stands where the content of the reply would.
+        If one label's ids begin another's, it loses the longer label's probability, so "A" gets no
+        credit for "A+". After a chat, a label stands where the template puts a reply's content, so
+        it follows a thinking model's empty reasoning.
+
+        Args:
+            labels: One list of labels, or one list for each prompt.
+            join: What goes between a text and its labels. By default, all labels get a space if the
+                prompt ends in a word, or in a mark such as `:` or ` =`. None gets one in scripts
+                without spaces, or if all are marks such as `.` and `?`.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
         return choose.choose(self._frontend, prompts, labels, join, options, on_result)
@@ -196,18 +247,28 @@ class Model:
     def surprisal(
         self, sentences: Iterable[str | Sequence[str]], *, bow_correction: bool = False
     ) -> list[Surprisal]:
-        """The surprisal of each word of a text, or of each region where a list of them is given.
+        """The surprisal of each word of a text, or of each region in a list of texts.
 
-        Regions may be empty, and are joined by spaces except where writing has none, as before a
-        comma. `bow_correction` charges the end of each word to that word, as in minicons.
+        A text is stripped, and split at white space. White space counts towards the next word,
+        unless it shares a token with the word before.
+
+        Regions may be empty. They are stripped and joined by single spaces. No space goes before
+        closing punctuation or a clitic such as `'s`, after a lone opening bracket, or within
+        Chinese, Japanese, Thai or Lao. Straight double quotes open and close in turn. If a token
+        would span two regions, each region of that sentence is tokenised by itself.
+
+        Args:
+            bow_correction: Most tokenizers mark where a word begins, and so charge the end of each
+                word to the next one. This moves that cost back, as minicons' option does.
         """
         flag("bow_correction", bow_correction)
         return surprisal.surprisal(self._frontend, sentences, bow_correction)
 
     def classify(self, inputs: Iterable[Input]) -> Floats:
-        """Float32 [inputs, labels]: the logits of a classifier or a reward model.
+        """The logits of a classifier or a reward model, as a float32 array [inputs, labels].
 
-        As in transformers, they are read at the last token that is not the config's padding.
+        As in transformers, they are read at the last token that is not the config's `pad_token_id`.
+        Inputs are tokenised as for `embed`.
         """
         return pool.classify(self._frontend, inputs)
 
@@ -219,12 +280,25 @@ class Model:
         *,
         prompt_name: str | None = None,
     ) -> Floats:
-        """Float32 [inputs, width]: a vector for each input.
+        """A vector for each input, as a float32 array [inputs, width].
 
-        "auto" is the checkpoint's own pooling, and without one is "last", the last token's state.
-        "mean" averages all tokens. `normalize` scales to length 1, as the checkpoint may do anyway.
-        `prompt_name` picks one of the checkpoint's prompts, as in sentence-transformers' `encode`.
-        CLIP also takes images: PIL's, a `Path`, or a file's bytes.
+        A chat is read as it stands, with no reply opened after it. Text gets the tokens that the
+        tokenizer puts after it, such as an EOS, unless the checkpoint was saved as a plain language
+        model. CLIP also takes images: a PIL image, a `Path` or a file's bytes.
+
+        An input over `max_length` is refused. So is one over a sentence-transformers folder's
+        limit, which is its `max_seq_length` or else the tokenizer's `model_max_length`, and counts
+        the prompt and the template.
+
+        Args:
+            pooling: `"last"` takes the last token's state, and `"mean"` averages all tokens.
+                `"auto"` is the checkpoint's own pooling, or else `"last"`. The checkpoint's prompt,
+                template, length limit and normalisation apply in every case.
+            normalize: Scale each vector to length 1, as the checkpoint may do anyway.
+            prompt_name: One of the checkpoint's prompts, in place of its default. `"query"` and
+                `"document"` are empty unless the checkpoint sets them. The prompt goes before every
+                text, or is a system message if the checkpoint puts text through its chat template.
+                Without such a template, `include_prompt: false` leaves it out of the pooling.
         """
         for part in pool.embed(self._frontend, inputs, pooling, normalize, prompt_name):
             vectors = part.wait()
@@ -248,7 +322,7 @@ class Model:
     def embedding_settings(
         self, pooling: str = "auto", normalize: bool = False, *, prompt_name: str | None = None
     ) -> dict[str, Any]:
-        """What `embed` would do with these options, and its vectors' `width`, fit for JSON."""
+        """What `embed` would do with these options, and its vectors' `width`, as a dict."""
         return pool.Embedder(self._frontend, pooling, normalize, prompt_name).settings()
 
     def encode(
@@ -277,11 +351,16 @@ class Model:
         on_result: Callable[[int, Generation], object] | None = None,
         **sampling: Any,
     ) -> list[Generation]:
-        """Continue each prompt `n` times: greedily, unless `temperature` is above 0.
+        """Continue each prompt, greedily unless `temperature` is above 0.
 
-        A sampling option takes one value, or a list with one per prompt; for `stop` and
-        `eos_token_ids` that is a list of lists. A prompt keeps its last `max_length -
-        max_new_tokens` tokens. An EOS cannot be one of the first `min_new_tokens` tokens.
+        The other keywords are the fields of [`SamplingParams`][logitpack.options.SamplingParams]. A
+        prompt keeps its last `max_length - max_new_tokens` tokens, unless it is refused as in
+        `score`.
+
+        Args:
+            n: The number of samples for each prompt, which are consecutive in the results. It may
+                be up to 1,000,000, with up to 10,000,000 samples in one call.
+            return_logits: Keep the logits from which each token was drawn.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
         stream = generate.stream(self._frontend, prompts, n, options, sampling, ends_at_close=False)
@@ -316,18 +395,27 @@ class Model:
         after_echo: bool = False,
         **sampling: Any,
     ) -> Stream:
-        """As `generate`, but with a chunk for each token, in a `for` or an `async for` loop.
+        """Continue several prompts as `generate` would, and stream a chunk for each token.
 
-        Set `after_echo` if the text is to follow the prompt's whole characters. It then starts with
-        a replacement character where a prompt ends inside a character that no new token completes.
+        Read the stream once: with `for` or `async for`, or by calling its `results()` or
+        `results_async()`. Nothing runs until it is read, and generation pauses while the reader is
+        far behind. Its `abort(index)` gives up one sample, and leaving its `with` block gives up
+        all.
+
+        Args:
+            after_echo: Set this if you will show the new text after the prompt's. If the prompt
+                ends inside a character that no new token completes, the text then starts with a
+                replacement character.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
         return generate.stream(self._frontend, prompts, n, options, sampling, after_echo)
 
     def step_until(self, future: Future[Any]) -> None:
-        """Run the asynchronous calls of other threads on this one, until `future` is done.
+        """Run other threads' asynchronous calls on this thread, until `future` is done.
 
-        Otherwise a worker thread runs them. On a CPU, the thread that loaded the model is faster.
+        Otherwise a worker thread runs them, which on a CPU is slower than the thread that loaded
+        the model. So start the event loop on another thread, and pass its
+        `concurrent.futures.Future` here.
         """
         self._client.lend_thread(future)
 
@@ -340,18 +428,27 @@ class Model:
     ) -> None:
         """Swap in new weights without compiling. An update that is refused changes nothing.
 
-        A state dict holds some or all weights, under transformers' names. LoRA weights replace the
-        last adapter, and need `lora_config`, a `peft.LoraConfig` or a dict, unless that adapter's
-        applies. A folder, or a hub id at `revision`, holds a model, a LoRA adapter or both.
+        Running calls and open streams first finish with the old weights. The tokenizer, the
+        generation config and the embedding settings stay as they were loaded.
+
+        Args:
+            state_dict: Some or all of the weights under transformers' names, or a LoRA adapter's
+                weights. It may also be a folder, a hub id or a GGUF file that holds a whole model
+                of the same architecture, an adapter, or both. A new adapter replaces the last.
+            revision: A branch, tag or commit of the hub id.
+            lora_config: A `peft.LoraConfig` or a dict, for an adapter's weights. Leave it out to
+                keep the last adapter's.
         """
         if self._frontend.image_tower:
             raise InputError("a model of two towers cannot swap weights; load the new checkpoint")
         weights.update(self._client, self.tokenizer, state_dict, revision, lora_config)
 
     def disable_adapter(self) -> AbstractContextManager[None]:
-        """Inside this `with` block, the weights are the base model's, for every thread.
+        """Use the base model's weights inside a `with` block, for every thread.
 
-        The tokenizer stays as it is, and updates are refused until the block ends.
+        The tokenizer stays as it is. Blocks may nest, and `update_weights` and `remove_adapter` are
+        refused inside one. Only the weights that the adapter changes are copied, and nothing is
+        compiled. It is an error if the model has no adapter.
         """
         return weights.adapter_disabled(self._client)
 
@@ -364,7 +461,13 @@ class Model:
         self._client.reset_prefix_cache()
 
     def warm_up(self, *, generate: bool = False) -> None:
-        """Do now what the first call would wait for, such as compiling the graphs for decoding."""
+        """Do now what the first call would wait for, such as compiling every graph for scoring.
+
+        A graph that cannot be built gives only a warning.
+
+        Args:
+            generate: Also prepare the graphs for generating text.
+        """
         decoder_input_ids = [[0]] if self.is_encoder_decoder else None
         if self._frontend.has_lm_head:
             self.logits([[0]], decoder_input_ids=decoder_input_ids)
@@ -373,11 +476,18 @@ class Model:
             self.hidden_states([[0]], decoder_input_ids=decoder_input_ids)
 
     def fingerprint(self) -> str:
-        """A digest of the config, weights, adapter and tokenizer. It reads a local model whole."""
+        """A digest of the config, weights, adapter, tokenizer and chat template.
+
+        It does not depend on the version of `tokenizers`. It reads a local model's files whole, and
+        fails if they have changed since the load.
+        """
         return self._client.origin.fingerprint(self.tokenizer)
 
     def close(self) -> None:
-        """Free the device. Closing twice does no harm."""
+        """Free the device, after the running calls finish. Open streams end with an error.
+
+        Closing twice does no harm.
+        """
         for client in self._frontend.clients:
             client.close()
 
@@ -401,6 +511,7 @@ def compare(
     """Compare two models on documents, or on the continuations of (context, continuation) pairs.
 
     Both are fed the tokens that `base` would score, within the shorter of their `max_length`s.
+    Their vocabularies must be the same. Only 128 MiB of each model's logits are held at a time.
     """
     if not isinstance(base, Model) or not isinstance(other, Model):
         raise InputError("compare takes two models; get them from logitpack.load")

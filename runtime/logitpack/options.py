@@ -49,7 +49,53 @@ def _option(default: Any, help: str | None = None, **about: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """The keywords of `logitpack.load`. docs/api.md describes them."""
+    """The keywords of `logitpack.load`. Most are also flags, such as `--max-length`.
+
+    Attributes:
+        backend: `"torch"`, `"neuron"`, `"xla"` or `"torch-neuronx"`. The default, `"auto"`, is
+            `"neuron"` if a NeuronCore is visible, and otherwise `"torch"`.
+        device: For the `torch` back end: `"cpu"`, `"cuda"` or `"cuda:N"`. The default is a GPU if
+            there is one.
+        dtype: `"float32"`, `"bfloat16"` or `"float16"`. The default, `"auto"`, is float32 on a CPU
+            and bfloat16 elsewhere. Norms, softmax and the residual stream are always float32.
+        quantization: `"int8"` or `"int4"` rounds the weights as they load. Norms, biases, routers,
+            embeddings that are not tied to the head, a classifier's head and Gemma 4's small
+            per-layer projections are not rounded. The rounding is the same on every back end and at
+            every `tp_degree`.
+        tp_degree: How many cores share one copy of the model, on `neuron` and `xla`. The default,
+            `"auto"`, is 1, or on `neuron` the fewest that hold the model with 2.5 GiB of each core
+            to spare.
+        dp_degree: How many copies of the model run. With more than one, each is a process. The
+            default, `"auto"`, is 1, or on NeuronCores as many as the visible cores hold.
+        max_length: The most tokens that the model sees at once. The default is the model's own
+            limit, or less if memory cannot hold that. On NeuronCores the default is at most 8,192.
+        buckets: The shapes of the forward passes. Each is a number of tokens, or a pair of that and
+            the number of cached tokens that they can attend to. By default a pass has 512 tokens on
+            the compiled back ends, and on `torch` 1,024 on a CPU or 4,096 on a GPU.
+        layers_per_graph: How many layers are compiled into one graph. The default is the number
+            from 2 to 4 that needs the fewest binaries, since equal groups of layers share one.
+        prefix_cache: How many tokens the prefix cache keeps between calls. 0 keeps none. With the
+            default, `"auto"`, the `torch` back end keeps 512 MiB of tokens, but at least one
+            sequence of 8,192 tokens, or of the `max_length` that you give. It keeps at most 2 GiB
+            or 65,536 tokens, unless a long request has made the model grow. The compiled back ends
+            use whatever part of their KV cache is idle, and a number above that changes their
+            graphs.
+        cache_dir: The folder of compiled graphs. The default is `$LOGITPACK_CACHE_DIR`, or else
+            `~/.cache/logitpack`.
+        revision: A branch, tag or commit on the hub. The default is `main`.
+        gguf_file: The GGUF file to load from a hub repository or a folder.
+        tokenizer: A transformers tokenizer, a hub id or a folder. The default is the adapter's
+            tokenizer, or else the model's.
+        adapter: A LoRA adapter to merge into the weights: a hub id or a folder. It replaces any
+            adapter that the checkpoint holds.
+        add_bos: Whether text starts with a BOS. By default the tokenizer decides. With a GGUF
+            file's own tokenizer, this applies to chats too.
+        token: A hub token for gated and private models. The default is your saved login, and
+            `False` sends none. It is also used for the adapter, the tokenizer and `update_weights`.
+        pretrained: `False` draws the random weights that transformers' `from_config` would draw
+            after the same `torch.manual_seed`. No weights are downloaded, no saved adapter is
+            applied, and the host keeps a copy of the weights.
+    """
 
     backend: str = _option("auto", "auto, torch, xla, neuron or torch-neuronx.", per_side=True)
     device: str | torch.device | None = _option(
@@ -201,7 +247,38 @@ def _sampling(default: Any, *about: Any, **more: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SamplingParams:
-    """The options of `Model.generate`, in their checked form. docs/api.md describes them."""
+    """The sampling options of `generate`, `stream` and `stream_batch`.
+
+    Pass them as keywords. Each takes one value, or a list with one for each prompt. For `stop` and
+    `eos_token_ids`, that is a list of lists.
+
+    Attributes:
+        max_new_tokens: The most tokens to generate. The default is 64.
+        min_new_tokens: An EOS cannot be one of this many first tokens. The default is 0.
+        stop: Strings that end a sample. They are looked for both with and without the special
+            tokens in the text.
+        eos_token_ids: Tokens that end a sample. The default is the checkpoint's EOS ids and the
+            tokenizer's EOS.
+        temperature: Above 0, tokens are sampled at this temperature. The default, 0, always takes
+            the likeliest.
+        top_k: Sample only from this many of the likeliest tokens. By default there is no limit.
+        top_p: Sample only from the likeliest tokens whose probabilities add up to this. The default
+            is 1.
+        min_p: Sample only from tokens that are at least this many times as likely as the best. The
+            default is 0.
+        repetition_penalty: As in transformers, a value above 1 makes the tokens of the prompt and
+            of the new text less likely. It may be from 1e-100 to 1e100, and the default is 1.
+        presence_penalty: This is subtracted from the logit of each token that has already been
+            generated. The default is 0.
+        frequency_penalty: This is subtracted from a token's logit once for each time that it has
+            been generated. The default is 0.
+        logit_bias: A dict from token ids to numbers, which are added to their logits. `-math.inf`
+            bans a token.
+        seed: A seed and a prompt fix the samples, whatever else is in the call. So equal prompts
+            need different seeds, or `n`. By default the seed comes from torch's generator.
+        skip_special_tokens: Whether to leave tokens such as `<unk>` out of `text`. The default is
+            `False`.
+    """
 
     max_new_tokens: int = _sampling(64, _integer(1))
     min_new_tokens: int = _sampling(0, _integer(0), "Sample no EOS before this many tokens.", int)
@@ -239,7 +316,10 @@ class SamplingParams:
     substream: tuple[int, ...] = ()
 
     def takes_argmax(self, generated: int) -> bool:
-        """Whether the next token is the model's first choice, so that no logits are needed."""
+        """Whether the next token is the model's first choice, so that no logits are needed.
+
+        An option that can change the likeliest token must be named here.
+        """
         shifts = self.presence_penalty or self.frequency_penalty or self.logit_bias
         is_plain = self.temperature == 0 and self.repetition_penalty == 1 and not shifts
         return is_plain and generated >= self.min_new_tokens

@@ -13,13 +13,22 @@ from numpy.typing import NDArray
 class TokenScores:
     """Entry i of each per-token field describes the distribution that predicts `token_ids[i]`."""
 
-    context_ids: NDArray[np.int32]  # what the model saw before `token_ids`
+    context_ids: NDArray[np.int32]
+    """The tokens that the model saw before `token_ids`. Results with the same context share one
+    array, so copy it before you change it.
+    """
     token_ids: NDArray[np.int32]
+    """The tokens that were scored or generated."""
     token_logprobs: NDArray[np.float32]
-    truncated: bool = False  # the context lost its start
-    top_ids: NDArray[np.int32] | None = None  # [tokens, k], best first
-    top_logprobs: NDArray[np.float32] | None = None  # [tokens, k]
+    """Entry i is the log-probability of `token_ids[i]`, so nothing needs shifting."""
+    truncated: bool = False
+    """Whether some tokens lacked the start of their context."""
+    top_ids: NDArray[np.int32] | None = None
+    """With `top_logprobs=k`, the k likeliest tokens at each position, best first: [tokens, k]."""
+    top_logprobs: NDArray[np.float32] | None = None
+    """The log-probabilities of `top_ids`."""
     token_entropies: NDArray[np.float32] | None = None
+    """With `entropy=True`, the entropy at each position."""
 
     @property
     def logprob(self) -> float:
@@ -36,9 +45,9 @@ class _WithOffsets:
 
     @cached_property
     def offsets(self) -> NDArray[np.int32] | None:
-        """[tokens, 2]: each token's characters in the text that was given for it, or None for ids.
+        """Each token's start and end in the text that you gave, in characters: [tokens, 2].
 
-        They are found when first read, so that scoring in bulk does not pay for them.
+        It is `None` if you gave ids. It is found when first read, so bulk scoring does not pay.
         """
         find = vars(self).get("find_offsets")
         return None if find is None else np.asarray(find())
@@ -46,9 +55,10 @@ class _WithOffsets:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Score(_WithOffsets, TokenScores):
-    """The log-probability of a continuation or a document."""
+    """The log-probability of a continuation or a document, in nats."""
 
-    is_greedy: bool  # every token was the model's first choice
+    is_greedy: bool
+    """Whether every token was the model's first choice."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,9 +66,15 @@ class Choice:
     """The likeliest of a prompt's labels."""
 
     label: str
-    probabilities: NDArray[np.float64]  # in the labels' order, summing to 1
-    mass: float  # the labels' total probability, before they were scaled to sum to 1
-    scores: list[Score]  # of each label as a continuation
+    """The likeliest label."""
+    probabilities: NDArray[np.float64]
+    """One for each label, in the labels' order. They sum to 1."""
+    mass: float
+    """The labels' total probability before they were scaled. If it is small, the model expected
+    none of them.
+    """
+    scores: list[Score]
+    """Each label's score as a continuation."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,61 +82,89 @@ class Comparison(_WithOffsets):
     """Two models' predictions of the same tokens. Entry i is about `token_ids[i]`."""
 
     context_ids: NDArray[np.int32]
+    """The tokens that both models saw before `token_ids`."""
     token_ids: NDArray[np.int32]
-    token_kl: NDArray[np.float32]  # KL(base || other), over the whole vocabulary
+    """The tokens that were predicted."""
+    token_kl: NDArray[np.float32]
+    """KL(base || other) over the whole vocabulary, in nats."""
     base_logprobs: NDArray[np.float32]
+    """The base model's log-probability of each token."""
     other_logprobs: NDArray[np.float32]
-    base_top_ids: NDArray[np.int32]  # each model's first choice
+    """The other model's log-probability of each token."""
+    base_top_ids: NDArray[np.int32]
+    """The base model's first choice."""
     other_top_ids: NDArray[np.int32]
+    """The other model's first choice."""
     truncated: bool = False
+    """Whether some tokens lacked the start of their context."""
 
     @property
     def same_top(self) -> NDArray[np.bool_]:
+        """Whether the two first choices agree."""
         return np.asarray(self.base_top_ids == self.other_top_ids)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Surprisal:
-    """A sentence's words or regions, in order, each with the sum over its tokens."""
+    """The surprisal of a sentence's words or regions."""
 
     texts: list[str]
-    surprisals: NDArray[np.float64]  # in nats
+    """The words or regions, in order."""
+    surprisals: NDArray[np.float64]
+    """For each, the sum over its tokens, in nats."""
     num_tokens: NDArray[np.int32]
+    """For each, the number of its tokens."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Generation(TokenScores):
-    """Generated tokens, with the model's own log-probabilities, before any sampling option."""
+    """One sample. Its log-probabilities are the model's own, before any sampling option."""
 
-    text: str | None  # without the ending EOS or stop string; None without a tokenizer
+    text: str | None
+    """The new text, or `None` without a tokenizer. It leaves out an ending EOS or stop string,
+    which `token_ids` keeps.
+    """
     finish_reason: Literal["stop", "length"]
-    logits: NDArray[np.float32] | None = None  # [tokens, vocabulary]
-    text_offsets: NDArray[np.int32] | None = None  # where each token starts in `text`
+    """`"stop"` after an EOS or a stop string, and `"length"` after `max_new_tokens`."""
+    logits: NDArray[np.float32] | None = None
+    """With `return_logits=True`, the logits from which each token was drawn: [tokens, vocabulary].
+    """
+    text_offsets: NDArray[np.int32] | None = None
+    """The character of `text` at which each token starts."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GenerationChunk:
-    """What a stream yields for each token."""
+    """What a stream yields for each token. Its arrays are as in `Generation`."""
 
-    text: str | None  # It is empty while a character or a stop string may be incomplete.
+    text: str | None
+    """The new text. It is empty while a character or a stop string may be incomplete."""
     token_ids: NDArray[np.int32]
+    """The new token, in an array."""
     token_logprobs: NDArray[np.float32]
-    finish_reason: Literal["stop", "length"] | None  # None until the last chunk
+    """Its log-probability, in an array."""
+    finish_reason: Literal["stop", "length"] | None
+    """`None` until the sample's last chunk."""
     top_ids: NDArray[np.int32] | None = None
     top_logprobs: NDArray[np.float32] | None = None
     token_entropies: NDArray[np.float32] | None = None
     logits: NDArray[np.float32] | None = None
-    text_offsets: NDArray[np.int32] | None = None  # where the token starts in the sample's text
-    index: int = 0  # of the sample, in the order of `generate`'s results
+    text_offsets: NDArray[np.int32] | None = None
+    """The character of the whole sample's text at which the token starts."""
+    index: int = 0
+    """The sample's place among the results of `generate`."""
 
 
 @dataclass(frozen=True)
 class Status:
-    """What a monitor wants to know."""
+    """Whether a model can run, and how much work it has."""
 
-    failure: str | None  # Why the model cannot run any more, such as the death of a replica.
-    unfinished: int  # sequences, over all calls
-    calls: int  # since the model was loaded
+    failure: str | None
+    """Why the model can no longer run, such as the death of a replica, or `None`."""
+    unfinished: int
+    """The number of unfinished sequences, over all calls."""
+    calls: int
+    """The number of calls since the model was loaded."""
 
     def __add__(self, other: Self) -> Self:
         unfinished, calls = self.unfinished + other.unfinished, self.calls + other.calls
@@ -131,12 +175,18 @@ class Status:
 class Stats:
     """Running totals since the model was loaded."""
 
-    forwards: int = 0  # packs and decode steps
-    tokens_requested: int = 0  # what one forward per request would have been fed
+    forwards: int = 0
+    """Forward passes, both prefill and decode."""
+    tokens_requested: int = 0
+    """Tokens that the model would have computed if each request had run by itself."""
     tokens_computed: int = 0
+    """Tokens that it did compute. A shared prefix counts once."""
     tokens_padded: int = 0
+    """Tokens of padding in those forward passes."""
     compilations: int = 0
-    tokens_cached: int = 0  # taken from the prefix cache, and so not computed
+    """Graphs that were compiled."""
+    tokens_cached: int = 0
+    """Tokens that came from the prefix cache, and so were not computed."""
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))

@@ -29,7 +29,7 @@ def model(request, models):
 
 
 @pytest.fixture
-def eager(models):
+def torch_model(models):
     """For what the back end plays no part in."""
     models("torch").reset_prefix_cache()
     return models("torch")

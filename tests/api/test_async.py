@@ -33,28 +33,28 @@ def test_an_event_loop_gets_what_blocking_calls_give(model, checkpoint):
     assert [out.text for out in outs] == [out.text for out in model.generate(PROMPTS, **SAMPLING)]
 
 
-def test_chunks_join_into_the_results_at_either_end(eager):
+def test_chunks_join_into_the_results_at_either_end(torch_model):
     async def read():
-        return [chunk async for chunk in eager.stream_batch(PROMPTS, **SAMPLING)]
+        return [chunk async for chunk in torch_model.stream_batch(PROMPTS, **SAMPLING)]
 
-    for chunks in (asyncio.run(read()), list(eager.stream_batch(PROMPTS, **SAMPLING))):
-        for index, out in enumerate(eager.generate(PROMPTS, **SAMPLING)):
+    for chunks in (asyncio.run(read()), list(torch_model.stream_batch(PROMPTS, **SAMPLING))):
+        for index, out in enumerate(torch_model.generate(PROMPTS, **SAMPLING)):
             own = [chunk for chunk in chunks if chunk.index == index]
             assert "".join(chunk.text for chunk in own) == out.text
             assert [chunk.token_ids.item() for chunk in own] == out.token_ids.tolist()
             assert own[-1].finish_reason == out.finish_reason
 
 
-def test_text_offsets_are_where_the_tokenizer_puts_each_token(eager):
-    ids = eager.tokenizer(" the cat sat").input_ids
+def test_text_offsets_are_where_the_tokenizer_puts_each_token(torch_model):
+    ids = torch_model.tokenizer(" the cat sat").input_ids
     bias = dict.fromkeys(ids, 50)
-    (out,) = eager.generate(["a"], logit_bias=bias, frequency_penalty=9, max_new_tokens=6)
-    starts = [len(eager.tokenizer.decode(out.token_ids[:count])) for count in range(6)]
+    (out,) = torch_model.generate(["a"], logit_bias=bias, frequency_penalty=9, max_new_tokens=6)
+    starts = [len(torch_model.tokenizer.decode(out.token_ids[:count])) for count in range(6)]
     assert out.text_offsets.tolist() == starts
 
 
-def test_one_sample_can_be_given_up_and_a_stream_is_read_once(eager):
-    with eager.stream_batch([[5], [6]], max_new_tokens=9, eos_token_ids=[]) as stream:
+def test_one_sample_can_be_given_up_and_a_stream_is_read_once(torch_model):
+    with torch_model.stream_batch([[5], [6]], max_new_tokens=9, eos_token_ids=[]) as stream:
         indices = []
         for chunk in stream:
             indices.append(chunk.index)
@@ -64,7 +64,7 @@ def test_one_sample_can_be_given_up_and_a_stream_is_read_once(eager):
         stream.results()
 
 
-def test_cancelling_aborts_the_work_and_the_loop_never_steps(eager, monkeypatch):
+def test_cancelling_aborts_the_work_and_the_loop_never_steps(torch_model, monkeypatch):
     in_forward, cancelled, steppers = threading.Event(), threading.Event(), set()
 
     def hold(_):
@@ -74,31 +74,31 @@ def test_cancelling_aborts_the_work_and_the_loop_never_steps(eager, monkeypatch)
 
     async def main():
         pairs = [(random_ids(60, seed), [5]) for seed in range(20)]
-        task = asyncio.create_task(eager.score_async(pairs))
+        task = asyncio.create_task(torch_model.score_async(pairs))
         await asyncio.to_thread(in_forward.wait)
         task.cancel()
         await asyncio.wait([task])
         cancelled.set()
-        await eager.score_async([([5], [6])])
+        await torch_model.score_async([([5], [6])])
 
     before_each_forward(monkeypatch, hold)
-    before = eager.stats.forwards
+    before = torch_model.stats.forwards
     asyncio.run(main())
-    assert eager.stats.forwards - before == 2
+    assert torch_model.stats.forwards - before == 2
     assert threading.current_thread() not in steppers
 
 
-def test_a_lent_thread_takes_the_steps(eager, monkeypatch):
+def test_a_lent_thread_takes_the_steps(torch_model, monkeypatch):
     steppers = set()
     before_each_forward(monkeypatch, lambda _: steppers.add(threading.current_thread()))
 
     async def main():
-        while not eager._client._lenders:
+        while not torch_model._client._lenders:
             await asyncio.sleep(0.001)
-        return await eager.score_async(branching_pairs())
+        return await torch_model.score_async(branching_pairs())
 
     with ThreadPoolExecutor(1) as thread:
-        eager.step_until(future := thread.submit(asyncio.run, main()))
+        torch_model.step_until(future := thread.submit(asyncio.run, main()))
     assert len(future.result()) == 10
     assert steppers == {threading.current_thread()}
 
@@ -117,15 +117,15 @@ def test_errors_name_their_input_and_closing_ends_a_stream(checkpoint):
     asyncio.run(main(logitpack.load(checkpoint, device="cpu")))
 
 
-def test_generation_pauses_while_nobody_reads_it(eager, monkeypatch):
+def test_generation_pauses_while_nobody_reads_it(torch_model, monkeypatch):
     monkeypatch.setattr("logitpack.engine.client._MOST_UNREAD", 20)
     options = {"max_new_tokens": 60, "n": 4, "temperature": 1, "seed": 0, "eos_token_ids": []}
-    chunks = iter(eager.stream_batch([[5]], **options))
-    read, before = [next(chunks)], eager.stats.tokens_computed
-    eager.generate([[6]], max_new_tokens=60, eos_token_ids=[])
-    assert eager.stats.tokens_computed - before <= 60 + 20 + 2 * 4
+    chunks = iter(torch_model.stream_batch([[5]], **options))
+    read, before = [next(chunks)], torch_model.stats.tokens_computed
+    torch_model.generate([[6]], max_new_tokens=60, eos_token_ids=[])
+    assert torch_model.stats.tokens_computed - before <= 60 + 20 + 2 * 4
     read += chunks
-    for index, out in enumerate(eager.generate([[5]], **options)):
+    for index, out in enumerate(torch_model.generate([[5]], **options)):
         assert [c.token_ids.item() for c in read if c.index == index] == out.token_ids.tolist()
 
 
@@ -137,32 +137,35 @@ def test_many_long_samples_take_little_memory_for_each_token():
         assert added_peak(lambda: model.generate([[5]], n=1000, **options)) < 90_000 * 100
 
 
-def test_encode_gives_the_ids_that_the_model_reads(eager):
+def test_encode_gives_the_ids_that_the_model_reads(torch_model):
     chat, long = [{"role": "user", "content": "the cat"}], "the cat sat " * 9000
-    expected = eager.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    assert eager.encode([chat])[0].tolist() == eager.tokenizer(expected).input_ids
+    expected = torch_model.tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=False
+    )
+    assert torch_model.encode([chat])[0].tolist() == torch_model.tokenizer(expected).input_ids
     assert (
-        eager.encode([long], truncate_to=500)[0].tolist() == eager.tokenizer(long).input_ids[-500:]
+        torch_model.encode([long], truncate_to=500)[0].tolist()
+        == torch_model.tokenizer(long).input_ids[-500:]
     )
     np.testing.assert_allclose(
-        eager.embed(eager.encode([chat], "embed")), eager.embed([chat]), atol=1e-5
+        torch_model.embed(torch_model.encode([chat], "embed")), torch_model.embed([chat]), atol=1e-5
     )
     with pytest.raises(InputError, match="max_length"):
-        eager.encode([long])
+        torch_model.encode([long])
 
 
-def test_a_second_read_leaves_the_first_alone(eager):
-    stream = eager.stream_batch([[5]], max_new_tokens=9, eos_token_ids=[])
+def test_a_second_read_leaves_the_first_alone(torch_model):
+    stream = torch_model.stream_batch([[5]], max_new_tokens=9, eos_token_ids=[])
     next(chunks := iter(stream))
     with pytest.raises(logitpack.Error, match="asked for already"):
         next(iter(stream))
     assert len(list(chunks)) == 8
 
 
-def test_another_thread_can_abort_what_a_loop_waits_for(eager, monkeypatch):
+def test_another_thread_can_abort_what_a_loop_waits_for(torch_model, monkeypatch):
     in_forward, aborted = threading.Event(), threading.Event()
     before_each_forward(monkeypatch, lambda _: (in_forward.set(), aborted.wait()))
-    stream = eager.stream_batch([[5, 6]], max_new_tokens=9)
+    stream = torch_model.stream_batch([[5, 6]], max_new_tokens=9)
     with ThreadPoolExecutor(1) as thread:
         results = thread.submit(asyncio.run, stream.results_async())
         in_forward.wait()

@@ -36,13 +36,13 @@ IDS = torch.ones(2, 3, dtype=torch.int64)
         ("generate", [VOCAB], "token id"),
     ],
 )
-def test_a_bad_request_is_named_before_any_work(eager, call, request_, message):
-    before = eager.stats
+def test_a_bad_request_is_named_before_any_work(torch_model, call, request_, message):
+    before = torch_model.stats
     with pytest.raises(logitpack.InputError, match=f"^request 1: .*{message}") as caught:
-        getattr(eager, call)([GOOD[call], request_])
+        getattr(torch_model, call)([GOOD[call], request_])
     assert isinstance(caught.value, ValueError)
     assert caught.value.request == 1
-    assert eager.stats == before
+    assert torch_model.stats == before
 
 
 @pytest.mark.parametrize(
@@ -80,9 +80,9 @@ def test_a_bad_request_is_named_before_any_work(eager, call, request_, message):
         ("generate", [[5]], {"eos_token_ids": [VOCAB]}, "EOS"),
     ],
 )
-def test_a_bad_call_is_refused(eager, call, inputs, options, message):
+def test_a_bad_call_is_refused(torch_model, call, inputs, options, message):
     with pytest.raises(logitpack.InputError, match=message):
-        getattr(eager, call)(inputs, **options)
+        getattr(torch_model, call)(inputs, **options)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,10 @@ def check(model, source, allowed):
         listed = logprobs.gather(1, torch.tensor(other.top_ids).long())
         np.testing.assert_allclose(other.top_logprobs, listed, atol=1e-4)
     assert model.score([([5], [6])])[0].logprob <= LOWEST
+    logits = source(torch.tensor([[5, 6]])).logits[0]
+    torch.testing.assert_close(model.logits([[5, 6]])[0], logits, atol=1e-4, rtol=0)
+    if logits[0, 6] == -torch.inf:
+        assert model.score([([5], [6])])[0].logprob == -torch.inf
     samples = []
     for options in SAMPLING:
         out = sampled(model, options)

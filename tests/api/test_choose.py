@@ -37,13 +37,13 @@ def assert_choice(choice, labels, expected):
         (encode("Score:"), ["-1", "0"], "Score:", " "),
     ],
 )
-def test_one_spacing_holds_for_the_set(eager, prompt, labels, context, space):
-    (choice,) = eager.choose([prompt], labels)
+def test_one_spacing_holds_for_the_set(torch_model, prompt, labels, context, space):
+    (choice,) = torch_model.choose([prompt], labels)
     assert_choice(choice, labels, probabilities(context, [space + x.strip() for x in labels]))
 
 
-def test_a_join_replaces_the_space(eager):
-    glued, led = (eager.choose(["the d"], ["og", "ay"], join=j)[0] for j in ("", "\nIs: "))
+def test_a_join_replaces_the_space(torch_model):
+    glued, led = (torch_model.choose(["the d"], ["og", "ay"], join=j)[0] for j in ("", "\nIs: "))
     assert [*glued.scores[1].context_ids, *glued.scores[1].token_ids] == encode("the d") + encode(
         "ay"
     )
@@ -93,14 +93,14 @@ def test_a_label_stands_where_the_content_of_a_reply_would(name, lead):
     assert text.context_ids.tolist() == encode(prompt)
 
 
-def test_each_prompt_may_have_its_own_labels_and_is_computed_once(eager):
-    sets, heard, before = [["a", "b", "c"], ["x", "y"]], {}, eager.stats.tokens_computed
-    choices = eager.choose(["Pick:", "Then:"], sets, on_result=heard.__setitem__)
-    assert eager.stats.tokens_computed - before == len(encode("Pick: ") + encode("Then: "))
+def test_each_prompt_may_have_its_own_labels_and_is_computed_once(torch_model):
+    sets, heard, before = [["a", "b", "c"], ["x", "y"]], {}, torch_model.stats.tokens_computed
+    choices = torch_model.choose(["Pick:", "Then:"], sets, on_result=heard.__setitem__)
+    assert torch_model.stats.tokens_computed - before == len(encode("Pick: ") + encode("Then: "))
     assert heard == dict(enumerate(choices))
     for choice, prompt, labels in zip(choices, ["Pick:", "Then:"], sets, strict=True):
         assert_choice(choice, labels, probabilities(prompt, [f" {each}" for each in labels]))
-    assert eager.choose([], ["a"]) == []
+    assert torch_model.choose([], ["a"]) == []
 
 
 def test_a_model_with_an_encoder_gets_no_space():
@@ -126,6 +126,6 @@ def test_a_model_with_an_encoder_gets_no_space():
         (["a", [user("x" * LIMIT)]], ["x", "y"], "request 1: .*never cut"),
     ],
 )
-def test_bad_input_is_named(eager, prompts, labels, message):
+def test_bad_input_is_named(torch_model, prompts, labels, message):
     with pytest.raises(logitpack.InputError, match=message):
-        eager.choose(prompts, labels)
+        torch_model.choose(prompts, labels)

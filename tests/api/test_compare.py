@@ -64,9 +64,12 @@ def test_each_token_is_computed_once_even_without_a_prefix_cache(checkpoint):
     assert not found.token_kl.any()
 
 
-def test_a_chat_is_compared_on_the_assistants_turns(eager):
+def test_a_chat_is_compared_on_the_assistants_turns(torch_model):
     chat = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "the dog"}]
-    (found,), (score,) = logitpack.compare(eager, eager, [chat]), eager.score_documents([chat])
+    (found,), (score,) = (
+        logitpack.compare(torch_model, torch_model, [chat]),
+        torch_model.score_documents([chat]),
+    )
     np.testing.assert_allclose(found.base_logprobs, score.token_logprobs, atol=1e-4)
     np.testing.assert_array_equal(found.offsets, score.offsets)
 
@@ -80,13 +83,13 @@ def test_a_banned_token_gives_no_nan():
     assert logitpack.compare(free, banning, [([5], [6])])[0].token_kl[0] == np.inf
 
 
-def test_different_vocabularies_and_bad_inputs_are_refused(eager, checkpoint):
+def test_different_vocabularies_and_bad_inputs_are_refused(torch_model, checkpoint):
     wider = logitpack.load(tiny_checkpoint("llama", vocab_size=400), device="cpu")
     with pytest.raises(logitpack.InputError, match=r"vocabularies differ.* 400"):
-        logitpack.compare(eager, wider, ["the"])
+        logitpack.compare(torch_model, wider, ["the"])
     tokenizer = tiny_tokenizer().train_new_from_iterator(["zebra zoo"] * 9, 270)
     other = logitpack.load(checkpoint, tokenizer=tokenizer, device="cpu")
     with pytest.raises(logitpack.InputError, match="vocabularies differ: id"):
-        logitpack.compare(eager, other, ["the"])
+        logitpack.compare(torch_model, other, ["the"])
     with pytest.raises(logitpack.InputError, match="request 2: the continuation has no tokens"):
-        logitpack.compare(eager, eager, ["the", ("a", " b"), ("a", "")])
+        logitpack.compare(torch_model, torch_model, ["the", ("a", " b"), ("a", "")])

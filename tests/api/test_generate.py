@@ -69,9 +69,9 @@ def test_a_seed_gives_the_same_samples_in_any_company(model):
     assert twice[3:] == alone != twice[:3]
 
 
-def test_without_a_seed_torch_decides(eager):
+def test_without_a_seed_torch_decides(torch_model):
     def draw():
-        return tokens(eager.generate([[9], [9]], temperature=1.0, max_new_tokens=8))
+        return tokens(torch_model.generate([[9], [9]], temperature=1.0, max_new_tokens=8))
 
     torch.manual_seed(0)
     first, second = draw(), draw()
@@ -109,16 +109,18 @@ def test_samples_follow_transformers_distribution(top_k, top_p, min_p):
     np.testing.assert_allclose(shares, expected, atol=0.025)
 
 
-def test_stop_strings_and_eos_ids_per_prompt(eager):
-    letters = {token for token in range(3, VOCAB) if eager.tokenizer.decode([token]).isascii()}
+def test_stop_strings_and_eos_ids_per_prompt(torch_model):
+    letters = {
+        token for token in range(3, VOCAB) if torch_model.tokenizer.decode([token]).isascii()
+    }
     options = {"max_new_tokens": 40, "temperature": 1.0, "seed": 3}
-    (free,) = eager.generate([[9]], eos_token_ids=[], **options)
-    ids, decode = free.token_ids.tolist(), eager.tokenizer.decode
+    (free,) = torch_model.generate([[9]], eos_token_ids=[], **options)
+    ids, decode = free.token_ids.tolist(), torch_model.tokenizer.decode
     assert (free.finish_reason, free.text) == ("length", decode(ids))
     at = next(i for i in range(3, 39) if {ids[i], ids[i + 1]} <= letters)
     stop = decode(ids[at : at + 2])  # it spans two tokens
 
-    by_text, by_id = eager.generate(
+    by_text, by_id = torch_model.generate(
         [[9], [9]], stop=[["never", stop], None], eos_token_ids=[[], [EOS, ids[2]]], **options
     )
     assert (by_text.finish_reason, by_text.text) == ("stop", decode(ids[:at]))
@@ -126,10 +128,10 @@ def test_stop_strings_and_eos_ids_per_prompt(eager):
     assert tokens([by_text, by_id]) == [ids[: at + 2], ids[:3]]
 
 
-def test_a_long_prompt_keeps_its_end(eager):
+def test_a_long_prompt_keeps_its_end(torch_model):
     ids = random_ids(LIMIT)
     with pytest.warns(UserWarning, match="1 of 1"):
-        (out,) = eager.generate([ids], max_new_tokens=6)
+        (out,) = torch_model.generate([ids], max_new_tokens=6)
     assert out.truncated
     assert list(out.context_ids) == ids[6:]
 
@@ -146,19 +148,19 @@ def test_scoring_alone_compiles_nothing_for_decoding(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [np.array, torch.tensor])
-def test_options_may_be_arrays_of_any_rank(eager, wrap):
-    (free,) = eager.generate([[9]], max_new_tokens=5, eos_token_ids=[])
+def test_options_may_be_arrays_of_any_rank(torch_model, wrap):
+    (free,) = torch_model.generate([[9]], max_new_tokens=5, eos_token_ids=[])
     eos = free.token_ids[1].item()
     for given in (wrap(eos), wrap([eos]), wrap([[eos]]), [wrap(eos)], [wrap([eos])]):
-        (out,) = eager.generate([[9]], max_new_tokens=wrap(5), eos_token_ids=given)
+        (out,) = torch_model.generate([[9]], max_new_tokens=wrap(5), eos_token_ids=given)
         assert out.token_ids.tolist() == free.token_ids[:2].tolist()
 
 
-def test_too_many_samples_are_refused_at_once(eager):
+def test_too_many_samples_are_refused_at_once(torch_model):
     with pytest.raises(logitpack.InputError, match="n must be an integer, from 1 to 1000000"):
-        eager.generate([[9]], n=10**9)
+        torch_model.generate([[9]], n=10**9)
     with pytest.raises(logitpack.InputError, match="several calls"):
-        eager.generate([[9]] * 11, n=10**6)
+        torch_model.generate([[9]] * 11, n=10**6)
 
 
 def test_generation_stops_at_the_tokenizers_eos_as_well_as_the_configs():
@@ -170,6 +172,6 @@ def test_generation_stops_at_the_tokenizers_eos_as_well_as_the_configs():
     assert model.info["eos_token_ids"] == [7, EOS]
 
 
-def test_a_seed_gives_the_samples_that_the_first_release_gave(eager):
-    outs = eager.generate([[9, 8]], max_new_tokens=6, temperature=0.8, top_p=0.9, seed=5, n=2)
+def test_a_seed_gives_the_samples_that_the_first_release_gave(torch_model):
+    outs = torch_model.generate([[9, 8]], max_new_tokens=6, temperature=0.8, top_p=0.9, seed=5, n=2)
     assert tokens(outs) == [[61, 134, 284, 155, 160, 111], [155, 217, 107, 148, 112, 59]]

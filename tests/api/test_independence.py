@@ -26,23 +26,6 @@ def load(request):
     return load
 
 
-def test_a_banned_token_adds_nothing_to_the_entropy(load):
-    source = tiny_model("gptj")
-    source.lm_head.bias.data[9] = -torch.inf
-    (score,) = load(source).score([([5], [6, 7])], entropy=True)
-    expected = torch.distributions.Categorical(logits=source(torch.tensor([[5, 6]])).logits[0])
-    assert score.token_entropies.tolist() == pytest.approx(expected.entropy().tolist(), abs=1e-4)
-
-
-def test_a_banned_token_is_no_fault(load):
-    source = tiny_model("gptj")
-    source.lm_head.bias.data[9] = -torch.inf
-    model = load(source)
-    expected = source(torch.tensor([[5, 6]])).logits[0].detach()
-    torch.testing.assert_close(model.logits([[5, 6]])[0], expected, atol=1e-4, rtol=0)
-    assert model.score([([5], [9])])[0].logprob == -torch.inf
-
-
 def test_the_top_k_lists_each_token_once_when_nearly_all_are_banned(load):
     source = tiny_model("gptj")
     source.lm_head.bias.data[3:] = -torch.inf
@@ -115,10 +98,11 @@ def test_ctrl_c_in_mid_call_leaves_the_model_right(model, checkpoint, call):
     assert_match_reference(checkpoint, getattr(model, call)(inputs[:8], **options))
 
 
-def test_a_callback_may_use_the_model(eager, checkpoint):
+def test_a_callback_may_use_the_model(torch_model, checkpoint):
     inner = []
-    outer = eager.score(
-        branching_pairs(4), on_result=lambda i, _: inner.extend(eager.score(branching_pairs(2, i)))
+    outer = torch_model.score(
+        branching_pairs(4),
+        on_result=lambda i, _: inner.extend(torch_model.score(branching_pairs(2, i))),
     )
     assert len(inner) == 8
     assert_match_reference(checkpoint, outer + inner)

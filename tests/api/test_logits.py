@@ -69,5 +69,5 @@ def test_results_are_the_callers_own(model):
 @pytest.mark.parametrize(
     "call", ["logits", "hidden_states", "score", "score_documents", "generate"]
 )
-def test_an_empty_list_gives_an_empty_list(eager, call):
-    assert getattr(eager, call)([]) == []
+def test_an_empty_list_gives_an_empty_list(torch_model, call):
+    assert getattr(torch_model, call)([]) == []

@@ -17,24 +17,24 @@ from tests.support.models import reference_logprobs, tiny_checkpoint, tiny_token
 LONG = [user("x" * LIMIT)]
 
 
-def test_a_chat_is_never_cut(eager):
+def test_a_chat_is_never_cut(torch_model):
     for call in (
-        lambda: eager.score([("a", " b"), (LONG, "b")]),
-        lambda: eager.score([("a", " b"), (LONG, [assistant("b")])]),
-        lambda: eager.generate(["a", LONG]),
-        lambda: logitpack.compare(eager, eager, ["a", (LONG, "b")]),
+        lambda: torch_model.score([("a", " b"), (LONG, "b")]),
+        lambda: torch_model.score([("a", " b"), (LONG, [assistant("b")])]),
+        lambda: torch_model.generate(["a", LONG]),
+        lambda: logitpack.compare(torch_model, torch_model, ["a", (LONG, "b")]),
     ):
         with pytest.raises(InputError, match=r"request 1: .*never cut.*can be no larger"):
             call()
 
 
-def test_text_is_cut_only_at_the_models_limit_or_the_users(checkpoint, eager, monkeypatch):
+def test_text_is_cut_only_at_the_models_limit_or_the_users(checkpoint, torch_model, monkeypatch):
     pair = "x" * 40, " cat"
     model = logitpack.load(checkpoint, max_length=20)
     with pytest.warns(UserWarning, match="lost the start"):
         assert model.score([pair])[0].truncated
     with pytest.warns(UserWarning, match="lost the start"):
-        assert eager.score([("x" * 2 * LIMIT, " cat")])[0].truncated
+        assert torch_model.score([("x" * 2 * LIMIT, " cat")])[0].truncated
     # This is a model whose default length is less than its positions, as on Inferentia2.
     monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 20)
     monkeypatch.setattr("logitpack.backends.sizing.total_memory", lambda _: 0)
@@ -45,7 +45,7 @@ def test_text_is_cut_only_at_the_models_limit_or_the_users(checkpoint, eager, mo
         lambda: model.score_documents([[user(pair[0]), assistant("b")]]),
         lambda: model.surprisal([pair[0]]),
         lambda: model.surprisal([pair[0]], bow_correction=True),
-        lambda: logitpack.compare(eager, model, [pair]),
+        lambda: logitpack.compare(torch_model, model, [pair]),
     ):
         with pytest.raises(InputError, match=r"can read more.*--max-length"):
             call()
@@ -65,14 +65,16 @@ def test_a_model_that_could_read_more_than_its_default_refuses_to_cut(family, se
         model.score([("x" * (model.max_length + 9), " cat")])
 
 
-def test_every_token_of_a_long_chat_has_half_a_window_of_context(eager, checkpoint):
+def test_every_token_of_a_long_chat_has_half_a_window_of_context(torch_model, checkpoint):
     chat = [each for n in range(9) for each in (user(f"the dog {n}"), assistant(f"ran {n}"))]
     with pytest.warns(UserWarning, match="lost the start"):
-        (score,) = eager.score_documents([chat])
+        (score,) = torch_model.score_documents([chat])
     ids = tiny_tokenizer().apply_chat_template(chat, return_dict=True)["input_ids"]
     assert len(ids) > 2 * LIMIT
     assert score.truncated
-    inputs = Inputs(eager.vocab_size, Tokenizer(eager.tokenizer, None, False), None, LIMIT)
+    inputs = Inputs(
+        torch_model.vocab_size, Tokenizer(torch_model.tokenizer, None, False), None, LIMIT
+    )
     (document,) = inputs.documents([chat])
     places, half = np.flatnonzero(document.scored) + 1, LIMIT // 2
     for place, found in zip(places.tolist(), score.token_logprobs, strict=True):

@@ -13,7 +13,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 import logitpack
 from logitpack import InputError
 from logitpack.cli import build_app
-from logitpack.options import LOAD_OPTIONS, SAMPLING_OPTIONS
+from logitpack.options import LOAD_OPTIONS, SAMPLING_OPTIONS, LoadOptions, SamplingParams
 from tests.support.configs import EOS, VOCAB
 from tests.support.models import reference_logits
 
@@ -79,9 +79,9 @@ def test_the_most_extreme_repetition_penalties_give_the_right_token(
         ("skip_special_tokens", 1),
     ],
 )
-def test_a_bad_value_is_refused_by_name(eager, name, value):
+def test_a_bad_value_is_refused_by_name(torch_model, name, value):
     with pytest.raises(InputError, match=name):
-        eager.generate([PROMPT], **{name: value})
+        torch_model.generate([PROMPT], **{name: value})
 
 
 def test_a_bias_that_bans_every_token_fails_only_its_own_call(model):
@@ -92,21 +92,23 @@ def test_a_bias_that_bans_every_token_fails_only_its_own_call(model):
     assert len(list(stream)) == 8
 
 
-def test_an_unknown_keyword_is_a_type_error(eager, checkpoint):
+def test_an_unknown_keyword_is_a_type_error(torch_model, checkpoint):
     for name in ("typical_p", "substream"):
         with pytest.raises(TypeError, match=name):
-            eager.generate([PROMPT], **{name: 1})
+            torch_model.generate([PROMPT], **{name: 1})
     with pytest.raises(TypeError, match="max_len"):
         logitpack.load(checkpoint, max_len=9)
 
 
-def test_signatures_and_flags_have_every_option(eager):
+def test_signatures_and_flags_have_every_option(torch_model):
     def flags(command):
         return {each.name for each in typer.main.get_command(build_app()).commands[command].params}
 
-    for method in (eager.generate, eager.stream, eager.stream_batch):
+    for method in (torch_model.generate, torch_model.stream, torch_model.stream_batch):
         assert SAMPLING_OPTIONS.keys() <= inspect.signature(method).parameters.keys()
     assert LOAD_OPTIONS.keys() <= inspect.signature(logitpack.load).parameters.keys()
+    for options, names in ((LoadOptions, LOAD_OPTIONS), (SamplingParams, SAMPLING_OPTIONS)):
+        assert re.findall(r"^\s+(\w+): ", options.__doc__, re.MULTILINE) == list(names)
     flagged = {name for name, about in (LOAD_OPTIONS | SAMPLING_OPTIONS).items() if about.help}
     assert flagged <= flags("generate")
 

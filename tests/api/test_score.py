@@ -58,8 +58,8 @@ def test_top_logprobs_and_entropy(model, checkpoint, count):
         assert np.array_equal(score.top_logprobs[is_target], score.token_logprobs[is_target.any(1)])
 
 
-def test_results_are_frozen_and_carry_only_what_was_asked(eager):
-    (score,) = eager.score([("", "hello")])
+def test_results_are_frozen_and_carry_only_what_was_asked(torch_model):
+    (score,) = torch_model.score([("", "hello")])
     assert list(score.context_ids) == [BOS]
     assert score.top_ids is score.top_logprobs is score.token_entropies is None
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -36,9 +36,9 @@ def test_a_short_score_does_not_wait_for_a_generation(model):
     assert len(list(stream)) == 39
 
 
-def test_bad_input_is_refused_before_the_first_chunk_is_asked_for(eager):
+def test_bad_input_is_refused_before_the_first_chunk_is_asked_for(torch_model):
     with pytest.raises(logitpack.InputError, match="temperature"):
-        eager.stream("the", temperature=-1)
+        torch_model.stream("the", temperature=-1)
 
 
 def test_closing_the_model_ends_its_streams_with_an_error(checkpoint):

@@ -66,9 +66,9 @@ def test_real_weights_match_minicons():
 
 
 @pytest.mark.parametrize("bow_correction", [False, True])
-def test_regions_add_up_their_words_and_may_be_empty(eager, bow_correction):
+def test_regions_add_up_their_words_and_may_be_empty(torch_model, bow_correction):
     regions = ["", "the cat", " sat ", "", " ", "on the mat.", ""]
-    by_region, by_word, *blanks = eager.surprisal(
+    by_region, by_word, *blanks = torch_model.surprisal(
         [regions, "the cat sat on the mat.", "", " ", [], ["", ""]], bow_correction=bow_correction
     )
     assert by_region.texts == regions
@@ -80,16 +80,18 @@ def test_regions_add_up_their_words_and_may_be_empty(eager, bow_correction):
 
 
 @pytest.mark.parametrize("bow_correction", [False, True])
-def test_white_space_at_the_ends_of_a_text_changes_nothing(eager, checkpoint, bow_correction):
+def test_white_space_at_the_ends_of_a_text_changes_nothing(torch_model, checkpoint, bow_correction):
     text = "the cat sat"
     expected = minicons_words(checkpoint, tiny_tokenizer(), text, bow_correction)
     texts = [f" {text}", f"{text} ", f"{text}\n", f"\r\n\t{text}\u00a0\r\n"]
-    for found in eager.surprisal(texts, bow_correction=bow_correction):
+    for found in torch_model.surprisal(texts, bow_correction=bow_correction):
         np.testing.assert_allclose(found.surprisals, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("bow_correction", [False, True])
-def test_a_comma_follows_its_word_in_whichever_region_it_is(eager, checkpoint, bow_correction):
+def test_a_comma_follows_its_word_in_whichever_region_it_is(
+    torch_model, checkpoint, bow_correction
+):
     tokens = minicons_tokens(checkpoint, tiny_tokenizer(), "the cat, the dog.", bow_correction)
     assert [token for token, _ in tokens] == ["the", "Ġcat", ",", "Ġthe", "Ġdog", "."]
     cases = [
@@ -99,7 +101,7 @@ def test_a_comma_follows_its_word_in_whichever_region_it_is(eager, checkpoint, b
         (["the cat ", "", " , ", "", "the dog.", ""], [2, 0, 1, 0, 3, 0]),
     ]
     for regions, counts in cases:
-        (found,) = eager.surprisal([regions], bow_correction=bow_correction)
+        (found,) = torch_model.surprisal([regions], bow_correction=bow_correction)
         parts = np.split([value for _, value in tokens], np.cumsum(counts)[:-1])
         assert found.num_tokens.tolist() == counts
         np.testing.assert_allclose(found.surprisals, [each.sum() for each in parts], atol=1e-3)
@@ -114,8 +116,8 @@ def test_a_comma_follows_its_word_in_whichever_region_it_is(eager, checkpoint, b
         ["the", " 猫", " sat", " 고양이", " 가"],
     ],
 )
-def test_regions_are_joined_as_they_would_be_written(eager, checkpoint, pieces):
-    (found,) = eager.surprisal([[piece.strip() for piece in pieces]])
+def test_regions_are_joined_as_they_would_be_written(torch_model, checkpoint, pieces):
+    (found,) = torch_model.surprisal([[piece.strip() for piece in pieces]])
     ids = [tiny_tokenizer().encode(piece) for piece in pieces]
     np.testing.assert_allclose(found.surprisals, by_hand(checkpoint, BOS, ids), atol=1e-3)
 
@@ -164,6 +166,6 @@ def test_each_token_of_a_long_text_has_half_a_window_of_context(tokenizer, bow_c
 
 
 @pytest.mark.parametrize("bad", [[5, 6], None, ["the", None]])
-def test_only_text_has_words(eager, bad):
+def test_only_text_has_words(torch_model, bad):
     with pytest.raises(logitpack.InputError, match="request 1: it must be a text"):
-        eager.surprisal(["the", bad])
+        torch_model.surprisal(["the", bad])

@@ -40,10 +40,10 @@ def test_the_reference_has_every_public_name_and_option(site):
     names = [
         *logitpack.__all__,
         *(f"Model.{name}" for name in methods),
-        *(f"options.LoadOptions.{name}" for name in LOAD_OPTIONS),
-        *(f"options.SamplingParams.{name}" for name in SAMPLING_OPTIONS),
     ]
     assert {f"logitpack.{name}" for name in names} <= anchors(site, "reference")
+    page = (site / "reference" / "index.html").read_text()
+    assert {*LOAD_OPTIONS, *SAMPLING_OPTIONS} <= set(re.findall(r"<b><code>(\w+)</code></b>", page))
 
 
 def test_the_reference_has_no_private_name(site):
