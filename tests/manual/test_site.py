@@ -43,7 +43,7 @@ def test_the_reference_has_every_public_name_and_option(site):
     ]
     assert {f"logitpack.{name}" for name in names} <= anchors(site, "reference")
     page = (site / "reference" / "index.html").read_text()
-    assert {*LOAD_OPTIONS, *SAMPLING_OPTIONS} <= set(re.findall(r"<b><code>(\w+)</code></b>", page))
+    assert {*LOAD_OPTIONS, *SAMPLING_OPTIONS} <= set(re.findall(r"options\.\w+\.(\w+)\">", page))
 
 
 def test_the_reference_has_no_private_name(site):
