@@ -13,7 +13,7 @@ import logitpack
 from logitpack.integrations import ray as integration
 from logitpack.integrations.ray import files, score_dataset
 from tests.jobs.support import run, save
-from tests.jobs.writing.test_folders import command, files_in, interrupt, make_shards
+from tests.jobs.test_folders import command, files_in, interrupt, make_shards
 from tests.manual import pages
 from tests.support.models import tiny_checkpoint
 from tests.support.pooled import classifier, reference_classes

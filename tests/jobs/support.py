@@ -1,6 +1,7 @@
 """Rows, and ways to run the command line: in this process, or in one that may be killed."""
 
 import csv
+import functools
 import io
 import json
 import logging
@@ -14,12 +15,17 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from unittest import mock
 
+import typer
+
 from logitpack import cli
 
 _SLOW_IMPORTS = [
     "logitpack.loading",
     "logitpack.jobs.run",
     "pandas",
+    "pydantic.main",
+    "pydantic.type_adapter",
+    "rich.progress",
     "torch._dynamo",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.gpt2.configuration_gpt2",
@@ -73,6 +79,12 @@ class Outcome:
         return [json.loads(line) for line in self.out.splitlines()]
 
 
+@functools.cache
+def _command(build_app=cli.build_app):
+    """Typer takes as long to read the commands' signatures as a tiny job takes to run."""
+    return typer.main.get_command(build_app())
+
+
 def run(*arguments, stdin=b""):
     out, notes = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
     logger = logging.getLogger("logitpack")
@@ -83,6 +95,7 @@ def run(*arguments, stdin=b""):
             stdin=io.TextIOWrapper(io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin),
         ),
         mock.patch.multiple(logger, handlers=[], propagate=True),
+        mock.patch.object(cli, "build_app", _command),
         mock.patch.object(warnings, "formatwarning"),
         redirect_stdout(out),
         redirect_stderr(notes),

@@ -1,7 +1,8 @@
-"""Which tokens the totals of `logitpack compare` cover, and their standard errors."""
+"""The totals of `logitpack compare`: their values, which tokens they cover, and their errors."""
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +22,11 @@ QUESTIONS = [
     {"context": "the cat", "choices": [" sat", " bark then"]},
     {"prompt": "the dog", "chosen": " ran", "rejected": " sat on the rain"},
 ]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def compare(folder, rows, *flags):
@@ -146,3 +152,49 @@ def test_an_impossible_token_spoils_only_its_own_figures():
     shown = {label: value for label, value, _ in labelled_differences(totals.figures())}
     assert shown["other perplexity"] == "inf"
     assert shown["base perplexity"].startswith(f"{np.exp(2):.5g} +/- ")
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_the_totals_of_a_comparison_are_those_of_transformers(output):
+    texts = ["the cat sat on the mat", "<b>the dog</b> ran in the rain"]
+    models = tiny_checkpoint("llama"), tiny_checkpoint("llama", seed=1)
+    arguments = ("compare", *models, save(Path("in.jsonl"), [{"text": t} for t in texts]), "--json")
+    found = json.loads(run(*arguments, "-o", output, "--html", "page.html").out)
+    base, other = (
+        np.concatenate([reference_distributions(m, [BOS], encode(t)) for t in texts])
+        for m in models
+    )
+    ids = [token for text in texts for token in encode(text)]
+    kl, same = (np.exp(base) * (base - other)).sum(1), base.argmax(1) == other.argmax(1)
+    change = (base - other)[range(len(ids)), ids]
+    expected = {
+        "mean_kl": kl.mean(),
+        "same_top": same.mean(),
+        "perplexity_ratio": np.exp(change.mean()),
+    }
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3)
+    assert found["kl_percentiles"]["p90"] == pytest.approx(np.percentile(kl, 90), rel=1e-3)
+    page = Path("page.html").read_text()
+    assert (page.count("<mark>"), page.count("<b>")) == (len(ids), 0)
+    assert json.loads(run(*arguments, "-o", output, "--resume").out) == found
+
+
+def test_flipped_answers_are_those_that_score_shows():
+    save(
+        Path("in.jsonl"),
+        [{"context": f"the {n}", "choices": [" cat", " dog", " mat"]} for n in range(9)],
+    )
+    models = tiny_checkpoint("llama"), tiny_checkpoint("llama", seed=1)
+    base, other = (
+        [row["score"]["best"] for row in run("score", m, "in.jsonl").rows] for m in models
+    )
+    flips = json.loads(run("compare", *models, "in.jsonl", "--json").out)["flips"]
+    assert [flip["row"] for flip in flips] == [n + 1 for n in range(9) if base[n] != other[n]] != []
+
+
+def test_different_vocabularies_are_refused_without_weights():
+    model = tiny_checkpoint("llama")
+    Path("other").mkdir()
+    config = json.loads((Path(model) / "config.json").read_text()) | {"vocab_size": 999}
+    Path("other/config.json").write_text(json.dumps(config))
+    assert "vocabularies differ" in run("compare", model, "other", save(Path("in.txt"), "a")).error

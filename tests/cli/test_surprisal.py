@@ -1,4 +1,4 @@
-"""`logitpack surprisal` on tables with a word on each row, and the size of its CSV."""
+"""`logitpack surprisal` on texts, on regions, and on tables with a word on each row."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ import pytest
 from logitpack.jobs.tasks import WordSurprisals
 from tests.api.test_surprisal import minicons_words
 from tests.jobs.support import as_csv, as_jsonl, run, save
-from tests.support.models import tiny_checkpoint, tiny_tokenizer
+from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
 
 TEXTS = {("1", "a"): "the cat, then, sat", ("1", "b"): "dogs bark", ("2", "a"): "in the rain"}
 ROWS = [
@@ -183,3 +183,17 @@ def test_the_csv_holds_each_text_once_and_every_line_names_its_row():
     assert [{name: row[name] for name in given[0]} for row in firsts] == given
     later = {(row["Text"], row["translation"]) for row in rows if row not in firsts}
     assert later == {("", ""), ("", "short")}
+
+
+def test_regions_make_a_tidy_table():
+    save(Path("in.csv"), "item,a,b,c\n007,the cat,,sat\n")
+    encode = tiny_tokenizer().encode
+    model = tiny_checkpoint("llama")
+    rows = table(run("surprisal", model, "in.csv", "--region-columns", "a,b,c", "--bits"))
+    assert list(rows[0]) == ["item", "a", "b", "c", "position", "word", "surprisal", "num_tokens"]
+    found = [(row["item"], row["position"], row["word"]) for row in rows]
+    assert found == [("007", "1", "the cat"), ("007", "2", ""), ("007", "3", "sat")]
+    bits = reference_logprobs(model, [BOS], encode("the cat sat")) / -np.log(2)
+    cut = len(encode("the cat"))
+    expected = [bits[:cut].sum(), 0, bits[cut:].sum()]
+    assert [float(row["surprisal"]) for row in rows] == pytest.approx(expected, abs=1e-3)

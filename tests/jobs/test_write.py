@@ -1,7 +1,10 @@
+import csv
 import datetime
 import decimal
 import gzip
+import io
 import json
+import re
 
 import openpyxl
 import pandas as pd
@@ -200,3 +203,18 @@ def test_inputs_whose_types_do_not_agree_lose_no_value(score, tmp_path):
 
 def test_a_table_without_rows_keeps_its_header(score, tmp_path):
     assert score(save(tmp_path / "in.csv", "id,text\n"), "out.csv").read_text() == '"id","text"\n'
+
+
+def test_no_cell_is_a_formula_and_the_exact_text_comes_back(score, tmp_path):
+    texts = ["=1+1", "+x", "-x", "@x", "\tx", "\rx", " =x", "'=x", "'tis", "-3.5", 'a;"b"\n']
+    source = save(tmp_path / "in.jsonl", [{"text": text} for text in texts])
+    for _ in range(2):
+        path = score(source, "out.csv", "--resume")
+        rows = csv.DictReader(io.StringIO(path.read_bytes().decode(), newline=""))
+        cells = [row["text"] for row in rows]
+        assert cells == [f"'{text}" for text in texts[:8]] + texts[8:]
+    assert [re.sub(r"^'(?='*(?:[\t\r\n]| *[-=+@]))", "", cell) for cell in cells] == texts
+    path.write_text("edited")
+    assert (
+        "has changed" in run("score", tiny_checkpoint("gpt2"), source, "-o", path, "--resume").error
+    )
