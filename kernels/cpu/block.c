@@ -1,4 +1,4 @@
-/* A whole transformer layer, as layers/block.py defines it, without a return to Python. */
+/* A whole transformer layer, as layers/transformer.py defines it, without a return to Python. */
 #include "vector.h"
 
 /* What a layer holds between its kernels. Each is [tokens, its width]. */

@@ -109,7 +109,7 @@ typedef struct {
     int64_t key_heads, key_dim, value_heads, value_dim;
 } DeltaRule;
 
-/* The norms around one branch of a block, as in layers/block.py. */
+/* The norms around one branch of a block, as in layers/transformer.py. */
 typedef struct {
     Norm input, output, sum;
 } Residual;
