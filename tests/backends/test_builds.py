@@ -1,4 +1,8 @@
-"""How layers are grouped into graphs, and the safer builds of each graph."""
+"""Which source defines the graphs, how layers are grouped into them, and their safer builds."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,12 +10,30 @@ import torch
 from logitpack.backends.compiled.builds import builds
 from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.compiled.stages import Layers
+from logitpack.backends.config import graph_sources
 from logitpack.loading import plan
 from logitpack_compiler.lowering import lower
 from tests.support.models import tiny_checkpoint
 from tests.support.shapes import config_folder
 
 SMALL = {"backend": "xla", "max_length": 48, "buckets": [16]}
+
+
+def test_the_identity_covers_all_the_source_that_the_graphs_import():
+    """A file that it left out could change a graph, and a warm start would run the old binary."""
+    waiting = ["logitpack.backends.compiled.graphs", "logitpack.backends.compiled.builds"]
+    covered, reached = graph_sources(), set()
+    while waiting:
+        module = waiting.pop()
+        if module not in reached and module not in ("logitpack.arrays", "logitpack.errors"):
+            reached.add(module)
+            path = Path(find_spec(module).origin)
+            assert path in covered
+            waiting += re.findall(r"from (logitpack\.[\w.]+) import", path.read_text())
+    assert "logitpack.backends.compiled.stages" in reached
+    names = {path.name for path in covered}
+    assert "config.py" in names  # It decides how the model is built.
+    assert names.isdisjoint({"binaries.py", "check.py", "probe.py"})  # They cost no warm start.
 
 
 def test_every_build_computes_what_its_graph_does():

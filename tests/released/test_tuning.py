@@ -96,7 +96,9 @@ def test_they_outlive_renamed_classes_and_fields_and_a_new_field(tmp_path):
     for path in copy.rglob("*.py"):
         text = path.read_text()
         for pattern, replacement in changes.items():
-            text = re.sub(pattern, replacement, text)
+            # The strings in tuning.py are the stored names, which a renaming leaves alone.
+            where = r"(?<=parts\.)" if path.name == "tuning.py" else ""
+            text = re.sub(where + pattern, replacement, text)
         path.write_text(text)
     command = [sys.executable, "-c", _WITH_OTHER_NAMES, tmp_path]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

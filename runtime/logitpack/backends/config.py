@@ -1,13 +1,10 @@
 """All that a config and `load`'s options decide, before any weight is read or device touched."""
 
 import hashlib
-import inspect
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-from logitpack import layers
-from logitpack.backends import compiled
 from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
 from logitpack.backends.hardware import BACKENDS, INF2, Capabilities, Chip
 from logitpack.backends.interface import Backend, Bucket, Layout
@@ -18,6 +15,9 @@ from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph
 from logitpack_compiler.store import Identity, key_of
+
+# These files of compiled/ only run graphs or check them. Any other may define one.
+_RUN_GRAPHS = ("backend.py", "binaries.py", "check.py", "probe.py")
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,10 @@ class EngineConfig:
     @property
     def label(self) -> str:
         """What `logitpack cache list` shows."""
-        layout, dtype = self.layout, str(self.layout.dtype).removeprefix("torch.")
-        dtype += f", {layout.quantization} weights" if layout.quantization else ""
+        layout = self.layout
+        dtype = str(layout.dtype).removeprefix("torch.")
+        if layout.quantization:
+            dtype += f", {layout.quantization} weights"
         return (
             f"{self.name} ({dtype}, tp_degree {layout.tp_degree}, max_length {layout.max_length})"
         )
@@ -60,10 +62,10 @@ class EngineConfig:
         """Tuned settings hold for one architecture, back end, chip, dtype, degree and length."""
         layout = self.layout
         model = self.architecture, layout.dtype, layout.tp_degree, layout.max_length
-        # What earlier releases did not know joins the key only where it differs from its default.
-        later = {} if self.chip == INF2 else {"chip": self.chip.target}
+        # The key is a stored format, in which the default chip is not named.
+        chip = {} if self.chip == INF2 else {"chip": self.chip.target}
         return key_of(
-            backend=self.backend, model=fixed_form(model), quantization=layout.quantization, **later
+            backend=self.backend, model=fixed_form(model), quantization=layout.quantization, **chip
         )
 
     def model(self) -> Transformer:
@@ -86,10 +88,8 @@ class EngineConfig:
     def identity(self) -> str:
         """Changes whenever the graphs might, so that a warm start need not export them."""
         source = hashlib.sha256()
-        for package in (layers, compiled):
-            for path in sorted(Path(inspect.getfile(package)).parent.rglob("*.py")):
-                if path.name != "backend.py":  # It runs graphs, and defines none.
-                    source.update(path.name.encode() + path.read_bytes())
+        for path in graph_sources():
+            source.update(path.name.encode() + path.read_bytes())
         # Later releases recognise the model by these keys, so they must keep their names.
         model = {key: getattr(self.layout, key) for key in ("dtype", "tp_degree", "max_length")}
         model["architecture"] = self.architecture
@@ -105,7 +105,8 @@ class EngineConfig:
         model, layout = model or self.model(), self.layout
         row = cache_row_bytes(model)
         shapes = [*layout.buckets, *layout.decode_buckets]
-        shapes += [Bucket(layout.encoder_tokens, 0)] * bool(model.encoder)
+        if model.encoder:
+            shapes.append(Bucket(layout.encoder_tokens, 0))
         heads, gathered = model.sharding.size("heads"), 0
         if self.architecture.delta_net:
             # A DeltaNet head weighs each key twice, and its cache rows are too wide to ignore.
@@ -115,8 +116,8 @@ class EngineConfig:
         scores = max(tokens * (tokens + rows) for tokens, rows in shapes) * heads
         logits = min(HEAD_ROWS, layout.widest) * model.sharding.size("vocab")
         widths = {tokens for tokens, _ in shapes}
-        mixtures = [each for each in model.modules() if isinstance(each, Experts)][:1]
-        experts = max((each.working_bytes(n) for each in mixtures for n in widths), default=0)
+        mixture = next((each for each in model.modules() if isinstance(each, Experts)), None)
+        experts = max(map(mixture.working_bytes, widths)) if mixture else 0
         return {
             "weights": sum(weight.nbytes for weight in model.parameters()),
             "KV cache": row * (layout.cache_rows + 2 + sum(widths)),
@@ -131,6 +132,18 @@ class GrowingBackend(Backend, Protocol):
 
         After an exception this one still works, but what its KV cache held is lost.
         """
+
+
+def graph_sources() -> list[Path]:
+    """The source files that can change a graph. The compile cache covers its own lowering."""
+    here = Path(__file__)
+    compiled = sorted((here.parent / "compiled").rglob("*.py"))
+    return [
+        here,
+        here.with_name("interface.py"),
+        *(path for path in compiled if path.name not in _RUN_GRAPHS),
+        *sorted((here.parents[1] / "layers").rglob("*.py")),
+    ]
 
 
 def position_tables(model: Transformer) -> NamedWeights:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, fields, is_dataclass
-from importlib.resources import files
 
 from logitpack.layers import architecture as parts
 from logitpack_compiler import records
@@ -13,6 +12,28 @@ from logitpack_compiler.graph import Graph
 from logitpack_compiler.store import Store
 
 CacheDir = str | os.PathLike[str] | None
+
+# The key of a model's settings is made from its values, written under these names: a class's, and
+# then its fields' by position. They are a stored format, so they stay when the source's change.
+_STORED_NAMES: dict[type, str] = {
+    parts.Rotary: "Rotary dims theta magnitude factor blend turns trained_length still_pairs",
+    parts.DeltaNet: "DeltaNet key_heads key_dim value_heads value_dim taps",
+    parts.RelativeBias: "RelativeBias buckets max_distance bidirectional",
+    parts.QueryGrowth: "QueryGrowth rate period",
+    parts.ClampedGate: "ClampedGate limit alpha",
+    parts.Mixture: "Mixture experts top_k inner renormalised biased clamped_gate shared",
+    parts.Layer: (
+        "Layer scale rotary window cap query_growth kv_heads head_dim inner keys_as_values "
+        "kv_source routed linear"
+    ),
+    parts.Architecture: (
+        "Architecture vocab width inner heads kv_heads head_dim layers max_positions stretches "
+        "norm norm_eps norm_at qk_norm sinks value_norm branch_scale layer_scalars attention_gate "
+        "delta_net final_norm bidirectional parallel activation gated mixture biases "
+        "embedding_scale embedding_norm embedding_width layer_input_width learned_positions alibi "
+        "relative_bias logit_scale logit_cap encoder"
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -58,38 +79,19 @@ def store(tuning: Tuning, key: str, cache_dir: CacheDir) -> None:
     records.write(Store(cache_dir, strict=True), "tuning", key, settings)
 
 
-# Writes a model's values in the fixed form from which the key of its tuned settings is made.
-#
-# The values fill the templates in tuning_key.txt by position, so no name in the source plays a
-# part.
-# That file is a stored format, and must never change. A new field goes last in its class.
-
-
-_CLASSES = (
-    parts.Rotary,
-    parts.DeltaNet,
-    parts.RelativeBias,
-    parts.QueryGrowth,
-    parts.ClampedGate,
-    parts.Mixture,
-    parts.Layer,
-    parts.Architecture,
-)
-_LINES = files("logitpack.backends").joinpath("tuning_key.txt").read_text().splitlines()
-_TEMPLATES: dict[type, str] = dict(zip(_CLASSES, _LINES, strict=True))
-
-
 def fixed_form(value: object) -> str:
+    """Like `repr`, but the same in every release, since no name in the source plays a part."""
     if isinstance(value, tuple):
         items = ", ".join(map(fixed_form, value))
         return f"({items},)" if len(value) == 1 else f"({items})"
     if not is_dataclass(value):
         return repr(value)  # It is a number, a string, a dtype or None.
-    template = _TEMPLATES.get(type(value), "")
-    values = [getattr(value, field.name) for field in fields(value)]
-    text = template.format(*map(fixed_form, values))
-    # A field that is newer than the template counts only where it differs from its default.
+    title, _, listed = _STORED_NAMES.get(type(value), "").partition(" ")
+    names, named, newer = listed.split(), [], ""
     for position, field in enumerate(fields(value)):
-        if position >= template.count("{}") and values[position] != field.default:
-            text += f"[{position}={fixed_form(values[position])}]"
-    return text
+        setting = getattr(value, field.name)
+        if position < len(names):
+            named.append(f"{names[position]}={fixed_form(setting)}")
+        elif setting != field.default:  # A newer field counts only where it is not at its default.
+            newer += f"[{position}={fixed_form(setting)}]"
+    return f"{title}({', '.join(named)}){newer}"
