@@ -33,31 +33,14 @@ def choose(backend: str, device: str | torch.device | None) -> tuple[str, torch.
     return backend, None
 
 
-def start(
-    engine_config: EngineConfig, device: torch.device | None, cache_dir: CacheDir
-) -> GrowingBackend:
-    config, layout = engine_config, engine_config.layout
+def start(config: EngineConfig, device: torch.device | None, cache_dir: CacheDir) -> GrowingBackend:
+    """A back end with no weights yet. `device` is the one that `choose` gave."""
     if device is not None:
-        return EagerBackend(best_operations(config, device), layout)
+        return EagerBackend(best_operations(config, device), config.layout)
     compiler = compiler_for(config.backend, config.chip)
     cache = CompileCache(compiler, cache_dir, config.identity, config.label)
-    opened = open_device(config.backend, layout.tp_degree)
+    opened = open_device(config.backend, config.layout.tp_degree)
     return CompiledBackend(config, opened, Binaries(config, cache, opened))
-
-
-def _torch_device(asked: str | torch.device | None) -> torch.device:
-    try:
-        device = torch.device(asked or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"device must be cpu, cuda or cuda:N, not {asked!r}")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise Error(
-            f"{device} was asked for, but PyTorch sees {torch.cuda.device_count()} GPUs; "
-            "install a CUDA build of torch, or pass device=cpu"
-        )
-    return device
 
 
 def compiler_for(backend: str, chip: Chip | None = None) -> Compiler:
@@ -80,7 +63,7 @@ def cache_target(chip: Chip) -> str:
     """The target under which a chip's binaries are stored.
 
     A `--target` in NEURON_CC_FLAGS replaces ours, and the flags are part of every key. Such
-    binaries stay under inf2, where earlier releases stored them.
+    binaries are stored under inf2, whatever the chip.
     """
     return INF2.target if neuron_host.flagged_target() else chip.target
 
@@ -114,3 +97,18 @@ def open_device(backend: str, ranks: int) -> Device:
     from logitpack.backends.devices.torch_neuronx import TorchNeuronxDevice
 
     return TorchNeuronxDevice()
+
+
+def _torch_device(asked: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(asked or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"device must be cpu, cuda or cuda:N, not {asked!r}")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise Error(
+            f"{device} was asked for, but PyTorch sees {torch.cuda.device_count()} GPUs; "
+            "install a CUDA build of torch, or pass device=cpu"
+        )
+    return device

@@ -1,10 +1,14 @@
-"""What each back end can do, and the Neuron chips that logitpack runs on."""
+"""What each back end can do, and the Neuron chips that logitpack runs on.
+
+Other code asks `BACKENDS`, and never compares a back end's name. The chips' figures are from AWS's
+architecture guides. Trainium1 has the same core as Inferentia2, but other links between chips.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-# What each back end can do. Other code asks this table, and never compares a back end's name.
+GIB = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,12 +30,6 @@ BACKENDS = {
         binary="trace", tensor_parallel=False, on_neuron_cores=True, copies_kv_cache=True
     ),
 }
-
-
-# The Neuron chips that logitpack runs on. The figures are from AWS's architecture guides.
-
-
-GIB = 2**30
 
 
 class Instance(NamedTuple):

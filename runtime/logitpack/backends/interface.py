@@ -50,7 +50,10 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """Prefill, decode and an encoder differ only in which keys each token sees."""
+    """One forward: its tokens, and the rows of the KV cache that they attend to.
+
+    Prefill, decode and an encoder differ only in which keys each token sees.
+    """
 
     phase: Phase
     bucket: Bucket
@@ -61,9 +64,6 @@ class Batch:
     wanted: Ids  # the slots whose outputs will be read, ascending
     hidden_layers: tuple[int, ...] = ()  # the inner layers whose inputs will be read
     input_embeds: Floats | None = None  # [slots, width], which take the embedding's place
-
-
-# What the engine asks of a back end.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,8 +105,9 @@ class ShardSummaries(NamedTuple):
         moments = torch.stack([shard.moments for shard in shards], 1)
         top_logits = torch.cat([shard.top_logits for shard in shards], 1)
         top_ids = torch.cat([shard.top_ids + i * size for i, shard in enumerate(shards)], 1)
-        arrays = [each.cpu().numpy() for each in (moments, top_logits, top_ids)]
-        return cls._make([*arrays, target_logits])
+        return cls(
+            moments.cpu().numpy(), top_logits.cpu().numpy(), top_ids.cpu().numpy(), target_logits
+        )
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:

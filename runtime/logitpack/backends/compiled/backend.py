@@ -1,7 +1,6 @@
 """Runs batches through compiled graphs. Only ids go to the device, and only results come back."""
 
 import logging
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -56,11 +55,12 @@ class Launcher(Protocol):
 
 
 class CompiledBackend:
-    static_shapes, max_top_k, sampling_candidates = True, TOP_KS[-1], TOP_KS[-1]
+    static_shapes = True
+    max_top_k = sampling_candidates = TOP_KS[-1]
 
     def __init__(self, config: EngineConfig, device: Device, binaries: Launcher) -> None:
-        self._model, self._layout = model, layout = config.model(), config.layout
-        self._device, self._binaries = device, binaries
+        model, layout = config.model(), config.layout
+        self._model, self._layout, self._device, self._binaries = model, layout, device, binaries
         self.vocab_size = model.architecture.vocab
         self._graphs = graphs = Graphs(model, layout)
         self._probes = Probes(model.architecture, layout, graphs, device)
@@ -68,11 +68,13 @@ class CompiledBackend:
         self._forward_graphs, self._select_graphs = cache(graphs.forward), cache(graphs.select)
         self._logits_graphs, self._reduce_graphs = cache(graphs.logits), cache(graphs.reduce)
         self._reads_port = cache(graphs.reads)
-        self._missing_weights, self._is_initialised = set(model.weights), False
-        self._extra_buckets, self._demand = sorted(layout.extra_buckets), Counter[Bucket]()
+        self._missing_weights = set(model.weights)
+        self._is_initialised = False
+        self._extra_buckets = sorted(layout.extra_buckets)
+        self._demand = Counter[Bucket]()  # how many packs could have used each extra bucket
         self._replacements: dict[tuple[Phase, Bucket], Bucket] = {}  # for buckets that failed
-        # The last forward, and the inner hidden states that were read from it.
-        self._last, self._states = Forward("prefill", layout.buckets[0], []), dict[int, Floats]()
+        self._last = Forward("prefill", layout.buckets[0], [])
+        self._states: dict[int, Floats] = {}  # the inner hidden states of the last forward
         self._filled = 0  # how many of its slots were not padding
 
     @property
@@ -103,11 +105,6 @@ class CompiledBackend:
         if self._is_initialised and not (had_all or self._missing_weights):
             self._check_first_needed()
 
-    def _write_weight(self, name: str, weight: Weight, whole: Tensor) -> None:
-        shards = self._model.sharding.shards(weight, whole)
-        self._device.write(name, (shard.contiguous() for shard in shards))
-        self._missing_weights.discard(name)
-
     def prepare(self, decode: bool, everything: bool = False) -> None:
         if not everything:
             self._binaries.prepare(self._graphs.first_needed(decode))
@@ -117,10 +114,8 @@ class CompiledBackend:
             self._binaries.prepare(self._graphs.all(decode))
             self._initialise()
             self._demand.update(dict.fromkeys(self._extra_buckets, EXTRA_BUCKET_AFTER))
-            for phase, bucket in [] if self._missing_weights else self._graphs.shapes(decode):
-                forward, _ = self._checked(phase, bucket, self._layout.layers_per_graph)
-                for head in [] if phase == "encoder" else self._graphs.heads(bucket.tokens):
-                    self._binaries.check(self._probes.of_head(head, forward, is_in_use=False))
+            if not self._missing_weights:
+                self._check_everything(decode)
         except Error as error:
             _log.warning("%s; calls that do not need that graph will still work", error)
 
@@ -205,7 +200,8 @@ class CompiledBackend:
         table = np.zeros((repeats.sum(), TARGETS), np.int32)
         table[entries, columns] = targets % size
 
-        level = next(each for each in TOP_KS[entropy:] if each >= top_k)
+        levels = TOP_KS[1:] if entropy else TOP_KS  # The first head finds no entropies.
+        level = next(each for each in levels if each >= top_k)
         graphs = self._reduce_graphs(self._last.bucket.tokens, level)
         # Its shape is [entries, ranks, the columns of stages.Reduce].
         shape = len(table), self._layout.tp_degree, graphs[0].outputs[0].shape[1]
@@ -224,6 +220,11 @@ class CompiledBackend:
     def close(self) -> None:
         self._device.close()
 
+    def _write_weight(self, name: str, weight: Weight, whole: Tensor) -> None:
+        shards = self._model.sharding.shards(weight, whole)
+        self._device.write(name, (shard.contiguous() for shard in shards))
+        self._missing_weights.discard(name)
+
     def _initialise(self) -> None:
         if self._is_initialised:
             return
@@ -235,12 +236,19 @@ class CompiledBackend:
         self._is_initialised = True
 
     def _check_first_needed(self) -> None:
-        layout, split = self._layout, self._layout.layers_per_graph
-        forward, _ = self._checked("prefill", layout.buckets[0], split)
+        layout = self._layout
+        forward, _ = self._checked("prefill", layout.buckets[0], layout.layers_per_graph)
         if self._model.encoder:
-            self._checked("encoder", Bucket(layout.encoder_tokens, 0), split)
+            self._checked("encoder", Bucket(layout.encoder_tokens, 0), layout.layers_per_graph)
         head = self._reduce_graphs(forward.bucket.tokens, TOP_KS[0])
         self._binaries.check(self._probes.of_head(head, forward, is_in_use=False))
+
+    def _check_everything(self, decode: bool) -> None:
+        for phase, bucket in self._graphs.shapes(decode):
+            forward, _ = self._checked(phase, bucket, self._layout.layers_per_graph)
+            if phase != "encoder":
+                for head in self._graphs.heads(bucket.tokens):
+                    self._binaries.check(self._probes.of_head(head, forward, is_in_use=False))
 
     def _forward_for(self, batch: Batch) -> tuple[Forward, Probe]:
         """Inner hidden states need a graph for each layer, which is compiled when first needed."""
@@ -256,8 +264,10 @@ class CompiledBackend:
 
     def _extra_bucket_for(self, batch: Batch) -> Bucket | None:
         """One that reads fewer cache rows than the batch's own, once it is in enough demand."""
+        if batch.phase != "prefill":
+            return None
         tokens, most = batch.bucket
-        for extra in self._extra_buckets if batch.phase == "prefill" else []:
+        for extra in self._extra_buckets:
             if extra.tokens == tokens and len(batch.cached.rows) <= extra.cache_rows < most:
                 self._demand[extra] += 1
                 return extra if self._demand[extra] > EXTRA_BUCKET_AFTER else None
@@ -272,7 +282,8 @@ class CompiledBackend:
             if phase == "encoder" or not self._binaries.may_replace_buckets:
                 raise
             for larger in layout.decode_buckets if phase == "decode" else layout.buckets:
-                if larger != bucket and all(map(operator.ge, larger, bucket)):
+                holds_it = larger.tokens >= bucket.tokens and larger.cache_rows >= bucket.cache_rows
+                if holds_it and larger != bucket:
                     with suppress(Error):
                         found = self._checked(phase, larger, layout.layers_per_graph)
                         _log.warning("%s; going on with the larger bucket %d:%d", error, *larger)
@@ -280,10 +291,13 @@ class CompiledBackend:
                         return found
             raise
 
-    def _checked(self, phase: Phase, bucket: Bucket, split: int | None) -> tuple[Forward, Probe]:
+    def _checked(
+        self, phase: Phase, bucket: Bucket, layers_per_graph: int | None
+    ) -> tuple[Forward, Probe]:
         """A forward whose graphs have passed their probe, and that probe."""
         self._initialise()
-        prefill = forward = Forward(phase, bucket, self._forward_graphs(phase, bucket, split))
+        graphs = self._forward_graphs(phase, bucket, layers_per_graph)
+        prefill = forward = Forward(phase, bucket, graphs)
         if phase == "decode":  # Its own steps would take too long to fill the KV cache.
             prefill, _ = self._own_or_larger("prefill", self._layout.buckets[0])
         probe = self._probes.of_forward(forward, prefill)

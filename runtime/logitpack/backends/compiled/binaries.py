@@ -1,4 +1,11 @@
-"""Decides which binaries run for each graph: it compiles them, checks them, and falls back."""
+"""Decides which binaries run for each graph: it compiles them, checks them, and falls back.
+
+A binary is compared with the CPU on a probe of made-up inputs, and then on its first real packs,
+before their results are returned. The packs of `selftest` and `tune` can fail it but do not count
+for it, and nor does a pack on which the CPU too gives NaN or infinity. A binary that has disagreed
+once is never used again, unless its record is deleted. Records are keyed by the binary's bytes and
+the runtime, so they outlast changes to this source.
+"""
 
 import hashlib
 import logging
@@ -76,7 +83,8 @@ class Binaries:
         self._fixed_layers = config.layout.layers_per_graph is not None and not is_tuned
         self._choices: dict[str, _Choice] = {}
         # The graphs that have passed their probes, and those that need no more replays either.
-        self._probed, self._trusted = set[str](), set[str]()
+        self._probed: set[str] = set()
+        self._trusted: set[str] = set()
         # The digests of binaries whose probes the CPU could not judge. They are never trusted.
         self._unjudged: set[str] = set()
         setting = os.environ.get(CHECK_BINARIES, "")
@@ -227,7 +235,8 @@ class Binaries:
                 )
             self._unjudged.update(due[graph] for graph in unjudged)
             for digest in set(due.values()):
-                self._records.write(digest, Verdict(probed=True), digest not in self._unjudged)
+                is_judged = digest not in self._unjudged
+                self._records.write(digest, Verdict(probed=True), lasting=is_judged)
 
     def _replay(self, graphs: Sequence[Graph], after_each: Callable[[int], None]) -> None:
         def unreplayed() -> dict[Graph, str]:
@@ -260,10 +269,13 @@ class Binaries:
             if graph.name in self._trusted:
                 continue
             digest = self._choices[graph.name].digest if self._checks else None
-            verdict = self._records.read(digest) if digest else Verdict(True, REPLAYS)
+            if digest is None:
+                self._trusted.add(graph.name)
+                continue
+            verdict = self._records.read(digest)
             if verdict.fault:
                 self._reject(graph, verdict.fault)
-            if digest and is_due(verdict):
+            if is_due(verdict):
                 sharers.setdefault(digest, []).append(graph)
             elif verdict.replays >= REPLAYS:
                 self._trusted.add(graph.name)

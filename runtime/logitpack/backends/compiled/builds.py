@@ -47,12 +47,12 @@ def builds(graph: Graph, flags: tuple[str, ...], fixed_layers: bool) -> Iterator
     for size in (4, 2, 1):
         if size < layers:
             smallest = _by_layers(graph, size)
-            yield Build(f"{size} layer{'s' * (size > 1)} to a binary", smallest)
+            layers_in_each = "1 layer" if size == 1 else f"{size} layers"
+            yield Build(f"{layers_in_each} to a binary", smallest)
     for flag in _SAFER_FLAGS:
         if not is_set_by_user(flag):
-            yield Build(
-                f"{flag}{' and 1 layer to a binary' * (layers > 1)}", _with_flags(smallest, (flag,))
-            )
+            name = f"{flag} and 1 layer to a binary" if layers > 1 else flag
+            yield Build(name, _with_flags(smallest, (flag,)))
 
     plain = [part for each in smallest for part in _by_stages(each)]
     outputs = [port for part in plain for port in part.outputs]
@@ -63,6 +63,17 @@ def builds(graph: Graph, flags: tuple[str, ...], fixed_layers: bool) -> Iterator
 def stages_of(graph: Graph) -> list[Stage]:
     assert isinstance(graph.module, Staged)
     return list(graph.module.stages)
+
+
+def split_by_layers(stage: Stage, size: int) -> list[Stage]:
+    """`stage` as several that hold at most `size` layers each."""
+    parts = []
+    for first in range(0, _layer_count(stage), size):
+        attribute, part = _LAYER_LISTS[type(stage)], copy.copy(stage)
+        part._modules = dict(stage._modules)  # A shallow copy would share this table of children.
+        setattr(part, attribute, getattr(stage, attribute)[first : first + size])
+        parts.append(part)
+    return parts or [stage]
 
 
 def _without_sorting(graph: Graph) -> Graph:
@@ -83,7 +94,7 @@ def _by_layers(graph: Graph, size: int) -> list[Graph]:
     # parts share a binary.
     first = stages[0]
     setup = [] if _layer_count(first) or list(first.parameters()) else [stages.pop(0)]
-    groups = [[*setup, part] for stage in stages for part in split(stage, size)]
+    groups = [[*setup, part] for stage in stages for part in split_by_layers(stage, size)]
     return _graphs_of(graph, groups, f"by{size}")
 
 
@@ -104,23 +115,14 @@ def _layer_count(stage: Stage) -> int:
     return len(getattr(stage, attribute)) if attribute else 0
 
 
-def split(stage: Stage, size: int) -> list[Stage]:
-    """`stage` as several that hold at most `size` layers each."""
-    parts = []
-    for first in range(0, _layer_count(stage), size):
-        attribute, part = _LAYER_LISTS[type(stage)], copy.copy(stage)
-        part._modules = dict(stage._modules)  # A shallow copy would share this table of children.
-        setattr(part, attribute, getattr(stage, attribute)[first : first + size])
-        parts.append(part)
-    return parts or [stage]
-
-
 class _WatchedTable(UserDict[str, Tensor]):
     """Notes the tensors that stages take from outside, and those that they write."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__()
-        self.data, self.taken, self.written = tensors, dict[str, Port](), dict[str, Port]()
+        self.data = tensors
+        self.taken: dict[str, Port] = {}
+        self.written: dict[str, Port] = {}
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self.data[name]
@@ -133,7 +135,7 @@ class _WatchedTable(UserDict[str, Tensor]):
         self.written[name] = Port(name, tuple(tensor.shape), tensor.dtype)
 
     def __ior__(self, other: dict[str, Tensor]) -> "_WatchedTable":  # type: ignore[override, misc]
-        self.update(other)
+        self.update(other)  # UserDict's own would go past `__setitem__`.
         return self
 
 

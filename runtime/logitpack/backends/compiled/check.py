@@ -1,4 +1,17 @@
-"""Compares a binary's results with the CPU's, to tell a fault from a rounding error."""
+"""Compares a binary's results with the CPU's, to tell a fault from a rounding error.
+
+No fixed tolerance can do that: rounding moves most rows by under 1%, and some rows of some models
+by 100%. So the CPU runs the graph's own stages on the device's tensors, once in float32 and once
+rounding as the graph does, and the device may be off by a small multiple of the difference.
+
+- Hidden states, keys and values are judged by each row, its worst value, each column, and the
+  median row.
+- A head is judged in nats, by its log-probabilities, its entropies, and the logit of each id that
+  it returns.
+- A mixture is judged by how far its chosen experts' logits are from the best ones. The CPU then
+  follows the device's choice.
+- A commit must write its rows of the KV cache exactly, and change no other.
+"""
 
 import copy
 import threading
@@ -10,21 +23,29 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from logitpack.backends.compiled.builds import split, stages_of
+from logitpack.backends.compiled.builds import split_by_layers, stages_of
 from logitpack.backends.compiled.graphs import TARGETS
 from logitpack.backends.compiled.stages import Commit, Layers, Reduce, Stage, Table
 from logitpack.layers.basic import MASK_VALUE, Linear, Norm
 from logitpack_compiler.graph import Graph
 
-# How far the outputs of a graph are from those that the CPU computed without rounding.
-
+Read = Callable[[str, int], Tensor]  # It takes a tensor's name and a rank.
 
 # Errors up to these sizes are never a fault. The chip's exp and rsqrt are not the CPU's.
 _RELATIVE, _NATS = 1e-3, 5e-3
 _ENOUGH_ROWS = 8  # The median of fewer rows varies too much to be judged.
+# A first run on the CPU rounds as the graph does. The device may be off by these multiples of its
+# errors, in any one row or column and in the median row.
+_ANY_ROW, _MEDIAN_ROW = 3.0, 2.0
+# That run may have been lucky in a row where two keys nearly tie. So while anything is over its
+# limit, further runs add noise of a few times the rounding, and these multiples apply to them.
+_ANY_NOISY_ROW, _MEDIAN_NOISY_ROW = 1.5, 0.5
+_NOISY_RUNS = 12
+_LEAST_NOISE = 2e-6  # Long sums in float32 lose more than its last bit.
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul")
 
 
-class Errors(NamedTuple):
+class _Errors(NamedTuple):
     """One kind of error in one output. A value that is not finite has an infinite error."""
 
     subject: str  # for a message, such as "a row of hidden"
@@ -36,13 +57,93 @@ class Errors(NamedTuple):
         return _NATS if self.in_nats else _RELATIVE
 
 
-def measure(graph: Graph, found: Sequence[Table], exact: Sequence[Table]) -> list[Errors]:
-    """`found` has each rank's outputs, from the device or from a run on the CPU that rounds."""
+class Comparison(NamedTuple):
+    fault: str | None
+    is_complete: bool = True  # Rows in which the CPU overflows too are not judged.
+
+
+def compare(graph: Graph, before: Read, after: Read, dtype: torch.dtype) -> Comparison:
+    """`before` reads the tensors that a launch began with, and `after` those that it left."""
+    if isinstance(stages_of(graph)[-1], Commit):
+        return Comparison(_fault_in_commit(graph, before, after))
+    found = [{p.name: after(p.name, r) for p in graph.outputs} for r in range(graph.replicas)]
+
+    def read(name: str, rank: int) -> Tensor:
+        """The CPU follows the device's choice of experts."""
+        return found[rank][name] if name.startswith("experts.") else before(name, rank)
+
+    exact = _run_on_cpu(graph, read, rounds=False)
+    errors = _measure(graph, found, exact)
+    limits = [torch.full_like(each.sizes, each.negligible) for each in errors]
+    noise = max(torch.finfo(dtype).eps / 2, _LEAST_NOISE)
+    for run in range(1 + _NOISY_RUNS):
+        over = _over_their_limits(errors, limits)
+        # More runs would hardly change the median row's limit.
+        if not over or (run > 1 and any(each.sizes.ndim == 0 for each, _ in over)):
+            break
+        rounded = _run_on_cpu(graph, read, rounds=True, noise=noise if run else 0.0, seed=run)
+        limits = [
+            torch.maximum(limit, _allowed(each.sizes, is_noisy=run > 0))
+            for limit, each in zip(limits, _measure(graph, rounded, exact), strict=True)
+        ]
+    if over := _over_their_limits(errors, limits):
+        return Comparison(_describe(*over[0]))
+    return Comparison(None, is_complete=all(each.sizes.isfinite().all() for each in errors))
+
+
+def _allowed(rounding: Tensor, is_noisy: bool) -> Tensor:
+    if rounding.ndim == 0:
+        return rounding * (_MEDIAN_NOISY_ROW if is_noisy else _MEDIAN_ROW)
+    # A row whose error happened to be small may be off as much as most others are.
+    usual = rounding.where(rounding.isfinite(), torch.nan).nanquantile(0.9).nan_to_num()
+    return rounding.clamp_min(usual) * (_ANY_NOISY_ROW if is_noisy else _ANY_ROW)
+
+
+def _over_their_limits(errors: list[_Errors], limits: list[Tensor]) -> list[tuple[_Errors, Tensor]]:
+    pairs = zip(errors, limits, strict=True)
+    return [(each, limit) for each, limit in pairs if (each.sizes > limit).any()]
+
+
+def _describe(errors: _Errors, limits: Tensor) -> str:
+    worst = (errors.sizes / limits).nan_to_num(0).argmax()
+    size, limit = (float(each.flatten()[worst]) for each in (errors.sizes, limits))
+    if size == torch.inf:
+        return f"{errors.subject} is not finite, or not valid"
+    amount = "{:.3f} nats" if errors.in_nats else "{:.2%}"
+    return (
+        f"{errors.subject} is off by {amount.format(size)}, "
+        f"and rounding explains at most {amount.format(limit)}"
+    )
+
+
+def _fault_in_commit(graph: Graph, before: Read, after: Read) -> str | None:
+    """A commit only moves rows, so it must be exact. One layer's cache is held at a time."""
+    unpack, commit = stages_of(graph)
+    assert isinstance(commit, Commit)
+    for rank in range(graph.replicas):
+        table = {"batch": before("batch", rank)}
+        unpack.compute(table)
+        for index in commit.indices:
+            name, fresh = f"cache.{index}", before(f"fresh.{index}", rank)
+            expected = before(name, rank).index_copy(0, table["rows"].long(), fresh)
+            found = after(name, rank)
+            differs = (found != expected) & ~(found.isnan() & expected.isnan())
+            # All padding is written to the last row, so any of it may end up there.
+            if wrong := int(differs[:-1].any(1).sum()):
+                return f"{wrong:,} rows of {name} are wrong on rank {rank}"
+    return None
+
+
+def _measure(graph: Graph, found: Sequence[Table], exact: Sequence[Table]) -> list[_Errors]:
+    """How far each rank's outputs are from the `exact` ones.
+
+    `found` comes from the device, or from a run on the CPU that rounds.
+    """
 
     def stacked(tables: Sequence[Table], name: str) -> Tensor:
         return torch.stack([table[name] for table in tables])  # [ranks, rows, columns]
 
-    errors: list[Errors] = []
+    errors: list[_Errors] = []
     for name in (port.name for port in graph.outputs):
         outputs = stacked(found, name)
         if name == "logits":
@@ -57,42 +158,43 @@ def measure(graph: Graph, found: Sequence[Table], exact: Sequence[Table]) -> lis
             if router in found[0]:  # A run on the CPU chooses nothing, but shows how logits vary.
                 sizes = (stacked(found, router) - logits).abs().amax(2)
             else:
-                sizes = _regrets(outputs, logits)
-            errors.append(Errors(f"a token's choice in {name}", sizes, in_nats=True))
+                sizes = _choice_errors(outputs, logits)
+            errors.append(_Errors(f"a token's choice in {name}", sizes, in_nats=True))
         else:
             errors += _of_rows(name, outputs.float(), stacked(exact, name).float())
     return [each._replace(sizes=each.sizes.nan_to_num(torch.inf, torch.inf)) for each in errors]
 
 
-def _of_rows(name: str, found: Tensor, exact: Tensor) -> Iterator[Errors]:
+def _of_rows(name: str, found: Tensor, exact: Tensor) -> Iterator[_Errors]:
     # An error counts against the value's own size plus a typical size, so that values near zero
     # do not dominate. Medians ignore the few huge activations that language models have.
     by_row = exact.abs().where(exact != 0, torch.nan).nanmedian(2, keepdim=True).values
     typical = torch.fmax(by_row, by_row.nanmedian()).nan_to_num() + torch.finfo().tiny
     errors = (found - exact).abs() / (exact.abs() + typical)
     rows = errors.square().mean(2).sqrt()
-    yield Errors(f"a row of {name}", rows)
-    yield Errors(f"a value of {name}", errors.amax(2))
+    yield _Errors(f"a row of {name}", rows)
+    yield _Errors(f"a value of {name}", errors.amax(2))
     if len(distinct := _distinct_rows(exact)) >= _ENOUGH_ROWS:
-        yield Errors(f"a column of {name}", errors[:, distinct].nanmedian(1).values)
-        yield Errors(f"the median row of {name}", rows[:, distinct].nanmedian(1).values.amax())
+        yield _Errors(f"a column of {name}", errors[:, distinct].nanmedian(1).values)
+        yield _Errors(f"the median row of {name}", rows[:, distinct].nanmedian(1).values.amax())
 
 
-def _of_logits(found: Tensor, exact: Tensor) -> Iterator[Errors]:
+def _of_logits(found: Tensor, exact: Tensor) -> Iterator[_Errors]:
     offsets = found.logsumexp((0, 2)) - exact.logsumexp((0, 2))
     yield from _of_head(_differences(found, exact, offsets), offsets, exact)
 
 
-def _of_summary(reduce: Reduce, found: Tensor, exact: Tensor, logits: Tensor) -> Iterator[Errors]:
+def _of_summary(reduce: Reduce, found: Tensor, exact: Tensor, logits: Tensor) -> Iterator[_Errors]:
     """`logits` are the exact ones, which the ids in `found` are looked up in."""
     sizes = [3, TARGETS + reduce.candidates, reduce.candidates]
     moments, stated, ids = found.split(sizes, 2)
     exact_moments, exact_stated, _ = exact.split(sizes, 2)
-    (total, entropy), (exact_total, exact_entropy) = _merged(moments), _merged(exact_moments)
+    total, entropy = _merged(moments)
+    exact_total, exact_entropy = _merged(exact_moments)
     offsets = total - exact_total
     yield from _of_head(_differences(stated, exact_stated, offsets), offsets, logits)
     if reduce.entropy:
-        yield Errors("an entropy", (entropy - exact_entropy).abs(), in_nats=True)
+        yield _Errors("an entropy", (entropy - exact_entropy).abs(), in_nats=True)
 
     # A rank with too few tokens fills up with masked ones, whose ids the host does not use.
     top, ids = (each.transpose(0, 1).flatten(1) for each in (stated[:, :, TARGETS:], ids))
@@ -101,15 +203,17 @@ def _of_summary(reduce: Reduce, found: Tensor, exact: Tensor, logits: Tensor) ->
     errors = (top - offsets[:, None] - logits.gather(1, places)).abs().where(is_used, 0)
     ordered = ids.where(is_used, torch.nan).sort().values
     is_invalid = ((places != ids) & is_used).any(1) | (ordered.diff() == 0).any(1)
-    yield Errors("the logit of a top id", errors.amax(1).where(~is_invalid, torch.inf), True)
+    worst = errors.amax(1).where(~is_invalid, torch.inf)
+    yield _Errors("the logit of a top id", worst, in_nats=True)
 
 
-def _of_head(rows: Tensor, offsets: Tensor, logits: Tensor) -> Iterator[Errors]:
+def _of_head(rows: Tensor, offsets: Tensor, logits: Tensor) -> Iterator[_Errors]:
     """`offsets` are the errors that all of a row's logits share, which no probability shows."""
-    yield Errors("a log-probability", rows, in_nats=True)
-    yield Errors("the sum over the vocabulary", offsets.abs(), in_nats=True)
+    yield _Errors("a log-probability", rows, in_nats=True)
+    yield _Errors("the sum over the vocabulary", offsets.abs(), in_nats=True)
     if len(distinct := _distinct_rows(logits[:1, :, :1024])) >= _ENOUGH_ROWS:
-        yield Errors("the median row's log-probabilities", rows[distinct].nanmedian(), True)
+        median = rows[distinct].nanmedian()
+        yield _Errors("the median row's log-probabilities", median, in_nats=True)
 
 
 def _differences(found: Tensor, exact: Tensor, offsets: Tensor) -> Tensor:
@@ -128,7 +232,7 @@ def _merged(moments: Tensor) -> tuple[Tensor, Tensor]:
     return (peaks.amax(0) + total.log()).float(), entropy.float()
 
 
-def _regrets(chosen: Tensor, logits: Tensor) -> Tensor:
+def _choice_errors(chosen: Tensor, logits: Tensor) -> Tensor:
     """For each token, how far the logits of its chosen experts are from the best ones."""
     places = chosen.long().clamp(0, logits.shape[2] - 1)
     regrets = (logits.gather(2, places) - logits.topk(chosen.shape[2]).values).abs().amax(2)
@@ -143,15 +247,7 @@ def _distinct_rows(exact: Tensor) -> Tensor:
     return is_distinct.nonzero()[:, 0]
 
 
-# What a graph should give: its own PyTorch stages, run on the CPU, on the device's tensors.
-
-
-Read = Callable[[str, int], Tensor]  # It takes a tensor's name and a rank.
-
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul")
-
-
-def run_on_cpu(
+def _run_on_cpu(
     graph: Graph, read: Read, *, rounds: bool, noise: float = 0.0, seed: int = 0
 ) -> list[Table]:
     """For each rank, the tensors that the graph's stages make, inner ones such as `logits` too.
@@ -181,7 +277,7 @@ def run_on_cpu(
             _add_noise(own, noise, generators[rank], is_shared=seed % 2 == 0)
         return own
 
-    for stage in (part for whole in stages for part in split(whole, 1)):
+    for stage in (part for whole in stages for part in split_by_layers(whole, 1)):
         blocks: Any = stage.blocks if isinstance(stage, Layers) else []
         needed = caches.intersection(f"cache.{block.attention.cache_index}" for block in blocks)
         for rank, table in enumerate(tables):
@@ -256,97 +352,3 @@ class _Rank(TorchDispatchMode):
             total += self._partials[rank]
         self._barrier.wait()  # No rank may replace its part before all have read it.
         return total.to(partial.dtype)
-
-
-# Tells a wrong result from one that was only rounded differently.
-#
-# No fixed tolerance can do that: rounding moves most rows by under 1%, and some rows of some models
-# by 100%. So the CPU measures what rounding does to these very inputs, and the device may be off by
-# a small multiple of that.
-
-
-# A first run on the CPU rounds as the graph does. The device may be off by these multiples of its
-# errors, in any one row or column and in the median row.
-_ANY_ROW, _MEDIAN_ROW = 3.0, 2.0
-# That run may have been lucky in a row where two keys nearly tie. So while anything is over its
-# limit, further runs add noise of a few times the rounding, and these multiples apply to them.
-_ANY_NOISY_ROW, _MEDIAN_NOISY_ROW = 1.5, 0.5
-_NOISY_RUNS = 12
-_LEAST_NOISE = 2e-6  # Long sums in float32 lose more than its last bit.
-
-
-class Comparison(NamedTuple):
-    fault: str | None
-    is_complete: bool = True  # Rows in which the CPU overflows too are not judged.
-
-
-def compare(graph: Graph, before: Read, after: Read, dtype: torch.dtype) -> Comparison:
-    """`before` reads the tensors that a launch began with, and `after` those that it left."""
-    if isinstance(stages_of(graph)[-1], Commit):
-        return Comparison(_fault_in_commit(graph, before, after))
-    found = [{p.name: after(p.name, r) for p in graph.outputs} for r in range(graph.replicas)]
-
-    def read(name: str, rank: int) -> Tensor:
-        """The CPU follows the device's choice of experts."""
-        return found[rank][name] if name.startswith("experts.") else before(name, rank)
-
-    exact = run_on_cpu(graph, read, rounds=False)
-    errors = measure(graph, found, exact)
-    limits = [torch.full_like(each.sizes, each.negligible) for each in errors]
-    noise = max(torch.finfo(dtype).eps / 2, _LEAST_NOISE)
-    for run in range(1 + _NOISY_RUNS):
-        over = _over_their_limits(errors, limits)
-        # More runs would hardly change the median row's limit.
-        if not over or (run > 1 and any(each.sizes.ndim == 0 for each, _ in over)):
-            break
-        rounded = run_on_cpu(graph, read, rounds=True, noise=noise if run else 0.0, seed=run)
-        limits = [
-            torch.maximum(limit, _allowed(each.sizes, is_noisy=run > 0))
-            for limit, each in zip(limits, measure(graph, rounded, exact), strict=True)
-        ]
-    if over := _over_their_limits(errors, limits):
-        return Comparison(_describe(*over[0]))
-    return Comparison(None, all(bool(each.sizes.isfinite().all()) for each in errors))
-
-
-def _allowed(rounding: Tensor, is_noisy: bool) -> Tensor:
-    if rounding.ndim == 0:
-        return rounding * (_MEDIAN_NOISY_ROW if is_noisy else _MEDIAN_ROW)
-    # A row whose error happened to be small may be off as much as most others are.
-    usual = rounding.where(rounding.isfinite(), torch.nan).nanquantile(0.9).nan_to_num()
-    return rounding.clamp_min(usual) * (_ANY_NOISY_ROW if is_noisy else _ANY_ROW)
-
-
-def _over_their_limits(errors: list[Errors], limits: list[Tensor]) -> list[tuple[Errors, Tensor]]:
-    pairs = zip(errors, limits, strict=True)
-    return [(each, limit) for each, limit in pairs if (each.sizes > limit).any()]
-
-
-def _describe(errors: Errors, limits: Tensor) -> str:
-    worst = (errors.sizes / limits).nan_to_num(0).argmax()
-    size, limit = (float(each.flatten()[worst]) for each in (errors.sizes, limits))
-    if size == torch.inf:
-        return f"{errors.subject} is not finite, or not valid"
-    amount = "{:.3f} nats" if errors.in_nats else "{:.2%}"
-    return (
-        f"{errors.subject} is off by {amount.format(size)}, "
-        f"and rounding explains at most {amount.format(limit)}"
-    )
-
-
-def _fault_in_commit(graph: Graph, before: Read, after: Read) -> str | None:
-    """A commit only moves rows, so it must be exact. One layer's cache is held at a time."""
-    unpack, commit = stages_of(graph)
-    assert isinstance(commit, Commit)
-    for rank in range(graph.replicas):
-        table = {"batch": before("batch", rank)}
-        unpack.compute(table)
-        for index in commit.indices:
-            name, fresh = f"cache.{index}", before(f"fresh.{index}", rank)
-            expected = before(name, rank).index_copy(0, table["rows"].long(), fresh)
-            found = after(name, rank)
-            differs = (found != expected) & ~(found.isnan() & expected.isnan())
-            # All padding is written to the last row, so any of it may end up there.
-            if wrong := int(differs[:-1].any(1).sum()):
-                return f"{wrong:,} rows of {name} are wrong on rank {rank}"
-    return None

@@ -17,12 +17,11 @@ from logitpack_compiler.graph import Graph, Port
 
 HEAD_ROWS = 256  # On inf2, a product with fewer rows is bound by reading the weights.
 TARGETS = 4  # Each row of the head scores this many tokens, such as the answers to a question.
-MOST_LAYERS = 4  # in a graph, by default. Larger graphs take long to compile, or crash neuronx-cc.
+# By default a graph has at most this many layers. More take long to compile, or crash neuronx-cc.
+MOST_LAYERS = 4
 # The heads that are built. The first serves the usual call, and the others also find entropies.
 # For a larger k, the host needs whole logits.
 TOP_KS = (1, 20, 128)
-
-Ports = Sequence[Port]
 
 
 class Graphs:
@@ -44,7 +43,8 @@ class Graphs:
 
     def shapes(self, decode: bool) -> list[tuple[Phase, Bucket]]:
         """Every forward that the model may run."""
-        layout, shapes = self._layout, list[tuple[Phase, Bucket]]()
+        layout = self._layout
+        shapes: list[tuple[Phase, Bucket]] = []
         if self._model.encoder:
             shapes.append(("encoder", Bucket(layout.encoder_tokens, 0)))
         shapes += [("prefill", bucket) for bucket in layout.buckets + layout.extra_buckets]
@@ -54,28 +54,29 @@ class Graphs:
 
     def first_needed(self, decode: bool) -> list[Graph]:
         """What the smallest call runs. The other graphs can wait until a call needs them."""
-        layout, split = self._layout, self._layout.layers_per_graph
+        layout = self._layout
         if decode:
-            return self.forward("decode", layout.decode_buckets[0], split)
+            return self.forward("decode", layout.decode_buckets[0], layout.layers_per_graph)
         bucket = layout.buckets[0]
-        graphs = self.forward("prefill", bucket, split)
+        graphs = self.forward("prefill", bucket, layout.layers_per_graph)
         if self._model.encoder:
-            graphs += self.forward("encoder", Bucket(layout.encoder_tokens, 0), split)
+            graphs += self.forward(
+                "encoder", Bucket(layout.encoder_tokens, 0), layout.layers_per_graph
+            )
         return [*graphs, *self.reduce(bucket.tokens, TOP_KS[0])]
 
     def binary_key(self, graph: Graph) -> Hashable:
         """Graphs with equal keys share a binary. This says so without exporting them."""
         layers: tuple[Layer, ...] = ()
         if span := re.search(r"\.layers(\d+)-(\d+)$", graph.name):
-            whole = self._model.architecture
-            stack = whole.encoder if whole.encoder and graph.name.startswith("encoder") else whole
-            layers = stack.layers[int(span[1]) : int(span[2]) + 1]
+            phase = graph.name.partition(".")[0]
+            layers = self._layers_of(phase)[int(span[1]) : int(span[2]) + 1]
         ports = (*graph.inputs, *graph.outputs, *graph.weights.values())
         shapes = tuple((port.shape, port.dtype) for port in ports)
         return re.sub(r"\.(layers|launch).*", "", graph.name), layers, shapes
 
     def batch_parts(self, phase: Phase, bucket: Bucket) -> dict[str, tuple[int, ...]]:
-        """The shapes of the parts of `batch`, in order. views.py says what they hold."""
+        """The shapes of the parts of `batch`, in order. stages.py says what they hold."""
         parts: dict[str, tuple[int, ...]] = {"pack": (4, bucket.tokens), "rows": (bucket.tokens,)}
         if self._model.encoder and phase != "encoder":
             parts["encoded"] = (4, self._layout.encoder_tokens)
@@ -92,16 +93,19 @@ class Graphs:
 
     def flatten(self, batch: Batch, bucket: Bucket) -> Ids:
         """All that a forward's graphs need to know, padded, as `stages.Unpack` reads it."""
-        flat, parts, start = np.zeros(self._batch_port(bucket.tokens).shape, np.int32), {}, 0
+        flat = np.zeros(self._batch_port(bucket.tokens).shape, np.int32)
+        parts, start = {}, 0
         for name, shape in self.batch_parts(batch.phase, bucket).items():
             parts[name] = flat[start : start + math.prod(shape)].reshape(shape)
             start += parts[name].size
         count, zero_row = len(batch.input_ids), self._layout.cache_rows
         # A padding slot repeats the first token, sees only itself, and is seen from nowhere else.
         slots = np.arange(bucket.tokens)
-        parts["pack"][0], parts["pack"][1:3] = batch.input_ids[0], (slots, slots + 1)
+        parts["pack"][0] = batch.input_ids[0]
+        parts["pack"][1:3] = slots, slots + 1
         parts["pack"][:, :count] = batch.input_ids, *batch.own[1:]
-        parts["rows"][:count], parts["rows"][count:] = batch.own.rows, zero_row + 1
+        parts["rows"][:count] = batch.own.rows
+        parts["rows"][count:] = zero_row + 1
         for name, keys in (("cached", batch.cached), ("encoded", batch.encoded)):
             if name in parts:
                 parts[name][0] = zero_row
@@ -134,15 +138,18 @@ class Graphs:
         stack = encoder or model.decoder
         batch, hidden = self.batch(tokens), self._hidden(tokens)
         shapes = self.batch_parts(phase, bucket)
-        unpack, reads_cache = stages.Unpack(shapes), "cached" in shapes or "encoded" in shapes
+        unpack = stages.Unpack(shapes)
 
         def graph(name: str, span: range, embeds: bool) -> Graph:
             is_causal = not (encoder or model.architecture.bidirectional)
             layers = stages.Layers(stack, span, is_causal)
-            parts = [unpack, *[stages.Embed(model)] * embeds, layers]
+            parts = [unpack, stages.Embed(model), layers] if embeds else [unpack, layers]
             used = sorted({stack.cache_indices[index] for index in span})
-            reads = [batch, *[hidden] * (not embeds), *self.cache(used) * reads_cache]
-            reads += [] if embeds else self._layer_inputs(tokens, span)
+            reads = [batch] if embeds else [batch, hidden]
+            if "cached" in shapes or "encoded" in shapes:
+                reads += self.cache(used)
+            if not embeds:
+                reads += self._layer_inputs(tokens, span)
             # A layer may reuse keys and values that an earlier graph has computed.
             reads += self._rows("fresh", tokens, [index for index in used if index not in span])
             written = [index for index in used if index in span and not encoder]
@@ -154,8 +161,7 @@ class Graphs:
 
         name, every = f"{phase}.{tokens}x{bucket.cache_rows}", range(len(stack.layers))
         if layers_per_graph is None and len(every) > MOST_LAYERS:
-            architecture = (encoder and model.architecture.encoder) or model.architecture
-            layers_per_graph = _default_layers_per_graph(architecture.layers)
+            layers_per_graph = _default_layers_per_graph(self._layers_of(phase))
         if layers_per_graph is None:
             graphs = [graph(name, every, embeds=True)]
         else:
@@ -184,7 +190,8 @@ class Graphs:
 
     def reduce(self, tokens: int, top_k: int) -> list[Graph]:
         reduce = stages.Reduce(self._model, top_k, entropy=top_k > TOP_KS[0])
-        parts, width = [stages.Project(self._model), reduce], 3 + TARGETS + 2 * reduce.candidates
+        parts = [stages.Project(self._model), reduce]
+        width = 3 + TARGETS + 2 * reduce.candidates
         return self._head(f"reduce.top{top_k}", tokens, parts, "summary", width)
 
     def heads(self, tokens: int) -> list[list[Graph]]:
@@ -206,7 +213,11 @@ class Graphs:
         ]
 
     def _graph(
-        self, name: str, parts: Sequence[stages.Stage], inputs: Ports, outputs: Ports
+        self,
+        name: str,
+        parts: Sequence[stages.Stage],
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
     ) -> Graph:
         if name not in self._made:
             module = stages.Staged(parts, [p.name for p in inputs], [p.name for p in outputs])
@@ -217,6 +228,10 @@ class Graphs:
             ranks = self._layout.tp_degree
             self._made[name] = Graph(name, module, tuple(inputs), tuple(outputs), weights, ranks)
         return self._made[name]
+
+    def _layers_of(self, phase: str) -> tuple[Layer, ...]:
+        whole = self._model.architecture
+        return whole.encoder.layers if whole.encoder and phase == "encoder" else whole.layers
 
     def _rows(self, name: str, rows: int, span: Iterable[int] | None = None) -> list[Port]:
         kinds = self._model.decoder.cache_rows

@@ -1,4 +1,9 @@
-"""Made-up inputs that exercise graphs: every slot, every cached key and the whole vocabulary."""
+"""Made-up inputs that exercise graphs: every slot, every cached key and the whole vocabulary.
+
+A probe fills the KV cache with distinct keys, and puts it back afterwards. Its packs have branching
+sequences and padding, one sequence that reads every key of the bucket, and many short ones that
+each read a few. A head gets targets and best tokens from all over the vocabulary.
+"""
 
 import math
 import tempfile
@@ -18,70 +23,13 @@ from logitpack.errors import Error
 from logitpack.layers.architecture import Architecture
 from logitpack_compiler.graph import Graph, Port
 
-# Copies of a device's tensors, for a check that will overwrite them.
-
-
-_SPILL_BYTES = 2**24
-
-
-class Snapshot:
-    """Large tensors go to temporary files, as a whole KV cache may not fit in the host."""
-
-    def __init__(self, device: Device, ports: Iterable[Port], ranks: int) -> None:
-        self._device, self._ports = device, {port.name: port for port in ports}
-        # None stands for a tensor of zeros, such as a KV cache that nothing has used yet.
-        self._copies = {
-            name: [_kept(device.read(name, rank)) for rank in range(ranks)] for name in self._ports
-        }
-
-    def read(self, name: str, rank: int) -> Tensor:
-        """A tensor that is not among the copies is read from the device."""
-        if name not in self._copies:
-            return self._device.read(name, rank)
-        port, shard = self._ports[name], self._copies[name][rank]
-        return torch.zeros(port.shape, dtype=port.dtype) if shard is None else shard
-
-    def restore(self) -> None:
-        try:
-            for name, shards in self._copies.items():
-                if all(shard is None for shard in shards):
-                    self._device.zero(self._ports[name])
-                else:
-                    self._device.write(name, [self.read(name, n) for n in range(len(shards))])
-        except Error as error:
-            if self._device.failure:
-                raise
-            # After an `Error` the call would go on in another bucket, and read the probe's keys.
-            raise RuntimeError(f"a check could not put its tensors back: {error}") from error
-
-
-def _kept(tensor: Tensor) -> Tensor | None:
-    if not tensor.any():
-        return None
-    if tensor.nbytes < _SPILL_BYTES:
-        return tensor
-    try:
-        with tempfile.TemporaryFile(prefix="logitpack-") as file:
-            file.write(tensor.contiguous().view(torch.uint8).numpy().data)
-            file.flush()
-            mapped = np.memmap(file, np.uint8, "c")
-    except OSError as error:
-        raise Error(
-            f"checking a binary needs temporary files about twice the size of the KV cache "
-            f"({error.strerror}); set TMPDIR to a folder with more room"
-        ) from error
-    return torch.from_numpy(mapped).view(tensor.dtype).view(tensor.shape)
-
-
-# Made-up inputs that exercise graphs: every slot, every cached key and the whole vocabulary.
-
-
 Launch = Callable[[Sequence[Graph]], None]  # It runs graphs in turn, and compares nothing.
 
 _SEQUENCES = 4  # in a branching pack
 _EDGE = 8  # A compiler's faults gather in the first and last few entries of an axis.
 _FEW_KEYS = 32  # Among more keys than this, a slot would hardly miss one.
 _FEW_ROWS = 8  # A head for fewer rows than this is launched several times.
+_SPILL_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -173,6 +121,58 @@ class Probes:
         write_to_all(self._device, name, values, self._layout.tp_degree)
 
 
+class Snapshot:
+    """Copies of a device's tensors, for a check that will overwrite them.
+
+    Large ones go to temporary files, as a whole KV cache may not fit in the host.
+    """
+
+    def __init__(self, device: Device, ports: Iterable[Port], ranks: int) -> None:
+        self._device, self._ports = device, {port.name: port for port in ports}
+        # None stands for a tensor of zeros, such as a KV cache that nothing has used yet.
+        self._copies = {
+            name: [_kept(device.read(name, rank)) for rank in range(ranks)] for name in self._ports
+        }
+
+    def read(self, name: str, rank: int) -> Tensor:
+        """A tensor that is not among the copies is read from the device."""
+        if name not in self._copies:
+            return self._device.read(name, rank)
+        port, shard = self._ports[name], self._copies[name][rank]
+        return torch.zeros(port.shape, dtype=port.dtype) if shard is None else shard
+
+    def restore(self) -> None:
+        try:
+            for name, shards in self._copies.items():
+                if all(shard is None for shard in shards):
+                    self._device.zero(self._ports[name])
+                else:
+                    self._device.write(name, [self.read(name, n) for n in range(len(shards))])
+        except Error as error:
+            if self._device.failure:
+                raise
+            # After an `Error` the call would go on in another bucket, and read the probe's keys.
+            raise RuntimeError(f"a check could not put its tensors back: {error}") from error
+
+
+def _kept(tensor: Tensor) -> Tensor | None:
+    if not tensor.any():
+        return None
+    if tensor.nbytes < _SPILL_BYTES:
+        return tensor
+    try:
+        with tempfile.TemporaryFile(prefix="logitpack-") as file:
+            file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+            file.flush()
+            mapped = np.memmap(file, np.uint8, "c")
+    except OSError as error:
+        raise Error(
+            f"checking a binary needs temporary files about twice the size of the KV cache "
+            f"({error.strerror}); set TMPDIR to a folder with more room"
+        ) from error
+    return torch.from_numpy(mapped).view(tensor.dtype).view(tensor.shape)
+
+
 class _Batches:
     """Seeded batches for one bucket. They need not be ones that the scheduler could make."""
 
@@ -182,7 +182,7 @@ class _Batches:
         self._random = random = np.random.default_rng(0)
         self._most = min(forward.bucket.tokens, layout.cache_rows)
         self._reads_encoder = architecture.encoder is not None and forward.phase != "encoder"
-        needed = max(forward.bucket.cache_rows, layout.encoder_tokens * self._reads_encoder)
+        needed = max(forward.bucket.cache_rows, layout.encoder_tokens if self._reads_encoder else 0)
         self._filled = _edges_first(layout.cache_rows, needed, random)
 
     def filling(self, bucket: Bucket) -> Iterator[Batch]:
@@ -258,7 +258,8 @@ class _Batches:
 
     def _batch(self, own: list[Keys], cached: list[Keys], reads_encoder: bool = True) -> Batch:
         keys, random = Keys.concatenate(own), self._random
-        count, encoded = len(keys.rows), list[Keys]()
+        count = len(keys.rows)
+        encoded = []
         if self._reads_encoder and reads_encoder:
             shares = np.array_split(self._filled[: self._layout.encoder_tokens], len(own))
             for rows, sequence in zip(shares, own, strict=True):

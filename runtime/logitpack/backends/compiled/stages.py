@@ -1,4 +1,9 @@
-"""The parts into which a forward is cut, as modules that compute on a table of named tensors."""
+"""The parts into which a forward is cut, as modules that compute on a table of named tensors.
+
+The names are those that the device knows the tensors by. `pack`, `cached` and `encoded` are
+[4, keys]: the fields of `Keys`, but `pack` has token ids in place of rows. `rows` lists the rows of
+the KV cache that the pack's own keys and values are written to.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,209 +20,10 @@ from logitpack.layers.positions import Positions, rotate
 from logitpack.layers.sharding import TILE, all_reduce
 from logitpack.layers.transformer import Stack, Transformer
 
-# The attention of one forward inside a graph, where masks are built by comparison.
-#
-# The view reads and writes a table of tensors, under the names that the device knows them by.
-# `pack`,
-# `cached` and `encoded` are [4, keys]: the fields of `Keys`, but `pack` has token ids in place
-# of rows. `rows` lists the rows of the KV cache that the pack's own keys and values are written to.
-
-
 Table = dict[str, Tensor]
 
-
-class StaticView:
-    """The KV cache is only read here. New keys and values leave as `fresh.N`, to be committed."""
-
-    def __init__(self, table: Table, tables: Positions, is_causal: bool) -> None:
-        self._table, self._tables, pack = table, tables, table["pack"]
-        tokens = pack.shape[1]
-        self._slots = torch.arange(tokens, dtype=torch.int32, device=pack.device)[:, None]
-        self._angles = tables.angles_at(pack[3])
-        self.gains = tables.gains_at(pack[3])
-        # No slot sees a later one, so the first half of a pack need not attend to the second.
-        size = tokens // 2 if is_causal and tokens % (2 * TILE) == 0 else tokens
-        blocks = (slice(start, start + size) for start in range(0, tokens, size))
-        self._query_blocks = [(block, self._masks(block)) for block in blocks]
-        self._ancestry: Ancestry | None = None  # The graph's first DeltaNet layer makes it.
-        if "encoded" in table:
-            self._encoded_mask = AttentionMask(_visible(self._slots, table["encoded"]))
-
-    def wanted(self, index: int, x: Tensor) -> Tensor:
-        return x
-
-    def attend(
-        self,
-        index: int,
-        layer: Layer,
-        query: Tensor,
-        key: Tensor | None,
-        value: Tensor | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        if key is not None and value is not None:
-            key = rotate(key, self._angles[layer.rotary]) if layer.rotary else key
-            self._table[f"fresh.{index}"] = to_cache_rows(key, value)
-        index = index if layer.kv_source is None else layer.kv_source
-        fresh = self._table[f"fresh.{index}"]
-        if layer.rotary:
-            angles = self._angles[layer.rotary]
-            if layer.rotary.dims == query.shape[2]:
-                # Scaled sines and cosines scale the queries, with no further pass or rounding.
-                angles, layer = angles * layer.scale, replace(layer, scale=1.0)
-            query = rotate(query, angles)
-        cached = [self._gather(index, "cached")] if "cached" in self._table else []
-        outputs = []
-        for block, masks in self._query_blocks:
-            parts = list(zip([fresh[: block.stop], *cached], masks, strict=True))
-            outputs.append(attend(query[block], parts, layer, sinks))
-        return torch.cat(outputs)
-
-    def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
-        return attend(query, [(self._gather(index, "encoded"), self._encoded_mask)], layer)
-
-    def delta_rule(self, index: int, inputs: DeltaInputs) -> Tensor:
-        table, keys, rows = self._table, None, None
-        if "cached" in table:
-            keys, rows = table["cached"][1:], self._gather(index, "cached")
-        self._ancestry = self._ancestry or Ancestry(table["pack"][1:], keys, inputs.shape.taps)
-        outputs, table[f"fresh.{index}"] = delta_rule(inputs, self._ancestry, rows)
-        return outputs
-
-    def top_experts(self, index: int, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The choice leaves the graph as `experts.N`, since rounding can tip a close one.
-
-        When the CPU checks a binary, it is given the binary's choice under that name. It then
-        follows that choice, and leaves its own logits in `router.N` to judge the choice by.
-        """
-        name = f"experts.{index}"
-        if name in self._table:
-            self._table[f"router.{index}"] = logits
-            chosen = self._table[name].long().clamp(0, logits.shape[1] - 1)
-            return logits.gather(1, chosen), chosen
-        best, chosen = logits.topk(k)
-        self._table[name] = chosen.int()
-        return best, chosen
-
-    def _gather(self, index: int, keys: str) -> Tensor:
-        return self._table[f"cache.{index}"].index_select(0, self._table[keys][0])
-
-    def _masks(self, block: slice) -> list[AttentionMask]:
-        """For the queries in `block`: the mask over the pack's keys, and any over cached keys."""
-        pack = self._table["pack"]
-        parts = [pack[:, : block.stop]]
-        if "cached" in self._table:
-            parts.append(self._table["cached"])
-        slots, positions = self._slots[block], pack[3, block, None]
-        masks = []
-        for keys in parts:
-            visible, distances = _visible(slots, keys), positions - keys[3]
-            masks.append(AttentionMask(visible, distances, self._tables.bias(distances)))
-        return masks
-
-
-def _visible(slots: Tensor, keys: Tensor) -> Tensor:
-    """[slots, 1] and [4, keys] -> [slots, keys]."""
-    return (keys[1] <= slots) & (slots < keys[2])
-
-
-# Reduces a rank's logits inside a graph, in as few passes over them as it can.
-#
-# Each row is cut into blocks. The k best logits lie in the k blocks with the largest maxima, so
-# ranking and looking up targets read only a few blocks, which the chip gathers as rows.
-
-
-BLOCK = 64
+_BLOCK = 64  # logits
 _LOWEST = torch.finfo(torch.float32).min
-
-
-class BlockedLogits:
-    def __init__(self, logits: Tensor) -> None:
-        rows, self._width = logits.shape
-        if padding := -self._width % BLOCK:
-            logits = torch.cat([logits, logits.new_full((rows, padding), MASK_VALUE)], 1)
-        self._blocks = logits.view(rows, -1, BLOCK)
-        self._maxima = self._blocks.amax(2)
-
-    def moments(self, entropy: bool) -> Tensor:
-        """[rows, 3], as in `Summary`. The last column is 0 unless `entropy` is set."""
-        peak = self._maxima.amax(1, keepdim=True)
-        below = self._blocks - peak[:, :, None]
-        weights = torch.exp(below)
-        weighted = torch.zeros_like(peak)
-        if entropy:
-            weighted = _row_sums(weights * below.clamp_min(MASK_VALUE))  # 0 * -inf would be NaN.
-        return torch.cat([peak, _row_sums(weights), weighted], 1)
-
-    def top(self, k: int, sorts: bool) -> tuple[Tensor, Tensor]:
-        """The k largest logits of each row, and their columns."""
-        _, blocks = _largest(self._maxima, min(k, self._maxima.shape[1]), sorts)
-        logits, places = _largest(self._gather(blocks).flatten(1), min(k, self._width), sorts)
-        # Dividing by a power of two is exact in floating point, in which the chip may do it.
-        return logits, _take(blocks, places // BLOCK) * BLOCK + places % BLOCK
-
-    def at(self, columns: Tensor) -> Tensor:
-        """The logits in `columns`, which is [rows, any]."""
-        is_wanted = _arange(BLOCK, columns) == (columns % BLOCK)[:, :, None]
-        return torch.where(is_wanted, self._gather(columns // BLOCK), 0.0).sum(2)
-
-    def _gather(self, blocks: Tensor) -> Tensor:
-        """[rows, n] indices of blocks -> [rows, n, BLOCK] logits."""
-        rows, count, _ = self._blocks.shape
-        indices = blocks + _arange(rows, blocks)[:, None] * count
-        return self._blocks.view(-1, BLOCK).index_select(0, indices.flatten()).view(rows, -1, BLOCK)
-
-
-def merge_ranks(
-    logits: Tensor, ids: Tensor, k: int, rank: Tensor, ranks: int, sorts: bool
-) -> list[Tensor]:
-    """From each rank's best, find the k best of all, and give each rank an equal part of them.
-
-    The host then reads k candidates for a row, and not k from every rank.
-    """
-    is_own = (_arange(ranks, rank) == rank)[:, None]
-    own = torch.stack([logits, ids.float()])[:, :, None]  # [2, rows, 1, candidates]
-    all_logits, all_ids = all_reduce(torch.where(is_own, own, 0.0), ranks).flatten(2)
-    part = min(-(-k // ranks), logits.shape[1])
-    best = _largest(all_logits, part * ranks, sorts)
-    logits, places = (torch.where(is_own, x.view(len(x), ranks, -1), 0).sum(1) for x in best)
-    return [logits, _take(all_ids, places)]
-
-
-def _largest(x: Tensor, k: int, sorts: bool) -> tuple[Tensor, Tensor]:
-    """No column comes twice, and a tie for first place goes to the lowest, unlike in `topk`.
-
-    A large `topk` compiles to a sort. Without `sorts`, each entry takes a pass over `x` instead.
-    """
-    x, values, columns = x.clamp_min(MASK_VALUE), list[Tensor](), list[Tensor]()
-    for found in range(k):
-        if found:
-            x = torch.where(_arange(x.shape[1], x) == columns[-1], _LOWEST, x)
-        takes_the_rest = found > 0 and sorts
-        best, where = x.topk(k - found) if takes_the_rest else x.max(1, keepdim=True)
-        values.append(best)
-        columns.append(where.int())
-        if takes_the_rest:
-            break
-    return torch.cat(values, 1), torch.cat(columns, 1)
-
-
-def _take(x: Tensor, columns: Tensor) -> Tensor:
-    """`torch.gather` along the rows of a narrow `x`, as one masked sum. Entries are below 2**24."""
-    is_wanted = _arange(x.shape[1], x) == columns[:, :, None]
-    return torch.where(is_wanted, x.float()[:, None], 0.0).sum(2).int()
-
-
-def _row_sums(blocks: Tensor) -> Tensor:
-    """Adding each block first keeps small terms from vanishing beside the running total."""
-    return blocks.sum(2).sum(1, keepdim=True)
-
-
-def _arange(stop: int, like: Tensor) -> Tensor:
-    return torch.arange(stop, dtype=torch.int32, device=like.device)
-
-
-# The parts into which a forward is cut, as modules that compute on a table of named tensors.
 
 
 class Stage(nn.Module):
@@ -360,6 +166,200 @@ class Reduce(Stage):
             ids = ids + self.first_id
             if self.merges:
                 rank = (self.first_id + self.shard_size // 2) // self.shard_size
-                best, ids = merge_ranks(best, ids, self.top_k, rank, self.ranks, self.sorts)
+                best, ids = _merge_ranks(best, ids, self.top_k, rank, self.ranks, self.sorts)
         columns = [logits.moments(self.entropy), logits.at(table["targets"]), best, ids.float()]
         table["summary"] = torch.cat(columns, 1)
+
+
+class StaticView:
+    """The `View` of one forward inside a graph, where masks are built by comparison.
+
+    The KV cache is only read here. New keys and values leave as `fresh.N`, to be committed.
+    """
+
+    def __init__(self, table: Table, positions: Positions, is_causal: bool) -> None:
+        self._table, self._positions = table, positions
+        pack = table["pack"]
+        tokens = pack.shape[1]
+        self._slots = torch.arange(tokens, dtype=torch.int32, device=pack.device)[:, None]
+        self._angles = positions.angles_at(pack[3])
+        self.gains = positions.gains_at(pack[3])
+        # No slot sees a later one, so the first half of a pack need not attend to the second.
+        size = tokens // 2 if is_causal and tokens % (2 * TILE) == 0 else tokens
+        blocks = (slice(start, start + size) for start in range(0, tokens, size))
+        self._query_blocks = [(block, self._masks(block)) for block in blocks]
+        self._ancestry: Ancestry | None = None  # The graph's first DeltaNet layer makes it.
+        if "encoded" in table:
+            self._encoded_mask = AttentionMask(_visible(self._slots, table["encoded"]))
+
+    def wanted(self, index: int, x: Tensor) -> Tensor:
+        return x
+
+    def attend(
+        self,
+        index: int,
+        layer: Layer,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if key is not None and value is not None:
+            key = rotate(key, self._angles[layer.rotary]) if layer.rotary else key
+            self._table[f"fresh.{index}"] = to_cache_rows(key, value)
+        index = index if layer.kv_source is None else layer.kv_source
+        fresh = self._table[f"fresh.{index}"]
+        if layer.rotary:
+            angles = self._angles[layer.rotary]
+            if layer.rotary.dims == query.shape[2]:
+                # Scaled sines and cosines scale the queries, with no further pass or rounding.
+                angles, layer = angles * layer.scale, replace(layer, scale=1.0)
+            query = rotate(query, angles)
+        cached = [self._gather(index, "cached")] if "cached" in self._table else []
+        outputs = []
+        for block, masks in self._query_blocks:
+            parts = list(zip([fresh[: block.stop], *cached], masks, strict=True))
+            outputs.append(attend(query[block], parts, layer, sinks))
+        return torch.cat(outputs)
+
+    def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
+        return attend(query, [(self._gather(index, "encoded"), self._encoded_mask)], layer)
+
+    def delta_rule(self, index: int, inputs: DeltaInputs) -> Tensor:
+        table = self._table
+        keys = rows = None
+        if "cached" in table:
+            keys, rows = table["cached"][1:], self._gather(index, "cached")
+        self._ancestry = self._ancestry or Ancestry(table["pack"][1:], keys, inputs.shape.taps)
+        outputs, table[f"fresh.{index}"] = delta_rule(inputs, self._ancestry, rows)
+        return outputs
+
+    def top_experts(self, index: int, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The choice leaves the graph as `experts.N`, since rounding can tip a close one.
+
+        When the CPU checks a binary, it is given the binary's choice under that name. It then
+        follows that choice, and leaves its own logits in `router.N` to judge the choice by.
+        """
+        name = f"experts.{index}"
+        if name in self._table:
+            self._table[f"router.{index}"] = logits
+            chosen = self._table[name].long().clamp(0, logits.shape[1] - 1)
+            return logits.gather(1, chosen), chosen
+        best, chosen = logits.topk(k)
+        self._table[name] = chosen.int()
+        return best, chosen
+
+    def _gather(self, index: int, keys: str) -> Tensor:
+        return self._table[f"cache.{index}"].index_select(0, self._table[keys][0])
+
+    def _masks(self, block: slice) -> list[AttentionMask]:
+        """For the queries in `block`: the mask over the pack's keys, and any over cached keys."""
+        pack = self._table["pack"]
+        parts = [pack[:, : block.stop]]
+        if "cached" in self._table:
+            parts.append(self._table["cached"])
+        slots, positions = self._slots[block], pack[3, block, None]
+        masks = []
+        for keys in parts:
+            visible, distances = _visible(slots, keys), positions - keys[3]
+            masks.append(AttentionMask(visible, distances, self._positions.bias(distances)))
+        return masks
+
+
+def _visible(slots: Tensor, keys: Tensor) -> Tensor:
+    """[slots, 1] and [4, keys] -> [slots, keys]."""
+    return (keys[1] <= slots) & (slots < keys[2])
+
+
+class BlockedLogits:
+    """Reduces a rank's logits inside a graph, in as few passes over them as it can.
+
+    Each row is cut into blocks. The k best logits lie in the k blocks with the largest maxima, so
+    ranking and looking up targets read only a few blocks, which the chip gathers as rows.
+    """
+
+    def __init__(self, logits: Tensor) -> None:
+        rows, self._width = logits.shape
+        if padding := -self._width % _BLOCK:
+            logits = torch.cat([logits, logits.new_full((rows, padding), MASK_VALUE)], 1)
+        self._blocks = logits.view(rows, -1, _BLOCK)
+        self._maxima = self._blocks.amax(2)
+
+    def moments(self, entropy: bool) -> Tensor:
+        """[rows, 3], as in `Summary`. The last column is 0 unless `entropy` is set."""
+        peak = self._maxima.amax(1, keepdim=True)
+        below = self._blocks - peak[:, :, None]
+        weights = torch.exp(below)
+        weighted = torch.zeros_like(peak)
+        if entropy:
+            weighted = _row_sums(weights * below.clamp_min(MASK_VALUE))  # 0 * -inf would be NaN.
+        return torch.cat([peak, _row_sums(weights), weighted], 1)
+
+    def top(self, k: int, sorts: bool) -> tuple[Tensor, Tensor]:
+        """The k largest logits of each row, and their columns."""
+        _, blocks = _largest(self._maxima, min(k, self._maxima.shape[1]), sorts)
+        logits, places = _largest(self._gather(blocks).flatten(1), min(k, self._width), sorts)
+        # Dividing by a power of two is exact in floating point, in which the chip may do it.
+        return logits, _take(blocks, places // _BLOCK) * _BLOCK + places % _BLOCK
+
+    def at(self, columns: Tensor) -> Tensor:
+        """The logits in `columns`, which is [rows, any]."""
+        is_wanted = _arange(_BLOCK, columns) == (columns % _BLOCK)[:, :, None]
+        return torch.where(is_wanted, self._gather(columns // _BLOCK), 0.0).sum(2)
+
+    def _gather(self, blocks: Tensor) -> Tensor:
+        """[rows, n] indices of blocks -> [rows, n, _BLOCK] logits."""
+        rows, count, _ = self._blocks.shape
+        indices = blocks + _arange(rows, blocks)[:, None] * count
+        return (
+            self._blocks.view(-1, _BLOCK).index_select(0, indices.flatten()).view(rows, -1, _BLOCK)
+        )
+
+
+def _merge_ranks(
+    logits: Tensor, ids: Tensor, k: int, rank: Tensor, ranks: int, sorts: bool
+) -> list[Tensor]:
+    """From each rank's best, find the k best of all, and give each rank an equal part of them.
+
+    The host then reads k candidates for a row, and not k from every rank.
+    """
+    is_own = (_arange(ranks, rank) == rank)[:, None]
+    own = torch.stack([logits, ids.float()])[:, :, None]  # [2, rows, 1, candidates]
+    all_logits, all_ids = all_reduce(torch.where(is_own, own, 0.0), ranks).flatten(2)
+    part = min(-(-k // ranks), logits.shape[1])
+    best = _largest(all_logits, part * ranks, sorts)
+    logits, places = (torch.where(is_own, x.view(len(x), ranks, -1), 0).sum(1) for x in best)
+    return [logits, _take(all_ids, places)]
+
+
+def _largest(x: Tensor, k: int, sorts: bool) -> tuple[Tensor, Tensor]:
+    """No column comes twice, and a tie for first place goes to the lowest, unlike in `topk`.
+
+    A large `topk` compiles to a sort. Without `sorts`, each entry takes a pass over `x` instead.
+    """
+    x = x.clamp_min(MASK_VALUE)
+    best, where = x.max(1, keepdim=True)
+    values, columns = [best], [where.int()]
+    for _ in range(k - 1):
+        x = torch.where(_arange(x.shape[1], x) == columns[-1], _LOWEST, x)
+        best, where = x.topk(k - 1) if sorts else x.max(1, keepdim=True)
+        values.append(best)
+        columns.append(where.int())
+        if sorts:
+            break
+    return torch.cat(values, 1), torch.cat(columns, 1)
+
+
+def _take(x: Tensor, columns: Tensor) -> Tensor:
+    """`torch.gather` along the rows of a narrow `x`, as one masked sum. Entries are below 2**24."""
+    is_wanted = _arange(x.shape[1], x) == columns[:, :, None]
+    return torch.where(is_wanted, x.float()[:, None], 0.0).sum(2).int()
+
+
+def _row_sums(blocks: Tensor) -> Tensor:
+    """Adding each block first keeps small terms from vanishing beside the running total."""
+    return blocks.sum(2).sum(1, keepdim=True)
+
+
+def _arange(stop: int, like: Tensor) -> Tensor:
+    return torch.arange(stop, dtype=torch.int32, device=like.device)

@@ -1,4 +1,4 @@
-"""The few verbs behind which a device that runs compiled graphs is kept."""
+"""What a device that runs compiled graphs must do."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol

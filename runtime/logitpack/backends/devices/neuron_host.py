@@ -14,10 +14,12 @@ from logitpack.errors import Error
 from logitpack_compiler.errors import CompileError
 from logitpack_compiler.neuronx_cc import given_target
 
-# Which chip and which version of libnrt this host has. Nothing here claims a core.
-
-
-OLDEST_GOOD_LIBNRT = (2, 35)
+_OLDEST_GOOD_LIBNRT = (2, 35)
+_VISIBLE_CORES = "NEURON_RT_VISIBLE_CORES"
+_NUM_CORES = "NEURON_RT_NUM_CORES"
+COMM_ID = "NEURON_RT_ROOT_COMM_ID"
+_LOOPBACK = "127.0.0.1"
+_log = logging.getLogger("logitpack")
 
 
 def host_chip() -> Chip:
@@ -63,24 +65,14 @@ def libnrt_warning() -> str | None:
         version = Library().version()
     except Error:
         return None
-    if version >= OLDEST_GOOD_LIBNRT:
+    if version >= _OLDEST_GOOD_LIBNRT:
         return None
-    found, good = (".".join(map(str, each)) for each in (version, OLDEST_GOOD_LIBNRT))
+    found, good = (".".join(map(str, each)) for each in (version, _OLDEST_GOOD_LIBNRT))
     return (
         f"libnrt {found} has faults in transfers and gathers that can give wrong results, which "
         f"AWS fixed in {good} (Neuron SDK 2.33); upgrade aws-neuronx-runtime-lib and "
         "aws-neuronx-collectives"
     )
-
-
-# Which cores a process may use, and the variables that tell libnrt so.
-
-
-VISIBLE_CORES = "NEURON_RT_VISIBLE_CORES"
-NUM_CORES = "NEURON_RT_NUM_CORES"
-COMM_ID = "NEURON_RT_ROOT_COMM_ID"
-_LOOPBACK = "127.0.0.1"
-_log = logging.getLogger("logitpack")
 
 
 def allowed_cores(library: Library) -> list[int]:
@@ -90,31 +82,31 @@ def allowed_cores(library: Library) -> list[int]:
     its guide says that it reflects the variables only afterwards.
     """
     total = library.total_cores()
-    if listed := os.environ.get(VISIBLE_CORES):
+    if listed := os.environ.get(_VISIBLE_CORES):
         spans = _parse_cores(listed)
         if total and spans[-1].stop > total:
-            raise Error(f"{VISIBLE_CORES} is {listed}, but this instance has cores 0-{total - 1}")
+            raise Error(f"{_VISIBLE_CORES} is {listed}, but this instance has cores 0-{total - 1}")
         return [core for span in spans for core in span] if total else []
-    count = os.environ.get(NUM_CORES) or "0"
+    count = os.environ.get(_NUM_CORES) or "0"
     if not count.isdecimal():
-        raise Error(f"{NUM_CORES} must be a number of cores, not {count!r}")
+        raise Error(f"{_NUM_CORES} must be a number of cores, not {count!r}")
     return list(range(min(int(count) or total, total)))
 
 
 def claim_settings(library: Library, count: int) -> dict[str, str]:
     """The variables with which `nrt_init` takes `count` cores. Without them it takes all."""
     [cores] = _groups(library, count)
-    if os.environ.get(VISIBLE_CORES):
-        return {VISIBLE_CORES: _format_cores(cores)}
+    if os.environ.get(_VISIBLE_CORES):
+        return {_VISIBLE_CORES: _format_cores(cores)}
     # AWS has deprecated this variable, but nothing else makes libnrt pick cores that are free.
-    return {NUM_CORES: str(count)}
+    return {_NUM_CORES: str(count)}
 
 
 def replica_environments(dp_degree: int, tp_degree: int) -> list[dict[str, str]]:
     """For each replica's process, the variables that give it cores and a comm id of its own."""
     groups = _groups(Library(), tp_degree, dp_degree)
     return [
-        {VISIBLE_CORES: _format_cores(cores), COMM_ID: comm_id}
+        {_VISIBLE_CORES: _format_cores(cores), COMM_ID: comm_id}
         for cores, comm_id in zip(groups, free_comm_ids(dp_degree), strict=True)
     ]
 
@@ -147,13 +139,12 @@ def _groups(library: Library, tp_degree: int, dp_degree: int = 1) -> list[list[i
     if not cores:
         raise Error(f"no NeuronCore was found; use {AN_INSTANCE} on which `neuron-ls` works")
     if len(cores) < count:
-        limits = [name for name in (VISIBLE_CORES, NUM_CORES) if os.environ.get(name)]
+        limits = [name for name in (_VISIBLE_CORES, _NUM_CORES) if os.environ.get(name)]
         remedy = f"widen {limits[0]}" if limits else "use a larger instance"
-        fewer = (
-            f"set dp_degree={len(cores) // tp_degree} (--dp-degree {len(cores) // tp_degree})"
-            if len(cores) >= tp_degree
-            else "see with `logitpack plan` which options fit fewer cores"
-        )
+        if copies := len(cores) // tp_degree:
+            fewer = f"set dp_degree={copies} (--dp-degree {copies})"
+        else:
+            fewer = "see with `logitpack plan` which options fit fewer cores"
         raise Error(
             f"{count} NeuronCores are needed and this process can see {len(cores)}; "
             f"{fewer}, or {remedy}"
@@ -164,14 +155,14 @@ def _groups(library: Library, tp_degree: int, dp_degree: int = 1) -> list[list[i
         groups = _consecutive(cores, tp_degree, 1)[:dp_degree]
     if len(groups) < dp_degree:
         raise Error(
-            f"{VISIBLE_CORES} must name consecutive cores for each copy of a model with "
-            f"tp_degree={tp_degree}, such as 0-{tp_degree - 1}, not {os.environ[VISIBLE_CORES]!r}"
+            f"{_VISIBLE_CORES} must name consecutive cores for each copy of a model with "
+            f"tp_degree={tp_degree}, such as 0-{tp_degree - 1}, not {os.environ[_VISIBLE_CORES]!r}"
         )
     if unaligned := [group[0] for group in groups if group[0] % step]:
         _log.warning(
             "%s puts a replica's first core at %d, so its collectives may be slow or fail; "
             "start it at a multiple of %d",
-            VISIBLE_CORES,
+            _VISIBLE_CORES,
             unaligned[0],
             step,
         )
@@ -195,7 +186,7 @@ def _parse_cores(listed: str) -> list[range]:
     ascend = all(a.stop <= b.start for a, b in pairwise(spans))
     if not (all(parts) and all(spans) and ascend):
         raise Error(
-            f"{VISIBLE_CORES} must list cores in rising order, such as 0-3 or 0,2, not {listed!r}"
+            f"{_VISIBLE_CORES} must list cores in rising order, such as 0-3 or 0,2, not {listed!r}"
         )
     return spans
 

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from logitpack.backends.devices import neuron, neuron_host
 from logitpack.backends.devices.libnrt import Library
-from logitpack.backends.devices.neuron_host import confirm_chip, host_chip
 from logitpack.errors import Error, import_extra
 from logitpack_compiler.compiler import Binary, Job
 from logitpack_compiler.errors import CompileError, CompilerFailed
@@ -33,7 +32,7 @@ from logitpack_compiler.neuronx_cc import (
 )
 from logitpack_compiler.store import key_of
 
-BACKEND = "torch-neuronx"
+_BACKEND = "torch-neuronx"
 _CORE = "privateuseone:0"  # torch-neuronx's name for the process's first NeuronCore
 
 
@@ -41,8 +40,8 @@ class _Package:
     """The package torch_neuronx, kept to one core."""
 
     def __init__(self) -> None:
-        neuron.check_claim(BACKEND, 1)
-        self.module = import_extra("torch_neuronx", BACKEND, f"the {BACKEND} back end")
+        neuron.check_claim(_BACKEND, 1)
+        self.module = import_extra("torch_neuronx", _BACKEND, f"the {_BACKEND} back end")
         self.version = str(self.module.__version__)
         self._claim = neuron_host.claim_settings(Library(), 1)
 
@@ -54,14 +53,14 @@ class _Package:
                 warnings.filterwarnings("ignore", "Received an input tensor that was unused")
                 yield
         except RuntimeError as error:
-            reason = str(error).strip().rpartition("\n")[2]  # TorchScript puts a traceback first
+            reason = str(error).strip().rpartition("\n")[2]  # A traceback may come first.
             raise error_type(f"torch-neuronx failed while {doing}: {reason}") from error
 
 
 class Tracer:
     """The compiler whose binary is a saved trace. torch-neuronx runs neuronx-cc itself."""
 
-    name = target = BACKEND
+    name = target = _BACKEND
 
     def __init__(self, target: str = "inf2") -> None:
         self._package = _Package()
@@ -73,9 +72,9 @@ class Tracer:
         if not (faults := known_faults(version)):
             return None
         return (
-            f"{faults}, but the {BACKEND} back end needs 2.26; prefer the neuron back end, in "
+            f"{faults}, but the {_BACKEND} back end needs 2.26; prefer the neuron back end, in "
             'another environment with "logitpack[neuron]", or else compare this model\'s scores '
-            f"with the CPU's: logitpack selftest MODEL --backend {BACKEND}"
+            f"with the CPU's: logitpack selftest MODEL --backend {_BACKEND}"
         )
 
     def jobs_at_once(self) -> int:
@@ -93,7 +92,7 @@ class Tracer:
     def job(self, graph: Graph) -> Job:
         """Our own HLO serves only as a fingerprint of the computation, and is never run."""
         if graph.replicas != 1:
-            raise CompileError(f"the {BACKEND} back end has one core; use tp_degree=1")
+            raise CompileError(f"the {_BACKEND} back end has one core; use tp_degree=1")
         program = Program(graph.name, b"", graph.arguments, graph.outputs, has_collectives=False)
         try:
             lowered = lower(graph)
@@ -143,7 +142,7 @@ class TorchNeuronxDevice:
     failure = None
 
     def __init__(self) -> None:
-        self._package, self._chip = _Package(), host_chip()
+        self._package, self._chip = _Package(), neuron_host.host_chip()
         libnrt = ".".join(map(str, Library().version()))
         self.runtime_version = f"torch-neuronx {self._package.version}, libnrt {libnrt}"
         self.runtime_version += f" on {self._chip.target}"
@@ -167,7 +166,7 @@ class TorchNeuronxDevice:
 
     def write(self, name: str, shards: Iterable[Tensor]) -> None:
         [shard] = shards
-        self._tensors.pop(name, None)  # first, to make room
+        self._tensors.pop(name, None)  # This comes first, to make room.
         if name in self._weight_names:
             with self._package.calling(f"writing {name}"):
                 self._tensors[name] = shard.contiguous().to(_CORE)
@@ -199,8 +198,8 @@ class TorchNeuronxDevice:
         with self._package.calling(f"loading {program.name}"):
             traced = torch.jit.load(io.BytesIO(program.code))
             self._package.module.move_trace_to_device(traced, 0)
-        neuron.record_claim(BACKEND, 1)
-        confirm_chip(self._chip)
+        neuron.record_claim(_BACKEND, 1)
+        neuron_host.confirm_chip(self._chip)
         return traced
 
 

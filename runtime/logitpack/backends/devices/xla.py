@@ -21,8 +21,9 @@ class XlaDevice:
         self._jax = jax = import_extra("jax", "xla", "the xla back end")
         self._mlir = import_extra("jax.extend.mlir", "xla", "the xla back end")
         self._xla = import_extra("jaxlib.xla_client", "xla", "the xla back end")
-        self.description = f"XLA {jax.__version__} on {ranks} CPU device{'s' * (ranks > 1)}"
         self.runtime_version = f"XLA {jax.__version__}"
+        devices = "1 CPU device" if ranks == 1 else f"{ranks} CPU devices"
+        self.description = f"{self.runtime_version} on {devices}"
         self._client = self._xla.make_cpu_client(num_devices=ranks)
         self._devices = self._client.devices()
         # To JAX each tensor is replicated. The ranks' copies differ, but only XLA looks at them.
@@ -64,14 +65,15 @@ class XlaDevice:
             results = list(map(self._join, launch.disassemble_into_single_device_arrays()))
             # An aliased input has been given away, and lives on as the output of its name.
             self._tensors.update(zip([port.name for port in program.outputs], results, strict=True))
-            for result in results:  # a queue of launches would deadlock XLA's all-reduce
+            for result in results:  # A queue of launches would deadlock XLA's all-reduce.
                 result.block_until_ready()
         except self._jax.errors.JaxRuntimeError as error:
             raise Error(f"XLA failed on {graph}: {str(error).splitlines()[0]}") from error
 
     def read(self, name: str, rank: int) -> Tensor:
         array = self._tensors[name].addressable_shards[rank].data
-        raw = np.array(array, ndmin=1).view(np.uint8)  # a copy, as bytes: NumPy has no bfloat16
+        # It is copied as bytes, since NumPy has no bfloat16.
+        raw = np.array(array, ndmin=1).view(np.uint8)
         return torch.from_numpy(raw).view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
     def read_shards(self, name: str, rows: int) -> list[Tensor]:
@@ -98,7 +100,7 @@ class XlaDevice:
         array = self._tensors.get(port.name)
         if array is None:
             raise Error(f"{graph} reads {port.name}, which nothing has written")
-        if array.is_deleted():  # Ctrl-C came between a launch and the keeping of its results
+        if array.is_deleted():  # Ctrl-C came after a launch, before its results were kept.
             self.zero(port)
             return self._tensors[port.name]
         held = Port(port.name, array.shape, getattr(torch, array.dtype.name))
@@ -113,7 +115,7 @@ class XlaDevice:
 
     def _copy_to_numpy(self, shard: Tensor) -> Any:
         """XLA takes over the memory that it is given, so it must not be the caller's."""
-        if shard.itemsize > 4:  # JAX would narrow it without a word
+        if shard.itemsize > 4:  # JAX would silently narrow it.
             raise Error(f"the device has no {shard.dtype}")
         raw = shard.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
         dtype = self._jax.numpy.dtype(str(shard.dtype).removeprefix("torch."))
