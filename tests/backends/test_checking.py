@@ -4,6 +4,7 @@ The tests in mutation/ spoil the HLO. The faults here depend on a launch's data 
 """
 
 import re
+import shutil
 from itertools import islice
 from pathlib import Path
 
@@ -26,8 +27,17 @@ SMALL = {"backend": "xla", "max_length": 48, "buckets": [16]}
 RARE = [7, 7, 7, 7]  # No probe starts with these ids.
 
 
+@pytest.fixture(scope="module")
+def unchecked_cache(tmp_path_factory):
+    """It holds the first binaries of the usual two models, and no record of a check."""
+    folder = tmp_path_factory.mktemp("unchecked")
+    for checkpoint in (tiny_checkpoint("llama", num_hidden_layers=1), tiny_checkpoint("llama")):
+        logitpack.load(checkpoint, cache_dir=folder, **SMALL).close()
+    return folder
+
+
 @pytest.fixture
-def faults(monkeypatch, tmp_path):
+def faults(monkeypatch, tmp_path, unchecked_cache):
     """Turns checking on, and gives the fault of every comparison, which is None for a pass."""
     found = []
 
@@ -36,6 +46,7 @@ def faults(monkeypatch, tmp_path):
         found.append(comparison.fault)
         return comparison
 
+    shutil.copytree(unchecked_cache, tmp_path, dirs_exist_ok=True)
     monkeypatch.setenv("LOGITPACK_CHECK_BINARIES", "1")
     monkeypatch.setenv("LOGITPACK_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(binaries, "compare", noting)

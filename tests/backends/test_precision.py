@@ -1,3 +1,5 @@
+"""In 16 bits, results are about as close to float32 as those of transformers are."""
+
 import numpy as np
 import pytest
 import torch

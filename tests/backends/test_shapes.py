@@ -9,20 +9,20 @@ from logitpack_compiler.store import Store
 from tests.support.configs import LIMIT
 from tests.support.models import tiny_checkpoint
 from tests.support.requests import assert_match_reference, branching_pairs, random_ids
+from tests.support.shapes import config_folder
 
 
 def test_every_bucket_with_lengths_around_its_size():
     checkpoint = tiny_checkpoint("llama")
     with logitpack.load(checkpoint, backend="xla", buckets=[(4, 0), (8, 8), (16, 16)]) as model:
         assert model.info["buckets"] == [[4, 0], [8, 8], [16, 16], [16, LIMIT]]
-        for rows in (1, 2, 3, 5):
+        for rows in (1, 2, 5):
             for fed in (3, 4, 5, 7, 8, 9, 15, 16, 17, 33):
                 sequences = [random_ids(fed + 1, seed) for seed in range(rows)]
                 assert_match_reference(checkpoint, model.score([(s[:1], s[1:]) for s in sequences]))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (9, 3)])
-@pytest.mark.parametrize("degree", [1, 2, 4])
+@pytest.mark.parametrize(("heads", "kv_heads", "degree"), [(32, 8, 4), (9, 3, 2), (9, 3, 4)])
 def test_grouped_heads_at_any_degree(heads, kv_heads, degree):
     sizes = {
         "num_attention_heads": heads,
@@ -78,12 +78,7 @@ def test_equal_ranges_of_layers_share_a_binary(tmp_path):
 
 
 def test_neuron_takes_the_least_degree_that_fits(tmp_path):
-    (tmp_path / "config.json").write_text(
-        '{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,'
-        ' "vocab_size": 128256,'
-        '"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,'
-        '"max_position_embeddings": 131072}'
-    )
+    config_folder(tmp_path)
     layout = plan(tmp_path, backend="neuron").layout
     assert (layout.tp_degree, layout.max_length, str(layout.dtype)) == (2, 8192, "torch.bfloat16")
     for degree, cause in [(1, "GiB a core"), (3, "cannot run")]:

@@ -41,13 +41,13 @@ def run(folder):
 def main():
     for module in SLOW_IMPORTS:
         import_module(module)
-    gc.freeze()  # or each child would spend a second collecting them as it ends
+    gc.freeze()  # Otherwise each child would spend a second collecting them as it ends.
     while line := sys.stdin.readline():
         if child := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
         else:
             run(Path(line.rstrip("\n")))
-            return  # and end as any process does, so that teardown is tested too
+            return  # The child ends as any process does, so that teardown is tested too.
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def call(function, /, *arguments, keywords=None, **instance):
     print(folder, file=server.stdin, flush=True)
     try:
         status = int(server.stdout.readline())
-    except BaseException:  # its next answer would be taken for that of another call
+    except BaseException:  # Its next answer would be taken for that of another call.
         _fork_server.cache_clear()
         raise
     output = (folder / "output").read_text(errors="replace")

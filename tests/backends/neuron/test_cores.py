@@ -1,3 +1,5 @@
+"""Which NeuronCores a process and its replicas take."""
+
 import ctypes
 import multiprocessing
 import os

@@ -111,7 +111,8 @@ def test_a_wrong_binary_is_rebuilt(defect, tmp_path):
 
 @on_standins()
 def test_sampling_works_where_the_compiler_refuses_to_sort(tmp_path):
-    watch, checkpoint = Watch(tmp_path, "fail", "sort"), tiny_checkpoint("llama")
+    watch = Watch(tmp_path, "fail", "sort")
+    checkpoint = tiny_checkpoint("llama", num_hidden_layers=1)
     sampling = {"temperature": 1.0, "top_k": 100, "seed": 0, "max_new_tokens": 1}
     prompts = [context for context, _ in PAIRS]
     with watch.load(checkpoint) as model, logitpack.load(checkpoint, backend="torch") as cpu:
