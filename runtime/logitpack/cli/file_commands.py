@@ -24,7 +24,6 @@ from logitpack.cli.file_flags import (
 )
 from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.errors import InputError
-from logitpack.jobs import BATCH_ROWS
 
 if TYPE_CHECKING:
     from logitpack.jobs.rows import Columns, Fields
@@ -33,10 +32,6 @@ if TYPE_CHECKING:
     from logitpack.model import Model
 
 _HELP = {
-    "key": "The name of the column that each row gains. Rows must not have it already.",
-    "batch": "The most rows that are scored and saved together. Prefixes are shared only within "
-    "a batch, and a killed job loses at most two batches.",
-    "skip": "Give a bad row an 'error' and go on. By default it stops the job.",
     "bos": "Start each window of a long text with a BOS, in place of its first token of context.",
     "json": "Print every total as one JSON object, in place of a table.",
     "table": "Print a table for people to read, in place of JSON Lines.",
@@ -44,7 +39,8 @@ _HELP = {
     "top": "Add the K likeliest tokens at each position. It implies --tokens. K times a row's "
     "scored characters may be at most 500,000,000.",
     "entropy": "Add the entropy at each position, in nats. It implies --tokens.",
-    "eos": "Continuations of text end with an EOS. By default only pairs of replies do.",
+    "eos": "Score an EOS after each continuation of text. By default only pairs of replies get "
+    "one.",
     "shaded": "Write a page of the first 100,000 tokens, each shaded by its surprisal. It cannot "
     "be combined with --resume or --ray.",
     "worst": "Write a page of the 100 tokens with the highest KL. It does not work with --ray.",
@@ -59,9 +55,6 @@ _HELP = {
 }
 
 _Models = list[tuple[str, LoadKeywords]]
-_OutputKey = Annotated[str, output_flag(_HELP["key"], metavar="NAME")]
-_BatchRows = Annotated[int, typer.Option(help=_HELP["batch"], metavar="N", min=1)]
-_SkipInvalid = Annotated[bool, input_flag(_HELP["skip"], "--skip-invalid")]
 _BosPerWindow = Annotated[bool, typer.Option("--bos-per-window", help=_HELP["bos"])]
 _AsJson = Annotated[bool, output_flag(_HELP["json"], "--json")]
 
@@ -78,22 +71,17 @@ def score(
     files: Files,
     load_options: LoadKeywords,
     table: Annotated[bool, output_flag(_HELP["table"], "--table")] = False,
-    output_key: _OutputKey = "score",
     tokens: Annotated[bool, output_flag(_HELP["tokens"], "--tokens")] = False,
     top_logprobs: Annotated[int, output_flag(_HELP["top"], metavar="K", min=0)] = 0,
     entropy: Annotated[bool, output_flag(_HELP["entropy"], "--entropy")] = False,
     add_eos: Annotated[bool | None, typer.Option(help=_HELP["eos"])] = None,
-    skip_invalid: _SkipInvalid = False,
     bos_per_window: _BosPerWindow = False,
-    batch_rows: _BatchRows = BATCH_ROWS,
 ) -> None:
     """Score each row of a corpus: a continuation, choices, a pair of replies, a chat or a text."""
     from logitpack.jobs.tasks import Choosing, Scoring
 
     task = Scoring(
-        key=output_key,
-        skip_invalid=skip_invalid,
-        batch_rows=batch_rows,
+        **files.task_options,
         tokens=tokens,
         top_logprobs=top_logprobs,
         entropy=entropy,
@@ -118,10 +106,7 @@ def perplexity(
     load_options: LoadKeywords,
     as_json: _AsJson = False,
     html: Annotated[Path | None, output_flag(_HELP["shaded"], metavar="PAGE")] = None,
-    output_key: _OutputKey = "score",
-    skip_invalid: _SkipInvalid = False,
     bos_per_window: _BosPerWindow = False,
-    batch_rows: _BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the token, word and byte perplexity of all the text in a corpus."""
     from logitpack.cli.pages import PerplexityPage
@@ -130,12 +115,7 @@ def perplexity(
 
     if html and files.resume:
         raise InputError("--html shows the first tokens of this run; leave out --html or --resume")
-    task = Perplexity(
-        key=output_key,
-        skip_invalid=skip_invalid,
-        batch_rows=batch_rows,
-        bos_per_window=bos_per_window,
-    )
+    task = Perplexity(**files.task_options, bos_per_window=bos_per_window)
     totals, page = Totals(), PerplexityPage()
     with _checked_job(files, task, page=html) as job:
         show = page.add if html else None
@@ -154,7 +134,7 @@ def perplexity(
 
 @app.command()
 @load_flags()
-@file_flags("region_columns", documents_only=True)
+@file_flags("region_columns", documents_only=True, output_key="surprisal")
 def surprisal(
     *,
     name: ModelArgument,
@@ -162,11 +142,8 @@ def surprisal(
     load_options: LoadKeywords,
     word_column: Annotated[str | None, input_flag(_HELP["word"], metavar="NAME")] = None,
     group_columns: Annotated[str | None, input_flag(_HELP["group"], metavar="A,B,...")] = None,
-    output_key: _OutputKey = "surprisal",
     bits: Annotated[bool, output_flag("Give bits in place of nats.", "--bits")] = False,
     bow_correction: Annotated[bool, typer.Option("--bow-correction", help=_HELP["bow"])] = False,
-    skip_invalid: _SkipInvalid = False,
-    batch_rows: _BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the surprisal of each word, or of each of your own regions, as a tidy CSV table."""
     from logitpack.jobs.tasks import Surprisals, WordSurprisals
@@ -175,12 +152,7 @@ def surprisal(
     files = replace(files, corpus=replace(files.corpus, columns=columns))
     task_type = Surprisals if word_column is None else WordSurprisals
     task = task_type(
-        columns=columns,
-        key=output_key,
-        skip_invalid=skip_invalid,
-        batch_rows=batch_rows,
-        bits=bits,
-        bow_correction=bow_correction,
+        **files.task_options, columns=columns, bits=bits, bow_correction=bow_correction
     )
     with _checked_job(files, task, stdout_format="csv") as job:
         _run(files, job, [(name, load_options)])
@@ -208,26 +180,23 @@ def _surprisal_columns(
 
 @app.command()
 @load_flags()
-@file_flags(*CHAT_FLAGS, "image_column", documents_only=True)
+@file_flags(
+    *CHAT_FLAGS, "image_column", documents_only=True, output_key="embedding", batch_rows=1024
+)
 def embed(
     *,
     name: ModelArgument,
     files: Files,
     load_options: LoadKeywords,
-    output_key: _OutputKey = "embedding",
     pooling: Annotated[str, output_flag(_HELP["pooling"], metavar="NAME")] = "auto",
     normalize: Annotated[bool, output_flag(_HELP["normalize"], "--normalize")] = False,
     prompt_name: Annotated[str | None, output_flag(_HELP["prompt"], metavar="NAME")] = None,
-    skip_invalid: _SkipInvalid = False,
-    batch_rows: _BatchRows = 1024,
 ) -> None:
     """Give each row of a corpus a vector."""
     from logitpack.jobs.tasks import Embedding
 
     task = Embedding(
-        key=output_key,
-        skip_invalid=skip_invalid,
-        batch_rows=batch_rows,
+        **files.task_options,
         pooling=one_of("--pooling", pooling, ["auto", "last", "mean"]),
         normalize=normalize,
         prompt_name=prompt_name,
@@ -241,7 +210,7 @@ def embed(
 @load_flags(side="other")
 @load_flags(side="base")
 @load_flags()
-@file_flags(*CHAT_FLAGS, *CHOICE_FLAGS)
+@file_flags(*CHAT_FLAGS, *CHOICE_FLAGS, output_key="comparison")
 def compare(
     *,
     base: Annotated[
@@ -260,9 +229,6 @@ def compare(
     other_options: LoadKeywords,
     as_json: _AsJson = False,
     html: Annotated[Path | None, output_flag(_HELP["worst"], metavar="PAGE")] = None,
-    output_key: _OutputKey = "comparison",
-    skip_invalid: _SkipInvalid = False,
-    batch_rows: _BatchRows = BATCH_ROWS,
 ) -> None:
     """Measure the KL divergence, top-1 agreement and change in perplexity between two models."""
     from logitpack.cli.pages import comparison_page
@@ -271,9 +237,7 @@ def compare(
     from logitpack.jobs.write import to_json
 
     task = Comparing(
-        key=output_key,
-        skip_invalid=skip_invalid,
-        batch_rows=batch_rows,
+        **files.task_options,
         labels=files.corpus.columns.labels,
         join=files.corpus.columns.join,
     )

@@ -10,7 +10,7 @@ import typer
 
 from logitpack.cli.options import Command, flag_group
 from logitpack.errors import InputError
-from logitpack.jobs import FORMATS, describe_output_suffixes
+from logitpack.jobs import BATCH_ROWS, FORMATS, describe_output_suffixes
 
 if TYPE_CHECKING:
     from logitpack.jobs.corpus import Corpus
@@ -56,6 +56,10 @@ _HELP = {
     "resume": "Start the job, or go on with OUT from where it stopped. The model, the rows and "
     "the flags that change scores must be the same.",
     "overwrite": "Replace outputs that exist. By default they are refused.",
+    "key": "The name of the column that each row gains. Rows must not have it already.",
+    "batch": "The most rows that are scored and saved together. Prefixes are shared only within "
+    "a batch, and a killed job loses at most two batches.",
+    "skip": "Give a bad row an 'error' and go on. By default it stops the job.",
     "ray": "Spread the input files over a running Ray cluster. It needs -o FOLDER/.",
     "workers": "With --ray: the number of copies of the model. By default as many as fit.",
 }
@@ -83,18 +87,26 @@ class Files:
     overwrite: bool
     ray: bool
     workers: int | None
+    task_options: dict[str, Any]  # Every kind of `Task` takes these keywords.
 
 
-def file_flags(*optional: str, documents_only: bool = False) -> Callable[[Command], Command]:
+def file_flags(
+    *optional: str, documents_only: bool = False, **defaults: Any
+) -> Callable[[Command], Command]:
     """Give a command INPUT and the flags for files. It receives them as its `files` argument.
 
-    It names the `_OPTIONAL_FLAGS` that it takes. With `documents_only`, rows have no context.
+    It names the `_OPTIONAL_FLAGS` that it takes, and any `defaults` of its own. With
+    `documents_only`, rows have no context.
     """
     left_out = {"documents_only", *_OPTIONAL_FLAGS} - set(optional)
     if documents_only:
         left_out.update(_CONTEXT_FLAGS)
     parameters = inspect.signature(_files).parameters.values()
-    flags = [each for each in parameters if each.name not in left_out]
+    flags = [
+        each.replace(default=defaults.get(each.name, each.default))
+        for each in parameters
+        if each.name not in left_out
+    ]
     return flag_group("files", flags, functools.partial(_files, documents_only=documents_only))
 
 
@@ -121,11 +133,14 @@ def _files(
     sheet: Annotated[str | None, _input("sheet")] = None,
     split: Annotated[str | None, _input("split")] = None,
     subset: Annotated[str | None, _input("subset")] = None,
+    skip_invalid: Annotated[bool, input_flag(_HELP["skip"], "--skip-invalid")] = False,
     output: Annotated[
         str | None, output_flag(_HELP["output"], "--output", "-o", metavar="OUT")
     ] = None,
+    output_key: Annotated[str, output_flag(_HELP["key"], metavar="NAME")] = "score",
     resume: Annotated[bool, output_flag(_HELP["resume"], "--resume")] = False,
     overwrite: Annotated[bool, output_flag(_HELP["overwrite"], "--overwrite")] = False,
+    batch_rows: Annotated[int, typer.Option(help=_HELP["batch"], metavar="N", min=1)] = BATCH_ROWS,
     ray: Annotated[bool, typer.Option("--ray", help=_HELP["ray"])] = False,
     workers: Annotated[int | None, typer.Option(help=_HELP["workers"], metavar="N", min=1)] = None,
     documents_only: bool,
@@ -157,7 +172,8 @@ def _files(
     delimiter = "\t" if delimiter == r"\t" else delimiter
     dialect = Dialect(format, lines, encoding or "utf-8", delimiter, quotes, sheet)
     corpus = Corpus(inputs, columns, dialect, split, subset)
-    return Files(corpus, output, resume, overwrite, ray, workers)
+    task_options = {"key": output_key, "skip_invalid": skip_invalid, "batch_rows": batch_rows}
+    return Files(corpus, output, resume, overwrite, ray, workers, task_options)
 
 
 def _only(flag: str, names: list[str] | None) -> str | None:

@@ -82,9 +82,9 @@ The darker its shade, the less a token was expected. Point at one for its value.
 <p class="text">
   {%- if context %}<span class="context">{{ shown(context, breaks=true) }}</span>{% endif %}
   {%- for text, bits, count in spans -%}
-    <span class="s{{ bits | round | int if bits < darkest else darkest }}" title="
+    <span class="s{{ "%.0f" % bits if bits < darkest else darkest }}" title="
       {{- "%.2f" % bits }} bits{{ " in %d tokens" % count if count > 1 }}">
-      {{- shown(text, breaks=true) }}</span>
+      {{- text if text.isprintable() else shown(text, breaks=true) }}</span>
   {%- endfor -%}
 </p>
 {% endfor %}
