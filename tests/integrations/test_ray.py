@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -239,6 +240,15 @@ def test_the_default_degree_is_one_that_a_single_node_can_run(cores, degree, tmp
         str(folder), {}, {"neuron_cores": 8 * cores}, [{}, *nodes]
     )
     assert reserved["neuron_cores"] == degree
+
+
+def test_actors_share_a_relative_cache_that_does_not_exist_yet(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cluster = SimpleNamespace(nodes=list, cluster_resources=dict)
+    models = [("org/model", {"cache_dir": folder, "adapter": "a/b"}) for folder in ("new", "~/new")]
+    _, placed = integration.actor_resources(cluster, models)
+    assert [options["cache_dir"] for _, options in placed] == [str(tmp_path / "new"), "~/new"]
+    assert (placed[0][0], placed[0][1]["adapter"]) == ("org/model", "a/b")
 
 
 def test_without_ray_it_says_what_to_install(monkeypatch):

@@ -27,9 +27,8 @@ __all__ = ["score_dataset"]
 _ORDER = "__logitpack_order"  # the sort key: a column that is dropped before scoring
 _ORDER_PREFIX = 256  # characters
 _BLOCKS_PER_WORKER = 4  # With several blocks each, workers finish at about the same time.
-_PATH_OPTIONS = {"adapter", "tokenizer"} | {
-    name for name, option in LOAD_OPTIONS.items() if option.flag_type is Path
-}
+_PATH_OPTIONS = [name for name, option in LOAD_OPTIONS.items() if option.flag_type is Path]
+_NAME_OPTIONS = ["adapter", "tokenizer"]  # Each is a hub id or a path.
 _PASSED_VARIABLES = ("LOGITPACK_CACHE_DIR", "LOGITPACK_NO_COMPILE")
 
 Models = list[tuple[str, dict[str, Any]]]  # each one's name, and its keywords for `load`
@@ -197,8 +196,9 @@ def actor_resources(ray: Any, models: Models) -> tuple[dict[str, float], Models]
     placed = []
     for name, options in models:
         # An actor has a working folder of its own.
-        paths = {key: _absolute(options[key]) for key in _PATH_OPTIONS if key in options}
-        name = _absolute(name)
+        paths = {key: _absolute(options[key]) for key in _PATH_OPTIONS if options.get(key)}
+        paths |= {key: _hub_id_or_path(options[key]) for key in _NAME_OPTIONS if key in options}
+        name = _hub_id_or_path(name)
         own, options = _model_resources(name, options | paths, ray.cluster_resources(), nodes)
         if "neuron_cores" in own:
             own["neuron_cores"] += needs.get("neuron_cores", 0)
@@ -207,7 +207,12 @@ def actor_resources(ray: Any, models: Models) -> tuple[dict[str, float], Models]
     return needs, placed
 
 
-def _absolute(name: Any) -> Any:
+def _absolute(path: Any) -> Any:
+    """A path in the home folder stays so, since each node has its own."""
+    return path if os.fspath(path).startswith("~") else os.path.abspath(path)
+
+
+def _hub_id_or_path(name: Any) -> Any:
     is_path = isinstance(name, str | os.PathLike) and os.path.exists(name)
     return os.path.abspath(name) if is_path else name
 
