@@ -97,29 +97,49 @@ class LoadOptions:
             applied, and the host keeps a copy of the weights.
     """
 
-    backend: str = _option("auto", "auto, torch, xla, neuron or torch-neuronx.", per_side=True)
+    backend: str = _option(
+        "auto",
+        "torch, xla, neuron or torch-neuronx. By default neuron if there is a chip.",
+        per_side=True,
+    )
     device: str | torch.device | None = _option(
-        None, "For the torch back end: cpu, cuda, cuda:1, ...", per_side=True
+        None,
+        "For the torch back end: cpu, cuda or cuda:N. By default a GPU if there is one.",
+        per_side=True,
     )
     dtype: str | torch.dtype = _option(
-        "auto", "auto, float32, bfloat16 or float16.", per_side=True, changes_scores=True
+        "auto",
+        "float32, bfloat16 or float16. By default float32 on a CPU, and bfloat16 elsewhere.",
+        per_side=True,
+        changes_scores=True,
     )
     quantization: Quantization | None = _option(
-        None, "int8 or int4: round the weights as they load.", per_side=True, changes_scores=True
+        None, "Round the weights to int8 or int4 as they load.", per_side=True, changes_scores=True
     )
     tp_degree: Degree = _option(
-        "auto", "Cores that share one copy of the model.", metavar="N", per_side=True
+        "auto",
+        "The cores that share one copy of the model. By default the fewest that hold it.",
+        metavar="N",
+        per_side=True,
     )
-    dp_degree: Degree = _option("auto", "Copies of the model.", metavar="N", per_side=True)
+    dp_degree: Degree = _option(
+        "auto",
+        "The copies of the model. By default 1, or as many as the NeuronCores hold.",
+        metavar="N",
+        per_side=True,
+    )
     max_length: int | None = _option(
         None,
-        "The most tokens that the model sees at once.",
+        "The most tokens that the model sees at once. By default its own limit, if that fits.",
         metavar="N",
         flag_type=int,
         changes_scores=True,
     )
     buckets: Buckets | None = _option(
-        None, "Pack sizes to compile, each with its cache rows.", metavar="T[:C],...", per_side=True
+        None,
+        "The sizes of forward passes: T tokens that can attend to C cached ones.",
+        metavar="T[:C],...",
+        per_side=True,
     )
     layers_per_graph: int | None = _option(
         None, "Compile this many layers to a graph.", metavar="N", flag_type=int
@@ -285,13 +305,15 @@ class SamplingParams:
     stop: Sequence[str] | None = _sampling(None, _stop_strings, is_list=True)
     eos_token_ids: Collection[int] | None = _sampling(None, _token_ids, is_list=True)
     temperature: float = _sampling(
-        0.0, _number("of 0 or more", lambda value: value >= 0), "Sample if above 0, else greedy."
+        0.0,
+        _number("of 0 or more", lambda value: value >= 0),
+        "Above 0, sample at this temperature. By default the likeliest token is taken.",
     )
     top_k: int | None = _sampling(None, _integer(0), "Sample from the likeliest N tokens.", int)
     top_p: float = _sampling(
         1.0,
         _number("above 0 and at most 1", lambda value: 0 < value <= 1),
-        "Sample from the likeliest mass X.",
+        "Sample from the likeliest tokens whose probabilities add up to X.",
     )
     min_p: float = _sampling(
         0.0,
@@ -301,12 +323,16 @@ class SamplingParams:
     repetition_penalty: float = _sampling(
         1.0,
         _number("from 1e-100 to 1e100", lambda value: 1 / _LARGEST <= value <= _LARGEST),
-        "Above 1, curbs the tokens of the prompt and of the new text.",
+        "Above 1, make the tokens of the prompt and of the new text less likely.",
     )
-    presence_penalty: float = _sampling(0.0, _shift, "Taken from the logit of a generated token.")
-    frequency_penalty: float = _sampling(0.0, _shift, "The same, once for each of its uses.")
+    presence_penalty: float = _sampling(
+        0.0, _shift, "Subtract X from the logit of each token that has been generated."
+    )
+    frequency_penalty: float = _sampling(
+        0.0, _shift, "Subtract X from a token's logit for each time that it has been generated."
+    )
     logit_bias: LogitBias | None = _sampling(
-        None, _logit_bias, 'Added to logits, by token id: {"50256": -100}.', dict
+        None, _logit_bias, 'Add to the logits, by token id: {"50256": -100}.', dict
     )
     seed: int | None = _sampling(
         None, _integer(-(2**63), 2**64 - 1), "Make the samples repeatable.", int
