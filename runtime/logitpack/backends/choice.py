@@ -12,7 +12,7 @@ from logitpack.backends.devices import Device, neuron, neuron_host
 from logitpack.backends.hardware import BACKENDS, INF2, Chip, chip_of
 from logitpack.backends.torch import EagerBackend
 from logitpack.backends.torch.operations import best_operations
-from logitpack.backends.tuning import CacheDir as CacheDir
+from logitpack.backends.tuning import CacheDir
 from logitpack.errors import Error, InputError
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.compiler import Compiler, PlainHlo

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from logitpack.backends import choice
-from logitpack.backends.choice import CacheDir
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.devices import neuron, neuron_host
+from logitpack.backends.tuning import CacheDir
 from logitpack.engine.engine import Engine, GrowingEngine
 from logitpack.engine.plan import Plan
 from logitpack.engine.replicas.process import CANCEL, Command, Process, Report, Weight
@@ -293,7 +293,7 @@ def start(
     engine_config: EngineConfig,
     device: torch.device | None,
     asked: Degree,
-    cache_dir: choice.CacheDir,
+    cache_dir: CacheDir,
 ) -> tuple[Engine, int]:
     """The engine, and its number of copies."""
     on_neuron = engine_config.capabilities.on_neuron_cores
