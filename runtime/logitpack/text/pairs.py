@@ -20,13 +20,14 @@ _UNSPACED = re.compile(
     r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff"
     r"\U00020000-\U0003ffff]"
 )
-_BEFORE_SPACE = tuple(".,:;?!)\u2026\u201d\u00bb\u0964\u061f\u060c")
+_ENDING_MARKS = tuple(".,:;?!)\u2026\u201d\u00bb\u0964\u061f\u060c")
 # A new word follows these too, as in "2 + 2 =", "**Answer:**" and "the dogs'".
 _LEAD_IN = re.compile(r"(?:\s[=>-]+|[.:?]\*+|\]|[\w.?!][\"'\u2019])\Z")
 # These start a word when a letter or a digit follows, as in "$5", "(A)" and "-1".
 _LEADING_MARK = re.compile(r"[$\u00a3\u20ac(\[\u201c](?=\w)|[-+](?=\d)")
 # A mark that has a letter or a digit after it, as in ".5", starts a word.
 _CLOSING = re.compile(r"[,.;:!?%)\]}\u2026\u201d\u2019]++(?!\w)")
+# These attach to the word before them, as in "it's" and "don't".
 _CLITIC = re.compile(r"(?:['\u2019](?:s|d|m|ll|re|ve)|n['\u2019]t)\b", re.IGNORECASE)
 _QUOTE = re.compile(r'"(?=(\w)?)')
 _OPENING = re.compile(r"[(\[{\u00a1\u00bf]")
@@ -83,7 +84,7 @@ def joined(context: Any, continuations: Sequence[str], join: str) -> tuple[Any, 
 
 
 def spaced_regions(regions: Sequence[str]) -> list[str]:
-    """Each region, trimmed, and after a space if a writer would put one there."""
+    """Each region of a sentence, trimmed, and after a space if a writer would put one there."""
     is_quoting = False
 
     def bracket(quote: re.Match[str]) -> str:
@@ -111,7 +112,7 @@ def _has_space_between(left: str, right: str) -> bool:
 
 
 def _ends_word(text: str) -> bool:
-    if text.endswith(_BEFORE_SPACE) or _LEAD_IN.search(text[-8:]):
+    if text.endswith(_ENDING_MARKS) or _LEAD_IN.search(text[-8:]):
         return True
     return _is_spaced_letter(text[-1:])
 

@@ -13,7 +13,7 @@ from logitpack.errors import InputError
 from logitpack.text.chat import SYSTEM_ROLES, TOOL_ROLES, Chat, Message
 from logitpack.text.tokenizer import Tokenizer
 
-TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{1,32}\]"  # such as <|im_end|>, </think> or [/INST]
+TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{1,32}\]"  # It matches <|im_end|>, </think> or [/INST].
 # Digits pass unchanged through a template that escapes text, or changes its case.
 _PLACEHOLDER_START = "90417253816"
 _PLACEHOLDER = re.compile(rf"{_PLACEHOLDER_START}(\d{{10}})")
@@ -83,7 +83,8 @@ def locate(
 ) -> dict[int, Place]:
     """Where these messages are in `text`, the rendered chat. Empty and dropped ones are left out.
 
-    The chat is rendered once more, with a placeholder near each end of each content.
+    The chat is rendered once more, with a placeholder near each end of each content. The edges
+    outside those two cuts stay as they are, since a template may test for them or trim them.
     """
     marked, cuts = _with_placeholders(chat, indices)
     pieces = _PLACEHOLDER.split(render(tokenizer, marked, prompt=False))
@@ -100,6 +101,7 @@ def locate(
 
     def place(content: str, positions: dict[int, int]) -> Place:
         (first_cut, first), (last_cut, last) = min(positions.items()), max(positions.items())
+        # An edge belongs to the place only if the template has kept it.
         head, tail = content[:first_cut].lstrip(), content[last_cut:].rstrip()
         start = first - len(head) if text.endswith(head, 0, first) else first
         stop = last + len(tail) if text.startswith(tail, last) else last
@@ -172,7 +174,7 @@ def _first_dropped(tokenizer: Tokenizer, chat: Chat, roles: Collection[str]) -> 
 def _with_placeholders(
     chat: Chat, indices: Collection[int]
 ) -> tuple[Chat, dict[int, tuple[int, int]]]:
-    """The chat with placeholders, and the two characters of each content that they precede."""
+    """The chat with placeholders, and for each content the two cuts at which they went in."""
     messages, cuts = list(chat.messages), {}
     for index in indices:
         content = (messages[index]["content"] or "").rstrip()

@@ -19,7 +19,7 @@ from tests.support.tokenizers import (
 
 
 def by_the_manual(kind, context, continuation):
-    """The rule of docs/api.md, with the whole pair tokenised as one text."""
+    """The manual's rule, with the whole pair tokenised as one text."""
     text, context = context + continuation, context.rstrip()
     rest, own, whole = text[len(context) :], encode(kind, context), encode(kind, text)
     if whole[: len(own)] == own:
