@@ -167,12 +167,15 @@ def is_whole_neff(neff: bytes) -> bool:
 
 
 def free_memory() -> int:
-    """In bytes, within a container's limit, which psutil does not know of."""
-    free: int = psutil.virtual_memory().available
+    return within_container_limit(psutil.virtual_memory().available)
+
+
+def within_container_limit(size: int) -> int:
+    """`size` bytes, or the memory limit of this container, which psutil does not know of."""
     for path in _MEMORY_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # The file is absent, or it says "max".
-            free = min(free, int(Path(path).read_text()))
-    return free
+            size = min(size, int(Path(path).read_text()))
+    return size
 
 
 def _given_flags() -> list[str]:

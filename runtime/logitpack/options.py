@@ -22,8 +22,6 @@ from logitpack.errors import InputError
 if TYPE_CHECKING:
     import torch
 
-    from logitpack.layers.quantization import Quantization
-
 Name = str | os.PathLike[str]
 Degree = int | Literal["auto"]
 Buckets = Sequence[int | tuple[int, int]]
@@ -113,7 +111,7 @@ class LoadOptions:
         per_side=True,
         changes_scores=True,
     )
-    quantization: Quantization | None = _option(
+    quantization: Literal["int8", "int4"] | None = _option(
         None, "Round the weights to int8 or int4 as they load.", per_side=True, changes_scores=True
     )
     tp_degree: Degree = _option(

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from logitpack.backends.compiled.binaries import all_graphs
 from logitpack.backends.compiled.builds import builds
 from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.compiled.stages import Layers
@@ -47,7 +48,7 @@ def test_every_build_computes_what_its_graph_does():
         return table | dict(zip((port.name for port in graph.outputs), outputs, strict=True))
 
     seen = set()
-    for graph in config.graphs():
+    for graph in all_graphs(config):
         table = {
             port.name: (2 * torch.rand(port.shape, generator=generator)).to(port.dtype)
             for port in (*graph.inputs, *graph.weights.values())
@@ -69,7 +70,7 @@ def test_every_build_computes_what_its_graph_does():
 )
 def test_layers_are_grouped_so_that_they_share_binaries(family, depth, sizes, tmp_path):
     folder = config_folder(tmp_path, model_type=family, num_hidden_layers=depth, head_dim=128)
-    graphs = plan(folder, **SMALL).graphs()
+    graphs = all_graphs(plan(folder, **SMALL))
     stages = [stage for graph in graphs for stage in graph.module.stages]
     assert {len(stage.blocks) for stage in stages if isinstance(stage, Layers)} == sizes
 

@@ -9,6 +9,7 @@ from jax.extend.mlir import hlo_to_stablehlo
 from typer.testing import CliRunner
 
 import logitpack
+from logitpack.backends.compiled.binaries import all_graphs
 from logitpack.cli import build_app
 from logitpack.loading import plan
 from logitpack_compiler import costs
@@ -95,7 +96,7 @@ def test_any_weights_start_warm_until_a_config_value_changes_the_graphs(
 def test_emit_hlo_needs_no_compiler(compile_model, config_only, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     result = compile_model("--target", "inf2", "--generate", "--emit-hlo", tmp_path / "hlo")
-    graphs = plan(config_only, backend="neuron", **SMALL).graphs(generate=True)
+    graphs = all_graphs(plan(config_only, backend="neuron", **SMALL), generate=True)
     files = list((tmp_path / "hlo").iterdir())
     assert {file.name for file in files} == {f"{graph.name}.hlo.pb" for graph in graphs}
     assert "GFLOP" in result.stdout
@@ -113,7 +114,9 @@ def test_llama_70b_lowers_from_its_config_and_its_layers_share_a_binary(config_o
 
     options = {"tp_degree": 24, "layers_per_graph": 1, "buckets": [(tokens, 1024)]}
     engine_config = plan(config_only, backend="neuron", **options)
-    layers = [each for each in engine_config.graphs() if each.name.startswith("prefill.1024x1024")]
+    layers = [
+        each for each in all_graphs(engine_config) if each.name.startswith("prefill.1024x1024")
+    ]
     first, last = lower(layers[0]), lower(layers[79])
     assert first.code == last.code
     neuronx_cc.check_module(first.code)

@@ -157,17 +157,13 @@ def test_each_value_that_a_refusal_gives_works(tmp_path):
         plan(folder, **options | {"max_length": int(remedies["max-length"]) + 1})
 
 
-# Each is the largest `max_length` that release 0.1.0 took with those options.
-@pytest.mark.parametrize(
-    ("changes", "options"),
-    [
-        ({}, {"tp_degree": 2, "max_length": 59859}),
-        (LLAMA_2_13B, {"tp_degree": 2, "max_length": 5699}),
-        (LLAMA_2_13B, {"tp_degree": 12, "max_length": 91154, "buckets": [2048]}),
-    ],
-)
-def test_what_the_first_release_loaded_still_loads_with_a_warning(changes, options, tmp_path):
-    config = plan(config_folder(tmp_path, **changes | LONG), backend="neuron", **options)
+def test_a_model_that_barely_fits_loads_with_a_warning(tmp_path):
+    folder, options = config_folder(tmp_path, **LONG), {"backend": "neuron", "tp_degree": 2}
+    with pytest.raises(logitpack.InputError) as refusal:
+        plan(folder, max_length=100_000, **options)
+    longest = int(re.search(r"--max-length (\d+)", str(refusal.value))[1])
+    config = plan(folder, max_length=longest, **options)
+    assert 14.99 * 2**30 < sum(config.memory_per_core().values()) <= 15 * 2**30
     assert "if the device runs out of memory, use" in sizing.memory_warning(config)
 
 

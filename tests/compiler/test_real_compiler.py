@@ -2,6 +2,7 @@
 
 import pytest
 
+from logitpack.backends.compiled.binaries import all_graphs
 from logitpack.loading import plan
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.neuronx_cc import NeuronxCc, is_whole_neff
@@ -26,6 +27,6 @@ def test_every_graph_compiles(family, compiler, tmp_path):
     options = {"tp_degree": 2, "max_length": 64, "buckets": [128]}
     config = plan(tiny_checkpoint(family), backend="neuron", **options)
     programs = CompileCache(NeuronxCc(), tmp_path, config.identity).programs(
-        config.graphs(generate=True)
+        all_graphs(config, generate=True)
     )
     assert all(is_whole_neff(program.code) for program in programs)

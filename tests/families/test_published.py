@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from logitpack import loading
+from logitpack.backends.compiled.binaries import all_graphs
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.files import LazyTensor
 from logitpack.families import describe
@@ -92,7 +93,7 @@ def test_gemma_4_fits_inferentia2_and_lowers(name, degree, tmp_path):
     """`lower` refuses any operator that the chip's compiler is not known to take."""
     engine_config = planned(name, tmp_path, backend="neuron", buckets=[512], max_length=1024)
     assert engine_config.layout.tp_degree == degree
-    graphs = engine_config.graphs()
+    graphs = all_graphs(engine_config)
     for graph in [*graphs[:3], graphs[-1]]:
         assert lower(graph).code
 

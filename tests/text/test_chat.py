@@ -119,7 +119,7 @@ def test_turns_are_found_whatever_the_template_does_around_them(source, turns):
         ((CHAT[0], "a"), "the context is a dict"),
         (CHAT[:2], r"expected a list of \(context, continuation\) pairs"),
         (("a", CHAT[1:2]), "needs a chat as its context"),
-        ((CHAT[:1], CHAT[1:]), "use score_documents"),
+        ((CHAT[:1], CHAT[1:]), "as a document"),
         ((CHAT[:1], ""), "no tokens"),
     ],
 )

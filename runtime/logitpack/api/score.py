@@ -162,7 +162,7 @@ def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
         if count > limit and pair.may_be_cut:
             raise InputError(
                 f"the continuation has {count} tokens, but max_length is {limit}; "
-                f"raise that (--max-length {count}), or use score_documents"
+                f"raise that (--max-length {count}), or score it as a document"
             )
         room = limit if frontend.is_encoder_decoder else limit + 1 - count
         if count <= limit and len(pair.context) <= room:

@@ -5,15 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-from logitpack.backends.compiled.graphs import HEAD_ROWS, Graphs
 from logitpack.backends.hardware import BACKENDS, INF2, Capabilities, Chip
-from logitpack.backends.interface import Backend, Bucket, Layout
+from logitpack.backends.interface import HEAD_ROWS, Backend, Bucket, Layout
 from logitpack.backends.tuning import Tuning, fixed_form
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.experts import Experts
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Transformer
-from logitpack_compiler.graph import Graph
 from logitpack_compiler.store import Identity, key_of
 
 # These files of compiled/ only run graphs or check them. Any other may define one.
@@ -25,7 +23,7 @@ class EngineConfig:
     backend: str
     architecture: Architecture
     layout: Layout
-    prefix_cache: int  # the most tokens that are kept between calls
+    prefix_cache: int  # At most this many tokens are kept between calls.
     name: str = ""  # It is only shown, since checkpoints of one architecture share their graphs.
     tuning: Tuning = field(default_factory=Tuning)
     # What the engine grows into when a request outgrows `layout`, shortest first.
@@ -80,9 +78,6 @@ class EngineConfig:
             layout.pads_shards,
             keeps_int8=layout.quantization == "int8" and self.capabilities.compiles,
         )
-
-    def graphs(self, generate: bool = False) -> list[Graph]:
-        return Graphs(self.model(), self.layout).all(generate)
 
     @property
     def identity(self) -> str:

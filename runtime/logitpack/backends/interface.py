@@ -13,6 +13,8 @@ from logitpack.layers.quantization import NamedWeights, Quantization
 from logitpack.layers.vocabulary import Summary
 
 Phase = Literal["prefill", "decode", "encoder"]
+# A graph of the head takes this many slots. On inf2, fewer are bound by reading the weights.
+HEAD_ROWS = 256
 
 
 class Bucket(NamedTuple):

@@ -7,9 +7,7 @@ read, and `with_longer` lists the configs that it may grow into.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -25,6 +23,7 @@ from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.transformer import Transformer
 from logitpack.options import Buckets, LoadOptions
+from logitpack_compiler.neuronx_cc import within_container_limit
 
 DEFAULT_MAX_LENGTH = 8192
 _MOST_CACHED_TOKENS = 2**24
@@ -39,8 +38,6 @@ _TENSOR_BYTES = 4 * GIB  # Older Neuron runtimes cannot address a tensor of this
 _MEMORY_SHARE = 0.8  # A model that grows may take this much of a host's or a GPU's memory.
 _MOST_SCORES = 2**28  # A graph holds a pack's attention scores whole. This is 1 GiB of them.
 _NARROWEST_PACK = 32
-# These hold a container's limit, which psutil does not read, in versions 2 and 1 of cgroups.
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def size(
@@ -71,10 +68,8 @@ def size_as_tuned(
     if options.buckets is not None:
         tuning = replace(tuning, pack_size=None)
 
-    options, extra = (
-        replace(options, tp_degree=config.layout.tp_degree),
-        config.layout.extra_buckets,
-    )
+    options = replace(options, tp_degree=config.layout.tp_degree)
+    extra = config.layout.extra_buckets
     if tuning.layers_per_graph:
         options = replace(options, layers_per_graph=tuning.layers_per_graph)
     if tokens := tuning.pack_size:
@@ -261,16 +256,10 @@ class Fitter:
         return config
 
     def fits(self, **changes: Any) -> bool:
-        """Whether the tensors leave the least reserve, with `changes` to the options.
-
-        The KV cache's rows for the batch in flight, about a pack's worth, may lie in that reserve.
-        """
+        """Whether the tensors leave the least reserve, with `changes` to the options."""
         config = self._smallest(**changes)
-        model, layout = config.model(), config.layout
-        in_flight = layout.widest + 1 + sum({bucket.tokens for bucket in layout.decode_buckets})
-        needed = _bytes(config) - in_flight * cache_row_bytes(model)
-        largest = max(weight.nbytes for weight in model.parameters())
-        return needed <= config.chip.core_bytes - _LEAST_RESERVE and largest < _TENSOR_BYTES
+        has_room = _bytes(config) <= config.chip.core_bytes - _LEAST_RESERVE
+        return has_room and max(each.nbytes for each in config.model().parameters()) < _TENSOR_BYTES
 
     def longest(self, degree: int, limit: int, *, safely: bool = False) -> int:
         """The largest `max_length` up to `limit` that fits, or 0."""
@@ -419,11 +408,7 @@ def total_memory(device: torch.device | None) -> int:
     """In bytes. What is free would differ between runs, and perplexity's window with it."""
     if device is not None and device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    total = psutil.virtual_memory().total
-    for path in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):  # The file is absent, or it says "max".
-            total = min(total, int(Path(path).read_text()))
-    return total
+    return within_container_limit(psutil.virtual_memory().total)
 
 
 def _lengthened(config: EngineConfig, length: int, grows_prefix_cache: bool) -> EngineConfig:

@@ -156,7 +156,7 @@ def compile_model(
 ) -> None:
     """Compile a model's graphs ahead of time. Needs only its config.json."""
     from logitpack.backends.choice import check_target, compiler_for
-    from logitpack.backends.compiled.binaries import Binaries
+    from logitpack.backends.compiled.binaries import Binaries, all_graphs
     from logitpack.backends.devices.neuron import hardware_to_compile_for
     from logitpack.backends.sizing import degree_note
     from logitpack.loading import plan
@@ -170,7 +170,7 @@ def compile_model(
     backend, hardware = ("neuron", hardware_to_compile_for(chip)) if chip else ("xla", None)
     engine_config = plan(model, backend=backend, hardware=hardware, **load_options)
     label = replace(engine_config, name=model).label
-    graphs = engine_config.graphs(generate)
+    graphs = all_graphs(engine_config, generate)
     typer.echo(f"{label} for {target}\n")
     if note := degree_note(engine_config, LoadOptions(**load_options)):
         typer.echo(f"{textwrap.fill(note, 88, break_on_hyphens=False)}\n")

@@ -95,7 +95,7 @@ def check_reply(reply: Chat) -> None:
     if len(reply) != 1 or reply.messages[0]["role"] != "assistant":
         raise InputError(
             'a reply must be one message with the role "assistant"; '
-            "to score several turns, use score_documents"
+            "to score several turns, score the whole chat as a document"
         )
     if not is_scored(reply.messages[0]):
         raise InputError('the reply has "weight": 0, so there is nothing to score; remove that key')

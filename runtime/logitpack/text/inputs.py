@@ -181,7 +181,7 @@ class Inputs:
         def parse(item: Any) -> _ParsedPair:
             context, continuation = parser.pair(item)
             if isinstance(continuation, _ContinuationText):
-                remedy = "raise that, or use score_documents"
+                remedy = "raise that, or score it as a document"
                 self._refuse_long(continuation.text, "the continuation", remedy)
             return context, continuation
 

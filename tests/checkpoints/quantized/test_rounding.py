@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import logitpack
+from logitpack.backends.compiled.binaries import all_graphs
 from logitpack.engine.replicas.process import Weight
 from logitpack.families import describe
 from logitpack.integrations import transformers_neuronx
@@ -84,7 +85,9 @@ def test_compiled_graphs_keep_int8(family):
     folder, options = tiny_checkpoint(family, **SHALLOW), {"quantization": "int8", **ON_XLA}
     reference = rounded(tiny_model(family, **SHALLOW), "int8")
     assert_same_model(logitpack.load(folder, **options), reference)
-    ports = [port for graph in plan(folder, **options).graphs() for port in graph.weights.values()]
+    ports = [
+        port for graph in all_graphs(plan(folder, **options)) for port in graph.weights.values()
+    ]
     for module in "head", "attention.output", "down":
         assert {p.dtype for p in ports if p.name.endswith(f"{module}.weight")} == {torch.int8}
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 from logitpack.backends.compiled.builds import Build, builds
 from logitpack.backends.compiled.check import compare
+from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.compiled.probe import Probe, Snapshot
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.devices import Device
@@ -29,6 +30,10 @@ from logitpack_compiler.store import key_of
 CHECK_BINARIES = "LOGITPACK_CHECK_BINARIES"
 REPLAYS = 2  # After its probe, a binary's first real packs are compared with the CPU too.
 _log = logging.getLogger("logitpack.compiler")
+
+
+def all_graphs(config: EngineConfig, generate: bool = False) -> list[Graph]:
+    return Graphs(config.model(), config.layout).all(generate)
 
 
 class BuildError(Error):

@@ -10,12 +10,11 @@ import torch
 
 from logitpack.arrays import Ids
 from logitpack.backends.compiled import stages
-from logitpack.backends.interface import Batch, Bucket, Layout, Phase
+from logitpack.backends.interface import HEAD_ROWS, Batch, Bucket, Layout, Phase
 from logitpack.layers.architecture import Layer
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph, Port
 
-HEAD_ROWS = 256  # On inf2, a product with fewer rows is bound by reading the weights.
 TARGETS = 4  # Each row of the head scores this many tokens, such as the answers to a question.
 # By default a graph has at most this many layers. More take long to compile, or crash neuronx-cc.
 MOST_LAYERS = 4

@@ -28,7 +28,7 @@ from typing import Any
 
 from logitpack.backends import tuning
 from logitpack.backends.choice import cache_target, compiler_for
-from logitpack.backends.compiled.binaries import Binaries
+from logitpack.backends.compiled.binaries import Binaries, all_graphs
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.devices.neuron import visible_cores
 from logitpack.errors import Error, InputError
@@ -55,7 +55,7 @@ def build(engine_config: EngineConfig, cache_dir: Name | None, must_store: bool 
     with _as_our_errors():
         compiler = compiler_for(engine_config.backend, engine_config.chip)
         cache = CompileCache(compiler, cache_dir, engine_config.identity, must_store=must_store)
-        Binaries(engine_config, cache).prepare(engine_config.graphs(generate=True))
+        Binaries(engine_config, cache).prepare(all_graphs(engine_config, generate=True))
 
 
 def save(engine_config: EngineConfig, cache_dir: Name | None, directory: Name) -> None:
