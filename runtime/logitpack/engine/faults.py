@@ -2,6 +2,11 @@
 
 A NaN spreads to other slots even through the mask, by a product with zero. So a faulty output
 proves nothing about its request, unless the request ran alone.
+
+The suspects are the requests whose rows hold a NaN in the earliest layer. An encoder does not show
+that, so its inputs are tried again in halves. Spoilt rows never enter the prefix cache, and all
+earlier progress stays. The other requests are tried again without new ones, in a `Lane` of their
+own, so that later requests cannot spoil them again.
 """
 
 from collections.abc import Sequence

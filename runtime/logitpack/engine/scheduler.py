@@ -1,4 +1,13 @@
-"""Decides what each forward holds. It deals in integers only, and never touches a device."""
+"""Decides what each forward holds. It deals in integers only, and never touches a device.
+
+A pack is the tokens of one prefill forward. A group is requests that are planned together, and a
+chunk is the run of its plan that goes into one pack.
+
+New requests get the first turn at prefill. A decode step holds a limited number of sequences, and
+at most twice that number hold cache rows. The others wait as plain requests, and cost a step
+nothing. A sequence is promised rows for its next tokens only. If a longer one finds the cache full,
+a sequence is preempted, and is prefilled again later.
+"""
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
