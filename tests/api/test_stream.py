@@ -48,3 +48,6 @@ def test_closing_the_model_ends_its_streams_with_an_error(checkpoint):
     assert model.stats.forwards == 1
     with pytest.raises(logitpack.Error, match="closed"):
         next(stream)
+    for call in (lambda: model.stream([9]), lambda: model.stream_batch([[9]])):
+        with pytest.raises(logitpack.Error, match="closed"):  # It does not wait to be read.
+            call()

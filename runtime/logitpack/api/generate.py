@@ -185,6 +185,7 @@ def stream(
             f"n={n} of {len(items)} prompts is more than {_MOST_SAMPLES_IN_A_CALL:,} samples; "
             "make several calls"
         )
+    frontend.client.check_open()  # A stream reaches the engine only when it is read.
     frontend.require("generate")
     contexts, vocab = frontend.inputs.prompts(items), frontend.architecture.vocab
     columns = {name: _per_prompt(name, each, len(items), vocab) for name, each in sampling.items()}

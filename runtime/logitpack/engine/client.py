@@ -196,9 +196,13 @@ class EngineClient:
     def checkpoint(self) -> Checkpoint:
         return self._open_weights().checkpoint
 
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise _closed()
+
     def submit(self, submission: Submission) -> None:
         self._check_process()
-        self._open_weights()
+        self.check_open()
         requests = list(submission.unfinished.values())
         if requests:
             self._open[submission] = None
@@ -257,7 +261,7 @@ class EngineClient:
         """Compile, allocate and copy the weights now, and not in the first step that needs it."""
 
         def prepare() -> None:
-            self._open_weights()
+            self.check_open()
             self._recover()
             self._interrupted = True  # A check that is cut short may leave its keys in the cache.
             self.engine.prepare(decode, everything)
@@ -272,7 +276,7 @@ class EngineClient:
         """Calls that have been submitted finish under the old weights first."""
 
         def update() -> bool:
-            self._open_weights()
+            self.check_open()
             self._finish_calls()
             # This is checked last, since a new holder's first call may just have been finished.
             if self._holders - {threading.get_ident()}:
@@ -309,7 +313,7 @@ class EngineClient:
 
     def reset_prefix_cache(self) -> None:
         def reset() -> None:
-            self._open_weights()
+            self.check_open()
             self._recover()
             self.engine.reset_prefix_cache()
 
@@ -348,7 +352,7 @@ class EngineClient:
         While it is `draining`, no new call starts and none is paused.
         """
         try:
-            self._open_weights()
+            self.check_open()
             self._recover()
             self._interrupted = True  # Only Ctrl-C leaves this set.
             self._admit(draining)
