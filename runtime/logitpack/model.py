@@ -48,9 +48,9 @@ Batch = Tensor | np.ndarray
 class Model:
     """A loaded model, as `load` and `from_transformers` return it.
 
-    An input is a text, a chat or a list of token ids. Results come in the order of the inputs. Any
-    thread may call a model, and calls that overlap share forward passes. Several methods take these
-    keywords:
+    An input is a text, a chat or a list of token ids. Ids are used as given, and text gets a BOS if
+    the tokenizer adds one. Results come in the order of the inputs. Any thread may call a model,
+    and calls that overlap share forward passes. Several methods take these keywords:
 
     - `top_logprobs=k` adds the k likeliest tokens at each position. Above 128 it is slower on the
       compiled back ends, which must then copy whole logits to the host.
@@ -439,7 +439,7 @@ class Model:
             lora_config: A `peft.LoraConfig` or a dict, for an adapter's weights. Leave it out to
                 keep the last adapter's.
         """
-        if self._frontend.image_tower:
+        if self._frontend.family.image_tower:
             raise InputError("a model of two towers cannot swap weights; load the new checkpoint")
         weights.update(self._client, self.tokenizer, state_dict, revision, lora_config)
 

@@ -79,6 +79,19 @@ def test_both_towers_match_transformers(activation, eos, options):
             model.logits(["a"])
 
 
+def test_a_copy_from_memory_embeds_only_text_and_no_copy_swaps_weights():
+    reference, folder = clip()
+    with (
+        logitpack.from_transformers(reference, tiny_tokenizer("eos")) as copied,
+        logitpack.load(folder) as loaded,
+    ):
+        assert copied.info["tasks"] == ["embed"]
+        assert_close(copied.embed(TEXTS), [features(reference, each) for each in TEXTS])
+        for model in copied, loaded:
+            with pytest.raises(logitpack.InputError, match="cannot swap weights"):
+                model.update_weights(reference.state_dict())
+
+
 def test_bad_images_are_named_and_large_ones_are_not_decoded(tmp_path):
     whole = png(pictures(1)[0])
     faults = {
