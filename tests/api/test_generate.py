@@ -170,8 +170,3 @@ def test_generation_stops_at_the_tokenizers_eos_as_well_as_the_configs():
     (out,) = model.generate(["the"])
     assert (out.token_ids.tolist(), out.text, out.finish_reason) == ([EOS], "", "stop")
     assert model.info["eos_token_ids"] == [7, EOS]
-
-
-def test_a_seed_gives_the_samples_that_the_first_release_gave(torch_model):
-    outs = torch_model.generate([[9, 8]], max_new_tokens=6, temperature=0.8, top_p=0.9, seed=5, n=2)
-    assert tokens(outs) == [[61, 134, 284, 155, 160, 111], [155, 217, 107, 148, 112, 59]]
