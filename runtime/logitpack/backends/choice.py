@@ -63,7 +63,7 @@ def cache_target(chip: Chip) -> str:
     """The target under which a chip's binaries are stored.
 
     A `--target` in NEURON_CC_FLAGS replaces ours, and the flags are part of every key. Such
-    binaries are stored under inf2, whatever the chip.
+    binaries are stored under inf2 whatever the chip, since existing caches have them there.
     """
     return INF2.target if neuron_host.flagged_target() else chip.target
 

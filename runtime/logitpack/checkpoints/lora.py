@@ -46,9 +46,8 @@ class Adapter:
 
     config: Mapping[str, Any] | None = None
     changes: Mapping[str, _LoraFactors] = field(default_factory=dict)
-    replacements: Mapping[str, LazyTensor] = field(
-        default_factory=dict
-    )  # These were trained in full.
+    # These were trained in full, and not through LoRA's factors.
+    replacements: Mapping[str, LazyTensor] = field(default_factory=dict)
     # Weights of the base model that were saved with it, such as embeddings. They stay tied.
     frozen: Mapping[str, LazyTensor] = field(default_factory=dict)
 
