@@ -75,6 +75,12 @@ def test_a_delta_table_is_refused_since_its_files_hold_deleted_rows():
         found("table")
 
 
+def test_every_suffix_of_plain_text_is_read():
+    names = ["a.txt", "b.text", "c.md", "d.TEXT.gz"]
+    make("books", names)
+    assert found("books") == names
+
+
 def test_documents_are_the_data_where_there_are_no_rows():
     make("books", ["README.zh.md", "LICENSE-MIT.txt", "a.txt", "b.md", "cover.png"])
     assert found("books") == ["a.txt", "b.md"]

@@ -60,7 +60,7 @@ FORMATS = {
     "parquet": _arrow(".parquet", ".pq", magic=b"PAR1\x15"),
     "arrow": _arrow(".arrow", ".feather", magic=b"ARROW1\0\0"),
     "arrows": _arrow(".arrows", magic=b"\xff\xff\xff\xff"),  # This is Arrow's stream format.
-    "text": Format(suffixes=(".txt", ".md"), reader="read:read_text", writer=None),
+    "text": Format(suffixes=(".txt", ".text", ".md"), reader="read:read_text", writer=None),
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _FORMAT_OF_SUFFIX = {suffix: name for name, each in FORMATS.items() for suffix in each.suffixes}

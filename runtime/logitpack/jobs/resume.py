@@ -175,8 +175,8 @@ class Output:
 
     def claim(self, inputs: set[tuple[int, int]], resume: bool, overwrite: bool) -> None:
         """Refuse what must not be written, and find the earlier run. The caller holds the lock."""
-        others = set(records_of(self.path)) - {Path(os.path.abspath(self.record_path))}
-        if others and self.path.exists():
+        own_record = Path(os.path.abspath(self.record_path))
+        if self.path.exists() and any(each != own_record for each in records_of(self.path)):
             raise InputError(f"{self.path} is another job's output; remove it, or name another")
         for path in (self.path, self.rows_path):
             if self._stem is None or path.exists():
