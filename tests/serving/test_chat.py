@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.serving.support import ENDLESS, serve_thread
 from tests.support.chats import TOOLS
-from tests.support.configs import LIMIT
+from tests.support.configs import LIMIT, VOCAB
 from tests.support.models import reference_distributions, reference_model
 
 CHAT = [{"role": "system", "content": "bark"}, {"role": "user", "content": "the cat"}]
@@ -76,6 +76,21 @@ def test_tools_and_options_reach_the_template(client, model, monkeypatch):
     with serve_thread(model) as server:
         _, reply = server.ask("/v1/chat/completions", body)
     assert reply["usage"]["prompt_tokens"] == len(ids)
+
+
+def test_the_limit_on_fields_leaves_the_keys_within_a_field_alone(model, monkeypatch):
+    source = "{{ tools[0].function.name }}" + model.tokenizer.chat_template
+    monkeypatch.setattr(model.tokenizer, "chat_template", source)
+    many = {f"key{n}": {"type": "string"} for n in range(2000)}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": many}}}
+    body = {"messages": CHAT, "max_tokens": 1, "tools": [tool], "tool_choice": "none"}
+    body["chat_template_kwargs"] = many
+    # Leading zeros give this small vocabulary as many keys as a real one can have.
+    body["logit_bias"] = {"0" * (n // VOCAB) + str(n % VOCAB): 1 for n in range(2000)}
+    with serve_thread(model) as server:
+        assert server.ask("/v1/chat/completions", body)[0] == 200
+        status, reply = server.ask("/v1/chat/completions", body | many)
+    assert (status, "2006 fields" in reply["error"]["message"]) == (400, True)
 
 
 def test_without_max_tokens_a_reply_may_fill_the_context(client):

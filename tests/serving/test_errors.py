@@ -17,7 +17,7 @@ MALFORMED = [
     (b'["a"]', "JSON object"),
     (b'{"prompt": "a", "temperature": NaN}', "temperature"),
     ({}, "prompt: Field required"),
-    ({"prompt": []}, "prompt"),
+    ({"prompt": []}, "prompt: give at least one prompt"),
     ({"prompt": 5}, "a string or a list of token ids"),
     ({"prompt": [1, "a"]}, "a string or a list of token ids"),
     ({"prompt": [[1.0]]}, "a string or a list of token ids"),
@@ -36,6 +36,7 @@ MALFORMED = [
     ({"prompt": "a", "logit_bias": {str(VOCAB): 1}}, "logit_bias: this model's ids are 0 to"),
     ({"prompt": "a", "stop_token_ids": [-1]}, "stop_token_ids"),
     ({"prompt": "a", "typical_p": 0.1}, "typical_p: this server has no such option"),
+    ({"prompt": "a", "suffix": "b"}, "option; leave it out"),
     ({"promt": "a"}, "promt: this server has no such option"),
 ]
 

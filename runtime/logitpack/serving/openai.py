@@ -82,10 +82,12 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = Field(None, ge=0, le=_MAX_LOGPROBS)
     # Clients send these unasked, so they are taken where they change nothing.
     best_of: int = 1
-    suffix: Literal[""] = ""
+    suffix: str = ""
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
+        if self.suffix:
+            raise HTTPError(400, "suffix: this server lacks that option; leave it out", "suffix")
         if self.best_of not in (1, self.n):
             raise HTTPError(400, "best_of: ask for n samples and choose among them", "best_of")
         if self.max_new_tokens is not None:

@@ -42,6 +42,8 @@ _LARGE_BODY = 2**15  # bytes
 _HELD_BODIES = 16  # The bodies of unanswered requests may take this many times the largest size.
 _PAUSE_PER_SECOND = 9  # The parsing of large bodies of one size takes at most a tenth of the time.
 _UPLOAD_SECONDS = 60  # A body may stall for this long. With no limit, it would block shutdown.
+# pydantic makes an error for each unknown field. This does not limit the keys within a field's
+# value, such as `logit_bias` or a tool's schema; `check_size` does.
 _MOST_FIELDS = 1024
 _PROMPT_FIELDS = ("prompt", "input", "tokens")  # Each route has its own limits for these.
 # The protocols have their own names for these sampling options, or lack them.
@@ -54,8 +56,14 @@ def _as_list(given: Any) -> Any:
     return [given] if is_one else given
 
 
+def _prompts(given: Any) -> Any:
+    if given == []:
+        raise ValueError("give at least one prompt")
+    return _as_list(given)
+
+
 # There may be millions, so `RequestHandle.encode` checks each only after they have been counted.
-Prompts = Annotated[list[Any], Field(min_length=1), BeforeValidator(_as_list)]
+Prompts = Annotated[list[Any], BeforeValidator(_prompts)]
 _Stops = Annotated[
     list[Annotated[str, Field(max_length=1024)]],
     Field(max_length=64, fail_fast=True),
