@@ -23,6 +23,7 @@ from logitpack.families import describe
 from logitpack.integrations.transformers import LogitpackModel
 from logitpack.integrations.transformers_arguments import (
     NO_GRADIENTS,
+    decoder_length,
     decoder_start,
     lacking,
     load_keywords,
@@ -347,7 +348,7 @@ def _generate(
     ours = {"tokenizer": tokenizer, "return_dict_in_generate": True, "output_scores": has_beams}
     output = model.generate(ids, attention_mask=mask, **options | ours)
 
-    start = 1 if runtime.is_encoder_decoder else ids.shape[1]
+    start = decoder_length(runtime, ids.shape[1])
     ends = np.isin(output.sequences.numpy(), setting("eos_token_id"))
     if stop_strings := setting("stop_strings"):
         has_stop: Any = StopStringCriteria(tokenizer, stop_strings)

@@ -22,6 +22,7 @@ from lighteval.tasks.requests import Doc
 from lighteval.utils.cache_management import SampleCache
 
 import logitpack
+from logitpack.api.lengths import room_beside
 from logitpack.arguments import flag, integer, number, numbered
 from logitpack.checkpoints.location import Hub
 from logitpack.errors import Error, InputError
@@ -30,6 +31,7 @@ from logitpack.integrations.transformers_arguments import (
     GENERATION_SETTINGS,
     LOAD_KEYWORDS,
     checkpoint_settings,
+    decoder_length,
     generate_options,
     seeded,
     transformers_config,
@@ -221,7 +223,7 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         if truncated:  # The tokenizer's own truncation keeps the special tokens.
             fit = {"truncation": True, "max_length": self.max_length}
             ids = self.tokenizer.encode(prompt, add_special_tokens=self._special, **fit)
-        room = self.max_length if self.model.is_encoder_decoder else self.max_length - len(ids)
+        room = room_beside(self.model, len(ids), self.max_length)
         size = self._options.get("max_new_tokens", doc.generation_size)
         wanted = math.inf if size in (None, -1) else integer("max_new_tokens", size, 1)
         budget = int(min(wanted, max(room, 1)))
@@ -247,8 +249,7 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         found = {}
         for index, sample in enumerate(samples):
             # `Model.generate` needs a position for each new token, and a full prompt leaves none.
-            is_full = not model.is_encoder_decoder and len(sample.prompt) == model.max_length
-            if lacks_setting or is_full:
+            if lacks_setting or room_beside(model, len(sample.prompt)) == 0:
                 with numbered([index]):
                     found[index] = self._generate_in_transformers(sample, settings)
         if rest := [index for index in range(len(samples)) if index not in found]:
@@ -266,7 +267,8 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
     def _generate_together(
         self, samples: list[_Sample], settings: Mapping[str, Any]
     ) -> list[list[int]]:
-        rows = [generate_options(settings, self._temperature, self._start(s)) for s in samples]
+        starts = [decoder_length(self.model, len(sample.prompt)) for sample in samples]
+        rows = [generate_options(settings, self._temperature, start) for start in starts]
         options: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
         eos = self.tokenizer.eos_token_id  # lighteval ignores the checkpoint's.
         outputs = self.model.generate(
@@ -280,7 +282,7 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         return [output.token_ids.tolist() for output in outputs]
 
     def _generate_in_transformers(self, sample: _Sample, settings: Mapping[str, Any]) -> list[int]:
-        start = self._start(sample)
+        start = decoder_length(self.model, len(sample.prompt))
         prompt = torch.tensor([sample.prompt])
 
         def has_stop(ids: torch.Tensor, scores: Any, **ignored: Any) -> torch.Tensor:
@@ -302,10 +304,6 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
                 **{name: value for name, value in settings.items() if name in GENERATION_SETTINGS},
             )
         return list(sequences[0, start:].tolist())
-
-    def _start(self, sample: _Sample) -> int:
-        """How many tokens the decoder has before the first new one."""
-        return 1 if self.model.is_encoder_decoder else len(sample.prompt)
 
     def _text(self, ids: list[int], stops: list[str]) -> str:
         text: str = self.tokenizer.decode(ids, skip_special_tokens=True)

@@ -177,6 +177,11 @@ def decoder_start(model: Model) -> int:
     return model.config.get("decoder_start_token_id") or 0
 
 
+def decoder_length(model: Model, prompt_tokens: int) -> int:
+    """How many tokens the decoder has before the first new one."""
+    return 1 if model.is_encoder_decoder else prompt_tokens
+
+
 def checkpoint_settings(model: Model) -> dict[str, Any]:
     """The checkpoint's generation settings. Without generation_config.json, its config has them."""
     stored = model.generation_config or text_settings(model.config)
@@ -192,13 +197,11 @@ def unsupported_settings(settings: Mapping[str, Any], do_sample: bool) -> dict[s
     }
 
 
-def generate_options(
-    settings: Mapping[str, Any], temperature: float, decoder_length: int
-) -> dict[str, Any]:
-    """Keywords for `Model.generate`, where the decoder starts with `decoder_length` tokens."""
+def generate_options(settings: Mapping[str, Any], temperature: float, start: int) -> dict[str, Any]:
+    """Keywords for `Model.generate`, where the decoder has `start` tokens before the new ones."""
     least = settings["min_new_tokens"]
     if least is None:
-        least = max(integer("min_length", settings["min_length"] or 0, 0) - decoder_length, 0)
+        least = max(integer("min_length", settings["min_length"] or 0, 0) - start, 0)
     options = {"min_new_tokens": least, "temperature": temperature}
     for name, option in SAMPLING_OPTIONS.items():
         if name in _ALL_SWITCHED_OFF:

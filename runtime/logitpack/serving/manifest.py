@@ -10,6 +10,7 @@ import numpy as np
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from logitpack.api.lengths import room_beside
 from logitpack.arguments import each_request, numbered
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
@@ -80,7 +81,7 @@ async def completions(handle: Handle) -> Response:
         body.temperature = 0.0
     handle.admit(len(body.prompt) * body.n)
     check_reply_size(len(body.prompt) * body.n * body.max_tokens)
-    room = limit if handle.model.is_encoder_decoder else limit - body.max_tokens
+    room = room_beside(handle.model, body.max_tokens)
     prompts = await handle.encode(body.prompt, truncate_to=room + 1)
     truncated = _truncated(prompts, room, handle.state.info)
     kept = [ids[-room:] for ids in prompts]

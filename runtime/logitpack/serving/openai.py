@@ -11,6 +11,7 @@ from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from logitpack.api.generate import Stream
+from logitpack.api.lengths import length_needed, room_beside
 from logitpack.arguments import numbered
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
@@ -267,9 +268,8 @@ class _TextCompletion:
         self._scores: list[Score] = []  # of each prompt, from its second token on
         self._prompt_tokens = sum(map(len, prompts))
         self._greedy = self._greedy_params()
-        self._room = self._model.max_length  # The new tokens see this many of a prompt's.
-        if not self._greedy and not self._model.is_encoder_decoder:
-            self._room -= body.max_tokens
+        # The new tokens see this many of a prompt's. One read from the scores takes no room.
+        self._room = room_beside(self._model, 0 if self._greedy else body.max_tokens)
 
     async def response(self) -> Response:
         body = self._body
@@ -330,10 +330,10 @@ class _TextCompletion:
         if body.scores_prompt:
             self._handle.require_decoder_only("echo with logprobs")
         for index, ids in enumerate(self._prompts):
+            needed = length_needed(self._model, len(ids), body.max_tokens)
             if self._model.is_encoder_decoder:
-                least = needed = max(len(ids), body.max_tokens)
+                least = needed
             elif body.max_tokens > 1:  # With one position fewer, the prompt loses its first token.
-                needed = len(ids) + body.max_tokens
                 least = needed - 1
             else:  # The last token is never fed, and a lone new token does not hinder scoring.
                 least = needed = len(ids) - 1
@@ -464,12 +464,11 @@ class _ChatCompletion:
     def __init__(self, handle: RequestHandle, body: ChatCompletionRequest, ids: Ids) -> None:
         self._handle, self._body, self._ids = handle, body, ids
         limit = handle.model.max_length
-        room = limit if handle.model.is_encoder_decoder else limit - len(ids)
+        room = room_beside(handle.model, len(ids))
         most = MAX_REPLY_NUMBERS // ((body.top_logprobs + 1) * body.n)
         self._max_tokens = max_tokens = body.max_tokens or max(min(room, most), 1)
-        if max_tokens > room or len(ids) > limit:
+        if (needed := length_needed(handle.model, len(ids), max_tokens)) > limit:
             shorter = f"set max_tokens to {room}" if 0 < room < max_tokens else "shorten them"
-            needed = max(len(ids), limit + max_tokens - room)
             raise HTTPError(
                 400,
                 f"the messages have {len(ids)} tokens, and with {max_tokens} more for the reply "

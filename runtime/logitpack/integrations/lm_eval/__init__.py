@@ -23,6 +23,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import model_registry
 from tqdm import tqdm
 
+from logitpack.api.lengths import room_beside
 from logitpack.arguments import each_request, flag
 from logitpack.integrations.lm_eval.arguments import hf_max_length, open_model
 from logitpack.integrations.lm_eval.caching import KeyedLM, template_name
@@ -222,9 +223,8 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
                     f"the continuation has {len(targets)} tokens, but max_length is "
                     f"{self.max_length}; put max_length={len(targets)} in --model_args"
                 )
-            room = self.max_length
-            if self.backend == "causal":
-                room -= len(targets) - 1  # The last token is never fed.
+            fed = len(targets) - 1  # The last token is never fed.
+            room = room_beside(self.model, fed, self.max_length)
             self._refuse_if_capped(len(context) > room)
             return context[-room:], targets
 

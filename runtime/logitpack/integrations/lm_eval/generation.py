@@ -13,10 +13,13 @@ from lm_eval.models.utils import (
     postprocess_generated_text,
 )
 
+from logitpack.api.lengths import room_beside
 from logitpack.arguments import integer
 from logitpack.errors import InputError
 from logitpack.integrations.transformers_arguments import (
     GENERATION_SETTINGS,
+    decoder_length,
+    decoder_start,
     generate_options,
     unsupported_settings,
 )
@@ -52,7 +55,7 @@ class HfTokenizer:
         start = next((each for each in starts if each is not None), None)
         self.prefix_id = integer("prefix_token_id", start, 0, model.vocab_size - 1)
         # `hf` decodes a decoder's start token with its answer. Usually it is special, and dropped.
-        self._answer_start = [] if self._causal else [model.config["decoder_start_token_id"]]
+        self._answer_start = [] if self._causal else [decoder_start(model)]
         self._prefix: str = tokenizer.decode(self.prefix_id)
         eos_id = tokenizer.eos_token_id
         self.eos: str | None = None if eos_id is None else tokenizer.decode(eos_id)
@@ -115,7 +118,7 @@ def prepare(
     settings = _settings(gen_kwargs, checkpoint)
     until = handle_stop_sequences([stop for stop in settings["until"] if stop is not None], eos)
     max_gen_toks = settings["max_gen_toks"]
-    room = max_length if model.is_encoder_decoder else max_length - max_gen_toks
+    room = room_beside(model, max_gen_toks, max_length)
     if room < 1:
         raise InputError(
             f"max_gen_toks={max_gen_toks} leaves no room for a prompt within "
@@ -123,15 +126,15 @@ def prepare(
             f"or max_length={max_gen_toks + len(prompt)} in --model_args"
         )
     kept = prompt[-room:]
-    decoder_length = 1 if model.is_encoder_decoder else len(kept)
+    start = decoder_length(model, len(kept))
     # Every text contains the empty string, so with that stop string `hf` stops at once.
-    wanted = 1 if "" in until else _hf_new_tokens(settings, len(kept), decoder_length)
-    most = model.max_length if model.is_encoder_decoder else model.max_length - len(kept)
+    wanted = 1 if "" in until else _hf_new_tokens(settings, len(kept), start)
+    most = room_beside(model, len(kept))
     # `hf` stops at these ids. The tokenizer's EOS ends an answer as one of the stop strings.
     eos_ids = settings.get("eos_token_id")
     if isinstance(eos_ids, int):
         eos_ids = [eos_ids]
-    options = generate_options(settings, settings["temperature"], decoder_length) | {
+    options = generate_options(settings, settings["temperature"], start) | {
         "max_new_tokens": min(wanted, most),
         "stop": [stop for stop in until if stop],
         "eos_token_ids": [] if eos_ids is None else eos_ids,
@@ -173,15 +176,15 @@ def _settings(gen_kwargs: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> d
     return settings
 
 
-def _hf_new_tokens(settings: Mapping[str, Any], prompt_length: int, decoder_length: int) -> int:
-    """How many tokens `hf` would generate, at batch size 1."""
+def _hf_new_tokens(settings: Mapping[str, Any], prompt_length: int, start: int) -> int:
+    """How many tokens `hf` would generate at batch size 1, after `start` in the decoder."""
     if own := settings.get("max_new_tokens"):  # The checkpoint's overrides the task's.
         return int(own)
     # `hf` limits prompt plus answer, even where the decoder sees only a start token.
     total = settings["max_length"] or prompt_length + settings["max_gen_toks"]
-    if int(total) <= decoder_length:
+    if int(total) <= start:
         raise InputError(
             f"a prompt of {prompt_length} tokens leaves none to generate within a total of "
             f"{total}; set max_gen_toks to 1 or more, and no max_length"
         )
-    return int(total) - decoder_length
+    return int(total) - start

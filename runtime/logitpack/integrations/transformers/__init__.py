@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
 
+from logitpack.api.lengths import length_needed
 from logitpack.arguments import integer
 from logitpack.backends.choice import choose
 from logitpack.errors import InputError
@@ -266,7 +267,7 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         if not all(prompts):
             raise InputError("it has no tokens; give it at least one", prompts.index([]))
         longest, limit = max(map(len, prompts), default=0), self.runtime.max_length
-        needed = max(longest, budget) if self.runtime.is_encoder_decoder else longest + budget
+        needed = length_needed(self.runtime, longest, budget)
         if needed > limit:
             raise InputError(
                 f"a prompt of {longest} tokens and {budget} new ones exceed max_length={limit}; "
