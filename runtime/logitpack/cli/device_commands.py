@@ -31,14 +31,30 @@ _HELP = {
     "instance": "Such as inf2.xlarge or trn1.2xlarge. By default, the smallest inf2 with room.",
     "price": "What the instance costs an hour. With it, the plan has the cost of a million tokens.",
     "generate": "Also compile the graphs that generate text. By default only those that score.",
-    "hlo": "Write each graph's HLO to this folder, and do not run neuronx-cc.",
+    "hlo": "Write each graph to DIR/NAME.hlo.pb, print its arithmetic and memory traffic, and do "
+    "not run neuronx-cc.",
     "cache": "Where compiled graphs are kept. By default LOGITPACK_CACHE_DIR, or else logitpack "
-    "in the user's cache folder.",
+    "in the user's cache folder. A folder from save() of a transformers-neuronx class works too.",
+    "all": "Empty the cache, with its tuned settings and its records of checks.",
     "older": "Also remove what has not been used for this many days.",
-    "model": "A hub id or a folder. By default, a small random model.",
-    "report": "Where to write the report. By default, logitpack-selftest.json.",
+    "model": "A hub id or a folder. By default, a random Llama of two layers.",
+    "report": "Where to write the report, which is saved after every check. It replaces only an "
+    "earlier report. By default, logitpack-selftest.json in the working folder, or in a temporary "
+    "one if that is read-only.",
     "minutes": "Start no trial that is likely to end later than this many minutes from now.",
     "tune": "Also tune generation. By default only scoring is tuned.",
+}
+# Each of these ends the help of a command.
+_NOTES = {
+    "compile": "For a chip, it prints three figures from each binary's log, or - where one is not "
+    "found. Device memory is neuronx-cc's estimate for one core. It includes the weights and the "
+    "KV cache, which binaries share, so the rows do not add up. Spills is the share of memory "
+    "traffic from values that did not fit on the chip. Instructions is how many the binary has. "
+    "The logs are kept in the cache, under v1/logs/.",
+    "tune": "It tries twice and half the pack size, and 8 and 2 layers to a graph. On a chip it "
+    "also tries --optlevel=2, and flags that overlap the sums across cores with other work. "
+    "Settings that you give are not varied. Scoring is timed on about 4,096 random tokens, and "
+    "generation on 4 and 32 sequences.",
 }
 
 _Target = StrEnum("_Target", [*CHIPS, "xla"])  # type: ignore[misc]
@@ -145,7 +161,7 @@ def _print_estimate(estimate: dict[str, Any], quantization: str | None) -> None:
         typer.echo(f"\n{textwrap.fill(note, 88)}")
 
 
-@app.command("compile")
+@app.command("compile", epilog=_NOTES["compile"])
 @load_flags(without=("backend", "dp_degree", "tokenizer", "add_bos", "device"))
 def compile_model(
     model: ModelArgument,
@@ -289,9 +305,9 @@ def prune(
     older_than: Annotated[
         float | None, typer.Option(metavar="DAYS", min=0, help=_HELP["older"])
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Empty the cache.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help=_HELP["all"])] = False,
 ) -> None:
-    """Remove damaged and half-written files, and the logs of failed compiles."""
+    """Remove damaged files, half-written ones over an hour old, and the logs of failed compiles."""
     from logitpack_compiler import upkeep
 
     store = _open(cache_dir)
@@ -354,7 +370,7 @@ def _print_row(name: str, text: str) -> None:
     typer.echo(f"{name:{_NAME_WIDTH - 1}} {textwrap.indent(text, ' ' * _NAME_WIDTH).lstrip()}")
 
 
-@app.command("tune")
+@app.command("tune", epilog=_NOTES["tune"])
 @load_flags(without=("dp_degree", "tokenizer", "add_bos", "device"))
 def tune_model(
     model: ModelArgument,

@@ -35,9 +35,10 @@ _HELP = {
     "bos": "Start each window of a long text with a BOS, in place of its first token of context.",
     "json": "Print every total as one JSON object, in place of a table.",
     "table": "Print a table for people to read, in place of JSON Lines.",
-    "tokens": "Add each token's id, spelling and log-probability.",
+    "tokens": "Add each token's id, its spelling in the vocabulary and its log-probability.",
     "top": "Add the K likeliest tokens at each position. It implies --tokens. K times a row's "
-    "scored characters may be at most 500,000,000.",
+    "scored characters may be at most 500,000,000. For a very long document prefer JSON Lines, "
+    "since Parquet holds a whole row in memory.",
     "entropy": "Add the entropy at each position, in nats. It implies --tokens.",
     "eos": "Score an EOS after each continuation of text. By default only pairs of replies get "
     "one.",
@@ -52,6 +53,24 @@ _HELP = {
     "normalize": "Scale each vector to length 1. By default the checkpoint decides.",
     "prompt": "Put one of the checkpoint's prompts, such as query or document, before each text. "
     "Without it, the checkpoint's default prompt is used, if it has one.",
+}
+# Each of these ends the help of a command.
+_NOTES = {
+    "perplexity": "With -o, each row is also written with its score, which gains num_words and "
+    "is_document. A perplexity is n/a, or null in JSON, if there is nothing to divide by or it is "
+    "too large for a float.",
+    "surprisal": "If a table gets a line for each word of a text, that text and any cell of over "
+    "200 characters are written only on the first line. With another --output-key, such as lm, "
+    "the new columns are lm.position and so on.\n\n"
+    "With --word-column, a whole number is read as its digits. A null, any other number, or group "
+    "columns that are all empty make a bad row. --skip-invalid then skips the rest of that text, "
+    "and the next text too if the bad row's group cannot be read.",
+    "compare": "With -o, each row is also written with its own figures, and with those of each "
+    "token unless the output is a table. --json has more percentiles than the table, and the "
+    "numbers of the first 1,000 flipped rows, counted from 1.\n\n"
+    "Percentiles come from a histogram whose bins are 0.025% wide. Standard errors come from a "
+    "bootstrap over whole rows, with 4,000 resamples and a fixed seed. If there are over 4,096 "
+    "rows, they are first pooled at random into that many groups.",
 }
 
 _Models = list[tuple[str, LoadKeywords]]
@@ -96,7 +115,7 @@ def score(
         _run(files, job, [(name, load_options)], show=display.print_scores if table else None)
 
 
-@app.command()
+@app.command(epilog=_NOTES["perplexity"])
 @load_flags()
 @file_flags(*CHAT_FLAGS)
 def perplexity(
@@ -132,7 +151,7 @@ def perplexity(
         _save_page(files, job, html, page.render(f"{Path(job.name).name}, scored by {name}", lines))
 
 
-@app.command()
+@app.command(epilog=_NOTES["surprisal"])
 @load_flags()
 @file_flags("region_columns", documents_only=True, output_key="surprisal")
 def surprisal(
@@ -206,7 +225,7 @@ def embed(
         _run(files, job, [(name, load_options)])
 
 
-@app.command()
+@app.command(epilog=_NOTES["compare"])
 @load_flags(side="other")
 @load_flags(side="base")
 @load_flags()

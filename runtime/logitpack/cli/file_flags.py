@@ -27,15 +27,17 @@ _HELP = {
     "a 'completion'.",
     "continuation": "The column that is scored after the context. By default 'continuation'.",
     "choices": "The column of lists of choices, by default 'choices'. Repeat the flag if each "
-    "choice has a column.",
+    "choice has a column; an empty cell before the last choice then gives null.",
     "text": "The column of whole texts. By default 'text'.",
     "messages": "The column of chats. By default 'messages', or ShareGPT's 'conversations'.",
     "chosen": "The column of preferred replies. By default 'chosen'.",
     "rejected": "The column of the other replies. By default 'rejected'.",
     "labels": "Two or more choices for every row, such as yes,no. Write --labels=-1,1 if the "
-    "first starts with a minus.",
+    "first starts with a minus. By default they follow the first of 'context', 'prompt', "
+    "'messages', 'text' and 'conversations' that a row has.",
     "join": "What goes between a context and what follows it: ' ' adds a space where there is "
-    "none, and '' adds nothing. By default, rows whose words would run together are refused.",
+    "none, and '' adds nothing. Other text becomes part of the context, and only white space at "
+    "its end is scored. By default, rows whose words would run together are refused.",
     "template": "Options for the chat template, as a JSON object. A row's own take precedence.",
     "regions": "The columns that hold a sentence's parts, in order. Each gets one surprisal.",
     "image": "Embed images in place of text. The column holds paths from the file's folder.",
@@ -45,7 +47,7 @@ _HELP = {
     "encoding": "The input's encoding, such as cp1252. By default UTF-8. A byte-order mark "
     "takes precedence.",
     "delimiter": r"The character between a table's cells, or \t for a tab. By default the header "
-    "shows it: a comma, semicolon, tab or |.",
+    "shows it: a comma, semicolon, tab or |. Commas in a table of one column are then text.",
     "quotes": "Whether quotes in a table enclose cells, or are text. By default they enclose "
     "cells, and a TSV file that leaves it in doubt is refused.",
     "sheet": "The workbook's sheet. By default the one visible sheet that has the columns.",
@@ -55,10 +57,12 @@ _HELP = {
     f"suffix names the format: {describe_output_suffixes()}. Any other gives JSON Lines.",
     "resume": "Start the job, or go on with OUT from where it stopped. The model, the rows and "
     "the flags that change scores must be the same.",
-    "overwrite": "Replace outputs that exist. By default they are refused.",
+    "overwrite": "Replace outputs that exist, keeping their permissions and links. By default they "
+    "are refused. In a folder, this job's outputs are emptied once the model has loaded.",
     "key": "The name of the column that each row gains. Rows must not have it already.",
     "batch": "The most rows that are scored and saved together. Prefixes are shared only within "
-    "a batch, and a killed job loses at most two batches.",
+    "a batch, and a killed job loses at most two batches. A batch also ends at 4,000,000 "
+    "characters, or sooner with --top-logprobs and in surprisal and compare.",
     "skip": "Give a bad row an 'error' and go on. By default it stops the job.",
     "ray": "Spread the input files over a running Ray cluster. It needs -o FOLDER/.",
     "workers": "With --ray: the number of copies of the model. By default as many as fit.",

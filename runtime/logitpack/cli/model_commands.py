@@ -56,7 +56,7 @@ _HELP = {
     "port": "The port to listen on. 0 takes any free one.",
     "key": "Require this bearer key. By default none is needed.",
     "allowed": "Accept this name beside localhost as a request's Host or Origin, such as "
-    "llm.example.com or *.example.com. Repeatable.",
+    "llm.example.com or *.example.com. With this flag, Host is always checked. Repeatable.",
     "body": "The largest body of a request, in MiB. A larger one gets status 413.",
     "prompts": "The most prompts in a request, counting each sample. More get status 413.",
     "queue": "The most prompts in all unanswered requests. More get status 429.",

@@ -54,12 +54,23 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
 
     `pretrained` is a hub id, a folder, a logitpack model, or a transformers or PEFT model. The last
     kind is followed as it trains: each call sees the weights and adapters that it has then.
-    `model` is the logitpack model that runs, and becomes a new object if it has to be loaded again.
+    `model` is the logitpack model that runs. It is loaded again, as a new object, when the first
+    adapter is added or the last is unloaded. So it is after a change to the config, the generation
+    config, the tokenizer, a tie between weights, or quantised weights.
 
     The named keywords mean what they do to `hf`, as do `peft`, `revision`, `torch_dtype`,
     `subfolder`, `local_files_only` and `use_fast_tokenizer`. The options of `logitpack.load` are
     taken too. Arguments that change no answer, such as `batch_size`, are ignored, and any other
     is refused.
+
+    - As in `hf`, `revision` applies to `pretrained`, `peft` and `tokenizer` alike.
+    - With `peft`, the tokenizer is that of `pretrained` unless you name one, and the embeddings
+      are resized to fit it. With `adapter`, the adapter's own tokenizer is preferred.
+    - A GPTQ checkpoint needs neither `autogptq` nor `gptqmodel`.
+
+    In lm-eval's cache, answers are stored under a digest of the weights, adapter, config,
+    tokenizer, back end, `dtype`, `quantization`, `max_length` and the arguments that change the
+    tokens. A logitpack model whose weights came from memory finds them only in its own process.
     """
 
     def __init__(

@@ -119,8 +119,9 @@ class NeuronConfig:
     - `cast_logits_dtype` is `"float32"`, `"float16"` or `"bfloat16"`.
     - `quant=QuantizationConfig()` keeps the weights in int8.
 
-    Options for layouts, fusion, tiling and other tuning are ignored. Any other is refused, such as
-    `sparse_attn`, `on_device_generation` or `log_softmax_scores`.
+    Options that only tune graphs are ignored, such as `on_device_embedding` and those for layouts,
+    fusion and tiling. Any other is refused, such as `sparse_attn`, `on_device_generation` or
+    `log_softmax_scores`.
     """
 
     def __init__(

@@ -209,7 +209,7 @@ class NeuronModelBase(torch.nn.Module):
 
         A folder for another model, back end, chip, dtype or `n_positions` is refused. `tp_degree`,
         the buckets and `unroll` come from the folder if you left them out, and must match it if
-        you gave them.
+        you gave them. The `torch` back end uses no graphs, so it checks only the folder's format.
         """
         if self._runtime is not None:
             raise Error("load has no effect after to_neuron(); call it before")
@@ -221,7 +221,8 @@ class NeuronModelBase(torch.nn.Module):
         """Return the logits of each row's last token, as `[batch, vocabulary]`.
 
         With `output_all_logits`, several tokens give `[batch, length, vocabulary]`, with zeros at
-        padding. `cache_ids` and `start_ids` mean what they do in transformers-neuronx.
+        padding. `cache_ids` and `start_ids` mean what they do in transformers-neuronx, with left
+        padding, right padding or continuous batching.
         """
         refuse(others)
         rows = self._history.read(input_ids, cache_ids, start_ids)

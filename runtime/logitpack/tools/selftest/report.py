@@ -13,8 +13,9 @@ user's names become `<path>` or `<private>`. It has these keys:
 - `settings`: the buckets, memory and model's sizes that loading settled, or null.
 - `checks`: each one's `name`, `verdict` (`ok`, `FAILED` or `skipped`) and `detail`, which holds any
   error or traceback.
-- `times`: for each `bucket`, the `runs_ms`, their median `measured_ms`, and `plan_ms`, which is the
-  fast and the slow end of the estimate for NeuronCores, or null if no graph is compiled.
+- `times`: for each `bucket`, the `runs_ms` of three warm runs, their median `measured_ms`, and
+  `plan_ms`, which is the fast and the slow end of the estimate for NeuronCores, or null if no graph
+  is compiled.
 - `warnings`: the text of each.
 - `failed_compiles`: each `error`, with the last 40 lines of the compiler's log as `log_tail`.
 - `binaries`: each one's `graph`, `build`, `sha256` and `bytes`, and the compiler's `figures`:
