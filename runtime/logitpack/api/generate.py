@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from logitpack.api import Frontend, LogprobOptions, check_callback
+from logitpack.api.lengths import room_beside
 from logitpack.arguments import each_request, flag, integer, listed
 from logitpack.arrays import Ids
 from logitpack.engine.call import Call, Pending
@@ -221,7 +222,7 @@ def _prepared_prompt(
 ) -> _Prompt:
     """A prompt that leaves room for its new tokens, with what the model adds to its options."""
     budget = params.max_new_tokens
-    room = frontend.max_length if frontend.is_encoder_decoder else frontend.max_length - budget
+    room = room_beside(frontend, budget)
     if room < 1 or budget > frontend.max_length:
         raise InputError(
             f"max_new_tokens={budget} leaves no room for a prompt within "

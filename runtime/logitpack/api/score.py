@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from logitpack.api import Frontend, LogprobOptions, check_callback
+from logitpack.api.lengths import room_beside
 from logitpack.arguments import each_request, listed
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.engine.call import Call, Pending
@@ -164,7 +165,7 @@ def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
                 f"the continuation has {count} tokens, but max_length is {limit}; "
                 f"raise that (--max-length {count}), or score it as a document"
             )
-        room = limit if frontend.is_encoder_decoder else limit + 1 - count
+        room = room_beside(frontend, count - 1)  # The last token is predicted, and never fed.
         if count <= limit and len(pair.context) <= room:
             return pair.context
         frontend.check_cut(pair.may_be_cut)
