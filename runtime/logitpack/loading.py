@@ -54,7 +54,7 @@ from logitpack.text.inputs import Inputs
 from logitpack.text.tokenizer import Tokenizer
 
 _IMAGE_PACK = 1024  # A pack holds as many whole images as fit in this many tokens.
-_ABOUT_FILES = {name for name, about in LOAD_OPTIONS.items() if about.finds_files}
+_ABOUT_FILES = {name for name, about in LOAD_OPTIONS.items() if about.is_for_files}
 _SHOWN_IN_INFO = [name for name, about in LOAD_OPTIONS.items() if about.in_info]
 _log = logging.getLogger("logitpack")
 

@@ -11,6 +11,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
@@ -34,11 +35,9 @@ class LoadOption(NamedTuple):
     help: str | None = None  # An option without help has no flag.
     metavar: str | None = "NAME"
     flag_type: type = str
-    per_side: bool = False  # The two sides of `logitpack compare` may differ in it.
-    # It changes what a score means, beyond rounding and beyond what the fingerprint covers.
-    changes_scores: bool = False
-    finds_files: bool = False  # It means nothing for a model that is in memory.
-    in_info: bool = True
+    in_compare: bool = False  # `logitpack compare` may set it for each of its two models.
+    is_for_files: bool = False  # It means nothing for a model that is in memory.
+    in_info: bool = True  # `Model.info` shows it.
 
 
 def _option(default: Any, help: str | None = None, **about: Any) -> Any:
@@ -98,46 +97,44 @@ class LoadOptions:
     backend: str = _option(
         "auto",
         "torch, xla, neuron or torch-neuronx. By default neuron if there is a chip.",
-        per_side=True,
+        in_compare=True,
     )
     device: str | torch.device | None = _option(
         None,
         "For the torch back end: cpu, cuda or cuda:N. By default a GPU if there is one.",
-        per_side=True,
+        in_compare=True,
     )
     dtype: str | torch.dtype = _option(
         "auto",
         "float32, bfloat16 or float16. By default float32 on a CPU, and bfloat16 elsewhere.",
-        per_side=True,
-        changes_scores=True,
+        in_compare=True,
     )
     quantization: Literal["int8", "int4"] | None = _option(
-        None, "Round the weights to int8 or int4 as they load.", per_side=True, changes_scores=True
+        None, "Round the weights to int8 or int4 as they load.", in_compare=True
     )
     tp_degree: Degree = _option(
         "auto",
         "The cores that share one copy of the model. By default the fewest that hold it.",
         metavar="N",
-        per_side=True,
+        in_compare=True,
     )
     dp_degree: Degree = _option(
         "auto",
         "The copies of the model. By default 1, or as many as the NeuronCores hold.",
         metavar="N",
-        per_side=True,
+        in_compare=True,
     )
     max_length: int | None = _option(
         None,
         "The most tokens that the model sees at once. By default its own limit, if that fits.",
         metavar="N",
         flag_type=int,
-        changes_scores=True,
     )
     buckets: Buckets | None = _option(
         None,
         "The sizes of forward passes: T tokens that can attend to C cached ones.",
         metavar="T[:C],...",
-        per_side=True,
+        in_compare=True,
     )
     layers_per_graph: int | None = _option(
         None, "Compile this many layers to a graph.", metavar="N", flag_type=int
@@ -149,36 +146,52 @@ class LoadOptions:
         None, "Where compiled graphs are kept.", metavar="DIR", flag_type=Path, in_info=False
     )
     revision: str | None = _option(
-        None, "A branch, tag or commit on the hub.", per_side=True, finds_files=True
+        None, "A branch, tag or commit on the hub.", in_compare=True, is_for_files=True
     )
     gguf_file: str | None = _option(
         None,
         "The GGUF file to load from a hub repository or folder.",
         metavar="FILE",
-        per_side=True,
-        finds_files=True,
+        in_compare=True,
+        is_for_files=True,
         in_info=False,
     )
     tokenizer: Any = _option(None, "A hub id or folder, if not the model's own.", in_info=False)
     adapter: Name | None = _option(
-        None, "A LoRA adapter to merge: a hub id or folder.", per_side=True
+        None, "A LoRA adapter to merge: a hub id or folder.", in_compare=True
     )
     add_bos: bool | None = _option(
         None,
         "Start text with a BOS. By default the tokenizer decides.",
         metavar=None,
         flag_type=bool,
-        changes_scores=True,
     )
-    token: str | bool | None = _option(None, finds_files=True, in_info=False)
-    pretrained: bool = _option(True, finds_files=True, in_info=False)
+    token: str | bool | None = _option(None, is_for_files=True, in_info=False)
+    pretrained: bool = _option(True, is_for_files=True, in_info=False)
 
 
 LOAD_OPTIONS: dict[str, LoadOption] = {
     each.name: each.metadata["about"] for each in fields(LoadOptions)
 }
+# These options change scores only by rounding, or in a way that the fingerprint covers.
+_SAME_SCORES = {
+    "backend",
+    "device",
+    "tp_degree",
+    "dp_degree",
+    "buckets",
+    "layers_per_graph",
+    "prefix_cache",
+    "cache_dir",
+    "revision",
+    "gguf_file",
+    "tokenizer",
+    "adapter",
+    "token",
+    "pretrained",
+}
 # These keys of `Model.info`, with the fingerprint, tell whether two models give the same scores.
-SCORE_SETTINGS = tuple(name for name, about in LOAD_OPTIONS.items() if about.changes_scores)
+SCORE_SETTINGS = tuple(name for name in LOAD_OPTIONS if name not in _SAME_SCORES)
 
 
 class LogitBias(NamedTuple):
@@ -336,17 +349,17 @@ class SamplingParams:
         None, _integer(-(2**63), 2**64 - 1), "Make the samples repeatable.", int
     )
     skip_special_tokens: bool = _sampling(False, lambda name, value, _: flag(name, value))
-    # This is no option. It gives each prompt and each sample of one seed its own random numbers.
+    # This is no option. It joins the seed, so each prompt and sample gets other random numbers.
     substream: tuple[int, ...] = ()
 
     def takes_argmax(self, generated: int) -> bool:
-        """Whether the next token is the model's first choice, so that no logits are needed.
+        """Whether the next token is the model's first choice, so that no logits are needed."""
+        return self._is_greedy and generated >= self.min_new_tokens
 
-        An option that can change the likeliest token must be named here.
-        """
-        shifts = self.presence_penalty or self.frequency_penalty or self.logit_bias
-        is_plain = self.temperature == 0 and self.repetition_penalty == 1 and not shifts
-        return is_plain and generated >= self.min_new_tokens
+    @cached_property
+    def _is_greedy(self) -> bool:
+        others = SAMPLING_OPTIONS.keys() - _SAME_ARGMAX
+        return all(getattr(self, name) == SAMPLING_OPTIONS[name].default for name in others)
 
     def is_eos(self, token: int) -> bool:
         return token in (self.eos_token_ids or ())
@@ -354,6 +367,18 @@ class SamplingParams:
 
 SAMPLING_OPTIONS: dict[str, SamplingOption] = {
     each.name: each.metadata["about"] for each in fields(SamplingParams) if each.metadata
+}
+# Greedy decoding skips the sampler, unless an option other than these is set.
+_SAME_ARGMAX = {
+    "max_new_tokens",
+    "min_new_tokens",
+    "stop",
+    "eos_token_ids",
+    "skip_special_tokens",
+    "top_k",
+    "top_p",
+    "min_p",
+    "seed",
 }
 
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -111,6 +112,16 @@ def test_signatures_and_flags_have_every_option(torch_model):
         assert re.findall(r"^\s+(\w+): ", options.__doc__, re.MULTILINE) == list(names)
     flagged = {name for name, about in (LOAD_OPTIONS | SAMPLING_OPTIONS).items() if about.help}
     assert flagged <= flags("generate")
+
+
+def test_a_new_sampling_option_reaches_the_sampler_even_when_greedy(monkeypatch):
+    @dataclass(frozen=True, kw_only=True, eq=False)
+    class WithNewOption(SamplingParams):
+        new: int = 0
+
+    monkeypatch.setitem(SAMPLING_OPTIONS, "new", SAMPLING_OPTIONS["min_new_tokens"])
+    assert WithNewOption(top_k=5, seed=1, temperature=0).takes_argmax(0)
+    assert not WithNewOption(new=2).takes_argmax(0)
 
 
 def test_only_the_model_knows_its_private_parts():

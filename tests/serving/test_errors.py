@@ -96,6 +96,8 @@ def test_a_request_that_is_too_long_is_told_sizes_that_work(server):
 def test_unknown_routes_and_ids(server):
     assert server.ask("/v1/responses", {})[0] == 404
     assert server.ask("/embed", method="GET") == (405, {"message": "this server has no GET /embed"})
+    status, reply = server.ask("/completions", {"model": "any", "prompt": "a"})
+    assert (status, "base_url with /v1" in reply["message"]) == (400, True)
     for tokens in ([-1], [2**80], [True], [1.0], [[5]], "a"):
         status, reply = server.ask("/detokenize", {"tokens": tokens})
         assert (status, "tokens" in reply["error"]["message"]) == (400, True)

@@ -17,7 +17,7 @@ _INTERRUPTED = 130  # Shells give this status to a program that Ctrl-C has ended
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        help="A language model's logits at every position, from packed, precompiled graphs.",
+        help="Score text with language models, exactly and fast.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

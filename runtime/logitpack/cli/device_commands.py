@@ -334,7 +334,7 @@ def selftest(
         Path | None, typer.Option("--report", metavar="FILE", help=_HELP["report"])
     ] = None,
 ) -> None:
-    """Check a chip, or the --backend that you name, against the CPU. Writes a report to send us."""
+    """Check a chip, or the --backend that you name, against the CPU. Writes a report for bugs."""
     from logitpack.tools.selftest import run
     from logitpack.tools.selftest.report import Report, choose_path, failed, survey
 

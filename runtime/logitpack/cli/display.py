@@ -138,7 +138,7 @@ class Progress:
 
 def summarise(backend: str, requests: int, asked: int, computed: int, seconds: float) -> None:
     logger.info(
-        f"{counted(requests, 'request')}, {asked:,} tokens asked, {computed:,} computed; "
+        f"{counted(requests, 'request')}, {counted(asked, 'token')} asked, {computed:,} computed; "
         f"{seconds:.1f} s, {computed / seconds:,.0f} computed tokens/s on the {backend} back end"
     )
 

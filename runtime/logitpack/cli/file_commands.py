@@ -48,7 +48,8 @@ _HELP = {
     "word": "The column of words, if each row is one word. They must be in reading order.",
     "group": "With --word-column: rows that agree in these columns are one text, and must be "
     "consecutive. By default each file is one text.",
-    "bow": "Charge the end of each word to that word, as minicons' option does.",
+    "bow": "Count the probability that a word ends as part of that word, as in minicons. By "
+    "default it is part of the next word, whose first token holds the space.",
     "pooling": "How tokens make a vector: last, mean, or auto (the checkpoint's, or else last).",
     "normalize": "Scale each vector to length 1. By default the checkpoint decides.",
     "prompt": "Put one of the checkpoint's prompts, such as query or document, before each text. "

@@ -28,7 +28,7 @@ def load_flags(*, without: tuple[str, ...] = (), side: str = "") -> Callable[[Co
     prefix = f"{side}_" if side else ""
     parameters = []
     for name, about in LOAD_OPTIONS.items():
-        if not about.help or name in without or (side and not about.per_side):
+        if not about.help or name in without or (side and not about.in_compare):
             continue
         text = f"As --{name.replace('_', '-')}, for {side.upper()} alone." if side else about.help
         panel = "One side" if side else "Model"

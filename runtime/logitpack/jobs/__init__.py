@@ -2,7 +2,8 @@
 
 To add a file format, give it an entry in `FORMATS`, and write the reader and the writer that the
 entry names. Suffixes, `--format`, its help and the error messages all follow the table. A format
-that pyarrow knows needs only its entry here, and one in `arrow.py`.
+that pyarrow knows needs an entry here and a codec in `arrow.py`, whose writer must take every type
+that Parquet can store.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,8 @@ class Format:
     reader: str  # It takes a `read.OpenFile`, and yields each `Row`.
     writer: str | None  # It takes a binary file and a `write.ScoredRows`.
     is_binary: bool = False  # Its reader gets bytes and may seek, and its output is not compressed.
-    magic: bytes | None = None  # A binary file that starts so has this format, whatever its name.
+    # A file that starts so has this format, whatever its name. So no text may start with it.
+    magic: bytes | None = None
     is_table: bool = False  # Its cells cannot nest, so each field of a result becomes a column.
     is_arrow: bool = False  # It stores typed columns, and `arrow.py` reads and writes it.
 

@@ -52,7 +52,9 @@ class _Codec(NamedTuple):
     batches: Callable[[IO[bytes]], Iterator[pa.RecordBatch]]  # Each holds only a few rows.
     schema: Callable[[IO[bytes]], pa.Schema]
     writer: Callable[[IO[bytes], pa.Schema], Any]  # It is a context manager with `write_table`.
-    seam: bytes | None = None  # These bytes stand where two files were joined with `cat`.
+    # These bytes stand where two files were joined with `cat`, which a reader would take for one
+    # of them. It is None only if `batches` reads on through joined files.
+    seam: bytes | None
 
 
 _CODECS = {
@@ -67,7 +69,11 @@ _CODECS = {
         seam=b"ARROW1ARROW1\0\0",
     ),
     "arrows": _Codec(
-        "Arrow", _stream_batches, lambda file: pa.ipc.open_stream(file).schema, pa.ipc.new_stream
+        "Arrow",
+        _stream_batches,
+        lambda file: pa.ipc.open_stream(file).schema,
+        pa.ipc.new_stream,
+        seam=None,
     ),
 }
 

@@ -352,6 +352,8 @@ def _validated(content: bytearray, schema: type[B], model: Model) -> B:
         reason = "this server has no such option; leave it out" if unknown else fault["msg"]
         reason = reason.removeprefix("Value error, ")
         place = ".".join(map(str, fault["loc"]))[:80]
+        if unknown and place == "model":  # OpenAI's clients send it, and Manifest's routes lack it.
+            reason += ", or if this is an OpenAI client, end its base_url with /v1"
         is_named = not unknown and reason.startswith(place)
         message = reason if is_named else f"{place}: {reason}"
         raise HTTPError(400, message, place.partition(".")[0] or None) from None

@@ -28,7 +28,7 @@ from logitpack.engine.scheduler import Scheduler
 from logitpack.errors import Error
 from logitpack.loading import load
 from logitpack.model import Model
-from logitpack.options import SamplingParams
+from logitpack.options import SCORE_SETTINGS, SamplingParams
 from logitpack.tools.estimate import Estimator, TimeRange
 from logitpack.tools.selftest.report import Outcome, Skip, Timing, attempt, failed
 from logitpack_compiler.neuronx_cc import free_memory
@@ -132,8 +132,8 @@ class _Reference:
     def __init__(self, name: str, options: dict[str, Any], config: EngineConfig) -> None:
         self._name = name
         self._layout = config.layout
-        weight_options = ("revision", "adapter", "gguf_file", "quantization")
-        self._options = {key: options[key] for key in weight_options if key in options}
+        shared = ("revision", "adapter", "gguf_file", *SCORE_SETTINGS)
+        self._options = {key: options[key] for key in shared if key in options}
         weights = sum(weight.numel() for weight in config.model().parameters())
         self._weight_count = weights * self._layout.tp_degree
         self._binaries_are_checked = config.capabilities.compiles
@@ -171,14 +171,8 @@ class _Reference:
         if dtype not in self._models:
             if self._models and free_memory() < 1.2 * self._weight_count * dtype.itemsize:
                 raise Skip(f"it ran, but the host cannot also hold the model in {dtype}")
-            self._models[dtype] = load(
-                self._name,
-                backend="torch",
-                device="cpu",
-                dtype=dtype,
-                max_length=self._layout.max_length,
-                **self._options,
-            )
+            options = self._options | {"dtype": dtype, "max_length": self._layout.max_length}
+            self._models[dtype] = load(self._name, backend="torch", device="cpu", **options)
         return self._models[dtype]
 
 
