@@ -46,7 +46,7 @@ def write_7b(path):
     finish(writer)
 
 
-def test_a_7b_model_in_four_bits_scores_in_under_7_gib(tmp_path):
+def test_a_7b_model_in_four_bits_scores_in_under_6_gib(tmp_path):
     path = tmp_path / "7b.gguf"
     try:
         write_7b(path)
@@ -54,7 +54,7 @@ def test_a_7b_model_in_four_bits_scores_in_under_7_gib(tmp_path):
     finally:
         path.unlink(missing_ok=True)
     print(f"{peak / 2**30:.2f} GiB at the peak")
-    assert peak < 7 * 2**30
+    assert peak < 6 * 2**30
 
 
 @pytest.mark.hub

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,9 @@ from logitpack.layers.basic import MASK_VALUE, Kernel
 from logitpack.layers.quantization import HEAD, NamedWeights, Tied, Values, dense, untied
 from logitpack.layers.transformer import Transformer
 from logitpack.layers.vocabulary import Summary, summarise, with_runners_up
+
+# Freed memory adds to the peak of a large load, but releasing it after every matrix is slow.
+_WEIGHTS_BETWEEN_RELEASES = 2**28
 
 
 class Operations:
@@ -128,12 +132,17 @@ class NativeOperations(Operations):
 
     def load(self, weights: NamedWeights) -> None:
         head, table = self._head, self.model.get_submodule("embedding.tokens")
+        count = 0
         for name, values in weights:
             if isinstance(values, Tied) and type(head) is PackedHead and type(table) is PackedTable:
                 self.install(HEAD, values.embedding.mT)
                 table.install(head.panels.matrices[0])
             else:
                 super().load([(name, values)])
+            count += prod((values.embedding if isinstance(values, Tied) else values).shape)
+            if count >= _WEIGHTS_BETWEEN_RELEASES:
+                release_freed_memory()
+                count = 0
         release_freed_memory()
 
     def install(self, name: str, values: Values) -> None:
