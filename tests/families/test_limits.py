@@ -16,7 +16,7 @@ from tests.support.models import tiny_checkpoint
 
 BILLION = 10**9
 # These sizes take neither time nor memory.
-FREE = ("window", "_distance", "_interval", "_step", "_scalar")
+FREE = ("window", "_distance", "_interval", "_step", "_scalar", "_base")
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)

@@ -11,9 +11,10 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 LIMIT_SECONDS = 900
 SLOW_IMPORTS = (
-    "pytest",
     "torch.export._trace",
     "logitpack.loading",
     "transformers.models.auto.modeling_auto",
@@ -34,8 +35,12 @@ def run(folder):
     os.environ.update(pickle.loads((folder / "environment").read_bytes()))
     module, name, arguments, keywords = pickle.loads((folder / "call").read_bytes())
     function = getattr(import_module(module), name)
-    result = getattr(function, "in_this_process", function)(*arguments, **keywords)
-    (folder / "result").write_bytes(pickle.dumps(result))
+    try:
+        result = getattr(function, "in_this_process", function)(*arguments, **keywords)
+    except pytest.skip.Exception as skip:
+        (folder / "skipped").write_text(skip.msg)
+    else:
+        (folder / "result").write_bytes(pickle.dumps(result))
 
 
 def main():

@@ -101,6 +101,8 @@ def call(function, /, *arguments, keywords=None, **instance):
     if status:
         pytest.fail(f"the process ended with status {status}:\n{output}", pytrace=False)
     print(output, end="")
+    if (folder / "skipped").exists():
+        pytest.skip((folder / "skipped").read_text())
     return pickle.loads((folder / "result").read_bytes())
 
 
