@@ -11,6 +11,7 @@ from typing import Any
 from logitpack.api import Frontend
 from logitpack.api.images import ImageInputs
 from logitpack.arguments import flag, integer
+from logitpack.arrays import dtype_name
 from logitpack.backends import choice, sizing
 from logitpack.backends.compiled.graphs import MOST_LAYERS
 from logitpack.backends.config import EngineConfig
@@ -308,7 +309,7 @@ class _Loader:
             "revision": revision,
             "backend": config.backend,
             "device": client.engine.description,
-            "dtype": str(layout.dtype).removeprefix("torch."),
+            "dtype": dtype_name(layout.dtype),
             "tp_degree": layout.tp_degree,
             "dp_degree": dp_degree,
             "max_length": length,

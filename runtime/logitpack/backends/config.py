@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
+from logitpack.arrays import dtype_name
 from logitpack.backends.hardware import BACKENDS, INF2, Capabilities, Chip
 from logitpack.backends.interface import HEAD_ROWS, Backend, Bucket, Layout
 from logitpack.backends.tuning import Tuning, fixed_form
@@ -48,7 +49,7 @@ class EngineConfig:
     def label(self) -> str:
         """What `logitpack cache list` shows."""
         layout = self.layout
-        dtype = str(layout.dtype).removeprefix("torch.")
+        dtype = dtype_name(layout.dtype)
         if layout.quantization:
             dtype += f", {layout.quantization} weights"
         return (

@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from logitpack.arguments import integer, one_of
+from logitpack.arrays import dtype_name
 from logitpack.backends.config import EngineConfig, cache_row_bytes
 from logitpack.backends.hardware import BACKENDS, GIB, Capabilities, Chip, Hardware
 from logitpack.backends.interface import Bucket, Layout
@@ -105,7 +106,7 @@ def _configure(
 ) -> EngineConfig:
     """The last two arguments save memory. Spare rows are those beyond the least that can work."""
     can = BACKENDS[options.backend]
-    name = one_of("dtype", str(options.dtype).removeprefix("torch."), ["auto", *_DTYPES])
+    name = one_of("dtype", dtype_name(options.dtype), ["auto", *_DTYPES])
     dtype = _DTYPES.get(name, default_dtype(on_cpu))
     if options.quantization is not None:
         one_of("quantization", options.quantization, ["int8", "int4"])

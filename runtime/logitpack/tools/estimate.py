@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitpack.arrays import dtype_name
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.compiled.probe import Probe
@@ -160,7 +161,7 @@ class Estimator:
 
     def _one_launch(self, cost: costs.Cost, rates: _Rates) -> Seconds:
         layout = self.config.layout
-        peak = FLOPS[str(layout.dtype).removeprefix("torch.")]
+        peak = FLOPS[dtype_name(layout.dtype)]
         tensor = cost.flops / (rates.share_of_flops * peak)
         vector = cost.vector_elements / rates.vector_elements
         memory = (cost.bytes_read + cost.bytes_written) / rates.memory_bytes

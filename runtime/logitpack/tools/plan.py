@@ -35,6 +35,7 @@ from typing import Any
 
 from logitpack import loading
 from logitpack.arguments import integer, number, one_of
+from logitpack.arrays import dtype_name
 from logitpack.backends import sizing
 from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.config import EngineConfig
@@ -111,7 +112,7 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
     limit = max(config.architecture.max_positions, layout.max_length)
     largest = fitter.longest(layout.tp_degree, limit)
     return report | {
-        "dtype": str(layout.dtype).removeprefix("torch."),
+        "dtype": dtype_name(layout.dtype),
         "quantization": layout.quantization,
         "tp_degree": layout.tp_degree,
         "dp_degree": replicas,

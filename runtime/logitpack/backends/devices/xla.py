@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitpack.arrays import dtype_name
 from logitpack.errors import Error, import_extra
 from logitpack_compiler.graph import Port, Program
 
@@ -118,5 +119,5 @@ class XlaDevice:
         if shard.itemsize > 4:  # JAX would silently narrow it.
             raise Error(f"the device has no {shard.dtype}")
         raw = shard.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-        dtype = self._jax.numpy.dtype(str(shard.dtype).removeprefix("torch."))
+        dtype = self._jax.numpy.dtype(dtype_name(shard.dtype))
         return raw.numpy().view(dtype).reshape(shard.shape)

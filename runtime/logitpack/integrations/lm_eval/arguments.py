@@ -9,6 +9,7 @@ import transformers
 from lm_eval.models.utils import resolve_max_length
 
 import logitpack
+from logitpack.arrays import dtype_name
 from logitpack.backends.choice import choose
 from logitpack.backends.hardware import BACKENDS
 from logitpack.backends.sizing import default_dtype
@@ -90,7 +91,7 @@ def for_hf(arguments: dict[str, Any]) -> dict[str, Any] | None:
         except InputError:  # Only `hf` runs on this accelerator.
             chosen = None
         on_cpu = chosen is not None and chosen.type == "cpu"
-        dtype = str(default_dtype(on_cpu)).removeprefix("torch.")
+        dtype = dtype_name(default_dtype(on_cpu))
     softmax_dtype = "float64" if dtype in ("double", "float64") else "float32"
     # The logits cache misreads requests that differ only in where their context ends.
     return {"softmax_dtype": softmax_dtype, "logits_cache": False} | given | {"dtype": dtype}

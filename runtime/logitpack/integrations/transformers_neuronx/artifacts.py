@@ -26,6 +26,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from logitpack.arrays import dtype_name
 from logitpack.backends import tuning
 from logitpack.backends.choice import cache_target, compiler_for
 from logitpack.backends.compiled.binaries import Binaries, all_graphs
@@ -184,7 +185,7 @@ def _record(engine_config: EngineConfig) -> dict[str, Any]:
         "format": _FORMAT,
         "backend": engine_config.backend,
         "target": _target(engine_config),
-        "dtype": str(layout.dtype).removeprefix("torch."),
+        "dtype": dtype_name(layout.dtype),
         "quantization": layout.quantization,
         "tp_degree": layout.tp_degree,
         "max_length": layout.max_length,

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from logitpack.arguments import one_of
+from logitpack.arrays import dtype_name
 from logitpack.backends.choice import check_target, compiler_for, open_device
 from logitpack.backends.compiled.binaries import BinaryInfo
 from logitpack.backends.config import EngineConfig
@@ -108,7 +109,7 @@ def _settings(config: EngineConfig) -> dict[str, Any]:
     ]
     return asdict(config.layout) | {
         "backend": config.backend,
-        "dtype": str(config.layout.dtype).removeprefix("torch."),
+        "dtype": dtype_name(config.layout.dtype),
         "prefix_cache": config.prefix_cache,
         "core_bytes": config.memory_per_core(),
         "model": model,
