@@ -18,8 +18,9 @@ from logitpack.backends.torch import EagerBackend
 from logitpack.backends.torch.attention import Visibility
 from logitpack.backends.torch.kernels import Storage, instruction_sets, pack
 from logitpack.backends.torch.operations import NativeOperations, Operations
+from logitpack.checkpoints.rounding import quantize
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth, Rotary
-from logitpack.layers.quantization import EMBEDDING, HEAD, QuantizedMatrix, Tied, dense, quantize
+from logitpack.layers.quantization import EMBEDDING, HEAD, QuantizedMatrix, Tied, dense
 from logitpack.layers.transformer import Block, Transformer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux")

@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 import logitpack
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.files import LazyTensor
+from logitpack.checkpoints.rounding import quantize
 from logitpack.families import describe
-from logitpack.layers.quantization import quantize, select_expert, stack_experts
+from logitpack.layers.quantization import select_expert, stack_experts
 from tests.checkpoints.support import assert_same_model, copied
 from tests.families.published import PUBLISHED
 from tests.support.configs import tiny_settings

@@ -13,6 +13,7 @@ from torch import Tensor
 from logitpack.arrays import Floats
 from logitpack.checkpoints.files import LazyTensor, StoredExperts, unwrapped
 from logitpack.checkpoints.lora import Adapter, split_adapter
+from logitpack.checkpoints.rounding import quantize
 from logitpack.errors import InputError
 from logitpack.families import Family, Source
 from logitpack.layers.quantization import (
@@ -21,7 +22,6 @@ from logitpack.layers.quantization import (
     Tied,
     Values,
     dense,
-    quantize,
     select_rows,
     stack_experts,
 )

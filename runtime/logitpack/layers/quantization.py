@@ -1,10 +1,9 @@
-"""Matrices of small integers with their scales, and rounding a matrix to one."""
+"""Matrices of small integers with their scales."""
 
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from math import ceil
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -13,7 +12,6 @@ from torch.nn import functional
 
 Quantization = Literal["int8", "int4"]
 EMBEDDING, HEAD = "embedding.tokens.weight", "head.weight"
-_INT4_GROUP_SIZE = 32
 _CHUNK = 2**20  # Entries widened at a time, so that no matrix is ever held twice in float32.
 
 
@@ -67,10 +65,10 @@ class QuantizedMatrix:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         wide = self.codes.new_empty(self.codes.shape, dtype=dtype)
         inputs = slice(None) if self.order is None else self.order
-        for rows in _chunks(self.codes):
+        for rows in row_chunks(self.codes):
             part = self.rows(rows)
             levels = part.integers().float() if self.table is None else self.table[part.codes.int()]
-            groups = _grouped(levels, self.group_size).mul_(part.scales[..., None])
+            groups = grouped(levels, self.group_size).mul_(part.scales[..., None])
             if part.offsets is not None:
                 groups += part.offsets[..., None]
             wide[..., rows, inputs] = groups.flatten(-2)[..., : wide.shape[-1]].to(dtype)
@@ -142,41 +140,6 @@ def stack_experts(experts: Sequence[Values]) -> Values:
     )
 
 
-def quantize(matrix: Values, quantization: Quantization) -> QuantizedMatrix:
-    """Round [..., rows, columns] to the nearest levels, unless it is in that form already.
-
-    int8 has one scale for each row, and levels from -127 to 127. int4 has 16 levels that reach
-    from the least to the greatest of each 32 columns.
-    """
-    if isinstance(matrix, QuantizedMatrix):
-        if matrix.transposed:
-            matrix = matrix.dequantize()
-        elif (quantization == "int8" and matrix.is_int8_by_row) or (
-            quantization == "int4" and matrix.bits == 4
-        ):
-            return matrix
-    *_, columns = matrix.shape
-    size = columns if quantization == "int8" else _INT4_GROUP_SIZE
-    codes = torch.empty(matrix.shape, dtype=torch.uint8, device="cpu")
-    scales = codes.new_empty((*matrix.shape[:-1], ceil(columns / size)), dtype=torch.float32)
-    offsets = None if quantization == "int8" else torch.empty_like(scales)
-    for rows in _chunks(codes):
-        part = matrix[..., rows, :] if isinstance(matrix, Tensor) else matrix.rows(rows)
-        groups = _grouped(dense(part, torch.float32), size)
-        least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-        if offsets is None:
-            scale, zero = torch.maximum(-least, greatest) / 127, 128
-        else:
-            scale, zero, groups = (greatest - least) / 15, 0, groups - least
-            offsets[..., rows, :] = least[..., 0]
-        levels = (groups / scale.clamp_min(torch.finfo().tiny)).round_().add_(zero)
-        codes[..., rows, :] = levels.flatten(-2)[..., :columns]
-        scales[..., rows, :] = scale[..., 0]
-    if offsets is None:
-        return QuantizedMatrix(codes=codes, bits=8, group_size=size, scales=scales, zero=128)
-    return QuantizedMatrix(codes=codes, bits=4, group_size=size, scales=scales, offsets=offsets)
-
-
 def _stack(parts: Sequence[Tensor]) -> Tensor:
     """`torch.stack`, into pages of its own.
 
@@ -190,13 +153,13 @@ def _stack(parts: Sequence[Tensor]) -> Tensor:
     return stacked
 
 
-def _chunks(matrix: Tensor) -> Iterator[slice]:
+def row_chunks(matrix: Tensor) -> Iterator[slice]:
     rows = matrix.shape[-2]
     step = max(_CHUNK * rows // max(matrix.numel(), 1), 1)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def _grouped(matrix: Tensor, size: int) -> Tensor:
+def grouped(matrix: Tensor, size: int) -> Tensor:
     """[..., groups, size]. A short last group is filled out with copies of its last entry."""
     if lacking := -matrix.shape[-1] % size:
         matrix = functional.pad(matrix, (0, lacking), mode="replicate")

@@ -8,11 +8,12 @@ import torch
 
 import logitpack
 from logitpack.backends.compiled.binaries import all_graphs
+from logitpack.checkpoints.rounding import quantize
 from logitpack.engine.replicas.process import Weight
 from logitpack.families import describe
 from logitpack.integrations import transformers_neuronx
 from logitpack.layers.basic import Linear
-from logitpack.layers.quantization import Tied, quantize
+from logitpack.layers.quantization import Tied
 from logitpack.layers.sharding import Sharding
 from logitpack.layers.transformer import Transformer
 from logitpack.loading import plan
