@@ -3,9 +3,11 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from logitpack.api import Frontend
@@ -120,20 +122,25 @@ def load_from_hub(
             may_differ and len(saved_tokenizer(saved, adapters)[0] or ()) != vocab
         ):
             adapters.append(adapter.location)
-    if origin.tokenizer_given:
-        tokenizer = load_tokenizer(options.tokenizer, revision=tokenizer_revision, hub=hub)
-    else:
-        tokenizer, template = saved_tokenizer(saved, adapters)
-        # An adapter that resizes the vocabulary has no base model to be told apart from.
-        origin = replace(origin, chat_template=None if is_resized else template)
-    may_resize = resize_to_tokenizer and not (adapter and adapter_vocab(base, adapter.lora))
-    if may_resize and tokenizer is not None and len(tokenizer) != base.architecture.vocab:
-        origin = replace(origin, config=with_vocab(config, len(tokenizer)))
-        loader = _Loader(origin.config, options)
-    origin = replace(origin, config=with_trained_padding(origin.config, adapter, tokenizer))
-    origin, checkpoint = loader.apply_adapter(origin, base, weights.tensors, adapter)
 
-    with ExitStack() as on_failure:
+    def tokenizer_and_template() -> tuple[Any, Any]:
+        if options.tokenizer is None:
+            return saved_tokenizer(saved, adapters)
+        return load_tokenizer(options.tokenizer, revision=tokenizer_revision, hub=hub), None
+
+    with ThreadPoolExecutor(1, "logitpack") as thread, ExitStack() as on_failure:
+        found = thread.submit(tokenizer_and_template)
+        if adapter or resize_to_tokenizer:  # Only then can the tokenizer change the model.
+            tokenizer, template = found.result()
+            # An adapter that resizes the vocabulary has no base model to be told apart from.
+            origin = replace(origin, chat_template=None if is_resized else template)
+            may_resize = resize_to_tokenizer and not (adapter and adapter_vocab(base, adapter.lora))
+            if may_resize and tokenizer is not None and len(tokenizer) != base.architecture.vocab:
+                origin = replace(origin, config=with_vocab(config, len(tokenizer)))
+                loader = _Loader(origin.config, options)
+            origin = replace(origin, config=with_trained_padding(origin.config, adapter, tokenizer))
+        origin, checkpoint = loader.apply_adapter(origin, base, weights.tensors, adapter)
+
         pooling = image_tower = None
         if base.image_tower:
             weights, preprocessing = read_model(saved, base.image_tower), saved.preprocessing()
@@ -145,7 +152,13 @@ def load_from_hub(
             pooling = read_pooling(saved, adapters)
         revision = saved.location.revision
         model = loader.start(
-            saved.name, origin, checkpoint, tokenizer, revision, pooling, image_tower
+            saved.name,
+            origin,
+            checkpoint,
+            lambda: found.result()[0],
+            revision,
+            pooling,
+            image_tower,
         )
         on_failure.pop_all()
     return model
@@ -190,7 +203,7 @@ def from_transformers(model: Any, tokenizer: Any = None, **keywords: Any) -> Mod
     tokenizer = load_tokenizer(tokenizer)
     origin = replace(origin, config=with_trained_padding(origin.config, adapter, tokenizer))
     name = source.config.name_or_path or type(source).__name__
-    return loader.start(name, origin, checkpoint, tokenizer)
+    return loader.start(name, origin, checkpoint, lambda: tokenizer)
 
 
 def plan(
@@ -268,22 +281,23 @@ class _Loader:
         name: str,
         origin: Origin,
         checkpoint: Checkpoint,
-        hf_tokenizer: Any,
+        wait_for_tokenizer: Callable[[], Any],
         revision: str | None = None,
         pooling: Pooling | None = None,
         image_tower: Frontend | None = None,
     ) -> Model:
+        """The weights load while the tokenizer does, unless graphs have to be compiled first."""
         config = replace(self.engine_config, name=name)
         architecture, layout, length = config.architecture, config.layout, config.max_length
-        tokenizer = None
-        if hf_tokenizer is not None:
-            has_encoder = architecture.encoder is not None
-            tokenizer = Tokenizer(hf_tokenizer, self._options.add_bos, has_encoder)
-        settings, generation = text_settings(origin.config), origin.generation_config
-        eos_ids = _eos_ids(hf_tokenizer, settings, generation)
-        start_id = _start_id(tokenizer, settings, generation, architecture.vocab)
-        is_length_given = self._options.max_length is not None
 
+        @cache
+        def checked_tokenizer() -> Tokenizer | None:
+            if (hf := wait_for_tokenizer()) is None:
+                return None
+            return Tokenizer(hf, self._options.add_bos, architecture.encoder is not None)
+
+        if config.capabilities.compiles:
+            checked_tokenizer()  # A fault in it must not show only after a long compile.
         if warning := sizing.memory_warning(config):
             _log.warning(warning)
         if config.capabilities.on_neuron_cores:
@@ -292,6 +306,15 @@ class _Loader:
                 _log.warning(warning)
         origin = replace(origin, quantization=layout.quantization)
         client, dp_degree = self._start_engine(config, checkpoint, origin)
+        try:
+            tokenizer = checked_tokenizer()
+        except BaseException:
+            client.close()
+            raise
+        settings, generation = text_settings(origin.config), origin.generation_config
+        eos_ids = _eos_ids(tokenizer and tokenizer.hf, settings, generation)
+        start_id = _start_id(tokenizer, settings, generation, architecture.vocab)
+        is_length_given = self._options.max_length is not None
         frontend = Frontend(
             client=client,
             family=self.family,

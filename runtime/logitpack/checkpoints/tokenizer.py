@@ -11,6 +11,7 @@ from logitpack.checkpoints.location import DEFAULT_HUB, Hub, Location, is_denial
 from logitpack.checkpoints.origin import tokenizer_rules
 from logitpack.checkpoints.saved import SavedModel, special_token
 from logitpack.errors import InputError
+from logitpack.imports import collector_paused
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
 # Without any of these, transformers builds an empty tokenizer and does not complain.
@@ -42,13 +43,14 @@ def _has_tokenizer(location: Location) -> bool:
     return any(map(location.find, _FILES))
 
 
+@collector_paused()
 def _load(location: Location, **overrides: Any) -> Any:
     from transformers import AutoTokenizer
 
-    arguments = location.hub_arguments | overrides
+    name, arguments = location.folder or location.name, location.hub_arguments | overrides
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            location.folder or location.name, trust_remote_code=False, **arguments
+            name, config=_plain_config(location), trust_remote_code=False, **arguments
         )
     except Exception as error:  # The tokenizers library raises plain `Exception`.
         if is_denial(error) and not arguments["local_files_only"]:
@@ -61,6 +63,26 @@ def _load(location: Location, **overrides: Any) -> Any:
     if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{location.name} lacks its tokenizer's vocabulary; add tokenizer.json")
     return tokenizer
+
+
+def _plain_config(location: Location) -> Any:
+    """A Llama's config.json in transformers' base class. With None, transformers reads the file.
+
+    Importing `LlamaConfig` takes half as long as importing PyTorch. `AutoTokenizer` needs that
+    class only if tokenizer_config.json names no class of its own, or names remote code.
+    """
+    from transformers import PretrainedConfig
+
+    own = location.read_json("tokenizer_config.json")
+    if not own.get("tokenizer_class") or "auto_map" in own:
+        return None
+    settings = location.read_json("config.json")
+    if settings.get("model_type") != "llama" or "auto_map" in settings:
+        return None
+    config = PretrainedConfig()
+    vars(config).update(settings)
+    config.name_or_path = str(location.folder or location.name)
+    return config
 
 
 def saved_tokenizer(saved: SavedModel, adapters: Sequence[Location]) -> tuple[Any, Any]:

@@ -1,5 +1,7 @@
 """The `logitpack` command. Results go to standard output, and all else to standard error."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -13,6 +15,7 @@ from logitpack.cli import device_commands, file_commands, model_commands
 from logitpack.errors import Error
 
 _INTERRUPTED = 130  # Shells give this status to a program that Ctrl-C has ended.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def build_app() -> typer.Typer:
@@ -31,6 +34,10 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # Imports make hundreds of thousands of objects. The garbage collector would walk them many
+    # times, and again at exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     _show_notes_plainly()
     try:
         build_app()(prog_name="logitpack")
