@@ -1,5 +1,6 @@
 """The commands that measure one part."""
 
+import statistics
 from dataclasses import asdict
 from typing import Annotated
 
@@ -143,16 +144,18 @@ def startup(
     load_options: LoadKeywords,
     model: options.Model = options.MODEL,
     repeats: options.Repeats = 3,
+    hf: Annotated[bool, typer.Option(help="Time a first score in lm-eval's hf too.")] = True,
     json: options.Json = None,
 ) -> None:
-    """Time a new process to `logitpack --help`, and to a first score beside hf."""
+    """Time a new process that gives one score, beside `import torch` and hf."""
     from benchmarks.parts.startup import measure
 
-    report = reports.publish("startup", measure(model, load_options, repeats), json)
-    rows = [
-        [name, f"{seconds['median']:.2f}", shown(seconds["spread"], ".0%")]
-        for name, seconds in report["seconds"].items()
-    ]
-    print_table(["from a new process to"], ["seconds", "spread"], rows)
+    report = reports.publish("startup", measure(model, load_options, repeats, hf), json)
+    rows = []
+    for name, seconds in report["seconds"].items():
+        ratios = report["over_import_torch"][name]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([name, f"{seconds['median']:.2f}", shown(seconds["spread"], ".0%"), ratio])
+    print_table(["a new process"], ["seconds", "spread", "over import torch"], rows)
     for name, reason in report["absent"].items():
         typer.echo(f"{name} is absent: {reason}")

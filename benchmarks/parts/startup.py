@@ -1,55 +1,79 @@
-"""From a new process to the help text, and to a first score, imports included."""
+"""A new process that gives one score, against one that only imports PyTorch.
+
+Each is timed from its start to its exit, and they take turns. Each round gives one ratio.
+"""
 
 import json
+import os
 import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.parts.first_score import PAIR
 from benchmarks.race.agreement import TOLERANCES
 from benchmarks.timing import Seconds, timed
 from logitpack.backends.choice import choose
 from logitpack.errors import Error
 
-_HELP, _OURS, _HF = "logitpack --help", "first score, logitpack", "first score, hf"
+_TORCH = "import torch"
 
 
-def measure(model: str, options: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """An untimed round fills the page cache and the compile cache, and compares the answers."""
-    device = choose(options.get("backend", "auto"), options.get("device"))[1]
-    _, ours = _first_score("logitpack", model, options)
-    like_ours = {"dtype": ours["dtype"], "device": str(device or "cpu")}
-    trials: dict[str, Callable[[], float]] = {
-        _HELP: lambda: timed(lambda: _python("-m", "logitpack", "--help"))[0],
-        _OURS: lambda: _first_score("logitpack", model, options)[0],
+def measure(model: str, options: dict[str, Any], repeats: int, with_hf: bool) -> dict[str, Any]:
+    """An untimed round compares the answers, and caches the files, the bytecode and the graphs."""
+    ours = _first_score("logitpack", model, options)
+    trials: dict[str, Callable[[], Any]] = {
+        _TORCH: partial(_python, "-c", _TORCH),
+        "logitpack --help": partial(_python, "-m", "logitpack", "--help"),
+        "first score, logitpack": partial(_first_score, "logitpack", model, options),
     }
+    if not options:  # The command is timed only with its defaults.
+        trials["logitpack score"] = partial(_score_command, model)
+        _score_command(model)
     absent = {}
-    try:
-        _, theirs = _first_score("hf", model, like_ours)
-    except Error as error:
-        absent["hf"] = str(error)
-    else:
-        gap = abs(ours["logprob"] - theirs["logprob"]) / ours["tokens"]
-        if not gap <= TOLERANCES[ours["dtype"]]:
-            raise Error(f"no times, because hf scored {theirs['logprob']} and we {ours['logprob']}")
-        trials[_HF] = lambda: _first_score("hf", model, like_ours)[0]
-    rounds = [{name: trial() for name, trial in trials.items()} for _ in range(repeats)]
-    seconds = {name: asdict(Seconds.of([each[name] for each in rounds])) for name in trials}
-    return {"model": model, "dtype": ours["dtype"], "seconds": seconds, "absent": absent}
+    if with_hf:
+        device = choose(options.get("backend", "auto"), options.get("device"))[1]
+        like_ours = {"dtype": ours["dtype"], "device": str(device or "cpu")}
+        try:
+            theirs = _first_score("hf", model, like_ours)["logprob"]
+        except Error as error:
+            absent["hf"] = str(error)
+        else:
+            if not abs(ours["logprob"] - theirs) / ours["tokens"] <= TOLERANCES[ours["dtype"]]:
+                raise Error(f"no times, because hf scored {theirs} and we {ours['logprob']}")
+            trials["first score, hf"] = partial(_first_score, "hf", model, like_ours)
+    rounds = [{name: timed(trial)[0] for name, trial in trials.items()} for _ in range(repeats)]
+    return {
+        "model": model,
+        "dtype": ours["dtype"],
+        "seconds": {name: asdict(Seconds.of([each[name] for each in rounds])) for name in trials},
+        "over_import_torch": {
+            name: [each[name] / each[_TORCH] for each in rounds] for name in trials
+        },
+        "absent": absent,
+    }
 
 
-def _first_score(name: str, model: str, options: dict[str, Any]) -> tuple[float, dict[str, Any]]:
-    script, start = Path(__file__).with_name("first_score.py"), time.time()
+def _first_score(name: str, model: str, options: dict[str, Any]) -> Any:
+    script = Path(__file__).with_name("first_score.py")
     output = _python("-P", str(script), name, model, json.dumps(options, default=str))
-    answer = json.loads(output.splitlines()[-1])
-    return answer["at"] - start, answer
+    return json.loads(output.splitlines()[-1])
+
+
+def _score_command(model: str) -> None:
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+        print(json.dumps({"context": PAIR[0], "continuation": PAIR[1]}), file=file, flush=True)
+        _python("-m", "logitpack", "score", model, file.name)
 
 
 def _python(*arguments: str) -> str:
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         raise Error((done.stderr.splitlines() or [f"Python ended with {done.returncode}"])[-1])
     return done.stdout

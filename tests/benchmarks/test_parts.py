@@ -79,19 +79,25 @@ def test_start_up_is_timed_beside_hf_only_if_they_agree(bench, monkeypatch):
 
     def in_this_process(name, model, options):
         answer = getattr(first_score, f"with_{name}")(model, options)
-        return 1.0, answer | {"logprob": answer["logprob"] + error * (name == "hf")}
+        return answer | {"logprob": answer["logprob"] + error * (name == "hf")}
 
     monkeypatch.setattr(startup, "_first_score", in_this_process)
+    monkeypatch.setattr(startup, "_python", lambda *arguments: "")
     model, error = str(tiny_checkpoint("llama")), 0
     report, _ = bench("startup", "--model", model, "--repeats", 1)
     assert list(report["seconds"]) == [
+        "import torch",
         "logitpack --help",
         "first score, logitpack",
+        "logitpack score",
         "first score, hf",
     ]
+    seconds = {name: each["median"] for name, each in report["seconds"].items()}
+    ratio = seconds["first score, logitpack"] / seconds["import torch"]
+    assert report["over_import_torch"]["first score, logitpack"] == [ratio]
     error = 0.1
     with pytest.raises(Error, match="no times"):
-        startup.measure(model, {}, 1)
+        startup.measure(model, {}, 1, with_hf=True)
 
 
 def test_the_check_costs_no_more_for_more_ranges_of_layers():
