@@ -23,6 +23,7 @@ import psutil
 from logitpack_compiler.compiler import Binary, Job, PlainHlo
 from logitpack_compiler.errors import CompileError, CompilerFailed
 from logitpack_compiler.graph import Graph
+from logitpack_compiler.memory import free_memory
 from logitpack_compiler.store import version_numbers
 
 _NEFF_HEADER_BYTES = 1024
@@ -43,8 +44,6 @@ _RESERVED = ("--framework", "--output")
 # torch-neuronx's wrapper takes these from the same variable, and the compiler itself refuses them.
 _WRAPPER_FLAGS = re.compile(r"--(cache_dir[= ]\S+|no_cache|retry_failed_compilation)(?!\S)")
 _INSTALL = 'install it from AWS\'s package index with: pip install "logitpack[neuron]"'
-# These hold a container's limit, in versions 2 and 1 of Linux's control groups.
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 LOG_NAME = "log-neuron-cc.txt"
 # A log takes 200 KB for one matrix product, so only this much of it is kept.
@@ -164,18 +163,6 @@ def is_whole_neff(neff: bytes) -> bool:
         return False
     _, header_bytes, data_bytes = struct.unpack_from("<3Q", neff)
     return bool(len(neff) >= header_bytes + data_bytes)
-
-
-def free_memory() -> int:
-    return within_container_limit(psutil.virtual_memory().available)
-
-
-def within_container_limit(size: int) -> int:
-    """`size` bytes, or the memory limit of this container, which psutil does not know of."""
-    for path in _MEMORY_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # The file is absent, or it says "max".
-            size = min(size, int(Path(path).read_text()))
-    return size
 
 
 def _given_flags() -> list[str]:

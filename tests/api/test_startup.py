@@ -23,6 +23,8 @@ HEAVY = {
     "accelerate",
     "fastapi",
     "jax",
+    "logitpack.backends.compiled.backend",
+    "logitpack_compiler.hlo",
     "pandas",
     "pyarrow",
     "sympy",

@@ -66,6 +66,6 @@ def test_packs_narrow_so_that_attention_on_xla_stays_small(planned):
 def test_a_containers_limit_counts_if_it_is_below_the_hosts_memory(limit, tmp_path, monkeypatch):
     if limit:
         (tmp_path / "memory.max").write_text(limit + "\n")
-    monkeypatch.setattr("logitpack_compiler.neuronx_cc._MEMORY_LIMITS", [tmp_path / "memory.max"])
+    monkeypatch.setattr("logitpack_compiler.memory._MEMORY_LIMITS", [tmp_path / "memory.max"])
     expected = GIB if limit == str(GIB) else psutil.virtual_memory().total
     assert sizing.total_memory(None) == expected

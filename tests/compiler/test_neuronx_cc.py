@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from logitpack_compiler import neuronx_cc, upkeep
+from logitpack_compiler import memory, neuronx_cc, upkeep
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.errors import CompileError
 from logitpack_compiler.lowering import lower
@@ -160,11 +160,11 @@ def test_compiles_run_together_where_memory_allows(build, monkeypatch):
 
 def test_free_memory_respects_a_containers_limit(tmp_path, monkeypatch):
     limit = tmp_path / "memory.max"
-    monkeypatch.setattr(neuronx_cc, "_MEMORY_LIMITS", [limit, tmp_path / "absent"])
+    monkeypatch.setattr(memory, "_MEMORY_LIMITS", [limit, tmp_path / "absent"])
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
     for text, free in [("max\n", 9000), ("5000\n", 5000), ("20000\n", 9000)]:
         limit.write_text(text)
-        assert neuronx_cc.free_memory() == free
+        assert memory.free_memory() == free
 
 
 def test_stopping_the_compiler_stops_its_helpers(tmp_path):

@@ -1,12 +1,11 @@
-"""Which back end runs, and on what. One that needs an extra is imported only when asked for."""
+"""Which back end runs, and on what. One that compiles is imported only when asked for."""
 
 import logging
+from typing import TYPE_CHECKING
 
 import torch
 
 from logitpack.arguments import one_of
-from logitpack.backends.compiled.backend import CompiledBackend
-from logitpack.backends.compiled.binaries import Binaries
 from logitpack.backends.config import EngineConfig, GrowingBackend
 from logitpack.backends.devices import Device, neuron, neuron_host
 from logitpack.backends.hardware import BACKENDS, INF2, Chip, chip_of
@@ -14,10 +13,10 @@ from logitpack.backends.torch import EagerBackend
 from logitpack.backends.torch.operations import best_operations
 from logitpack.backends.tuning import CacheDir
 from logitpack.errors import Error, InputError
-from logitpack_compiler.cache import CompileCache
-from logitpack_compiler.compiler import Compiler, PlainHlo
 from logitpack_compiler.errors import CompileError
-from logitpack_compiler.neuronx_cc import NeuronxCc
+
+if TYPE_CHECKING:
+    from logitpack_compiler.compiler import Compiler
 
 _log = logging.getLogger("logitpack")
 
@@ -37,14 +36,21 @@ def start(config: EngineConfig, device: torch.device | None, cache_dir: CacheDir
     """A back end with no weights yet. `device` is the one that `choose` gave."""
     if device is not None:
         return EagerBackend(best_operations(config, device), config.layout)
+    from logitpack.backends.compiled.backend import CompiledBackend
+    from logitpack.backends.compiled.binaries import Binaries
+    from logitpack_compiler.cache import CompileCache
+
     compiler = compiler_for(config.backend, config.chip)
     cache = CompileCache(compiler, cache_dir, config.identity, config.label)
     opened = open_device(config.backend, config.layout.tp_degree)
     return CompiledBackend(config, opened, Binaries(config, cache, opened))
 
 
-def compiler_for(backend: str, chip: Chip | None = None) -> Compiler:
+def compiler_for(backend: str, chip: Chip | None = None) -> "Compiler":
     """The compiler of a back end that compiles, by default for this host. It claims no core."""
+    from logitpack_compiler.compiler import PlainHlo
+    from logitpack_compiler.neuronx_cc import NeuronxCc
+
     binary = BACKENDS[backend].binary
     if binary == "hlo":
         return PlainHlo()

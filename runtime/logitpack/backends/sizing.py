@@ -24,7 +24,7 @@ from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.transformer import Transformer
 from logitpack.options import Buckets, LoadOptions
-from logitpack_compiler.neuronx_cc import within_container_limit
+from logitpack_compiler.memory import within_container_limit
 
 DEFAULT_MAX_LENGTH = 8192
 _MOST_CACHED_TOKENS = 2**24

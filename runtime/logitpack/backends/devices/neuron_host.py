@@ -12,7 +12,6 @@ from logitpack.backends.devices.libnrt import Library, NeuronError
 from logitpack.backends.hardware import AN_INSTANCE, INF2, Chip, chip_of
 from logitpack.errors import Error
 from logitpack_compiler.errors import CompileError
-from logitpack_compiler.neuronx_cc import given_target
 
 _OLDEST_GOOD_LIBNRT = (2, 35)
 _VISIBLE_CORES = "NEURON_RT_VISIBLE_CORES"
@@ -53,6 +52,8 @@ def confirm_chip(expected: Chip) -> None:
 
 def flagged_target() -> str | None:
     """The value of `--target` in NEURON_CC_FLAGS."""
+    from logitpack_compiler.neuronx_cc import given_target
+
     try:
         return given_target()
     except CompileError as error:

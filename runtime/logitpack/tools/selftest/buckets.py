@@ -31,7 +31,7 @@ from logitpack.model import Model
 from logitpack.options import SCORE_SETTINGS, SamplingParams
 from logitpack.tools.estimate import Estimator, TimeRange
 from logitpack.tools.selftest.report import Outcome, Skip, Timing, attempt, failed
-from logitpack_compiler.neuronx_cc import free_memory
+from logitpack_compiler.memory import free_memory
 
 SMALL_LAYOUT = {"max_length": 512, "buckets": [(128, 256), 256]}
 _NEW_TOKENS = 4
