@@ -2,30 +2,52 @@
 
 The clients send what lm-eval does. That protocol never says where a context ends, so the same work
 is to score every position. In process, it is one call that sees all requests at once.
-Both sides start each timed run with an empty prefix cache. No route empties it, so each run has a
-new server, which first answers other prompts to warm up.
+
+The two sides take turns, and each round gives one ratio. The first round is not timed. No route
+empties the prefix cache, so each round changes the prompts' first tokens: they share as much with
+each other as before, and nothing with earlier rounds.
+
+The clients share the server's cores. So they write their bodies before the clock starts and parse
+the replies after it stops, and each keeps its connection open. The CPU time that they still take is
+measured. To set it aside, it is divided by the number of cores and taken off the server's time,
+which is the least that it can have cost. The ratio is given both with and without that.
 """
 
+import http.client
 import json
 import re
+import statistics
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Annotated
-from urllib.request import ProxyHandler, Request, build_opener
+from queue import SimpleQueue
+from typing import Annotated, NamedTuple
 
+import numpy as np
+import torch
 import typer
 
 import logitpack
-from benchmarks.timing import Seconds, timed
+from benchmarks.timing import timed
 from benchmarks.workloads.sources import find
 
 TOLERANCE = 1e-3  # per token, in float32
-_open = build_opener(ProxyHandler({})).open
+_LM_EVAL = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+
+Prompts = list[list[int]]
+
+
+class _Run(NamedTuple):
+    seconds: float
+    tokens_computed: float
+    forwards: float
+    logprobs: list[list[float]]
+    client_seconds: float = 0  # This is CPU time.
 
 
 @contextmanager
@@ -48,16 +70,74 @@ def running_server(*arguments: str, quiet: bool = False) -> Iterator[str]:
             process.wait()
 
 
-def _ask(url: str, prompts: list[list[int]]) -> list[list[float]]:
-    body = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
-    with _open(Request(f"{url}/v1/completions", json.dumps(body).encode())) as reply:
-        return [each["logprobs"]["token_logprobs"][1:-1] for each in json.load(reply)["choices"]]
+class _Clients:
+    """Each sends its next request as soon as it has a reply."""
+
+    def __init__(self, url: str, count: int, cleanup: ExitStack) -> None:
+        self._pool = cleanup.enter_context(ThreadPoolExecutor(count))
+        self._idle = SimpleQueue[http.client.HTTPConnection]()
+        for _ in range(count):
+            connection = http.client.HTTPConnection(url.removeprefix("http://"))
+            self._idle.put(cleanup.enter_context(closing(connection)))
+
+    def run(self, prompts: Prompts, batch_size: int) -> _Run:
+        batches = (prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size))
+        bodies = [json.dumps({"prompt": batch} | _LM_EVAL).encode() for batch in batches]
+        post = partial(self._ask, "POST", "/v1/completions")
+        tokens, forwards = self._total("tokens_computed"), self._total("forwards")
+        started = time.process_time()
+        seconds, replies = timed(lambda: list(self._pool.map(post, bodies)))
+        client_seconds = time.process_time() - started
+        choices = [each for reply in replies for each in json.loads(reply)["choices"]]
+        return _Run(
+            seconds,
+            self._total("tokens_computed") - tokens,
+            self._total("forwards") - forwards,
+            [each["logprobs"]["token_logprobs"][1:-1] for each in choices],
+            client_seconds,
+        )
+
+    def _ask(self, method: str, path: str, body: bytes | None = None) -> bytes:
+        connection = self._idle.get()
+        try:
+            connection.request(method, path, body)
+            response = connection.getresponse()
+            reply = response.read()
+        finally:
+            self._idle.put(connection)
+        if response.status != 200:
+            sys.exit(f"the server answered with status {response.status}: {reply[:200]!r}")
+        return reply
+
+    def _total(self, name: str) -> float:
+        metrics = self._ask("GET", "/metrics").decode()
+        (value,) = re.findall(rf"\nlogitpack_{name}_total (\S+)", metrics)
+        return float(value)
 
 
-def _total(url: str, name: str) -> float:
-    with _open(f"{url}/metrics") as reply:
-        (value,) = re.findall(rf"\nlogitpack_{name}_total (\S+)", reply.read().decode())
-    return float(value)
+def _in_process(model: logitpack.Model, prompts: Prompts) -> _Run:
+    model.reset_prefix_cache()
+    before, pairs = model.stats, [(ids[:1], ids[1:]) for ids in prompts]
+    seconds, scores = timed(lambda: model.score(pairs, top_logprobs=1))
+    return _Run(
+        seconds,
+        model.stats.tokens_computed - before.tokens_computed,
+        model.stats.forwards - before.forwards,
+        [each.token_logprobs.tolist() for each in scores],
+    )
+
+
+def _variants(prompts: Prompts, count: int, vocab: int) -> Iterator[Prompts]:
+    """The prompts `count` times, with first tokens that no other time has."""
+    places = {token: place for place, token in enumerate({ids[0] for ids in prompts})}
+    if count * len(places) > vocab:
+        sys.exit("the vocabulary is too small to keep the rounds apart; lower --repeats")
+    for number in range(count):
+        yield [[number * len(places) + places[ids[0]], *ids[1:]] for ids in prompts]
+
+
+def _with_range(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def main(
@@ -67,7 +147,7 @@ def main(
     clients: Annotated[int, typer.Option(min=1)] = 32,
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts in a request.")] = 1,
     longest_first: Annotated[bool, typer.Option(help="Send them in lm-eval's order.")] = False,
-    repeats: Annotated[int, typer.Option(min=1)] = 3,
+    repeats: Annotated[int, typer.Option(min=1)] = 7,
 ) -> None:
     """Time scoring over HTTP and in process, by turns, on the torch back end in float32."""
     pairs = [
@@ -78,60 +158,42 @@ def main(
     ]
     if not pairs:
         sys.exit(f"{workload} has no pairs to score")
-    with (
-        logitpack.load(model, backend="torch", dtype="float32") as local,
-        ThreadPoolExecutor(clients) as pool,
-    ):
+    with ExitStack() as cleanup:
+        local = cleanup.enter_context(logitpack.load(model, backend="torch", dtype="float32"))
         encoded = local.tokenizer(["".join(pair) for pair in pairs]).input_ids
         prompts = [ids[-local.max_length :] for ids in encoded]
         if longest_first:
             prompts.sort(key=lambda ids: (-len(ids), ids))
-        bodies = [prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size)]
-        # These start with tokens that start no prompt, so what they leave in the cache is useless.
-        unused = (token for token in range(local.vocab_size) if all(token != p[0] for p in prompts))
-        others = [[next(unused), *ids[1:]] for ids in prompts[:16]]
+        server = running_server(model, "--backend", "torch", "--dtype", "float32")
+        remote = _Clients(cleanup.enter_context(server), clients, cleanup)
+        _, *rounds = [
+            (_in_process(local, each), remote.run(each, batch_size))
+            for each in _variants(prompts, repeats + 1, local.vocab_size)
+        ]
 
-        def in_process(given: list[list[int]]) -> list[logitpack.Score]:
-            return local.score([(ids[:1], ids[1:]) for ids in given], top_logprobs=1)
-
-        def served(url: str) -> list[list[float]]:
-            return [each for reply in pool.map(partial(_ask, url), bodies) for each in reply]
-
-        in_process(others)
-        rounds, computed, forwards = [], [0.0, 0.0], [0.0, 0.0]
-        for _ in range(repeats):
-            local.reset_prefix_cache()
-            before = local.stats
-            ours = timed(partial(in_process, prompts))
-            computed[0] += local.stats.tokens_computed - before.tokens_computed
-            forwards[0] += local.stats.forwards - before.forwards
-            with running_server(model, "--backend", "torch", "--dtype", "float32") as url:
-                _ask(url, others)
-                warm = _total(url, "tokens_computed"), _total(url, "forwards")
-                rounds.append((ours, timed(partial(served, url))))
-                computed[1] += _total(url, "tokens_computed") - warm[0]
-                forwards[1] += _total(url, "forwards") - warm[1]
-
-    error = max(
-        abs(score.token_logprobs - answer).max()
-        for (_, scores), (_, answers) in rounds
-        for score, answer in zip(scores, answers, strict=True)
+    error = np.max(
+        [
+            abs(np.subtract(*answers)).max()
+            for own, served in rounds
+            for answers in zip(own.logprobs, served.logprobs, strict=True)
+        ]
     )
     if not error <= TOLERANCE:
         sys.exit(f"the server's log-probabilities are up to {error:.2g} off those in process")
-    times = [Seconds.of([seconds for seconds, _ in side]) for side in zip(*rounds, strict=True)]
     print(f"{model}, {workload}: {len(prompts)} prompts, {sum(map(len, prompts)):,} tokens")
-    sides = zip(("in process", "server"), times, computed, forwards, strict=True)
-    for name, seconds, tokens, count in sides:
-        runs = ", ".join(f"{each:.2f}" for each in seconds.runs)
+    for name, runs in zip(("in process", "server"), zip(*rounds, strict=True), strict=True):
         print(
-            f"{name:<10} {seconds.median:6.2f} s ({runs}); "
-            f"{tokens / repeats:,.0f} tokens computed in {count / repeats:.0f} forwards"
+            f"{name:<10} {_with_range([each.seconds for each in runs], '.2f')} s; "
+            f"{statistics.mean(each.tokens_computed for each in runs):,.0f} tokens computed in "
+            f"{statistics.mean(each.forwards for each in runs):.0f} forwards"
         )
-    print(
-        f"With {clients} clients the server has {times[0].median / times[1].median:.0%} of the "
-        f"throughput. The answers differ by at most {error:.1e}."
-    )
+    cores = torch.get_num_threads()
+    plain = [own.seconds / served.seconds for own, served in rounds]
+    net = [own.seconds / (served.seconds - served.client_seconds / cores) for own, served in rounds]
+    spent = _with_range([served.client_seconds for _, served in rounds], ".3f")
+    print(f"With {clients} clients the server has {_with_range(plain, '.0%')} of the throughput.")
+    print(f"With their {spent} s of CPU time set aside, it has {_with_range(net, '.0%')}.")
+    print(f"The answers differ by at most {error:.1e}.")
 
 
 if __name__ == "__main__":
