@@ -1,4 +1,4 @@
-"""Untrained models of about 500M parameters, for kinds of layer that no small checkpoint has."""
+"""Untrained models, for the widths and kinds of layer that no small checkpoint has."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,20 @@ import transformers
 from logitpack.errors import InputError
 
 _COMMON = {"tie_word_embeddings": True, "max_position_embeddings": 8192}
+_LLAMA_3_2_1B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rope_theta": 5e5,
+    "rms_norm_eps": 1e-5,
+}
 KINDS: dict[str, dict[str, Any]] = {
+    "1b": _LLAMA_3_2_1B,
+    "wide": _LLAMA_3_2_1B | {"num_hidden_layers": 6},
     "experts": {
         "model_type": "qwen3_moe",
         "hidden_size": 768,
@@ -43,7 +56,7 @@ def save(kind: str, folder: Path, tokenizer_name: str) -> int:
         raise InputError(f"this version of transformers lacks {family}; upgrade it")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
     ids = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
-    settings: dict[str, Any] = KINDS[kind] | _COMMON | ids | {"vocab_size": len(tokenizer)}
+    settings: dict[str, Any] = {"vocab_size": len(tokenizer)} | KINDS[kind] | _COMMON | ids
     torch.manual_seed(0)
     auto: Any = transformers.AutoModelForCausalLM
     model = auto.from_config(transformers.AutoConfig.for_model(**settings), dtype=torch.bfloat16)

@@ -9,11 +9,15 @@ from benchmarks.commands import options
 
 
 def draw(
-    kind: Annotated[str, typer.Argument(help="experts or hybrid.")],
+    kind: Annotated[str, typer.Argument(help="1b, wide, experts or hybrid.")],
     folder: Annotated[Path, typer.Argument(help="A new folder, to give to --model.")],
     tokenizer: options.Model = options.MODEL,
 ) -> None:
-    """Save a model of about 500M random parameters, with experts or with gated DeltaNet."""
+    """Save a model with random weights.
+
+    `1b` has the shape of Llama-3.2-1B, and `wide` has six of its layers. `experts` and `hybrid`
+    have about 500M parameters, with experts or with gated DeltaNet.
+    """
     from benchmarks.random_models import KINDS, save
 
     options.among("kind", [kind], KINDS)

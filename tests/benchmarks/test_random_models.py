@@ -21,12 +21,20 @@ def test_a_drawn_model_loads_and_is_never_overwritten(tmp_path, monkeypatch):
         main(arguments)
 
 
-@pytest.mark.parametrize("kind", random_models.KINDS)
-def test_each_kind_has_about_500m_parameters(kind):
-    settings = random_models.KINDS[kind] | {"vocab_size": 49152, "tie_word_embeddings": True}
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        ("1b", 1_235_814_400),  # This is the size of Llama-3.2-1B.
+        ("wide", pytest.approx(630e6, rel=0.01)),
+        ("experts", pytest.approx(500e6, rel=0.1)),
+        ("hybrid", pytest.approx(500e6, rel=0.1)),
+    ],
+)
+def test_the_size_of_each_kind(kind, size):
+    settings = {"vocab_size": 49152, "tie_word_embeddings": True} | random_models.KINDS[kind]
     if settings["model_type"] not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks the family")
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(**settings)
         model = transformers.AutoModelForCausalLM.from_config(config)
-    assert 450e6 < model.num_parameters() < 550e6
+    assert model.num_parameters() == size
