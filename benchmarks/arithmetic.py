@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -25,12 +26,12 @@ class Tree(NamedTuple):
     """The prefix tree of some requests."""
 
     positions: np.ndarray  # of each distinct token
-    wanted_rows: int
+    wanted: np.ndarray  # the positions of those whose logits are wanted
 
     @classmethod
     def of(cls, requests: Sequence[Window]) -> "Tree":
         plan = Plan([window.request() for window in requests])
-        return cls(plan.cache_ids, len(np.unique(plan.read_nodes)))
+        return cls(plan.cache_ids, plan.cache_ids[np.unique(plan.read_nodes)])
 
 
 def necessary_flops(architecture: Architecture, tree: Tree) -> int:
@@ -55,16 +56,44 @@ def necessary_flops(architecture: Architecture, tree: Tree) -> int:
         keys = layers * int((tree.positions + 1).clip(1, window).sum(dtype=np.int64))
         # Each key takes one product for its score, and one for its value.
         attention += 2 * architecture.heads * (head_dim or architecture.head_dim) * keys
-    head = model.head.weight.numel() * tree.wanted_rows
+    head = model.head.weight.numel() * len(tree.wanted)
     return 2 * (matrices * len(tree.positions) + attention + head)
 
 
-def peak_flops() -> float | None:
+def pruned_flops(architecture: Architecture, tree: Tree) -> int:
+    """`necessary_flops`, where the last layer gives an unwanted token only its key and value.
+
+    Our CPU kernels do that. In a model of few layers, it would otherwise pass for speed.
+    """
+    unwanted = len(tree.positions) - len(tree.wanted)
+    last, sizes = architecture.layers[-1], architecture.of_layer(-1)
+    if last.linear or last.kv_source is not None or len(architecture.layers) == 1:
+        return necessary_flops(architecture, tree)
+    earlier = replace(architecture, layers=architecture.layers[:-1])
+    wanted = Tree(tree.wanted, tree.wanted)
+    last_layer = necessary_flops(architecture, wanted) - necessary_flops(earlier, wanted)
+    keys_and_values = 2 * sizes.kv_heads * sizes.head_dim * sizes.width * unwanted
+    return necessary_flops(earlier, tree) + last_layer + 2 * keys_and_values
+
+
+def cache_bytes(architecture: Architecture, length: int, entry_bytes: int) -> int:
+    """What a decode step must read of one sequence: keys, values and DeltaNet's float32 state."""
+    total = 0
+    for index, layer in enumerate(architecture.layers):
+        if layer.linear and (shape := architecture.delta_net):
+            total += 4 * shape.value_heads * shape.key_dim * shape.value_dim
+        else:
+            sizes, keys = architecture.of_layer(index), min(length, layer.window or length)
+            total += 2 * sizes.kv_heads * sizes.head_dim * keys * entry_bytes
+    return total
+
+
+def peak_flops(instruction_set: str = "") -> float | None:
     """Of this CPU in float32, just now: the best of some loops of fused multiply-adds.
 
-    It uses the widest vectors, whichever the model uses, and is None without the C kernels.
+    By default it uses the widest vectors that the CPU has. It is None without the C kernels.
     """
-    with mock.patch.dict(os.environ, LOGITPACK_KERNELS=""):
+    with mock.patch.dict(os.environ, LOGITPACK_KERNELS=instruction_set):
         found = find_kernels()
     if found is None:
         return None

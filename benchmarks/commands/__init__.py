@@ -14,6 +14,7 @@ _COMMANDS = (
     races.logits,
     races.chart,
     cpu.cpu,
+    cpu.gguf,
     parts.estimate,
     parts.scheduler,
     parts.host,

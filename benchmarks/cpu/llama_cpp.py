@@ -1,99 +1,152 @@
-"""llama.cpp, through its C interface, on a GGUF file that is written from the same checkpoint."""
+"""llama.cpp, through its C interface."""
 
+import ctypes
+import hashlib
+import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from benchmarks.contenders.contender import Absent, peer_module
-from benchmarks.cpu.runner import Job, Runner
-from logitpack.arrays import Floats
+from benchmarks.contenders.contender import peer_module
+from benchmarks.cpu.runner import UNTIMED_TOKENS, Generation, Outcome, Runner
+from benchmarks.timing import timed
+from logitpack.arrays import Floats, Ids
+from logitpack.errors import Error
 
-_KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "vocab_size": "vocab_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.value_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-}
+KV_BYTES = 2  # Its KV cache is in float16 by default.
+MOST_STEPS = 128
+
+_ERROR_LEVEL = 4
 
 
-def write_gguf(name: str, kind: str, path: Path) -> None:
-    """The matrices get the type `kind`. There is no tokenizer, since the work is in token ids."""
-    gguf, transformers = peer_module("gguf"), peer_module("transformers")
-    config = transformers.AutoConfig.from_pretrained(name)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if config.model_type != "llama" or rope.get("rope_type") != "default":
-        raise Absent("the benchmark writes GGUF only for Llama models with plain rotary positions")
-    writer = gguf.GGUFWriter(path, "llama")
-    for key, attribute in _KEYS.items():
-        value = getattr(config, attribute)
-        add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
-        add(f"llama.{key}", value)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    writer.add_tokenizer_model("no_vocab")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for own, weight in transformers.AutoModelForCausalLM.from_pretrained(name).named_parameters():
-        values = weight.detach().float()
-        if ".q_proj." in own or ".k_proj." in own:  # llama.cpp rotates neighbouring entries.
-            halves = values.unflatten(0, (-1, 2, config.head_dim // 2))
-            values = halves.transpose(1, 2).flatten(0, 2)
-        stored = gguf.GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
-        raw = gguf.quantize(values.contiguous().numpy(), stored)
-        writer.add_tensor(names.get_name(own, (".weight", ".bias")), raw, raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+def _log_errors(level: int, text: bytes, _: object) -> None:
+    if level == _ERROR_LEVEL:
+        logging.getLogger("benchmarks").error(text.decode(errors="replace").rstrip())
+
+
+def library() -> Any:
+    c = peer_module("llama_cpp")
+    c.llama_log_set(_log_errors, None)
+    c.llama_backend_init()
+    return c
+
+
+class Setting(NamedTuple):
+    flash_attention: bool
+    kv_unified: bool  # The sequences share one KV cache.
 
 
 class LlamaCpp(Runner):
-    def __init__(self, name: str, kind: str, length: int) -> None:
-        self._c = c = peer_module("llama_cpp")
-        peer_module("llama_cpp._logger").set_verbose(False)
-        c.llama_backend_init()
-        with TemporaryDirectory() as folder:
-            write_gguf(name, kind, path := Path(folder, "model.gguf"))
-            model = c.llama_model_load_from_file(bytes(path), c.llama_model_default_params())
-        if not model:
-            raise Absent(f"it could not load the model in {kind}")
-        self._vocab = c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
-        self._contexts = {}
-        for flash_attention in (False, True):
-            params = c.llama_context_default_params()
-            params.n_ctx = params.n_batch = params.n_ubatch = length
-            params.n_threads = params.n_threads_batch = torch.get_num_threads()
-            params.flash_attn_type = int(flash_attention)
-            self._contexts[flash_attention] = c.llama_init_from_model(model, params)
+    """Its other settings are its defaults, which repack the weights where that is faster.
 
-    def settings(self, job: Job) -> Sequence[bool]:
-        """Whether to use flash attention."""
-        return list(self._contexts)
+    The state after the prompts of a decoding job is computed once, and saved in `folder`.
+    """
 
-    def forget(self) -> None:
-        for context in self._contexts.values():
-            self._c.llama_memory_clear(self._c.llama_get_memory(context), False)
+    def __init__(self, path: Path, folder: Path) -> None:
+        self._c = c = library()
+        self._path, self._folder = path, folder
+        self._model = c.llama_model_load_from_file(bytes(path), c.llama_model_default_params())
+        if not self._model:
+            raise Error(f"llama.cpp could not load {path}; upgrade llama-cpp-python")
+        self._contexts: dict[tuple[Any, ...], _Context] = {}
 
-    def run(self, job: Job, setting: bool) -> Floats:
-        """It takes one sequence, and answers for its last position only."""
-        (window,), context = job.windows, self._contexts[setting]
-        first = logits = self._forward(context, window.ids.tolist()).copy()
-        for _ in range(job.new_tokens - 1):
-            logits = self._forward(context, [int(logits.argmax())])
-        target = first.argmax() if job.new_tokens else window.request().continuation[0]
-        return torch.from_numpy(first).log_softmax(0).numpy()[[target]]
+    def info(self) -> dict[str, Any]:
+        features = re.findall(r"(\w+) = 1", self._c.llama_print_system_info().decode())
+        return {"version": self._c.__version__, "features": features}
 
-    def _forward(self, context: Any, ids: list[int]) -> Floats:
-        c = self._c
-        tokens = (c.llama_token * len(ids))(*ids)
-        if status := c.llama_decode(context, c.llama_batch_get_one(tokens, len(ids))):
-            raise RuntimeError(f"llama_decode returned {status}")
-        return np.ctypeslib.as_array(c.llama_get_logits_ith(context, -1), (self._vocab,))
+    def settings(self, job: Generation) -> Sequence[Setting]:
+        sharing = (False, True) if len(job.prompts) > 1 else (False,)
+        return [Setting(flash, unified) for flash in (False, True) for unified in sharing]
+
+    def run(self, job: Generation, setting: Setting) -> Outcome:
+        context, ids = self._start(job, setting)
+
+        def generate(count: int) -> None:
+            nonlocal ids
+            for _ in range(count):
+                ids = context.forward(ids).argmax(1)[:, None]
+
+        generate(UNTIMED_TOKENS if job.steps else 0)
+        return Outcome(timed(lambda: generate(job.steps or 1))[0])
+
+    def logprobs(self, job: Generation, setting: Setting, token_ids: Ids) -> Floats:
+        """Those of the tokens that another runtime generated, by the same forwards as in `run`."""
+        context, ids = self._start(job, setting)
+        found = []
+        for chosen in token_ids.T:
+            logprobs = torch.from_numpy(context.forward(ids)).log_softmax(1).numpy()
+            found.append(logprobs[np.arange(len(chosen)), chosen])
+            ids = chosen[:, None]
+        return np.stack(found, 1)
+
+    def _start(self, job: Generation, setting: Setting) -> tuple["_Context", Ids]:
+        """A context that is ready for the job, and the tokens that are left of its prompts."""
+        key = *job.prompts.shape, setting
+        if key not in self._contexts:
+            self._contexts[key] = _Context(self._c, self._model, job.prompts.shape, setting)
+        context = self._contexts[key]
+        context.clear()
+        if not job.steps:
+            return context, job.prompts
+        # A state is good for only one file, version, setting and set of prompts.
+        origin = self._path.stat().st_mtime_ns, self._c.__version__, setting, job.prompts.tolist()
+        digest = hashlib.sha256(repr(origin).encode()).hexdigest()[:16]
+        state = self._folder / f"{self._path.stem}-{digest}.state"
+        if not state.exists():
+            context.forward(job.prompts[:, :-1])
+            context.save(state)
+        context.load(state, job.prompts.shape[1] - 1)
+        return context, job.prompts[:, -1:]
+
+
+class _Context:
+    """Sequences of equal length, which go through the model in one batch."""
+
+    def __init__(self, c: Any, model: Any, shape: tuple[int, ...], setting: Setting) -> None:
+        sequences, length = shape
+        params = c.llama_context_default_params()
+        params.n_seq_max = sequences
+        params.n_ctx = params.n_batch = sequences * (length + UNTIMED_TOKENS + MOST_STEPS)
+        params.n_threads = params.n_threads_batch = torch.get_num_threads()
+        params.flash_attn_type, params.kv_unified = setting
+        self._c, self._context = c, c.llama_init_from_model(model, params)
+        if not self._context:
+            raise Error(f"llama.cpp found no room for {params.n_ctx:,} tokens; try fewer")
+        self._logits_shape = sequences, c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
+        self._batch = c.llama_batch_init(sequences * length, 0, 1)
+        self._length = 0
+
+    def clear(self) -> None:
+        self._c.llama_memory_clear(self._c.llama_get_memory(self._context), False)
+        self._length = 0
+
+    def forward(self, ids: Ids) -> Floats:
+        """[sequences, tokens] to the logits after each sequence. The next call overwrites them."""
+        batch, count = self._batch, ids.shape[1]
+        batch.n_tokens = ids.size
+        for slot, token in enumerate(ids.ravel().tolist()):
+            sequence, place = divmod(slot, count)
+            batch.token[slot], batch.pos[slot] = token, self._length + place
+            batch.n_seq_id[slot], batch.seq_id[slot][0] = 1, sequence
+            batch.logits[slot] = place == count - 1
+        if status := self._c.llama_decode(self._context, batch):
+            raise Error(f"llama_decode returned {status}")
+        self._length += count
+        return np.ctypeslib.as_array(self._c.llama_get_logits(self._context), self._logits_shape)
+
+    def save(self, path: Path) -> None:
+        unfinished = path.with_suffix(".part")
+        if not self._c.llama_state_save_file(self._context, bytes(unfinished), None, 0):
+            raise Error(f"llama.cpp could not write {unfinished}; check the room on its disk")
+        unfinished.replace(path)
+
+    def load(self, path: Path, length: int) -> None:
+        count = ctypes.byref(ctypes.c_size_t())
+        if not self._c.llama_state_load_file(self._context, bytes(path), None, 0, count):
+            raise Error(f"llama.cpp could not read {path}; delete it")
+        self._length = length

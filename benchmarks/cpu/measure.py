@@ -1,123 +1,101 @@
-"""Times every runtime in turns, each in a process of its own."""
+"""Times logitpack's types beside each other and OpenVINO, each in a process of its own."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
 from functools import partial
 from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
+from benchmarks import arithmetic
 from benchmarks.contenders.contender import Absent
 from benchmarks.contenders.remote import Remote
-from benchmarks.cpu.llama_cpp import LlamaCpp
 from benchmarks.cpu.openvino import OpenVino
 from benchmarks.cpu.ours import Ours
-from benchmarks.cpu.runner import Job, Runner, jobs
-from benchmarks.timing import Seconds
+from benchmarks.cpu.runner import Job, Outcome, Scoring
+from benchmarks.cpu.turns import fastest, speed_up, summary, take_turns
+
+TYPES = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "int8": {"quantization": "int8"}}
 
 _log = logging.getLogger("benchmarks")
-_ALL = ("passages", "documents", "prefill", "decode")
-_OURS = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "int8": {"quantization": "int8"}}
-# The mean gap from our float32 that is allowed, in nats a token. The wider ones only show that a
+# The mean gap from our float32 that is allowed, in nats a token. The wider one only shows that a
 # runtime which rounds ran the same model.
 _EXACT, _ROUNDED = 1e-3, 0.5
 
 
-@dataclass
-class _Entry:
-    remote: Remote
-    job: Job
-    setting: Any = None
-    gap: float = 0.0
-    seconds: list[float] = field(default_factory=list)
-
-    def time(self, setting: Any) -> tuple[float, np.ndarray]:
-        return self.remote.call(Runner.time, self.job, setting)
-
-    def tune(self, expected: np.ndarray | None) -> np.ndarray:
-        """Warm up, measure the gap from `expected`, and find the fastest setting."""
-        settings = self.remote.call(methodcaller("settings", self.job))
-        _, answer = self.time(settings[0])
-        self.gap = 0.0 if expected is None else float(abs(answer - expected).mean())
-        self.setting = settings[0]
-        if len(settings) > 1:
-            self.setting = min(settings, key=lambda each: min(self.time(each)[0] for _ in range(2)))
-        return answer
-
-    def figures(self) -> dict[str, Any]:
-        seconds = Seconds.of(self.seconds)
-        speed = {"seconds": asdict(seconds), "tokens_per_second": self.job.tokens / seconds.median}
-        return speed | {"setting": self.setting, "gap": self.gap}
-
-
-def _runners(
-    model: str, peers: Sequence[str], length: int
-) -> dict[str, tuple[Callable[[], Runner], Sequence[str], float]]:
-    """By name: how to build each, its jobs and its tolerance. The first is the reference."""
-    runners: dict[str, tuple[Callable[[], Runner], Sequence[str], float]] = {
-        name: (partial(Ours, model, options), _ALL[2:] if name == "int8" else _ALL, _ROUNDED)
-        for name, options in _OURS.items()
-    }
-    if "openvino" in peers:
-        runners["OpenVINO"] = partial(OpenVino, model), _ALL[:2], _EXACT
-    if "llama.cpp" in peers:
-        for kind in ("F32", "BF16", "F16", "Q8_0"):
-            names = _ALL[2:] if kind in ("F16", "Q8_0") else ["prefill"]
-            runners[f"llama.cpp {kind}"] = partial(LlamaCpp, model, kind, length), names, _ROUNDED
-    return runners
-
-
 def measure(
-    model: str, peers: Sequence[str], text: str, length: int, repeats: int, threads: int | None
+    model: str,
+    others: Sequence[str],
+    jobs: Mapping[str, Job],
+    text: str,
+    length: int,
+    rounds: int,
+    threads: int | None,
 ) -> dict[str, Any]:
-    """`text` is for the perplexity. The result is fit for JSON."""
-    work, expected = jobs(length), dict[str, np.ndarray]()
-    remotes, absent, entries = {}, {}, dict[str, dict[str, _Entry]]()
+    """`others` run beside float32. `text` is for int8's perplexity. The result is fit for JSON."""
+    remotes, absent, rows, peaks = {}, {}, [], []
     with ExitStack() as cleanup:
-        for name, (build, job_names, tolerance) in _runners(model, peers, length).items():
-            _log.info("loading and tuning %s", name)
-            remote = remotes[name] = Remote(name, build, threads)
+        for name in ("float32", *others):
+            _log.info("loading %s", name)
+            build = partial(Ours, model, TYPES[name]) if name in TYPES else partial(OpenVino, model)
+            remote = Remote(name, build, threads)
             cleanup.callback(remote.stop)
             try:
                 remote.start()
+                remotes[name] = remote
             except Absent as reason:
                 absent[name] = str(reason)
-                continue
-            for job in job_names:
-                entry = _Entry(remote, work[job])
-                expected.setdefault(job, entry.tune(expected.get(job)))
-                if entry.gap <= tolerance:
-                    entries.setdefault(job, {})[name] = entry
-                else:
-                    absent[f"{name} on {job}"] = f"it differs by {entry.gap:.2g} nats a token"
-
-        ours, limits = remotes["float32"], []
-        for number in range(repeats):
-            _log.info("round %d", number + 1)
-            limits.append(ours.call(Ours.limits))
-            for entry in (each for own in entries.values() for each in own.values()):
-                entry.seconds.append(entry.time(entry.setting)[0])
-        peaks, bandwidths = zip(*limits, strict=True)
+        for name, job in jobs.items():
+            _log.info("timing %s", name)
+            rows += [{"job": name} | row for row in _compare(remotes, job, rounds)]
+            peaks += [remotes["float32"].call(Ours.peak_flops) for _ in range(2)]
         return {
-            "models": {name: remotes[name].call(Ours.info) for name in _OURS},
-            "peak_flops_per_second": peaks[0] and max(peaks),
-            "memory_bytes_per_second": max(bandwidths),
+            "models": {name: own.call(Ours.info) for name, own in remotes.items() if name in TYPES},
+            "peak_flops_per_second": max(filter(None, peaks), default=None),
             "perplexity": {
                 name: remotes[name].call(Ours.perplexity, text, 2 * length)
-                for name in ("float32", "int8")
+                for name in (("float32", "int8") if "int8" in remotes else ())
             },
-            "jobs": {
-                job: {
-                    "tokens": work[job].tokens,
-                    "necessary_flops": None
-                    if job == "decode"
-                    else ours.call(Ours.flops, work[job]),
-                    "results": {name: entry.figures() for name, entry in own.items()},
-                }
-                for job, own in entries.items()
-            },
+            "rows": rows,
             "absent": absent,
         }
+
+
+def _compare(remotes: Mapping[str, Remote], job: Job, rounds: int) -> list[dict[str, Any]]:
+    """A row for each runtime that can do the job. The first is the reference."""
+    entries = {
+        name: fastest(remote, remote.call(methodcaller("settings", job)), job)
+        for name, remote in remotes.items()
+        if name in TYPES or isinstance(job, Scoring)
+    }
+    answers = [_answer(entry.run(job)) for entry in entries.values()]  # It is also the warm-up.
+    seconds = take_turns(list(entries.values()), job, rounds)
+    rows = []
+    for (name, entry), answer, own in zip(entries.items(), answers, seconds, strict=True):
+        gap = float(abs(answer - answers[0]).mean())
+        rows.append(
+            {
+                "runtime": name,
+                "setting": entry.setting,
+                "tokens": job.tokens,
+                "tokens_per_second": summary(job.tokens / each for each in own),
+                # Our other types are set against float32, and float32 against a peer.
+                "speed_up": speed_up(own, seconds[0])
+                if name in TYPES
+                else speed_up(seconds[0], own),
+                "gap": gap,
+                "agrees": gap <= (_ROUNDED if name in TYPES else _EXACT),
+            }
+        )
+    if isinstance(job, Scoring):
+        architecture = remotes["float32"].call(Ours.architecture)
+        tree = arithmetic.Tree.of(job.windows)
+        rows[0]["necessary_flops"] = arithmetic.pruned_flops(architecture, tree)
+    return rows
+
+
+def _answer(outcome: Outcome) -> np.ndarray:
+    """After its first token, a runtime that rounds may generate another text."""
+    return outcome.logprobs[:, 0] if outcome.token_ids.size else outcome.logprobs

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.contenders.contender import peer_module
-from benchmarks.cpu.runner import Job, Runner
+from benchmarks.cpu.runner import Outcome, Runner, Scoring
+from benchmarks.timing import timed
 from logitpack.arrays import Floats
 
 
@@ -55,15 +56,18 @@ class OpenVino(Runner):
         }
         self._compiled = openvino.Core().compile_model(converted, "CPU", settings)
 
-    def settings(self, job: Job) -> Sequence[int]:
+    def settings(self, job: Scoring) -> Sequence[int]:
         """Batch sizes."""
         return [size for size in (1, 2, 4, 8, 16) if size <= len(job.windows)]
 
-    def run(self, job: Job, setting: int) -> Floats:
+    def run(self, job: Scoring, setting: int) -> Outcome:
+        return Outcome(*timed(lambda: self._score(job, setting)))
+
+    def _score(self, job: Scoring, batch_size: int) -> Floats:
         order = sorted(range(len(job.windows)), key=lambda index: -len(job.windows[index].ids))
         answers: dict[int, Floats] = {}
-        for start in range(0, len(order), setting):
-            indices = order[start : start + setting]
+        for start in range(0, len(order), batch_size):
+            indices = order[start : start + batch_size]
             windows = [job.windows[index] for index in indices]
             ids, places = np.zeros((len(windows), len(windows[0].ids)), np.int64), []
             for row, window in enumerate(windows):

@@ -2,6 +2,8 @@
 
 import gc
 import math
+import os
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,11 @@ import torch
 
 import logitpack
 from benchmarks import arithmetic, machine
-from benchmarks.cpu.runner import Job, Runner
-from logitpack.arrays import Floats
+from benchmarks.cpu.runner import UNTIMED_TOKENS, Generation, Job, Outcome, Runner, Scoring
+from benchmarks.timing import timed
+from logitpack.errors import Error
 from logitpack.families import describe
+from logitpack.layers.architecture import Architecture
 
 _PERPLEXITY_WINDOWS = 4
 
@@ -28,14 +32,18 @@ class Ours(Runner):
         return self._model.info | {
             "held_bytes": self._held_bytes,
             "threads": torch.get_num_threads(),
+            "pytorch_instructions": torch.backends.cpu.get_cpu_capability(),
         }
 
-    def flops(self, job: Job) -> int:
-        architecture = describe(self._model.config).architecture
-        return arithmetic.necessary_flops(architecture, arithmetic.Tree.of(job.windows))
+    def architecture(self) -> Architecture:
+        return describe(self._model.config).architecture
 
-    def limits(self) -> tuple[float | None, float]:
-        return arithmetic.peak_flops(), arithmetic.memory_bandwidth()
+    def peak_flops(self) -> float | None:
+        """That of the instructions which the model uses."""
+        return arithmetic.peak_flops(os.environ.get("LOGITPACK_KERNELS", ""))
+
+    def memory_bandwidth(self) -> float:
+        return arithmetic.memory_bandwidth()
 
     def perplexity(self, text: str, length: int) -> float:
         ids = self._model.tokenizer(text, verbose=False)["input_ids"][
@@ -46,15 +54,40 @@ class Ours(Runner):
         )
         return math.exp(-np.concatenate([score.token_logprobs for score in scores]).mean())
 
-    def forget(self) -> None:
+    def run(self, job: Job, setting: None) -> Outcome:
+        if isinstance(job, Generation) and job.steps:
+            return self._decode(job)
         self._model.reset_prefix_cache()
+        return self._score(job) if isinstance(job, Scoring) else self._prefill(job)
 
-    def run(self, job: Job, setting: None) -> Floats:
-        if job.new_tokens:
-            prompts = [window.ids for window in job.windows]
-            found = self._model.generate(prompts, max_new_tokens=job.new_tokens, eos_token_ids=[])
-            assert len(found[0].token_ids) == job.new_tokens
-            return found[0].token_logprobs[:1]
+    def _score(self, job: Scoring) -> Outcome:
         requests = [window.request() for window in job.windows]
-        scores = self._model.score([(each.prompt, each.continuation) for each in requests])
-        return np.concatenate([score.token_logprobs for score in scores])
+        pairs = [(each.prompt, each.continuation) for each in requests]
+        seconds, scores = timed(lambda: self._model.score(pairs))
+        return Outcome(seconds, np.concatenate([score.token_logprobs for score in scores]))
+
+    def _prefill(self, job: Generation) -> Outcome:
+        seconds, found = timed(lambda: self._model.generate(list(job.prompts), max_new_tokens=1))
+        logprobs = np.stack([each.token_logprobs for each in found])
+        return Outcome(seconds, logprobs, np.stack([each.token_ids for each in found]))
+
+    def _decode(self, job: Generation) -> Outcome:
+        """After the first run, the prompts come from the prefix cache."""
+        model, count = self._model, len(job.prompts)
+        # The last step is not read, since it also does the work of ending each request.
+        options: dict[str, Any] = {"max_new_tokens": job.new_tokens + 1, "eos_token_ids": []}
+        with model.stream_batch(list(job.prompts), **options) as stream:
+            unread = iter(stream)
+            chunks = list(islice(unread, count * UNTIMED_TOKENS))
+            before = model.stats.forwards
+            seconds, _ = timed(lambda: chunks.extend(islice(unread, job.tokens)))
+            forwards = model.stats.forwards - before
+        if forwards != job.steps:
+            raise Error(
+                f"logitpack took {forwards} forwards for {job.steps} steps of {count} sequences, "
+                "so they cannot be timed; try fewer sequences"
+            )
+        chunks.sort(key=lambda chunk: chunk.index)
+        logprobs = np.concatenate([chunk.token_logprobs for chunk in chunks])
+        token_ids = np.concatenate([chunk.token_ids for chunk in chunks])
+        return Outcome(seconds, logprobs.reshape(count, -1), token_ids.reshape(count, -1))

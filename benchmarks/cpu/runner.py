@@ -1,65 +1,97 @@
 """The work that is timed, as token ids, and what every runtime does with it."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.contenders.contender import Contender
-from benchmarks.timing import timed
 from benchmarks.workloads import generated
 from benchmarks.workloads.window import Window
-from logitpack.arrays import Floats
+from logitpack.arrays import NO_IDS, Floats, Ids
+from logitpack.errors import Error
+
+SHORT_PROMPT = 8
+# Decoding is timed after the prompt has given its token, and one step has given the next.
+UNTIMED_TOKENS = 2
 
 _FIRST_ID = 3  # Lower ids are often special tokens.
+_NO_LOGPROBS = np.empty(0, np.float32)
+_IDLE_SECONDS = 0.02  # Linux counts another thread's time only at each tick.
 
 
 @dataclass(frozen=True)
-class Job:
-    """Its answer is the log-probability of each next token, or of the first one generated."""
-
+class Scoring:
     windows: Sequence[Window]
-    new_tokens: int = 0
 
-    @property
-    def tokens(self) -> int:
-        return self.new_tokens or sum(len(window.ids) for window in self.windows)
-
-
-def jobs(length: int) -> dict[str, Job]:
-    """`length` is that of the prefill. The other jobs grow with it."""
-
-    def unshared(shape: str, count: int, most: int) -> Job:
-        windows = islice(generated.as_ids(shape), max(count, 1))
-        return Job(
+    @classmethod
+    def unshared(cls, shape: str, count: int, longest: int) -> "Scoring":
+        """Requests of a generated workload, each with a first token of its own."""
+        windows = islice(generated.as_ids(shape), count)
+        return cls(
             [
-                Window(np.append(np.int32(i), ids[1:most]) + _FIRST_ID, min(first, most - 1))
+                Window(np.append(np.int32(i), ids[1:longest]) + _FIRST_ID, min(first, longest - 1))
                 for i, (ids, first) in enumerate(windows)
             ]
         )
 
-    ids = np.resize(next(generated.as_ids("like_wikitext")).ids, length) + _FIRST_ID
-    return {
-        "passages": unshared("like_lambada", length // 20, length),
-        "documents": unshared("like_wikitext", 2, 2 * length),
-        "prefill": Job([Window(ids, length - 1)]),
-        "decode": Job([Window(ids[:4], 3)], length // 4),
-    }
+    @property
+    def tokens(self) -> int:
+        return sum(len(window.ids) for window in self.windows)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Greedy generation. Only its decode steps are timed, or its prefill if it has none."""
+
+    prompts: Ids  # [sequences, length]
+    steps: int
+
+    @classmethod
+    def unshared(cls, sequences: int, length: int, steps: int) -> "Generation":
+        ids = np.resize(next(generated.as_ids("like_wikitext")).ids, (sequences, length))
+        ids[:, 0] = np.arange(sequences)
+        return cls(ids + _FIRST_ID, steps)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompts) * self.steps or self.prompts.size
+
+    @property
+    def new_tokens(self) -> int:
+        """Those of one sequence, timed or not."""
+        return UNTIMED_TOKENS + self.steps if self.steps else 1
+
+
+Job = Scoring | Generation
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    logprobs: Floats = _NO_LOGPROBS  # These are of the scored tokens, or of `token_ids`.
+    token_ids: Ids = NO_IDS  # [sequences, new tokens]
 
 
 class Runner(Contender):
-    def settings(self, job: Job) -> Sequence[Any]:
+    def settings(self, job: Any) -> Sequence[Any]:
         """Those to try, of which the fastest is reported."""
         return [None]
 
-    def run(self, job: Job, setting: Any) -> Floats:
+    def run(self, job: Any, setting: Any) -> Outcome:
         raise NotImplementedError
 
     def warm_up(self) -> None:
         pass
 
-    def time(self, job: Job, setting: Any) -> tuple[float, Floats]:
-        self.forget()
-        return timed(lambda: self.run(job, setting))
+    def take_turn(self, job: Job, setting: Any) -> Outcome:
+        """It returns once its threads sleep, so that they take nothing from the next contender."""
+        outcome = self.run(job, setting)
+        for _ in range(100):
+            before = time.process_time()
+            time.sleep(_IDLE_SECONDS)
+            if time.process_time() - before < _IDLE_SECONDS / 20:
+                return outcome
+        raise Error("an idle contender's threads go on spinning; unset OMP_WAIT_POLICY")

@@ -1,63 +1,89 @@
-"""The report of `cpu`, as text."""
+"""The reports of `cpu` and `gguf`, as text."""
 
-from collections.abc import Iterator
+from typing import Any
 
 import typer
 
-from benchmarks.reports import Report, shown
+from benchmarks.reports import Report
 from logitpack.cli.display import print_table
 
-_UNSHARED = ("passages", "documents")
-_UNQUANTISED = ("llama.cpp F32", "llama.cpp BF16", "llama.cpp F16")
+Row = dict[str, Any]
 
 
-def print_report(report: Report) -> None:
-    model, peak = report["models"]["float32"], report["peak_flops_per_second"]
-    typer.echo(f"{model['name']}, {report['machine']['cpu']}, {model['device']}")
-    limits = f"peak {peak / 1e9:,.0f} GFLOPS, " if peak else ""
-    bandwidth = report["memory_bytes_per_second"] / 1e9
-    typer.echo(f"{model['threads']} threads: {limits}memory read at {bandwidth:.0f} GB/s\n")
+def print_cpu(report: Report) -> None:
+    models, peak = report["models"], report["peak_flops_per_second"]
+    _print_heading(report, models["float32"])
     rows = [
         [
-            job,
-            name,
-            f"{result['tokens_per_second']:,.0f}",
-            shown(result["seconds"]["spread"], ".0%"),
-            f"{result['gap']:.0e}" if result["gap"] else "",
+            row["job"],
+            row["runtime"],
+            f"{row['tokens_per_second']['median']:,.0f}",
+            "" if row["runtime"] == "float32" else _speed_up(row),
+            _share_of_peak(row, row["tokens"], row["tokens_per_second"], peak),
+            f"{row['gap']:.0e}" if row["gap"] else "",
         ]
-        for job, own in report["jobs"].items()
-        for name, result in own["results"].items()
+        for row in report["rows"]
     ]
-    print_table(["job", "runtime"], ["tokens/s", "spread", "gap from float32"], rows)
-    typer.echo()
-    print_table(["logitpack"], ["result"], list(_comparisons(report)))
+    print_table(["job", "runtime"], ["tokens/s", "speed-up (range)", "of peak", "gap"], rows)
+    typer.echo("\nA speed-up is that of our type over float32, or of our float32 over a peer.")
+    held = (f"{own['held_bytes'] / 2**20:,.0f} MiB in {name}" for name, own in models.items())
+    typer.echo(f"The model holds {', '.join(held)}.")
+    if perplexity := report["perplexity"]:
+        typer.echo(f"Perplexity in int8: {perplexity['int8'] / perplexity['float32'] - 1:+.2%}")
     for name, reason in report["absent"].items():
         typer.echo(f"{name} is absent: {reason}")
 
 
-def _comparisons(report: Report) -> Iterator[list[str]]:
-    jobs, peak = report["jobs"], report["peak_flops_per_second"]
+def print_gguf(report: Report) -> None:
+    infos = next(iter(report["formats"].values()))
+    peer = infos["llama.cpp"]
+    _print_heading(report, infos["logitpack"], f"llama.cpp: {' '.join(peer['features'])}\n")
+    rows = [
+        [
+            row["format"],
+            f"{row['job']}, busy" if row["busy"] else row["job"],
+            *(f"{own['tokens_per_second']['median']:,.1f}" for own in row["sides"].values()),
+            _speed_up(row),
+            *(_share(report, row, own) for own in row["sides"].values()),
+            f"{row['gap']:.0e}",
+            "yes" if row["setting"]["flash_attention"] else "no",
+        ]
+        for row in report["rows"]
+    ]
+    figures = ["ours", "llama.cpp", "speed-up (range)", "our share", "its share", "gap", "flash"]
+    print_table(["format", "job"], figures, rows)
+    typer.echo(
+        "\nRates are tokens a second. A share is of the float32 peak for prefill, and of the"
+    )
+    typer.echo("memory's bandwidth for decoding. The gap between the answers is in nats a token.")
 
-    def against(job: str, ours: str, *others: str) -> Iterator[list[str]]:
-        speeds = {name: each["tokens_per_second"] for name, each in jobs[job]["results"].items()}
-        best = max(speeds.keys() & others, key=speeds.__getitem__, default=None)
-        if best and ours in speeds:
-            yield [f"{job} in {ours}, against {best}", f"{speeds[ours] / speeds[best]:.2f}x"]
 
-    for job in _UNSHARED if peak else ():
-        seconds = jobs[job]["results"]["float32"]["seconds"]["median"]
-        share = jobs[job]["necessary_flops"] / seconds / peak
-        yield [f"{job} in float32, as a share of the peak", f"{share:.0%}"]
-    for job in _UNSHARED:
-        yield from against(job, "float32", "OpenVINO")
-    yield from against("prefill", "float32", "llama.cpp F32")
-    for ours in ("float32", "bfloat16"):
-        yield from against("prefill", ours, *_UNQUANTISED[1:])
-    yield from against("decode", "float32", "llama.cpp F16")
-    yield from against("decode", "int8", "llama.cpp Q8_0")
-    for job in jobs:
-        yield from against(job, "bfloat16", "float32")
-    for name in ("float32", "int8"):
-        yield [f"memory held in {name}", f"{report['models'][name]['held_bytes'] / 2**20:.0f} MiB"]
-    rise = report["perplexity"]["int8"] / report["perplexity"]["float32"] - 1
-    yield ["perplexity in int8", f"{rise:+.2%}"]
+def _print_heading(report: Report, ours: dict[str, Any], peer: str = "") -> None:
+    limits = [f"{ours['threads']} threads"]
+    if peak := report["peak_flops_per_second"]:
+        limits.append(f"peak {peak / 1e9:,.0f} GFLOPS")
+    if bandwidth := report.get("memory_bytes_per_second"):
+        limits.append(f"memory read at {bandwidth / 1e9:.1f} GB/s")
+    typer.echo(f"{report['model']} on {report['machine']['cpu']}: {', '.join(limits)}")
+    own = f"{ours['device']}, {ours['dtype']}; PyTorch uses {ours['pytorch_instructions']}"
+    typer.echo(f"logitpack: {own}\n{peer}")
+
+
+def _speed_up(row: Row) -> str:
+    if not row["agrees"]:
+        return "answers differ"
+    return "{median:.2f}x ({least:.2f}-{most:.2f})".format_map(row["speed_up"])
+
+
+def _share(report: Report, row: Row, side: Row) -> str:
+    rate = side["tokens_per_second"]
+    if not row["steps"]:
+        return _share_of_peak(row, row["prompt_tokens"], rate, report["peak_flops_per_second"])
+    read = side["weight_bytes_per_step"] + side["cache_bytes_per_step"]
+    return f"{read * rate['median'] / row['sequences'] / report['memory_bytes_per_second']:.0%}"
+
+
+def _share_of_peak(row: Row, tokens: int, rate: Row, peak: float | None) -> str:
+    if not peak or "necessary_flops" not in row:
+        return ""
+    return f"{row['necessary_flops'] / tokens * rate['median'] / peak:.0%}"

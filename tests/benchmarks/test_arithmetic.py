@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.arithmetic import Tree, necessary_flops
+from benchmarks.arithmetic import Tree, cache_bytes, necessary_flops, pruned_flops
 from benchmarks.contenders.peers import steps
 from benchmarks.workloads.window import Window
 from logitpack.families import describe
@@ -22,7 +22,7 @@ def test_the_tree_counts_each_prefix_once():
     }
     tree = Tree.of(requests)
     assert sorted(tree.positions) == sorted(len(prefix) - 1 for prefix in prefixes)
-    assert tree.wanted_rows == len(wanted)
+    assert sorted(tree.wanted) == sorted(len(prefix) - 1 for prefix in wanted)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mixtral"])
@@ -37,3 +37,21 @@ def test_the_count_is_what_transformers_multiplies_when_nothing_is_masked(family
     counted = counter.get_total_flops() - sum(sum(each.values()) for each in angles) - unwanted
     architecture = describe(model.config.to_dict()).architecture
     assert necessary_flops(architecture, Tree.of([Window(ids, first_wanted)])) == counted
+
+
+def test_the_last_layer_gives_unwanted_tokens_only_keys_and_values():
+    model, ids, unwanted = tiny_model("llama"), np.arange(20, dtype=np.int32), 15
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        list(steps(model, torch.from_numpy(ids[:unwanted])[None]))
+    counts = {name: sum(each.values()) for name, each in counter.get_flop_counts().items()}
+    last = f"LlamaForCausalLM.model.layers.{model.config.num_hidden_layers - 1}"
+    spared = counts[last] - counts[f"{last}.self_attn.k_proj"] - counts[f"{last}.self_attn.v_proj"]
+    work = describe(model.config.to_dict()).architecture, Tree.of([Window(ids, unwanted)])
+    assert pruned_flops(*work) == necessary_flops(*work) - spared
+
+
+def test_a_step_reads_what_transformers_caches():
+    model = tiny_model("llama")
+    cache = model(torch.arange(20)[None], use_cache=True).past_key_values
+    held = sum(each.nbytes for keys, values, *_ in cache for each in (keys, values))
+    assert cache_bytes(describe(model.config.to_dict()).architecture, 20, 4) == held
