@@ -56,9 +56,9 @@ class LoadOptions:
         dtype: `"float32"`, `"bfloat16"` or `"float16"`. The default, `"auto"`, is float32 on a CPU
             and bfloat16 elsewhere. Norms, softmax and the residual stream are always float32.
         quantization: `"int8"` or `"int4"` rounds the weights as they load. Norms, biases, routers,
-            embeddings that are not tied to the head, a classifier's head and Gemma 4's small
-            per-layer projections are not rounded. The rounding is the same on every back end and at
-            every `tp_degree`.
+            a classifier's head and Gemma 4's small per-layer projections are not rounded, nor in
+            `"int8"` are embeddings that are not tied to the head. The rounding is the same on every
+            back end and at every `tp_degree`.
         tp_degree: How many cores share one copy of the model, on `neuron` and `xla`. The default,
             `"auto"`, is 1, or on `neuron` the fewest that hold the model with 2.5 GiB of each core
             to spare.

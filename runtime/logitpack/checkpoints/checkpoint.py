@@ -13,7 +13,7 @@ from torch import Tensor
 from logitpack.arrays import Floats
 from logitpack.checkpoints.files import LazyTensor, StoredExperts, unwrapped
 from logitpack.checkpoints.lora import Adapter, split_adapter
-from logitpack.checkpoints.rounding import quantize
+from logitpack.checkpoints.rounding import bits_in_int4, quantize
 from logitpack.errors import InputError
 from logitpack.families import Family, Source
 from logitpack.layers.quantization import (
@@ -28,6 +28,7 @@ from logitpack.layers.quantization import (
 from logitpack.layers.transformer import Transformer
 
 SCORE = "score.weight"  # A classifier's head.
+_FINAL_NORM = "decoder.final.norm.weight"
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Checkpoints also hold these, which are ignored: constants that transformers used to save, an
 # unused table of T5's, TRL's value head and CLIP's scale.
@@ -293,10 +294,23 @@ class Checkpoint:
             values = select_rows(values, source.outputs)
         if source.offset:
             values = dense(values, torch.float32) + source.offset
-        if self._quantization and weight.is_rounded:
-            # The head decides every score directly, so it keeps 8 bits.
-            values = quantize(values, "int8" if name == HEAD else self._quantization)
+        if self._quantization == "int8" and weight.is_rounded:
+            values = quantize(values, "int8")
+        elif self._quantization == "int4" and (weight.is_rounded or weight.is_token_table):
+            # A tied embedding is rounded as the head is, even while an adapter parts the two.
+            role = HEAD if name == EMBEDDING and self._ties else name
+            follows_norm = role == HEAD and self._head_follows_norm
+            magnitudes = dense(self._weight(_FINAL_NORM)) if follows_norm else None
+            bits = bits_in_int4(role, self._family.architecture)
+            values = quantize(values, "int4", bits, magnitudes)
         return values.mT if weight.is_matrix else values
+
+    @property
+    def _head_follows_norm(self) -> bool:
+        """Whether the head's rounding takes the sizes of its inputs from the last norm's weight."""
+        architecture = self._family.architecture
+        reads_norm = architecture.final_norm and not architecture.embedding_width
+        return self._quantization == "int4" and self.has_lm_head and reads_norm
 
     def _adapted_names(self) -> set[str]:
         return self._adapter.names | self._with_ties(self._adapter.frozen)
@@ -307,6 +321,8 @@ class Checkpoint:
     def _our_names(self, names: set[str]) -> list[str]:
         stacks = {stack for stack, experts in self._experts.stacks.items() if names & {*experts}}
         wanted = names | stacks
+        if self._head_follows_norm and self._sources[_FINAL_NORM][0] in names:
+            wanted.add(self._sources[HEAD][0])
         return [ours for ours, (theirs, _) in self._sources.items() if theirs in wanted]
 
     def _read_on_host(self) -> dict[str, Floats]:

@@ -22,6 +22,8 @@ _MORE_PROBES = (
     "\xc9t\xe9 e\u0301 Stra\xdfe \ufb01 \uff21\uff11 \xb2 \u201cq\u201d a\xa0b\u200bc\x07",
     "Привет καλημέρα مرحبا नमस्ते สวัสดี 한국어 ひらがなカタカナ漢字。",
 )
+# A rounding that has changed its weights takes a new name here, so that no old result matches.
+_ROUNDINGS = {"int4": "int4, version 2"}
 IN_MEMORY = "<in memory>"  # The name of an adapter that came from no file.
 
 
@@ -73,7 +75,7 @@ class Origin:
         weights = [each if isinstance(each, str) else each.digest() for each in digests]
         facts: list[Any] = [self.config, self.generation_config, weights, rules]
         if self.quantization:
-            facts.append(self.quantization)
+            facts.append(_ROUNDINGS.get(self.quantization, self.quantization))
         facts += others
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 

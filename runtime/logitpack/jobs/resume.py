@@ -124,6 +124,8 @@ class Record:
         for name, now in json.loads(json.dumps(settings)).items():  # JSON has no tuples.
             if (before := self.settings.get(name)) != now and (before or now):
                 change = "the model or tokenizer files are not those of the earlier run"
+                if settings.get(name.replace("fingerprint", "quantization")) == "int4":
+                    change += ", or that run's release rounded int4 differently"
                 if not name.endswith("fingerprint"):
                     if name == "job":
                         before, now = before or "score", now or "score"

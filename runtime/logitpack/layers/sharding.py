@@ -33,6 +33,11 @@ class Weight:
         """Whether `quantization` rounds it. Matrices too small to split, such as routers, stay."""
         return self.is_matrix and any(isinstance(axis, str) for axis in self.axes)
 
+    @property
+    def is_token_table(self) -> bool:
+        """Whether it has a row for each token. Of the two roundings, only int4 takes those too."""
+        return len(self.axes) == 2 and self.axes[0] == "vocab"
+
 
 class Sharding:
     """The shapes on one of `ranks` ranks, and each rank's share of a whole weight."""

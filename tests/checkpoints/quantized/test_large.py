@@ -66,3 +66,15 @@ def test_int8_costs_a_small_model_under_one_percent_of_perplexity():
             return -model.score_documents([text])[0].token_logprobs.mean()
 
     assert 0 < abs(loss(quantization="int8") - loss()) < np.log(1.01)
+
+
+@pytest.mark.hub
+def test_int4_costs_a_small_model_under_six_percent_of_perplexity():
+    """Rounding each group from its least to its greatest entry in 4 bits costs over 20%."""
+    texts = [topics[name][:3000] for name in ("naming", "objects", "import")]
+
+    def loss(**options):
+        with logitpack.load("HuggingFaceTB/SmolLM2-135M", max_length=1024, **options) as model:
+            return -np.concatenate([x.token_logprobs for x in model.score_documents(texts)]).mean()
+
+    assert 0 < abs(loss(quantization="int4") - loss()) < np.log(1.06)

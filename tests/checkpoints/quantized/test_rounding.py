@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,7 +19,7 @@ from logitpack.layers.quantization import Tied
 from logitpack.layers.sharding import Sharding
 from logitpack.layers.transformer import Transformer
 from logitpack.loading import plan
-from tests.checkpoints.support import assert_same_model, trained
+from tests.checkpoints.support import IDS, assert_same_model, logits_of, trained
 from tests.standins.instance import on_standins
 from tests.support.configs import tiny_settings
 from tests.support.models import tiny_checkpoint, tiny_model
@@ -37,20 +39,50 @@ QWEN3_14B = {
 
 
 def rounded(model, quantization):
+    """For a model of under 12 layers."""
+    config = model.config.get_text_config()
+    heads, fifth_bit = config.num_attention_heads, int(config.hidden_size % 256 > 0)
+    shares_keys = config.to_dict().get("num_key_value_heads", heads) < heads
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+
+    def with_bits(extra, matrix):
+        return quantize(matrix, quantization, (4, 5, 6, 8)[fifth_bit + extra]).dequantize()
+
+    def by_name(name, matrix):
+        if name.endswith(("c_attn", "query_key_value")):
+            parts = matrix.unflatten(0, (1 if "c_attn" in name else heads, 3, -1)).unbind(1)
+            return torch.stack(list(map(with_bits, (0, 0, 2), parts)), 1).flatten(0, 2)
+        if name.endswith(("down_proj", "mlp.c_proj", "4h_to_h")):
+            layer = int(re.search(r"\.(\d+)\.", name)[1])
+            return with_bits(2 if layer in (0, config.num_hidden_layers - 1) else 0, matrix)
+        if name.endswith(("v_proj", "in_proj_a", "in_proj_b")):
+            return with_bits(2, matrix)
+        return with_bits(int(name.endswith("k_proj") and shares_keys), matrix)
+
     for name, weight in model.named_parameters():
         if ".experts." in name:
-            weight.data = quantize(weight.data, quantization).dequantize()
+            weight.data = by_name(name, weight.data)
     for name, module in model.named_modules():
         weight = getattr(module, "weight", None)
-        if name.endswith(("router.proj", "shared_expert_gate", "moe.gate")) or "per_layer" in name:
+        if module is head:
+            weight.data = quantize(weight.data, quantization, 6, last_norm(model)).dequantize()
+        elif module is embedding or name.endswith("embed_tokens_per_layer"):
+            if quantization == "int4" and weight is not head.weight:
+                weight.data = with_bits(0, weight.data)
+        elif name.endswith(("router.proj", "expert_gate", "moe.gate")) or "per_layer" in name:
             continue
-        is_head = name in ("lm_head", "embed_out")
-        if is_head or isinstance(module, torch.nn.Linear):
-            kind = "int8" if is_head else quantization
-            weight.data = quantize(weight.data, kind).dequantize()
+        elif isinstance(module, torch.nn.Linear):
+            weight.data = by_name(name, weight.data)
         elif type(module).__name__ == "Conv1D":
-            weight.data = quantize(weight.data.T, quantization).dequantize().T
+            weight.data = by_name(name, weight.data.T).T
     return model
+
+
+def last_norm(model):
+    """The factors by which it multiplies."""
+    pattern = r"(.*model\.norm|.*\.ln_f|.*\.final_layer_norm)"
+    (norm,) = (each for name, each in model.named_modules() if re.fullmatch(pattern, name))
+    return norm.weight.data + 1 if "qwen3_5" in model.config.model_type else norm.weight.data
 
 
 def test_int8_has_one_scale_for_each_row():
@@ -61,7 +93,7 @@ def test_int8_has_one_scale_for_each_row():
 
 
 @pytest.mark.parametrize("shape", [(5, 70), (3, 4, 64), (2100, 512)])
-@pytest.mark.parametrize(("quantization", "error"), [("int8", 0.009), ("int4", 0.085)])
+@pytest.mark.parametrize(("quantization", "error"), [("int8", 0.009), ("int4", 0.08)])
 def test_rounding_errors_are_small(shape, quantization, error):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
     small = quantize(matrix, quantization)
@@ -79,6 +111,43 @@ def test_scores_the_rounded_model(family, quantization):
     assert model.info["quantization"] == quantization
     assert model.fingerprint() != logitpack.load(tiny_checkpoint(family)).fingerprint()
     assert_same_model(model, rounded(tiny_model(family), quantization))
+
+
+@pytest.mark.parametrize("options", [{}, ON_XLA], ids=["torch", "xla"])
+def test_int4_has_4_bits_where_the_width_is_a_multiple_of_256(options):
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, **SHALLOW}
+    model = logitpack.load(tiny_checkpoint("llama", **sizes), quantization="int4", **options)
+    assert_same_model(model, rounded(tiny_model("llama", **sizes), "int4"))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_update_of_the_last_norm_alone_rounds_the_head_again(family):
+    model = logitpack.load(tiny_checkpoint(family), quantization="int4")
+    reference = tiny_model(family)
+    norm = last_norm(reference).mul_(torch.linspace(0.1, 2, reference.config.hidden_size))
+    tensors = reference.state_dict().items()
+    model.update_weights({name: norm for name, each in tensors if each.is_set_to(norm)})
+    assert_same_model(model, rounded(reference, "int4"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_tied_embedding_is_rounded_alike_while_an_adapter_parts_it_from_the_head(tmp_path):
+    adapted = trained("gpt2", target_modules=["lm_head"])
+    adapted.save_pretrained(tmp_path, save_embedding_layers=False)
+    plain, parted = (
+        logitpack.load(tiny_checkpoint("gpt2"), quantization="int4", adapter=adapter)
+        for adapter in (None, tmp_path)
+    )
+    np.testing.assert_allclose(parted.embed([IDS]), plain.embed([IDS]), atol=1e-6)
+
+
+@pytest.mark.parametrize("family", ["t5", "opt-350m"])
+def test_int4_takes_a_model_with_an_encoder_or_with_no_last_norm(family):
+    exact, small = (
+        logits_of(logitpack.load(tiny_checkpoint(family), quantization=each))
+        for each in (None, "int4")
+    )
+    assert 0 < (small - exact).std() < 0.3 * exact.std()
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
@@ -141,12 +210,13 @@ def test_a_14b_model_fits_one_chip_in_int8(tmp_path):
     assert planned.memory_per_core()["weights"] < 7.5 * 2**30
 
 
-def test_adapters_and_updates_are_merged_and_then_rounded(tmp_path):
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_adapters_and_updates_are_merged_and_then_rounded(tmp_path, quantization):
     (adapted := trained("llama")).save_pretrained(tmp_path)
-    model = logitpack.load(tiny_checkpoint("llama"), adapter=tmp_path, quantization="int8")
-    assert_same_model(model, rounded(adapted.merge_and_unload(), "int8"))
+    model = logitpack.load(tiny_checkpoint("llama"), adapter=tmp_path, quantization=quantization)
+    assert_same_model(model, rounded(adapted.merge_and_unload(), quantization))
     model.update_weights(tiny_model("llama", seed=3).state_dict())
-    assert_same_model(model, rounded(tiny_model("llama", seed=3), "int8"))
+    assert_same_model(model, rounded(tiny_model("llama", seed=3), quantization))
 
 
 def test_a_tied_and_rounded_matrix_reaches_a_replica():

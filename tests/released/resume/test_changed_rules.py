@@ -171,3 +171,13 @@ def test_documents_are_scored_again_if_they_now_start_from_another_token():
     assert run(*command).error is None
     as_format_1("out.jsonl")
     assert "scoring 1 of the 2 rows" in run(*command).notes
+
+
+def test_a_job_in_the_earlier_int4_is_not_continued(monkeypatch):
+    arguments = "mixed-out.jsonl", "--quantization", "int4"
+    with monkeypatch.context() as earlier:
+        earlier.setattr("logitpack.checkpoints.origin._ROUNDINGS", {})
+        assert start(*arguments, output="int4.jsonl").error is None
+    before = Path("int4.jsonl").read_bytes()
+    assert "rounded int4 differently" in start(*arguments, "--resume", output="int4.jsonl").error
+    assert Path("int4.jsonl").read_bytes() == before
