@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -103,6 +103,14 @@ def peak_flops(instruction_set: str = "") -> float | None:
 
 
 def memory_bandwidth() -> float:
-    """The bytes that this CPU's threads read in a second, from an array larger than its caches."""
-    values = torch.from_numpy(np.ones(_STREAMED_BYTES // 4, np.float32))  # NumPy has huge pages.
-    return _STREAMED_BYTES / min(timed(values.sum)[0] for _ in range(5))
+    """The bytes that this CPU's threads read in a second, from an array far larger than its caches.
+
+    On Zen 5, PyTorch's sum is as fast as the best loop of loads and prefetches in C.
+    """
+    return _STREAMED_BYTES / min(timed(_streamed().sum)[0] for _ in range(8))
+
+
+@cache
+def _streamed() -> torch.Tensor:
+    """It is kept, since a virtual machine takes seconds to map its pages."""
+    return torch.from_numpy(np.ones(_STREAMED_BYTES // 4, np.float32))  # NumPy has huge pages.

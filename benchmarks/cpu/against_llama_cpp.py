@@ -42,6 +42,8 @@ class Settings:
 
 def measure(files: Mapping[str, Path], settings: Settings) -> dict[str, Any]:
     """`files` has one model in each format. The result is fit for JSON."""
+    if settings.threads:  # This process measures the bandwidth.
+        torch.set_num_threads(settings.threads)
     # llama.cpp's settings concern only attention, so the first format finds them for all.
     tuned: dict[str, Setting] = {}
     rows: list[dict[str, Any]] = []
@@ -50,17 +52,17 @@ def measure(files: Mapping[str, Path], settings: Settings) -> dict[str, Any]:
         with ExitStack() as cleanup:
             pair = _Pair(kind, path, settings, cleanup)
             infos[kind] = pair.infos
+            peaks.append(pair.ours.call(Ours.peak_flops))
             for name, job in settings.jobs.items():
                 rows += pair.measure(name, job, tuned)
                 if job.steps:
-                    bandwidths.append(pair.ours.call(Ours.memory_bandwidth))
-                else:
-                    peaks.append(pair.ours.call(Ours.peak_flops))
+                    bandwidths.append(arithmetic.memory_bandwidth())
+                peaks.append(pair.ours.call(Ours.peak_flops))
     return {
         "formats": infos,
         "peak_flops_per_second": max(filter(None, peaks), default=None),
         "memory_bytes_per_second": max(bandwidths, default=None),
-        "memory_readings": bandwidths,
+        "readings": {"flops_per_second": peaks, "bytes_per_second": bandwidths},
         "rows": rows,
     }
 

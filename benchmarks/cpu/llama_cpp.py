@@ -23,15 +23,18 @@ MOST_STEPS = 128
 _ERROR_LEVEL = 4
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 def _log_errors(level: int, text: bytes, _: object) -> None:
     if level == _ERROR_LEVEL:
         logging.getLogger("benchmarks").error(text.decode(errors="replace").rstrip())
 
 
+# llama.cpp keeps a pointer to this, so it must never be freed.
+_LOG_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_log_errors)
+
+
 def library() -> Any:
     c = peer_module("llama_cpp")
-    c.llama_log_set(_log_errors, None)
+    c.llama_log_set(_LOG_CALLBACK, None)
     c.llama_backend_init()
     return c
 
@@ -42,7 +45,7 @@ class Setting(NamedTuple):
 
 
 class LlamaCpp(Runner):
-    """Its other settings are its defaults, which repack the weights where that is faster.
+    """It repacks the weights where that is faster, as it does by default.
 
     The state after the prompts of a decoding job is computed once, and saved in `folder`.
     """
@@ -50,7 +53,10 @@ class LlamaCpp(Runner):
     def __init__(self, path: Path, folder: Path) -> None:
         self._c = c = library()
         self._path, self._folder = path, folder
-        self._model = c.llama_model_load_from_file(bytes(path), c.llama_model_default_params())
+        params = c.llama_model_default_params()
+        # It reads a copy a little faster than a mapped file, and Linux may give that huge pages.
+        params.load_mode = c.LLAMA_LOAD_MODE_NONE
+        self._model = c.llama_model_load_from_file(bytes(path), params)
         if not self._model:
             raise Error(f"llama.cpp could not load {path}; upgrade llama-cpp-python")
         self._contexts: dict[tuple[Any, ...], _Context] = {}

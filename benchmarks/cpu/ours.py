@@ -42,9 +42,6 @@ class Ours(Runner):
         """That of the instructions which the model uses."""
         return arithmetic.peak_flops(os.environ.get("LOGITPACK_KERNELS", ""))
 
-    def memory_bandwidth(self) -> float:
-        return arithmetic.memory_bandwidth()
-
     def perplexity(self, text: str, length: int) -> float:
         ids = self._model.tokenizer(text, verbose=False)["input_ids"][
             : _PERPLEXITY_WINDOWS * length
