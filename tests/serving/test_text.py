@@ -7,10 +7,11 @@ import transformers
 
 import logitpack
 from logitpack.serving.replies import TokenText
+from logitpack.text.detokenizer import detokenize
 from tests.serving.support import openai_client, serve_thread
 from tests.support.configs import VOCAB
 from tests.support.models import tiny_checkpoint, tiny_model
-from tests.support.tokenizers import composing, encode, make
+from tests.support.tokenizers import composing, each_kind, encode, make, random_text
 
 
 def sentencepiece_like():
@@ -42,6 +43,18 @@ def test_tokens_keep_their_spaces_whatever_the_tokenizer_drops():
         ids = model.encode(["the cat sat"])[0].tolist()
         assert list(map(text.name, ids)) == [" the", " cat", " sat"]
         assert offsets(text, "the cat sat", ids) == [0, 3, 7]
+
+
+@each_kind
+def test_an_echo_of_ids_is_what_the_detokenizer_gives(kind):
+    rng, source = random.Random(0), tiny_model("llama", vocab_size=len(make(kind)) + 2)
+    with logitpack.from_transformers(source, make(kind)) as model:
+        text = TokenText(model)
+    for _ in range(300):
+        ids = encode(kind, random_text(rng, 4)) + rng.choices(range(model.vocab_size), k=1)
+        expected = detokenize(text.tokenizer, ids)
+        assert text.echo_with_offsets(ids, ids) == expected
+        assert text.echo(ids) == expected[0]
 
 
 def test_parts_of_characters_have_distinct_names(model):

@@ -94,7 +94,7 @@ async def completions(handle: Handle) -> Response:
         return {
             "text": sample.text or "",
             "logprob": sum(logprobs),
-            "tokens": list(map(handle.text.name, sample.token_ids.tolist())),
+            "tokens": handle.text.names(sample.token_ids),
             "token_logprobs": logprobs,
             "truncated": truncated[index // body.n],
         }

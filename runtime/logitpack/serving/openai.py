@@ -448,11 +448,13 @@ class _TextCompletion:
 
     def _columns(self, scores: Score | _NewTokens) -> tuple[list[Any], ...]:
         """The name of each token, its log-probability, and the likeliest tokens in its place."""
-        name = self._text.name
-        names = list(map(name, scores.token_ids.tolist()))
-        logprobs = json_logprobs(scores.token_logprobs)
-        rows = _alternatives(scores) if self._top else [()] * len(names)
-        top = [{name(token): logprob for token, logprob in row} for row in rows]
+        names, logprobs = self._text.names(scores.token_ids), json_logprobs(scores.token_logprobs)
+        top: list[dict[str, float]]
+        if self._top and scores.top_ids is not None and scores.top_logprobs is not None:
+            rows = map(zip, self._text.names(scores.top_ids), json_logprobs(scores.top_logprobs))
+            top = list(map(dict, rows))
+        else:
+            top = [{} for _ in names]
         for own, logprob, row in zip(names, logprobs, top, strict=True):
             row.setdefault(own, logprob)
         return names, logprobs, top

@@ -5,6 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,11 @@ class TokenText:
         if model.tokenizer is not None:
             add_bos = model.info["add_bos"]
             self.tokenizer = Tokenizer(model.tokenizer, add_bos, model.is_encoder_decoder)
-            self.name(0)  # The first name decodes the whole vocabulary.
+        self._names = np.array([self.name(token) for token in range(model.vocab_size)], object)
+        # Whether each token's name is also its text, wherever it stands.
+        self._is_literal = np.zeros(model.vocab_size, np.bool_)
+        if self.tokenizer and self.tokenizer.decodes_each_alone:
+            self._is_literal[:] = [not name.startswith("token_id:") for name in self._names]
 
     def required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -74,7 +79,7 @@ class TokenText:
         """The prompt as text. Unless it is `final`, an incomplete last character is left out."""
         if isinstance(prompt, str):
             return prompt
-        return detokenize(self.tokenizer, prompt, final=final)[0] if self.tokenizer else ""
+        return self._detokenize(prompt, final)[0] if self.tokenizer else ""
 
     def echo_with_offsets(
         self, prompt: str | list[int], ids: Ids, final: bool = True
@@ -83,7 +88,7 @@ class TokenText:
         if self.tokenizer is None or not prompt:
             return "", [0] * len(ids)
         if not isinstance(prompt, str):
-            return detokenize(self.tokenizer, prompt, final=final)
+            return self._detokenize(prompt, final)
         starts, ends = token_spans(self.tokenizer, prompt).T
         # Some tokenizers leave a token's leading space out of its offsets.
         starts = np.minimum(starts, np.append(0, ends)[:-1])
@@ -91,6 +96,17 @@ class TokenText:
 
     def name(self, token: int) -> str:
         return self.tokenizer.token_name(token) if self.tokenizer else f"token_id:{token}"
+
+    def names(self, ids: Ids) -> Any:
+        """The `name` of each id, in lists of the same shape."""
+        return self._names[ids].tolist()
+
+    def _detokenize(self, prompt: list[int], final: bool) -> tuple[str, list[int]]:
+        ids = np.array(prompt, np.int32)
+        if not self._is_literal[ids].all():
+            return detokenize(self.required_tokenizer(), prompt, final=final)
+        pieces = self.names(ids)
+        return "".join(pieces), list(accumulate(map(len, pieces), initial=0))[:-1]
 
 
 def json_logprobs(logprobs: Floats) -> Any:

@@ -117,6 +117,13 @@ class Tokenizer:
         raw = self.raw_bytes(token)
         return self.decode_after(self.anchor, [token]).encode() if raw is None else raw
 
+    @property
+    def decodes_each_alone(self) -> bool:
+        """Whether a token of whole characters has the same text wherever it stands."""
+        owners = {getattr(self.hf, name).__module__ for name in ("decode", "_decode") if self.core}
+        is_stock = all(each.startswith("transformers.tokenization_") for each in owners)
+        return is_stock and bool(self.core) and type(self.core.decoder).__name__ == "ByteLevel"
+
     def token_name(self, token: int) -> str:
         """A token's text, or "token_id:N" if it is not whole characters or another has that text.
 
