@@ -7,6 +7,7 @@ all the texts in batches, and then builds a result for each item. An error names
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from logitpack.arguments import each_request
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.text import template
+from logitpack.text.boundaries import ANCHOR
 from logitpack.text.chat import Chat, check_reply, is_chat, parse_chat
 from logitpack.text.offsets import (
     Chunker,
@@ -51,7 +53,7 @@ _NO_SUFFIX = Suffix("", [], is_whole=True)  # The continuation is then tokenised
 _NO_TOKENS = "the continuation has no tokens, so there is nothing to score; give it some"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Pair:
     context: Ids  # Pairs with an equal context share this array.
     continuation: Ids
@@ -79,7 +81,7 @@ class _Context:
     source: _Text | Ids
     may_be_cut: bool
     encoded: Encoded | None = None  # `Inputs.pairs` sets this if the source is text.
-    suffix: Suffix = _NO_SUFFIX  # It sets this if text follows the context.
+    suffix: Suffix | None = None  # This is found when the first text needs it.
     # A continuation may change the context's last tokens. Each distinct change has one array.
     arrays: dict[tuple[int, tuple[int, ...]], Ids] = field(default_factory=dict)
 
@@ -174,7 +176,7 @@ class Inputs:
         """(context, continuation) pairs, with the ids that the two have as one text.
 
         Each distinct context is tokenised once. A continuation is then tokenised after only a
-        short suffix of its context, so its cost does not grow with the context.
+        short suffix of its context, or none of it if a boundary lies between them.
         """
         parser = _Parser(self)
 
@@ -192,15 +194,15 @@ class Inputs:
             context.encoded = encoded
 
         with_text = [(c, rest.text) for c, rest in parsed if isinstance(rest, _ContinuationText)]
-        for context in dict.fromkeys(context for context, _ in with_text):
-            context.suffix = self._suffix(context)
-        joined = (context.suffix.text + text for context, text in with_text)
+        suffixes = self._suffixes(with_text) if with_text else []
+        joined = (each.text + text for each, (_, text) in zip(suffixes, with_text, strict=True))
         joined_ids = self.tokenizer.encode_each(joined) if self.tokenizer else iter(())
+        after_suffixes = zip(suffixes, joined_ids, strict=True)
 
         def pair(each: _ParsedPair) -> Pair:
             context, continuation = each
             if isinstance(continuation, _ContinuationText):
-                return self._text_pair(context, continuation, next(joined_ids))
+                return self._text_pair(context, continuation, *next(after_suffixes))
             return Pair(self._context_ids(context), continuation, None, context.may_be_cut)
 
         return each_request(pair, parsed)
@@ -241,20 +243,37 @@ class Inputs:
             return Document(self._start(), array, offsets, scored)
         return Document(array[:1], array[1:], offsets, scored[1:])
 
-    def _suffix(self, context: _Context) -> Suffix:
-        """The end of a context that bears on how the text after it is tokenised."""
+    def _suffixes(self, pairs: list[tuple[_Context, str]]) -> list[Suffix]:
+        """For each, the end of the context that bears on how the text after it is tokenised."""
         tokenizer = required(self.tokenizer)
         if tokenizer.for_encoder:
-            return _NO_SUFFIX
+            return [_NO_SUFFIX] * len(pairs)
+        boundaries, anchor = tokenizer.boundaries, Suffix(ANCHOR, tokenizer.anchor, is_whole=True)
+
+        def suffix(context: _Context, text: str) -> Suffix:
+            if (
+                boundaries
+                and context.encoded
+                and boundaries.lie_between(context.encoded.text, text)
+            ):
+                return anchor
+            context.suffix = context.suffix or self._own_suffix(context)
+            return context.suffix
+
+        return list(starmap(suffix, pairs))
+
+    def _own_suffix(self, context: _Context) -> Suffix:
         if context.encoded:
             return self._chunker.suffix(*context.encoded)
         assert not isinstance(context.source, _Text)
         is_empty = context.source[:2].tolist() in ([], [self.start_id])
-        return _NO_SUFFIX if is_empty else decoded_suffix(tokenizer, context.source)
+        return _NO_SUFFIX if is_empty else decoded_suffix(required(self.tokenizer), context.source)
 
-    def _text_pair(self, context: _Context, rest: _ContinuationText, joined: list[int]) -> Pair:
-        """`joined` holds the ids of the context's suffix and `rest`, tokenised as one text."""
-        tokenizer, encoded, suffix = required(self.tokenizer), context.encoded, context.suffix
+    def _text_pair(
+        self, context: _Context, rest: _ContinuationText, suffix: Suffix, joined: list[int]
+    ) -> Pair:
+        """`joined` holds the ids of `suffix` and `rest`, tokenised as one text."""
+        tokenizer, encoded = required(self.tokenizer), context.encoded
         if suffix is _NO_SUFFIX:
             found = Continuation(joined, "")
         elif not encoded or rest.boundary == "append":

@@ -196,7 +196,7 @@ def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
     return next((i for i in range(shortest) if a[i] != b[i]), shortest)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class LazyOffsets:
     """The offsets of the last `count` tokens of `before + text`, found when they are asked for.
 

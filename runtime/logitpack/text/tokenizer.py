@@ -3,11 +3,14 @@
 import pickle
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import chain, groupby
 from typing import Any
 
 from logitpack.errors import InputError
+from logitpack.text.boundaries import ANCHOR, Boundaries
 
 # The methods through which a subclass can change how a list of texts is encoded.
 _ENCODERS = ("__call__", "_call_one", "batch_encode_plus", "_batch_encode_plus", "_encode_plus")
@@ -30,8 +33,8 @@ class Tokenizer:
         # The Rust tokenizer, if calling it directly gives the same ids as calling `hf`.
         self.core: Any = core if is_stock and hasattr(core, "encode_batch_fast") else None
         # These are the ids of ordinary text. A token decoded after them keeps its leading space.
-        self.anchor = plain = self.encode("a")
-        full = hf("a")["input_ids"]
+        self.anchor = plain = self.encode(ANCHOR)
+        full = hf(ANCHOR)["input_ids"]
         start = next((i for i in range(len(full)) if full[i : i + len(plain)] == plain), 0)
         self.opening: list[int] = full[:start]  # These go before a text, such as a BOS.
         self.own_closing: list[int] = full[start + len(plain) :]  # `hf` puts these after a text.
@@ -45,6 +48,7 @@ class Tokenizer:
         opens_chats = getattr(hf, "init_kwargs", {}).get("add_bos_to_chats")
         self.chat_opening: str = hf.bos_token if opens_chats and self.opening else ""
         self._raw_bytes: dict[int, bytes | None] = {}
+        self._boundaries: Boundaries | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The pickle and the rebuilt tokenizer are both cached, since they are slow to make."""
@@ -54,22 +58,29 @@ class Tokenizer:
     def _pickled(self) -> bytes:
         return pickle.dumps((type(self), self.hf, self._add_bos, self.for_encoder))
 
+    @property
+    def boundaries(self) -> Boundaries | None:
+        """Where a text can be cut. Only the Rust tokenizer has a definition that shows it."""
+        if self.core and (self._boundaries is None or self._boundaries.are_outdated):
+            self._boundaries = Boundaries(self.core)
+        return self._boundaries
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
         return self._encode_batch([text])[0]
 
     def encode_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
-        """`encode` for many texts, in parallel batches of bounded size."""
+        """`encode` for many texts, in parallel batches of bounded size. They may share a list."""
         batch: list[str] = []
         size = 0
         for text in texts:
             batch.append(text)
             size += len(text) + 16  # An encoding has a fixed cost too.
             if size >= _BATCH_CHARS:
-                yield from self._encode_batch(batch)
+                yield from self._encode_shared(batch)
                 batch, size = [], 0
         if batch:
-            yield from self._encode_batch(batch)
+            yield from self._encode_shared(batch)
 
     def offset_mapping(self, text: str) -> list[tuple[int, int]]:
         """The characters of each token of `encode(text)`. Only a fast tokenizer knows them."""
@@ -159,6 +170,30 @@ class Tokenizer:
             return None
         lossy = raw.decode(errors="replace"), raw.decode(errors="ignore")
         return raw if lossy[0] != lossy[1] and self.decode([token]) in lossy else None
+
+    def _encode_shared(self, texts: list[str]) -> list[list[int]]:
+        """A part that several texts have, such as their examples, is tokenised once."""
+        if len(texts) == 1 or not (boundaries := self.boundaries):
+            return self._encode_batch(texts)
+        pieces = {text: boundaries.pieces(text) for text in dict.fromkeys(texts)}
+        counts = Counter(chain.from_iterable(pieces.values()))
+
+        def parts_of(text: str) -> list[str]:
+            """Each part has a fixed cost, so neighbours that equally many texts have are one."""
+            if len(pieces[text]) < 2:
+                return [text]
+            first, *later = ("".join(run) for _, run in groupby(pieces[text], counts.get))
+            return [first, *(ANCHOR + each for each in later)]
+
+        parts = {text: parts_of(text) for text in pieces}
+        distinct = list(dict.fromkeys(chain.from_iterable(parts.values())))
+        part_ids = dict(zip(distinct, self._encode_batch(distinct), strict=True))
+        ids = {}
+        for text, (first, *later) in parts.items():
+            ids[text] = part_ids[first].copy()
+            for part in later:
+                ids[text] += part_ids[part][len(self.anchor) :]
+        return [ids[text] for text in texts]
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         self._reset()
