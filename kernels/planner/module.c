@@ -1,9 +1,11 @@
-/* logitpack.engine._planner: checks the arguments, then plans with the GIL released. */
+/* logitpack.engine._planner: checks the arguments, then plans or works on the prefix cache. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "plan.h"
+#include "prefix_cache.h"
 
 static const char TOO_LARGE[] = "a plan holds fewer than 2**31 tokens";
 
@@ -110,8 +112,91 @@ static PyObject *plan(PyObject *Py_UNUSED(module), PyObject *args) {
     return arrays;
 }
 
+/* The prefix cache's functions are called for every pack, so they take plain bytes. They check
+   all that they use as an index. */
+
+#define COUNT(view, type) ((view).len / (Py_ssize_t)sizeof(type))
+
+static void release(Py_buffer *views, int count) {
+    while (count) PyBuffer_Release(&views[--count]);
+}
+
+/* The first two views are the cache's arrays. */
+static bool open_cache(const Py_buffer *views, PrefixCache *cache) {
+    *cache = (PrefixCache){views[0].buf, views[1].buf, views[1].len};
+    if (0 < cache->count && cache->count < INT32_MAX && COUNT(views[0], Row) == cache->count)
+        return true;
+    return refuse("the cache must have an entry and a flag for each row");
+}
+
+static bool check_rows(const Py_buffer *view, const PrefixCache *cache) {
+    const int32_t *rows = view->buf;
+    for (Py_ssize_t i = 0; i < COUNT(*view, int32_t); i++)
+        if (rows[i] < 0 || rows[i] >= cache->count) return refuse("a row lies outside the cache");
+    return true;
+}
+
+/* The views are the path, and then the nodes' tokens, depths and rows. Free `nodes->path`. */
+static bool open_nodes(const Py_buffer *views, Nodes *nodes) {
+    Py_ssize_t count = COUNT(views[1], int32_t), depth = COUNT(views[0], int64_t);
+    if (views[2].len != views[1].len || views[3].len != views[1].len)
+        return refuse("each node must have a token, a depth and a row");
+    int64_t *path = malloc((size_t)(depth + count + 1) * sizeof(int64_t));
+    if (!path) return out_of_memory();
+    memcpy(path, views[0].buf, (size_t)depth * sizeof(int64_t));
+    *nodes = (Nodes){views[1].buf, views[2].buf, views[3].buf, count, path, depth};
+    return true;
+}
+
+static const char NO_PARENT[] = "a node has no parent on the path";
+
+static PyObject *match(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer v[7];
+    Py_ssize_t first, most_missed;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*y*nn:match", &v[0], &v[1], &v[2], &v[3], &v[4], &v[5],
+                          &v[6], &first, &most_missed))
+        return NULL;
+    PrefixCache cache;
+    Nodes nodes = {0};
+    int64_t matched = -1;
+    if (v[6].len != v[3].len || first < 0 || most_missed < 0)
+        refuse("each node must have an end, and no count may be negative");
+    else if (open_cache(v, &cache) && open_nodes(v + 2, &nodes))
+        if ((matched = match_nodes(&cache, &nodes, v[6].buf, first, most_missed)) < 0)
+            refuse(NO_PARENT);
+    free(nodes.path);
+    release(v, 7);
+    return matched < 0 ? NULL : PyLong_FromLongLong(matched);
+}
+
+static PyObject *insert(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer v[6];
+    if (!PyArg_ParseTuple(args, "w*w*y*y*y*y*:insert", &v[0], &v[1], &v[2], &v[3], &v[4], &v[5]))
+        return NULL;
+    PrefixCache cache;
+    Nodes nodes = {0};
+    bool done = open_cache(v, &cache) && open_nodes(v + 2, &nodes) && check_rows(&v[5], &cache) &&
+                (insert_nodes(&cache, &nodes) || refuse(NO_PARENT));
+    free(nodes.path);
+    release(v, 6);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *forget(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer v[3];
+    if (!PyArg_ParseTuple(args, "w*w*y*:forget", &v[0], &v[1], &v[2])) return NULL;
+    PrefixCache cache;
+    bool done = open_cache(v, &cache) && check_rows(&v[2], &cache);
+    if (done) forget_rows(&cache, v[2].buf, COUNT(v[2], int32_t));
+    release(v, 3);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyMethodDef methods[] = {
     {"plan", plan, METH_VARARGS, "Lay out a prefix tree depth first; see the type stub."},
+    {"match", match, METH_VARARGS, "Find some nodes in the prefix cache."},
+    {"insert", insert, METH_VARARGS, "Add some nodes to the prefix cache."},
+    {"forget", forget, METH_VARARGS, "Take some rows out of the prefix cache."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -9,7 +9,7 @@ import torch
 from logitpack.backends.interface import Bucket, Layout
 from logitpack.engine import request as request_module
 from logitpack.engine.engine import LocalEngine
-from logitpack.engine.kv_cache import KVCacheManager
+from logitpack.engine.kv_cache import ROOT, KVCacheManager
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 from logitpack.engine.sampler import sample
 from logitpack.options import SamplingParams
@@ -89,7 +89,7 @@ def assert_right(request, outputs):
 def assert_no_row_leaks(engine):
     cache = engine.scheduler.cache
     assert cache.available == cache.rows
-    assert cache.idle == len(cache._children) == len(cache._edges) <= cache.capacity
+    assert cache.idle == cache._is_cached.sum() <= cache.capacity
 
 
 def random_request(random, length, has_encoder, poison):
@@ -237,7 +237,7 @@ def test_a_full_cache_is_sorted_once_for_many_evictions(monkeypatch):
     for first in range(300):
         rows = cache.allocate(10)
         assert rows.tolist() == [(10 * first + n) % 1000 for n in range(10)]
-        cache.insert([None], range(10), [first] * 10, rows)
+        cache.insert(ROOT, ints([]), ints([first] * 10), ints(range(10)), rows)
         cache.release(rows)
     assert len(sorts) == 2
 

@@ -7,3 +7,30 @@ def plan(tokens: NDArray[np.int32], sequences: NDArray[np.int32], /) -> dict[str
     `sequences` holds the five fields of each `Sequence`, end to end. The GIL is released, so no
     other thread may write to the arguments.
     """
+
+# These are described in kernels/planner/prefix_cache.h. `entries` holds a `Row` for each row.
+
+def match(
+    entries: NDArray[np.void],
+    is_cached: NDArray[np.bool_],
+    path: NDArray[np.int64],
+    tokens: NDArray[np.int32],
+    depths: NDArray[np.int32],
+    rows: NDArray[np.int32],
+    end_ids: NDArray[np.int32],
+    first: int,
+    most_missed: int,
+    /,
+) -> int: ...
+def insert(
+    entries: NDArray[np.void],
+    is_cached: NDArray[np.bool_],
+    path: NDArray[np.int64],
+    tokens: NDArray[np.int32],
+    depths: NDArray[np.int32],
+    rows: NDArray[np.int32],
+    /,
+) -> None: ...
+def forget(
+    entries: NDArray[np.void], is_cached: NDArray[np.bool_], rows: NDArray[np.int32], /
+) -> None: ...

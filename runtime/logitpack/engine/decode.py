@@ -1,6 +1,6 @@
 """The sequences that are generating, and the batch that gives each of them one more token."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from logitpack.engine.request import Request
 
 
 class RunningSequence:
-    def __init__(self, request: Request, rows: Ids, root: Hashable) -> None:
+    def __init__(self, request: Request, rows: Ids, root: int) -> None:
         assert request.sampling
         self.request, self.params = request, request.sampling
         self.generated: list[int] = request.continuation.tolist()
@@ -43,9 +43,10 @@ class RunningSequence:
         """Leave the decoded tokens in the prefix cache, where a chat's next turn finds them."""
         rows, prefilled = self.rows[self.request.encoder_length :], self.request.length
         fed = [int(self.request.prompt[-1]), *self.generated][len(self.request.continuation) :]
-        parent = cache.prefixes(rows[prefilled - 1 : prefilled]) if prefilled else [self._root]
-        count = len(rows) - prefilled
-        cache.insert(parent, range(count), fed[:count], rows[prefilled:])
+        parent = cache.prefix_of(rows.item(prefilled - 1)) if prefilled else self._root
+        tokens = np.array(fed[: len(rows) - prefilled], np.int32)
+        depths = np.arange(len(tokens), dtype=np.int32)
+        cache.insert(parent, NO_IDS, tokens, depths, rows[prefilled:])
         cache.release(self.rows)
 
 

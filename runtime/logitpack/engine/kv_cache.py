@@ -3,15 +3,21 @@
 A row holds one token's keys and values, for all layers. The back end has the tensors.
 """
 
-from collections.abc import Hashable, Sequence
+import zlib
 
 import numpy as np
+from numpy.typing import NDArray
 
-from logitpack.arrays import Ids, Mask
+from logitpack.arrays import NO_IDS, Ids, Mask
+from logitpack.engine import _planner
+from logitpack.engine.plan import Plan
 from logitpack.engine.request import TokenOutputs
 
 NO_ROW = -1
+ROOT = -1  # This is the number of the empty prefix.
 _NO_TOKEN = -1
+# This is `Row` in kernels/planner/prefix_cache.h. Only the C code uses the rest of it.
+_ENTRY = np.dtype({"names": ["prefix"], "formats": [np.int64], "itemsize": 32})
 
 
 class KVCacheManager:
@@ -33,10 +39,9 @@ class KVCacheManager:
         self._clock = 0
         # Rows that were idle at `_sorted_at`, least recently used first. Those that have not been
         # used since are older than all other idle rows, so one sort serves many evictions.
-        self._oldest, self._sorted_at = np.zeros(0, np.int64), 0
-        self._children: dict[tuple[Hashable, int], int] = {}
-        self._edges: dict[int, tuple[Hashable, int]] = {}  # This is the inverse of `_children`.
-        self._prefixes = np.zeros(rows, np.int64)  # The prefix with this number ends at each row.
+        self._oldest, self._sorted_at = NO_IDS, 0
+        self._entries = np.zeros(rows, _ENTRY)
+        self._prefixes = self._entries["prefix"]  # The prefix with this number ends at each row.
         # What the model predicted at each row: the token that was last scored there, and its first
         # choice. With these, scoring a cached prompt again needs no forward.
         self._predicted_ids = np.full((rows, 2), _NO_TOKEN, np.int32)
@@ -73,51 +78,57 @@ class KVCacheManager:
 
     def trim(self) -> None:
         """Evict the least recently used idle rows, down to the capacity."""
-        if len(self._edges) > (most := max(self.capacity, self.temporary_capacity)):
+        most = max(self.capacity, self.temporary_capacity)
+        if np.count_nonzero(self._is_cached) > most:
             self._evict(self.idle - most)
 
     def clear(self) -> None:
         """Empty the prefix cache. Rows that are held stay valid for those that hold them."""
-        self._children.clear()
-        self._edges.clear()
-        self._is_cached[:] = False
+        self.uncache(np.flatnonzero(self._is_cached).astype(np.int32))
 
     def uncache(self, rows: Ids) -> None:
         """Take `rows` out of the prefix cache. They too stay valid for those that hold them."""
-        for row in rows[self._is_cached[rows]].tolist():
-            self._forget(row)
+        _planner.forget(self._entries, self._is_cached, rows)
 
-    def prefixes(self, rows: Ids) -> list[Hashable]:
-        """The number of the prefix that ends at each row."""
-        numbers: list[Hashable] = self._prefixes[rows].tolist()
-        return numbers
+    def prefix_of(self, row: int) -> int:
+        """The number of the prefix that ends at `row`."""
+        return int(self._prefixes[row])
 
-    def match(self, path: list[Hashable], depth: int, token: int) -> int:
-        """The row of `token` after the prefix `path[depth]`, or NO_ROW. A hit extends `path`."""
-        row = self._children.get((path[depth], token), NO_ROW)
-        if row != NO_ROW:
-            path[depth + 1 :] = [self._prefixes.item(row)]
-        return row
+    def match(self, root: int, path: Ids, plan: Plan, nodes: slice, most_missed: int) -> Ids:
+        """The row of each of `nodes`, or NO_ROW, until `most_missed` have none.
 
-    def insert(
-        self, path: list[Hashable], depths: Sequence[int], tokens: Sequence[int], rows: Ids
-    ) -> None:
-        """Cache a part of a tree, given depth first. `path[d]` is the prefix of d tokens above it.
+        `path` has the rows of the first node's ancestors, which follow the prefix `root`.
+        """
+        tokens, depths = plan.input_ids[nodes], plan.cache_ids[nodes]
+        return self._match(
+            root, path, tokens, depths, plan.end_ids[nodes], nodes.start, most_missed
+        )
+
+    def insert(self, root: int, path: Ids, tokens: Ids, depths: Ids, rows: Ids) -> None:
+        """Cache a part of a tree, given depth first. `root` and `path` are as in `match`.
 
         A row takes the place and the number of an older one for the same prefix, so that the older
         one's children stay in reach.
         """
-        if not (self.capacity or self.temporary_capacity):
-            return
-        for depth, token, row in zip(depths, tokens, rows.tolist(), strict=True):
-            edge = path[depth], token
-            if (older := self._children.get(edge, row)) != row:
-                self._prefixes[row] = self._prefixes[older]
-                self._forget(older)
-            if self._edges.get(row, edge) != edge:
-                self._forget(row)
-            self._children[edge], self._edges[row], self._is_cached[row] = row, edge, True
-            path[depth + 1 :] = [self._prefixes.item(row)]
+        if self.capacity or self.temporary_capacity:
+            prefixes = self._prefixes_along(root, path)
+            _planner.insert(self._entries, self._is_cached, prefixes, tokens, depths, rows)
+
+    def hold_encoded(self, tokens: Ids) -> tuple[Ids, bool]:
+        """Hold rows for an encoder's output, and say whether the prefix cache had it.
+
+        An encoder sees all of its input at once, so only the very same input can be reused. Inputs
+        of one length and checksum share a root, and a new one takes nothing over from an older one.
+        """
+        root = ROOT - (zlib.crc32(tokens.tobytes()) << 31 | len(tokens))
+        depths = np.arange(len(tokens), dtype=np.int32)
+        found = self._match(root, NO_IDS, tokens, depths, np.full_like(depths, len(tokens)), 0, 0)
+        if len(found) == len(tokens):
+            return self.hold(found), True
+        self.uncache(found)
+        rows = self.allocate(len(tokens))
+        self.insert(root, NO_IDS, tokens, depths, rows)
+        return rows, False
 
     def store_predictions(self, rows: Ids, found: TokenOutputs) -> None:
         self._predicted_ids[rows] = np.stack([found.token_ids, found.top_ids[:, 0]], 1)
@@ -132,6 +143,18 @@ class KVCacheManager:
         own = np.where(ids[:, 1] == targets, logprobs[:, 1], logprobs[:, 0])
         return TokenOutputs(targets, own, ids[:, 1:], logprobs[:, 1:])
 
+    def _match(
+        self, root: int, path: Ids, tokens: Ids, depths: Ids, end_ids: Ids, first: int, most: int
+    ) -> Ids:
+        prefixes, rows = self._prefixes_along(root, path), np.empty(len(tokens), np.int32)
+        count = _planner.match(
+            self._entries, self._is_cached, prefixes, tokens, depths, rows, end_ids, first, most
+        )
+        return rows[:count]
+
+    def _prefixes_along(self, root: int, path: Ids) -> NDArray[np.int64]:
+        return np.concatenate([[root], self._prefixes[path]])
+
     def _free_rows(self, count: int) -> np.ndarray:
         """The lowest free rows: at least `count`, or all. A decode step seldom looks far."""
         end = 1024 + count
@@ -144,25 +167,21 @@ class KVCacheManager:
     def _idle_rows(self) -> np.ndarray:
         return np.flatnonzero((self._holders == 0) & self._is_cached)
 
-    def _evict(self, count: int) -> np.ndarray:
+    def _evict(self, count: int) -> Ids:
         """Free the `count` least recently used idle rows, or all if there are fewer."""
-        evicted: list[int] = []
+        evicted = NO_IDS
         while (missing := count - len(evicted)) > 0:
             if not len(self._oldest):
                 if not len(idle := self._idle_rows()):
                     break
-                self._oldest = idle[self._last_used[idle].argsort(kind="stable")]
+                self._oldest = idle[self._last_used[idle].argsort(kind="stable")].astype(np.int32)
                 self._sorted_at = self._clock
             rows, self._oldest = self._oldest[:missing], self._oldest[missing:]
             is_idle = (self._holders[rows] == 0) & self._is_cached[rows]
-            for row in rows[is_idle & (self._last_used[rows] < self._sorted_at)].tolist():
-                self._forget(row)
-                evicted.append(row)
-        return np.array(evicted, np.int64)
-
-    def _forget(self, row: int) -> None:
-        del self._children[self._edges.pop(row)]
-        self._is_cached[row] = False
+            rows = rows[is_idle & (self._last_used[rows] < self._sorted_at)]
+            self.uncache(rows)
+            evicted = np.concatenate([evicted, rows])
+        return evicted
 
     def _ticks(self, count: int) -> np.ndarray:
         """Ascending numbers that were never used before, as timestamps or to name prefixes."""

@@ -2,17 +2,16 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from logitpack.arrays import NO_IDS, Ids, Mask
 from logitpack.backends.interface import Keys
-from logitpack.engine.kv_cache import NO_ROW, KVCacheManager
+from logitpack.engine.kv_cache import NO_ROW, ROOT, KVCacheManager
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 
@@ -112,7 +111,7 @@ class PrefillGroup:
         self._will_be_extended = any(each.will_be_extended for each in requests)
         self.encoder_ids = NO_IDS if first.encoder_ids is None else first.encoder_ids
         self._encoder_rows = NO_IDS
-        self.root: Hashable = None  # This is the prefix cache's name for the empty prefix.
+        self.root = ROOT  # The requests' tokens follow this prefix in the prefix cache.
         self._next_node = 0
         self._path_nodes, self._path_rows = NO_IDS, NO_IDS
         # By request, the outputs that earlier chunks gave.
@@ -183,7 +182,8 @@ class PrefillGroup:
             return None
         to_encode = self.encoder_ids if missing and not self._find_encoder_rows() else NO_IDS
         budget.rows -= missing
-        hits = self._match(budget.tokens, min(len(plan), start + budget.rows_for(self)))
+        ahead = slice(start, start + max(budget.rows_for(self), 0))
+        hits = self._cache.match(self.root, self._path_rows, plan, ahead, budget.tokens)
         read_nodes, read_requests, read_indices = plan.reads(start, start + len(hits))
         targets = plan.targets(read_requests, read_indices) if self.spec.top_k else read_indices
         is_new = hits == NO_ROW
@@ -276,8 +276,8 @@ class PrefillGroup:
             shared = plan.is_shared(nodes)
             nodes, rows = nodes[shared], rows[shared]
         if chunk.is_new.any() and self.is_cacheable:
-            depths, tokens = plan.cache_ids[nodes].tolist(), plan.input_ids[nodes].tolist()
-            cache.insert(self._path_prefixes(), depths, tokens, rows)
+            tokens, depths = plan.input_ids[nodes], plan.cache_ids[nodes]
+            cache.insert(self.root, self._path_rows, tokens, depths, rows)
         self._next_node, self._completed = chunk.stop, chunk.completed
         # A prompt that ends here but could not be admitted still needs its last token's row.
         is_waiting = not self.is_done and plan.stops[chunk.completed] == chunk.stop
@@ -292,7 +292,7 @@ class PrefillGroup:
         self._cache.release(chunk.keys.rows[chunk.ancestors :])
         if chunk.takes_encoded:
             self._cache.release(self._encoder_rows)
-            self._encoder_rows, self.root = NO_IDS, None
+            self._encoder_rows, self.root = NO_IDS, ROOT
 
     def keep(self, is_wanted: Callable[[Request], bool]) -> None:
         """Plan again with only some of the unfinished requests, which keep their progress."""
@@ -328,43 +328,11 @@ class PrefillGroup:
         if self.generates:
             self.most_rows = max(r.encoder_length + r.length + r.decode_rows() for r in requests)
 
-    def _path_prefixes(self) -> list[Hashable]:
-        return [self.root, *self._cache.prefixes(self._path_rows)]
-
     def _find_encoder_rows(self) -> bool:
         """Hold rows for the encoder's output, and say whether the prefix cache had it."""
-        # An encoder sees all of its input at once, so only the very same input can be reused.
-        cache, tokens = self._cache, self.encoder_ids.tolist()
-        path: list[Hashable] = [(self.root, self.encoder_ids.tobytes())]
-        matches = (cache.match(path, depth, token) for depth, token in enumerate(tokens))
-        found = np.fromiter(takewhile(lambda row: row != NO_ROW, matches), np.int32)
-        if is_hit := len(found) == len(tokens):
-            self._encoder_rows = cache.hold(found)
-        else:
-            self._encoder_rows = cache.allocate(len(tokens))
-            cache.insert(path, range(len(tokens)), tokens, self._encoder_rows)
-        (self.root,) = cache.prefixes(self._encoder_rows[-1:])
+        self._encoder_rows, is_hit = self._cache.hold_encoded(self.encoder_ids)
+        self.root = self._cache.prefix_of(self._encoder_rows.item(-1))
         return is_hit
-
-    def _match(self, tokens: int, limit: int) -> Ids:
-        """The cached row of each next node, up to node `limit` or until `tokens` have missed."""
-        plan, path, start = self.plan, self._path_prefixes(), self._next_node
-        input_ids, depths, end_ids = plan.input_ids.data, plan.cache_ids.data, plan.end_ids.data
-        node, hits = start, {}
-        while node < limit:
-            if (row := self._cache.match(path, depths[node], input_ids[node])) != NO_ROW:
-                hits[node - start] = row
-                node += 1
-                continue
-            subtree_end = end_ids[node]  # Nothing below a miss can be cached.
-            missed = min(subtree_end - node, limit - node, tokens)
-            node += missed
-            tokens -= missed
-            if node < subtree_end:
-                break
-        rows = np.full(node - start, NO_ROW, np.int32)
-        rows[list(hits)] = list(hits.values())
-        return rows
 
     def _admit(self, stop: int, budget: Budget) -> tuple[int, int, int]:
         """Stop before node `stop`, or at the first prompt that has no room to decode.
