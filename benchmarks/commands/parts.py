@@ -101,16 +101,21 @@ def host(
     limit: options.Limit = None,
     include_path: options.IncludePath = None,
     repeats: options.Repeats = 9,
+    pack_ms: Annotated[float, typer.Option(min=0, help="The slow chip's time; 0 for none.")] = 50,
     json: options.Json = None,
 ) -> None:
-    """Time text to scores around a chip that takes no time, by default on like_hellaswag."""
-    from benchmarks.parts.host import idle_model, measure
+    """Time text to scores around a chip that takes no time, by default on like_hellaswag.
+
+    Then find how busy the host keeps a chip that is slow.
+    """
+    from benchmarks.parts.host import SleepingDevice, idle_model, measure
     from benchmarks.workloads.sources import find
 
     names = workloads or ["like_hellaswag"]
     chosen = [each for name in names for each in find(name, limit, include_path)]
-    with idle_model(model, **load_options) as idle:
-        found = [measure(idle, workload, repeats) for workload in chosen]
+    device = SleepingDevice()
+    with idle_model(model, device, **load_options) as idle:
+        found = [measure(idle, workload, repeats, device, pack_ms / 1000) for workload in chosen]
         reports.publish("host", {"model": idle.info, "workloads": list(map(asdict, found))}, json)
     rows = [
         [
@@ -119,10 +124,12 @@ def host(
             f"{each.seconds.median:.3f}",
             shown(each.seconds.spread, ".0%"),
             f"{each.tokens_per_second:,.0f}",
+            shown(each.device_busy, ".1%"),
         ]
         for each in found
     ]
-    print_table(["workload"], ["tokens asked", "forwards", "seconds", "spread", "tokens/s"], rows)
+    figures = ["seconds", "spread", "tokens/s", f"busy at {pack_ms:g} ms a pack"]
+    print_table(["workload"], ["tokens asked", "forwards", *figures], rows)
 
 
 def sampling(repeats: options.Repeats = 50, json: options.Json = None) -> None:

@@ -3,10 +3,12 @@
 import asyncio
 import atexit
 import threading
+import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -15,6 +17,7 @@ T = TypeVar("T")
 _SCALARS = {bool, float, int, type(None)}
 _MOST_ON_LOOP = 4096  # This many characters, tokens or numbers take a few milliseconds.
 _JOIN_SECONDS = 3  # A cancelled call is awaited no longer, as it may be reading a stalled pipe.
+_POLL_SECONDS = 0.1  # A signal that comes just before a wait begins does not end it.
 
 exiting = threading.Event()  # A worker's task must return soon once this is set.
 _worker_threads: set[threading.Thread] = set()
@@ -140,6 +143,49 @@ class _Call(Generic[T]):
             self.outcome.set_exception(error)
         self._actions.put(None)
         self.is_ready.set()
+
+
+class Launches:
+    """Runs one function at a time on a thread of its own, for a caller that works meanwhile.
+
+    It has no lock that Ctrl-C could leave held. After Ctrl-C, the function goes on.
+    """
+
+    def __init__(self) -> None:
+        self._tasks = SimpleQueue[Callable[[], object] | None]()
+        self._errors: list[Exception] = []
+        self._is_busy = False
+        # The thread has no reference to this object, so that dropping it ends the thread.
+        threading.Thread(target=_serve, args=[self._tasks, self._errors], daemon=True).start()
+        weakref.finalize(self, self._tasks.put, None)
+
+    def start(self, launch: Callable[[], object]) -> None:
+        """It returns once `launch` has let go of the GIL, which would otherwise stay here."""
+        self._is_busy, started = True, SimpleQueue[None]()
+        self._tasks.put(partial(started.put, None))
+        self._tasks.put(launch)
+        started.get()
+
+    def wait(self) -> None:
+        """Raises what the function raised."""
+        done = SimpleQueue[None]()
+        if self._is_busy:
+            self._tasks.put(partial(done.put, None))
+        while self._is_busy:
+            with suppress(Empty):
+                done.get(timeout=_POLL_SECONDS)
+                self._is_busy = False
+        if self._errors:
+            raise self._errors.pop()
+
+
+def _serve(tasks: SimpleQueue[Callable[[], object] | None], errors: list[Exception]) -> None:
+    while task := tasks.get():
+        try:
+            task()
+        except Exception as error:
+            errors.append(error)
+        del task  # Otherwise an idle thread would keep the device alive.
 
 
 class Worker:

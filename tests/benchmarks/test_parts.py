@@ -66,6 +66,7 @@ def test_host_work_runs_the_whole_call(bench, rows_file):
     report, _ = bench("host", rows_file("rows.jsonl", rows), "--model", model, "--repeats", 1)
     counts = [(each["tokens_asked"], each["forwards"]) for each in report["workloads"]]
     assert counts == [(3 + 2, 1), (3, 1)]
+    assert all(0 < each["device_busy"] < 1 for each in report["workloads"])
 
 
 def test_a_decode_step_brings_under_100_kb_to_the_host(bench):

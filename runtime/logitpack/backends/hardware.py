@@ -20,12 +20,13 @@ class Capabilities:
     on_host: bool = False  # It computes on the CPU, whatever `device` is.
     # The KV cache passes through the host in each forward, so it and the buckets are kept few.
     copies_kv_cache: bool = False
+    overlaps: bool = False  # The host is free to prepare the next pack while one runs.
 
 
 BACKENDS = {
     "torch": Capabilities(compiles=False, tensor_parallel=False),
     "xla": Capabilities(binary="hlo", on_host=True),
-    "neuron": Capabilities(binary="neff", on_neuron_cores=True),
+    "neuron": Capabilities(binary="neff", on_neuron_cores=True, overlaps=True),
     "torch-neuronx": Capabilities(
         binary="trace", tensor_parallel=False, on_neuron_cores=True, copies_kv_cache=True
     ),

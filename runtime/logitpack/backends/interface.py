@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -186,3 +186,14 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class AsyncBackend(Protocol):
+    """A back end whose device can run a forward while the host does other work."""
+
+    def start_forward(self, batch: Batch) -> None:
+        """`forward`, but it may return first. Call `wait` before anything else."""
+
+    def wait(self) -> None:
+        """Wait for the forward that was started, if any, and raise its error."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from logitpack.arrays import NO_IDS, Mask
 from logitpack.backends.config import EngineConfig, GrowingBackend
-from logitpack.backends.interface import Backend, Batch, Layout
+from logitpack.backends.interface import AsyncBackend, Backend, Batch, Layout
 from logitpack.backends.sizing import setting
 from logitpack.engine import faults, head
 from logitpack.engine.faults import Fault
@@ -61,16 +61,31 @@ class Engine(Protocol):
 
 
 class LocalEngine:
-    """The engine for one copy of a model, in this process."""
+    """The engine for one copy of a model, in this process.
 
-    def __init__(self, backend: Backend, layout: Layout, prefix_cache: int) -> None:
+    If it `overlaps`, it schedules the next pack while one runs, and starts that pack before it
+    returns this one's outputs. Which packs run depends on the requests alone, and never on timing.
+    """
+
+    def __init__(
+        self, backend: Backend, layout: Layout, prefix_cache: int, overlaps: bool = False
+    ) -> None:
         self._backend, self._layout, self._prefix_cache = backend, layout, prefix_cache
-        self.description, self._stats = backend.description, Stats()
+        self._async = backend if overlaps and isinstance(backend, AsyncBackend) else None
+        self._started: Step | None = None  # The last step started this one's forward.
+        self.description = backend.description
+        self._forwards = self._tokens_computed = self._tokens_padded = self._tokens_cached = 0
         self.scheduler = Scheduler(layout, prefix_cache, backend.static_shapes)
 
     @property
     def stats(self) -> Stats:
-        return replace(self._stats, compilations=self._backend.compilations)
+        return Stats(
+            forwards=self._forwards,
+            tokens_computed=self._tokens_computed,
+            tokens_padded=self._tokens_padded,
+            compilations=self._backend.compilations,
+            tokens_cached=self._tokens_cached,
+        )
 
     @property
     def has_requests(self) -> bool:
@@ -84,10 +99,11 @@ class LocalEngine:
         self.scheduler.add(requests)
 
     def abort(self, request_ids: Iterable[RequestId]) -> None:
+        self._cancel_started()
         self.scheduler.abort(request_ids)
 
     def step(self) -> list[RequestOutput]:
-        step = self.scheduler.schedule()
+        step = self._started or self.scheduler.schedule()
         if step.sequences:
             outputs, fault = self._decode(step)
         elif step.images:
@@ -101,6 +117,7 @@ class LocalEngine:
         return outputs
 
     def reset(self) -> None:
+        self._started = None
         self.scheduler = Scheduler(self._layout, self._prefix_cache, self._backend.static_shapes)
 
     def reset_prefix_cache(self) -> None:
@@ -108,26 +125,56 @@ class LocalEngine:
 
     def load(self, weights: NamedWeights) -> None:
         self.reset_prefix_cache()
+        self._wait()
         self._backend.load(weights)
 
     def prepare(self, decode: bool, everything: bool = False) -> None:
+        self._cancel_started()  # A check would overwrite its hidden states.
+        self._wait()
         self._backend.prepare(decode, everything)
 
     def close(self) -> None:
+        with suppress(Error):
+            self._wait()
         self._backend.close()
 
     def _forward(self, batch: Batch) -> None:
+        self._wait()
         self._backend.forward(batch)
-        tokens = len(batch.input_ids)
-        padding = batch.bucket.tokens - tokens if self._backend.static_shapes else 0
-        self._stats += Stats(forwards=1, tokens_computed=tokens, tokens_padded=padding)
+        self._count(batch)
+
+    def _start(self, step: Step) -> None:
+        assert self._async
+        self._started = step
+        for batch in step.batches:
+            self._async.start_forward(batch)
+            self._count(batch)
+
+    def _wait(self) -> None:
+        if self._async:
+            self._async.wait()
+
+    def _cancel_started(self) -> None:
+        """The device may go on writing its rows, since any later forward waits for it."""
+        if self._started:
+            self.scheduler.cancel(self._started)
+            self._started = None
+
+    def _count(self, batch: Batch) -> None:
+        self._forwards += 1
+        self._tokens_computed += len(batch.input_ids)
+        if self._backend.static_shapes:
+            self._tokens_padded += batch.bucket.tokens - len(batch.input_ids)
 
     def _prefill(self, step: Step) -> tuple[list[RequestOutput], Fault | None]:
         """The rows are checked too, since a NaN in them need not show in any wanted output."""
-        for batch in step.batches:
+        batches, self._started = () if self._started else step.batches, None
+        for batch in batches:
             self._forward(batch)
             if batch.phase == "encoder" and (damage := faults.inspect(self._backend)):
                 return [], faults.in_encoder(step.chunks, damage)
+        following = self.scheduler.schedule_after(step) if self._async else None
+        self._wait()
         found, faulty = self._read(step.chunks)
         is_faulty = any(flags.any() for flags in faulty.values())
         damage = None
@@ -136,10 +183,14 @@ class LocalEngine:
             finite_slots = NO_IDS if is_faulty else np.concatenate([NO_IDS, *last])
             damage = faults.inspect(self._backend, finite_slots)
         fault = faults.in_prefill(faulty, damage) if is_faulty or damage else None
+        if following and fault:
+            self.scheduler.cancel(following)
+        elif following:
+            self._start(following)
         undone = set(fault.chunks) if fault else set()
         sound = [chunk for chunk in step.chunks if chunk not in undone]
         outputs = []
-        self._stats += Stats(tokens_cached=sum(chunk.tokens_cached for chunk in sound))
+        self._tokens_cached += sum(chunk.tokens_cached for chunk in sound)
         for chunk in sound:
             if chunk in found:
                 finished = chunk.group.outputs(chunk, found[chunk])
@@ -212,7 +263,7 @@ class GrowingEngine(LocalEngine):
     _backend: GrowingBackend
 
     def __init__(self, backend: GrowingBackend, config: EngineConfig) -> None:
-        super().__init__(backend, config.layout, config.prefix_cache)
+        super().__init__(backend, config.layout, config.prefix_cache, config.capabilities.overlaps)
         self._config = config
         self._submitted = 0  # The requests submitted since the last step need this length.
         # The `max_length` for which memory was last short, and the requests that this restarted.

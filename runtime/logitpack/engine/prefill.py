@@ -173,9 +173,17 @@ class PrefillGroup:
         has_place = not self.generates or budget.sequences_for(self) > 0
         return has_place and len(self.encoder_ids) <= budget.encoded_keys
 
-    def schedule(self, budget: Budget) -> Chunk | None:
-        """Take from `budget` as much as fits. The result is None if no progress is possible."""
-        plan, start, ancestors = self.plan, self._next_node, len(self._path_nodes)
+    def schedule(self, budget: Budget, after: Chunk | None = None) -> Chunk | None:
+        """Take from `budget` as much as fits. The result is None if no progress is possible.
+
+        With `after`, it is the chunk after that one, past which the group has yet to advance.
+        """
+        plan, start, done = self.plan, self._next_node, self._completed
+        path_nodes, path_rows = self._path_nodes, self._path_rows
+        if after:
+            start, done = after.stop, after.completed
+            path_nodes, path_rows = self._path_after(after)
+        ancestors = len(path_nodes)
         # The encoder's output needs this many rows, until the group's first chunk takes them.
         missing = len(self.encoder_ids) - len(self._encoder_rows)
         if not self._may_use(budget) or missing > max(budget.rows_for(self), 0):
@@ -183,7 +191,7 @@ class PrefillGroup:
         to_encode = self.encoder_ids if missing and not self._find_encoder_rows() else NO_IDS
         budget.rows -= missing
         ahead = slice(start, start + max(budget.rows_for(self), 0))
-        hits = self._cache.match(self.root, self._path_rows, plan, ahead, budget.tokens)
+        hits = self._cache.match(self.root, path_rows, plan, ahead, budget.tokens)
         read_nodes, read_requests, read_indices = plan.reads(start, start + len(hits))
         targets = plan.targets(read_requests, read_indices) if self.spec.top_k else read_indices
         is_new = hits == NO_ROW
@@ -192,7 +200,7 @@ class PrefillGroup:
         is_new[read_nodes[~(known & (self.spec == _CACHED_SPEC))] - start] = True
 
         # Give the new tokens slots, and stop where the pack or its list of cached keys is full.
-        nodes = np.append(self._path_nodes, np.arange(start, start + len(hits), dtype=np.int32))
+        nodes = np.append(path_nodes, np.arange(start, start + len(hits), dtype=np.int32))
         is_new = np.append(np.zeros(ancestors, np.bool_), is_new)
         slots = np.append(0, is_new.cumsum())  # This many new tokens come before each node.
         ends = slots[np.minimum(plan.end_ids[nodes] - start + ancestors, len(nodes))]
@@ -200,13 +208,13 @@ class PrefillGroup:
         tokens = min([budget.tokens, *cached_starts[budget.cached_keys :][:1].tolist()])
         fitting = start + int(slots.searchsorted(tokens, "right")) - 1 - ancestors
         stop, completed, reserved = self._admit(fitting, budget)
-        if (stop, completed) == (start, self._completed) and not missing:
+        if (stop, completed) == (start, done) and not missing:
             return None
 
         # Hold the cached rows before allocating new ones, since allocation may evict.
         count = ancestors + stop - start
         nodes, is_new, tokens = nodes[:count], is_new[:count], int(slots[count])
-        rows = np.append(self._path_rows, hits[: stop - start])
+        rows = np.append(path_rows, hits[: stop - start])
         self._cache.hold(rows[ancestors:][~is_new[ancestors:]])
         rows[is_new] = self._cache.allocate(tokens)
         spans = np.array([slots[:count], np.minimum(ends[:count], tokens)], np.int32)
@@ -235,7 +243,7 @@ class PrefillGroup:
         budget.cached_keys -= len(chunk.cached.rows)
         budget.rows -= stop - start + reserved
         if self.generates:
-            budget.sequences -= completed - self._completed
+            budget.sequences -= completed - done
         return chunk
 
     def outputs(self, chunk: Chunk, computed: TokenOutputs) -> list[tuple[Request, TokenOutputs]]:
@@ -279,12 +287,8 @@ class PrefillGroup:
             tokens, depths = plan.input_ids[nodes], plan.cache_ids[nodes]
             cache.insert(self.root, self._path_rows, tokens, depths, rows)
         self._next_node, self._completed = chunk.stop, chunk.completed
-        # A prompt that ends here but could not be admitted still needs its last token's row.
-        is_waiting = not self.is_done and plan.stops[chunk.completed] == chunk.stop
-        next_needed = chunk.stop - 1 if is_waiting else chunk.stop
-        on_path = plan.end_ids[chunk.nodes] > next_needed
-        self._path_nodes = chunk.nodes[on_path]
-        self._path_rows = cache.hold(chunk.keys.rows[on_path])
+        self._path_nodes, self._path_rows = self._path_after(chunk)
+        cache.hold(self._path_rows)
         cache.release(chunk.keys.rows)
 
     def undo(self, chunk: Chunk) -> None:
@@ -318,6 +322,15 @@ class PrefillGroup:
             (new, partial[old]) for new, old in enumerate(indices) if old in partial
         )
         self._make_plan([self.requests[index] for index in indices])
+
+    def _path_after(self, chunk: Chunk) -> tuple[Ids, Ids]:
+        """The nodes of a chunk that later ones can see, and their rows."""
+        # A prompt that ends here but could not be admitted still needs its last token's row.
+        is_last = chunk.completed == len(self.requests)
+        is_waiting = not is_last and self.plan.stops[chunk.completed] == chunk.stop
+        next_needed = chunk.stop - 1 if is_waiting else chunk.stop
+        on_path = self.plan.end_ids[chunk.nodes] > next_needed
+        return chunk.nodes[on_path], chunk.keys.rows[on_path]
 
     def _make_plan(self, requests: Sequence[Request]) -> None:
         self.requests, self.plan, self._completed = requests, Plan(requests), 0

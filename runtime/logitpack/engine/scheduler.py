@@ -94,6 +94,31 @@ class Scheduler:
         self._decode_is_due = step is not None
         return step or self._schedule_decode()
 
+    def schedule_after(self, step: Step) -> Step | None:
+        """The pack that follows an unfinished one, if all the work is one group's to score.
+
+        Once `step` is finished, it is like any other. If `step` had a fault, `cancel` it first.
+        """
+        if len(step.chunks) != 1:
+            return None
+        last, group = step.chunks[0], step.chunks[0].group
+        if group.generates or len(group.encoder_ids) or last.completed == len(group.requests):
+            return None
+        if len(self.requests) > group.remaining or group.wanted_tokens < group.unfinished_tokens:
+            return None
+        # `step` still holds its rows, and a lack of others must not leave this pack half empty.
+        if (rows := self.cache.available) < group.most_rows + self._layout.widest:
+            return None
+        for budget in self._budgets(rows, 0, Claim()):
+            if chunk := group.schedule(budget, after=last):
+                return Step(list(self._prefill_batches([chunk])), [chunk])
+        return None
+
+    def cancel(self, step: Step) -> None:
+        """Give back the rows of a pack from `schedule_after`, which will be scheduled again."""
+        for chunk in step.chunks:
+            chunk.group.undo(chunk)
+
     def finish(
         self, step: Step, finished: Iterable[RequestId] = (), fault: Fault | None = None
     ) -> None:
@@ -246,20 +271,24 @@ class Scheduler:
         if len(self.running) >= most:
             places = min(places, claim.sequences)
         for lane in self._queues.lanes():
-            # The widest bucket may read too few cache rows for a long sequence. Then the next does.
-            for limits in map(self._limits, reversed(layout.buckets)):
-                budget = Budget(
-                    tokens=limits.tokens,
-                    cached_keys=limits.cache_rows,
-                    encoded_keys=layout.encoder_tokens,
-                    rows=rows,
-                    spared_rows=layout.widest,
-                    sequences=places,
-                    claim=claim,
-                )
+            for budget in self._budgets(rows, places, claim):
                 if chunks := self._queues.fill(lane, budget):
                     return Step(list(self._prefill_batches(chunks)), chunks)
         return None
+
+    def _budgets(self, rows: int, sequences: int, claim: Claim) -> Iterator[Budget]:
+        """The widest bucket may read too few cache rows for a long sequence. Then the next does."""
+        layout = self._layout
+        for limits in map(self._limits, reversed(layout.buckets)):
+            yield Budget(
+                tokens=limits.tokens,
+                cached_keys=limits.cache_rows,
+                encoded_keys=layout.encoder_tokens,
+                rows=rows,
+                spared_rows=layout.widest,
+                sequences=sequences,
+                claim=claim,
+            )
 
     def _unpromised_rows(self) -> int:
         running = self.running.values()

@@ -202,6 +202,9 @@ class CountingDevice:
     def check(self, probe: Probe) -> None:
         pass
 
+    def is_trusted(self, graphs: Sequence[Graph]) -> bool:
+        return True
+
     def launch(
         self,
         graphs: Sequence[Graph],

@@ -22,6 +22,7 @@ from logitpack.backends.interface import Batch, Bucket, Phase, ShardSummaries, n
 from logitpack.errors import Error
 from logitpack.layers.quantization import NamedWeights, QuantizedMatrix, dense, untied
 from logitpack.layers.sharding import Weight
+from logitpack.threads import Launches
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.compiler import PlainHlo
 from logitpack_compiler.graph import Graph
@@ -44,6 +45,8 @@ class Launcher(Protocol):
     def prepare(self, graphs: Sequence[Graph]) -> object: ...
 
     def check(self, probe: Probe) -> None: ...
+
+    def is_trusted(self, graphs: Sequence[Graph]) -> bool: ...
 
     def launch(
         self,
@@ -76,6 +79,7 @@ class CompiledBackend:
         self._last = Forward("prefill", layout.buckets[0], [])
         self._states: dict[int, Floats] = {}  # the inner hidden states of the last forward
         self._filled = 0  # how many of its slots were not padding
+        self._launches: Launches | None = None
 
     @property
     def description(self) -> str:
@@ -132,7 +136,28 @@ class CompiledBackend:
         return backend
 
     def forward(self, batch: Batch) -> None:
+        self._forward(batch, *self._forward_for(batch))
+
+    def start_forward(self, batch: Batch) -> None:
+        """Compiling and checking stay on the caller's thread, where Ctrl-C stops them."""
         forward, probe = self._forward_for(batch)
+        graphs, launch = forward.graphs, self._binaries.launch
+        if batch.hidden_layers or not self._binaries.is_trusted(graphs):
+            self._forward(batch, forward, probe)
+            return
+        self._last, self._filled, self._states = forward, len(batch.input_ids), {}
+        self._write("batch", self._graphs.flatten(batch, forward.bucket))
+        # An embedding is over at once, and the next launch would then have to wait for the GIL.
+        first = 1 if graphs[0].name.startswith("embed") else 0
+        launch(graphs[:first], probe, _nothing, _nothing)
+        self._launches = self._launches or Launches()
+        self._launches.start(lambda: launch(graphs[first:], probe, _nothing, _nothing))
+
+    def wait(self) -> None:
+        if self._launches:
+            self._launches.wait()
+
+    def _forward(self, batch: Batch, forward: Forward, probe: Probe) -> None:
         bucket, graphs, embeds = forward.bucket, forward.graphs, batch.input_embeds
         self._last, self._filled, self._states = forward, len(batch.input_ids), {}
         if embeds is not None:
@@ -218,6 +243,7 @@ class CompiledBackend:
         return ShardSummaries(moments, top_logits, top_ids.astype(np.int32), target_logits)
 
     def close(self) -> None:
+        self._launches = None
         self._device.close()
 
     def _write_weight(self, name: str, weight: Weight, whole: Tensor) -> None:
@@ -334,3 +360,7 @@ class CompiledBackend:
 
     def _write(self, name: str, values: Ids | Floats) -> None:
         write_to_all(self._device, name, values, self._layout.tp_degree)
+
+
+def _nothing(*_: object) -> None:
+    pass

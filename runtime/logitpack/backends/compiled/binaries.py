@@ -130,6 +130,10 @@ class Binaries:
                 self._probe(probe)
                 self._probed.update(names)
 
+    def is_trusted(self, graphs: Sequence[Graph]) -> bool:
+        """Whether launching `graphs` would neither compile nor compare anything."""
+        return self._trusted.issuperset(graph.name for graph in graphs)
+
     def launch(
         self,
         graphs: Sequence[Graph],
