@@ -83,12 +83,16 @@ def scheduler(
             f"{each.seconds.median:.2f}",
             shown(each.seconds.spread, ".0%"),
             f"{each.seconds.median / each.tokens * 1e9:.0f}",
+            f"{each.system_seconds / each.tokens * 1e9:.0f}",
             readable_size(each.added_bytes),
             f"{each.added_bytes / each.tokens:.1f}",
         ]
         for each in found
     ]
-    times, memory = ["seconds", "spread", "ns/token"], ["added memory", "bytes/token"]
+    times, memory = (
+        ["seconds", "spread", "ns/token", "in the kernel"],
+        ["added memory", "bytes/token"],
+    )
     print_table(["workload"], ["tokens", "distinct", *times, *memory], rows)
 
 

@@ -1,5 +1,6 @@
 """The planner alone: its time and memory as the number of tokens grows."""
 
+import os
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,6 +24,7 @@ class Planning:
     tokens: int
     distinct: int
     seconds: Seconds
+    system_seconds: float  # of a mean run. The kernel spends them on supplying new memory.
     added_bytes: int  # to the peak, beyond the input
 
 
@@ -56,10 +58,10 @@ def _measure(shape: str, tokens: int, repeats: int) -> Planning:
     sequences, firsts = sequences_of(shape, tokens)
     make_plan = partial(Plan, [window.request() for window in map(Window, sequences, firsts)])
     machine.reset_peak_memory()
-    before = machine.peak_memory()
+    before, system = machine.peak_memory(), os.times().system
     seconds, plan = timed(make_plan)
     added, distinct = machine.peak_memory() - before, len(plan)
     del plan
     runs = [seconds, *(timed(make_plan)[0] for _ in range(repeats - 1))]
-    total = sum(map(len, sequences))
-    return Planning(shape, len(sequences), total, distinct, Seconds.of(runs), added)
+    system, total = (os.times().system - system) / repeats, sum(map(len, sequences))
+    return Planning(shape, len(sequences), total, distinct, Seconds.of(runs), system, added)

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 enum { AHEAD = 8 }; /* sequences between asking for one's memory and reading it */
+enum { LINE = 16 }; /* tokens in a cache line */
 
 void prefer_huge_pages(void *data, size_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -30,7 +31,7 @@ typedef struct {
 #define ENDED INT64_MIN /* in place of a token, so that a prefix sorts first */
 
 static int64_t token_or_end(const Sequences *sequences, const Sequence *one, int32_t position) {
-    return position == one->length ? ENDED : token_at(sequences, one, position);
+    return position == one->length ? ENDED : *address_of(sequences, one, position);
 }
 
 static int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
@@ -112,26 +113,29 @@ void measure_tree(const Sequences *sequences, Plan *plan) {
 }
 
 /* Sorted order jumps about in memory, so a large plan would otherwise wait at every sequence. */
-static const Sequence *visit(const Sequences *sequences, const Plan *plan, int32_t i) {
+static const Sequence *visit(const Sequences *sequences, const Plan *plan, int32_t i,
+                             bool reads_tokens) {
     if (sequences->count - i > 2 * AHEAD) {
         __builtin_prefetch(&sequences->each[plan->order[i + 2 * AHEAD]]);
         const Sequence *soon = &sequences->each[plan->order[i + AHEAD]];
-        __builtin_prefetch(sequences->tokens + soon->prompt);
-        __builtin_prefetch(sequences->tokens + soon->continuation);
+        int32_t from = plan->shared[i + AHEAD];
+        int32_t to = reads_tokens ? from + smaller(soon->length - from, 8 * LINE) : from;
+        for (int64_t at = from; at < to; at += LINE)
+            __builtin_prefetch(address_of(sequences, soon, (int32_t)at));
     }
     return &sequences->each[plan->order[i]];
 }
 
-/* Writes the nodes, and adds to `read_counts` how many sequences want each one's output. */
+/* Writes the nodes but for their depths, and how many sequences want each one's output. */
 static void write_nodes(const Sequences *sequences, Plan *plan, int32_t *path,
                         int32_t *read_counts) {
     int32_t node = 0, depth = 0;
     for (int32_t i = 0; i < sequences->count; i++) {
-        const Sequence *one = visit(sequences, plan, i);
+        const Sequence *one = visit(sequences, plan, i, true);
         while (depth > plan->shared[i]) plan->end_ids[path[--depth]] = node;
         for (; depth < one->length; depth++, node++) {
-            plan->input_ids[node] = token_at(sequences, one, depth);
-            plan->cache_ids[node] = depth;
+            plan->input_ids[node] = *address_of(sequences, one, depth);
+            read_counts[node] = 0;
             path[depth] = node;
         }
         for (int32_t wanted = one->first_wanted; wanted < one->length; wanted++)
@@ -145,7 +149,7 @@ static void write_reads(const Sequences *sequences, Plan *plan, int32_t *path, i
                         const int32_t *first_reads) {
     int32_t node = 0;
     for (int32_t i = 0; i < sequences->count; i++) {
-        const Sequence *one = visit(sequences, plan, i);
+        const Sequence *one = visit(sequences, plan, i, false);
         int32_t read = first_reads[plan->order[i]];
         for (int32_t depth = plan->shared[i]; depth < one->length; depth++) path[depth] = node++;
         for (int32_t wanted = one->first_wanted; wanted < one->length; wanted++) {
@@ -156,21 +160,34 @@ static void write_reads(const Sequences *sequences, Plan *plan, int32_t *path, i
     }
 }
 
+static void write_depths(const Sequences *sequences, Plan *plan) {
+    int32_t *next = plan->cache_ids;
+    for (int32_t i = 0; i < sequences->count; i++) {
+        int32_t length = visit(sequences, plan, i, false)->length;
+        for (int32_t depth = plan->shared[i]; depth < length; depth++) *next++ = depth;
+    }
+}
+
 bool walk_tree(const Sequences *sequences, Plan *plan) {
     int32_t *first_reads = allocate(sequences->count), *path = allocate(plan->longest);
-    int32_t *places = allocate(plan->nodes);
-    bool allocated = first_reads && path && places;
+    /* New memory costs more than a walk, so the depths lend theirs until the end. */
+    int32_t *places = plan->cache_ids;
+    bool allocated = first_reads && path;
     if (allocated) {
         for (int32_t i = 0; i < sequences->count; i++) {
             const Sequence *one = &sequences->each[i];
             first_reads[i + 1] = first_reads[i] + (one->length - one->first_wanted);
         }
-        write_nodes(sequences, plan, path, places + 1);
-        for (int32_t node = 0; node < plan->nodes; node++) places[node + 1] += places[node];
+        write_nodes(sequences, plan, path, places);
+        for (int32_t node = 0, total = 0; node < plan->nodes; node++) {
+            int32_t count = places[node];
+            places[node] = total;
+            total += count;
+        }
         write_reads(sequences, plan, path, places, first_reads);
+        write_depths(sequences, plan);
     }
     free(first_reads);
     free(path);
-    free(places);
     return allocated;
 }

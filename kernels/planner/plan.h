@@ -21,9 +21,10 @@ typedef struct {
     int32_t count;
 } Sequences;
 
-static inline int32_t token_at(const Sequences *sequences, const Sequence *one, int32_t position) {
+static inline const int32_t *address_of(const Sequences *sequences, const Sequence *one,
+                                        int32_t position) {
     int32_t beyond = position - one->prompt_length;
-    return sequences->tokens[beyond < 0 ? one->prompt + position : one->continuation + beyond];
+    return &sequences->tokens[beyond < 0 ? one->prompt + position : one->continuation + beyond];
 }
 
 typedef struct {
