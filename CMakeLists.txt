@@ -7,7 +7,9 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 add_compile_options(-Wall -Wextra)
 
 python_add_library(_planner MODULE USE_SABI 3.11 WITH_SOABI
-  kernels/planner/module.c kernels/planner/plan.c kernels/planner/prefix_cache.c)
+  kernels/planner/module.c kernels/planner/plan.c kernels/planner/prefix_cache.c
+  kernels/planner/shards.c)
+target_link_libraries(_planner PRIVATE m)
 install(TARGETS _planner DESTINATION logitpack/engine)
 
 # The CPU kernels are optional: without them, the torch back end uses PyTorch's.

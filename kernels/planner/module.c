@@ -1,4 +1,4 @@
-/* logitpack.engine._planner: checks the arguments, then plans or works on the prefix cache. */
+/* logitpack.engine._planner: the engine's work on each token. This file checks the arguments. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdlib.h>
@@ -6,6 +6,7 @@
 
 #include "plan.h"
 #include "prefix_cache.h"
+#include "shards.h"
 
 static const char TOO_LARGE[] = "a plan holds fewer than 2**31 tokens";
 
@@ -112,8 +113,8 @@ static PyObject *plan(PyObject *Py_UNUSED(module), PyObject *args) {
     return arrays;
 }
 
-/* The prefix cache's functions are called for every pack, so they take plain bytes. They check
-   all that they use as an index. */
+/* The functions below are called in every step, so they take plain bytes. They check all
+   that they use as an index. */
 
 #define COUNT(view, type) ((view).len / (Py_ssize_t)sizeof(type))
 
@@ -192,11 +193,28 @@ static PyObject *forget(PyObject *Py_UNUSED(module), PyObject *args) {
     return done ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *join_shards(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer v[3];
+    float mask;
+    if (!PyArg_ParseTuple(args, "y*w*w*f:join_shards", &v[0], &v[1], &v[2], &mask)) return NULL;
+    Py_ssize_t slots = COUNT(v[1], double), shards = slots ? COUNT(v[0], Moments) / slots : 0;
+    bool done = (COUNT(v[2], float) == slots && COUNT(v[0], Moments) == slots * shards) ||
+                refuse("each slot must have its moments, a total and an entropy");
+    const Moments *moments = v[0].buf;
+    double *log_totals = v[1].buf;
+    float *entropies = v[2].buf;
+    for (Py_ssize_t i = 0; done && i < slots; i++)
+        join_moments(moments + i * shards, shards, mask, &log_totals[i], &entropies[i]);
+    release(v, 3);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyMethodDef methods[] = {
     {"plan", plan, METH_VARARGS, "Lay out a prefix tree depth first; see the type stub."},
     {"match", match, METH_VARARGS, "Find some nodes in the prefix cache."},
     {"insert", insert, METH_VARARGS, "Add some nodes to the prefix cache."},
     {"forget", forget, METH_VARARGS, "Take some rows out of the prefix cache."},
+    {"join_shards", join_shards, METH_VARARGS, "Join the moments of each slot's shards."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -154,27 +154,29 @@ class Launches:
     def __init__(self) -> None:
         self._tasks = SimpleQueue[Callable[[], object] | None]()
         self._errors: list[Exception] = []
-        self._is_busy = False
+        self._running: list[object] = []  # This holds the function until it has ended.
         # The thread has no reference to this object, so that dropping it ends the thread.
         threading.Thread(target=_serve, args=[self._tasks, self._errors], daemon=True).start()
         weakref.finalize(self, self._tasks.put, None)
 
     def start(self, launch: Callable[[], object]) -> None:
         """It returns once `launch` has let go of the GIL, which would otherwise stay here."""
-        self._is_busy, started = True, SimpleQueue[None]()
-        self._tasks.put(partial(started.put, None))
-        self._tasks.put(launch)
+        started = SimpleQueue[None]()
+        self._running.append(launch)
+        for task in (partial(started.put, None), launch, self._running.clear):
+            self._tasks.put(task)
         started.get()
 
     def wait(self) -> None:
         """Raises what the function raised."""
-        done = SimpleQueue[None]()
-        if self._is_busy:
+        if self._running:
+            done = SimpleQueue[None]()
             self._tasks.put(partial(done.put, None))
-        while self._is_busy:
-            with suppress(Empty):
-                done.get(timeout=_POLL_SECONDS)
-                self._is_busy = False
+            while True:
+                with suppress(Empty):
+                    done.get(timeout=_POLL_SECONDS)
+                    break
+            self._running.clear()  # Ctrl-C may have cut `start` short.
         if self._errors:
             raise self._errors.pop()
 

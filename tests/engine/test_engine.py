@@ -1,6 +1,7 @@
 """The engine's logic, over a back end that checks every key that every token sees."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,13 @@ from logitpack.engine.kv_cache import ROOT, KVCacheManager
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 from logitpack.engine.sampler import sample
 from logitpack.options import SamplingParams
-from tests.standins.symbolic_backend import POISON, VOCAB, SymbolicBackend, logits_after
+from tests.standins.symbolic_backend import (
+    POISON,
+    VOCAB,
+    AsyncSymbolicBackend,
+    SymbolicBackend,
+    logits_after,
+)
 
 SCORES = OutputSpec(top_k=1)
 _numbers = itertools.count(1)
@@ -23,7 +30,9 @@ def ints(values):
     return np.array(values, np.int32)
 
 
-def engine_of(buckets=((8, 64),), length=64, spare=200, keep=200, static=True, sequences=4):
+def engine_of(
+    buckets=((8, 64),), length=64, spare=200, keep=200, static=True, sequences=4, overlaps=False
+):
     rows = length + max(buckets)[0] + spare
     layout = Layout(
         dtype=torch.float32,
@@ -34,8 +43,8 @@ def engine_of(buckets=((8, 64),), length=64, spare=200, keep=200, static=True, s
         cache_rows=rows,
         layers_per_graph=None,
     )
-    backend = SymbolicBackend(layout, static)
-    return LocalEngine(backend, layout, keep), backend
+    backend = (AsyncSymbolicBackend if overlaps else SymbolicBackend)(layout, static)
+    return LocalEngine(backend, layout, keep, overlaps), backend
 
 
 def submit(engine, requests):
@@ -122,6 +131,7 @@ def random_request(random, length, has_encoder, poison):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_arrivals_aborts_evictions_preemptions_and_nans(seed, monkeypatch):
     random = np.random.default_rng(seed)
+    monkeypatch.setattr("logitpack.engine.decode._STEPS_AHEAD", 3 if seed % 5 else 256)
     monkeypatch.setattr(request_module, "_PROMISED_TOKENS", random.choice([1, 256]))
     length, has_encoder = int(random.integers(2, 14)), seed % 3 == 0
     buckets = [tuple(random.integers([1, 0], 9).tolist()) for _ in range(random.integers(0, 3))]
@@ -132,6 +142,7 @@ def test_random_arrivals_aborts_evictions_preemptions_and_nans(seed, monkeypatch
         keep=random.choice([0, 4, 20, 1000]),
         static=seed % 4 > 0,
         sequences=int(random.integers(1, 9)),
+        overlaps=seed % 2 == 1,
     )
     backend.shows_source = seed % 7 > 0
     requests, outputs, poison = {}, {}, random.choice([0, 0, 0.05, 0.4])
@@ -240,6 +251,16 @@ def test_a_full_cache_is_sorted_once_for_many_evictions(monkeypatch):
         cache.insert(ROOT, ints([]), ints([first] * 10), ints(range(10)), rows)
         cache.release(rows)
     assert len(sorts) == 2
+
+
+def test_encoder_inputs_with_one_checksum_share_no_rows(monkeypatch):
+    monkeypatch.setattr("logitpack.engine.kv_cache.zlib", SimpleNamespace(crc32=lambda _: 7))
+    engine, _ = engine_of()
+    for source in [[1, 2, 3], [1, 2, 4], [1, 2], [1, 2, 3], [1, 2, 3], [1, 2, 4]]:
+        request = Request(ints([0]), ints([1, 2]), SCORES, encoder_ids=ints(source))
+        submit(engine, [request])
+        assert_right(request, run(engine))
+    assert engine.stats.tokens_cached == 3 + 2
 
 
 def test_aborted_requests_are_not_computed():

@@ -1,9 +1,15 @@
 import numpy as np
 import pytest
+import torch
+from torch.distributions import Categorical
 
+from logitpack.backends.interface import ShardSummaries
 from logitpack.engine import _planner
+from logitpack.engine.head import Distributions
+from logitpack.engine.kv_cache import NO_ROW, ROOT, KVCacheManager
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import OutputSpec, Request
+from logitpack.layers import vocabulary
 from logitpack.options import SamplingParams
 
 SCORES = OutputSpec(top_k=1)
@@ -90,3 +96,48 @@ def test_a_shared_prompt_is_stored_once():
 def test_the_extension_checks_what_it_is_given(tokens, sequence, message):
     with pytest.raises((TypeError, ValueError), match=message):
         _planner.plan(tokens, sequence)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "depths", "rows", "message"),
+    [
+        (ints(7), ints(0), ints(4), "outside the cache"),
+        (ints(7), ints(0), ints(-1), "outside the cache"),
+        (ints(7), ints(-1), ints(0), "no parent"),
+        (ints(7, 8), ints(0, 2), ints(0, 1), "no parent"),
+        (ints(7, 8), ints(0), ints(0, 1), "each node"),
+    ],
+)
+def test_the_prefix_cache_checks_what_it_is_given(tokens, depths, rows, message):
+    with pytest.raises(ValueError, match=message):
+        KVCacheManager(4, 4).insert(ROOT, ints(), tokens, depths, rows)
+
+
+def test_the_prefix_cache_finds_what_a_set_of_prefixes_would():
+    random, cache, held = np.random.default_rng(0), KVCacheManager(64, 64), {}
+    for _ in range(300):
+        tokens = random.integers(0, 3, random.integers(1, 7)).astype(np.int32)
+        prefixes = [tuple(tokens[: n + 1]) for n in range(len(tokens))]
+        plan = Plan([Request(tokens, ints(), OutputSpec(logits=True))])
+        found = cache.match(ROOT, ints(), plan, slice(0, len(plan)), len(plan))
+        assert found.tolist() == [held.get(each, NO_ROW) for each in prefixes]
+        if len(held) > 50:
+            gone = {each: row for each, row in held.items() if each[0] == tokens[0]}
+            cache.uncache(ints(*gone.values()))
+            held = {each: row for each, row in held.items() if each not in gone}
+        else:
+            rows = cache.allocate(len(tokens))
+            cache.insert(ROOT, ints(), tokens, plan.cache_ids, rows)
+            cache.release(rows)
+            held |= zip(prefixes, rows.tolist(), strict=True)
+
+
+def test_joined_shards_give_the_total_and_entropy_of_the_whole():
+    logits = torch.randn(5, 4, 30, generator=torch.Generator().manual_seed(0)) * 20
+    logits[1, 2], logits[2], logits[3, 1, 7], logits[4, 0, 0] = -np.inf, -np.inf, np.nan, np.inf
+    shards = [vocabulary.summarise(each.clone(), 1) for each in logits.unbind(1)]
+    found = Distributions.of(ShardSummaries.of(shards, 30, np.zeros(0, np.float32)), 1)
+    whole = logits[:2].flatten(1).double()
+    np.testing.assert_allclose(found.log_totals[:2], whole.logsumexp(1), atol=1e-5)
+    np.testing.assert_allclose(found.entropies[:2], Categorical(logits=whole).entropy(), atol=1e-5)
+    assert not np.isfinite(found.log_totals[2:]).any()

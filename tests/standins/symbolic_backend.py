@@ -79,5 +79,25 @@ class SymbolicBackend:
         return summarise_logits(self.logits(slots), top_k, rows, targets)
 
 
+class AsyncSymbolicBackend(SymbolicBackend):
+    """A forward that was started runs only when it is waited for, and nothing may come between."""
+
+    started, starts = None, 0
+
+    def start_forward(self, batch):
+        assert self.started is None
+        self.started, self.outputs = batch, None
+        self.starts += 1
+
+    def wait(self):
+        if batch := self.started:
+            self.started = None
+            self.forward(batch)
+
+    def forward(self, batch):
+        assert self.started is None
+        super().forward(batch)
+
+
 def _seen(keys, slot):
     return np.flatnonzero((keys.start_ids <= slot) & (slot < keys.end_ids))

@@ -121,20 +121,20 @@ def test_the_pre_tokenizers_of_gguf_files_have_boundaries(name):
 
 @each_kind
 def test_texts_that_share_parts_get_their_own_ids(kind, monkeypatch):
-    monkeypatch.setattr("logitpack.text.boundaries._PIECE_CHARS", 6)
+    monkeypatch.setattr("logitpack.text.boundaries._LEAST_SHARED", 2)
     rng, tokenizer = random.Random(0), Tokenizer(make(kind), None, False)
-    for _ in range(20):
+    for _ in range(40):
         parts = [random_text(rng, 12) for _ in range(4)]
         texts = ["".join(rng.choices(parts, k=rng.randint(0, 4))) for _ in range(8)]
         expected = make(kind)(texts, add_special_tokens=False)["input_ids"]
-        assert list(tokenizer.encode_each(texts)) == expected
+        assert [ids.tolist() for ids in tokenizer.encode_each(texts)] == expected
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "mistral", "t5"])
 def test_shared_examples_and_answers_are_tokenised_once(kind):
     (given, lengths), examples = counting(kind, 8192), "the cat sat then. " * 200
     given.pairs([(f"{examples}{n} ok.", answer) for n in range(50) for answer in (" a", " cat")])
-    assert sum(lengths) < len(examples) + 50 * 150
+    assert sum(lengths) < len(examples) + 50 * 20
 
 
 def test_a_token_that_is_added_later_takes_its_boundary_away():
@@ -142,4 +142,4 @@ def test_a_token_that_is_added_later_takes_its_boundary_away():
     tokenizer = Tokenizer(hf, None, False)
     list(tokenizer.encode_each(texts))
     hf.add_tokens(["cat the cat"])
-    assert list(tokenizer.encode_each(texts)) == hf(texts)["input_ids"]
+    assert [ids.tolist() for ids in tokenizer.encode_each(texts)] == hf(texts)["input_ids"]

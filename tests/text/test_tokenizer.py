@@ -66,7 +66,8 @@ def test_every_text_of_a_batch_is_encoded_as_the_tokenizer_would(kind, split):
     ours, texts = Tokenizer(tokenizer, None, False), ["a", "The CAT", "", f"é{given.eos_token} sat"]
     tokenizer.backend_tokenizer.enable_truncation(2)  # as a user's own call leaves it
     tokenizer.backend_tokenizer.enable_padding(length=30)
-    assert list(ours.encode_each(texts)) == tokenizer(texts, add_special_tokens=False)["input_ids"]
+    expected = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    assert [ids.tolist() for ids in ours.encode_each(texts)] == expected
 
 
 @each_kind

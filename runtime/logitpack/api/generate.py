@@ -1,6 +1,7 @@
 """`generate` and the streams. All of them, and so the server, read the engine through `Stream`."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,7 +14,7 @@ from logitpack.api.lengths import room_beside
 from logitpack.arguments import each_request, flag, integer, listed
 from logitpack.arrays import Ids
 from logitpack.engine.call import Call, Pending
-from logitpack.engine.request import RequestOutput
+from logitpack.engine.request import RequestOutput, TokenOutputs
 from logitpack.errors import InputError
 from logitpack.options import SAMPLING_OPTIONS, SamplingParams, plain
 from logitpack.results import Generation, GenerationChunk
@@ -23,6 +24,8 @@ from logitpack.threads import in_thread
 
 _MOST_SAMPLES_OF_A_PROMPT = 1_000_000
 _MOST_SAMPLES_IN_A_CALL = 10_000_000
+# Unless a sample has stop strings, `generate` turns this many of its tokens into text at a time.
+_CHUNK_TOKENS = 32
 
 OnResult = Callable[[int, Generation], object] | None
 
@@ -74,13 +77,13 @@ class Stream:
         self._prepare()
         with self._call:
             for output in self._call:
-                yield self._chunk(output)
+                yield self._chunk([output])
 
     async def __aiter__(self) -> AsyncGenerator[GenerationChunk, None]:
         await self._prepare_async()
         with self._call:
             async for output in self._call:
-                yield self._chunk(output)
+                yield self._chunk([output])
 
     def results(self, on_result: OnResult = None) -> list[Generation]:
         """What `generate` gives. A sample that is aborted meanwhile is left out."""
@@ -107,16 +110,27 @@ class Stream:
 
     def _pending(self, on_result: OnResult) -> Pending[list[Generation]]:
         collector = _Collector(self._prompts, self._n, on_result)
-        return Pending(self._call, lambda each: collector.add(self._chunk(each)), collector.results)
+        unread: dict[int, list[RequestOutput]] = defaultdict(list)
 
-    def _chunk(self, output: RequestOutput) -> GenerationChunk:
-        index, values = output.request, output.values
+        def add(output: RequestOutput) -> None:
+            index = output.request
+            unread[index].append(output)
+            may_stop = self._prompts[index // self._n].sampling.stop
+            if output.finished or may_stop or len(unread[index]) == _CHUNK_TOKENS:
+                collector.add(self._chunk(unread.pop(index)))
+
+        return Pending(self._call, add, collector.results)
+
+    def _chunk(self, outputs: Sequence[RequestOutput]) -> GenerationChunk:
+        """`outputs` are the next of one sample."""
+        index = outputs[0].request
+        values = TokenOutputs.concatenate([each.values for each in outputs])
         if index not in self._completions:
             prompt, tokenizer = self._prompts[index // self._n], self._frontend.inputs.tokenizer
             self._completions[index] = Completion(
                 tokenizer, prompt.context, prompt.sampling, self._after_echo
             )
-        fields = self._completions[index].add(values.token_ids.item(), output.finished)
+        fields = self._completions[index].add(values.token_ids.tolist(), outputs[-1].finished)
         if fields["finish_reason"]:
             self.abort(index)  # The engine knows no stop strings.
             del self._completions[index]

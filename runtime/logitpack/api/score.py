@@ -185,7 +185,7 @@ def _as_score(
     return Score(
         context_ids=context,
         token_ids=tokens,
-        is_greedy=bool((values.top_ids[:, 0] == tokens).all()),
+        is_greedy=values.top_ids[:, 0].tolist() == tokens.tolist(),
         truncated=truncated,
         find_offsets=offsets,
         **options.fields(values),
@@ -201,7 +201,7 @@ def _no_outputs(options: LogprobOptions) -> TokenOutputs:
 def _warn_of_glued_words(items: Sequence[Any]) -> None:
     """A program's strings are scored as they are, since they may well cut a word or be code."""
     stride = len(items) // _PAIRS_SEARCHED | 1  # An odd stride sees both of two alternating kinds.
-    sample = (item for item in items[::stride] if isinstance(item, Sequence))
+    sample = (item for item in items[::stride] if isinstance(item, tuple | list))
     texts = [(a, b) for a, b in sample if isinstance(a, str) and isinstance(b, str)]
     joins = [a[-_CHARS_SEARCHED:] + b[:_CHARS_SEARCHED] for a, b in texts if is_glued(a, b)]
     if sum(not _CODE.search(join) for join in joins) > max(len(texts) / 2, 1):

@@ -46,6 +46,8 @@ class Keys(NamedTuple):
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         fields = zip(cls(), *parts, strict=True)
         return cls._make(np.concatenate(each, dtype=np.int32) for each in fields)
 
@@ -117,9 +119,17 @@ class ShardSummaries(NamedTuple):
 
 
 def nonfinite_per_row(rows: torch.Tensor) -> np.ndarray:
-    if rows.sum(dtype=torch.float32).isfinite():  # This usual case takes only one pass.
+    if _is_finite(rows):  # This usual case takes only one pass.
         return np.zeros(len(rows), np.int64)
     return (~rows.isfinite()).sum(1).cpu().numpy()
+
+
+def _is_finite(rows: torch.Tensor) -> bool:
+    if rows.dtype == torch.bfloat16 and rows.is_cpu:
+        # These come from a chip, whose host has better uses for its cores than PyTorch's threads.
+        magnitudes = rows.view(torch.int16).numpy() & 0x7FFF
+        return bool(magnitudes.max(initial=0) < 0x7F80)  # This is infinity, and NaNs lie above it.
+    return bool(rows.sum(dtype=torch.float32).isfinite())
 
 
 class Backend(Protocol):

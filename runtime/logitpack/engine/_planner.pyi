@@ -34,3 +34,11 @@ def insert(
 def forget(
     entries: NDArray[np.void], is_cached: NDArray[np.bool_], rows: NDArray[np.int32], /
 ) -> None: ...
+def join_shards(
+    moments: NDArray[np.float32],
+    log_totals: NDArray[np.float64],
+    entropies: NDArray[np.float32],
+    mask: float,
+    /,
+) -> None:
+    """Fill `log_totals` and `entropies` from [slots, shards, 3]. See kernels/planner/shards.h."""

@@ -1,6 +1,6 @@
 """The sequences that are generating, and the batch that gives each of them one more token."""
 
-from collections.abc import Sequence
+from array import array
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +10,16 @@ from logitpack.backends.interface import Keys
 from logitpack.engine.kv_cache import KVCacheManager
 from logitpack.engine.request import Request
 
+_STEPS_AHEAD = 256  # The keys of a batch are laid out for this many steps at a time.
+
 
 class RunningSequence:
     def __init__(self, request: Request, rows: Ids, root: int) -> None:
         assert request.sampling
         self.request, self.params = request, request.sampling
         self.generated: list[int] = request.continuation.tolist()
-        self.rows = rows  # The encoder's output comes first, and then each token that was fed.
+        # The encoder's output comes first, and then each token that was fed.
+        self.rows = array("i", rows.tobytes())
         self.isolated, self._root = request.isolated, root
 
     @property
@@ -36,41 +39,81 @@ class RunningSequence:
 
     def undo(self, cache: KVCacheManager) -> None:
         """Give back the row of a decode step that gave no token."""
-        cache.release(self.rows[-1:])
-        self.rows = self.rows[:-1]
+        cache.release(np.array([self.rows.pop()], np.int32))
 
     def close(self, cache: KVCacheManager) -> None:
         """Leave the decoded tokens in the prefix cache, where a chat's next turn finds them."""
-        rows, prefilled = self.rows[self.request.encoder_length :], self.request.length
+        held = np.array(self.rows, np.int32)
+        rows, prefilled = held[self.request.encoder_length :], self.request.length
         fed = [int(self.request.prompt[-1]), *self.generated][len(self.request.continuation) :]
         parent = cache.prefix_of(rows.item(prefilled - 1)) if prefilled else self._root
         tokens = np.array(fed[: len(rows) - prefilled], np.int32)
         depths = np.arange(len(tokens), dtype=np.int32)
         cache.insert(parent, NO_IDS, tokens, depths, rows[prefilled:])
-        cache.release(self.rows)
+        cache.release(held)
 
 
-def attended_keys(sequences: Sequence[RunningSequence]) -> tuple[Keys, Keys]:
-    """The cached keys and the encoder's keys for a step in which sequence i has slot i.
+class DecodeBatch:
+    """The keys that some sequences attend to, for as many steps as they decode together.
 
     A row that neighbouring sequences share is listed once. Any other shared row is listed again,
-    which is slower but gives the same result.
+    which is slower but gives the same result. A step only adds a key to each sequence's own.
     """
-    if len(sequences) == 1 and not sequences[0].request.encoder_length:
-        return Keys.spanning(sequences[0].rows, 0, 1), Keys()
-    parts, previous, places, count = [], NO_IDS, NO_IDS, 0
-    end_ids = np.empty(sum(len(sequence.rows) for sequence in sequences), np.int32)
-    for slot, sequence in enumerate(sequences):
-        rows, overlap = sequence.rows, min(len(previous), len(sequence.rows))
-        shared = int(np.append(rows[:overlap] != previous[:overlap], True).argmax())
-        own = np.arange(len(rows) - shared, dtype=np.int32)
-        # Positions count from the end of the encoder's rows, so those are the negative ones.
-        positions = own + (shared - sequence.request.encoder_length)
-        parts.append(Keys(rows[shared:], np.full_like(own, slot), own, positions))
-        places = np.append(places[:shared], own + count)  # These are this sequence's keys.
-        end_ids[places] = slot + 1
-        previous = rows
-        count += len(own)
-    keys = Keys.concatenate(parts)._replace(end_ids=end_ids[:count])
-    encoded = keys.where(keys.cache_ids < 0)
-    return keys.where(keys.cache_ids >= 0), encoded._replace(cache_ids=np.zeros_like(encoded.rows))
+
+    def __init__(self, chosen: list[RunningSequence]) -> None:
+        self.chosen = chosen
+        # Sequence i has slot i. In this order, the sequences that share rows are neighbours.
+        self.sequences = sorted(chosen, key=lambda sequence: sequence.rows.tobytes())
+        self.slots = np.arange(len(chosen), dtype=np.int32)
+        self._end_ids, self._steps = self.slots + 1, 0
+        # For each sequence, [4, keys]: the fields of the keys that the one before it lacks, and of
+        # those that the next steps will add. `_counts` says how many there are at the first step.
+        self._keys: list[Ids] = []
+        self._counts: list[int] = []
+        encoded, rows = [], [np.array(each.rows, np.int32) for each in self.sequences]
+        shared = [0, *map(_common_prefix, rows, rows[1:])]
+        ends = NO_IDS  # For each row of the later sequence, the slot after the last that sees it.
+        for slot in reversed(range(len(chosen))):
+            own, first, inherited = rows[slot], shared[slot], ends
+            ends = np.full(len(own) + _STEPS_AHEAD, slot + 1, np.int32)
+            ends[: len(inherited)] = inherited
+            keys = np.empty((4, len(ends) - first), np.int32)
+            keys[0, : len(own) - first], keys[1], keys[2] = own[first:], slot, ends[first:]
+            # Positions count from the end of the encoder's rows, which all have position 0.
+            encoder_length = self.sequences[slot].request.encoder_length
+            keys[3] = np.arange(first - encoder_length, len(ends) - encoder_length)
+            count = max(encoder_length - first, 0)
+            keys[3, :count] = 0
+            encoded.insert(0, keys[:, :count])
+            self._keys.insert(0, keys[:, count:])
+            self._counts.insert(0, len(own) - first - count)
+            ends = ends[:first]
+        self.encoded = Keys(*np.concatenate(encoded, 1))
+
+    @property
+    def is_used_up(self) -> bool:
+        return self._steps == _STEPS_AHEAD
+
+    @property
+    def cached_count(self) -> int:
+        return sum(self._counts) + self._steps * len(self._counts)
+
+    def advance(self, rows: Ids) -> tuple[Keys, Keys]:
+        """Give each sequence its next row. The result is the step's own and cached keys."""
+        parts, positions = [], []
+        members = zip(self.sequences, self._keys, self._counts, rows.tolist(), strict=True)
+        for sequence, keys, first_count, row in members:
+            count = first_count + self._steps
+            parts.append(keys[:, :count])
+            positions.append(keys.item(3, count))
+            keys[0, count] = row
+            sequence.rows.append(row)
+        self._steps += 1
+        cached = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+        own = Keys(rows, self.slots, self._end_ids, np.array(positions, np.int32))
+        return own, Keys(cached[0], cached[1], cached[2], cached[3])
+
+
+def _common_prefix(a: Ids, b: Ids) -> int:
+    shortest = min(len(a), len(b))
+    return int(np.append(a[:shortest] != b[:shortest], True).argmax())

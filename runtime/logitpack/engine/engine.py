@@ -238,7 +238,7 @@ class LocalEngine:
         """Every slot has an output, so a spoilt row shows there."""
         (batch,) = step.batches
         self._forward(batch)
-        found, outputs = head.next_tokens(self._backend, step.sequences), []
+        found, outputs = head.next_tokens(self._backend, step.sequences, batch.wanted), []
         for sequence, values in zip(step.sequences, found, strict=True):
             if isinstance(values, Exception):
                 unforeseen = f"choosing its next token failed with {values!r:.300}"

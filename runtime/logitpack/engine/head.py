@@ -1,5 +1,6 @@
 """Turns the last forward's hidden states into the outputs that requests want."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.backends.interface import Backend, ShardSummaries
+from logitpack.engine import _planner
 from logitpack.engine.decode import RunningSequence
 from logitpack.engine.request import OutputSpec, TokenOutputs
 from logitpack.engine.sampler import Candidates, sample, sample_candidates
@@ -16,6 +18,7 @@ from logitpack.layers.basic import MASK_VALUE
 
 # When the back end cannot find the top k itself, the host takes this many rows of logits at a time.
 _HOST_ROWS = 256
+_FIRST_CHOICE = OutputSpec(top_k=1)
 
 
 class Distributions(NamedTuple):
@@ -28,26 +31,22 @@ class Distributions(NamedTuple):
 
     @classmethod
     def of(cls, shards: ShardSummaries, top_k: int) -> "Distributions":
-        peaks, sums, weighted = shards.moments.transpose(2, 1, 0).astype(np.float64, "C")
-        # A shard of banned tokens adds nothing. Its sums may be NaN, which is -inf minus -inf.
-        is_banned = peaks < float(np.float32(MASK_VALUE))
-        peaks[is_banned], sums[is_banned], weighted[is_banned] = MASK_VALUE, 0, 0
-        peak = peaks.max(0)
-        peak[peak <= MASK_VALUE / 2] = np.nan  # With every token banned, there is no distribution.
-        with np.errstate(all="ignore"):  # The engine looks for NaNs afterwards.
-            scales = np.exp(peaks - peak)
-            total = (scales * sums).sum(0)
-            log_total = np.log(total)
-            entropies = log_total - (scales * (weighted + sums * (peaks - peak))).sum(0) / total
-            log_totals = peak + log_total
-        logits = shards.top_logits
-        # Both `argmax` and a stable sort give a tie to the earlier shard, which has the lower ids.
-        order = logits.argmax(1)[:, None] if top_k == 1 else np.argsort(-logits, 1, kind="stable")
-        best = np.arange(len(logits))[:, None], order[:, :top_k]
-        top_logits, top_ids = logits[best], shards.top_ids[best]
-        for row in np.flatnonzero(top_logits[:, -1] <= MASK_VALUE):
-            _list_banned_tokens(top_logits[row], top_ids[row])
-        return cls(log_totals, entropies.astype(np.float32), top_logits, top_ids)
+        moments = np.ascontiguousarray(shards.moments, np.float32)
+        log_totals, entropies = np.empty(len(moments)), np.empty(len(moments), np.float32)
+        _planner.join_shards(moments, log_totals, entropies, MASK_VALUE)
+        top_logits, top_ids = shards.top_logits, shards.top_ids
+        if top_logits.shape[1] > 1:
+            # Both `argmax` and a stable sort give a tie to the earlier shard, with the lower ids.
+            if top_k == 1:
+                order = top_logits.argmax(1)[:, None]
+            else:
+                order = np.argsort(-top_logits, 1, kind="stable")[:, :top_k]
+            best = np.arange(len(order))[:, None], order
+            top_logits, top_ids = top_logits[best], top_ids[best]
+        if top_k > 1:  # A row whose first choice is banned has no distribution.
+            for row in np.flatnonzero(top_logits[:, -1] <= MASK_VALUE):
+                _list_banned_tokens(top_logits[row], top_ids[row])
+        return cls(log_totals, entropies, top_logits, top_ids)
 
     def outputs(
         self, spec: OutputSpec, rows: np.ndarray, tokens: Ids, token_logits: Floats
@@ -74,9 +73,9 @@ def _list_banned_tokens(top_logits: Floats, top_ids: Ids) -> None:
 
 def read(backend: Backend, spec: OutputSpec, slots: Ids, targets: Ids) -> TokenOutputs:
     """The outputs at `slots`, which may repeat. `targets` are the tokens to score there."""
-    distinct, rows = np.unique(slots, return_inverse=True)
+    distinct, rows = _distinct(slots)
     if spec.top_k:
-        pairs, places = np.unique(rows.astype(np.int64) << 32 | targets, return_inverse=True)
+        pairs, places = _distinct(rows.astype(np.int64) << 32 | targets)
         pair_rows, pair_targets = (pairs >> 32).astype(np.int32), pairs.astype(np.int32)
         shards = _summarise(backend, distinct, spec.top_k, pair_rows, pair_targets, spec.entropy)
         found = Distributions.of(shards, spec.top_k)
@@ -89,17 +88,25 @@ def read(backend: Backend, spec: OutputSpec, slots: Ids, targets: Ids) -> TokenO
     return outputs if np.array_equal(distinct, slots) else outputs.at(rows)
 
 
+def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with the inverse, which takes thrice as long for the few values of a pack."""
+    ordered = np.sort(values)
+    distinct = np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+    return distinct, distinct.searchsorted(values)
+
+
 def next_tokens(
-    backend: Backend, sequences: Sequence[RunningSequence]
+    backend: Backend, sequences: Sequence[RunningSequence], slots: Ids
 ) -> list[TokenOutputs | Exception | None]:
     """Choose the next token of each sequence in a decode step.
 
     A sequence gets None if its logits hold a NaN, and the exception if its sampling raises one.
     """
-    slots = np.arange(len(sequences), dtype=np.int32)
     specs = [each.request.spec for each in sequences]
-    top_k, entropy = max(spec.top_k for spec in specs), any(spec.entropy for spec in specs)
     sampled = [n for n, s in enumerate(sequences) if not s.params.takes_argmax(len(s.generated))]
+    if not sampled and all(spec == _FIRST_CHOICE for spec in specs):
+        return _first_choices(backend, slots)
+    top_k, entropy = max(spec.top_k for spec in specs), any(spec.entropy for spec in specs)
     logits: dict[int, Floats] = {}  # The host has these whole rows, by slot.
     returned = [slot for slot, spec in enumerate(specs) if spec.logits]
     if ((sampled or returned) and not backend.sampling_candidates) or top_k > backend.max_top_k:
@@ -148,6 +155,22 @@ def next_tokens(
             values = values._replace(logits=logits[slot][None].copy())
         outputs.append(errors.get(slot, values) if is_finite[slot] else None)
     return outputs
+
+
+def _first_choices(backend: Backend, slots: Ids) -> list[TokenOutputs | Exception | None]:
+    """This is the usual step. After a forward on a CPU, each call of NumPy finds cold caches."""
+    found = Distributions.of(backend.summarise(slots, 1, NO_IDS, NO_IDS, False), 1)
+    best, totals = found.top_logits.tolist(), found.log_totals.tolist()
+    # [slots, 1, 1], so that one index gives the arrays of a sequence.
+    pairs = zip(best, totals, strict=True)
+    logprobs = np.array([[[logit - total]] for (logit,), total in pairs], np.float32)
+    ids = found.top_ids[:, None].copy()
+    return [
+        TokenOutputs(ids[n, 0], logprobs[n, 0], ids[n], logprobs[n])
+        if math.isfinite(total)
+        else None
+        for n, total in enumerate(totals)
+    ]
 
 
 def _summarise(

@@ -16,6 +16,7 @@ from logitpack.engine.request import TokenOutputs
 NO_ROW = -1
 ROOT = -1  # This is the number of the empty prefix.
 _NO_TOKEN = -1
+_FOUND_AHEAD = 128
 # This is `Row` in kernels/planner/prefix_cache.h. Only the C code uses the rest of it.
 _ENTRY = np.dtype({"names": ["prefix"], "formats": [np.int64], "itemsize": 32})
 
@@ -37,6 +38,11 @@ class KVCacheManager:
         self._is_cached = np.zeros(rows, np.bool_)
         self._last_used = np.zeros(rows, np.int64)
         self._clock = 0
+        self.available = rows  # This many rows are free, or idle and so can be evicted.
+        # The lowest free rows, found ahead so that a decode step need not search. They are
+        # forgotten whenever a lower one may have become free.
+        self._next_free = NO_IDS
+        self._is_trimmed = True
         # Rows that were idle at `_sorted_at`, least recently used first. Those that have not been
         # used since are older than all other idle rows, so one sort serves many evictions.
         self._oldest, self._sorted_at = NO_IDS, 0
@@ -48,39 +54,44 @@ class KVCacheManager:
         self._predicted_logprobs = np.zeros((rows, 2), np.float32)
 
     @property
-    def available(self) -> int:
-        """The rows that are free, or idle and so can be evicted."""
-        return self.rows - int(np.count_nonzero(self._holders))
-
-    @property
     def idle(self) -> int:
         return len(self._idle_rows())
 
     def allocate(self, count: int) -> Ids:
         """Hold `count` rows. The lowest free ones come first, so that little memory is touched."""
-        if (missing := count - (len(free := self._free_rows(count)))) > 0:
-            free = np.sort(np.append(free, self._evict(missing)))
-        rows = free[:count].astype(np.int32)
-        assert len(rows) == count, "the scheduler asked for more rows than are available"
-        self._holders[rows] = 1
-        self._prefixes[rows] = self._ticks(count)
-        self._predicted_ids[rows] = _NO_TOKEN
+        if len(self._next_free) < count:
+            free = self._free_rows(count + _FOUND_AHEAD)
+            if (missing := count - len(free)) > 0:
+                free = np.sort(np.concatenate([free, self._evict(missing)]))
+            assert len(free) >= count, "the scheduler asked for more rows than are available"
+            self._prefixes[free] = self._ticks(len(free))
+            self._predicted_ids[free] = _NO_TOKEN
+            self._next_free = free
+        rows, self._next_free = self._next_free[:count], self._next_free[count:]
+        self._holders.put(rows, 1)
+        self.available -= count
         return rows
 
     def hold(self, rows: Ids) -> Ids:
-        self._holders[rows] += 1
+        holders = self._holders.take(rows)
+        self._holders.put(rows, holders + 1)
+        self.available -= len(rows) - int(np.count_nonzero(holders))
         return rows
 
     def release(self, rows: Ids) -> None:
         """Give up one hold on each row. List parents first, so that children are evicted first."""
-        self._holders[rows] -= 1
-        self._last_used[rows] = self._ticks(len(rows))[::-1]
+        holders = self._holders.take(rows) - 1
+        self._holders.put(rows, holders)
+        self.available += len(rows) - int(np.count_nonzero(holders))
+        self._last_used.put(rows, self._ticks(len(rows))[::-1])
+        self._next_free, self._is_trimmed = NO_IDS, False
 
     def trim(self) -> None:
         """Evict the least recently used idle rows, down to the capacity."""
         most = max(self.capacity, self.temporary_capacity)
-        if np.count_nonzero(self._is_cached) > most:
+        if not self._is_trimmed and np.count_nonzero(self._is_cached) > most:
             self._evict(self.idle - most)
+        self._is_trimmed = True
 
     def clear(self) -> None:
         """Empty the prefix cache. Rows that are held stay valid for those that hold them."""
@@ -89,6 +100,7 @@ class KVCacheManager:
     def uncache(self, rows: Ids) -> None:
         """Take `rows` out of the prefix cache. They too stay valid for those that hold them."""
         _planner.forget(self._entries, self._is_cached, rows)
+        self._next_free = NO_IDS
 
     def prefix_of(self, row: int) -> int:
         """The number of the prefix that ends at `row`."""
@@ -113,6 +125,7 @@ class KVCacheManager:
         if self.capacity or self.temporary_capacity:
             prefixes = self._prefixes_along(root, path)
             _planner.insert(self._entries, self._is_cached, prefixes, tokens, depths, rows)
+            self._next_free = NO_IDS
 
     def hold_encoded(self, tokens: Ids) -> tuple[Ids, bool]:
         """Hold rows for an encoder's output, and say whether the prefix cache had it.
@@ -131,8 +144,9 @@ class KVCacheManager:
         return rows, False
 
     def store_predictions(self, rows: Ids, found: TokenOutputs) -> None:
-        self._predicted_ids[rows] = np.stack([found.token_ids, found.top_ids[:, 0]], 1)
-        self._predicted_logprobs[rows] = np.stack([found.logprobs, found.top_logprobs[:, 0]], 1)
+        ids, logprobs, index = self._predicted_ids, self._predicted_logprobs, rows.astype(np.intp)
+        ids[index, 0], logprobs[index, 0] = found.token_ids, found.logprobs
+        ids[index, 1], logprobs[index, 1] = found.top_ids[:, 0], found.top_logprobs[:, 0]
 
     def has_predictions(self, rows: Ids, targets: Ids) -> Mask:
         known: Mask = (self._predicted_ids[rows] == targets[:, None]).any(1)
@@ -155,13 +169,13 @@ class KVCacheManager:
     def _prefixes_along(self, root: int, path: Ids) -> NDArray[np.int64]:
         return np.concatenate([[root], self._prefixes[path]])
 
-    def _free_rows(self, count: int) -> np.ndarray:
-        """The lowest free rows: at least `count`, or all. A decode step seldom looks far."""
+    def _free_rows(self, count: int) -> Ids:
+        """The `count` lowest free rows, or all. The search seldom goes far."""
         end = 1024 + count
         while True:
             (free,) = ((self._holders[:end] == 0) & ~self._is_cached[:end]).nonzero()
             if len(free) >= count or end >= self.rows:
-                return np.asarray(free)
+                return free[:count].astype(np.int32)
             end *= 4
 
     def _idle_rows(self) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +73,7 @@ class Chunk:
 
     @property
     def input_ids(self) -> Ids:
-        return self.group.plan.input_ids[self.nodes[self.is_new]]
+        return self.group.plan.input_ids.take(self.nodes[self.is_new])
 
     @cached_property
     def own(self) -> Keys:
@@ -86,7 +87,7 @@ class Chunk:
     def read_is_new(self) -> Mask:
         return self.is_new[self.read_places]
 
-    @property
+    @cached_property
     def read_slots(self) -> Ids:
         """The slots of the reads that the prefix cache cannot answer."""
         return self.keys.start_ids[self.read_places[self.read_is_new]]
@@ -200,10 +201,11 @@ class PrefillGroup:
         is_new[read_nodes[~(known & (self.spec == _CACHED_SPEC))] - start] = True
 
         # Give the new tokens slots, and stop where the pack or its list of cached keys is full.
-        nodes = np.append(path_nodes, np.arange(start, start + len(hits), dtype=np.int32))
-        is_new = np.append(np.zeros(ancestors, np.bool_), is_new)
-        slots = np.append(0, is_new.cumsum())  # This many new tokens come before each node.
-        ends = slots[np.minimum(plan.end_ids[nodes] - start + ancestors, len(nodes))]
+        nodes = np.concatenate([path_nodes, np.arange(start, start + len(hits), dtype=np.int32)])
+        is_new = np.concatenate([np.zeros(ancestors, np.bool_), is_new])
+        slots = np.zeros(len(nodes) + 1, np.int32)  # This many new tokens come before each node.
+        is_new.cumsum(dtype=np.int32, out=slots[1:])
+        ends = slots.take(plan.end_ids.take(nodes) - (start - ancestors), mode="clip")
         cached_starts = slots[:-1][~is_new & (ends > slots[:-1])]
         tokens = min([budget.tokens, *cached_starts[budget.cached_keys :][:1].tolist()])
         fitting = start + int(slots.searchsorted(tokens, "right")) - 1 - ancestors
@@ -214,17 +216,19 @@ class PrefillGroup:
         # Hold the cached rows before allocating new ones, since allocation may evict.
         count = ancestors + stop - start
         nodes, is_new, tokens = nodes[:count], is_new[:count], int(slots[count])
-        rows = np.append(path_rows, hits[: stop - start])
+        rows = np.concatenate([path_rows, hits[: stop - start]])
         self._cache.hold(rows[ancestors:][~is_new[ancestors:]])
         rows[is_new] = self._cache.allocate(tokens)
         spans = np.array([slots[:count], np.minimum(ends[:count], tokens)], np.int32)
         spans += budget.first_slot
         kept = read_nodes < stop
-        encoded = Keys.spanning(self._encoder_rows, budget.first_slot, budget.first_slot + tokens)
+        encoded, first = Keys(), budget.first_slot
+        if len(self._encoder_rows):
+            encoded = Keys.spanning(self._encoder_rows, first, first + tokens)
         chunk = Chunk(
             group=self,
             nodes=nodes,
-            keys=Keys(rows, spans[0], spans[1], plan.cache_ids[nodes]),
+            keys=Keys(rows, spans[0], spans[1], plan.cache_ids.take(nodes)),
             is_new=is_new,
             ancestors=ancestors,
             stop=stop,
@@ -257,9 +261,10 @@ class PrefillGroup:
                 if new is not None:
                     field[is_new] = new
             computed = values
-        starts = np.flatnonzero(np.diff(chunk.read_requests, prepend=-1)).tolist()
-        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=False):
-            self._partial[chunk.read_requests.item(start)].append(computed.at(slice(start, stop)))
+        readers = chunk.read_requests
+        changes = ((readers[1:] != readers[:-1]).nonzero()[0] + 1).tolist()
+        for start, stop in pairwise([0, *changes, len(rows)] if len(rows) else []):
+            self._partial[readers.item(start)].append(computed.at(slice(start, stop)))
         return [
             (self.requests[index], TokenOutputs.concatenate(self._partial.pop(index)))
             for index in self.plan.order[self._completed : chunk.completed].tolist()
@@ -284,7 +289,7 @@ class PrefillGroup:
             shared = plan.is_shared(nodes)
             nodes, rows = nodes[shared], rows[shared]
         if chunk.is_new.any() and self.is_cacheable:
-            tokens, depths = plan.input_ids[nodes], plan.cache_ids[nodes]
+            tokens, depths = plan.input_ids.take(nodes), plan.cache_ids.take(nodes)
             cache.insert(self.root, self._path_rows, tokens, depths, rows)
         self._next_node, self._completed = chunk.stop, chunk.completed
         self._path_nodes, self._path_rows = self._path_after(chunk)
@@ -329,7 +334,7 @@ class PrefillGroup:
         is_last = chunk.completed == len(self.requests)
         is_waiting = not is_last and self.plan.stops[chunk.completed] == chunk.stop
         next_needed = chunk.stop - 1 if is_waiting else chunk.stop
-        on_path = self.plan.end_ids[chunk.nodes] > next_needed
+        on_path = self.plan.end_ids.take(chunk.nodes) > next_needed
         return chunk.nodes[on_path], chunk.keys.rows[on_path]
 
     def _make_plan(self, requests: Sequence[Request]) -> None:

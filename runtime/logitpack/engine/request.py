@@ -84,7 +84,8 @@ class TokenOutputs(NamedTuple):
     hidden_states: Any = None  # [positions, layers, width]
 
     def at(self, positions: slice | np.ndarray) -> Self:
-        return type(self)(*[each if each is None else each[positions] for each in self])
+        parts = [each if each is None else each[positions] for each in self]
+        return tuple.__new__(type(self), parts)  # This skips a call in Python.
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:

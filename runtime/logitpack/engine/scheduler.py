@@ -20,7 +20,7 @@ import numpy as np
 from logitpack.arrays import NO_IDS
 from logitpack.backends.interface import Batch, Bucket, Keys, Layout
 from logitpack.engine import queues
-from logitpack.engine.decode import RunningSequence, attended_keys
+from logitpack.engine.decode import DecodeBatch, RunningSequence
 from logitpack.engine.faults import Fault
 from logitpack.engine.kv_cache import KVCacheManager
 from logitpack.engine.prefill import Budget, Chunk, Claim, PrefillGroup
@@ -61,6 +61,7 @@ class Scheduler:
         self._group_of: dict[RequestId, PrefillGroup] = {}
         self._shrunk: dict[PrefillGroup, None] = {}  # Requests have just left these groups.
         self._images = deque[Request]()
+        self._decoding: DecodeBatch | None = None  # This is that of the last decode step.
         self._decode_is_due = False  # The last step was a prefill.
         # Requests that may have caused a NaN wait here, and hold no rows, until each runs alone.
         self._suspects = OrderedDict[RequestId, Request]()
@@ -85,9 +86,11 @@ class Scheduler:
         return sequence.resumable() if sequence else self.requests[request_id]
 
     def schedule(self) -> Step:
-        self._drop_aborted()
+        if self._shrunk:
+            self._drop_aborted()
         self._start_suspect()
-        self._plan()
+        if self._unplanned:
+            self._plan()
         if self._images or self._spoilt_images:
             return self._schedule_images()
         step = None if self.running and self._decode_is_due else self._schedule_prefill()
@@ -124,6 +127,7 @@ class Scheduler:
     ) -> None:
         """Call this once the step's outputs have been read."""
         if fault:  # This comes first, as a removed sequence caches its rows.
+            self._decoding = None
             for sequence in fault.sequences:
                 sequence.undo(self.cache)
         for request_id in finished:
@@ -137,7 +141,7 @@ class Scheduler:
         self._release_unused()
 
     def _queue(self, requests: Sequence[Request]) -> None:
-        self.requests.update((request.id, request) for request in requests)
+        self.requests |= {request.id: request for request in requests}
         self._unplanned += requests
 
     def _remove(self, request_id: RequestId) -> None:
@@ -215,6 +219,7 @@ class Scheduler:
     def _release_unused(self) -> None:
         if not self.requests:
             self._unplanned, self._spoilt_images = [], []
+            self._decoding = None
             self._images.clear()
             self._drop_aborted()
             self._queues.clear()
@@ -327,6 +332,7 @@ class Scheduler:
         own = Keys.concatenate([chunk.own for chunk in chunks])
         cached = Keys.concatenate([chunk.cached for chunk in chunks])
         layers = {layer for chunk in chunks for layer in chunk.group.spec.hidden_layers}
+        read_slots = np.concatenate([chunk.read_slots for chunk in chunks])
         if len(own.rows):
             yield Batch(
                 "prefill",
@@ -335,7 +341,7 @@ class Scheduler:
                 own,
                 cached,
                 Keys.concatenate([chunk.encoded for chunk in chunks]),
-                np.unique(np.concatenate([chunk.read_slots for chunk in chunks])),
+                np.flatnonzero(np.bincount(read_slots)).astype(np.int32),
                 tuple(sorted(layer for layer in layers if layer is not None)),
             )
 
@@ -370,23 +376,23 @@ class Scheduler:
             assert self._unplanned or not self.requests, "the scheduler is stuck"
             return Step(())
         most_encoded = layout.encoder_tokens if self._static_shapes else layout.cache_rows
+        decoding = self._decoding
         while True:
-            # In this order, the sequences that share rows are neighbours.
-            sequences = sorted(chosen, key=lambda sequence: sequence.rows.tobytes())
-            cached, encoded = attended_keys(sequences)
-            excess = max(len(cached.rows) / limits.cache_rows, len(encoded.rows) / most_encoded)
+            if not decoding or decoding.chosen != chosen or decoding.is_used_up:
+                decoding = DecodeBatch(chosen)
+            encoded = decoding.encoded
+            excess = max(
+                decoding.cached_count / limits.cache_rows, len(encoded.rows) / most_encoded
+            )
             if excess <= 1:
                 break
             chosen = chosen[: max(int(len(chosen) / excess), 1)]
 
-        slots, rows = np.arange(len(sequences), dtype=np.int32), self.cache.allocate(len(sequences))
-        positions = [len(each.rows) - each.request.encoder_length for each in sequences]
-        own = Keys(rows, slots, slots + 1, np.array(positions, np.int32))
-        for sequence, row in zip(sequences, rows, strict=True):
-            sequence.rows = np.append(sequence.rows, row)
+        self._decoding, sequences = decoding, decoding.sequences
+        own, cached = decoding.advance(self.cache.allocate(len(sequences)))
         input_ids = np.array([sequence.last_token for sequence in sequences], np.int32)
         bucket = self._smallest(layout.decode_buckets, own, cached)
-        batch = Batch("decode", bucket, input_ids, own, cached, encoded, slots)
+        batch = Batch("decode", bucket, input_ids, own, cached, encoded, decoding.slots)
         return Step([batch], sequences=sequences)
 
     def _next_sequences(self) -> list[RunningSequence]:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 ANCHOR = "a"
-_PIECE_CHARS = 128
+_LEAST_SHARED = 48  # A part has a fixed cost, about that of tokenising this many characters.
 _PRINTABLE = [chr(code) for code in range(33, 127)]
 Stage = dict[str, Any]
 
@@ -48,7 +48,7 @@ class Boundaries:
         self._next_id = max(core.get_vocab_size(False), max(added, default=0) + 1)
         boundary = _boundary_pattern(core, list(added.values())) or "(?!)"
         self._boundary = re.compile(boundary)
-        self._piece = re.compile(f".{{{_PIECE_CHARS},}}?{boundary}|.+", re.DOTALL)
+        self._until_last = re.compile(f".*{boundary}", re.DOTALL)
 
     @property
     def are_outdated(self) -> bool:
@@ -58,9 +58,19 @@ class Boundaries:
     def lie_between(self, before: str, after: str) -> bool:
         return bool(before and self._boundary.match(before[-1] + after[:2]))
 
-    def pieces(self, text: str) -> list[str]:
-        """`text` cut at some boundaries. Texts that start alike are cut alike."""
-        return self._piece.findall(text)
+    def last_shared(self, a: str, b: str) -> int:
+        """The last boundary in the start that two texts share, or 0 if they share little."""
+        shared, most = _LEAST_SHARED, min(len(a), len(b))
+        if most < shared or not a.startswith(b[:shared]):
+            return 0
+        while shared < most:
+            middle = (shared + most + 1) // 2
+            if a.startswith(b[shared:middle], shared):
+                shared = middle
+            else:
+                most = middle - 1
+        found = self._until_last.match(a, 0, shared)
+        return found.end() if found else 0
 
 
 def _boundary_pattern(core: Any, added: list[Any]) -> str | None:

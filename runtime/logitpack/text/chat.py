@@ -52,6 +52,8 @@ Content = str | Chat | list[Any]  # The list holds token ids, or a sentence's re
 
 def is_chat(item: Any) -> bool:
     """Whether `item` is meant as a chat. `parse_chat` says whether it is a sound one."""
+    if isinstance(item, str):  # This usual case is far quicker to test for than a mapping.
+        return False
     if isinstance(item, Mapping):
         return "messages" in item
     if isinstance(item, list | tuple):

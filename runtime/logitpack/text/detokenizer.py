@@ -174,21 +174,26 @@ class Completion:
                 tokenizer, context, params.stop or (), params.skip_special_tokens, after_echo
             )
 
-    def add(self, token: int, is_last: bool) -> dict[str, Any]:
-        """The `text`, `text_offsets` and `finish_reason` of the token's chunk."""
+    def add(self, tokens: list[int], is_last: bool) -> dict[str, Any]:
+        """The `text`, `text_offsets` and `finish_reason` of a chunk of tokens.
+
+        No token but the last may end the sample.
+        """
         detokenizer = self._detokenizer
         reason = "length" if is_last else None
-        if is_eos := self._params.is_eos(token):
+        if is_eos := self._params.is_eos(tokens[-1]):
             reason = "stop"
         if detokenizer is None:
             return {"text": None, "text_offsets": None, "finish_reason": reason}
-        text = "" if is_eos else detokenizer.add(token)
+        text = "".join(map(detokenizer.add, tokens[:-1] if is_eos else tokens))
         if reason:
             text += detokenizer.flush()
         if detokenizer.stopped:
             reason = "stop"
         self._length += len(text)
-        offset = self._length if is_eos else detokenizer.offsets.pop()
+        offsets, detokenizer.offsets = detokenizer.offsets, []
+        if is_eos:
+            offsets.append(self._length)
         if reason:
-            offset = min(offset, self._length)
-        return {"text": text, "text_offsets": np.array([offset], np.int32), "finish_reason": reason}
+            offsets[-1] = min(offsets[-1], self._length)
+        return {"text": text, "text_offsets": np.array(offsets, np.int32), "finish_reason": reason}

@@ -86,7 +86,8 @@ class _Context:
     arrays: dict[tuple[int, tuple[int, ...]], Ids] = field(default_factory=dict)
 
 
-class _ContinuationText(NamedTuple):
+@dataclass(slots=True)
+class _ContinuationText:
     """The text after a context. The caller wrote `length` characters of it, from `origin` on."""
 
     text: str
@@ -197,7 +198,7 @@ class Inputs:
         suffixes = self._suffixes(with_text) if with_text else []
         joined = (each.text + text for each, (_, text) in zip(suffixes, with_text, strict=True))
         joined_ids = self.tokenizer.encode_each(joined) if self.tokenizer else iter(())
-        after_suffixes = zip(suffixes, joined_ids, strict=True)
+        after_suffixes = zip(suffixes, (ids.tolist() for ids in joined_ids), strict=True)
 
         def pair(each: _ParsedPair) -> Pair:
             context, continuation = each
@@ -228,18 +229,18 @@ class Inputs:
 
         return each_request(sequence, sources)
 
-    def _text_document(self, text: str, ids: list[int]) -> Document:
+    def _text_document(self, text: str, ids: Ids) -> Document:
         array = self._array(ids)
-        if ids[:1] == [self.start_id]:  # The start token comes first anyway.
+        if ids[:1].tolist() == [self.start_id]:  # The start token comes first anyway.
             array = array[1:]
         offsets = LazyOffsets(required(self.tokenizer), "", text, len(array), 0, len(text))
         return Document(self._start(), array, offsets)
 
-    def _chat_document(self, chat: Chat, text: str, ids: list[int]) -> Document:
+    def _chat_document(self, chat: Chat, text: str, ids: Ids) -> Document:
         array = self._array(ids)
-        scored, spans = assistant_tokens(required(self.tokenizer), chat, text, ids)
+        scored, spans = assistant_tokens(required(self.tokenizer), chat, text, ids.tolist())
         offsets = partial(np.array, spans)
-        if not ids or scored[0]:  # A scored token needs one before it.
+        if not len(ids) or scored[0]:  # A scored token needs one before it.
             return Document(self._start(), array, offsets, scored)
         return Document(array[:1], array[1:], offsets, scored[1:])
 
@@ -264,7 +265,7 @@ class Inputs:
 
     def _own_suffix(self, context: _Context) -> Suffix:
         if context.encoded:
-            return self._chunker.suffix(*context.encoded)
+            return self._chunker.suffix(context.encoded.text, context.encoded.ids.tolist())
         assert not isinstance(context.source, _Text)
         is_empty = context.source[:2].tolist() in ([], [self.start_id])
         return _NO_SUFFIX if is_empty else decoded_suffix(required(self.tokenizer), context.source)
@@ -280,7 +281,7 @@ class Inputs:
             found = continuation_after_ids(tokenizer, suffix, rest.text, joined)
         else:
             if not suffix.agrees_with(joined):  # The suffix was too short, so the whole is used.
-                suffix = Suffix(*encoded, is_whole=True)
+                suffix = Suffix(encoded.text, encoded.ids.tolist(), is_whole=True)
                 joined = tokenizer.encode(suffix.text + rest.text)
             split = rest.boundary == "split"
             found = continuation_after_text(tokenizer, suffix, rest.text, joined, split)
@@ -304,8 +305,9 @@ class Inputs:
             source = context.source
             if isinstance(source, _Text):
                 assert context.encoded
-                own = context.encoded.ids
-                ids = [*own[: len(own) - removed], *added]
+                ids = context.encoded.ids
+                if removed or added:
+                    ids = np.append(ids[: len(ids) - removed], np.array(added, np.int32))
                 source = self._with_special_tokens(source, ids, truncate=True, name="the context")
             context.arrays[removed, added] = self._or_start(source)
         return context.arrays[removed, added]
@@ -325,7 +327,7 @@ class Inputs:
 
         rendered = each_request(render, items)
         distinct = list(dict.fromkeys(text for texts in rendered for text in texts))
-        encoded = dict(self._encode(distinct, truncate=False))
+        encoded = {text: ids.tolist() for text, ids in self._encode(distinct, truncate=False)}
 
         def as_ids(item: Any, texts: list[str]) -> Any:
             if not texts:
@@ -353,26 +355,31 @@ class Inputs:
         return self._chunker.encode_each(texts, self.max_length + 1 if truncate else None)
 
     def _refuse_long(self, text: str, name: str, remedy: str) -> None:
-        if self._chunker.far_exceeds(text, self.max_length + 1):
+        if len(text) > self.max_length and self._chunker.far_exceeds(text, self.max_length + 1):
             raise InputError(
                 f"{name} has {len(text):,} characters and more than {self.max_length} tokens, "
                 f"but max_length is {self.max_length}; {remedy}"
             )
 
     def _with_special_tokens(
-        self, source: _Text, ids: list[int], truncate: bool, name: str = "it"
+        self, source: _Text, ids: Ids, truncate: bool, name: str = "it"
     ) -> Ids:
         """A chat gets no BOS here, since its rendered text has one if the model needs it."""
         tokenizer = required(self.tokenizer)
         if tokenizer.for_encoder or not source.is_chat:
-            ids = tokenizer.add_special_tokens(ids)
+            opening, closing = tokenizer.missing_special_tokens(ids)
+            if opening or closing:
+                ids = np.concatenate(
+                    [np.array(opening, np.int32), ids, np.array(closing, np.int32)]
+                )
         return self._array(ids[-self.max_length - 1 :] if truncate else ids, name)
 
-    def _array(self, ids: list[int], name: str = "it") -> Ids:
-        """A tokenizer's ids are known to be integers, so this check is quicker than `ids`."""
-        is_text = not self.media_ids or self.media_ids.isdisjoint(ids)
-        is_valid = is_text and max(ids, default=0) < self.vocab
-        return np.array(ids, np.int32) if is_valid else self.ids(ids, name)
+    def _array(self, ids: Ids | list[int], name: str = "it") -> Ids:
+        """A checked copy. A tokenizer's ids are integers, so this is quicker than `ids`."""
+        array = np.array(ids, np.int32)
+        largest = max(ids, default=0) if isinstance(ids, list) else array.max(initial=0)
+        is_text = not self.media_ids or self.media_ids.isdisjoint(array.tolist())
+        return array if is_text and largest < self.vocab else self.ids(array, name)
 
     def _start(self) -> Ids:
         if self.start_id is None or not 0 <= self.start_id < self.vocab:
@@ -425,7 +432,8 @@ class _Parser:
         raise template.not_located(None)
 
     def pair(self, item: Any) -> _ParsedPair:
-        if not isinstance(item, tuple | list) or len(item) != 2 or all(map(_is_message, item)):
+        is_pair = isinstance(item, (tuple, list)) and len(item) == 2
+        if not is_pair or (_is_message(item[0]) and _is_message(item[1])):
             raise InputError(
                 f"expected a list of (context, continuation) pairs, but got {item!r:.60}"
             )
@@ -451,7 +459,7 @@ class _Parser:
 
     def _context(self, given: Any, strip: bool) -> tuple[_Context, str]:
         """A context, and the white space that `strip` took off its end for the word after it."""
-        strip = strip and isinstance(given, str | WholePrompt)
+        strip = strip and isinstance(given, (str, WholePrompt))
         key = (given if isinstance(given, str) else id(given), strip)
         if key not in self._by_item:
             may_be_cut = not (is_chat(given) or isinstance(given, WholePrompt))
@@ -494,6 +502,8 @@ class _Parser:
 
     def _checked(self, text: str) -> str:
         required(self._tokenizer)
+        if text.isascii():
+            return text
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -530,4 +540,4 @@ def required(tokenizer: Tokenizer | None) -> Tokenizer:
 
 
 def _is_message(item: Any) -> bool:
-    return isinstance(item, Mapping) and not is_chat(item)
+    return not isinstance(item, str) and isinstance(item, Mapping) and not is_chat(item)

@@ -43,7 +43,7 @@ _BEFORE_PUNCTUATION = re.compile(r"(?<=\S) |(?<=[^\W_])[\s!-&(-/:-@\[-^{-~\u3001
 
 class Encoded(NamedTuple):
     text: str
-    ids: list[int]
+    ids: Ids  # Equal texts may share this array.
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,8 @@ class Chunker:
             ids = self._tokenizer.encode(text[start:stop])
         yield _Chunk(start, len(text), skip, ids[skip:])
 
-    def encode(self, text: str) -> list[int]:
-        return [token for chunk in self.chunks(text) for token in chunk.ids]
+    def encode(self, text: str) -> Ids:
+        return np.concatenate([np.array(chunk.ids, np.int32) for chunk in self.chunks(text)])
 
     def encode_each(self, texts: list[str], keep: int | None) -> Iterator[Encoded]:
         """Short texts go in batches. With `keep`, a long text is cut to enough of its end."""
@@ -227,7 +227,7 @@ def token_spans(tokenizer: Tokenizer, text: str) -> Spans:
     """The characters of each token of `tokenizer.encode(text)`."""
     chunker = Chunker(tokenizer)
     if not getattr(tokenizer.hf, "is_fast", False):
-        return _spans_by_decoding(tokenizer, text, chunker.encode(text))
+        return _spans_by_decoding(tokenizer, text, chunker.encode(text).tolist())
     parts = []
     for chunk in chunker.chunks(text):
         mapping = tokenizer.offset_mapping(text[chunk.start : chunk.stop])
@@ -279,7 +279,8 @@ def _refuse() -> NoReturn:
     )
 
 
-class Continuation(NamedTuple):
+@dataclass(slots=True)
+class Continuation:
     """The ids of the text after a context, and how they change the context's last tokens."""
 
     ids: list[int]
@@ -296,10 +297,9 @@ def continuation_after_text(
     If a token spans the boundary and `split` is set, `text` is tokenised apart where that spells
     the same. Otherwise the spanning token goes to the continuation.
     """
-    shared = common_prefix(suffix.ids, joined)
-    if shared == len(suffix.ids):
-        return Continuation(joined[shared:], suffix.text)
-    start = shared
+    if joined[: len(suffix.ids)] == suffix.ids:
+        return Continuation(joined[len(suffix.ids) :], suffix.text)
+    start = shared = common_prefix(suffix.ids, joined)
     if split:
         spelled = tokenizer.decode(joined)
         for before in ("", "\n"):  # After a line break, a tokenizer adds no space of its own.

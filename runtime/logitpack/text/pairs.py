@@ -61,7 +61,7 @@ class Preference:
 def is_glued(context: str, continuation: str) -> bool:
     """Whether the join runs two words together, or cuts one. Only the writer knows which."""
     first = continuation[1:2] if _LEADING_MARK.match(continuation) else continuation[:1]
-    return _ends_word(context) and _is_spaced_letter(first)
+    return _is_spaced_letter(first) and _ends_word(context)
 
 
 def joined(context: Any, continuations: Sequence[str], join: str) -> tuple[Any, list[str]]:

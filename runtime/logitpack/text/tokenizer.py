@@ -3,17 +3,20 @@
 import pickle
 import re
 import threading
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import chain, groupby
+from itertools import pairwise, starmap
 from typing import Any
 
+import numpy as np
+
+from logitpack.arrays import NO_IDS, Ids
 from logitpack.errors import InputError
 from logitpack.text.boundaries import ANCHOR, Boundaries
 
 # The methods through which a subclass can change how a list of texts is encoded.
 _ENCODERS = ("__call__", "_call_one", "batch_encode_plus", "_batch_encode_plus", "_encode_plus")
+_DECODERS = ("decode", "_decode")
 _BATCH_CHARS = 2**20  # The Rust library needs over 100 bytes for each character of a batch.
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # Byte-level BPE spells the bytes that are not printable with the characters from U+0100 on.
@@ -27,11 +30,11 @@ class Tokenizer:
 
     def __init__(self, hf: Any, add_bos: bool | None, for_encoder: bool) -> None:
         self.hf, self.for_encoder, self._add_bos = hf, for_encoder, add_bos
-        owners = {getattr(getattr(hf, name, None), "__module__", None) for name in _ENCODERS}
-        is_stock = all(not each or each.startswith("transformers.tokenization_") for each in owners)
         core = getattr(hf, "backend_tokenizer", None)
         # The Rust tokenizer, if calling it directly gives the same ids as calling `hf`.
-        self.core: Any = core if is_stock and hasattr(core, "encode_batch_fast") else None
+        is_stock = _are_stock(hf, _ENCODERS) and hasattr(core, "encode_batch_fast")
+        self.core: Any = core if is_stock else None
+        self._core_decodes = is_stock and _are_stock(hf, _DECODERS)
         # These are the ids of ordinary text. A token decoded after them keeps its leading space.
         self.anchor = plain = self.encode(ANCHOR)
         full = hf(ANCHOR)["input_ids"]
@@ -69,8 +72,8 @@ class Tokenizer:
         """The ids of `text`, with no special tokens added."""
         return self._encode_batch([text])[0]
 
-    def encode_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
-        """`encode` for many texts, in parallel batches of bounded size. They may share a list."""
+    def encode_each(self, texts: Iterable[str]) -> Iterator[Ids]:
+        """`encode` for many texts, in parallel batches of bounded size. Equal ones share ids."""
         batch: list[str] = []
         size = 0
         for text in texts:
@@ -89,15 +92,22 @@ class Tokenizer:
         return list(self.hf(text, **options)["offset_mapping"])
 
     def add_special_tokens(self, ids: list[int]) -> list[int]:
-        """Open a context, and close an encoder's, unless `ids` has those tokens already."""
-        opening = [] if ids[: len(self.opening)] == self.opening else self.opening
-        if not self.for_encoder or ids[len(ids) - len(self.own_closing) :] == self.own_closing:
-            return opening + ids
-        return opening + ids + self.own_closing
+        opening, closing = self.missing_special_tokens(ids)
+        return opening + ids + closing
+
+    def missing_special_tokens(self, ids: list[int] | Ids) -> tuple[list[int], list[int]]:
+        """Those that open a context and close an encoder's, unless `ids` has them already."""
+        opening, closing = self.opening, self.own_closing if self.for_encoder else []
+        if opening and list(ids[: len(opening)]) == opening:
+            opening = []
+        if closing and list(ids[-len(closing) :]) == closing:
+            closing = []
+        return opening, closing
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self.hf.decode(list(ids), clean_up_tokenization_spaces=False)
-        return text
+        if self._core_decodes:  # `hf` takes several times as long to call it.
+            return str(self.core.decode(ids, skip_special_tokens=False))
+        return str(self.hf.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
         """The text that `ids` add to `before`, which must hold whole characters."""
@@ -171,29 +181,38 @@ class Tokenizer:
         lossy = raw.decode(errors="replace"), raw.decode(errors="ignore")
         return raw if lossy[0] != lossy[1] and self.decode([token]) in lossy else None
 
-    def _encode_shared(self, texts: list[str]) -> list[list[int]]:
-        """A part that several texts have, such as their examples, is tokenised once."""
-        if len(texts) == 1 or not (boundaries := self.boundaries):
-            return self._encode_batch(texts)
-        pieces = {text: boundaries.pieces(text) for text in dict.fromkeys(texts)}
-        counts = Counter(chain.from_iterable(pieces.values()))
+    def _encode_shared(self, texts: list[str]) -> list[Ids]:
+        """A start that several texts have, such as their examples, is tokenised once.
 
-        def parts_of(text: str) -> list[str]:
-            """Each part has a fixed cost, so neighbours that equally many texts have are one."""
-            if len(pieces[text]) < 2:
-                return [text]
-            first, *later = ("".join(run) for _, run in groupby(pieces[text], counts.get))
-            return [first, *(ANCHOR + each for each in later)]
+        In sorted order, each text takes the ids of the one before it, up to a boundary.
+        """
+        ordered = sorted(set(texts))
+        starts = [0] * len(ordered)
+        if len(ordered) > 1 and (boundaries := self.boundaries):
+            starts[1:] = starmap(boundaries.last_shared, pairwise(ordered))
+        # The rest of a text is cut wherever a later text stops sharing it.
+        spans: list[list[tuple[int, int]]] = []
+        later: list[int] = []  # These are starts of later texts, ascending.
+        for text, start in zip(reversed(ordered), reversed(starts), strict=True):
+            cuts = [start, *(each for each in later if each > start), len(text)]
+            later = [*(each for each in later if each < start), start]
+            spans.append(list(pairwise(cuts)))
+        spans.reverse()
+        parts = [
+            ANCHOR + text[start:stop] if start else text[:stop]
+            for text, own in zip(ordered, spans, strict=True)
+            for start, stop in own
+        ]
 
-        parts = {text: parts_of(text) for text in pieces}
-        distinct = list(dict.fromkeys(chain.from_iterable(parts.values())))
-        part_ids = dict(zip(distinct, self._encode_batch(distinct), strict=True))
-        ids = {}
-        for text, (first, *later) in parts.items():
-            ids[text] = part_ids[first].copy()
-            for part in later:
-                ids[text] += part_ids[part][len(self.anchor) :]
-        return [ids[text] for text in texts]
+        encoded, found, ids = iter(self._encode_batch(parts)), {}, NO_IDS
+        counts = {0: 0}  # The present text has this many tokens before each of its cuts.
+        for text, own in zip(ordered, spans, strict=True):
+            kept, new = counts[own[0][0]], list[int]()
+            for start, stop in own:
+                new += next(encoded)[len(self.anchor) if start else 0 :]
+                counts[stop] = kept + len(new)
+            found[text] = ids = np.concatenate([ids[:kept], np.array(new, np.int32)])
+        return [found[text] for text in texts]
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         self._reset()
@@ -210,6 +229,11 @@ class Tokenizer:
         if core and (core.truncation or core.padding or core.encode_special_tokens != splits):
             with _resetting:  # A second reset would fail while the first thread is encoding.
                 self.hf("", verbose=False)
+
+
+def _are_stock(hf: Any, methods: Iterable[str]) -> bool:
+    owners = {getattr(getattr(hf, name, None), "__module__", None) for name in methods}
+    return all(not each or each.startswith("transformers.tokenization_") for each in owners)
 
 
 @lru_cache(maxsize=4)

@@ -234,11 +234,14 @@ class CompiledBackend:
 
         def read(done: slice) -> None:
             shards = self._device.read_shards("summary", len(table[done]))
-            summary[done] = torch.stack(shards, 1).numpy()
+            for rank, shard in enumerate(shards):
+                summary[done, rank] = shard.numpy()
 
         self._run_head(graphs, read, slots.repeat(repeats), table)
-        moments, _, top = np.split(summary[first_entries], [3, 3 + TARGETS], 2)
-        top_logits, top_ids = (each.reshape(len(slots), -1) for each in np.split(top, 2, 2))
+        first, candidates = summary[first_entries], (shape[2] - 3 - TARGETS) // 2
+        moments, top = first[..., :3], first[..., 3 + TARGETS :]
+        top_logits = top[..., :candidates].reshape(len(slots), -1)
+        top_ids = top[..., candidates:].reshape(len(slots), -1)
         target_logits = summary[entries, targets // size, 3 + columns]
         return ShardSummaries(moments, top_logits, top_ids.astype(np.int32), target_logits)
 
