@@ -70,7 +70,8 @@ class DecodeBatch:
         # those that the next steps will add. `_counts` says how many there are at the first step.
         self._keys: list[Ids] = []
         self._counts: list[int] = []
-        encoded, rows = [], [np.array(each.rows, np.int32) for each in self.sequences]
+        encoded: list[Ids] = []
+        rows = [np.array(each.rows, np.int32) for each in self.sequences]
         shared = [0, *map(_common_prefix, rows, rows[1:])]
         ends = NO_IDS  # For each row of the later sequence, the slot after the last that sees it.
         for slot in reversed(range(len(chosen))):

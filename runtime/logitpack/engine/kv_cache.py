@@ -175,7 +175,7 @@ class KVCacheManager:
         while True:
             (free,) = ((self._holders[:end] == 0) & ~self._is_cached[:end]).nonzero()
             if len(free) >= count or end >= self.rows:
-                return free[:count].astype(np.int32)
+                return np.asarray(free[:count], np.int32)
             end *= 4
 
     def _idle_rows(self) -> np.ndarray:

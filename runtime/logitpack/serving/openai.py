@@ -398,7 +398,7 @@ class _TextCompletion:
                 token_logprobs=score.top_logprobs[-1:, 0],
                 top_ids=score.top_ids[-1:],
                 top_logprobs=score.top_logprobs[-1:],
-                **completion.add(score.top_ids.item(-1, 0), is_last=True),
+                **completion.add([score.top_ids.item(-1, 0)], is_last=True),
             )
 
         size = 32 * len(scores)  # Each takes about as long as that many numbers of a reply.
