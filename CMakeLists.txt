@@ -16,10 +16,10 @@ install(TARGETS _planner DESTINATION logitpack/engine)
 find_package(OpenMP COMPONENTS C)
 if(OpenMP_C_FOUND AND CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_C_COMPILER_VERSION VERSION_GREATER 10
     AND CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  set(flags_avx2 -mavx2 -mfma -mf16c)
-  # The one BF16 instruction runs only after a check that the processor has it.
+  set(flags_avx2 -mavx2 -mfma -mf16c -mprfchw)
+  # The BF16 and VNNI instructions run only after a check that the processor has them.
   set(flags_avx512 ${flags_avx2} -DKERNELS_AVX512
-    -mavx512f -mavx512dq -mavx512vl -mavx512bw -mavx512bf16)
+    -mavx512f -mavx512dq -mavx512vl -mavx512bw -mavx512bf16 -mavx512vnni)
   file(GLOB kernel_sources kernels/cpu/*.c)
   foreach(isa avx2 avx512)
     python_add_library(_kernels_${isa} MODULE USE_SABI 3.11 WITH_SOABI ${kernel_sources})

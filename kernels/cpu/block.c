@@ -1,133 +1,175 @@
 /* A whole transformer layer, as layers/transformer.py defines it, without a return to Python. */
+#include <math.h>
+
 #include "vector.h"
 
-/* What a layer holds between its kernels. Each is [tokens, its width]. */
+/* Where a branch puts its result. */
 typedef struct {
-    float *normed, *branch, *query, *key, *value, *mixed, *inner, *angles;
-} Activations;
+    float *y;
+    Update update;
+} Output;
 
-/* Places the activations from `memory` on, if there is any, and returns their bytes. */
-static int64_t lay_out(const Block *block, int64_t tokens, char *memory, Activations *to) {
-    int64_t width = block->query->depth, queries = block->query->columns,
-            keys = block->key->columns;
-    struct {
-        float **place;
-        int64_t width;
-    } parts[] = {
-        {&to->normed, width},
-        {&to->branch, width},
-        {&to->query, queries},
-        {&to->key, keys},
-        {&to->value, keys},
-        {&to->mixed, queries},
-        {&to->inner, block->up->columns},
-        {&to->angles, block->dims},
-    };
-    int64_t bytes = 0;
-    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
-        *parts[i].place = memory ? (float *)(memory + bytes) : NULL;
-        bytes += round_up(tokens * parts[i].width * sizeof(float), CACHE_LINE);
-    }
-    return bytes;
-}
-
-Needs block_needs(const Block *block, const Forward *forward) {
-    const Matrix *matrices[] = {block->query, block->key, block->value, block->output,
-                                block->gate,  block->up,  block->down};
-    Needs needs = attention_needs(block->head_dim, forward->attention.key_count);
-    for (size_t i = 0; i < sizeof matrices / sizeof *matrices; i++)
-        if (matrices[i]) needs = either(needs, linear_needs(matrices[i], forward->tokens));
-    needs.shared += lay_out(block, forward->tokens, NULL, &(Activations){0});
-    return needs;
-}
-
-static Product product(const Matrix *matrix, float *y, Activation activation, Update update) {
-    return (Product){matrix, y, 0, matrix->columns, activation, update};
+static void project(const Matrix *matrix, const float *x, int64_t tokens, Activation activation,
+                    Output output, Worker *worker) {
+    Product product = product_of(matrix, output.y, activation, output.update);
+    linear(&(Linear){x, tokens, 1, {product}, NULL}, worker);
 }
 
 /* A norm that is narrower than `width` covers one head at a time. */
-static void apply_norm_in_place(const Norm *norm, float *x, int64_t tokens, int64_t width) {
-    if (norm->weight) apply_norm(norm, x, x, tokens * width / norm->width);
+static void apply_norm_in_place(const Norm *norm, float *x, int64_t tokens, int64_t width,
+                                Worker *worker) {
+    if (norm->weight) apply_norm(norm, x, x, tokens * width / norm->width, worker);
 }
 
-/* The input of a branch: the residual stream itself, or its norm, written to `normed`. */
-static const float *enter(const Residual *norms, const Forward *forward, float *normed) {
-    if (!norms->input.weight) return forward->hidden;
-    apply_norm(&norms->input, forward->hidden, normed, forward->tokens);
-    return normed;
-}
+static void self_attend(const SelfAttention *layer, const Forward *forward, const float *x,
+                        Output output, Worker *worker) {
+    int64_t tokens = forward->tokens, head_dim = layer->head_dim, dims = layer->dims;
+    int64_t query_width = layer->query->columns, key_width = layer->key->columns;
+    float *query = SHARED(float, tokens * query_width), *mixed = SHARED(float, tokens * query_width);
+    float *key = SHARED(float, tokens * key_width), *value = SHARED(float, tokens * key_width);
+    Linear projections = {.x = x, .rows = tokens, .count = 3};
+    projections.products[0] = product_of(layer->query, query, IDENTITY, ASSIGN);
+    projections.products[1] = product_of(layer->key, key, IDENTITY, ASSIGN);
+    projections.products[2] = product_of(layer->value, value, IDENTITY, ASSIGN);
+    linear(&projections, worker);
+    apply_norm_in_place(&layer->query_norm, query, tokens, query_width, worker);
+    apply_norm_in_place(&layer->key_norm, key, tokens, key_width, worker);
 
-/* Adds the last projection of a branch to the residual stream. */
-static void leave(const Residual *norms, const Matrix *matrix, const float *x,
-                  const Forward *forward, float *branch, Scratch scratch) {
-    int64_t tokens = forward->tokens, width = matrix->columns;
-    float *hidden = forward->hidden;
-    if (norms->output.weight) {
-        linear(&(Linear){x, tokens, 1, {product(matrix, branch, IDENTITY, ASSIGN)}}, scratch);
-        apply_norm(&norms->output, branch, branch, tokens);
-#pragma omp for schedule(static)
-        for (int64_t i = 0; i < tokens * width; i++) hidden[i] += branch[i];
-    } else {
-        linear(&(Linear){x, tokens, 1, {product(matrix, hidden, IDENTITY, ADD)}}, scratch);
-    }
-    apply_norm_in_place(&norms->sum, hidden, tokens, width);
-}
-
-static void self_attend(const Block *block, const Forward *forward, const float *x,
-                        const Activations *held, Scratch scratch) {
-    int64_t tokens = forward->tokens, head_dim = block->head_dim, dims = block->dims;
     Attention job = forward->attention;
-    if (dims) {
-#pragma omp for schedule(static) nowait /* the products end with a barrier */
-        for (int64_t token = 0; token < tokens; token++)
-            memcpy(held->angles + token * dims, block->angles + job.queries[tokens + token] * dims,
-                   dims * sizeof(float));
+    job.kv_heads = key_width / head_dim;
+    Heads keys = {key, layer->angles, job.queries + tokens, tokens, job.kv_heads, head_dim, dims};
+    store_rows(&keys, value, forward->rows, layer->store, worker);
+    job.query = keys, job.query.x = query, job.query.heads = query_width / head_dim;
+    job.store = layer->store, job.sinks = layer->sinks, job.y = mixed;
+    job.window = layer->window, job.scale = layer->scale, job.cap = layer->cap;
+    attend(&job, worker);
+    if (layer->gate) project(layer->gate, x, tokens, SIGMOID, (Output){mixed, MULTIPLY}, worker);
+    project(layer->output, mixed, tokens, IDENTITY, output, worker);
+}
+
+static float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
+static void run_delta_net(const GatedDeltaNet *layer, const Forward *forward, const float *x,
+                          Output output, Worker *worker) {
+    DeltaRule job = layer->rule;
+    int64_t tokens = forward->tokens, heads = job.value_heads, width = heads * job.value_dim;
+    float *projected = SHARED(float, tokens * job.channels), *mixed = SHARED(float, tokens * width);
+    float *strength = SHARED(float, tokens * heads), *log_decay = SHARED(float, tokens * heads);
+    Linear projections = {.x = x, .rows = tokens, .count = 3};
+    projections.products[0] = product_of(layer->query_key_value, projected, IDENTITY, ASSIGN);
+    projections.products[1] = product_of(layer->strength, strength, SIGMOID, ASSIGN);
+    projections.products[2] = product_of(layer->time_step, log_decay, IDENTITY, ASSIGN);
+    linear(&projections, worker);
+    FOR_ROWS (token, tokens, heads * LANES)
+        for (int64_t head = 0; head < heads; head++) {
+            float *own = log_decay + token * heads + head;
+            *own = -expf(layer->A_log[head]) * softplus(*own + layer->dt_bias[head]);
+            if (*own < layer->least_log_decay) *own = layer->least_log_decay;
+        }
+
+    job.projected = projected, job.strength = strength, job.log_decay = log_decay, job.y = mixed;
+    job.tokens = tokens, job.keys = forward->delta_keys;
+    job.key_count = forward->attention.key_count;
+    delta_rule(&job, worker);
+    apply_norm_in_place(&layer->norm, mixed, tokens, width, worker);
+    project(layer->gate, x, tokens, SILU, (Output){mixed, MULTIPLY}, worker);
+    project(layer->output, mixed, tokens, IDENTITY, output, worker);
+}
+
+static void feed_forward(const FeedForward *layer, const float *x, int64_t tokens, Output output,
+                         Worker *worker) {
+    float *inner = SHARED(float, tokens * layer->up->columns);
+    Linear job = {.x = x, .rows = tokens, .count = layer->gate ? 2 : 1};
+    const Matrix *activated = layer->gate ? layer->gate : layer->up;
+    job.products[0] = product_of(activated, inner, layer->activation, ASSIGN);
+    job.products[1] = product_of(layer->up, inner, IDENTITY, MULTIPLY);
+    linear(&job, worker);
+    project(layer->down, inner, tokens, IDENTITY, output, worker);
+}
+
+/* y gains x times a factor: the token's own, or else `factor`. */
+static void add_scaled(const float *x, const float *factors, float factor, float *y, int64_t tokens,
+                       int64_t width, Worker *worker) {
+    FOR_ROWS (token, tokens, width) {
+        float own = factors ? factors[token] : factor;
+        for (int64_t i = token * width; i < (token + 1) * width; i++) y[i] += x[i] * own;
     }
-    Linear projections = {x,
-                          tokens,
-                          3,
-                          {product(block->query, held->query, IDENTITY, ASSIGN),
-                           product(block->key, held->key, IDENTITY, ASSIGN),
-                           product(block->value, held->value, IDENTITY, ASSIGN)}};
-    linear(&projections, scratch);
-    apply_norm_in_place(&block->query_norm, held->query, tokens, block->query->columns);
-    apply_norm_in_place(&block->key_norm, held->key, tokens, block->key->columns);
-
-    job.kv_heads = block->key->columns / head_dim;
-    Heads key = {held->key, held->angles, tokens, job.kv_heads, head_dim, dims};
-    store_rows(&key, held->value, forward->rows, block->store);
-    job.query = key, job.query.x = held->query, job.query.heads = block->query->columns / head_dim;
-    job.store = block->store, job.y = held->mixed;
-    job.window = block->window, job.scale = block->scale, job.cap = block->cap;
-    attend(&job, scratch);
 }
 
-/* The first half of the feed-forward network, up to the input of its last projection. */
-static void expand(const Block *block, const float *x, int64_t tokens, float *inner,
-                   Scratch scratch) {
-    const Matrix *activated = block->gate ? block->gate : block->up;
-    Linear job = {x,
-                  tokens,
-                  block->gate ? 2 : 1,
-                  {product(activated, inner, block->activation, ASSIGN),
-                   product(block->up, inner, IDENTITY, MULTIPLY)}};
-    linear(&job, scratch);
+static void run_mixture(const Block *block, const float *x, int64_t tokens, Output output,
+                        Worker *worker) {
+    const Mixture *mixture = block->mixture;
+    int64_t count = mixture->experts->count, top_k = mixture->top_k;
+    float *logits = SHARED(float, tokens * count);
+    Choices choices = {.tokens = tokens, .top_k = top_k};
+    choices.experts = SHARED(int32_t, tokens * top_k);
+    choices.weights = SHARED(float, tokens * top_k);
+    project(mixture->router, x, tokens, IDENTITY, (Output){logits, ASSIGN}, worker);
+    route(logits, count, mixture->is_renormalised, choices, worker);
+    if (!block->feed_forward) {
+        run_experts(mixture->experts, x, choices, output.y, output.update, worker);
+        return;
+    }
+    /* The shared expert goes first, since x may be the very stream that the output adds to. */
+    float *shared = SHARED(float, tokens * block->width), *gates = SHARED(float, tokens);
+    project(mixture->shared_gate, x, tokens, SIGMOID, (Output){gates, ASSIGN}, worker);
+    feed_forward(block->feed_forward, x, tokens, (Output){shared, ASSIGN}, worker);
+    run_experts(mixture->experts, x, choices, output.y, output.update, worker);
+    add_scaled(shared, gates, 0, output.y, tokens, block->width, worker);
 }
 
-void run_block(const Block *block, const Forward *forward, Scratch scratch) {
-    Activations held;
-    int64_t tokens = forward->tokens;
-    scratch.shared = (char *)scratch.shared + lay_out(block, tokens, scratch.shared, &held);
+/* The input of a branch: the norm of the residual stream, or without a norm, the stream itself. */
+static const float *enter(const Block *block, const Residual *norms, const Forward *forward,
+                          Worker *worker) {
+    int64_t width = block->width;
+    if (!norms->input.weight && block->arrangement == IN_TURN) return forward->hidden;
+    float *x = SHARED(float, forward->tokens * width);
+    if (norms->input.weight)
+        apply_norm(&norms->input, forward->hidden, x, forward->tokens, worker);
+    else /* The other branch is about to change the stream. */
+        FOR_ROWS (token, forward->tokens, width)
+            memcpy(x + token * width, forward->hidden + token * width, width * sizeof *x);
+    return x;
+}
+
+/* A branch adds straight to the residual stream, unless its result is normed or scaled first. */
+static Output output_of(const Block *block, const Residual *norms, const Forward *forward,
+                        Worker *worker) {
+    if (!norms->output.weight && norms->scale == 1) return (Output){forward->hidden, ADD};
+    return (Output){SHARED(float, forward->tokens * block->width), ASSIGN};
+}
+
+static void leave(const Block *block, const Residual *norms, const Forward *forward, Output output,
+                  Worker *worker) {
+    int64_t tokens = forward->tokens, width = block->width;
+    if (output.update == ASSIGN) {
+        apply_norm_in_place(&norms->output, output.y, tokens, width, worker);
+        add_scaled(output.y, NULL, norms->scale, forward->hidden, tokens, width, worker);
+    }
+    apply_norm_in_place(&norms->sum, forward->hidden, tokens, width, worker);
+}
+
+void run_block(const Block *block, const Forward *forward, Worker *worker) {
     const Residual *first = &block->attention_norms, *second = &block->feed_forward_norms;
+    int64_t used = worker->used;
+    const float *x = enter(block, first, forward, worker), *second_x = x;
+    if (block->arrangement == TWO_NORMS) second_x = enter(block, second, forward, worker);
+    int64_t kept = block->arrangement == IN_TURN ? used : worker->used;
 
-    const float *normed = enter(first, forward, held.normed);
-    self_attend(block, forward, normed, &held, scratch);
-    /* Parallel branches both read the residual stream before either adds to it. */
-    if (block->arrangement == ONE_NORM) expand(block, normed, tokens, held.inner, scratch);
-    if (block->arrangement == TWO_NORMS)
-        expand(block, enter(second, forward, held.normed), tokens, held.inner, scratch);
-    leave(first, block->output, held.mixed, forward, held.branch, scratch);
-    if (block->arrangement == IN_TURN)
-        expand(block, enter(second, forward, held.normed), tokens, held.inner, scratch);
-    leave(second, block->down, held.inner, forward, held.branch, scratch);
+    Output output = output_of(block, first, forward, worker);
+    if (block->attention)
+        self_attend(block->attention, forward, x, output, worker);
+    else
+        run_delta_net(block->delta_net, forward, x, output, worker);
+    leave(block, first, forward, output, worker);
+    worker->used = kept;
+
+    if (block->arrangement == IN_TURN) second_x = enter(block, second, forward, worker);
+    output = output_of(block, second, forward, worker);
+    if (block->mixture)
+        run_mixture(block, second_x, forward->tokens, output, worker);
+    else
+        feed_forward(block->feed_forward, second_x, forward->tokens, output, worker);
+    leave(block, second, forward, output, worker);
+    worker->used = used;
 }

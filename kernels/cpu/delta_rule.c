@@ -4,7 +4,6 @@
    folded into a recurrent state, if enough later tokens see them to repay that. Where the tree
    branches, the state is copied, so that the next branch can start from it again. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "vector.h"
 
@@ -12,6 +11,7 @@ enum {
     FOLD = 16,          /* the keys that go into a state at a time */
     LEAST_READERS = 24, /* the later tokens that must see a key for it to be folded */
     MOST_STATES = 6,
+    ROWS_AHEAD = 4,  /* how far ahead of their use ancestors are asked for */
     FORGOTTEN = -40, /* the log-decay past which no sum of ours notices a key */
 };
 
@@ -28,7 +28,16 @@ typedef struct {
 } State;
 
 INLINE float *row_of(const DeltaRule *job, int64_t key) {
-    return job->store + job->rows[key] * job->row_width;
+    return job->store + job->keys[key] * job->row_width;
+}
+INLINE int64_t parent_of(const DeltaRule *job, int64_t key) {
+    return job->keys[job->key_count + key];
+}
+INLINE int64_t end_of(const DeltaRule *job, int64_t key) {
+    return job->keys[2 * job->key_count + key];
+}
+INLINE int64_t position_of(const DeltaRule *job, int64_t key) {
+    return job->keys[3 * job->key_count + key];
 }
 
 INLINE float dot(const float *a, const float *b, int64_t count) {
@@ -52,10 +61,10 @@ static void convolve(const DeltaRule *job, int64_t slot, int64_t first, int64_t 
             key < job->tokens ? job->projected + key * job->channels : row_of(job, key);
         const float *weights = job->convolution + tap * job->channels;
         for (int64_t i = 0; i < count; i++) to[i] += x[first + i] * weights[first + i];
-        key = job->parents[key];
+        key = parent_of(job, key);
     }
     for (int64_t i = 0; i < count; i += LANES)
-        save_some(to + i, count - i, activate(SILU, load_some(to + i, count - i, 0)));
+        save_some(to + i, count - i, activate(SILU, (Clamp){0}, load_some(to + i, count - i, 0)));
 }
 
 /* Writes a token's query, and its cache row with the value where the update will be. */
@@ -130,9 +139,15 @@ APART void step(const DeltaRule *job, Parts parts, int64_t head, int64_t slot, c
     const float *key = row + parts.key;
     float predicted[width], log_decay = row[parts.log_decay];
     for (int64_t i = 0; i < width; i++) predicted[i] = output[i] = 0;
-    int64_t depth = job->positions[slot];
+    int64_t depth = position_of(job, slot);
     while (depth > state.depth && !(log_decay < FORGOTTEN)) {
         const float *other = row_of(job, path[--depth]);
+        if (depth >= state.depth + ROWS_AHEAD) {
+            const float *next = row_of(job, path[depth - ROWS_AHEAD]);
+            prefetch(next + parts.key, dim * sizeof(float));
+            prefetch(next + parts.update, width * sizeof(float));
+            __builtin_prefetch(next + parts.log_decay);
+        }
         float decay = expf(log_decay), of_key = decay * dot(key, other + parts.key, dim);
         float of_query = decay * dot(query, other + parts.key, dim);
         for (int64_t i = 0; i < width; i++) {
@@ -144,7 +159,7 @@ APART void step(const DeltaRule *job, Parts parts, int64_t head, int64_t slot, c
     if (state.depth > 0 && !(log_decay < FORGOTTEN)) {
         float decay = expf(log_decay);
         int64_t at = 0;
-        for (; at + PANEL <= width; at += PANEL)
+        for (; at + TILE_WIDTH <= width; at += TILE_WIDTH)
             read_columns(job, state.sums + at, VECTORS, LANES, key, query, decay, predicted + at,
                          output + at);
         for (; at < width; at += LANES)
@@ -168,15 +183,15 @@ static void run_head(const DeltaRule *job, int64_t head, const float *queries, i
                    .log_decay = job->row_width - job->value_heads + head};
     State states[MOST_STATES + 1] = {{.end = INT64_MAX}}, *top = states; /* the first is empty */
     for (int64_t slot = 0, known = 0; slot < job->tokens; slot++) {
-        int64_t depth = job->positions[slot];
+        int64_t depth = position_of(job, slot);
         for (int64_t key = slot, at = depth; at >= 0 && (at >= known || path[at] != key); at--) {
             path[at] = key;
-            key = job->parents[key];
+            key = parent_of(job, key);
         }
         known = depth + 1;
         while (top->end <= slot) top--;
         while (top->depth + FOLD <= depth) {
-            int64_t end = job->ends[path[top->depth + FOLD - 1]];
+            int64_t end = end_of(job, path[top->depth + FOLD - 1]);
             if (end - slot < LEAST_READERS) break;
             State below = *top;
             if (end < below.end && top < states + MOST_STATES) top++;
@@ -188,26 +203,12 @@ static void run_head(const DeltaRule *job, int64_t head, const float *queries, i
     }
 }
 
-bool delta_rule(const DeltaRule *job, int threads) {
-    int64_t keys = job->key_heads * job->key_dim, state = job->key_dim * job->value_dim;
-    float *queries = malloc(job->tokens * keys * sizeof(float));
-    bool done = queries != NULL;
-    if (!done) return false;
-#pragma omp parallel num_threads(threads)
-    {
-        int32_t *path = malloc(job->key_count * sizeof(int32_t));
-        float *room = aligned_alloc(64, pieces(MOST_STATES * state * sizeof(float), 64) * 64);
-#pragma omp for schedule(static)
-        for (int64_t slot = 0; slot < job->tokens; slot++)
-            start_row(job, slot, queries + slot * keys);
-#pragma omp for schedule(dynamic) reduction(&& : done)
-        for (int64_t head = 0; head < job->value_heads; head++) {
-            done = done && path && room;
-            if (done) run_head(job, head, queries, path, room);
-        }
-        free(path);
-        free(room);
-    }
-    free(queries);
-    return done;
+void delta_rule(const DeltaRule *job, Worker *worker) {
+    int64_t used = worker->used, keys = job->key_heads * job->key_dim;
+    int64_t states = MOST_STATES * job->key_dim * job->value_dim;
+    float *queries = SHARED(float, job->tokens * keys);
+    FOR_TASKS (slot, job->tokens) start_row(job, slot, queries + slot * keys);
+    float *room = own_memory(worker, states * sizeof(float) + job->key_count * sizeof(int32_t));
+    FOR_TASKS (head, job->value_heads) run_head(job, head, queries, (int32_t *)(room + states), room);
+    worker->used = used;
 }

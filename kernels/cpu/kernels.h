@@ -1,13 +1,12 @@
 /* Float32 kernels for the torch back end, built once per instruction set. Arrays are row-major.
-   Plain C with OpenMP: nothing here touches Python.
+   Nothing here touches Python.
 
-   Every thread of a parallel region calls a kernel with the same job. They share out the work, and
-   return when all of it is done. */
+   Every thread of a team calls a kernel with the same job. They share out the work as team.h
+   describes, and return when all of it is done. */
 #ifndef LOGITPACK_KERNELS_H
 #define LOGITPACK_KERNELS_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "team.h"
 
 /* A tile of a product is TILE_ROWS x VECTORS registers, which leaves just enough for operands. */
 #ifdef KERNELS_AVX512
@@ -15,58 +14,112 @@ enum { LANES = 16, VECTORS = 4 };
 #else
 enum { LANES = 8, VECTORS = 2 };
 #endif
-enum { TILE_ROWS = 6, PANEL = LANES * VECTORS, CACHE_LINE = 64 };
+enum { TILE_ROWS = 6, TILE_WIDTH = LANES * VECTORS };
 
-typedef enum { IDENTITY, GELU, GELU_TANH, RELU, SILU, ACTIVATION_COUNT } Activation;
+/* ---- Matrices ---- */
 
-/* A matrix is stored in strips of STRIP outputs. A strip is a run of steps, each of which holds the
-   weights of the next few inputs in STEP_BYTES bytes, laid out as shown. */
-enum { STRIP = 32, STEP_BYTES = 4 * STRIP };
+/* A matrix is stored in strips of STRIP outputs. A strip is a run of steps of STEP_BYTES. */
+enum { STRIP = 32, STRIP_VECTORS = STRIP / LANES, STEP_BYTES = 4 * STRIP };
 typedef enum {
-    FLOAT32,  /* [STRIP] */
-    BFLOAT16, /* [STRIP, 2 inputs] */
-    FLOAT16,  /* [2 inputs, STRIP] */
-    INT8,     /* [4 inputs, STRIP], signed */
-    FLOAT8,   /* [4 inputs, STRIP], in the E4M3 format, without NaNs */
-    INT4,     /* [STRIP, 8 inputs], low bits first; a code's level is the code plus levels[0] */
-    TABLE4,   /* the same, but a code's level is levels[code] */
+    FLOAT32,  /* a step is [STRIP] */
+    BFLOAT16, /* a step is [STRIP, 2 inputs] */
+    FLOAT16,  /* a step is [2 inputs, STRIP] */
+    INTEGER,  /* codes of 2 to 6 bits that stand for an int8 each, or int8 itself */
+    FLOAT8,   /* codes in the E4M3 format, without NaNs */
+    TABLE4,   /* codes of 4 bits that stand for any floats */
     STORAGE_COUNT
 } Storage;
 
-static inline int inputs_per_step(Storage storage) {
-    return storage >= INT4 ? 8 : storage >= INT8 ? 4 : storage >= BFLOAT16 ? 2 : 1;
-}
+/* From INTEGER on, a weight is its code's level times its group's scale, plus its group's offset.
 
-/* From INT8 on, a weight is its level times its group's scale, plus its group's offset. */
+   The codes of a chunk of inputs take `bits` steps, each [STRIP, 4 bytes]. Input i is in byte
+   i % 4. The low 8, 4 or 2 bits of the codes come first, and then any others. In each of those two
+   parts, the chunk's QUADS runs of 4 inputs fill a step from its low bits up, and then the next. */
+enum { CHUNK = 32, QUADS = CHUNK / 4, SCALE_BLOCK = 256 };
+typedef enum { FLOAT32_SCALES, FLOAT16_SCALES, INT8_SCALES } ScaleType;
+
 typedef struct {
     Storage storage;
     const uint8_t *codes; /* [strips, steps, STEP_BYTES] */
-    const float *scales;  /* [strips, groups, terms, STRIP]: scales, then offsets if terms is 2 */
-    const float *levels;  /* [16] */
     const float *bias;    /* [strips, STRIP], or NULL */
-    int64_t depth, columns, strips, steps, groups, terms;
-    int64_t group_size; /* inputs; a whole number of steps */
-    bool rounds_inputs; /* to bfloat16, where that makes a product with BFLOAT16 weights faster */
+    int64_t depth, columns, strips, steps;
+    bool rounds_inputs; /* to 16 bits, where that makes a product faster */
+
+    int bits, group_shift;  /* a group has 2^group_shift inputs, and at least half a chunk */
+    const float *levels;    /* [16]: those of the first codes; any later ones go up by 1 */
+    int8_t byte_levels[16]; /* the same, for INTEGER */
+    ScaleType scale_type;
+    const void *scales; /* [strips, groups, terms, STRIP]: scales, then offsets if terms is 2 */
+    /* INT8_SCALES are times these float16s: [strips, blocks of SCALE_BLOCK inputs, terms, STRIP]. */
+    const uint16_t *block_scales;
+    int64_t groups, blocks, terms;
 } Matrix;
+
+/* Python names those before SIGMOID. The last two are the factors of a `ClampedGate`. */
+typedef enum {
+    IDENTITY,
+    GELU,
+    GELU_TANH,
+    RELU,
+    SILU,
+    SIGMOID,
+    CLAMPED_GATE,
+    CLAMPED_UP,
+    ACTIVATION_COUNT
+} Activation;
+
+typedef struct {
+    float limit, alpha;
+} Clamp;
 
 typedef enum { ASSIGN, MULTIPLY, ADD } Update;
 
 /* y is updated with activation(x * matrix + bias), from the matrix's column `first` on. */
 typedef struct {
-    const Matrix *matrix;
+    const Matrix *matrix;   /* or an array of them, one for each expert */
     float *y;               /* [rows, columns] */
     int64_t first, columns; /* `first` is a multiple of STRIP */
     Activation activation;
     Update update;
+    Clamp clamp;
 } Product;
 
-/* Products of one input. One that multiplies must come second, and have the y of the first. */
+static inline Product product_of(const Matrix *matrix, float *y, Activation activation,
+                                 Update update) {
+    return (Product){matrix, y, 0, matrix->columns, activation, update, {0, 0}};
+}
+
+/* Rows that go through a matrix together. */
+typedef struct {
+    int64_t first, rows, expert;
+} RowBlock;
+
+typedef struct {
+    int32_t count;
+    RowBlock blocks[];
+} RowBlocks;
+
+/* Products of one input. Of two, the second may multiply the y of the first. */
 typedef struct {
     const float *x; /* [rows, depth] */
     int64_t rows;
     int count;
     Product products[3];
+    const RowBlocks *by_expert; /* in working memory; NULL without experts */
 } Linear;
+
+void linear(const Linear *job, Worker *worker);
+
+/* The most rows that a RowBlock may have. */
+int64_t block_rows(const Matrix *matrix);
+
+/* Whether products with the two can read their inputs in the same form. */
+bool take_same_inputs(const Matrix *first, const Matrix *second);
+
+/* y[i] gets the weights of column ids[i], which is how an embedding is read from a head. */
+void look_up(const Matrix *matrix, const int32_t *ids, int64_t count, float *y, Worker *worker);
+
+/* ---- Rows ---- */
 
 typedef struct {
     const float *weight; /* [width], or NULL where a block has no such norm */
@@ -75,9 +128,30 @@ typedef struct {
     float eps;
 } Norm;
 
+/* x and y are [rows, width], and may be the same. */
+void apply_norm(const Norm *norm, const float *x, float *y, int64_t rows, Worker *worker);
+
+/* For each row: `moments` gets the peak p and the sums of exp(l - p) and of exp(l - p) * (l - p),
+   and `best` the first column that holds the peak. */
+void summarise(const float *logits, int64_t rows, int64_t columns, float *moments, int32_t *best,
+               Worker *worker);
+
+/* Does `count` or a few more fused multiply-adds in registers, to measure the processor's peak. */
+float multiply_add(int64_t count);
+
+/* ---- Attention ---- */
+
+/* One layer's part of the KV cache. */
 typedef struct {
-    const float *x;      /* [tokens, heads, head_dim] */
-    const float *angles; /* [tokens, dims]: cosines, then sines */
+    void *rows; /* [capacity, 2, kv_heads, head_dim]: keys, then values */
+    int64_t capacity;
+    bool is_bfloat16; /* or else float32 */
+} Store;
+
+typedef struct {
+    const float *x;           /* [tokens, heads, head_dim] */
+    const float *angles;      /* [rows, dims]: cosines, then sines */
+    const int32_t *positions; /* [tokens]: their rows of the angles; NULL if those are in order */
     int64_t tokens, heads, head_dim, dims;
 } Heads;
 
@@ -85,14 +159,22 @@ typedef struct {
     Heads query;
     const int32_t *queries; /* [2, tokens]: slot (ascending) and position */
     const int32_t *keys;    /* [4, key_count]: row, first and end slots that see it, position */
-    const float *store;     /* [rows, 2, kv_heads, head_dim]: keys, then values */
-    const float *bias;      /* [heads, 2 * reach + 1] by distance from -reach on, or NULL */
-    const float *sinks;     /* [heads]: a score that joins the softmax with no value, or NULL */
-    float *y;               /* [tokens, heads, head_dim] */
+    Store store;
+    const float *bias;  /* [heads, 2 * reach + 1] by distance from -reach on, or NULL */
+    const float *sinks; /* [heads]: a score that joins the softmax with no value, or NULL */
+    float *y;           /* [tokens, heads, head_dim] */
     int64_t key_count, kv_heads, reach;
     int32_t window;
     float scale, cap; /* a cap of 0 is none */
 } Attention;
+
+/* Writes each token's rotated keys, and its values, to its row of `store`. */
+void store_rows(const Heads *key, const float *value, const int32_t *rows, Store store,
+                Worker *worker);
+
+void attend(const Attention *job, Worker *worker);
+
+/* ---- Gated DeltaNet ---- */
 
 enum { LARGEST_DELTA_HEAD = 1024 }; /* parts of a head are kept on the stack */
 
@@ -101,86 +183,102 @@ typedef struct {
     const float *projected;            /* [tokens, channels] */
     const float *convolution;          /* [taps, channels] */
     const float *strength, *log_decay; /* [tokens, value_heads] */
-    const int32_t *rows, *parents;     /* [key_count]; a parent is a key's index, or -1 */
-    const int32_t *ends, *positions;   /* [key_count]; an end is that of the slots that see it */
-    float *store;                      /* [rows, row_width] */
-    float *y;                          /* [tokens, value_heads, value_dim] */
-    int64_t tokens, key_count, channels, taps, row_width;
+    /* [4, key_count]: row, parent's index or -1, end of the slots that see it, position */
+    const int32_t *keys;
+    float *store; /* [capacity, row_width] */
+    float *y;     /* [tokens, value_heads, value_dim] */
+    int64_t tokens, key_count, channels, taps, capacity, row_width;
     int64_t key_heads, key_dim, value_heads, value_dim;
 } DeltaRule;
 
-/* The norms around one branch of a block, as in layers/transformer.py. */
+void delta_rule(const DeltaRule *job, Worker *worker);
+
+/* ---- Experts ---- */
+
+typedef struct {
+    const Matrix *gate, *up, *down; /* [count] each */
+    int64_t count;
+    Activation activation; /* CLAMPED_GATE if there is a clamp */
+    Clamp clamp;
+} Experts;
+
+typedef struct {
+    int32_t *experts; /* [tokens, top_k] */
+    float *weights;   /* the same */
+    int64_t tokens, top_k;
+} Choices;
+
+/* Fills in each token's choices from its row of a router's logits, [tokens, count]. */
+void route(const float *logits, int64_t count, bool is_renormalised, Choices choices,
+           Worker *worker);
+
+/* y gains the weighted sum of each token's chosen experts, or is assigned it. */
+void run_experts(const Experts *experts, const float *x, Choices choices, float *y, Update update,
+                 Worker *worker);
+
+/* ---- Whole layers, with the names that layers/ gives to their parts ---- */
+
+typedef struct {
+    const Matrix *query, *key, *value, *output;
+    const Matrix *gate; /* or NULL */
+    Norm query_norm, key_norm;
+    Store store;
+    const float *angles; /* [positions, dims], or NULL */
+    const float *sinks;  /* [heads], or NULL */
+    int64_t positions, dims, head_dim;
+    int32_t window;
+    float scale, cap;
+} SelfAttention;
+
+typedef struct {
+    const Matrix *query_key_value, *strength, *time_step, *gate, *output;
+    const float *dt_bias, *A_log; /* [value_heads] */
+    float least_log_decay;
+    Norm norm;
+    DeltaRule rule; /* only the fields that are the same in every batch are set */
+} GatedDeltaNet;
+
+typedef struct {
+    const Matrix *gate, *up, *down; /* `gate` may be NULL */
+    Activation activation;
+} FeedForward;
+
+typedef struct {
+    const Matrix *router;
+    const Matrix *shared_gate; /* it scales the block's feed-forward network; NULL without one */
+    const Experts *experts;
+    int64_t top_k;
+    bool is_renormalised;
+} Mixture;
+
+/* The norms around one branch of a block, and what multiplies its output. */
 typedef struct {
     Norm input, output, sum;
+    float scale;
 } Residual;
 
 typedef enum { IN_TURN, ONE_NORM, TWO_NORMS, ARRANGEMENT_COUNT } Arrangement;
 
-/* One transformer layer, with its part of the KV cache. */
+/* It has `attention` or `delta_net`, and one or both of `feed_forward` and `mixture`. */
 typedef struct {
-    const Matrix *query, *key, *value, *output, *gate, *up, *down; /* only `gate` may be NULL */
+    const SelfAttention *attention;
+    const GatedDeltaNet *delta_net;
+    const FeedForward *feed_forward;
+    const Mixture *mixture;
     Residual attention_norms, feed_forward_norms;
-    Norm query_norm, key_norm;
-    Activation activation;
-    Arrangement arrangement; /* of attention and the feed-forward network */
-    float *store;            /* [capacity, 2, kv_heads, head_dim] */
-    const float *angles;     /* [positions, dims], or NULL */
-    int64_t capacity, positions, dims, head_dim;
-    int32_t window;
-    float scale, cap;
+    Arrangement arrangement; /* of the two branches */
+    int64_t width;
 } Block;
 
 /* The tokens that go through some blocks. */
 typedef struct {
     float *hidden;       /* [tokens, width], updated in place */
     const int32_t *rows; /* [tokens]: where their keys and values go */
-    Attention attention; /* only the fields that are the same in every layer are set */
     int64_t tokens;
+    Attention attention;       /* only the fields that are the same in every layer are set */
+    const int32_t *delta_keys; /* those of a DeltaRule, as many as attention has; or NULL */
 } Forward;
 
-/* Working memory, aligned to a cache line: some for the whole team, and some for one thread. */
-typedef struct {
-    void *shared, *own;
-} Scratch;
-
-typedef struct {
-    int64_t shared, own; /* bytes */
-} Needs;
-
-/* This one starts its own threads. It returns false when memory runs out. */
-bool delta_rule(const DeltaRule *job, int threads);
-
-Needs linear_needs(const Matrix *matrix, int64_t rows);
-void linear(const Linear *job, Scratch scratch);
-
-/* y[i] gets the weights of column ids[i], which is how an embedding is read from a head. */
-void look_up(const Matrix *matrix, const int32_t *ids, int64_t count, float *y);
-
-/* x and y are [rows, width], and may be the same. */
-void apply_norm(const Norm *norm, const float *x, float *y, int64_t rows);
-
-Needs attention_needs(int64_t head_dim, int64_t key_count);
-void attend(const Attention *job, Scratch scratch);
-
-/* Writes each token's rotated keys, and its values, to its row of `store`. */
-void store_rows(const Heads *key, const float *value, const int32_t *rows, float *store);
-
-Needs block_needs(const Block *block, const Forward *forward);
-void run_block(const Block *block, const Forward *forward, Scratch scratch);
-
-/* For each row: `moments` gets the peak p and the sums of exp(l - p) and of exp(l - p) * (l - p),
-   and `best` the first column that holds the peak. */
-void summarise(const float *logits, int64_t rows, int64_t columns, float *moments, int32_t *best);
-
-/* Does `count` or a few more fused multiply-adds in registers, to measure the processor's peak. */
-float multiply_add(int64_t count);
-
-static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
-static inline int64_t round_up(int64_t count, int64_t size) { return pieces(count, size) * size; }
-static inline Needs either(Needs a, Needs b) {
-    return (Needs){larger(a.shared, b.shared), larger(a.own, b.own)};
-}
+void run_block(const Block *block, const Forward *forward, Worker *worker);
 
 #endif

@@ -1,95 +1,35 @@
 /* logitpack.backends.torch._kernels_*: checks shapes and indices, then runs without the GIL. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "arrays.h"
+
 #include <omp.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "kernels.h"
+enum { WORTH_THREADS = 1 << 15 }; /* floats; below this, waking a thread costs more than it saves */
 
-enum {
-    ANY = -1,
-    MOST_ARRAYS = 20,
-    WORTH_THREADS = 1 << 15, /* floats; below this, waking a thread costs more than it saves */
-};
-
-/* The buffers of one call. After the first fault, which sets the exception, nothing is borrowed. */
-typedef struct {
-    Py_buffer views[MOST_ARRAYS];
-    int count;
-    bool faulty;
-} Arrays;
-
-static void require(Arrays *arrays, bool condition, const char *message) {
-    if (!condition && !arrays->faulty) PyErr_SetString(PyExc_ValueError, message);
-    arrays->faulty |= !condition;
-}
-
-/* Each of `sizes` is checked, or if it is ANY, filled in. */
-static void *borrow(Arrays *arrays, PyObject *object, const char *format, int flags, int ndim,
-                    int64_t *const *sizes) {
-    Py_buffer *view = &arrays->views[arrays->count];
-    if (arrays->faulty ||
-        PyObject_GetBuffer(object, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | flags) < 0) {
-        arrays->faulty = true;
-        return NULL;
-    }
-    arrays->count++;
-    require(arrays, view->ndim == ndim && strcmp(view->format, format) == 0,
-            "an array has the wrong type or rank");
-    for (int axis = 0; axis < ndim && !arrays->faulty; axis++) {
-        if (*sizes[axis] == ANY) *sizes[axis] = view->shape[axis];
-        require(arrays, *sizes[axis] == view->shape[axis], "the arrays' shapes do not agree");
-    }
-    return view->buf;
-}
-
-#define SIZE(value) (&(int64_t){value})
-#define SHAPE(...)                                                                                 \
-    sizeof((int64_t *[]){__VA_ARGS__}) / sizeof(int64_t *), (int64_t *[]) { __VA_ARGS__ }
-#define FLOATS(object, ...) borrow(arrays, object, "f", 0, SHAPE(__VA_ARGS__))
-#define OPTIONAL(object, ...) (object == Py_None ? NULL : FLOATS(object, __VA_ARGS__))
-#define INTS(object, ...) borrow(arrays, object, "i", 0, SHAPE(__VA_ARGS__))
-#define OUTPUT(object, format, ...)                                                                \
-    borrow(arrays, object, format, PyBUF_WRITABLE, SHAPE(__VA_ARGS__))
-
-/* Unless there was a fault, every thread of a team runs `call`, which may use `scratch`. */
-#define RUN(team, needs, call)                                                                     \
+/* Unless there was a fault, every thread of a team runs `call`, which may use `worker`. */
+#define RUN(threads, call)                                                                         \
     if (!arrays->faulty) {                                                                         \
-        int size = (int)larger(team, 1);                                                           \
-        Needs bytes = needs;                                                                       \
-        int64_t shared = round_up(bytes.shared, CACHE_LINE),                                       \
-                own = round_up(bytes.own, CACHE_LINE);                                             \
-        char *memory = malloc(shared + size * own + CACHE_LINE);                                   \
-        if (memory) {                                                                              \
-            char *start = memory + -(uintptr_t)memory % CACHE_LINE;                                \
+        Worker measured = {0}, *worker = &measured;                                                \
+        call;                                                                                      \
+        int size = (int)larger(threads, 1);                                                        \
+        Team *team = make_team(worker, size);                                                      \
+        if (team) {                                                                                \
             PyThreadState *state = PyEval_SaveThread();                                            \
             _Pragma("omp parallel num_threads(size)") {                                            \
-                Scratch scratch = {start, start + shared + omp_get_thread_num() * own};            \
-                (void)scratch;                                                                     \
+                Worker own = join_team(team, omp_get_thread_num()), *worker = &own;                \
                 call;                                                                              \
             }                                                                                      \
+            end_team(team);                                                                        \
             PyEval_RestoreThread(state);                                                           \
-            free(memory);                                                                          \
         } else {                                                                                   \
             arrays->faulty = !PyErr_NoMemory();                                                    \
         }                                                                                          \
     }
-#define RUN_ON_ROWS(floats, call) RUN((floats) > WORTH_THREADS ? threads : 1, (Needs){0}, call)
-
-static void release(Arrays *arrays) {
-    while (arrays->count > 0) PyBuffer_Release(&arrays->views[--arrays->count]);
-}
+#define RUN_ON_ROWS(rows, floats_each, call)                                                       \
+    RUN((rows) > 1 && (rows) * (floats_each) > WORTH_THREADS ? threads : 1, call)
 
 static PyObject *give_back(Arrays *arrays) {
     release(arrays);
     return arrays->faulty ? NULL : Py_NewRef(Py_None);
-}
-
-static void require_below(Arrays *arrays, const int32_t *values, int64_t skip, int64_t count,
-                          int64_t limit) {
-    for (int64_t i = skip; i < skip + count && !arrays->faulty; i++)
-        require(arrays, values[i] >= 0 && values[i] < limit, "an index is out of range");
 }
 
 static Heads borrow_heads(Arrays *arrays, PyObject *x, PyObject *angles) {
@@ -103,127 +43,44 @@ static Heads borrow_heads(Arrays *arrays, PyObject *x, PyObject *angles) {
     return heads;
 }
 
-/* A matrix or a block is checked once, and goes to Python in a capsule that keeps its memory. */
-typedef struct {
-    union {
-        Matrix matrix;
-        Block block;
-    };
-    Arrays arrays;
-    PyObject *args;
-} Kept;
-
-static const char MATRIX[] = "logitpack.Matrix", BLOCK[] = "logitpack.Block";
-
-static void discard(Kept *kept) {
-    release(&kept->arrays);
-    Py_XDECREF(kept->args);
-    PyMem_Free(kept);
-}
-
-static void destroy(PyObject *capsule) {
-    discard(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));
-}
-
-static PyObject *wrap(Kept *kept, const char *name, PyObject *args) {
-    kept->args = Py_NewRef(args);
-    PyObject *capsule = kept->arrays.faulty ? NULL : PyCapsule_New(kept, name, destroy);
-    if (!capsule) discard(kept);
-    return capsule;
-}
-
-/* Converters for the "O&" format. */
-static int as_matrix(PyObject *object, const Matrix **matrix) {
-    return (*matrix = PyCapsule_GetPointer(object, MATRIX)) != NULL;
-}
-
-static int as_optional_matrix(PyObject *object, const Matrix **matrix) {
-    return object == Py_None ? !(*matrix = NULL) : as_matrix(object, matrix);
-}
-
-static PyObject *make_matrix(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *codes, *scales, *levels, *bias;
-    int storage, depth, columns, group_size, rounds_inputs;
-    if (!PyArg_ParseTuple(args, "iiiOOOiOp", &storage, &depth, &columns, &codes, &scales, &levels,
-                          &group_size, &bias, &rounds_inputs))
-        return NULL;
-    Kept *kept = PyMem_Calloc(1, sizeof *kept);
-    if (!kept) return PyErr_NoMemory();
-    Arrays *arrays = &kept->arrays;
-    Matrix *matrix = &kept->matrix;
-    require(arrays, storage >= 0 && storage < STORAGE_COUNT, "no such storage");
-    require(arrays, depth > 0 && columns > 0, "a matrix must have inputs and outputs");
-    *matrix = (Matrix){.storage = storage,
-                       .depth = depth,
-                       .columns = columns,
-                       .strips = pieces(columns, STRIP),
-                       .steps = pieces(depth, inputs_per_step(storage)),
-                       .group_size = group_size,
-                       .rounds_inputs = rounds_inputs};
-    matrix->codes =
-        borrow(arrays, codes, "B", 0, SHAPE(&matrix->strips, &matrix->steps, SIZE(STEP_BYTES)));
-    matrix->bias = OPTIONAL(bias, SIZE(matrix->strips * STRIP));
-    if (storage >= INT8) {
-        require(arrays, group_size > 0 && group_size % inputs_per_step(storage) == 0,
-                "a group must be a whole number of steps");
-        matrix->groups = pieces(depth, larger(group_size, 1)), matrix->terms = ANY;
-        matrix->scales =
-            FLOATS(scales, &matrix->strips, &matrix->groups, &matrix->terms, SIZE(STRIP));
-        require(arrays, matrix->terms == 1 || matrix->terms == 2, "a group has one or two terms");
-    }
-    if (storage >= INT4) matrix->levels = FLOATS(levels, SIZE(16));
-    return wrap(kept, MATRIX, args);
-}
-
 static PyObject *call_linear(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *x, *y;
-    const Matrix *matrix, *gated;
+    PyObject *x, *weights, *gated_weights, *y;
     int first, activation, threads;
-    if (!PyArg_ParseTuple(args, "OO&O&Oiii", &x, as_matrix, &matrix, as_optional_matrix, &gated, &y,
-                          &first, &activation, &threads))
+    if (!PyArg_ParseTuple(args, "OOOOiii", &x, &weights, &gated_weights, &y, &first, &activation,
+                          &threads))
         return NULL;
     Arrays *arrays = &(Arrays){0};
-    Linear job = {.rows = ANY, .count = gated ? 2 : 1};
+    const Matrix *matrix = borrow_handle(arrays, weights, MATRIX), *gated = matrix;
+    if (gated_weights != Py_None) gated = borrow_handle(arrays, gated_weights, MATRIX);
+    if (arrays->faulty) return NULL;
+    Linear job = {.rows = ANY, .count = gated_weights == Py_None ? 1 : 2};
     int64_t columns = ANY;
     job.x = FLOATS(x, &job.rows, SIZE(matrix->depth));
     float *to = OUTPUT(y, "f", &job.rows, &columns);
-    job.products[0] = (Product){matrix, to, first, columns, activation, ASSIGN};
-    job.products[1] = (Product){gated, to, first, columns, IDENTITY, MULTIPLY};
+    job.products[0] = (Product){matrix, to, first, columns, activation, ASSIGN, {0, 0}};
+    job.products[1] = (Product){gated, to, first, columns, IDENTITY, MULTIPLY, {0, 0}};
     require(arrays, first >= 0 && first % STRIP == 0 && first + columns <= matrix->columns,
             "the columns are out of range, or do not start a strip");
-    require(arrays, !gated || (gated->depth == matrix->depth && gated->columns == matrix->columns),
+    require(arrays, gated->depth == matrix->depth && gated->columns == matrix->columns,
             "the matrices' shapes do not agree");
-    require(arrays, activation >= 0 && activation < ACTIVATION_COUNT, "no such activation");
-    RUN(threads,
-        either(linear_needs(matrix, job.rows), linear_needs(gated ? gated : matrix, job.rows)),
-        linear(&job, scratch));
+    require(arrays, activation >= 0 && activation < SIGMOID, "no such activation");
+    RUN(threads, linear(&job, worker));
     return give_back(arrays);
 }
 
 static PyObject *call_columns(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *ids, *y;
-    const Matrix *matrix;
+    PyObject *weights, *ids, *y;
     int threads;
-    if (!PyArg_ParseTuple(args, "O&OOi", as_matrix, &matrix, &ids, &y, &threads)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOOi", &weights, &ids, &y, &threads)) return NULL;
     Arrays *arrays = &(Arrays){0};
+    const Matrix *matrix = borrow_handle(arrays, weights, MATRIX);
+    if (!matrix) return NULL;
     int64_t count = ANY;
     const int32_t *columns = INTS(ids, &count);
     float *to = OUTPUT(y, "f", &count, SIZE(matrix->depth));
     require_below(arrays, columns, 0, count, matrix->columns);
-    RUN_ON_ROWS(count * matrix->depth, look_up(matrix, columns, count, to));
+    RUN_ON_ROWS(count, matrix->depth, look_up(matrix, columns, count, to, worker));
     return give_back(arrays);
-}
-
-/* `object` is (weight, bias, eps), or None for no norm. */
-static Norm borrow_norm(Arrays *arrays, PyObject *object, int64_t width) {
-    Norm norm = {.width = width};
-    PyObject *weight, *bias;
-    if (object == Py_None || arrays->faulty) return norm;
-    arrays->faulty = !PyArg_Parse(object, "(OOf)", &weight, &bias, &norm.eps);
-    if (arrays->faulty) return norm;
-    norm.weight = FLOATS(weight, &norm.width);
-    norm.bias = OPTIONAL(bias, &norm.width);
-    return norm;
 }
 
 static PyObject *call_norm(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -235,7 +92,7 @@ static PyObject *call_norm(PyObject *Py_UNUSED(module), PyObject *args) {
     int64_t rows = ANY;
     const float *from = FLOATS(x, &rows, &norm.width);
     float *to = OUTPUT(y, "f", &rows, &norm.width);
-    RUN_ON_ROWS(rows * norm.width, apply_norm(&norm, from, to, rows));
+    RUN_ON_ROWS(rows, norm.width, apply_norm(&norm, from, to, rows, worker));
     return give_back(arrays);
 }
 
@@ -246,13 +103,12 @@ static PyObject *call_store(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     Arrays *arrays = &(Arrays){0};
     Heads keys = borrow_heads(arrays, key, angles);
-    int64_t capacity = ANY;
     const float *values = FLOATS(value, &keys.tokens, &keys.heads, &keys.head_dim);
-    float *stored = OUTPUT(store, "f", &capacity, SIZE(2 * keys.heads * keys.head_dim));
+    Store stored = borrow_store(arrays, store, SIZE(2 * keys.heads * keys.head_dim));
     const int32_t *places = INTS(rows, &keys.tokens);
-    require_below(arrays, places, 0, keys.tokens, capacity);
-    RUN_ON_ROWS(keys.tokens * keys.heads * keys.head_dim,
-                store_rows(&keys, values, places, stored));
+    require_below(arrays, places, 0, keys.tokens, stored.capacity);
+    RUN_ON_ROWS(keys.tokens, keys.heads * keys.head_dim,
+                store_rows(&keys, values, places, stored, worker));
     return give_back(arrays);
 }
 
@@ -272,7 +128,7 @@ static void borrow_visibility(Arrays *arrays, Attention *job, PyObject *queries,
 
 static PyObject *call_attend(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *query, *angles, *store, *queries, *keys, *bias, *y, *sinks;
-    Attention job = {.kv_heads = ANY};
+    Attention job = {0};
     int threads;
     if (!PyArg_ParseTuple(args, "OOOOOOOOiffi", &query, &angles, &store, &queries, &keys, &bias,
                           &sinks, &y, &job.window, &job.scale, &job.cap, &threads))
@@ -280,77 +136,76 @@ static PyObject *call_attend(PyObject *Py_UNUSED(module), PyObject *args) {
     Arrays *arrays = &(Arrays){0};
     Heads *heads = &job.query;
     *heads = borrow_heads(arrays, query, angles);
-    int64_t capacity = ANY;
-    job.store = FLOATS(store, &capacity, SIZE(2), &job.kv_heads, &heads->head_dim);
+    int64_t width = ANY;
+    job.store = borrow_store(arrays, store, &width);
+    job.kv_heads = width / larger(2 * heads->head_dim, 1);
+    require(arrays, width == 2 * job.kv_heads * heads->head_dim, "a row does not fit the heads");
     job.sinks = OPTIONAL(sinks, &heads->heads);
     job.y = OUTPUT(y, "f", &heads->tokens, SIZE(heads->heads * heads->head_dim));
     require(arrays, job.kv_heads > 0 && heads->heads % job.kv_heads == 0,
             "the heads do not form groups");
-    borrow_visibility(arrays, &job, queries, keys, bias, capacity);
-    RUN(threads, attention_needs(heads->head_dim, job.key_count), attend(&job, scratch));
+    borrow_visibility(arrays, &job, queries, keys, bias, job.store.capacity);
+    RUN(threads, attend(&job, worker));
     return give_back(arrays);
 }
 
-static bool has_shape(const Matrix *matrix, int64_t depth, int64_t columns) {
-    return matrix->depth == depth && matrix->columns == columns;
-}
-
-/* A norm of queries or keys covers one head, or all. */
-static Norm borrow_head_norm(Arrays *arrays, PyObject *object, int64_t head_dim, int64_t width) {
-    Norm norm = borrow_norm(arrays, object, ANY);
-    require(arrays, !norm.weight || norm.width == head_dim || norm.width == width,
-            "a norm does not fit the heads");
-    return norm;
-}
-
-static PyObject *make_block(PyObject *Py_UNUSED(module), PyObject *args) {
-    Block b = {.capacity = ANY, .positions = ANY, .dims = ANY};
-    PyObject *norms[8], *store, *angles;
-    int activation, arrangement, head_dim;
-    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&O&O&)(OOOOOOOO)iiOOiiff", as_matrix, &b.query,
-                          as_matrix, &b.key, as_matrix, &b.value, as_matrix, &b.output,
-                          as_optional_matrix, &b.gate, as_matrix, &b.up, as_matrix, &b.down, norms,
-                          norms + 1, norms + 2, norms + 3, norms + 4, norms + 5, norms + 6,
-                          norms + 7, &activation, &arrangement, &store, &angles, &head_dim,
-                          &b.window, &b.scale, &b.cap))
-        return NULL;
-    Kept *kept = PyMem_Calloc(1, sizeof *kept);
-    if (!kept) return PyErr_NoMemory();
-    Arrays *arrays = &kept->arrays;
-    int64_t width = b.query->depth, queries = b.query->columns, keys = b.key->columns;
-    int64_t inner = b.up->columns;
-    require(arrays, PyTuple_Check(PyTuple_GetItem(args, 0)), "the matrices must be in a tuple");
-    require(arrays,
-            has_shape(b.key, width, keys) && has_shape(b.value, width, keys) &&
-                has_shape(b.output, queries, width) && has_shape(b.up, width, inner) &&
-                has_shape(b.down, inner, width) && (!b.gate || has_shape(b.gate, width, inner)),
-            "the matrices' shapes do not agree");
-    require(arrays, head_dim > 0 && keys % head_dim == 0 && queries % keys == 0,
-            "the heads do not form groups");
-    require(arrays, activation >= 0 && activation < ACTIVATION_COUNT, "no such activation");
-    require(arrays, arrangement >= 0 && arrangement < ARRANGEMENT_COUNT, "no such arrangement");
-    b.activation = activation, b.arrangement = arrangement, b.head_dim = head_dim;
-    Residual *residuals[] = {&b.attention_norms, &b.feed_forward_norms};
-    for (int i = 0; i < 2; i++) {
-        residuals[i]->input = borrow_norm(arrays, norms[3 * i], width);
-        residuals[i]->output = borrow_norm(arrays, norms[3 * i + 1], width);
-        residuals[i]->sum = borrow_norm(arrays, norms[3 * i + 2], width);
+static const int32_t *borrow_delta_keys(Arrays *arrays, PyObject *object, int64_t *count,
+                                        int64_t tokens, int64_t capacity) {
+    const int32_t *keys = INTS(object, SIZE(4), count);
+    require(arrays, *count >= tokens, "each token must have a key");
+    require_below(arrays, keys, 0, *count, capacity);
+    for (int64_t key = 0; key < *count && !arrays->faulty; key++) {
+        const int32_t *positions = keys + 3 * *count;
+        int64_t parent = keys[*count + key], position = positions[key];
+        require(arrays,
+                position == 0 ? parent == -1
+                              : position > 0 && parent >= 0 && parent < *count &&
+                                    positions[parent] == position - 1,
+                "a key's parent must be one position before it");
     }
-    b.query_norm = borrow_head_norm(arrays, norms[6], head_dim, queries);
-    b.key_norm = borrow_head_norm(arrays, norms[7], head_dim, keys);
-    b.store = OUTPUT(store, "f", &b.capacity, SIZE(2 * keys));
-    b.angles = OPTIONAL(angles, &b.positions, &b.dims);
-    if (!b.angles) b.positions = INT32_MAX, b.dims = 0;
-    require(arrays, b.dims % 2 == 0 && b.dims <= head_dim, "the angles do not fit a head");
-    kept->block = b;
-    return wrap(kept, BLOCK, args);
+    return keys;
+}
+
+static PyObject *call_delta_rule(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *projected, *convolution, *strength, *log_decay, *keys, *store, *y;
+    DeltaRule job = {.tokens = ANY, .key_count = ANY, .value_heads = ANY, .value_dim = ANY};
+    int threads;
+    if (!PyArg_ParseTuple(args, "OOOOOOOlli", &projected, &convolution, &strength, &log_decay,
+                          &keys, &store, &y, &job.key_heads, &job.key_dim, &threads))
+        return NULL;
+    Arrays *arrays = &(Arrays){0};
+    job.y = OUTPUT(y, "f", &job.tokens, &job.value_heads, &job.value_dim);
+    borrow_delta_rule(arrays, &job, convolution, store);
+    job.projected = FLOATS(projected, &job.tokens, &job.channels);
+    job.strength = FLOATS(strength, &job.tokens, &job.value_heads);
+    job.log_decay = FLOATS(log_decay, &job.tokens, &job.value_heads);
+    job.keys = borrow_delta_keys(arrays, keys, &job.key_count, job.tokens, job.capacity);
+    RUN(threads, delta_rule(&job, worker));
+    return give_back(arrays);
+}
+
+static PyObject *call_experts(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *handle, *x, *chosen, *weights, *y;
+    int threads;
+    if (!PyArg_ParseTuple(args, "OOOOOi", &handle, &x, &chosen, &weights, &y, &threads)) return NULL;
+    Arrays *arrays = &(Arrays){0};
+    const Experts *experts = borrow_handle(arrays, handle, EXPERTS);
+    if (!experts) return NULL;
+    Choices choices = {.tokens = ANY, .top_k = ANY};
+    const float *from = FLOATS(x, &choices.tokens, SIZE(experts->up->depth));
+    choices.experts = INTS(chosen, &choices.tokens, &choices.top_k);
+    choices.weights = FLOATS(weights, &choices.tokens, &choices.top_k);
+    float *to = OUTPUT(y, "f", &choices.tokens, SIZE(experts->up->depth));
+    require_below(arrays, choices.experts, 0, choices.tokens * choices.top_k, experts->count);
+    RUN(threads, run_experts(experts, from, choices, to, ASSIGN, worker));
+    return give_back(arrays);
 }
 
 static PyObject *call_blocks(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *capsules, *hidden, *rows, *queries, *keys, *bias;
+    PyObject *capsules, *hidden, *rows, *queries, *keys, *bias, *delta_keys;
     int threads;
-    if (!PyArg_ParseTuple(args, "O!OOOOOi", &PyTuple_Type, &capsules, &hidden, &rows, &queries,
-                          &keys, &bias, &threads))
+    if (!PyArg_ParseTuple(args, "O!OOOOOOi", &PyTuple_Type, &capsules, &hidden, &rows, &queries,
+                          &keys, &bias, &delta_keys, &threads))
         return NULL;
     Py_ssize_t count = PyTuple_Size(capsules);
     const Block **blocks = PyMem_Calloc(count + 1, sizeof *blocks);
@@ -361,76 +216,32 @@ static PyObject *call_blocks(PyObject *Py_UNUSED(module), PyObject *args) {
     int64_t width = ANY, capacity = INT32_MAX, positions = INT32_MAX;
     forward.hidden = OUTPUT(hidden, "f", &forward.tokens, &width);
     attention->query = (Heads){.tokens = forward.tokens, .heads = ANY};
-    for (Py_ssize_t i = 0; i < count && !arrays->faulty; i++) {
-        const Block *block = blocks[i] = PyCapsule_GetPointer(PyTuple_GetItem(capsules, i), BLOCK);
-        if ((arrays->faulty = !block)) break;
-        int64_t heads = block->query->columns / block->head_dim;
-        if (i == 0) attention->query.heads = heads;
-        require(arrays, block->query->depth == width, "the arrays' shapes do not agree");
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const Block *block = blocks[i] = borrow_handle(arrays, PyTuple_GetItem(capsules, i), BLOCK);
+        if (!block) break;
+        require(arrays, block->width == width, "the arrays' shapes do not agree");
+        if (block->delta_net) {
+            require(arrays, delta_keys != Py_None, "gated DeltaNet needs its keys");
+            capacity = smaller(capacity, block->delta_net->rule.capacity);
+            continue;
+        }
+        const SelfAttention *layer = block->attention;
+        int64_t heads = layer->query->columns / layer->head_dim;
+        if (attention->query.heads == ANY) attention->query.heads = heads;
         require(arrays, bias == Py_None || heads == attention->query.heads,
                 "the bias does not fit the heads");
-        capacity = smaller(capacity, block->capacity);
-        positions = smaller(positions, block->positions);
+        capacity = smaller(capacity, layer->store.capacity);
+        positions = smaller(positions, layer->positions);
     }
     borrow_visibility(arrays, attention, queries, keys, bias, capacity);
+    if (delta_keys != Py_None)
+        forward.delta_keys =
+            borrow_delta_keys(arrays, delta_keys, &attention->key_count, forward.tokens, capacity);
     forward.rows = INTS(rows, &forward.tokens);
     require_below(arrays, forward.rows, 0, forward.tokens, capacity);
     require_below(arrays, attention->queries, forward.tokens, forward.tokens, positions);
-    Needs needs = {0};
-    for (Py_ssize_t i = 0; i < count && !arrays->faulty; i++)
-        needs = either(needs, block_needs(blocks[i], &forward));
-    RUN(threads, needs,
-        for (Py_ssize_t i = 0; i < count; i++) run_block(blocks[i], &forward, scratch));
+    RUN(threads, for (Py_ssize_t i = 0; i < count; i++) run_block(blocks[i], &forward, worker));
     PyMem_Free(blocks);
-    return give_back(arrays);
-}
-
-static PyObject *call_delta_rule(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *projected, *convolution, *strength, *log_decay, *keys, *store, *y;
-    int key_heads, key_dim, threads;
-    if (!PyArg_ParseTuple(args, "OOOOOOOiii", &projected, &convolution, &strength, &log_decay,
-                          &keys, &store, &y, &key_heads, &key_dim, &threads))
-        return NULL;
-    Arrays *arrays = &(Arrays){0};
-    DeltaRule job = {.key_heads = key_heads, .key_dim = key_dim};
-    job.tokens = job.key_count = job.taps = job.value_heads = job.value_dim = ANY;
-    job.y = OUTPUT(y, "f", &job.tokens, &job.value_heads, &job.value_dim);
-    require(arrays, job.tokens > 0 && key_heads > 0 && job.value_heads % key_heads == 0,
-            "there must be tokens, and heads that form groups");
-    require(arrays,
-            key_dim > 0 && key_dim <= LARGEST_DELTA_HEAD && job.value_dim > 0 &&
-                job.value_dim <= LARGEST_DELTA_HEAD,
-            "a head is empty or too large");
-    if (arrays->faulty) return give_back(arrays);
-    int64_t key_width = job.key_heads * key_dim, value_width = job.value_heads * job.value_dim;
-    int64_t capacity = ANY;
-    job.channels = 2 * key_width + value_width;
-    job.row_width = job.channels + key_width + value_width + job.value_heads;
-    job.projected = FLOATS(projected, &job.tokens, &job.channels);
-    job.convolution = FLOATS(convolution, &job.taps, &job.channels);
-    job.strength = FLOATS(strength, &job.tokens, &job.value_heads);
-    job.log_decay = FLOATS(log_decay, &job.tokens, &job.value_heads);
-    job.store = OUTPUT(store, "f", &capacity, &job.row_width);
-    job.rows = INTS(keys, SIZE(4), &job.key_count);
-    require(arrays, job.key_count >= job.tokens, "each token must have a key");
-    require_below(arrays, job.rows, 0, job.key_count, capacity);
-    if (arrays->faulty) return give_back(arrays);
-    job.parents = job.rows + job.key_count;
-    job.ends = job.parents + job.key_count;
-    job.positions = job.ends + job.key_count;
-    for (int64_t key = 0; key < job.key_count; key++) {
-        int64_t parent = job.parents[key], position = job.positions[key];
-        require(arrays,
-                position == 0 ? parent == -1
-                              : position > 0 && parent >= 0 && parent < job.key_count &&
-                                    job.positions[parent] == position - 1,
-                "a key's parent must be one position before it");
-    }
-    if (arrays->faulty) return give_back(arrays);
-    PyThreadState *state = PyEval_SaveThread();
-    bool done = delta_rule(&job, threads);
-    PyEval_RestoreThread(state);
-    if (!done) arrays->faulty = !PyErr_NoMemory();
     return give_back(arrays);
 }
 
@@ -443,7 +254,7 @@ static PyObject *call_summarise(PyObject *Py_UNUSED(module), PyObject *args) {
     const float *x = FLOATS(logits, &rows, &columns);
     float *sums = OUTPUT(moments, "f", &rows, SIZE(3));
     int32_t *ids = OUTPUT(best, "i", &rows, SIZE(1));
-    RUN_ON_ROWS(rows * columns, summarise(x, rows, columns, sums, ids));
+    RUN_ON_ROWS(rows, columns, summarise(x, rows, columns, sums, ids, worker));
     return give_back(arrays);
 }
 
@@ -452,23 +263,37 @@ static PyObject *call_multiply_add(PyObject *Py_UNUSED(module), PyObject *args) 
     int threads;
     if (!PyArg_ParseTuple(args, "Li", &count, &threads)) return NULL;
     Arrays *arrays = &(Arrays){0};
-    RUN(threads, (Needs){.own = sizeof(float)},
-        *(volatile float *)scratch.own = multiply_add(count));
+    RUN(threads, FOR_TASKS (task, threads) {
+        volatile float result = multiply_add(count);
+        (void)result;
+    });
     return give_back(arrays);
 }
 
+static PyObject *call_release(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    release_working_memory();
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
-    {"delta_rule", call_delta_rule, METH_VARARGS, NULL},
     {"matrix", make_matrix, METH_VARARGS, NULL},
+    {"experts", make_experts, METH_VARARGS, NULL},
+    {"self_attention", make_self_attention, METH_VARARGS, NULL},
+    {"delta_net", make_delta_net, METH_VARARGS, NULL},
+    {"feed_forward", make_feed_forward, METH_VARARGS, NULL},
+    {"mixture", make_mixture, METH_VARARGS, NULL},
+    {"block", make_block, METH_VARARGS, NULL},
+    {"delta_rule", call_delta_rule, METH_VARARGS, NULL},
     {"linear", call_linear, METH_VARARGS, NULL},
     {"columns", call_columns, METH_VARARGS, NULL},
     {"norm", call_norm, METH_VARARGS, NULL},
     {"store", call_store, METH_VARARGS, NULL},
     {"attend", call_attend, METH_VARARGS, NULL},
-    {"block", make_block, METH_VARARGS, NULL},
+    {"run_experts", call_experts, METH_VARARGS, NULL},
     {"blocks", call_blocks, METH_VARARGS, NULL},
     {"summarise", call_summarise, METH_VARARGS, NULL},
     {"multiply_add", call_multiply_add, METH_VARARGS, NULL},
+    {"release_working_memory", call_release, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

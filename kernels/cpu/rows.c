@@ -3,10 +3,9 @@
 
 #include "vector.h"
 
-void apply_norm(const Norm *norm, const float *xs, float *ys, int64_t rows) {
+void apply_norm(const Norm *norm, const float *xs, float *ys, int64_t rows, Worker *worker) {
     int64_t width = norm->width;
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < rows; row++) {
+    FOR_ROWS (row, rows, width) {
         const float *x = xs + row * width;
         Floats sum = {0}, squares = {0};
         if (norm->bias)
@@ -26,20 +25,9 @@ void apply_norm(const Norm *norm, const float *xs, float *ys, int64_t rows) {
     }
 }
 
-void store_rows(const Heads *key, const float *value, const int32_t *rows, float *store) {
-    int64_t width = key->heads * key->head_dim;
-#pragma omp for schedule(static)
-    for (int64_t token = 0; token < key->tokens; token++) {
-        float *row = store + rows[token] * (2 * width);
-        for (int64_t head = 0; head < key->heads; head++)
-            rotate(key, token, head, row + head * key->head_dim);
-        memcpy(row + width, value + token * width, width * sizeof(float));
-    }
-}
-
-void summarise(const float *logits, int64_t rows, int64_t columns, float *moments, int32_t *best) {
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < rows; row++) {
+void summarise(const float *logits, int64_t rows, int64_t columns, float *moments, int32_t *best,
+               Worker *worker) {
+    FOR_TASKS (row, rows) {
         const float *x = logits + row * columns;
         Floats peaks = all(-INFINITY), sum = {0}, weighted = {0};
         Ints places = {0};

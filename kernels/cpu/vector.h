@@ -16,35 +16,73 @@
 typedef float Floats __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t Ints __attribute__((vector_size(LANES * sizeof(int32_t))));
 typedef uint32_t Words __attribute__((vector_size(LANES * sizeof(uint32_t))));
+typedef uint8_t Bytes __attribute__((vector_size(LANES * sizeof(uint32_t))));
 
-/* What portable vectors cannot say. `load_halves` widens float16 and `load_bytes` int8. Where
-   `can_add_pairs`, `add_pairs` adds the products of both bfloat16 halves of each lane. */
+/* What portable vectors cannot say.
+   - `load_halves` widens float16, `load_shorts` uint16 and `load_bytes` int8.
+   - `look_up_bytes` indexes each run of 16 bytes of a table. An index above 127 gives 0.
+   - Where `can_add_pairs`, `add_pairs` adds the products of both bfloat16 halves of each lane.
+   - Where `can_add_quads`, `add_quads` adds the products of each lane's 4 unsigned bytes on the
+     left and 4 signed bytes on the right. */
 #ifdef KERNELS_AVX512
 INLINE Floats load_halves(const void *from) {
     return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(from));
 }
+INLINE Words load_shorts(const void *from) {
+    return (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
 INLINE Ints load_bytes(const void *from) {
     return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
 }
+INLINE Words load_table(const void *from) {
+    return (Words)_mm512_broadcast_i32x4(_mm_loadu_si128(from));
+}
+INLINE Words look_up_bytes(Words table, Words indices) {
+    return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
 INLINE Floats at_least(Floats x, Floats least) { return _mm512_max_ps(least, x); }
 INLINE Floats at_most(Floats x, Floats most) { return _mm512_min_ps(most, x); }
+INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+INLINE Ints to_nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE bool can_add_pairs(void) { return __builtin_cpu_supports("avx512bf16"); }
 INLINE Floats add_pairs(Floats sums, Floats left, Floats right) {
     return (Floats)_mm512_dpbf16_ps((__m512)sums, (__m512bh)left, (__m512bh)right);
 }
+INLINE bool can_add_quads(void) { return __builtin_cpu_supports("avx512vnni"); }
+INLINE Words add_quads(Words sums, Words left, Words right) {
+    return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)left, (__m512i)right);
+}
 #else
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE Words load_shorts(const void *from) {
+    return (Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
 INLINE Ints load_bytes(const void *from) {
     return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
 }
+INLINE Words load_table(const void *from) {
+    return (Words)_mm256_broadcastsi128_si256(_mm_loadu_si128(from));
+}
+INLINE Words look_up_bytes(Words table, Words indices) {
+    return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
 INLINE Floats at_least(Floats x, Floats least) { return _mm256_max_ps(least, x); }
 INLINE Floats at_most(Floats x, Floats most) { return _mm256_min_ps(most, x); }
+INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+INLINE Ints to_nearest(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE bool can_add_pairs(void) { return false; }
 #define add_pairs(sums, left, right) (sums)
+INLINE bool can_add_quads(void) { return false; }
+#define add_quads(sums, left, right) ((void)(left), (void)(right), (sums))
 #endif
 
 INLINE void prefetch(const void *from, const int bytes) {
     UNROLLED (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const char *)from + i);
+}
+
+/* A store to a line that another core has read would otherwise wait for that core. */
+INLINE void prefetch_to_write(void *to, const int bytes) {
+    UNROLLED (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((char *)to + i, 1);
 }
 
 INLINE Floats all(float value) { return value - (Floats){0}; }
@@ -58,11 +96,15 @@ INLINE Floats choose(Ints mask, Floats yes, Floats no) {
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
 
-INLINE Floats load(const float *from) {
+INLINE Floats load(const void *from) {
     Floats x;
     memcpy(&x, from, sizeof x);
     return x;
 }
+
+INLINE void save(void *to, Floats x) { memcpy(to, &x, sizeof x); }
+
+INLINE Floats load_bfloat16(const void *from) { return (Floats)(load_shorts(from) << 16); }
 
 /* These two touch no more than `count` floats. */
 INLINE Floats load_some(const float *from, int64_t count, float padding) {
@@ -74,18 +116,21 @@ INLINE Floats load_some(const float *from, int64_t count, float padding) {
 
 INLINE void save_some(float *to, int64_t count, Floats x) {
     if (count >= LANES)
-        memcpy(to, &x, sizeof x);
+        save(to, x);
     else
         for (int lane = 0; lane < count; lane++) to[lane] = x[lane];
 }
 
 /* Rounds to the nearest bfloat16, and ties to even. */
-INLINE void save_bfloat16(uint16_t *to, Floats x) {
+INLINE void save_bfloat16(uint16_t *to, int64_t count, Floats x) {
     typedef uint16_t Halves __attribute__((vector_size(LANES * sizeof(uint16_t))));
     Words bits = (Words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
     rounded = (Words)choose(x == x, (Floats)rounded, all(__builtin_nanf("")));
     Halves halves = __builtin_convertvector(rounded >> 16, Halves);
-    memcpy(to, &halves, sizeof halves);
+    if (count >= LANES)
+        memcpy(to, &halves, sizeof halves);
+    else
+        memcpy(to, &halves, count * sizeof *to);
 }
 
 INLINE Ints lane_numbers(void) {
@@ -116,6 +161,18 @@ INLINE Floats sum_each(Floats vectors[LANES]) {
     return vectors[0];
 }
 
+INLINE void transpose(Floats vectors[LANES]) {
+    Ints even = 2 * lane_numbers();
+    UNROLLED (int round = 1; round < LANES; round *= 2) {
+        Floats old[LANES];
+        UNROLLED (int i = 0; i < LANES; i++) old[i] = vectors[i];
+        UNROLLED (int i = 0; i < LANES / 2; i++) {
+            vectors[i] = __builtin_shuffle(old[2 * i], old[2 * i + 1], even);
+            vectors[LANES / 2 + i] = __builtin_shuffle(old[2 * i], old[2 * i + 1], even + 1);
+        }
+    }
+}
+
 /* 2^n * exp(r) with |r| <= ln(2) / 2, where a Taylor series of degree 7 is good to 1e-8. It gives
    0 below e^-60: no sum of ours notices, and products stay clear of slow subnormal numbers. */
 INLINE Floats exponential(Floats x) {
@@ -144,25 +201,17 @@ INLINE Floats normal_below(Floats x) {
     return choose(x < 0, tail, 1.0f - tail);
 }
 
-INLINE Floats activate(Activation activation, Floats x) {
+INLINE Floats activate(Activation activation, Clamp clamp, Floats x) {
     switch (activation) {
     case GELU: return x * normal_below(x);
     case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
     case RELU: return at_least(x, all(0));
     case SILU: return x * sigmoid(x);
+    case SIGMOID: return sigmoid(x);
+    case CLAMPED_GATE: x = at_most(x, all(clamp.limit)); return x * sigmoid(x * clamp.alpha);
+    case CLAMPED_UP: return at_most(at_least(x, all(-clamp.limit)), all(clamp.limit)) + 1;
     default: return x;
     }
-}
-
-/* One head of one token, pairing entry i with entry i + dims / 2. */
-INLINE void rotate(const Heads *heads, int64_t token, int64_t head, float *restrict to) {
-    const float *x = heads->x + (token * heads->heads + head) * heads->head_dim;
-    for (int64_t i = 0, half = heads->dims / 2; i < half; i++) {
-        const float *cos = heads->angles + token * heads->dims, *sin = cos + half;
-        to[i] = x[i] * cos[i] - x[half + i] * sin[i];
-        to[half + i] = x[half + i] * cos[i] + x[i] * sin[i];
-    }
-    for (int64_t i = heads->dims; i < heads->head_dim; i++) to[i] = x[i];
 }
 
 #endif

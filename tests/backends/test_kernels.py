@@ -16,8 +16,10 @@ import torch
 from logitpack.backends.interface import Batch, Bucket, Keys, Layout
 from logitpack.backends.torch import EagerBackend
 from logitpack.backends.torch.attention import Visibility
-from logitpack.backends.torch.kernels import Storage, instruction_sets, pack
+from logitpack.backends.torch.kernels import Storage, instruction_sets
+from logitpack.backends.torch.matrices import pack
 from logitpack.backends.torch.operations import NativeOperations, Operations
+from logitpack.checkpoints.quantized.parts import FLOAT4
 from logitpack.checkpoints.rounding import quantize
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth, Rotary
 from logitpack.layers.quantization import EMBEDDING, HEAD, QuantizedMatrix, Tied, dense
@@ -174,12 +176,15 @@ KINDS = [
     (torch.float64, Storage.FLOAT32),
     (torch.bfloat16, Storage.BFLOAT16),
     (torch.float16, Storage.FLOAT16),
-    ({"bits": 8, "zero": 128}, Storage.INT8),
-    ({"bits": 8, "zero": 128, "group_size": 16, "offsets": True}, Storage.INT8),
+    ({"bits": 8, "zero": 128}, Storage.INTEGER),
+    ({"bits": 8, "zero": 128, "group_size": 16, "offsets": True}, Storage.INTEGER),
     ({"bits": 8, "group_size": 128, "table": E4M3}, Storage.FLOAT8),
-    ({"bits": 4, "zero": 8, "group_size": 32}, Storage.INT4),
-    ({"bits": 4, "group_size": 40, "offsets": True, "order": True}, Storage.INT4),
+    ({"bits": 4, "zero": 8, "group_size": 32}, Storage.INTEGER),
+    ({"bits": 4, "group_size": 48, "offsets": True, "order": True}, Storage.INTEGER),
     ({"bits": 4, "group_size": 64, "table": torch.arange(16.0) ** 1.5 - 20}, Storage.TABLE4),
+    *(({"bits": bits, "zero": 2, "group_size": 16}, Storage.INTEGER) for bits in (1, 2, 3, 5, 7)),
+    ({"bits": 6, "zero": 32, "group_size": 96, "offsets": True}, Storage.INTEGER),
+    ({"bits": 4, "group_size": 32, "table": FLOAT4}, Storage.INTEGER),
     ({"bits": 4, "group_size": 3}, Storage.FLOAT32),
     ({"bits": 8, "table": torch.arange(256.0).sqrt()}, Storage.FLOAT32),
 ]
@@ -319,4 +324,4 @@ def test_bad_arrays_are_refused(kernels):
     with pytest.raises(ValueError, match="shapes"):
         replace(pack(torch.zeros(3, 8)), inputs=9).handle(module)
     with pytest.raises(ValueError, match="shapes"):
-        module.block((matrix,) * 7, (None,) * 8, 0, 0, store, None, 1, 1, 1.0, 0.0)
+        module.feed_forward(None, matrix, matrix, 0)

@@ -18,7 +18,7 @@ from logitpack.arrays import dtype_name
 from logitpack.backends.config import EngineConfig, cache_row_bytes
 from logitpack.backends.hardware import BACKENDS, GIB, Capabilities, Chip, Hardware
 from logitpack.backends.interface import Bucket, Layout
-from logitpack.backends.torch.attention import working_bytes
+from logitpack.backends.torch.attention import cpu_cache_rows, working_bytes
 from logitpack.backends.tuning import stored
 from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
@@ -129,8 +129,8 @@ def _configure(
     if can.compiles:
         spare = min(8 * length, 2048 if can.copies_kv_cache else 8192)
     else:
-        held = torch.float32 if on_cpu else dtype  # A CPU's kernels keep the KV cache in float32.
-        row_bytes = cache_row_bytes(Transformer(architecture, 1, held, length))
+        model = Transformer(architecture, 1, dtype, length)
+        row_bytes = _cpu_row_bytes(model) if on_cpu else cache_row_bytes(model)
         spare = min(2 * GIB // row_bytes, 65536)
     # The KV cache must hold the longest sequence, with its encoder's output, and one pack.
     widest = buckets[-1].tokens
@@ -439,12 +439,17 @@ def _lengthened(config: EngineConfig, length: int, grows_prefix_cache: bool) -> 
     return replace(config, layout=layout, prefix_cache=prefix_cache)
 
 
+def _cpu_row_bytes(model: Transformer) -> int:
+    rows = cpu_cache_rows(model.decoder, model.sharding.dtype)
+    return sum(width * dtype.itemsize for width, dtype in rows.values())
+
+
 def _host_bytes(config: EngineConfig, model: Transformer, device: torch.device | None) -> int:
     layout, uses = config.layout, config.memory_per_core(model)
     if device is None:  # All of XLA's ranks are on this host.
         return layout.tp_degree * sum(uses.values())
     cache = uses["KV cache"]
-    if device.type == "cpu":  # Its kernels keep the KV cache in float32, whatever the dtype.
-        cache *= torch.float32.itemsize // layout.dtype.itemsize
+    if device.type == "cpu":
+        cache = cache // cache_row_bytes(model) * _cpu_row_bytes(model)
     attention = working_bytes(device, config.architecture.heads, layout.widest, layout.max_length)
     return uses["weights"] + cache + attention

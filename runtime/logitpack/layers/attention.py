@@ -21,7 +21,7 @@ from logitpack.layers.sharding import Sharding, Weight
 _LARGEST_DELTA_HEAD = 1024  # The kernel has room for no more: see kernels/cpu/kernels.h.
 
 
-class _CacheRow(NamedTuple):
+class CacheRow(NamedTuple):
     """What a layer keeps in the KV cache for each token, on one rank."""
 
     width: int
@@ -152,7 +152,7 @@ class SelfAttention(_Projections):
         super().__init__(architecture, sharding, index)
         # A layer that reuses the keys and values of an earlier one has that layer's index here.
         self.cache_index = index if self.layer.kv_source is None else self.layer.kv_source
-        self.cache_row = _CacheRow(2 * sharding.size("key"), sharding.dtype)
+        self.cache_row = CacheRow(2 * sharding.size("key"), sharding.dtype)
         sinks = Weight(("heads",), torch.float32)
         self.sinks = sharding.declare(sinks) if architecture.sinks else None
         self.gate = None
@@ -212,7 +212,7 @@ class GatedDeltaNet(Replaceable):
             key_heads=sharding.size("delta_key_heads"),
             value_heads=sharding.size("delta_value_heads"),
         )
-        self.cache_row = _CacheRow(sum(row_sizes(self.shape)), sharding.dtype)
+        self.cache_row = CacheRow(sum(row_sizes(self.shape)), sharding.dtype)
         self.query_key_value = Linear(sharding, width, "delta_channels")
         taps = sharding.declare(Weight(("delta_channels", 1, whole.taps), torch.float32))
         self.convolution = nn.ParameterDict({"weight": taps})

@@ -184,7 +184,7 @@ class Experts(Replaceable):
         self.gate = ExpertLinear(mixture, sharding, architecture.width, "expert_inner")
         self.up = ExpertLinear(mixture, sharding, architecture.width, "expert_inner")
         self.down = ExpertLinear(mixture, sharding, "expert_inner", architecture.width)
-        self.kernel = "experts"  # It computes the biases, and calls `gated` where it must.
+        self.kernel = "experts"  # It computes the biases and the clamp.
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         dtype, count = self.down.dtype, self.count

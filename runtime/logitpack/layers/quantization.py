@@ -1,10 +1,10 @@
 """Matrices of small integers with their scales."""
 
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,10 +24,13 @@ class QuantizedMatrix:
     """
 
     codes: Tensor  # uint8 [..., rows, columns], one to a byte, each below 2 ** bits
-    bits: Literal[4, 8]
+    bits: int  # from 1 to 8
     group_size: int
     scales: Tensor  # float32 [..., rows, groups]
     offsets: Tensor | None = None  # like `scales`
+    # float16 [..., rows, blocks * terms], if the scales and any offsets of each block of 256
+    # columns are small integers times these. They only help to store the matrix in fewer bytes.
+    block_scales: Tensor | None = None
     zero: int = 0  # Without a table, a code's level is `code - zero`, which fits an int8.
     table: Tensor | None = None  # float32 [2 ** bits]: the levels, if they are not evenly spaced
     # Set if a group's inputs are not neighbours: column c then belongs to input `order[c]`.
@@ -51,16 +54,24 @@ class QuantizedMatrix:
     def is_int8_by_row(self) -> bool:
         """Whether it is integers times one scale for each row, as `quantization="int8"` gives."""
         extras = (self.offsets, self.table, self.order)
-        return self.bits == 8 and self.scales.shape[-1] == 1 and all(x is None for x in extras)
+        return self.bits > 4 and self.scales.shape[-1] == 1 and all(x is None for x in extras)
 
     def integers(self) -> Tensor:
         """`codes - zero`, as int8."""
         return (self.codes - self.zero).view(torch.int8)
 
     def rows(self, index: Tensor | slice) -> Self:
-        codes, scales = self.codes[..., index, :], self.scales[..., index, :]
-        offsets = None if self.offsets is None else self.offsets[..., index, :]
-        return replace(self, codes=codes, scales=scales, offsets=offsets)
+        return self.map(lambda each: each[..., index, :])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """Change each of the tensors that have an entry for each row."""
+        changed: dict[str, Any] = {name: change(each) for name, each in self.by_row.items()}
+        return replace(self, **changed)
+
+    @property
+    def by_row(self) -> dict[str, Tensor]:
+        names = "codes", "scales", "offsets", "block_scales"
+        return {name: each for name in names if (each := getattr(self, name)) is not None}
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         wide = self.codes.new_empty(self.codes.shape, dtype=dtype)
@@ -115,29 +126,21 @@ def select_rows(values: Values, index: Tensor | slice) -> Values:
 
 
 def select_expert(values: Values, expert: int) -> Values:
-    if isinstance(values, Tensor):
-        return values[expert]
-    offsets = None if values.offsets is None else values.offsets[expert]
-    codes, scales = values.codes[expert], values.scales[expert]
-    return replace(values, codes=codes, scales=scales, offsets=offsets)
+    return values[expert] if isinstance(values, Tensor) else values.map(lambda each: each[expert])
 
 
 def stack_experts(experts: Sequence[Values]) -> Values:
     """They stay quantised if all of them are, in one form."""
     matrices = [each for each in experts if isinstance(each, QuantizedMatrix)]
     forms = {
-        (each.group_size, each.transposed, each.offsets is None, *each.levels.tolist())
-        for each in matrices
+        (each.group_size, each.transposed, *each.by_row, *each.levels.tolist()) for each in matrices
     }
     if len(matrices) < len(experts) or len(forms) > 1 or any(m.order is not None for m in matrices):
         return _stack([dense(each) for each in experts])
-    offsets = [each.offsets for each in matrices if each.offsets is not None]
-    return replace(
-        matrices[0],
-        codes=_stack([each.codes for each in matrices]),
-        scales=torch.stack([each.scales for each in matrices]),
-        offsets=torch.stack(offsets) if offsets else None,
-    )
+    stacked: dict[str, Any] = {
+        name: _stack([each.by_row[name] for each in matrices]) for name in matrices[0].by_row
+    }
+    return replace(matrices[0], **stacked)
 
 
 def _stack(parts: Sequence[Tensor]) -> Tensor:

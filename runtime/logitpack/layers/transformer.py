@@ -3,6 +3,7 @@
 The residual stream is float32, whatever the weights' type.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from logitpack.layers.architecture import Architecture, Layer
 from logitpack.layers.attention import CrossAttention, GatedDeltaNet, SelfAttention, View
 from logitpack.layers.basic import (
     ACTIVATIONS,
+    KERNEL_ACTIVATIONS,
     FeedForward,
     Linear,
     Norm,
@@ -25,7 +27,7 @@ from logitpack.layers.sharding import Sharding, Weight
 from logitpack.layers.vocabulary import Embedding, Head, Table
 
 
-class _Residual(nn.Module):
+class Residual(nn.Module):
     """The norms around one branch."""
 
     def __init__(self, architecture: Architecture, sharding: Sharding, normed: bool = True) -> None:
@@ -94,27 +96,27 @@ class Block(Replaceable):
         self.index, self.parallel = index, architecture.parallel
         mixer = GatedDeltaNet if layer.linear else SelfAttention
         self.attention: GatedDeltaNet | SelfAttention = mixer(architecture, sharding, index)
-        self.attention_norms = _Residual(architecture, sharding)
+        self.attention_norms = Residual(architecture, sharding)
         self.cross = CrossAttention(architecture, sharding, index) if architecture.encoder else None
-        self.cross_norms = _Residual(architecture, sharding, self.cross is not None)
+        self.cross_norms = Residual(architecture, sharding, self.cross is not None)
         mixture = architecture.mixture if layer.routed else None
         self.mixture = MixtureOfExperts(architecture, mixture, sharding) if mixture else None
         is_dense = mixture is None or mixture.shared is not None
         self.feed_forward = FeedForward(architecture, sharding) if is_dense else None
-        self.feed_forward_norms = _Residual(architecture, sharding, self.parallel != "one_norm")
+        self.feed_forward_norms = Residual(architecture, sharding, self.parallel != "one_norm")
         narrow, scalar = architecture.layer_input_width, Weight((1,), torch.float32)
         self.layer_input = _LayerInput(architecture, sharding, narrow) if narrow else None
         self.layer_scalar = sharding.declare(scalar) if architecture.layer_scalars else None
 
-        # kernels/cpu/block.c runs a whole layer: self-attention, a feed-forward network, and their
-        # norms and biases, in any arrangement. Of a `Layer`, it reads only these four settings.
+        # kernels/cpu/block.c runs a whole layer: self-attention or gated DeltaNet, a feed-forward
+        # network or experts, and their norms, gates and biases, in any arrangement.
+        known = Layer(layer.scale, layer.rotary, layer.window, layer.cap)
         has_extras = (
-            layer != Layer(layer.scale, layer.rotary, layer.window, layer.cap)
+            layer != replace(known, routed=layer.routed, linear=layer.linear)
+            or (mixture and mixture.shared == "normed")
+            or architecture.activation not in KERNEL_ACTIVATIONS
             or architecture.encoder
-            or architecture.sinks
-            or architecture.attention_gate
             or architecture.value_norm
-            or architecture.branch_scale != 1
             or architecture.layer_input_width
             or architecture.layer_scalars
         )

@@ -156,7 +156,8 @@ class EagerBackend:
             if stack is model.encoder:
                 for block, layer_cache in zip(model.decoder.layers, self._cache, strict=True):
                     assert block.cross
-                    layer_cache[self._tensor(self._written)] = block.cross.keys_and_values(last)
+                    rows = block.cross.keys_and_values(last)
+                    layer_cache[self._tensor(self._written)] = rows.to(layer_cache.dtype)
 
     def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:
         rows = self._tensor(self._written)
@@ -193,6 +194,7 @@ class EagerBackend:
 
     def close(self) -> None:
         self._states, self._cache = {}, []
+        self._operations.release_cache()
         del self._operations, self._model
 
     def _layers(self, stack: Stack, batch: Batch, cache: list[Tensor]) -> Tensor:
@@ -220,20 +222,17 @@ class EagerBackend:
         return hidden
 
     def _allocate(self, stack: Stack, rows: int) -> list[Tensor]:
-        """The KV cache of each layer. A row is written before it is read, so none is cleared."""
-        tensors = {
-            index: torch.empty(rows, width, dtype=dtype, device=self._device)
-            for index, (width, dtype) in stack.cache_rows.items()
-        }
+        """The KV cache of each layer."""
+        tensors = {i: self._operations.empty_cache(stack, i, rows) for i in stack.cache_rows}
         return [tensors[index] for index in stack.cache_indices]
 
     def _resize_cache(self, rows: int) -> None:
         """One layer is replaced at a time, so that two whole caches are never held."""
         self._operations.release_cache()
         stack = self._model.decoder
-        for index, (width, dtype) in stack.cache_rows.items():
+        for index in stack.cache_rows:
             if len(self._cache[index]) != rows:
-                new = torch.empty(rows, width, dtype=dtype, device=self._device)
+                new = self._operations.empty_cache(stack, index, rows)
                 layers = zip(stack.cache_indices, self._cache, strict=True)
                 self._cache = [new if source == index else old for source, old in layers]
         torch.cuda.empty_cache()

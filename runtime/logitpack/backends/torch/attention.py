@@ -14,12 +14,13 @@ from torch.nn import functional
 
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.interface import Batch, Keys
-from logitpack.backends.torch.kernels import Kernels, array, optional_array, window_of
+from logitpack.backends.torch.kernels import Kernels, array, optional_array, store_array, window_of
 from logitpack.layers.architecture import Layer
-from logitpack.layers.attention import AttentionMask, attend, to_cache_rows
+from logitpack.layers.attention import AttentionMask, CacheRow, SelfAttention, attend, to_cache_rows
 from logitpack.layers.basic import MASK_VALUE
 from logitpack.layers.delta_rule import Ancestry, DeltaInputs, delta_rule
 from logitpack.layers.positions import Positions, rotate
+from logitpack.layers.transformer import Stack
 
 _ATTENTION_BLOCK = {"cpu": 128, "cuda": 1024}
 _FULL_BLOCKS_UP_TO = 16384  # Past this position, blocks narrow so that their scores do not grow.
@@ -115,6 +116,15 @@ class BlockedAttention:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
 
 
+def cpu_cache_rows(stack: Stack, dtype: torch.dtype) -> dict[int, CacheRow]:
+    """The kernels keep keys and values in `dtype`, and gated DeltaNet's rows in float32."""
+    rows = {}
+    for index, (width, _) in stack.cache_rows.items():
+        has_keys = isinstance(stack.layers[index].attention, SelfAttention)
+        rows[index] = CacheRow(width, dtype if has_keys else torch.float32)
+    return rows
+
+
 def working_bytes(device: torch.device, heads: int, tokens: int, length: int) -> int:
     """For a pack at the end of a sequence: three float32 copies of a block's scores, and masks."""
     return (3 * 4 * heads * _block_size(device, length) + 2 * tokens) * length
@@ -156,7 +166,7 @@ class NativeAttention:
         self._kernels.attend(
             array(query),
             optional_array(angles),
-            store.numpy().reshape(len(store), 2, -1, head_dim),
+            store_array(store),
             self._queries,
             self._keys,
             self._bias,
@@ -174,7 +184,7 @@ class NativeAttention:
     ) -> None:
         places, threads = rows.contiguous().numpy(), torch.get_num_threads()
         self._kernels.store(
-            array(key), array(value), optional_array(angles), store.numpy(), places, threads
+            array(key), array(value), optional_array(angles), store_array(store), places, threads
         )
 
 
@@ -225,9 +235,7 @@ class NativeDeltaRule:
     """The kernel folds long paths into a recurrent state, so its time grows only with the batch."""
 
     def __init__(self, batch: Batch, kernels: Kernels) -> None:
-        keys = Keys.concatenate([batch.own, batch.cached])
-        self._kernels = kernels
-        self._keys = np.stack([keys.rows, _parents(keys), keys.end_ids, keys.cache_ids])
+        self._kernels, self._keys = kernels, delta_keys(batch)
 
     def __call__(self, inputs: DeltaInputs, cache: Tensor) -> Tensor:
         shape, projected, convolution, strength, log_decay = inputs
@@ -245,6 +253,12 @@ class NativeDeltaRule:
             torch.get_num_threads(),
         )
         return outputs.flatten(1)
+
+
+def delta_keys(batch: Batch) -> Ids:
+    """The keys as the kernel of gated DeltaNet takes them."""
+    keys = Keys.concatenate([batch.own, batch.cached])
+    return np.stack([keys.rows, _parents(keys), keys.end_ids, keys.cache_ids])
 
 
 def _parents(keys: Keys) -> Ids:

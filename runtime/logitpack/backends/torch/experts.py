@@ -1,10 +1,12 @@
 """Experts on the `torch` back end, where each one computes only the tokens that chose it."""
 
+from dataclasses import astuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from logitpack.backends.torch.kernels import ACTIVATIONS, Kernels
+from logitpack.backends.torch.kernels import ACTIVATIONS, Handle, Kernels, array
 from logitpack.backends.torch.packed import Panels
 from logitpack.layers.architecture import Activation
 from logitpack.layers.basic import Linear
@@ -19,9 +21,7 @@ class _SortedExperts(nn.Module):
         super().__init__()
         self.clamped_gate, self.dtype = like.clamped_gate, like.down.weight.dtype
         self.activation: Activation = like.activation
-
-    def run_expert(self, expert: int, x: Tensor) -> Tensor:
-        raise NotImplementedError
+        self.gate, self.up, self.down = like.gate, like.up, like.down
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         if len(x) == 0:  # The last layer computes only the wanted slots, and there may be none.
@@ -30,7 +30,7 @@ class _SortedExperts(nn.Module):
         counts = chosen.flatten().bincount().tolist()
         groups = torch.split(order // chosen.shape[1], counts)
         outputs = [
-            self.run_expert(expert, x.index_select(0, tokens))
+            self._run_expert(expert, x.index_select(0, tokens))
             for expert, tokens in enumerate(groups)
             if counts[expert]
         ]
@@ -38,13 +38,7 @@ class _SortedExperts(nn.Module):
         rows, table = order.argsort().view_as(chosen), torch.cat(outputs).float()
         return functional.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
 
-
-class _PlainExperts(_SortedExperts):
-    def __init__(self, like: Experts) -> None:
-        super().__init__(like)
-        self.gate, self.up, self.down = like.gate, like.up, like.down
-
-    def run_expert(self, expert: int, x: Tensor) -> Tensor:
+    def _run_expert(self, expert: int, x: Tensor) -> Tensor:
         def project(linear: ExpertLinear, x: Tensor) -> Tensor:
             y = x @ linear.weight[expert]
             return y if linear.bias is None else y + linear.bias[expert]
@@ -54,41 +48,38 @@ class _PlainExperts(_SortedExperts):
 
 
 class PackedExpertLinear(nn.Module):
-    def __init__(self, panels: list[Panels], part: int = 0) -> None:
+    def __init__(self, like: ExpertLinear, kernels: Kernels, sharding: Sharding) -> None:
         super().__init__()
-        self.panels, self.part = panels, part  # There are panels for each expert.
+        count, inputs, outputs = like.weight.shape
+        one = Linear(sharding, inputs, outputs, like.bias is not None)
+        self._panels = [Panels(kernels, one) for _ in range(count)]
 
     def install(self, kind: str, stacked: Values, in_bfloat16: bool) -> None:
-        for expert, panels in enumerate(self.panels):
-            panels.install(kind, self.part, select_expert(stacked, expert), in_bfloat16)
+        for expert, panels in enumerate(self._panels):
+            panels.install(kind, 0, select_expert(stacked, expert), in_bfloat16)
+
+    def handles(self) -> tuple[Handle, ...]:
+        return tuple(panels.handles[0] for panels in self._panels)
 
 
-class _PackedExperts(_SortedExperts):
-    """The C kernels apply an ordinary gate themselves. A clamped one is left to PyTorch."""
-
+class PackedExperts(nn.Module):
     def __init__(self, like: Experts, kernels: Kernels, sharding: Sharding) -> None:
-        super().__init__(like)
+        super().__init__()
+        self._kernels, self._activation = kernels, ACTIVATIONS.index(like.activation)
+        self._clamp = None if like.clamped_gate is None else astuple(like.clamped_gate)
+        self.gate, self.up, self.down = (
+            PackedExpertLinear(each, kernels, sharding) for each in (like.gate, like.up, like.down)
+        )
 
-        def panels(linear: ExpertLinear, parts: int = 1) -> list[Panels]:
-            count, inputs, outputs = linear.weight.shape
-            one = Linear(sharding, inputs, outputs, linear.bias is not None)
-            return [Panels(kernels, one, parts) for _ in range(count)]
+    def handle(self) -> Handle:
+        """Of the weights as they are now."""
+        gates, ups, downs = self.gate.handles(), self.up.handles(), self.down.handles()
+        return self._kernels.experts(gates, ups, downs, self._activation, self._clamp)
 
-        self.is_fused = like.clamped_gate is None and like.activation in ACTIVATIONS
-        self.gate = PackedExpertLinear(panels(like.gate, 2 if self.is_fused else 1))
-        if self.is_fused:
-            self.up = PackedExpertLinear(self.gate.panels, part=1)
-        else:
-            self.up = PackedExpertLinear(panels(like.up))
-        self.down = PackedExpertLinear(panels(like.down))
-
-    def run_expert(self, expert: int, x: Tensor) -> Tensor:
-        gate, up = self.gate.panels[expert], self.up.panels[expert]
-        if self.is_fused:
-            inner = up.multiply(x, self.activation)
-        else:
-            inner = gated(gate.multiply(x), up.multiply(x), self.activation, self.clamped_gate)
-        return self.down.panels[expert].multiply(inner)
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        y, ids, threads = x.new_empty(x.shape), chosen.int().numpy(), torch.get_num_threads()
+        self._kernels.run_experts(self.handle(), array(x), ids, array(weights), y.numpy(), threads)
+        return y
 
 
 def replace_experts(model: Transformer, kernels: Kernels | None) -> None:
@@ -97,7 +88,7 @@ def replace_experts(model: Transformer, kernels: Kernels | None) -> None:
             continue
         like = module.experts
         if isinstance(like, Experts) and like.kernel == "experts":
-            if kernels:
-                module.experts = _PackedExperts(like, kernels, model.sharding)
+            if kernels and like.activation in ACTIVATIONS:
+                module.experts = PackedExperts(like, kernels, model.sharding)
             else:
-                module.experts = _PlainExperts(like)
+                module.experts = _SortedExperts(like)

@@ -20,17 +20,18 @@ from logitpack.backends.torch.attention import (
     NativeAttention,
     NativeDeltaRule,
     Visibility,
+    cpu_cache_rows,
 )
 from logitpack.backends.torch.experts import PackedExpertLinear, replace_experts
+from logitpack.backends.torch.fused import FusedLayers
 from logitpack.backends.torch.kernels import (
     Kernels,
     array,
     find_kernels,
-    pack,
-    release_freed_memory,
 )
+from logitpack.backends.torch.matrices import pack
+from logitpack.backends.torch.memory import empty_cache_rows, release_freed_memory
 from logitpack.backends.torch.packed import (
-    FusedLayers,
     PackedHead,
     PackedLinear,
     PackedTable,
@@ -39,7 +40,7 @@ from logitpack.backends.torch.packed import (
 from logitpack.layers.architecture import DeltaNet
 from logitpack.layers.basic import MASK_VALUE, Kernel
 from logitpack.layers.quantization import HEAD, NamedWeights, Tied, Values, dense, untied
-from logitpack.layers.transformer import Transformer
+from logitpack.layers.transformer import Stack, Transformer
 from logitpack.layers.vocabulary import Summary, summarise, with_runners_up
 
 # Freed memory adds to the peak of a large load, but releasing it after every matrix is slow.
@@ -69,8 +70,13 @@ class Operations:
         parameter = nn.Parameter(weight.to(self.device, copy=is_shared), requires_grad=False)
         setattr(self.model.get_submodule(module), attribute, parameter)
 
+    def empty_cache(self, stack: Stack, index: int, rows: int) -> Tensor:
+        """One layer's KV cache. A row is written before it is read, so none is cleared."""
+        width, dtype = stack.cache_rows[index]
+        return torch.empty(rows, width, dtype=dtype, device=self.device)
+
     def release_cache(self) -> None:
-        """Keep no reference to the KV cache's tensors, which are about to be replaced."""
+        """Keep no reference to the KV cache, which is about to go, and no working memory."""
 
     def decode(self, batch: Batch, cache: list[Tensor]) -> Tensor | None:
         """The last hidden states of a decode step, if it can be run whole without the modules."""
@@ -158,8 +164,13 @@ class NativeOperations(Operations):
         else:
             super().install(name, values)
 
+    def empty_cache(self, stack: Stack, index: int, rows: int) -> Tensor:
+        dtype = torch.bfloat16 if self._in_bfloat16 else torch.float32
+        return empty_cache_rows(rows, *cpu_cache_rows(stack, dtype)[index])
+
     def release_cache(self) -> None:
         self._fused = None
+        self._kernels.release_working_memory()
 
     def run_fused(
         self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
@@ -231,7 +242,7 @@ def best_operations(config: EngineConfig, device: torch.device) -> Operations:
     if found is None:
         return Operations(config.model(), device)
     instruction_set, kernels = found
-    # In bfloat16, only the operands of matrix products are rounded. The rest stays in float32.
+    # In bfloat16, only the operands of products and the KV cache are rounded.
     model = replace(config, layout=replace(layout, dtype=torch.float32)).model()
     return NativeOperations(
         model, instruction_set, kernels, in_bfloat16=layout.dtype == torch.bfloat16

@@ -33,13 +33,14 @@ class BlockType:
             gguf = _package()
             wide = gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType[self.name])
             return torch.from_numpy(wide).view(shape)
-        bits, codes, scales, offsets, zero, table = _DECODERS[self.name](blocks)
+        bits, codes, scales, offsets, own, zero, table = _DECODERS[self.name](blocks)
         return QuantizedMatrix(
             codes=codes.reshape(shape),
-            bits=4 if bits <= 4 else 8,
+            bits=bits,
             group_size=self.entries // scales.shape[1],
             scales=scales.reshape(*shape[:-1], -1),
             offsets=None if offsets is None else offsets.reshape(*shape[:-1], -1),
+            block_scales=None if own is None else _halves(own).reshape(*shape[:-1], -1),
             zero=zero,
             table=table,
         )
@@ -78,12 +79,17 @@ class _Decoded(NamedTuple):
     codes: Tensor
     scales: Tensor
     offsets: Tensor | None = None
+    block_scales: Tensor | None = None  # as bytes
     zero: int = 0
     table: Tensor | None = None
 
 
+def _halves(raw: Tensor) -> Tensor:
+    return raw.contiguous().view(torch.float16)
+
+
 def _half(raw: Tensor) -> Tensor:
-    return raw.contiguous().view(torch.float16).float()
+    return _halves(raw).float()
 
 
 def _q4_0(blocks: Tensor) -> _Decoded:
@@ -114,22 +120,22 @@ def _q8_0(blocks: Tensor) -> _Decoded:
 def _q2_k(blocks: Tensor) -> _Decoded:
     groups, low, scale, offset = blocks.split([16, 64, 2, 2], 1)
     scales, offsets = _half(scale) * (groups & 15), -_half(offset) * (groups >> 4)
-    return _Decoded(2, planes(low, 2, 32), scales, offsets)
+    return _Decoded(2, planes(low, 2, 32), scales, offsets, blocks[:, -4:])
 
 
 def _q3_k(blocks: Tensor) -> _Decoded:
     high, low, groups_low, groups_high, scale = blocks.split([32, 64, 8, 4, 2], 1)
     groups = planes(groups_low, 4, 8) | planes(groups_high, 2, 4) << 4
     codes = planes(low, 2, 32) | planes(high, 1, 32) << 2
-    return _Decoded(3, codes, _half(scale) * (groups.float() - 32), zero=4)
+    return _Decoded(3, codes, _half(scale) * (groups.float() - 32), block_scales=scale, zero=4)
 
 
-def _scales_and_offsets(head: Tensor) -> tuple[Tensor, Tensor]:
+def _scales_and_offsets(head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Six bits for each of eight groups. The last four groups' top bits lie above the first's."""
     scale, offset, scales, offsets, rest = head.split([2, 2, 4, 4, 4], 1)
     scales = torch.cat([scales & 63, (rest & 15) | (scales >> 6) << 4], 1)
     offsets = torch.cat([offsets & 63, (rest >> 4) | (offsets >> 6) << 4], 1)
-    return _half(scale) * scales, -_half(offset) * offsets
+    return _half(scale) * scales, -_half(offset) * offsets, head[:, :4]
 
 
 def _q4_k(blocks: Tensor) -> _Decoded:
@@ -145,7 +151,7 @@ def _q5_k(blocks: Tensor) -> _Decoded:
 def _q6_k(blocks: Tensor) -> _Decoded:
     low, high, groups, scale = blocks.split([128, 64, 16, 2], 1)
     codes = planes(low, 4, 64) | planes(high, 2, 32) << 4
-    return _Decoded(6, codes, _half(scale) * groups.view(torch.int8), zero=32)
+    return _Decoded(6, codes, _half(scale) * groups.view(torch.int8), block_scales=scale, zero=32)
 
 
 def _iq4_levels() -> Tensor:
@@ -160,7 +166,7 @@ def _iq4_xs(blocks: Tensor) -> _Decoded:
     scale, groups_high, groups_low, low = blocks.split([2, 2, 4, 128], 1)
     groups = planes(groups_low, 4, 1) | planes(groups_high, 2, 1) << 4
     scales = _half(scale) * (groups.float() - 32)
-    return _Decoded(4, planes(low, 4, 16), scales, table=_iq4_levels())
+    return _Decoded(4, planes(low, 4, 16), scales, block_scales=scale, table=_iq4_levels())
 
 
 def _mxfp4(blocks: Tensor) -> _Decoded:

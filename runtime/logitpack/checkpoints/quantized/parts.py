@@ -103,7 +103,7 @@ def integer_matrix(
         offsets = (middle - zeros.float()) * scales
     return QuantizedMatrix(
         codes=codes,
-        bits=4 if bits <= 4 else 8,
+        bits=bits,
         group_size=size,
         scales=scales,
         offsets=offsets,
