@@ -35,8 +35,8 @@ static inline char format_of(Arrays *arrays, PyObject *object) {
 }
 
 /* Each of `sizes` is checked, or if it is ANY, filled in. */
-static inline void *borrow(Arrays *arrays, PyObject *object, const char *format, int flags, int ndim,
-                    int64_t *const *sizes) {
+static inline void *borrow(Arrays *arrays, PyObject *object, const char *format, int flags,
+                           int ndim, int64_t *const *sizes) {
     Py_buffer *view = &arrays->views[arrays->count];
     if (arrays->faulty ||
         PyObject_GetBuffer(object, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | flags) < 0) {
@@ -67,7 +67,7 @@ static inline void release(Arrays *arrays) {
 }
 
 static inline void require_below(Arrays *arrays, const int32_t *values, int64_t skip, int64_t count,
-                          int64_t limit) {
+                                 int64_t limit) {
     for (int64_t i = skip; i < skip + count && !arrays->faulty; i++)
         require(arrays, values[i] >= 0 && values[i] < limit, "an index is out of range");
 }

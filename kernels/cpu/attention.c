@@ -12,7 +12,8 @@ enum {
 static void store_entries(const float *x, int64_t count, Store store, int64_t at) {
     if (store.is_bfloat16)
         for (int64_t i = 0; i < count; i += LANES)
-            save_bfloat16((uint16_t *)store.rows + at + i, count - i, load_some(x + i, count - i, 0));
+            save_bfloat16((uint16_t *)store.rows + at + i, count - i,
+                          load_some(x + i, count - i, 0));
     else
         memcpy((float *)store.rows + at, x, count * sizeof(float));
 }
@@ -122,7 +123,8 @@ APART void weigh(const Attention *shared, Queries *block, const Keys *keys, Floa
 }
 
 /* Entries `d` to `d + height` of the result gain those of the values. */
-INLINE void mix_entries(const int height, Queries *block, int count, int64_t d, const Floats *fade) {
+INLINE void mix_entries(const int height, Queries *block, int count, int64_t d,
+                        const Floats *fade) {
     Floats tile[TILE_ROWS][VECTORS] = {0};
     const float *values = block->entries + d;
     for (int i = 0; i < count; i++, values += block->padded)

@@ -25,8 +25,8 @@ static void self_attend(const SelfAttention *layer, const Forward *forward, cons
                         Output output, Worker *worker) {
     int64_t tokens = forward->tokens, head_dim = layer->head_dim, dims = layer->dims;
     int64_t query_width = layer->query->columns, key_width = layer->key->columns;
-    float *query = SHARED(float, tokens * query_width), *mixed = SHARED(float, tokens * query_width);
-    float *key = SHARED(float, tokens * key_width), *value = SHARED(float, tokens * key_width);
+    float *query = SHARED(float, tokens *query_width), *mixed = SHARED(float, tokens *query_width);
+    float *key = SHARED(float, tokens *key_width), *value = SHARED(float, tokens *key_width);
     Linear projections = {.x = x, .rows = tokens, .count = 3};
     projections.products[0] = product_of(layer->query, query, IDENTITY, ASSIGN);
     projections.products[1] = product_of(layer->key, key, IDENTITY, ASSIGN);
@@ -53,8 +53,8 @@ static void run_delta_net(const GatedDeltaNet *layer, const Forward *forward, co
                           Output output, Worker *worker) {
     DeltaRule job = layer->rule;
     int64_t tokens = forward->tokens, heads = job.value_heads, width = heads * job.value_dim;
-    float *projected = SHARED(float, tokens * job.channels), *mixed = SHARED(float, tokens * width);
-    float *strength = SHARED(float, tokens * heads), *log_decay = SHARED(float, tokens * heads);
+    float *projected = SHARED(float, tokens *job.channels), *mixed = SHARED(float, tokens *width);
+    float *strength = SHARED(float, tokens *heads), *log_decay = SHARED(float, tokens *heads);
     Linear projections = {.x = x, .rows = tokens, .count = 3};
     projections.products[0] = product_of(layer->query_key_value, projected, IDENTITY, ASSIGN);
     projections.products[1] = product_of(layer->strength, strength, SIGMOID, ASSIGN);
@@ -100,10 +100,10 @@ static void run_mixture(const Block *block, const float *x, int64_t tokens, Outp
                         Worker *worker) {
     const Mixture *mixture = block->mixture;
     int64_t count = mixture->experts->count, top_k = mixture->top_k;
-    float *logits = SHARED(float, tokens * count);
+    float *logits = SHARED(float, tokens *count);
     Choices choices = {.tokens = tokens, .top_k = top_k};
-    choices.experts = SHARED(int32_t, tokens * top_k);
-    choices.weights = SHARED(float, tokens * top_k);
+    choices.experts = SHARED(int32_t, tokens *top_k);
+    choices.weights = SHARED(float, tokens *top_k);
     project(mixture->router, x, tokens, IDENTITY, (Output){logits, ASSIGN}, worker);
     route(logits, count, mixture->is_renormalised, choices, worker);
     if (!block->feed_forward) {
@@ -123,7 +123,7 @@ static const float *enter(const Block *block, const Residual *norms, const Forwa
                           Worker *worker) {
     int64_t width = block->width;
     if (!norms->input.weight && block->arrangement == IN_TURN) return forward->hidden;
-    float *x = SHARED(float, forward->tokens * width);
+    float *x = SHARED(float, forward->tokens *width);
     if (norms->input.weight)
         apply_norm(&norms->input, forward->hidden, x, forward->tokens, worker);
     else /* The other branch is about to change the stream. */

@@ -1,8 +1,8 @@
 /* Attention for a few queries, which is bound by reading the KV cache.
 
    A query's keys are cut into parts, so that any number of threads can share them. A task reads the
-   rows of one part once, for all the heads, and the parts' softmaxes are joined at the end. The cuts
-   depend only on the query's own keys, and so does its result. */
+   rows of one part once, for all the heads, and the parts' softmaxes are joined at the end. The
+   cuts depend only on the query's own keys, and so does its result. */
 #include "attention.h"
 
 enum {
@@ -45,7 +45,9 @@ static int32_t find_visible(const Attention *job, int64_t token, int32_t *found)
     return count;
 }
 
-static int64_t part_size(int64_t count) { return KEYS * larger(pieces(count, KEYS * MOST_PARTS), 1); }
+static int64_t part_size(int64_t count) {
+    return KEYS * larger(pieces(count, KEYS * MOST_PARTS), 1);
+}
 
 static int64_t part_count(const Parts *parts, int64_t token) {
     return pieces(parts->counts[token], part_size(parts->counts[token]));
@@ -153,7 +155,8 @@ INLINE void attend_heads(const bool is_bfloat16, const int heads, const Attentio
     multiply_keys(is_bfloat16, heads, keys, offset, queries + first * vectors, vectors, products);
     results += first * stride;
     for (int h = 0; h < heads; h++)
-        weigh(job, keys, (int32_t)(first + h), products[h], weights[h], results + h * stride, vectors);
+        weigh(job, keys, (int32_t)(first + h), products[h], weights[h], results + h * stride,
+              vectors);
     offset += job->kv_heads * vectors * vector_bytes;
     int64_t v = 0;
     for (; v + VECTORS <= vectors; v += VECTORS)

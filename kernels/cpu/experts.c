@@ -1,4 +1,5 @@
-/* A mixture of experts. Tokens are sorted by expert, so that each expert's weights are read once. */
+/* A mixture of experts. Tokens are sorted by expert, so that each expert's weights are read once.
+ */
 #include <math.h>
 
 #include "vector.h"
@@ -10,7 +11,8 @@ static void route_token(const float *logits, int64_t count, bool is_renormalised
     for (int64_t k = 0; k < top_k; k++) {
         int32_t best = -1;
         for (int32_t i = 0; i < count; i++)
-            if (!is_chosen[i] && (best < 0 || logits[i] > logits[best] || isnan(logits[i]))) best = i;
+            if (!is_chosen[i] && (best < 0 || logits[i] > logits[best] || isnan(logits[i])))
+                best = i;
         is_chosen[best] = true, experts[k] = best;
     }
     float peak = logits[experts[0]], total = 0;
@@ -56,10 +58,11 @@ void run_experts(const Experts *experts, const float *x, Choices choices, float 
     int64_t most_blocks = experts->count + count / most_rows;
     RowBlocks *blocks = shared_memory(worker, sizeof(RowBlocks) + most_blocks * sizeof(RowBlock));
     int64_t *starts = SHARED(int64_t, experts->count), *places = SHARED(int64_t, count);
-    float *rows = SHARED(float, count * width), *inner = SHARED(float, count * experts->up->columns);
+    float *rows = SHARED(float, count *width), *inner = SHARED(float, count * experts->up->columns);
 
     FOR_TASKS (only, 1) sort_choices(choices, experts->count, most_rows, starts, places, blocks);
-    FOR_ROWS (i, count, width) memcpy(rows + places[i] * width, x + i / top_k * width, width * sizeof *x);
+    FOR_ROWS (i, count, width)
+        memcpy(rows + places[i] * width, x + i / top_k * width, width * sizeof *x);
 
     Activation of_up = experts->activation == CLAMPED_GATE ? CLAMPED_UP : IDENTITY;
     Product gate = product_of(experts->gate, inner, experts->activation, ASSIGN);

@@ -50,7 +50,8 @@ INLINE void add_levels(const Storage storage, const int height, const Matrix *ma
         UNROLLED (int v = 0; v < STRIP_VECTORS; v++) {
             Floats scales = load_scales(matrix, column + v * LANES, k, 0) * level_unit(storage);
             UNROLLED (int r = 0; r < height; r++)
-                sums[r][v] += (chains == 2 ? tile[0][r][v] + tile[1][r][v] : tile[0][r][v]) * scales;
+                sums[r][v] +=
+                    (chains == 2 ? tile[0][r][v] + tile[1][r][v] : tile[0][r][v]) * scales;
         }
         for (int r = 0; matrix->terms == 2 && r < height; r++) {
             Floats inputs = {0};
@@ -101,7 +102,8 @@ INLINE void widen_levels(const Storage storage, const Matrix *matrix, int64_t co
             for (int v = 0; v < STRIP_VECTORS; v++) {
                 int64_t own = column + v * LANES;
                 Floats scales = load_scales(matrix, own, k + half, 0) * level_unit(storage);
-                Floats offsets = matrix->terms == 2 ? load_scales(matrix, own, k + half, 1) : all(0);
+                Floats offsets =
+                    matrix->terms == 2 ? load_scales(matrix, own, k + half, 1) : all(0);
                 UNROLLED (int i = 0; i < CHUNK / 2; i++) {
                     Floats levels = level_of(matrix, storage, quads[half / 4 + i / 4][v], i % 4);
                     save(to[half + i] + v * LANES, levels * scales + offsets);
@@ -126,7 +128,8 @@ void look_up(const Matrix *matrix, const int32_t *ids, int64_t count, float *y, 
             _Alignas(CACHE_LINE) float weights[AT_ONCE][STRIP];
             int64_t end = smaller(first + AT_ONCE, matrix->depth), lane = ids[i] % STRIP;
             widen(matrix, ids[i] - lane, first, end, weights);
-            for (int64_t k = first; k < end; k++) y[i * matrix->depth + k] = weights[k - first][lane];
+            for (int64_t k = first; k < end; k++)
+                y[i * matrix->depth + k] = weights[k - first][lane];
         }
 }
 
@@ -173,13 +176,15 @@ INLINE void add_tile(const Storage storage, const bool is_paired, const int rows
                     tile[r][v] =
                         is_paired ? add_pairs(tile[r][v], value, w[v]) : tile[r][v] + value * w[v];
             }
-            /* Words that were kept for their second halves would push sums out of registers. */
-            if (storage == BFLOAT16) __asm__("" : "+r"(weights));
+            /* Loads that the compiler moved up from the next input would push sums out of
+             * registers. */
+            __asm__("" : "+r"(weights), "+r"(x));
         }
     Floats *sums = job->sums;
     bool is_first = job->is_first;
     UNROLLED (int r = 0; r < rows; r++, sums += PANEL_VECTORS)
-        UNROLLED (int v = 0; v < VECTORS; v++) sums[v] = is_first ? tile[r][v] : sums[v] + tile[r][v];
+        UNROLLED (int v = 0; v < VECTORS; v++)
+            sums[v] = is_first ? tile[r][v] : sums[v] + tile[r][v];
 }
 
 APART void add_rows(Storage storage, bool is_paired, int64_t rows, const Tile *job) {
@@ -192,7 +197,8 @@ APART void add_rows(Storage storage, bool is_paired, int64_t rows, const Tile *j
 
 /* Whether tiles can read a matrix where it lies, and so save a pass over it. */
 static bool is_read_in_place(const Matrix *matrix, int64_t rows) {
-    if (matrix->storage >= INTEGER || matrix->depth % inputs_per_step(matrix->storage)) return false;
+    if (matrix->storage >= INTEGER || matrix->depth % inputs_per_step(matrix->storage))
+        return false;
     return LANES == 16 || matrix->storage == FLOAT32 || rows <= MOST_UNWIDENED_ROWS;
 }
 
@@ -234,7 +240,8 @@ void multiply_panel(const Product *product, const void *x, bool is_paired, RowBl
             Floats *sums = panel->sums[span < total ? r : 0];
             tile.x = (const float *)x + r * total + k;
             for (int64_t i = 0; i < width; i += TILE_WIDTH) {
-                tile.weights = weights.first + i / STRIP * tile.apart + lane_bytes(storage, i % STRIP);
+                tile.weights =
+                    weights.first + i / STRIP * tile.apart + lane_bytes(storage, i % STRIP);
                 tile.sums = sums + i / LANES;
                 add_rows(storage, is_paired, height, &tile);
                 tile.ahead.first += tile.depth * tile.pace;

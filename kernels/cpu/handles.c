@@ -44,7 +44,8 @@ static PyObject *wrap(Kept *kept, const char *name) {
     kept->args = Py_NewRef(args);                                                                  \
     Arrays *arrays = &kept->arrays
 
-#define OPTIONAL_HANDLE(object, name) (object == Py_None ? NULL : borrow_handle(arrays, object, name))
+#define OPTIONAL_HANDLE(object, name)                                                              \
+    (object == Py_None ? NULL : borrow_handle(arrays, object, name))
 
 /* Both sizes are checked, or if they are ANY, filled in. */
 static const Matrix *borrow_matrix(Arrays *arrays, PyObject *object, int64_t *depth,
@@ -88,7 +89,9 @@ static void borrow_quantization(Arrays *arrays, Matrix *matrix, PyObject *object
     matrix->blocks = pieces(depth, SCALE_BLOCK), matrix->terms = ANY;
 
     char format = format_of(arrays, scales);
-    matrix->scale_type = format == 'b' ? INT8_SCALES : format == 'e' ? FLOAT16_SCALES : FLOAT32_SCALES;
+    matrix->scale_type = format == 'b'   ? INT8_SCALES
+                         : format == 'e' ? FLOAT16_SCALES
+                                         : FLOAT32_SCALES;
     const char *formats[] = {"f", "e", "b"};
     matrix->scales = borrow(arrays, scales, formats[matrix->scale_type], 0,
                             SHAPE(&matrix->strips, &matrix->groups, &matrix->terms, SIZE(STRIP)));
@@ -151,7 +154,8 @@ PyObject *make_experts(PyObject *Py_UNUSED(module), PyObject *args) {
         arrays->faulty = !PyArg_Parse(clamp, "(ff)", &experts->clamp.limit, &experts->clamp.alpha);
     experts->gate = borrow_matrices(arrays, gates, count, &width, &inner, kept->matrices);
     experts->up = borrow_matrices(arrays, ups, count, &width, &inner, kept->matrices + count);
-    experts->down = borrow_matrices(arrays, downs, count, &inner, &width, kept->matrices + 2 * count);
+    experts->down =
+        borrow_matrices(arrays, downs, count, &inner, &width, kept->matrices + 2 * count);
     return wrap(kept, EXPERTS);
 }
 
@@ -168,8 +172,8 @@ PyObject *make_self_attention(PyObject *Py_UNUSED(module), PyObject *args) {
     SelfAttention layer = {.positions = ANY, .dims = ANY};
     int head_dim;
     if (!PyArg_ParseTuple(args, "OOOOOOOOOOiiff", &query, &key, &value, &gate, &output, &query_norm,
-                          &key_norm, &store, &angles, &sinks, &head_dim, &layer.window, &layer.scale,
-                          &layer.cap))
+                          &key_norm, &store, &angles, &sinks, &head_dim, &layer.window,
+                          &layer.scale, &layer.cap))
         return NULL;
     KEEP(0);
     int64_t width = ANY, queries = ANY, keys = ANY;
@@ -278,7 +282,8 @@ PyObject *make_block(PyObject *Py_UNUSED(module), PyObject *args) {
     const Mixture *routed = block->mixture = OPTIONAL_HANDLE(mixture, MIXTURE);
     if (arrays->faulty) return wrap(kept, BLOCK);
 
-    int64_t width = (block->attention ? block->attention->output : block->delta_net->output)->columns;
+    int64_t width =
+        (block->attention ? block->attention->output : block->delta_net->output)->columns;
     require(arrays, routed ? !dense == !routed->shared_gate : dense != NULL,
             "a block has a feed-forward network, experts, or both and a gate");
     require(arrays,

@@ -50,7 +50,8 @@ typedef struct {
     int8_t byte_levels[16]; /* the same, for INTEGER */
     ScaleType scale_type;
     const void *scales; /* [strips, groups, terms, STRIP]: scales, then offsets if terms is 2 */
-    /* INT8_SCALES are times these float16s: [strips, blocks of SCALE_BLOCK inputs, terms, STRIP]. */
+    /* INT8_SCALES are times these float16s: [strips, blocks of SCALE_BLOCK inputs, terms, STRIP].
+     */
     const uint16_t *block_scales;
     int64_t groups, blocks, terms;
 } Matrix;

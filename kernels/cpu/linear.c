@@ -100,7 +100,7 @@ static Inputs prepare(const Linear *job, Worker *worker) {
     inputs.needs[PAIRS] &= job->rows > FEW_ROWS;
     inputs.chunks = pieces(inputs.depth, CHUNK);
     inputs.height = round_up(pieces(job->rows, pieces(job->rows, most_rows)), TILE_ROWS);
-    if (inputs.needs[PAIRS]) inputs.pairs = SHARED(uint16_t, job->rows * inputs.depth);
+    if (inputs.needs[PAIRS]) inputs.pairs = SHARED(uint16_t, job->rows *inputs.depth);
     if (inputs.needs[FIXED_POINT]) inputs.fixed = SHARED(FixedChunk, job->rows * inputs.chunks);
     if (inputs.needs[PAIRS] || inputs.needs[FIXED_POINT])
         FOR_ROWS (row, job->rows, 2 * inputs.depth) convert_row(&inputs, row);
@@ -126,7 +126,8 @@ static void multiply(Product product, const Inputs *inputs, RowBlock block, int6
         for (int64_t r = block.first; r < block.first + block.rows; r++)
             prefetch_to_write(product.y + r * product.columns + column, STRIP * sizeof(float));
         if (input_form(matrix) == FIXED_POINT)
-            multiply_integers(&product, inputs->fixed + block.first * inputs->chunks, block, column);
+            multiply_integers(&product, inputs->fixed + block.first * inputs->chunks, block,
+                              column);
         else
             multiply_strip(&product, x, block, column);
     }
@@ -151,7 +152,8 @@ void linear(const Linear *job, Worker *worker) {
         int64_t column = task % tasks_in_block * width;
         const Product *product = products;
         while (column >= product->columns) column -= round_up(product++->columns, width);
-        for (int i = 0; i < together; i++) multiply(product[i], &inputs, block, column, width, panel);
+        for (int i = 0; i < together; i++)
+            multiply(product[i], &inputs, block, column, width, panel);
     }
     worker->used = used;
 }

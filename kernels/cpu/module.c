@@ -187,7 +187,8 @@ static PyObject *call_delta_rule(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *call_experts(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *handle, *x, *chosen, *weights, *y;
     int threads;
-    if (!PyArg_ParseTuple(args, "OOOOOi", &handle, &x, &chosen, &weights, &y, &threads)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOOOOi", &handle, &x, &chosen, &weights, &y, &threads))
+        return NULL;
     Arrays *arrays = &(Arrays){0};
     const Experts *experts = borrow_handle(arrays, handle, EXPERTS);
     if (!experts) return NULL;
@@ -263,10 +264,11 @@ static PyObject *call_multiply_add(PyObject *Py_UNUSED(module), PyObject *args) 
     int threads;
     if (!PyArg_ParseTuple(args, "Li", &count, &threads)) return NULL;
     Arrays *arrays = &(Arrays){0};
-    RUN(threads, FOR_TASKS (task, threads) {
-        volatile float result = multiply_add(count);
-        (void)result;
-    });
+    RUN(
+        threads, FOR_TASKS (task, threads) {
+            volatile float result = multiply_add(count);
+            (void)result;
+        });
     return give_back(arrays);
 }
 

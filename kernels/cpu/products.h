@@ -1,4 +1,5 @@
-/* The ways to multiply a block of rows by a few columns of a matrix. linear.c chooses among them. */
+/* The ways to multiply a block of rows by a few columns of a matrix. linear.c chooses among them.
+ */
 #ifndef LOGITPACK_PRODUCTS_H
 #define LOGITPACK_PRODUCTS_H
 

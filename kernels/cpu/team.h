@@ -1,8 +1,9 @@
 /* How the threads of one call share out work and memory.
 
-   Every thread runs the same code, in which all work is inside FOR_TASKS or FOR_ROWS loops. A loop ends when
-   its tasks are done, whichever threads did them. So a thread that has lost its core to another
-   program holds up the rest only while it has a task, and skips the loops that it has missed.
+   Every thread runs the same code, in which all work is inside FOR_TASKS or FOR_ROWS loops. A loop
+   ends when its tasks are done, whichever threads did them. So a thread that has lost its core to
+   another program holds up the rest only while it has a task, and skips the loops that it has
+   missed.
 
    Such a thread may be far behind, so code outside a task must not use working memory, except to
    read a loop's count. That code also runs once beforehand, with no team and no tasks, to find how
@@ -25,15 +26,15 @@ typedef struct Team Team;
 typedef struct {
     Team *team; /* NULL while memory is being measured */
     int index, threads;
-    uintptr_t shared, own;   /* where the team's working memory starts, and this thread's */
-    int64_t used;            /* bytes of the team's; a kernel sets it back to give memory back */
-    int64_t most, most_own;  /* bytes */
-    int64_t loop, count;     /* the present loop's number, and its count of tasks */
-    int64_t task, end;       /* the tasks that this thread has claimed */
-    int64_t unreported;      /* tasks that it has claimed, and not yet reported as done */
-    int visited;             /* how many threads' shares it has found empty */
-    int64_t last_closed;     /* the thread that ends a loop does the next one, if that is small */
-    bool is_alone;           /* in the present loop */
+    uintptr_t shared, own;  /* where the team's working memory starts, and this thread's */
+    int64_t used;           /* bytes of the team's; a kernel sets it back to give memory back */
+    int64_t most, most_own; /* bytes */
+    int64_t loop, count;    /* the present loop's number, and its count of tasks */
+    int64_t task, end;      /* the tasks that this thread has claimed */
+    int64_t unreported;     /* tasks that it has claimed, and not yet reported as done */
+    int visited;            /* how many threads' shares it has found empty */
+    int64_t last_closed;    /* the thread that ends a loop does the next one, if that is small */
+    bool is_alone;          /* in the present loop */
 } Worker;
 
 /* `measured` has been through the call once. It gives NULL when memory runs out. */
@@ -52,7 +53,7 @@ int64_t claim_tasks(Worker *worker);
 enum { WORTH_SHARING = 1 << 13 };
 
 /* A count that is read from working memory must be at least 1. */
-#define FOR_TASKS(name, count) FOR_ROWS(name, count, WORTH_SHARING)
+#define FOR_TASKS(name, count) FOR_ROWS (name, count, WORTH_SHARING)
 #define FOR_ROWS(name, count, floats_each)                                                         \
     for (int64_t name = worker->team ? start_loop(worker, count, floats_each) : -1; name >= 0;     \
          name = ++worker->task < worker->end ? worker->task : claim_tasks(worker))

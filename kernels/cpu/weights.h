@@ -58,7 +58,7 @@ INLINE void load_chunk(const Matrix *matrix, const Storage storage, const uint8_
 #define LOAD(bits)                                                                                 \
     prefetch(steps + PREFETCH_BYTES, bits * STEP_BYTES);                                           \
     UNROLLED (int quad = 0; quad < QUADS; quad++)                                                  \
-        UNROLLED (int v = 0; v < STRIP_VECTORS; v++)                                                   \
+        UNROLLED (int v = 0; v < STRIP_VECTORS; v++)                                               \
             quads[quad][v] = load_quad(matrix, storage, bits, steps + v * sizeof(Words), quad);    \
     break
     switch (storage == FLOAT8 ? 8 : storage == TABLE4 ? 4 : matrix->bits) {

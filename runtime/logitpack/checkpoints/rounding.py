@@ -117,7 +117,7 @@ def _by_group(matrix: Values, bits: Bits, magnitudes: Tensor | None) -> Quantize
         scales[..., rows, :] = (peaks / tables.peak_levels[best])[..., 0]
     return QuantizedMatrix(
         codes=codes,
-        bits=4 if bits == 4 else 8,
+        bits=bits,
         group_size=_GROUP_SIZE,
         scales=_shortened(scales),
         zero=0 if bits == 4 else 2 ** (bits - 1),

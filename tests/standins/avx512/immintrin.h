@@ -5,12 +5,15 @@
 #include <simde/x86/avx512/setzero.h> /* insert.h needs it first */
 
 #include <simde/x86/avx512/and.h>
+#include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cast.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/insert.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
+#include <simde/x86/avx512/mov_mask.h>
 #include <simde/x86/avx512/set1.h>
+#include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/slli.h>
 #include <simde/x86/f16c.h>
 
@@ -37,6 +40,36 @@ static inline simde__m512 emulated_dpbf16_ps(simde__m512 sums, simde__m512i a, s
                                 (simde__m512)simde_mm512_slli_epi32(b, 16), sums);
 }
 
+static inline simde__m256i emulated_half(simde__m512i x, int half) {
+    simde__m256i halves[2];
+    __builtin_memcpy(halves, &x, sizeof x);
+    return halves[half];
+}
+
+static inline simde__m512i emulated_cvtepu16_epi32(simde__m256i x) {
+    return emulated_join(simde_mm256_cvtepu16_epi32(simde_mm256_extracti128_si256(x, 0)),
+                         simde_mm256_cvtepu16_epi32(simde_mm256_extracti128_si256(x, 1)));
+}
+
+static inline simde__m512i emulated_cvtps_epi32(simde__m512i x) {
+    return emulated_join(simde_mm256_cvtps_epi32((simde__m256)emulated_half(x, 0)),
+                         simde_mm256_cvtps_epi32((simde__m256)emulated_half(x, 1)));
+}
+
+__attribute__((noinline, unused)) static simde__m512i
+emulated_dpbusd_epi32(simde__m512i sums, simde__m512i left, simde__m512i right) {
+    simde__m512i_private to = simde__m512i_to_private(sums), a = simde__m512i_to_private(left),
+                         b = simde__m512i_to_private(right);
+    for (int i = 0; i < 64; i++) to.u32[i / 4] += a.u8[i] * b.i8[i];
+    return simde__m512i_from_private(to);
+}
+
+#define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
+#define _mm512_cvtps_epi32(x) emulated_cvtps_epi32((simde__m512i)x)
+#define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
+#define _mm512_movepi32_mask simde_mm512_movepi32_mask
+#define _mm512_dpbusd_epi32 emulated_dpbusd_epi32
 #define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_min_ps simde_mm512_min_ps
 #define _mm512_cvtph_ps emulated_cvtph_ps
