@@ -130,10 +130,11 @@ def _in_process(model: logitpack.Model, prompts: Prompts) -> _Run:
 def _variants(prompts: Prompts, count: int, vocab: int) -> Iterator[Prompts]:
     """The prompts `count` times, with first tokens that no other time has."""
     places = {token: place for place, token in enumerate({ids[0] for ids in prompts})}
-    if count * len(places) > vocab:
+    least = vocab // 2  # Lower ids include special tokens and lone bytes.
+    if least + count * len(places) > vocab:
         sys.exit("the vocabulary is too small to keep the rounds apart; lower --repeats")
     for number in range(count):
-        yield [[number * len(places) + places[ids[0]], *ids[1:]] for ids in prompts]
+        yield [[least + number * len(places) + places[ids[0]], *ids[1:]] for ids in prompts]
 
 
 def _with_range(values: list[float], form: str) -> str:
