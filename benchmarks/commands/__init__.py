@@ -15,6 +15,7 @@ _COMMANDS = (
     races.chart,
     cpu.cpu,
     cpu.gguf,
+    cpu.rounding,
     parts.estimate,
     parts.scheduler,
     parts.host,

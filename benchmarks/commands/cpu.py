@@ -132,6 +132,30 @@ def gguf(
     _require_agreement(figures)
 
 
+def rounding(
+    text: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="Plain text to score.")],
+    model: options.Model = options.MODEL,
+    formats: Annotated[str, typer.Option(help="llama.cpp's, to compare with.")] = "Q4_K_M,Q4_0",
+    windows: Annotated[int, typer.Option(min=2, help="They are spread over the text.")] = 16,
+    length: Annotated[int, typer.Option(min=2, help="Of a window, in tokens.")] = 512,
+    folder: Folder = None,
+    json: options.Json = None,
+) -> None:
+    """Measure the size, the perplexity and the KL divergence of our int4 and of GGUF's formats."""
+    from benchmarks.contenders.contender import Absent
+    from benchmarks.cpu.gguf_files import FORMATS, gguf_file
+    from benchmarks.cpu.rounding import measure, print_rounding
+
+    kinds = options.among("format", formats.split(","), FORMATS)
+    with _working_in(folder) as place:
+        try:
+            files = {kind: gguf_file(model, kind, place) for kind in kinds}
+        except Absent as reason:
+            raise InputError(f"{reason}; install llama-cpp-python") from None
+        figures = measure(model, files, text.read_text("utf-8-sig"), windows, length)
+    print_rounding(reports.publish("rounding", {"model": model} | figures, json))
+
+
 @contextmanager
 def _working_in(folder: Path | None) -> Iterator[Path]:
     if folder:

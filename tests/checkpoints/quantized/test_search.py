@@ -48,7 +48,7 @@ def test_each_entry_takes_the_nearest_level(bits, columns):
     small = quantize(matrix, "int4", bits)
     assert int(small.codes.max()) < 2**bits
     scales = small.scales.repeat_interleave(32, 1)[:, :columns, None]
-    nearest = (small.levels[: 2**bits] * scales - matrix[..., None]).abs().amin(-1)
+    nearest = (small.levels * scales - matrix[..., None]).abs().amin(-1)
     slack = matrix.abs().amax(1, keepdim=True) / 500  # The search has bins, and scales are rounded.
     assert ((small.dequantize() - matrix).abs() <= nearest + slack).all()
 
@@ -57,7 +57,7 @@ def test_each_entry_takes_the_nearest_level(bits, columns):
 def test_no_other_scale_is_much_better(bits):
     matrix = torch.randn(200, 32)
     small = quantize(matrix, "int4", bits)
-    levels = small.levels[: 2**bits]
+    levels = small.levels
     factors = torch.linspace(0.7, 1.5, 100)[:, None, None]
     scales = small.scales * torch.cat([factors, -factors])
     codes = torch.bucketize(matrix / scales, (levels[1:] + levels[:-1]) / 2)
