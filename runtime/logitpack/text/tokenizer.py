@@ -141,9 +141,7 @@ class Tokenizer:
     @property
     def decodes_each_alone(self) -> bool:
         """Whether a token of whole characters has the same text wherever it stands."""
-        owners = {getattr(self.hf, name).__module__ for name in ("decode", "_decode") if self.core}
-        is_stock = all(each.startswith("transformers.tokenization_") for each in owners)
-        return is_stock and bool(self.core) and type(self.core.decoder).__name__ == "ByteLevel"
+        return self._core_decodes and type(self.core.decoder).__name__ == "ByteLevel"
 
     def token_name(self, token: int) -> str:
         """A token's text, or "token_id:N" if it is not whole characters or another has that text.
