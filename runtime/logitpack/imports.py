@@ -17,4 +17,8 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if not gc.get_freeze_count():
+                # This makes the new objects old at once. Two collections would otherwise walk them.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

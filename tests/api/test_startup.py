@@ -110,3 +110,10 @@ def test_the_garbage_collector_is_left_as_it_was_found():
             pass
         assert not gc.isenabled()
     assert gc.isenabled()
+
+
+def test_what_a_program_froze_stays_frozen():
+    gc.freeze()
+    with collector_paused():
+        pass
+    assert gc.get_freeze_count()
