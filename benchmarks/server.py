@@ -1,7 +1,8 @@
 """The throughput of `logitpack serve` under many clients, against the same work in process.
 
 The clients send what lm-eval does. That protocol never says where a context ends, so the same work
-is to score every position. In process, it is one call that sees all requests at once.
+is to score every position. In process, it is one call that sees all requests at once. Each
+request also asks for one new token, which only the server computes, so it cannot reach 100%.
 
 The two sides take turns, and each round gives one ratio. The first round is not timed. No route
 empties the prefix cache, so each round changes the prompts' first tokens: they share as much with

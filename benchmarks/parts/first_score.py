@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from typing import Any
 
 PAIR = "The capital of France is", " Paris"
@@ -26,4 +27,4 @@ def with_hf(model: str, options: dict[str, Any]) -> dict[str, Any]:
 if __name__ == "__main__":
     name, model, options = sys.argv[1:]
     answer = {"logitpack": with_logitpack, "hf": with_hf}[name](model, json.loads(options))
-    print(json.dumps(answer))
+    print(json.dumps(answer | {"at": time.time()}))

@@ -1,6 +1,7 @@
 """A new process that gives one score, against one that only imports PyTorch.
 
-Each is timed from its start to its exit, and they take turns. Each round gives one ratio.
+A script is timed to its score and to its exit, and the commands to their exit. The one that all are
+compared with is `python -c "import torch"`. They take turns, and each round gives one ratio.
 """
 
 import json
@@ -8,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -26,13 +28,13 @@ _TORCH = "import torch"
 def measure(model: str, options: dict[str, Any], repeats: int, with_hf: bool) -> dict[str, Any]:
     """An untimed round compares the answers, and caches the files, the bytecode and the graphs."""
     ours = _first_score("logitpack", model, options)
-    trials: dict[str, Callable[[], Any]] = {
+    commands: dict[str, Callable[[], Any]] = {
         _TORCH: partial(_python, "-c", _TORCH),
         "logitpack --help": partial(_python, "-m", "logitpack", "--help"),
-        "first score, logitpack": partial(_first_score, "logitpack", model, options),
     }
+    scripts = {"logitpack": options}
     if not options:  # The command is timed only with its defaults.
-        trials["logitpack score"] = partial(_score_command, model)
+        commands["logitpack score"] = partial(_score_command, model)
         _score_command(model)
     absent = {}
     if with_hf:
@@ -45,14 +47,24 @@ def measure(model: str, options: dict[str, Any], repeats: int, with_hf: bool) ->
         else:
             if not abs(ours["logprob"] - theirs) / ours["tokens"] <= TOLERANCES[ours["dtype"]]:
                 raise Error(f"no times, because hf scored {theirs} and we {ours['logprob']}")
-            trials["first score, hf"] = partial(_first_score, "hf", model, like_ours)
-    rounds = [{name: timed(trial)[0] for name, trial in trials.items()} for _ in range(repeats)]
+            scripts["hf"] = like_ours
+
+    def one_round() -> dict[str, float]:
+        seconds = {name: timed(command)[0] for name, command in commands.items()}
+        for name, own in scripts.items():
+            start = time.time()
+            seconds[f"first score, {name}"] = _first_score(name, model, own)["at"] - start
+            seconds[f"first score and exit, {name}"] = time.time() - start
+        return seconds
+
+    rounds = [one_round() for _ in range(repeats)]
+    runs = {name: [each[name] for each in rounds] for name in rounds[0]}
     return {
         "model": model,
         "dtype": ours["dtype"],
-        "seconds": {name: asdict(Seconds.of([each[name] for each in rounds])) for name in trials},
+        "seconds": {name: asdict(Seconds.of(each)) for name, each in runs.items()},
         "over_import_torch": {
-            name: [each[name] / each[_TORCH] for each in rounds] for name in trials
+            name: [each[name] / each[_TORCH] for each in rounds] for name in runs
         },
         "absent": absent,
     }

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -80,7 +82,7 @@ def test_start_up_is_timed_beside_hf_only_if_they_agree(bench, monkeypatch):
 
     def in_this_process(name, model, options):
         answer = getattr(first_score, f"with_{name}")(model, options)
-        return answer | {"logprob": answer["logprob"] + error * (name == "hf")}
+        return answer | {"logprob": answer["logprob"] + error * (name == "hf"), "at": time.time()}
 
     monkeypatch.setattr(startup, "_first_score", in_this_process)
     monkeypatch.setattr(startup, "_python", lambda *arguments: "")
@@ -89,9 +91,11 @@ def test_start_up_is_timed_beside_hf_only_if_they_agree(bench, monkeypatch):
     assert list(report["seconds"]) == [
         "import torch",
         "logitpack --help",
-        "first score, logitpack",
         "logitpack score",
+        "first score, logitpack",
+        "first score and exit, logitpack",
         "first score, hf",
+        "first score and exit, hf",
     ]
     seconds = {name: each["median"] for name, each in report["seconds"].items()}
     ratio = seconds["first score, logitpack"] / seconds["import torch"]
