@@ -165,6 +165,8 @@ def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
                 f"the continuation has {count} tokens, but max_length is {limit}; "
                 f"raise that (--max-length {count}), or score it as a document"
             )
+        if count + len(pair.context) <= limit:
+            return pair.context
         room = room_beside(frontend, count - 1)  # The last token is predicted, and never fed.
         if count <= limit and len(pair.context) <= room:
             return pair.context

@@ -147,10 +147,13 @@ def next_tokens(
         except Exception as error:
             errors[slot] = error
 
-    by_spec = {spec: found.outputs(spec, slots, tokens, chosen) for spec in set(specs)}
+    bounds = range(len(slots) + 1)
+    by_spec = {
+        spec: found.outputs(spec, slots, tokens, chosen).split(bounds) for spec in set(specs)
+    }
     outputs: list[TokenOutputs | Exception | None] = []
     for slot, spec in enumerate(specs):
-        values = by_spec[spec].at(slice(slot, slot + 1))
+        values = by_spec[spec][slot]
         if spec.logits:
             values = values._replace(logits=logits[slot][None].copy())
         outputs.append(errors.get(slot, values) if is_finite[slot] else None)

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -263,8 +262,9 @@ class PrefillGroup:
             computed = values
         readers = chunk.read_requests
         changes = ((readers[1:] != readers[:-1]).nonzero()[0] + 1).tolist()
-        for start, stop in pairwise([0, *changes, len(rows)] if len(rows) else []):
-            self._partial[readers.item(start)].append(computed.at(slice(start, stop)))
+        bounds = [0, *changes, len(rows)] if len(rows) else []
+        for index, part in zip(readers[bounds[:-1]].tolist(), computed.split(bounds), strict=True):
+            self._partial[index].append(part)
         return [
             (self.requests[index], TokenOutputs.concatenate(self._partial.pop(index)))
             for index in self.plan.order[self._completed : chunk.completed].tolist()

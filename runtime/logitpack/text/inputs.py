@@ -7,7 +7,6 @@ all the texts in batches, and then builds a result for each item. An error names
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -81,7 +80,7 @@ class _Context:
     source: _Text | Ids
     may_be_cut: bool
     encoded: Encoded | None = None  # `Inputs.pairs` sets this if the source is text.
-    suffix: Suffix | None = None  # This is found when the first text needs it.
+    suffix: Suffix = _NO_SUFFIX  # It sets this if text follows with no boundary between.
     # A continuation may change the context's last tokens. Each distinct change has one array.
     arrays: dict[tuple[int, tuple[int, ...]], Ids] = field(default_factory=dict)
 
@@ -94,6 +93,7 @@ class _ContinuationText:
     origin: int
     length: int
     boundary: _Boundary
+    stands_alone: bool = False  # It starts at one of `Boundaries`, so it needs no suffix.
 
 
 _ParsedPair = tuple[_Context, _ContinuationText | Ids]
@@ -194,16 +194,18 @@ class Inputs:
         for context, encoded in zip(texts, encodings, strict=True):
             context.encoded = encoded
 
-        with_text = [(c, rest.text) for c, rest in parsed if isinstance(rest, _ContinuationText)]
-        suffixes = self._suffixes(with_text) if with_text else []
-        joined = (each.text + text for each, (_, text) in zip(suffixes, with_text, strict=True))
+        with_text = [(c, rest) for c, rest in parsed if isinstance(rest, _ContinuationText)]
+        if with_text:
+            self._mark_boundaries(with_text)
+        for context in dict.fromkeys(c for c, rest in with_text if not rest.stands_alone):
+            context.suffix = self._suffix(context)
+        joined = ((ANCHOR if r.stands_alone else c.suffix.text) + r.text for c, r in with_text)
         joined_ids = self.tokenizer.encode_each(joined) if self.tokenizer else iter(())
-        after_suffixes = zip(suffixes, (ids.tolist() for ids in joined_ids), strict=True)
 
         def pair(each: _ParsedPair) -> Pair:
             context, continuation = each
             if isinstance(continuation, _ContinuationText):
-                return self._text_pair(context, continuation, *next(after_suffixes))
+                return self._text_pair(context, continuation, next(joined_ids).tolist())
             return Pair(self._context_ids(context), continuation, None, context.may_be_cut)
 
         return each_request(pair, parsed)
@@ -244,38 +246,31 @@ class Inputs:
             return Document(self._start(), array, offsets, scored)
         return Document(array[:1], array[1:], offsets, scored[1:])
 
-    def _suffixes(self, pairs: list[tuple[_Context, str]]) -> list[Suffix]:
-        """For each, the end of the context that bears on how the text after it is tokenised."""
+    def _mark_boundaries(self, pairs: list[tuple[_Context, _ContinuationText]]) -> None:
+        tokenizer = required(self.tokenizer)
+        if tokenizer.for_encoder or not (boundaries := tokenizer.boundaries):
+            return
+        for context, rest in pairs:
+            if (encoded := context.encoded) and len(encoded.ids) and rest.boundary != "append":
+                rest.stands_alone = boundaries.lie_between(encoded.text, rest.text)
+
+    def _suffix(self, context: _Context) -> Suffix:
+        """The end of a context that bears on how the text after it is tokenised."""
         tokenizer = required(self.tokenizer)
         if tokenizer.for_encoder:
-            return [_NO_SUFFIX] * len(pairs)
-        boundaries, anchor = tokenizer.boundaries, Suffix(ANCHOR, tokenizer.anchor, is_whole=True)
-
-        def suffix(context: _Context, text: str) -> Suffix:
-            if (
-                boundaries
-                and context.encoded
-                and boundaries.lie_between(context.encoded.text, text)
-            ):
-                return anchor
-            context.suffix = context.suffix or self._own_suffix(context)
-            return context.suffix
-
-        return list(starmap(suffix, pairs))
-
-    def _own_suffix(self, context: _Context) -> Suffix:
+            return _NO_SUFFIX
         if context.encoded:
             return self._chunker.suffix(context.encoded.text, context.encoded.ids.tolist())
         assert not isinstance(context.source, _Text)
         is_empty = context.source[:2].tolist() in ([], [self.start_id])
-        return _NO_SUFFIX if is_empty else decoded_suffix(required(self.tokenizer), context.source)
+        return _NO_SUFFIX if is_empty else decoded_suffix(tokenizer, context.source)
 
-    def _text_pair(
-        self, context: _Context, rest: _ContinuationText, suffix: Suffix, joined: list[int]
-    ) -> Pair:
-        """`joined` holds the ids of `suffix` and `rest`, tokenised as one text."""
-        tokenizer, encoded = required(self.tokenizer), context.encoded
-        if suffix is _NO_SUFFIX:
+    def _text_pair(self, context: _Context, rest: _ContinuationText, joined: list[int]) -> Pair:
+        """`joined` holds the ids of the context's suffix, or the anchor, and `rest` as one text."""
+        tokenizer, encoded, suffix = required(self.tokenizer), context.encoded, context.suffix
+        if rest.stands_alone:
+            found = Continuation(joined[len(tokenizer.anchor) :], ANCHOR)
+        elif suffix is _NO_SUFFIX:
             found = Continuation(joined, "")
         elif not encoded or rest.boundary == "append":
             found = continuation_after_ids(tokenizer, suffix, rest.text, joined)
@@ -287,8 +282,8 @@ class Inputs:
             found = continuation_after_text(tokenizer, suffix, rest.text, joined, split)
 
         ids = found.ids
-        is_context_empty = encoded and len(encoded.ids) == found.context_removed
-        if is_context_empty and len(ids) > 1 and ids[0] == self.start_id:
+        starts_itself = len(ids) > 1 and ids[0] == self.start_id
+        if starts_itself and encoded and len(encoded.ids) == found.context_removed:
             ids = ids[1:]  # The text spells out the token that stands for its empty context.
         if not ids:
             raise InputError(_NO_TOKENS)
@@ -377,7 +372,7 @@ class Inputs:
     def _array(self, ids: Ids | list[int], name: str = "it") -> Ids:
         """A checked copy. A tokenizer's ids are integers, so this is quicker than `ids`."""
         array = np.array(ids, np.int32)
-        largest = max(ids, default=0) if isinstance(ids, list) else array.max(initial=0)
+        largest = max(ids or [0]) if isinstance(ids, list) else array.max(initial=0)
         is_text = not self.media_ids or self.media_ids.isdisjoint(array.tolist())
         return array if is_text and largest < self.vocab else self.ids(array, name)
 
@@ -432,20 +427,20 @@ class _Parser:
         raise template.not_located(None)
 
     def pair(self, item: Any) -> _ParsedPair:
-        is_pair = isinstance(item, (tuple, list)) and len(item) == 2
-        if not is_pair or (_is_message(item[0]) and _is_message(item[1])):
-            raise InputError(
-                f"expected a list of (context, continuation) pairs, but got {item!r:.60}"
-            )
+        if not isinstance(item, (tuple, list)) or len(item) != 2:
+            raise _not_a_pair(item)
         given, continuation = item
-        if is_chat(continuation):
-            return self._reply_pair(given, parse_chat(continuation))
-        context, space = self._context(given, strip=isinstance(continuation, str))
         if not isinstance(continuation, str):
+            if _is_message(given) and _is_message(continuation):
+                raise _not_a_pair(item)
+            if is_chat(continuation):
+                return self._reply_pair(given, parse_chat(continuation))
+            context, _ = self._context(given, strip=False)
             ids = self._check_ids(continuation, "the continuation")
             if not len(ids):
                 raise InputError(_NO_TOKENS)
             return context, ids
+        context, space = self._context(given, strip=True)
         if not self._checked(continuation):
             raise InputError(_NO_TOKENS)
         boundary: _Boundary = "split"
@@ -539,5 +534,9 @@ def required(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
+def _not_a_pair(item: Any) -> InputError:
+    return InputError(f"expected a list of (context, continuation) pairs, but got {item!r:.60}")
+
+
 def _is_message(item: Any) -> bool:
-    return not isinstance(item, str) and isinstance(item, Mapping) and not is_chat(item)
+    return isinstance(item, Mapping) and not is_chat(item)

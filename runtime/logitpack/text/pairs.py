@@ -60,8 +60,10 @@ class Preference:
 
 def is_glued(context: str, continuation: str) -> bool:
     """Whether the join runs two words together, or cuts one. Only the writer knows which."""
+    if continuation.startswith(" "):
+        return False
     first = continuation[1:2] if _LEADING_MARK.match(continuation) else continuation[:1]
-    return _is_spaced_letter(first) and _ends_word(context)
+    return _ends_word(context) and _is_spaced_letter(first)
 
 
 def joined(context: Any, continuations: Sequence[str], join: str) -> tuple[Any, list[str]]:
