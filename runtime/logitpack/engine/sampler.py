@@ -15,6 +15,7 @@ from logitpack.options import SamplingParams
 _TOTAL_ERROR = 2e-4
 # Skipping to one token's random number costs about as much as drawing this many.
 _DRAWS_PER_SKIP = 500
+_ROUNDING = 1e-9  # This is far more than the error of a score in float64.
 _MOST_BIASED = 256  # With a bias on more tokens, the whole row is quicker than the candidates.
 
 
@@ -38,12 +39,23 @@ def sample(logits: Floats, params: SamplingParams, prompt: Ids, generated: Seque
     if params.temperature == 0:
         return best
     with np.errstate(over="ignore"):  # A tiny temperature leaves only the best.
-        scores = (scores - scores[best]) / params.temperature
-    kept = np.flatnonzero(scores >= _lowest_kept(scores, params))
+        scores -= scores[best]
+        scores /= params.temperature
     # This is the Gumbel-max trick, with noise for every id. Unlike a search of the cumulative sum,
     # its outcome hardly ever turns on the last bits of the logits, which vary with the batch.
-    noise = _gumbel(_uniforms(params, len(generated), len(scores), kept))
-    return int(kept[(scores[kept] + noise).argmax()])
+    step, lowest = len(generated), _lowest_kept(scores, params)
+    if lowest > -np.inf:
+        kept = np.flatnonzero(scores >= lowest)
+        uniforms = _uniforms(params, step, len(scores), kept)
+    else:
+        # A token can win only with more noise than the best has, and enough to make up its score.
+        uniforms = _uniforms(params, step, len(scores))
+        own, most = _gumbel(np.array([uniforms[best], uniforms.max()]))
+        kept = np.flatnonzero(
+            (scores >= own - most - _ROUNDING) & (uniforms >= uniforms[best] - _ROUNDING)
+        )
+        uniforms = uniforms[kept]
+    return int(kept[(scores[kept] + _gumbel(uniforms)).argmax()])
 
 
 def sample_candidates(
@@ -182,7 +194,14 @@ def _lowest_kept(scores: np.ndarray, params: SamplingParams) -> float:
     lowest = -np.inf
     if params.top_k and params.top_k < len(scores):
         lowest = np.partition(scores, -params.top_k)[-params.top_k]
-    return max(float(lowest), _top_p_cutoff(scores[scores >= lowest], 0.0, params))
+        scores = scores[scores >= lowest]
+    other_mass = 0.0
+    if params.top_p < 1:
+        # The tokens below this weight have under half of what top-p drops, so they need no sorting.
+        weights = np.exp(scores)
+        is_sorted = weights >= (1 - params.top_p) * weights.sum() / (2 * len(scores))
+        scores, other_mass = scores[is_sorted], (weights * ~is_sorted).sum()
+    return max(float(lowest), _top_p_cutoff(scores, other_mass, params))
 
 
 def _top_p_cutoff(scores: np.ndarray, other_mass: float, params: SamplingParams) -> float:
