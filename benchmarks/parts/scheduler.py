@@ -24,7 +24,7 @@ class Planning:
     tokens: int
     distinct: int
     seconds: Seconds
-    system_seconds: float  # of a mean run. The kernel spends them on supplying new memory.
+    system_seconds: float  # In a mean run, the kernel spends these on supplying new memory.
     added_bytes: int  # to the peak, beyond the input
 
 

@@ -14,5 +14,5 @@ class Window(NamedTuple):
 
     def request(self) -> Request:
         """The token that follows the last is not known, so id 0 is scored there."""
-        prompt, rest = np.split(self.ids, [self.first_wanted + 1])
+        prompt, rest = self.ids[: self.first_wanted + 1], self.ids[self.first_wanted + 1 :]
         return Request(prompt, np.append(rest, np.int32(0)), OutputSpec(top_k=1))

@@ -1,6 +1,6 @@
 """Shares one engine among the threads and event loops that use a model.
 
-The engine has no thread of its own. A thread that waits for outputs runs the next step for
+No thread exists to step the engine. A thread that waits for outputs runs the next step for
 everybody, unless another thread is doing so already. That keeps Ctrl-C prompt, and leaves the
 cores to one team of OpenMP threads. An event loop cannot step, so a worker does that for it, unless
 a thread has been lent for the purpose.

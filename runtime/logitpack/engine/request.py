@@ -84,13 +84,13 @@ class TokenOutputs(NamedTuple):
     hidden_states: Any = None  # [positions, layers, width]
 
     def at(self, positions: slice | np.ndarray) -> Self:
-        return self._make([each if each is None else each[positions] for each in self])
+        return type(self)(*[each if each is None else each[positions] for each in self])
 
     def split(self, bounds: Sequence[int]) -> list[Self]:
         """The positions from each of `bounds` up to the next."""
         runs = list(map(slice, bounds, bounds[1:]))
         fields = ([None] * len(runs) if f is None else map(f.__getitem__, runs) for f in self)
-        return list(map(self._make, zip(*fields, strict=True)))
+        return list(map(type(self), *fields))
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:

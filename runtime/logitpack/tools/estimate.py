@@ -195,7 +195,7 @@ class CountingDevice:
         self.graphs: dict[str, Graph] = {}
         self.runs: Counter[str] = Counter()
         self.ports: dict[str, Port] = {}
-        self._results: dict[Port, Tensor] = {}
+        self._ones: dict[Port, Tensor] = {}
 
     def prepare(self, graphs: Sequence[Graph]) -> None:
         self.graphs |= {graph.name: graph for graph in graphs}
@@ -233,9 +233,9 @@ class CountingDevice:
         self.ports |= {port.name: port for port in self.graphs[graph].outputs}
 
     def read(self, name: str, rank: int) -> Tensor:
-        if (port := self.ports[name]) not in self._results:  # Filling one wakes PyTorch's threads.
-            self._results[port] = torch.ones(port.shape, dtype=port.dtype)
-        return self._results[port]
+        if (port := self.ports[name]) not in self._ones:  # Filling one wakes PyTorch's threads.
+            self._ones[port] = torch.ones(port.shape, dtype=port.dtype)
+        return self._ones[port]
 
     def read_shards(self, name: str, rows: int) -> list[Tensor]:
         return [self.read(name, 0)[:rows]] * next(iter(self.graphs.values())).replicas

@@ -34,6 +34,7 @@ def test_scores_at_degree_8_with_a_graph_for_each_layer():
     folder = tiny_checkpoint("gpt2")
     model = logitpack.load(folder, backend="neuron", tp_degree=8, layers_per_graph=1, **SMALL)
     parity.check_scores(model, folder, PAIRS)
+    assert model._client.engine._backend._launches  # The later packs ran in the background.
 
 
 @pytest.mark.slow
