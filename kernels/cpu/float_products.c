@@ -30,8 +30,8 @@ INLINE void add_floats(const Storage storage, const int height, const Matrix *ma
 /* Levels are summed over a chunk, or half of one, and then scaled. */
 INLINE void add_levels(const Storage storage, const int height, const Matrix *matrix,
                        int64_t column, const float *const *x, Floats sums[][STRIP_VECTORS]) {
-    /* One row would wait for each addition, so it alternates between two sums. */
-    const int chains = height == 1 ? 2 : 1, span = splits_chunks(matrix) ? CHUNK / 2 : CHUNK;
+    /* Too few sums would wait for each addition, so they then alternate with a second set. */
+    const int chains = height * STRIP_VECTORS < 4 ? 2 : 1, span = splits_chunks(matrix) ? CHUNK / 2 : CHUNK;
     const uint8_t *steps = strip_at(matrix, column);
     Words quads[QUADS][STRIP_VECTORS];
     for (int64_t k = 0; k < matrix->depth; k += span) {

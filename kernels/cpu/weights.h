@@ -9,7 +9,7 @@
     UNROLLED (Storage known = first; known < end; known++)                                         \
         if (known == (storage)) statement
 
-enum { PREFETCH_BYTES = 4096 }; /* how far ahead a stream of weights is asked for */
+enum { PREFETCH_BYTES = 8192 }; /* how far ahead a stream of weights is asked for */
 
 INLINE const uint8_t *strip_at(const Matrix *matrix, int64_t column) {
     return matrix->codes + column / STRIP * matrix->steps * STEP_BYTES;
@@ -80,7 +80,8 @@ INLINE Floats level_of(const Matrix *matrix, const Storage storage, Words quad, 
         return __builtin_shuffle(load(matrix->levels), load(matrix->levels + 16 - LANES), codes);
     }
     Words to_top = (Words)(lane_numbers() % 4 * 4 + input) << 24 | 0x808080;
-    Ints top = (Ints)look_up_bytes(quad, to_top);
+    /* The ends need no shuffle, and so leave its ports to the others. */
+    Ints top = (Ints)(input == 0 ? quad << 24 : input == 3 ? quad & 0xff000000 : look_up_bytes(quad, to_top));
     if (storage == INTEGER) return __builtin_convertvector(top, Floats);
     /* A normal E4M3 number only needs its exponent's bias changed. */
     Ints size = top & INT32_MAX;
