@@ -53,8 +53,8 @@ void run_experts(const Experts *experts, const float *x, Choices choices, float 
                  Worker *worker) {
     int64_t used = worker->used, top_k = choices.top_k, count = choices.tokens * top_k;
     int64_t width = experts->up->depth;
-    int64_t most_rows = smaller(block_rows(experts->gate), block_rows(experts->up));
-    most_rows = smaller(most_rows, block_rows(experts->down));
+    int64_t most_rows = smaller(block_rows(experts->gate, count), block_rows(experts->up, count));
+    most_rows = smaller(most_rows, block_rows(experts->down, count));
     int64_t most_blocks = experts->count + count / most_rows;
     RowBlocks *blocks = shared_memory(worker, sizeof(RowBlocks) + most_blocks * sizeof(RowBlock));
     int64_t *starts = SHARED(int64_t, experts->count), *places = SHARED(int64_t, count);

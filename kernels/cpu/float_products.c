@@ -31,12 +31,13 @@ INLINE void add_floats(const Storage storage, const int height, const Matrix *ma
 INLINE void add_levels(const Storage storage, const int height, const Matrix *matrix,
                        int64_t column, const float *const *x, Floats sums[][STRIP_VECTORS]) {
     /* Too few sums would wait for each addition, so they then alternate with a second set. */
-    const int chains = height * STRIP_VECTORS < 4 ? 2 : 1, span = splits_chunks(matrix) ? CHUNK / 2 : CHUNK;
+    const int chains = height * STRIP_VECTORS < 4 ? 2 : 1,
+              span = splits_chunks(matrix) ? CHUNK / 2 : CHUNK;
     const uint8_t *steps = strip_at(matrix, column);
     Words quads[QUADS][STRIP_VECTORS];
     for (int64_t k = 0; k < matrix->depth; k += span) {
         if (k % CHUNK == 0) {
-            load_chunk(matrix, storage, steps, quads);
+            load_chunk(matrix, storage, steps, true, quads);
             steps += matrix->bits * STEP_BYTES;
         }
         Floats tile[2][FEW_ROWS][STRIP_VECTORS] = {0};
@@ -47,17 +48,19 @@ INLINE void add_levels(const Storage storage, const int height, const Matrix *ma
                     UNROLLED (int r = 0; r < height; r++)
                         tile[input % chains][r][v] += x[r][i + input] * levels;
                 }
-        UNROLLED (int v = 0; v < STRIP_VECTORS; v++) {
-            Floats scales = load_scales(matrix, column + v * LANES, k, 0) * level_unit(storage);
-            UNROLLED (int r = 0; r < height; r++)
-                sums[r][v] +=
-                    (chains == 2 ? tile[0][r][v] + tile[1][r][v] : tile[0][r][v]) * scales;
-        }
-        for (int r = 0; matrix->terms == 2 && r < height; r++) {
+        Floats scales[STRIP_VECTORS], offsets[STRIP_VECTORS];
+        load_scales(matrix, column, k, 0, scales);
+        UNROLLED (int r = 0; r < height; r++)
+            UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+                sums[r][v] += (chains == 2 ? tile[0][r][v] + tile[1][r][v] : tile[0][r][v]) *
+                              (scales[v] * level_unit(storage));
+        if (matrix->terms == 1) continue;
+        load_scales(matrix, column, k, 1, offsets);
+        for (int r = 0; r < height; r++) {
             Floats inputs = {0};
             for (int i = 0; i < span; i += LANES) inputs += load(x[r] + k + i);
             UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
-                sums[r][v] += sum_lanes(inputs) * load_scales(matrix, column + v * LANES, k, 1);
+                sums[r][v] += sum_lanes(inputs) * offsets[v];
         }
     }
 }
@@ -97,18 +100,19 @@ INLINE void widen_levels(const Storage storage, const Matrix *matrix, int64_t co
     for (int64_t k = first; k < end; k += CHUNK, to += CHUNK) {
         Words quads[QUADS][STRIP_VECTORS];
         const uint8_t *steps = strip_at(matrix, column) + k / CHUNK * matrix->bits * STEP_BYTES;
-        load_chunk(matrix, storage, steps, quads);
-        for (int half = 0; half < CHUNK; half += CHUNK / 2)
+        load_chunk(matrix, storage, steps, true, quads);
+        for (int half = 0; half < CHUNK; half += CHUNK / 2) {
+            Floats scales[STRIP_VECTORS], offsets[STRIP_VECTORS] = {0};
+            load_scales(matrix, column, k + half, 0, scales);
+            if (matrix->terms == 2) load_scales(matrix, column, k + half, 1, offsets);
             for (int v = 0; v < STRIP_VECTORS; v++) {
-                int64_t own = column + v * LANES;
-                Floats scales = load_scales(matrix, own, k + half, 0) * level_unit(storage);
-                Floats offsets =
-                    matrix->terms == 2 ? load_scales(matrix, own, k + half, 1) : all(0);
+                Floats scale = scales[v] * level_unit(storage), offset = offsets[v];
                 UNROLLED (int i = 0; i < CHUNK / 2; i++) {
                     Floats levels = level_of(matrix, storage, quads[half / 4 + i / 4][v], i % 4);
-                    save(to[half + i] + v * LANES, levels * scales + offsets);
+                    save(to[half + i] + v * LANES, levels * scale + offset);
                 }
             }
+        }
     }
 }
 

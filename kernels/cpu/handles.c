@@ -66,23 +66,37 @@ static void require_activation(Arrays *arrays, int activation) {
     require(arrays, activation >= 0 && activation < SIGMOID, "no such activation");
 }
 
+/* An INTEGER's levels become unsigned bytes. */
+static void fill_table(Arrays *arrays, Matrix *matrix) {
+    float least = 0;
+    for (int i = 0; i < 16; i++) {
+        float level = matrix->levels[i];
+        require(arrays, level >= INT8_MIN && level <= INT8_MAX, "a level does not fit an int8");
+        least = level < least ? level : least;
+    }
+    if (arrays->faulty) return;
+    matrix->zero = (uint32_t)-least;
+    for (int i = 0; i < 16; i++) matrix->table[i] = (uint8_t)(matrix->levels[i] - least);
+}
+
 static void borrow_quantization(Arrays *arrays, Matrix *matrix, PyObject *object) {
     PyObject *levels, *scales, *block_scales;
-    if (arrays->faulty || !PyArg_Parse(object, "(iOiOO)", &matrix->bits, &levels,
+    if (arrays->faulty || !PyArg_Parse(object, "(iIOiOO)", &matrix->bits, &matrix->zero, &levels,
                                        &matrix->group_shift, &scales, &block_scales)) {
         arrays->faulty = true;
         return;
     }
     int bits = matrix->bits;
+    matrix->levels = OPTIONAL(levels, SIZE(16));
+    bool is_even = matrix->storage == INTEGER && !matrix->levels;
     require(arrays,
-            matrix->storage == INTEGER ? bits >= 2 && bits <= 8 && bits != 7
-                                       : bits == (matrix->storage == FLOAT8 ? 8 : 4),
-            "the storage has no codes of that many bits");
+            is_even                     ? bits >= 2 && bits <= 8 && bits != 7
+            : matrix->storage == FLOAT8 ? bits == 8
+                                        : bits == 4 && matrix->levels,
+            "the storage has no such codes");
     require(arrays, matrix->group_shift >= 4 && matrix->group_shift <= 30, "no such group size");
-    matrix->levels = FLOATS(levels, SIZE(16));
     if (arrays->faulty) return;
-    for (int i = 0; matrix->storage == INTEGER && i < 16; i++)
-        matrix->byte_levels[i] = (int8_t)matrix->levels[i];
+    if (matrix->storage == INTEGER && matrix->levels) fill_table(arrays, matrix);
     int64_t depth = round_up(matrix->depth, CHUNK);
     matrix->steps = depth / CHUNK * bits;
     matrix->groups = pieces(depth, 1 << matrix->group_shift);

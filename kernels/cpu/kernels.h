@@ -24,7 +24,7 @@ typedef enum {
     FLOAT32,  /* a step is [STRIP] */
     BFLOAT16, /* a step is [STRIP, 2 inputs] */
     FLOAT16,  /* a step is [2 inputs, STRIP] */
-    INTEGER,  /* codes of 2 to 6 bits that stand for an int8 each, or int8 itself */
+    INTEGER,  /* codes of 2 to 6 or 8 bits that stand for an int8 each */
     FLOAT8,   /* codes in the E4M3 format, without NaNs */
     TABLE4,   /* codes of 4 bits that stand for any floats */
     STORAGE_COUNT
@@ -45,9 +45,11 @@ typedef struct {
     int64_t depth, columns, strips, steps;
     bool rounds_inputs; /* to 16 bits, where that makes a product faster */
 
-    int bits, group_shift;  /* a group has 2^group_shift inputs, and at least half a chunk */
-    const float *levels;    /* [16]: those of the first codes; any later ones go up by 1 */
-    int8_t byte_levels[16]; /* the same, for INTEGER */
+    int bits, group_shift; /* a group has 2^group_shift inputs, and at least half a chunk */
+    const float *levels;   /* [16], for a table of 4-bit codes; or NULL */
+    /* An INTEGER's level is a byte less `zero`. The byte is the code, or its entry in `table`. */
+    uint8_t table[16];
+    uint32_t zero;
     ScaleType scale_type;
     const void *scales; /* [strips, groups, terms, STRIP]: scales, then offsets if terms is 2 */
     /* INT8_SCALES are times these float16s: [strips, blocks of SCALE_BLOCK inputs, terms, STRIP].
@@ -111,8 +113,8 @@ typedef struct {
 
 void linear(const Linear *job, Worker *worker);
 
-/* The most rows that a RowBlock may have. */
-int64_t block_rows(const Matrix *matrix);
+/* The most rows that a RowBlock may have, in a job of so many. */
+int64_t block_rows(const Matrix *matrix, int64_t rows);
 
 /* Whether products with the two can read their inputs in the same form. */
 bool take_same_inputs(const Matrix *first, const Matrix *second);

@@ -7,18 +7,20 @@
 /* What a matrix takes its inputs as. */
 typedef enum { FLOATS, PAIRS, FIXED_POINT, INPUT_FORM_COUNT } InputForm;
 
-static InputForm input_form(const Matrix *matrix) {
-    if (matrix->storage == INTEGER && can_add_quads()) return FIXED_POINT;
+static InputForm input_form(const Matrix *matrix, int64_t rows) {
+    if (multiplies_integers(matrix, rows)) return FIXED_POINT;
     bool is_paired = matrix->storage == BFLOAT16 && matrix->rounds_inputs && matrix->depth % 2 == 0;
     return is_paired && can_add_pairs() ? PAIRS : FLOATS;
 }
 
 bool take_same_inputs(const Matrix *first, const Matrix *second) {
-    return input_form(first) == input_form(second) && first->rounds_inputs == second->rounds_inputs;
+    return input_form(first, 1) == input_form(second, 1) &&
+           input_form(first, INT64_MAX) == input_form(second, INT64_MAX) &&
+           first->rounds_inputs == second->rounds_inputs;
 }
 
-int64_t block_rows(const Matrix *matrix) {
-    return input_form(matrix) == FIXED_POINT ? INTEGER_ROWS : FLOAT_ROWS;
+int64_t block_rows(const Matrix *matrix, int64_t rows) {
+    return input_form(matrix, rows) == FIXED_POINT ? INTEGER_ROWS : FLOAT_ROWS;
 }
 
 /* Each step is a loop of its own, so that its long chains of arithmetic overlap. */
@@ -93,9 +95,10 @@ static Inputs prepare(const Linear *job, Worker *worker) {
     int64_t most_rows = FLOAT_ROWS;
     for (int i = 0; i < job->count; i++) {
         const Matrix *matrix = job->products[i].matrix;
-        inputs.needs[input_form(matrix)] = true;
-        inputs.is_rounded &= matrix->rounds_inputs || input_form(matrix) != FIXED_POINT;
-        most_rows = smaller(most_rows, block_rows(matrix));
+        InputForm form = input_form(matrix, job->rows);
+        inputs.needs[form] = true;
+        inputs.is_rounded &= matrix->rounds_inputs || form != FIXED_POINT;
+        most_rows = smaller(most_rows, block_rows(matrix, job->rows));
     }
     inputs.needs[PAIRS] &= job->rows > FEW_ROWS;
     inputs.chunks = pieces(inputs.depth, CHUNK);
@@ -107,17 +110,18 @@ static Inputs prepare(const Linear *job, Worker *worker) {
     return inputs;
 }
 
-static bool goes_by_strips(const Matrix *matrix, int64_t rows) {
+static bool goes_by_strips(const Matrix *matrix, InputForm form, int64_t rows) {
     int64_t step = matrix->storage >= INTEGER ? CHUNK : inputs_per_step(matrix->storage);
-    return input_form(matrix) == FIXED_POINT || (rows <= FEW_ROWS && matrix->depth % step == 0);
+    return form == FIXED_POINT || (rows <= FEW_ROWS && matrix->depth % step == 0);
 }
 
 static void multiply(Product product, const Inputs *inputs, RowBlock block, int64_t column,
                      int64_t width, Panel *panel) {
     const Matrix *matrix = product.matrix += block.expert;
     const float *x = inputs->job->x + block.first * inputs->depth;
-    if (!goes_by_strips(matrix, block.rows)) {
-        bool is_paired = input_form(matrix) == PAIRS;
+    InputForm form = input_form(matrix, inputs->job->rows);
+    if (!goes_by_strips(matrix, form, block.rows)) {
+        bool is_paired = form == PAIRS;
         const void *rows = is_paired ? (void *)(inputs->pairs + block.first * inputs->depth) : x;
         multiply_panel(&product, rows, is_paired, block, column, panel);
         return;
@@ -125,7 +129,7 @@ static void multiply(Product product, const Inputs *inputs, RowBlock block, int6
     for (int64_t end = smaller(column + width, product.columns); column < end; column += STRIP) {
         for (int64_t r = block.first; r < block.first + block.rows; r++)
             prefetch_to_write(product.y + r * product.columns + column, STRIP * sizeof(float));
-        if (input_form(matrix) == FIXED_POINT)
+        if (form == FIXED_POINT)
             multiply_integers(&product, inputs->fixed + block.first * inputs->chunks, block,
                               column);
         else
@@ -141,7 +145,9 @@ void linear(const Linear *job, Worker *worker) {
     /* Narrower tasks keep more threads busy. Experts may differ in their storage. */
     int64_t width = job->by_expert ? PANEL : STRIP, tasks_in_block = 0;
     for (int i = 0; i < job->count; i++)
-        if (!goes_by_strips(products[i].matrix, job->rows)) width = PANEL;
+        if (!goes_by_strips(products[i].matrix, input_form(products[i].matrix, job->rows),
+                            job->rows))
+            width = PANEL;
     /* One task does the same columns of a gate and of what it gates. */
     int together = job->count == 2 && products[1].update == MULTIPLY ? 2 : 1;
     for (int i = 0; i < job->count; i += together)

@@ -37,14 +37,17 @@ typedef struct {
 void multiply_panel(const Product *product, const void *x, bool is_paired, RowBlock block,
                     int64_t column, Panel *panel);
 
-/* A chunk of one row in fixed point. An input is `scale` times its 24 bits less 2^23. */
+/* A chunk of one row in fixed point. An input is `scale` times an integer of 24 bits. */
 typedef struct {
-    uint8_t bytes[3][CHUNK]; /* the lowest first */
+    int8_t bytes[3][CHUNK]; /* these are times 1, 256 and 65,536 */
     float scale;
-    float sum, half_sums[2]; /* of the inputs */
+    uint32_t sum, half_sums[2]; /* of the integers, modulo 2^32 */
 } FixedChunk;
 
-/* `to` gets every `stride`th. If `is_rounded`, the two high bytes are made to serve alone. */
+/* Whether that is the faster way for so many rows. */
+bool multiplies_integers(const Matrix *matrix, int64_t rows);
+
+/* `to` gets every `stride`th. If `is_rounded`, the lowest bytes are 0. */
 void to_fixed_point(const float *x, int64_t depth, bool is_rounded, FixedChunk *to, int64_t stride);
 
 /* x is [chunks, rows]. It does one strip. */

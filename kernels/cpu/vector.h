@@ -21,9 +21,7 @@ typedef uint8_t Bytes __attribute__((vector_size(LANES * sizeof(uint32_t))));
 /* What portable vectors cannot say.
    - `load_halves` widens float16, `load_shorts` uint16 and `load_bytes` int8.
    - `look_up_bytes` indexes each run of 16 bytes of a table. An index above 127 gives 0.
-   - Where `can_add_pairs`, `add_pairs` adds the products of both bfloat16 halves of each lane.
-   - Where `can_add_quads`, `add_quads` adds the products of each lane's 4 unsigned bytes on the
-     left and 4 signed bytes on the right. */
+   - Where `can_add_pairs`, `add_pairs` adds the products of both bfloat16 halves of each lane. */
 #ifdef KERNELS_AVX512
 INLINE Floats load_halves(const void *from) {
     return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(from));
@@ -48,10 +46,6 @@ INLINE bool can_add_pairs(void) { return __builtin_cpu_supports("avx512bf16"); }
 INLINE Floats add_pairs(Floats sums, Floats left, Floats right) {
     return (Floats)_mm512_dpbf16_ps((__m512)sums, (__m512bh)left, (__m512bh)right);
 }
-INLINE bool can_add_quads(void) { return __builtin_cpu_supports("avx512vnni"); }
-INLINE Words add_quads(Words sums, Words left, Words right) {
-    return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)left, (__m512i)right);
-}
 #else
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE Words load_shorts(const void *from) {
@@ -72,8 +66,6 @@ INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE Ints to_nearest(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE bool can_add_pairs(void) { return false; }
 #define add_pairs(sums, left, right) (sums)
-INLINE bool can_add_quads(void) { return false; }
-#define add_quads(sums, left, right) ((void)(left), (void)(right), (sums))
 #endif
 
 INLINE void prefetch(const void *from, const int bytes) {

@@ -41,35 +41,43 @@ INLINE Words load_field(const uint8_t *steps, const int width, const int quad, c
     return words & 0x01010101u * ((1 << width) - 1) << place;
 }
 
-/* A lane gets a byte for each input of a quad: an INTEGER's level, or else the code. */
-INLINE Words load_quad(const Matrix *matrix, const Storage storage, const int bits,
-                       const uint8_t *steps, const int quad) {
+/* A lane gets a byte for each input of a quad. */
+INLINE Words load_codes(const int bits, const uint8_t *steps, const int quad) {
     if (bits == 8) return (Words)load(steps + quad * STEP_BYTES);
     const int low = bits >= 4 ? 4 : 2;
     Words codes = load_field(steps, low, quad, 0);
-    if (bits > low) codes |= load_field(steps + low * STEP_BYTES, bits - low, quad, low);
-    if (storage != INTEGER) return codes;
-    if (bits <= 4) return look_up_bytes(load_table(matrix->byte_levels), codes);
-    return (Words)((Bytes)codes + (uint8_t)matrix->byte_levels[0]);
+    return bits > low ? codes | load_field(steps + low * STEP_BYTES, bits - low, quad, low) : codes;
 }
 
-INLINE void load_chunk(const Matrix *matrix, const Storage storage, const uint8_t *steps,
+INLINE void load_quads(const Matrix *matrix, const int bits, const bool has_table,
+                       const bool is_signed, const uint8_t *steps,
                        Words quads[QUADS][STRIP_VECTORS]) {
-#define LOAD(bits)                                                                                 \
-    prefetch(steps + PREFETCH_BYTES, bits * STEP_BYTES);                                           \
-    UNROLLED (int quad = 0; quad < QUADS; quad++)                                                  \
-        UNROLLED (int v = 0; v < STRIP_VECTORS; v++)                                               \
-            quads[quad][v] = load_quad(matrix, storage, bits, steps + v * sizeof(Words), quad);    \
-    break
-    switch (storage == FLOAT8 ? 8 : storage == TABLE4 ? 4 : matrix->bits) {
-    case 2: LOAD(2);
-    case 3: LOAD(3);
-    case 4: LOAD(4);
-    case 5: LOAD(5);
-    case 6: LOAD(6);
-    default: LOAD(8);
+    prefetch(steps + PREFETCH_BYTES, bits * STEP_BYTES);
+    UNROLLED (int quad = 0; quad < QUADS; quad++)
+        UNROLLED (int v = 0; v < STRIP_VECTORS; v++) {
+            Words bytes = load_codes(bits, steps + v * sizeof(Words), quad);
+            if (has_table) bytes = look_up_bytes(load_table(matrix->table), bytes);
+            quads[quad][v] = is_signed ? (Words)((Bytes)bytes - (uint8_t)matrix->zero) : bytes;
+        }
+}
+
+/* An INTEGER's bytes are its levels if `is_signed`, and else those plus `zero`. Others' are codes.
+ */
+INLINE void load_chunk(const Matrix *matrix, const Storage storage, const uint8_t *steps,
+                       const bool is_signed, Words quads[QUADS][STRIP_VECTORS]) {
+    if (storage != INTEGER) {
+        load_quads(matrix, storage == FLOAT8 ? 8 : 4, false, false, steps, quads);
+        return;
     }
-#undef LOAD
+    switch (matrix->levels ? 0 : matrix->bits) {
+    case 0: load_quads(matrix, 4, true, is_signed, steps, quads); break;
+    case 2: load_quads(matrix, 2, false, is_signed, steps, quads); break;
+    case 3: load_quads(matrix, 3, false, is_signed, steps, quads); break;
+    case 4: load_quads(matrix, 4, false, is_signed, steps, quads); break;
+    case 5: load_quads(matrix, 5, false, is_signed, steps, quads); break;
+    case 6: load_quads(matrix, 6, false, is_signed, steps, quads); break;
+    default: load_quads(matrix, 8, false, is_signed, steps, quads);
+    }
 }
 
 /* The level of one input of a quad, divided by `level_unit`. */
@@ -81,7 +89,9 @@ INLINE Floats level_of(const Matrix *matrix, const Storage storage, Words quad, 
     }
     Words to_top = (Words)(lane_numbers() % 4 * 4 + input) << 24 | 0x808080;
     /* The ends need no shuffle, and so leave its ports to the others. */
-    Ints top = (Ints)(input == 0 ? quad << 24 : input == 3 ? quad & 0xff000000 : look_up_bytes(quad, to_top));
+    Ints top = (Ints)(input == 0   ? quad << 24
+                      : input == 3 ? quad & 0xff000000
+                                   : look_up_bytes(quad, to_top));
     if (storage == INTEGER) return __builtin_convertvector(top, Floats);
     /* A normal E4M3 number only needs its exponent's bias changed. */
     Ints size = top & INT32_MAX;
@@ -92,18 +102,26 @@ INLINE Floats level_of(const Matrix *matrix, const Storage storage, Words quad, 
 
 INLINE float level_unit(Storage storage) { return storage == INTEGER ? 0x1p-24f : 1; }
 
-/* For input `k` of the outputs from `column` on: the scales if `term` is 0, or else the offsets. */
-INLINE Floats load_scales(const Matrix *matrix, uint64_t column, uint64_t k, const int term) {
-    uint64_t strip = column / STRIP, lane = column % STRIP, group = k >> matrix->group_shift;
-    uint64_t at = ((strip * matrix->groups + group) * matrix->terms + term) * STRIP + lane;
+/* Those of input `k` in the strip at `column`: the scales if `term` is 0, or else the offsets. */
+INLINE void load_scales(const Matrix *matrix, uint64_t column, uint64_t k, const int term,
+                        Floats scales[STRIP_VECTORS]) {
+    uint64_t strip = column / STRIP, group = k >> matrix->group_shift;
+    uint64_t at = ((strip * matrix->groups + group) * matrix->terms + term) * STRIP;
     const uint8_t *from = (const uint8_t *)matrix->scales + (4 * at >> matrix->scale_type);
     __builtin_prefetch(from + PREFETCH_BYTES / 4);
-    if (matrix->scale_type == FLOAT32_SCALES) return load(from);
-    if (matrix->scale_type == FLOAT16_SCALES) return load_halves(from);
-    at = ((strip * matrix->blocks + k / SCALE_BLOCK) * matrix->terms + term) * STRIP + lane;
-    __builtin_prefetch(matrix->block_scales + at + 4 * STRIP);
-    return __builtin_convertvector(load_bytes(from), Floats) *
-           load_halves(matrix->block_scales + at);
+    if (matrix->scale_type == FLOAT32_SCALES) {
+        __builtin_prefetch(from + PREFETCH_BYTES / 4 + CACHE_LINE);
+        UNROLLED (int v = 0; v < STRIP_VECTORS; v++) scales[v] = load(from + 4 * v * LANES);
+    } else if (matrix->scale_type == FLOAT16_SCALES) {
+        UNROLLED (int v = 0; v < STRIP_VECTORS; v++) scales[v] = load_halves(from + 2 * v * LANES);
+    } else {
+        at = ((strip * matrix->blocks + k / SCALE_BLOCK) * matrix->terms + term) * STRIP;
+        const uint16_t *units = matrix->block_scales + at;
+        __builtin_prefetch(units + 8 * STRIP);
+        UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+            scales[v] = __builtin_convertvector(load_bytes(from + v * LANES), Floats) *
+                        load_halves(units + v * LANES);
+    }
 }
 
 /* Whether the two halves of a chunk are in different groups. */

@@ -184,6 +184,8 @@ KINDS = [
     ({"bits": 4, "group_size": 64, "table": torch.arange(16.0) ** 1.5 - 20}, Storage.TABLE4),
     *(({"bits": bits, "zero": 2, "group_size": 16}, Storage.INTEGER) for bits in (1, 2, 3, 5, 7)),
     ({"bits": 6, "zero": 32, "group_size": 96, "offsets": True}, Storage.INTEGER),
+    ({"bits": 4, "group_size": 32, "offsets": True}, Storage.INTEGER),
+    ({"bits": 4, "group_size": 32, "table": torch.arange(16.0) * 17 - 128}, Storage.INTEGER),
     ({"bits": 4, "group_size": 32, "table": FLOAT4}, Storage.INTEGER),
     ({"bits": 4, "group_size": 3}, Storage.FLOAT32),
     ({"bits": 8, "table": torch.arange(256.0).sqrt()}, Storage.FLOAT32),

@@ -33,8 +33,8 @@ Handle = NewType("Handle", object)  # A matrix or a layer that C has checked, an
 NormArrays = tuple[Floats, Floats | None, float]  # The weight, the bias and epsilon.
 # The norms of a branch's input, output and sum, and its scale.
 ResidualArrays = tuple[NormArrays | None, NormArrays | None, NormArrays | None, float]
-# The bits, the levels, the logarithm of a group's size, the scales and the blocks' scales.
-QuantizationArrays = tuple[int, Floats, int, np.ndarray, np.ndarray | None]
+# The bits, the zero, a table, the logarithm of a group's size, and the two kinds of scale.
+QuantizationArrays = tuple[int, int, Floats | None, int, np.ndarray, np.ndarray | None]
 
 
 class Kernels(Protocol):

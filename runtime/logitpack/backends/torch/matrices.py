@@ -31,7 +31,8 @@ _ENTRIES_AT_ONCE = 2**19  # Packing goes in pieces, so that it needs no copy of 
 
 class _Quantization(NamedTuple):
     bits: int
-    levels: Tensor
+    zero: int
+    table: Tensor | None
     group_size: int
     scales: Tensor
     block_scales: Tensor | None
@@ -51,9 +52,10 @@ class PackedMatrix:
     ) -> Handle:
         arrays = None
         if self.quantization:
-            bits, levels, group_size, scales, block_scales = self.quantization
+            bits, zero, table, group_size, scales, block_scales = self.quantization
             shift = group_size.bit_length() - 1
-            arrays = bits, levels.numpy(), shift, scales.numpy(), optional_array(block_scales)
+            levels, blocks = optional_array(table), optional_array(block_scales)
+            arrays = bits, zero, levels, shift, scales.numpy(), blocks
         codes = self.codes.numpy()
         return kernels.matrix(
             self.storage, self.inputs, self.outputs, codes, arrays, bias, rounds_inputs
@@ -102,10 +104,10 @@ def _float_units(rows: Tensor, dtype: torch.dtype) -> Tensor:
     return rows if dtype == torch.float16 else _words(rows)
 
 
-def _code_units(rows: Tensor, bits: int, zero: int) -> Tensor:
+def _code_units(rows: Tensor, bits: int) -> Tensor:
     rows = functional.pad(rows, (0, -rows.shape[1] % _CHUNK))
     if bits == 8:
-        return _words(rows - zero)
+        return _words(rows)
     quads, low = torch.unflatten(_words(rows), 1, (-1, _CHUNK // 4)), 4 if bits >= 4 else 2
     if bits == low:
         return _joined(quads, bits).flatten(1)
@@ -157,21 +159,21 @@ def _is_exact(values: Tensor, dtype: torch.dtype) -> bool:
 def _pack_quantized(values: QuantizedMatrix, storage: Storage) -> PackedMatrix:
     outputs, inputs = values.shape
     bits = values.bits if 2 <= values.bits <= 6 else 8
-    zero = values.zero if storage == Storage.INTEGER else 0
     steps = ceil(inputs / _CHUNK) * bits
-    codes = _pack_steps(values.codes, steps, partial(_code_units, bits=bits, zero=zero))
+    codes = _pack_steps(values.codes, steps, partial(_code_units, bits=bits))
 
-    levels, scales = values.levels[:16].clone(), values.scales
-    if storage == Storage.INTEGER and _to_integers(levels) == 2:
-        levels, scales = levels * 2, scales / 2
-    levels = functional.pad(levels, (0, 16 - len(levels)))
+    table, scales = None, values.scales
+    if values.table is not None and bits == 4:
+        times = _to_integers(values.table) or 1
+        table, scales = values.table * times, scales / times
     terms = torch.stack([scales] if values.offsets is None else [scales, values.offsets], -1)
     size = _group_size(values)
     if size < values.group_size:
         terms = terms.repeat_interleave(values.group_size // size, 1)
     groups = ceil(ceil(inputs / _CHUNK) * _CHUNK / size)
     terms = functional.pad(terms, (0, 0, 0, groups - terms.shape[1]))
-    quantization = _Quantization(bits, levels, size, *_pack_scales(terms, values.block_scales))
+    scales, block_scales = _pack_scales(terms, values.block_scales)
+    quantization = _Quantization(bits, values.zero, table, size, scales, block_scales)
     order = None if values.order is None else values.order.clone()
     return PackedMatrix(storage, outputs, inputs, codes, quantization, order)
 
