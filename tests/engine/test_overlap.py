@@ -48,7 +48,7 @@ def test_the_packs_are_those_of_an_engine_that_does_not_overlap(seed):
             [(b.input_ids.tolist(), np.stack(b.own[1:]).tolist()) for b in backend.batches]
         )
     assert packs[0] == packs[1]
-    assert backend.starts == len(backend.batches) - 1
+    assert backend.starts == len(backend.batches)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -112,9 +112,10 @@ def model(device):
 
 def test_results_are_delivered_while_the_device_runs(model, device):
     has_result, in_time = threading.Event(), []
-    device.hook = lambda: in_time.append(has_result.wait(10))
+    # The first pack gives the first result, so it cannot wait for that.
+    device.hook = lambda: in_time.append(not in_time or has_result.wait(10))
     model.score(PAIRS, on_result=lambda *_: has_result.set())
-    assert in_time == [True, True]
+    assert in_time == [True] * 3
 
 
 def test_an_error_on_the_other_thread_fails_only_its_call(model, device):

@@ -98,6 +98,14 @@ class AsyncSymbolicBackend(SymbolicBackend):
         assert self.started is None
         super().forward(batch)
 
+    def count_nonfinite(self, finite_slots):
+        self.wait()
+        return super().count_nonfinite(finite_slots)
+
+    def logits(self, slots):
+        self.wait()
+        return super().logits(slots)
+
 
 def _seen(keys, slot):
     return np.flatnonzero((keys.start_ids <= slot) & (slot < keys.end_ids))

@@ -203,7 +203,11 @@ class AsyncBackend(Protocol):
     """A back end whose device can run a forward while the host does other work."""
 
     def start_forward(self, batch: Batch) -> None:
-        """`forward`, but it may return first. Call `wait` before anything else."""
+        """`forward`, but it may return first.
+
+        The methods that read the last forward wait for it, as late as they can. Call `wait` before
+        any other.
+        """
 
     def wait(self) -> None:
         """Wait for the forward that was started, if any, and raise its error."""

@@ -147,6 +147,7 @@ class LocalEngine:
         assert self._async
         self._started = step
         for batch in step.batches:
+            self._wait()
             self._async.start_forward(batch)
             self._count(batch)
 
@@ -168,13 +169,15 @@ class LocalEngine:
 
     def _prefill(self, step: Step) -> tuple[list[RequestOutput], Fault | None]:
         """The rows are checked too, since a NaN in them need not show in any wanted output."""
+        looks_ahead = self._async is not None and self.scheduler.can_look_past(step)
+        if looks_ahead and not self._started:
+            self._start(step)
         batches, self._started = () if self._started else step.batches, None
         for batch in batches:
             self._forward(batch)
             if batch.phase == "encoder" and (damage := faults.inspect(self._backend)):
                 return [], faults.in_encoder(step.chunks, damage)
-        following = self.scheduler.schedule_after(step) if self._async else None
-        self._wait()
+        following = self.scheduler.schedule_after(step) if looks_ahead else None
         found, faulty = self._read(step.chunks)
         is_faulty = any(flags.any() for flags in faulty.values())
         damage = None

@@ -97,18 +97,22 @@ class Scheduler:
         self._decode_is_due = step is not None
         return step or self._schedule_decode()
 
+    def can_look_past(self, step: Step) -> bool:
+        """Whether all the work is one group's to score, and goes on after this unfinished pack."""
+        if len(step.chunks) != 1:
+            return False
+        last, group = step.chunks[0], step.chunks[0].group
+        if group.generates or len(group.encoder_ids) or last.completed == len(group.requests):
+            return False
+        is_alone = len(self.requests) == group.remaining
+        return is_alone and group.wanted_tokens == group.unfinished_tokens
+
     def schedule_after(self, step: Step) -> Step | None:
-        """The pack that follows an unfinished one, if all the work is one group's to score.
+        """The pack after one that it `can_look_past`.
 
         Once `step` is finished, it is like any other. If `step` had a fault, `cancel` it first.
         """
-        if len(step.chunks) != 1:
-            return None
         last, group = step.chunks[0], step.chunks[0].group
-        if group.generates or len(group.encoder_ids) or last.completed == len(group.requests):
-            return None
-        if len(self.requests) > group.remaining or group.wanted_tokens < group.unfinished_tokens:
-            return None
         # `step` still holds its rows, and a lack of others must not leave this pack half empty.
         if (rows := self.cache.available) < group.most_rows + self._layout.widest:
             return None

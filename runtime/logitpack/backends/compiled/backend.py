@@ -186,6 +186,7 @@ class CompiledBackend:
         half = self._last.bucket.tokens // 2
         if len(finite_slots) and (self._filled <= half or finite_slots.max() >= half):
             return
+        self.wait()
         for index in reversed(self._model.decoder.cache_rows):
             shards = self._device.read_shards(f"fresh.{index}", self._filled)
             yield np.sum([nonfinite_per_row(shard) for shard in shards], 0)
@@ -351,6 +352,7 @@ class CompiledBackend:
             reads[:count, 0] = slots[ahead]
             if targets is not None:
                 reads[:count, 1:] = targets[ahead]
+            self.wait()
             self._binaries.launch(
                 graphs[: -(-count // rows)],
                 probe,
