@@ -10,6 +10,7 @@ from functools import partial, reduce
 from math import ceil
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -27,6 +28,8 @@ _FLOATS = {
     torch.float16: Storage.FLOAT16,
 }
 _ENTRIES_AT_ONCE = 2**19  # Packing goes in pieces, so that it needs no copy of a large matrix.
+# For a smaller matrix, PyTorch's threads would mostly spin, on cores that the tokenizer loads on.
+_WORTH_THREADS = 2**22
 
 
 class _Quantization(NamedTuple):
@@ -91,16 +94,20 @@ def _pack_steps(values: Tensor, steps: int, units_of: Callable[[Tensor], Tensor]
     count = max(_ENTRIES_AT_ONCE // (_STRIP * inputs), 1)
     for place, part in zip(codes.split(count), values.split(count * _STRIP), strict=True):
         units = in_strips(units_of(part))
-        place.view(units.dtype).view(units.shape).copy_(units)
+        to = place.view(units.dtype).view(units.shape)
+        if outputs * inputs >= _WORTH_THREADS:
+            to.copy_(units)
+        else:
+            np.copyto(to.numpy(), units.numpy())
     return codes
 
 
 def _float_units(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    rows = rows.to("cpu", dtype)
+    rows = rows.detach().to("cpu", dtype)
     if dtype == torch.float32:
         return rows
-    # The padding makes a copy, whose memory is aligned for the view below.
-    rows = functional.pad(rows, (0, rows.shape[1] % 2))
+    if rows.shape[1] % 2 or rows.storage_offset() % 2:  # The padding makes an aligned copy.
+        rows = functional.pad(rows, (0, rows.shape[1] % 2))
     return rows if dtype == torch.float16 else _words(rows)
 
 
