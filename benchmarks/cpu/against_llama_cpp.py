@@ -16,7 +16,7 @@ from benchmarks.cpu.gguf_files import FLOATS, step_bytes
 from benchmarks.cpu.llama_cpp import KV_BYTES, MOST_STEPS, LlamaCpp, Setting
 from benchmarks.cpu.ours import Ours
 from benchmarks.cpu.runner import UNTIMED_TOKENS, Generation
-from benchmarks.cpu.turns import Entry, busy_core, fastest, speed_up, summary, take_turns
+from benchmarks.cpu.turns import Entry, busy_core, fastest, share, speed_up, summary, take_turns
 from benchmarks.workloads.window import Window
 from logitpack.errors import InputError
 
@@ -47,24 +47,14 @@ def measure(files: Mapping[str, Path], settings: Settings) -> dict[str, Any]:
     # llama.cpp's settings concern only attention, so the first format finds them for all.
     tuned: dict[str, Setting] = {}
     rows: list[dict[str, Any]] = []
-    infos, peaks, bandwidths = {}, [], []
+    infos = {}
     for kind, path in files.items():
         with ExitStack() as cleanup:
             pair = _Pair(kind, path, settings, cleanup)
             infos[kind] = pair.infos
-            peaks.append(pair.ours.call(Ours.peak_flops))
             for name, job in settings.jobs.items():
                 rows += pair.measure(name, job, tuned)
-                if job.steps:
-                    bandwidths.append(arithmetic.memory_bandwidth())
-                peaks.append(pair.ours.call(Ours.peak_flops))
-    return {
-        "formats": infos,
-        "peak_flops_per_second": max(filter(None, peaks), default=None),
-        "memory_bytes_per_second": max(bandwidths, default=None),
-        "readings": {"flops_per_second": peaks, "bytes_per_second": bandwidths},
-        "rows": rows,
-    }
+    return {"formats": infos, "rows": rows}
 
 
 class _Pair:
@@ -99,14 +89,16 @@ class _Pair:
         gap = float(abs(logprobs - answer.logprobs).mean())
         row = {"format": self._kind, "job": name, "setting": tuned[name]._asdict(), "gap": gap}
         row["agrees"] = gap <= (_FLOAT_GAP if self._kind in FLOATS else _QUANTISED_GAP)
+        peak = partial(self.ours.call, Ours.peak_flops)
+        read_limit = arithmetic.memory_bandwidth if job.steps else peak
         for is_busy in (False, True) if self._settings.busy else (False,):
             with busy_core() if is_busy else nullcontext():
                 sized = job
                 if job.steps:
                     pace = sum(entry.run(job).seconds for entry in entries) / len(entries)
                     sized = self._lasting(job, pace, most_steps)
-                seconds = take_turns(entries, sized, self._settings.rounds)
-            figures = self._figures(sized, seconds)
+                seconds, limits = take_turns(entries, sized, self._settings.rounds, read_limit)
+            figures = self._figures(sized, seconds, limits)
             label = f"{name}, busy" if is_busy else name
             _log.info("%s %s: %.2fx", self._kind, label, figures["speed_up"]["median"])
             yield row | {"busy": is_busy} | figures
@@ -126,7 +118,9 @@ class _Pair:
         steps = round(job.steps * self._settings.seconds / seconds)
         return replace(job, steps=min(max(steps, job.steps), most_steps))
 
-    def _figures(self, job: Generation, seconds: list[list[float]]) -> dict[str, Any]:
+    def _figures(
+        self, job: Generation, seconds: list[list[float]], limits: list[float]
+    ) -> dict[str, Any]:
         (sequences, length), architecture = job.prompts.shape, self._architecture
         sides: dict[str, dict[str, Any]] = {
             side: {"tokens_per_second": summary(job.tokens / each for each in own)}
@@ -137,10 +131,17 @@ class _Pair:
             weights = step_bytes(self._path, architecture, sequences)
             keys = length + UNTIMED_TOKENS + job.steps // 2  # This is the mean over the steps.
             sizes = getattr(torch, self.infos["logitpack"]["dtype"]).itemsize, KV_BYTES
-            for own, size in zip(sides.values(), sizes, strict=True):
-                cache = sequences * arithmetic.cache_bytes(architecture, keys, size)
+            caches = [
+                sequences * arithmetic.cache_bytes(architecture, keys, size) for size in sizes
+            ]
+            for own, cache in zip(sides.values(), caches, strict=True):
                 own |= {"weight_bytes_per_step": weights, "cache_bytes_per_step": cache}
+            work = [(weights + cache) * job.steps for cache in caches]
         else:
             tree = arithmetic.Tree.of([Window(ids, length - 1) for ids in job.prompts])
             figures["necessary_flops"] = arithmetic.pruned_flops(architecture, tree)
-        return figures | {"speed_up": speed_up(*seconds), "sides": sides}
+            work = [figures["necessary_flops"]] * len(sides)
+        for own, amount, times in zip(sides.values(), work, seconds, strict=True):
+            own["share"] = share(amount, times, limits)
+        limit = "memory_bytes_per_second" if job.steps else "peak_flops_per_second"
+        return figures | {"speed_up": speed_up(*seconds), "sides": sides, limit: limits}

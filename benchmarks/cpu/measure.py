@@ -15,7 +15,7 @@ from benchmarks.contenders.remote import Remote
 from benchmarks.cpu.openvino import OpenVino
 from benchmarks.cpu.ours import Ours
 from benchmarks.cpu.runner import Job, Outcome, Scoring
-from benchmarks.cpu.turns import fastest, speed_up, summary, take_turns
+from benchmarks.cpu.turns import fastest, share, speed_up, summary, take_turns
 
 TYPES = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "int8": {"quantization": "int8"}}
 
@@ -35,7 +35,7 @@ def measure(
     threads: int | None,
 ) -> dict[str, Any]:
     """`others` run beside float32. `text` is for int8's perplexity. The result is fit for JSON."""
-    remotes, absent, rows, peaks = {}, {}, [], []
+    remotes, absent, rows = {}, {}, []
     with ExitStack() as cleanup:
         for name in ("float32", *others):
             _log.info("loading %s", name)
@@ -50,10 +50,8 @@ def measure(
         for name, job in jobs.items():
             _log.info("timing %s", name)
             rows += [{"job": name} | row for row in _compare(remotes, job, rounds)]
-            peaks += [remotes["float32"].call(Ours.peak_flops) for _ in range(2)]
         return {
             "models": {name: own.call(Ours.info) for name, own in remotes.items() if name in TYPES},
-            "peak_flops_per_second": max(filter(None, peaks), default=None),
             "perplexity": {
                 name: remotes[name].call(Ours.perplexity, text, 2 * length)
                 for name in (("float32", "int8") if "int8" in remotes else ())
@@ -71,7 +69,8 @@ def _compare(remotes: Mapping[str, Remote], job: Job, rounds: int) -> list[dict[
         if name in TYPES or isinstance(job, Scoring)
     }
     answers = [_answer(entry.run(job)) for entry in entries.values()]  # It is also the warm-up.
-    seconds = take_turns(list(entries.values()), job, rounds)
+    peak = partial(remotes["float32"].call, Ours.peak_flops)
+    seconds, peaks = take_turns(list(entries.values()), job, rounds, peak)
     rows = []
     for (name, entry), answer, own in zip(entries.items(), answers, seconds, strict=True):
         gap = float(abs(answer - answers[0]).mean())
@@ -92,7 +91,9 @@ def _compare(remotes: Mapping[str, Remote], job: Job, rounds: int) -> list[dict[
     if isinstance(job, Scoring):
         architecture = remotes["float32"].call(Ours.architecture)
         tree = arithmetic.Tree.of(job.windows)
-        rows[0]["necessary_flops"] = arithmetic.pruned_flops(architecture, tree)
+        flops = arithmetic.pruned_flops(architecture, tree)
+        rows[0] |= {"necessary_flops": flops, "peak_flops_per_second": peaks}
+        rows[0]["share"] = share(flops, seconds[0], peaks)
     return rows
 
 

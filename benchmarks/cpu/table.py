@@ -1,5 +1,6 @@
 """The reports of `cpu` and `gguf`, as text."""
 
+import statistics
 from typing import Any
 
 import typer
@@ -11,7 +12,7 @@ Row = dict[str, Any]
 
 
 def print_cpu(report: Report) -> None:
-    models, peak = report["models"], report["peak_flops_per_second"]
+    models = report["models"]
     _print_heading(report, models["float32"])
     rows = [
         [
@@ -19,7 +20,7 @@ def print_cpu(report: Report) -> None:
             row["runtime"],
             f"{row['tokens_per_second']['median']:,.0f}",
             "" if row["runtime"] == "float32" else _speed_up(row),
-            _share_of_peak(row, row["tokens"], row["tokens_per_second"], peak),
+            _share(row),
             f"{row['gap']:.0e}" if row["gap"] else "",
         ]
         for row in report["rows"]
@@ -44,7 +45,7 @@ def print_gguf(report: Report) -> None:
             f"{row['job']}, busy" if row["busy"] else row["job"],
             *(f"{own['tokens_per_second']['median']:,.1f}" for own in row["sides"].values()),
             _speed_up(row),
-            *(_share(report, row, own) for own in row["sides"].values()),
+            *(_share(own) for own in row["sides"].values()),
             f"{row['gap']:.0e}",
             "yes" if row["setting"]["flash_attention"] else "no",
         ]
@@ -60,9 +61,9 @@ def print_gguf(report: Report) -> None:
 
 def _print_heading(report: Report, ours: dict[str, Any], peer: str = "") -> None:
     limits = [f"{ours['threads']} threads"]
-    if peak := report["peak_flops_per_second"]:
+    if peak := _median(report, "peak_flops_per_second"):
         limits.append(f"peak {peak / 1e9:,.0f} GFLOPS")
-    if bandwidth := report.get("memory_bytes_per_second"):
+    if bandwidth := _median(report, "memory_bytes_per_second"):
         limits.append(f"memory read at {bandwidth / 1e9:.1f} GB/s")
     typer.echo(f"{report['model']} on {report['machine']['cpu']}: {', '.join(limits)}")
     own = f"{ours['device']}, {ours['dtype']}; PyTorch uses {ours['pytorch_instructions']}"
@@ -75,15 +76,11 @@ def _speed_up(row: Row) -> str:
     return "{median:.2f}x ({least:.2f}-{most:.2f})".format_map(row["speed_up"])
 
 
-def _share(report: Report, row: Row, side: Row) -> str:
-    rate = side["tokens_per_second"]
-    if not row["steps"]:
-        return _share_of_peak(row, row["prompt_tokens"], rate, report["peak_flops_per_second"])
-    read = side["weight_bytes_per_step"] + side["cache_bytes_per_step"]
-    return f"{read * rate['median'] / row['sequences'] / report['memory_bytes_per_second']:.0%}"
+def _median(report: Report, limit: str) -> float | None:
+    readings = [each for row in report["rows"] for each in row.get(limit, [])]
+    return statistics.median(readings) if readings else None
 
 
-def _share_of_peak(row: Row, tokens: int, rate: Row, peak: float | None) -> str:
-    if not peak or "necessary_flops" not in row:
-        return ""
-    return f"{row['necessary_flops'] / tokens * rate['median'] / peak:.0%}"
+def _share(figures: Row) -> str:
+    share = figures.get("share")
+    return "{median:.0%} ({least:.0%}-{most:.0%})".format_map(share) if share else ""
