@@ -13,17 +13,34 @@ import numpy as np
 import pytest
 import torch
 
+import logitpack
 from logitpack.backends.interface import Batch, Bucket, Keys, Layout
 from logitpack.backends.torch import EagerBackend
 from logitpack.backends.torch.attention import Visibility
 from logitpack.backends.torch.kernels import Storage, instruction_sets
 from logitpack.backends.torch.matrices import pack
 from logitpack.backends.torch.operations import NativeOperations, Operations
+from logitpack.checkpoints.gguf.blocks import block_type
 from logitpack.checkpoints.quantized.parts import FLOAT4
 from logitpack.checkpoints.rounding import quantize
-from logitpack.layers.architecture import Architecture, Layer, QueryGrowth, Rotary
-from logitpack.layers.quantization import EMBEDDING, HEAD, QuantizedMatrix, Tied, dense
+from logitpack.layers.architecture import (
+    Architecture,
+    DeltaNet,
+    Layer,
+    Mixture,
+    QueryGrowth,
+    Rotary,
+)
+from logitpack.layers.quantization import (
+    EMBEDDING,
+    HEAD,
+    QuantizedMatrix,
+    Tied,
+    dense,
+    stack_experts,
+)
 from logitpack.layers.transformer import Block, Transformer
+from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux")
 
@@ -154,6 +171,43 @@ def test_attention(kernels, tokens, heads, kv_heads, head_dim, dims, alibi, laye
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "alibi", "layer"),
+    [
+        (9, 3, 64, False, Layer(0.3)),
+        (7, 1, 80, True, Layer(0.2, window=700)),
+        (2, 2, 16, False, Layer(1.0, cap=2.0)),
+        (4, 2, 10, False, Layer(1.0)),
+    ],
+)
+def test_decoding_after_long_and_shared_prompts(
+    kernels, dtype, heads, kv_heads, head_dim, alibi, layer
+):
+    """The first two sequences share 2,200 keys, which is more than the most parts of least size."""
+    spans = [(0, 2, 0, 2200), (0, 1, 2200, 2231), (1, 2, 2200, 2265), (2, 3, 0, 1), (3, 4, 0, 33)]
+    keys = np.int32(
+        [(0, first, end, at) for first, end, *own in spans for at in range(*own)]
+    ).T.copy()
+    keys[0] = np.random.default_rng(0).permutation(len(keys[0]))
+    queries = np.int32([[0, 1, 2, 3], [2230, 2264, 0, 32]])
+    query, sinks = torch.randn(4, heads, head_dim), torch.randn(heads)
+    store = torch.randn(len(keys[0]), 2 * kv_heads * head_dim).to(dtype)
+    ours, theirs = both(kernels, heads=heads, kv_heads=kv_heads, head_dim=head_dim, alibi=alibi)
+
+    def attend(operations, store, slots=slice(None)):
+        seen = keys[:, (keys[1] <= queries[0, slots][-1]) & (keys[2] > queries[0, slots][0])]
+        visibility = Visibility(queries[:, slots], seen, operations.model.decoder.positions)
+        return operations.attention(visibility, "attention")(
+            query[slots], None, store, layer, sinks
+        )
+
+    found = attend(ours, store)
+    torch.testing.assert_close(found, attend(theirs, store.float()), atol=2e-5, rtol=1e-5)
+    if head_dim % 16 == 0:
+        assert torch.equal(attend(ours, store, slice(1, 2)), found[1:2])
+
+
 def stored(kind, rows, columns):
     """A random [rows, columns] matrix in one of the forms that a checkpoint can give."""
     if isinstance(kind, torch.dtype):
@@ -212,6 +266,60 @@ def test_a_matrix_keeps_its_storage_and_gives_the_results_of_float32(
             assert torch.equal(head(x, slice(32, 90)), head(x)[:, 32:90])
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize("group_size", [16, 32])
+def test_fixed_point_holds_at_extremes_and_keeps_a_nan_in_its_row(kernels, bits, group_size):
+    head = both(kernels, width=64, vocab=33)[0].model.head
+    values = stored({"bits": bits, "zero": 2 ** (bits - 1), "group_size": group_size}, 33, 64)
+    values.codes[0], values.codes[1] = 0, 2**bits - 1
+    head.panels.install("weight", 0, values.mT)
+    x = torch.randn(13, 64)
+    x[0], x[1], x[2], x[3, 1:], x[4, 1:] = 1, -1, 0, 0, 0
+    x[3, 0], x[4, 0], x[5, 7], x[6], x[7] = 1, -1, 1e5, x[6] * 1e-25, x[7] * 1e25
+    x[8] = (0x7F7F - 2**15 * (torch.arange(64) % 2)) * 4.0
+    x[11, 40], x[12, 3] = torch.nan, torch.inf
+    weights = dense(values).double().T
+    for found in (head(x), torch.cat([head(row) for row in x.split(1)])):
+        # Each chunk of 32 inputs is exact to about 2**-24 of the sum of their sizes.
+        bound = x[:11].double().abs().sum(1, keepdim=True) * weights.abs().amax(0) * 2**-20
+        assert ((found[:11] - x[:11].double() @ weights).abs() <= bound).all()
+        assert not found[11:].isfinite().any()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q8_0",
+        "Q2_K",
+        "Q3_K",
+        "Q4_K",
+        "Q5_K",
+        "Q6_K",
+        "IQ4_NL",
+        "IQ4_XS",
+    ],
+)
+def test_a_gguf_matrix_takes_the_room_that_it_has_in_the_file(kernels, name):
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType[name]
+    blocks = block_type(kind.value, name)
+    # With this bit clear in every byte, each float16 is finite and below 2.
+    raw = torch.randint(256, (64, 512 // blocks.entries * blocks.size), dtype=torch.uint8) & 0xBF
+    head = both(kernels, width=512, vocab=64)[0].model.head
+    head.panels.install("weight", 0, blocks.decode(raw, (64, 512)).mT)
+    packed = head.panels.matrices[0]
+    tensors = [packed.codes, packed.quantization.scales, packed.quantization.block_scales]
+    assert sum(each.nbytes for each in tensors if each is not None) <= 1.2 * raw.nbytes
+    exact = torch.from_numpy(gguf.dequantize(raw.numpy(), kind)).double()
+    for rows in (1, 5, 100):
+        x = torch.randn(rows, 512) / exact.norm(dim=1).max().float()
+        torch.testing.assert_close(head(x), (x.double() @ exact.T).float(), atol=2e-5, rtol=1e-5)
+
+
 def test_a_gate_and_what_it_gates_may_be_stored_differently_and_change(kernels):
     pair, name = both(kernels, width=48, inner=72, gated=True), "decoder.blocks.0.feed_forward"
     for turn, (kind, _) in enumerate(KINDS):
@@ -246,7 +354,38 @@ def test_bfloat16_rounds_the_weights_and_at_most_the_inputs(kernels):
     assert any(torch.allclose(found, each, atol=2e-5, equal_nan=True) for each in (exact, rounded))
 
 
+def test_bfloat16_rounds_the_inputs_of_integers_less_than_it_would_floats(kernels):
+    head = both(kernels, width=256, vocab=70)[0].model.head
+    values, x = stored({"bits": 4, "zero": 8, "group_size": 32}, 70, 256), torch.randn(21, 256)
+    head.panels.install("weight", 0, values.mT, in_bfloat16=True)
+    exact, rounded = (each.float() @ dense(values).T for each in (x, x.bfloat16()))
+    assert (head(x) - exact).norm() < (rounded - exact).norm() / 2
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 3, 400])
+@pytest.mark.parametrize("kind", [torch.bfloat16, {"bits": 4, "zero": 8, "group_size": 32}])
+def test_experts_with_any_number_of_tokens_each(kernels, tokens, kind):
+    mixture = Mixture(experts=5, top_k=2, inner=70, biased=True)
+    pair = both(kernels, width=96, mixture=mixture, layers=(Layer(1.0, routed=True),))
+    name = "decoder.blocks.0.mixture.experts"
+    for part, shape in [("gate", (70, 96)), ("up", (70, 96)), ("down", (96, 70))]:
+        values = stack_experts([stored(kind, *shape) for _ in range(5)]).mT
+        for each in pair:
+            each.install(f"{name}.{part}.weight", values)
+    # Expert 0 gets every token, which takes several blocks of rows, and expert 4 gets none.
+    chosen = torch.stack([torch.randint(1, 4, (tokens,)), torch.zeros(tokens).long()], 1)
+    x, weights = torch.randn(tokens, 96) / 20, torch.rand(tokens, 2) / 8
+    ours, theirs = (each.model.get_submodule(name)(x, chosen, weights) for each in pair)
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-5)
+
+
 ROTARY = Rotary(8, 1e4)
+HYBRID = {
+    "layers": (Layer(0.3, linear=True, routed=True), Layer(0.3, ROTARY, routed=True)),
+    "delta_net": DeltaNet(2, 8, 4, 10, 4),
+    "mixture": Mixture(experts=35, top_k=3, inner=20, shared="gated"),
+    "attention_gate": True,
+}
 ARCHITECTURES = [
     {"gated": True, "qk_norm": "per_head"},
     {"norm": "layer", "biases": ("qkv", "output", "feed_forward"), "norm_at": "sum"},
@@ -254,6 +393,9 @@ ARCHITECTURES = [
     {"norm_at": "output", "qk_norm": "all_heads", "head_dim": 10},
     {"parallel": "one_norm", "alibi": True, "layers": (Layer(0.3),) * 2},
     {"parallel": "two_norms", "activation": "gelu"},
+    {"parallel": "two_norms", "norm_at": "sum", "branch_scale": 0.5, "sinks": True},
+    HYBRID,
+    HYBRID | {"norm_at": "sum"},
 ]
 
 
@@ -307,6 +449,35 @@ def test_fused_layers(kernels, monkeypatch, changes):
 def test_a_layer_with_another_setting_is_not_fused(kernels, monkeypatch):
     layers = Layer(0.3, query_growth=QueryGrowth(1.0, 2)), Layer(0.3)
     assert run_layers(kernels, monkeypatch, layers=layers) == {0}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_results_are_the_same_with_any_number_of_threads(
+    kernels, monkeypatch, family, quantization
+):
+    """With far more threads than cores, most of them fall behind and skip loops."""
+    monkeypatch.setattr("logitpack.backends.torch.operations.find_kernels", lambda: kernels)
+    prompts = [list(range(3, 3 + length)) for length in (1, 20, 45)]
+    options = {"backend": "torch", "device": "cpu", "quantization": quantization, "prefix_cache": 0}
+    results = []
+    with logitpack.from_transformers(tiny_model(family), **options) as model:
+        for threads in (1, 2, 3, 64):
+            torch.set_num_threads(threads)
+            found = model.generate(prompts, max_new_tokens=6, eos_token_ids=[])
+            results.append([each.token_logprobs.tolist() for each in found])
+    assert all(each == results[0] for each in results)
+
+
+def test_bfloat16_keeps_keys_and_values_in_16_bits(kernels):
+    model = both(kernels, head_dim=8, **HYBRID)[1].model
+    operations = NativeOperations(model, *kernels, in_bfloat16=True)
+    caches = [operations.empty_cache(model.decoder, index, 3) for index in range(2)]
+    assert [each.dtype for each in caches] == [torch.float32, torch.bfloat16]
+    key, value = torch.randn(2, 3, 1, 8)
+    attention = operations.attention(Visibility(*np.zeros((2, 4, 0), np.int32), None), "attention")
+    attention.store(key, value, None, caches[1], torch.arange(3).int())
+    assert torch.equal(caches[1], torch.cat([key, value], 2)[:, 0].bfloat16())
 
 
 def test_bad_arrays_are_refused(kernels):
