@@ -11,7 +11,7 @@ each other as before, and nothing with earlier rounds.
 The clients share the server's cores. So they write their bodies before the clock starts and parse
 the replies after it stops, and each keeps its connection open. The CPU time that they still take is
 measured. To set it aside, it is divided by the number of cores and taken off the server's time,
-which is the least that it can have cost. The ratio is given both with and without that.
+as if the server could have used all of them meanwhile. The ratio is given both ways.
 """
 
 import http.client

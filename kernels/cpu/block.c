@@ -25,8 +25,8 @@ static void self_attend(const SelfAttention *layer, const Forward *forward, cons
                         Output output, Worker *worker) {
     int64_t tokens = forward->tokens, head_dim = layer->head_dim, dims = layer->dims;
     int64_t query_width = layer->query->columns, key_width = layer->key->columns;
-    float *query = SHARED(float, tokens *query_width), *mixed = SHARED(float, tokens *query_width);
-    float *key = SHARED(float, tokens *key_width), *value = SHARED(float, tokens *key_width);
+    float *query = SHARED(float, tokens, query_width), *mixed = SHARED(float, tokens, query_width);
+    float *key = SHARED(float, tokens, key_width), *value = SHARED(float, tokens, key_width);
     Linear projections = {.x = x, .rows = tokens, .count = 3};
     projections.products[0] = product_of(layer->query, query, IDENTITY, ASSIGN);
     projections.products[1] = product_of(layer->key, key, IDENTITY, ASSIGN);
@@ -53,8 +53,8 @@ static void run_delta_net(const GatedDeltaNet *layer, const Forward *forward, co
                           Output output, Worker *worker) {
     DeltaRule job = layer->rule;
     int64_t tokens = forward->tokens, heads = job.value_heads, width = heads * job.value_dim;
-    float *projected = SHARED(float, tokens *job.channels), *mixed = SHARED(float, tokens *width);
-    float *strength = SHARED(float, tokens *heads), *log_decay = SHARED(float, tokens *heads);
+    float *projected = SHARED(float, tokens, job.channels), *mixed = SHARED(float, tokens, width);
+    float *strength = SHARED(float, tokens, heads), *log_decay = SHARED(float, tokens, heads);
     Linear projections = {.x = x, .rows = tokens, .count = 3};
     projections.products[0] = product_of(layer->query_key_value, projected, IDENTITY, ASSIGN);
     projections.products[1] = product_of(layer->strength, strength, SIGMOID, ASSIGN);
@@ -78,7 +78,7 @@ static void run_delta_net(const GatedDeltaNet *layer, const Forward *forward, co
 
 static void feed_forward(const FeedForward *layer, const float *x, int64_t tokens, Output output,
                          Worker *worker) {
-    float *inner = SHARED(float, tokens * layer->up->columns);
+    float *inner = SHARED(float, tokens, layer->up->columns);
     Linear job = {.x = x, .rows = tokens, .count = layer->gate ? 2 : 1};
     const Matrix *activated = layer->gate ? layer->gate : layer->up;
     job.products[0] = product_of(activated, inner, layer->activation, ASSIGN);
@@ -100,10 +100,10 @@ static void run_mixture(const Block *block, const float *x, int64_t tokens, Outp
                         Worker *worker) {
     const Mixture *mixture = block->mixture;
     int64_t count = mixture->experts->count, top_k = mixture->top_k;
-    float *logits = SHARED(float, tokens *count);
+    float *logits = SHARED(float, tokens, count);
     Choices choices = {.tokens = tokens, .top_k = top_k};
-    choices.experts = SHARED(int32_t, tokens *top_k);
-    choices.weights = SHARED(float, tokens *top_k);
+    choices.experts = SHARED(int32_t, tokens, top_k);
+    choices.weights = SHARED(float, tokens, top_k);
     project(mixture->router, x, tokens, IDENTITY, (Output){logits, ASSIGN}, worker);
     route(logits, count, mixture->is_renormalised, choices, worker);
     if (!block->feed_forward) {
@@ -111,7 +111,7 @@ static void run_mixture(const Block *block, const float *x, int64_t tokens, Outp
         return;
     }
     /* The shared expert goes first, since x may be the very stream that the output adds to. */
-    float *shared = SHARED(float, tokens * block->width), *gates = SHARED(float, tokens);
+    float *shared = SHARED(float, tokens, block->width), *gates = SHARED(float, tokens, 1);
     project(mixture->shared_gate, x, tokens, SIGMOID, (Output){gates, ASSIGN}, worker);
     feed_forward(block->feed_forward, x, tokens, (Output){shared, ASSIGN}, worker);
     run_experts(mixture->experts, x, choices, output.y, output.update, worker);
@@ -123,7 +123,7 @@ static const float *enter(const Block *block, const Residual *norms, const Forwa
                           Worker *worker) {
     int64_t width = block->width;
     if (!norms->input.weight && block->arrangement == IN_TURN) return forward->hidden;
-    float *x = SHARED(float, forward->tokens *width);
+    float *x = SHARED(float, forward->tokens, width);
     if (norms->input.weight)
         apply_norm(&norms->input, forward->hidden, x, forward->tokens, worker);
     else /* The other branch is about to change the stream. */
@@ -136,7 +136,7 @@ static const float *enter(const Block *block, const Residual *norms, const Forwa
 static Output output_of(const Block *block, const Residual *norms, const Forward *forward,
                         Worker *worker) {
     if (!norms->output.weight && norms->scale == 1) return (Output){forward->hidden, ADD};
-    return (Output){SHARED(float, forward->tokens * block->width), ASSIGN};
+    return (Output){SHARED(float, forward->tokens, block->width), ASSIGN};
 }
 
 static void leave(const Block *block, const Residual *norms, const Forward *forward, Output output,

@@ -238,9 +238,9 @@ void attend_few(const Attention *job, Worker *worker) {
     int64_t used = worker->used, tokens = job->query.tokens, heads = job->query.heads;
     Parts parts = {.most_parts = smaller(MOST_PARTS, pieces(job->key_count, KEYS)),
                    .vectors = job->query.head_dim / LANES};
-    parts.keys = SHARED(int32_t, tokens * job->key_count);
-    parts.counts = SHARED(int32_t, tokens);
-    parts.results = SHARED(Floats, tokens * parts.most_parts * heads * (parts.vectors + 2));
+    parts.keys = SHARED(int32_t, tokens, job->key_count);
+    parts.counts = SHARED(int32_t, tokens, 1);
+    parts.results = SHARED(Floats, tokens, parts.most_parts * heads * (parts.vectors + 2));
     FOR_ROWS (token, tokens, job->key_count)
         parts.counts[token] = find_visible(job, token, parts.keys + token * job->key_count);
     Floats *queries = own_memory(worker, heads * parts.vectors * sizeof(Floats));

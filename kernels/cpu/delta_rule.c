@@ -206,7 +206,7 @@ static void run_head(const DeltaRule *job, int64_t head, const float *queries, i
 void delta_rule(const DeltaRule *job, Worker *worker) {
     int64_t used = worker->used, keys = job->key_heads * job->key_dim;
     int64_t states = MOST_STATES * job->key_dim * job->value_dim;
-    float *queries = SHARED(float, job->tokens *keys);
+    float *queries = SHARED(float, job->tokens, keys);
     FOR_TASKS (slot, job->tokens) start_row(job, slot, queries + slot * keys);
     float *room = own_memory(worker, states * sizeof(float) + job->key_count * sizeof(int32_t));
     FOR_TASKS (head, job->value_heads)

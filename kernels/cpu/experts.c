@@ -57,8 +57,8 @@ void run_experts(const Experts *experts, const float *x, Choices choices, float 
     most_rows = smaller(most_rows, block_rows(experts->down, count));
     int64_t most_blocks = experts->count + count / most_rows;
     RowBlocks *blocks = shared_memory(worker, sizeof(RowBlocks) + most_blocks * sizeof(RowBlock));
-    int64_t *starts = SHARED(int64_t, experts->count), *places = SHARED(int64_t, count);
-    float *rows = SHARED(float, count *width), *inner = SHARED(float, count * experts->up->columns);
+    int64_t *starts = SHARED(int64_t, experts->count, 1), *places = SHARED(int64_t, count, 1);
+    float *rows = SHARED(float, count, width), *inner = SHARED(float, count, experts->up->columns);
 
     FOR_TASKS (only, 1) sort_choices(choices, experts->count, most_rows, starts, places, blocks);
     FOR_ROWS (i, count, width)

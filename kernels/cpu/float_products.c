@@ -168,7 +168,7 @@ INLINE void add_tile(const Storage storage, const bool is_paired, const int rows
     for (const float *x = job->x, *end = x + job->depth; x < end; weights += STEP_BYTES)
         UNROLLED (int input = 0; input < inputs; input++, x++) {
             __builtin_prefetch(ahead, 0, 2);
-            ahead += job->pace + other, other = -other;
+            ahead += job->pace + other, other = -other; /* the two strips take turns */
             Floats w[VECTORS];
             UNROLLED (int v = 0; v < VECTORS; v++) {
                 const uint8_t *step = weights + v / STRIP_VECTORS * job->apart;

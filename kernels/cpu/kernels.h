@@ -36,6 +36,7 @@ typedef enum {
    i % 4. The low 8, 4 or 2 bits of the codes come first, and then any others. In each of those two
    parts, the chunk's QUADS runs of 4 inputs fill a step from its low bits up, and then the next. */
 enum { CHUNK = 32, QUADS = CHUNK / 4, SCALE_BLOCK = 256 };
+/* Each takes half the bytes of the one before. */
 typedef enum { FLOAT32_SCALES, FLOAT16_SCALES, INT8_SCALES } ScaleType;
 
 typedef struct {

@@ -103,8 +103,8 @@ static Inputs prepare(const Linear *job, Worker *worker) {
     inputs.needs[PAIRS] &= job->rows > FEW_ROWS;
     inputs.chunks = pieces(inputs.depth, CHUNK);
     inputs.height = round_up(pieces(job->rows, pieces(job->rows, most_rows)), TILE_ROWS);
-    if (inputs.needs[PAIRS]) inputs.pairs = SHARED(uint16_t, job->rows *inputs.depth);
-    if (inputs.needs[FIXED_POINT]) inputs.fixed = SHARED(FixedChunk, job->rows * inputs.chunks);
+    if (inputs.needs[PAIRS]) inputs.pairs = SHARED(uint16_t, job->rows, inputs.depth);
+    if (inputs.needs[FIXED_POINT]) inputs.fixed = SHARED(FixedChunk, job->rows, inputs.chunks);
     if (inputs.needs[PAIRS] || inputs.needs[FIXED_POINT])
         FOR_ROWS (row, job->rows, 2 * inputs.depth) convert_row(&inputs, row);
     return inputs;

@@ -2,8 +2,8 @@
 
    Every thread runs the same code, in which all work is inside FOR_TASKS or FOR_ROWS loops. A loop
    ends when its tasks are done, whichever threads did them. So a thread that has lost its core to
-   another program holds up the rest only while it has a task, and skips the loops that it has
-   missed.
+   another program skips the loops that it misses. The others wait for it only while it has a task,
+   when a small loop falls to it, and at the end of the call.
 
    Such a thread may be far behind, so code outside a task must not use working memory, except to
    read a loop's count. That code also runs once beforehand, with no team and no tasks, to find how
@@ -33,7 +33,7 @@ typedef struct {
     int64_t task, end;      /* the tasks that this thread has claimed */
     int64_t unreported;     /* tasks that it has claimed, and not yet reported as done */
     int visited;            /* how many threads' shares it has found empty */
-    int64_t last_closed;    /* the thread that ends a loop does the next one, if that is small */
+    int64_t last_closed;    /* the last loop that it ended; it does the next, if that is small */
     bool is_alone;          /* in the present loop */
 } Worker;
 
@@ -70,7 +70,8 @@ static inline void *shared_memory(Worker *worker, int64_t bytes) {
     worker->most = larger(worker->most, worker->used);
     return (void *)start;
 }
-#define SHARED(type, count) ((type *)shared_memory(worker, (count) * sizeof(type)))
+#define SHARED(type, rows, columns)                                                                \
+    ((type *)shared_memory(worker, (rows) * (columns) * sizeof(type)))
 
 /* It is for the tasks of the next loop only. */
 static inline void *own_memory(Worker *worker, int64_t bytes) {

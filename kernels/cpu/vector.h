@@ -1,5 +1,5 @@
 /* Arithmetic on LANES floats at once, in the compiler's portable vector types.
-   A NaN that goes into any of these functions comes out, so that the host can find it. */
+   A NaN in `x` comes out, so that the host can find it. Only `greatest_lane` may drop one. */
 #ifndef LOGITPACK_VECTOR_H
 #define LOGITPACK_VECTOR_H
 

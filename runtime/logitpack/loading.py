@@ -4,7 +4,6 @@ import json
 import logging
 import math
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -55,6 +54,7 @@ from logitpack.model import Model
 from logitpack.options import LOAD_OPTIONS, LoadOptions, Name, keywords_of
 from logitpack.text.inputs import Inputs
 from logitpack.text.tokenizer import Tokenizer
+from logitpack.threads import in_background
 
 _IMAGE_PACK = 1024  # A pack holds as many whole images as fit in this many tokens.
 _ABOUT_FILES = {name for name, about in LOAD_OPTIONS.items() if about.is_for_files}
@@ -128,8 +128,8 @@ def load_from_hub(
             return saved_tokenizer(saved, adapters)
         return load_tokenizer(options.tokenizer, revision=tokenizer_revision, hub=hub), None
 
-    with ThreadPoolExecutor(1, "logitpack") as thread, ExitStack() as on_failure:
-        found = thread.submit(tokenizer_and_template)
+    found = in_background(tokenizer_and_template)
+    with ExitStack() as on_failure:
         if adapter or resize_to_tokenizer:  # Only then can the tokenizer change the model.
             tokenizer, template = found.result()
             # An adapter that resizes the vocabulary has no base model to be told apart from.

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 import transformers
@@ -112,8 +113,13 @@ def test_the_garbage_collector_is_left_as_it_was_found():
     assert gc.isenabled()
 
 
-def test_what_a_program_froze_stays_frozen():
-    gc.freeze()
-    with collector_paused():
+def test_a_pause_leaves_young_garbage_to_be_collected():
+    class Cycle:
         pass
-    assert gc.get_freeze_count()
+
+    with collector_paused():
+        cycle = Cycle()
+        cycle.itself, reference = cycle, weakref.ref(cycle)
+        del cycle
+    gc.collect(1)
+    assert reference() is None

@@ -338,6 +338,12 @@ def test_a_new_head_leaves_the_embedding_that_it_was_tied_to(kernels):
     assert not ours.model.head(values).any()
 
 
+def test_a_transposed_matrix_may_end_in_a_piece_of_one_row(kernels):
+    head, weight = both(kernels, width=2048, vocab=257)[0].model.head, torch.randn(2048, 257)
+    head.panels.install("weight", 0, weight.bfloat16())
+    assert torch.equal(head(torch.eye(2048)[:3]), weight.bfloat16().float()[:3])
+
+
 def test_a_nan_in_float8_is_kept():
     values = stored({"bits": 8, "table": E4M3}, 3, 8)
     values.codes[1, 2] = 255

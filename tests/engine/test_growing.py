@@ -146,22 +146,24 @@ def test_weights_can_be_updated_before_and_after_growing(options):
 
 @pytest.mark.usefixtures("_short_start")
 def test_a_lack_of_memory_fails_only_the_long_request(monkeypatch):
-    folder, empty, sizes = tiny_checkpoint("llama", None), torch.empty, []
+    folder, sizes = tiny_checkpoint("llama", None), []
     model = logitpack.load(folder, device="cpu")
     backend: EagerBackend = model._client.engine._backend
     rows, context = len(backend._cache[0]), random_ids(50)
 
-    def room_for_one_layer(*shape, **options):
-        if type(shape[0]) is int and shape[0] > rows:
-            sizes.append(shape[0])
+    empty = backend._operations.empty_cache
+
+    def room_for_one_layer(stack, index, count):
+        if count > rows:
+            sizes.append(count)
             if len(sizes) > 1:
                 raise torch.OutOfMemoryError
-        return empty(*shape, **options)
+        return empty(stack, index, count)
 
     stream = model.stream(context[:2], max_new_tokens=5, eos_token_ids=[])
     first = next(stream)
     with monkeypatch.context() as patch:
-        patch.setattr(torch, "empty", room_for_one_layer)
+        patch.setattr(backend._operations, "empty_cache", room_for_one_layer)
         for _ in range(3):
             with pytest.raises(logitpack.Error, match=r"request 1: .*memory.*--max-length 8"):
                 model.score([(context[:3], [5]), (context, [5])])

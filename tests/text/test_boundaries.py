@@ -137,9 +137,10 @@ def test_shared_examples_and_answers_are_tokenised_once(kind):
     assert sum(lengths) < len(examples) + 50 * 20
 
 
-def test_a_token_that_is_added_later_takes_its_boundary_away():
-    hf, texts = copy.deepcopy(make("gpt2")), ["the cat " * 40 + end for end in "12"]
+@pytest.mark.parametrize("token", ["cat the cat", AddedToken("t", rstrip=True)])
+def test_a_token_that_is_added_later_takes_its_boundary_away(token):
+    hf, texts = copy.deepcopy(make("gpt2")), ["cat " * 9 + "the cat " * 40 + end for end in "12"]
     tokenizer = Tokenizer(hf, None, False)
     list(tokenizer.encode_each(texts))
-    hf.add_tokens(["cat the cat"])
+    hf.add_tokens([token])
     assert [ids.tolist() for ids in tokenizer.encode_each(texts)] == hf(texts)["input_ids"]

@@ -67,9 +67,10 @@ def quantize(
     inputs: the search takes more care of a column whose input is large.
     """
     if isinstance(matrix, QuantizedMatrix):
+        has_that_form = matrix.is_int8_by_row if quantization == "int8" else matrix.bits <= bits
         if matrix.transposed:
             matrix = matrix.dequantize()
-        elif matrix.is_int8_by_row if quantization == "int8" else matrix.bits <= bits:
+        elif has_that_form:
             return matrix
     if quantization == "int8" or bits == 8:
         return _by_row(matrix)
@@ -153,7 +154,7 @@ def _importance(magnitudes: Tensor) -> Tensor:
 
 
 def _shortened(scales: Tensor) -> Tensor:
-    """Rounded to float16 if they are in its range, since the kernels then keep them in 16 bits."""
+    """Rounded to float16 if the largest is in its range, so that the kernels keep 16 bits."""
     limits = torch.finfo(torch.float16)
     return scales.half().float() if limits.tiny <= scales.abs().max() <= limits.max else scales
 

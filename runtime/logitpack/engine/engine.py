@@ -134,7 +134,7 @@ class LocalEngine:
         self._backend.prepare(decode, everything)
 
     def close(self) -> None:
-        with suppress(Error):
+        with suppress(Exception):  # Nobody wants that forward's result any more.
             self._wait()
         self._backend.close()
 
@@ -172,7 +172,8 @@ class LocalEngine:
         looks_ahead = self._async is not None and self.scheduler.can_look_past(step)
         if looks_ahead and not self._started:
             self._start(step)
-        batches, self._started = () if self._started else step.batches, None
+        batches = () if self._started else step.batches
+        self._started = None
         for batch in batches:
             self._forward(batch)
             if batch.phase == "encoder" and (damage := faults.inspect(self._backend)):

@@ -161,7 +161,10 @@ def next_tokens(
 
 
 def _first_choices(backend: Backend, slots: Ids) -> list[TokenOutputs | Exception | None]:
-    """This is the usual step. After a forward on a CPU, each call of NumPy finds cold caches."""
+    """`next_tokens` where all are greedy and want nothing more.
+
+    It makes few calls of NumPy, since each finds cold caches after a forward on a CPU.
+    """
     found = Distributions.of(backend.summarise(slots, 1, NO_IDS, NO_IDS, False), 1)
     best, totals = found.top_logits.tolist(), found.log_totals.tolist()
     # [slots, 1, 1], so that one index gives the arrays of a sequence.

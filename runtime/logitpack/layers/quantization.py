@@ -29,7 +29,7 @@ class QuantizedMatrix:
     scales: Tensor  # float32 [..., rows, groups]
     offsets: Tensor | None = None  # like `scales`
     # float16 [..., rows, blocks * terms], if the scales and any offsets of each block of 256
-    # columns are small integers times these. They only help to store the matrix in fewer bytes.
+    # columns are small integers times these. They save the kernels bytes, if that still holds.
     block_scales: Tensor | None = None
     zero: int = 0  # Without a table, a code's level is `code - zero`, which fits an int8.
     table: Tensor | None = None  # float32 [2 ** bits]: the levels, if they are not evenly spaced
@@ -79,7 +79,7 @@ class QuantizedMatrix:
         for rows in row_chunks(self.codes):
             part = self.rows(rows)
             levels = part.integers().float() if self.table is None else self.table[part.codes.int()]
-            groups = grouped(levels, self.group_size).mul_(part.scales[..., None])
+            groups = _grouped(levels, self.group_size).mul_(part.scales[..., None])
             if part.offsets is not None:
                 groups += part.offsets[..., None]
             wide[..., rows, inputs] = groups.flatten(-2)[..., : wide.shape[-1]].to(dtype)
@@ -162,7 +162,7 @@ def row_chunks(matrix: Tensor) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def grouped(matrix: Tensor, size: int) -> Tensor:
+def _grouped(matrix: Tensor, size: int) -> Tensor:
     """[..., groups, size]. A short last group is filled out with copies of its last entry."""
     if lacking := -matrix.shape[-1] % size:
         matrix = functional.pad(matrix, (0, lacking), mode="replicate")

@@ -44,16 +44,15 @@ class Boundaries:
     """Those of `core`, a tokenizer of the tokenizers library."""
 
     def __init__(self, core: Any) -> None:
-        self._core, added = core, core.get_added_tokens_decoder()
-        self._next_id = max(core.get_vocab_size(False), max(added, default=0) + 1)
-        boundary = _boundary_pattern(core, list(added.values())) or "(?!)"
+        self._core, self._settings = core, _settings(core)
+        boundary = (self._settings and _boundary_pattern(core, *self._settings)) or "(?!)"
         self._boundary = re.compile(boundary)
         self._until_last = re.compile(f".*{boundary}", re.DOTALL)
 
     @property
     def are_outdated(self) -> bool:
-        """Whether tokens have been added since they were found."""
-        return self._core.id_to_token(self._next_id) is not None
+        """Whether the tokenizer has been changed since they were found."""
+        return _settings(self._core) != self._settings
 
     def lie_between(self, before: str, after: str) -> bool:
         return bool(before and self._boundary.match(before[-1] + after[:2]))
@@ -73,13 +72,21 @@ class Boundaries:
         return found.end() if found else 0
 
 
-def _boundary_pattern(core: Any, added: list[Any]) -> str | None:
-    """It matches the character before a boundary."""
+def _settings(core: Any) -> tuple[list[Any], list[Stage], list[Stage]] | None:
+    """The added tokens, the normalizers and the pre-tokenizers, all of which a user can change."""
     try:
         normalizers = _stages(core.normalizer, "normalizers")
         pre_tokenizers = _stages(core.pre_tokenizer, "pretokenizers")
     except Exception:  # A stage that is written in Python has no definition to read.
         return None
+    added = core.get_added_tokens_decoder()
+    return [added[token] for token in sorted(added)], normalizers, pre_tokenizers
+
+
+def _boundary_pattern(
+    core: Any, added: list[Any], normalizers: list[Stage], pre_tokenizers: list[Stage]
+) -> str | None:
+    """It matches the character before a boundary."""
     if not all(map(_is_local, normalizers)) or any(token.single_word for token in added):
         return None
 

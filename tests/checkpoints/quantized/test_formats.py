@@ -76,7 +76,7 @@ def test_a_matrix_is_what_its_package_says_and_stays_small(name):
     tensors, settings, expected = written(name)
     matrix = decode(tensors, settings)
     torch.testing.assert_close(matrix.dequantize(), expected, rtol=1e-6, atol=2e-7)
-    assert matrix.bits == (8 if "8" in name else 4)
+    assert matrix.bits == (8 if "8" in name else 3 if "3" in name else 4)
     assert int(matrix.codes.max()) < 2**matrix.bits
 
 

@@ -124,7 +124,7 @@ def _code_units(rows: Tensor, bits: int) -> Tensor:
 
 
 def _words(rows: Tensor) -> Tensor:
-    return rows.flatten().view(torch.int32).view(len(rows), -1)
+    return rows.flatten().contiguous().view(torch.int32).view(len(rows), -1)
 
 
 def _joined(quads: Tensor, width: int) -> Tensor:

@@ -19,7 +19,10 @@ def empty_cache_rows(rows: int, width: int, dtype: torch.dtype) -> Tensor:
     size = rows * width * dtype.itemsize
     if size <= _MOST_SHARED_BYTES:
         return torch.empty(rows, width, dtype=dtype, device="cpu")
-    return torch.frombuffer(_map(size), dtype=dtype).view(rows, width)
+    try:
+        return torch.frombuffer(_map(size), dtype=dtype).view(rows, width)
+    except OSError as error:
+        raise torch.OutOfMemoryError(f"no room for {size:,} bytes of KV cache") from error
 
 
 class _Weights:
