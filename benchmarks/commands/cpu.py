@@ -61,10 +61,7 @@ def cpu(
     work = {name: known[name] for name in options.among("job", jobs.split(","), known)}
     names = [] if beside == "none" else beside.split(",")
     others = options.among("runtime", names, ("bfloat16", "int8", "openvino"))
-    if text:
-        prose = text.read_text("utf-8-sig")
-    else:  # A released entry never changes, so runs of different versions can be compared.
-        prose = _CHANGELOG.read_text("utf-8").partition("## 0.2.0\n")[2]
+    prose = (text or _CHANGELOG).read_text("utf-8-sig")
     with _working_in(folder) as place:
         figures = measure(_checkpoint(model, place), others, work, prose, length, repeats, threads)
     print_cpu(reports.publish("cpu", {"model": model} | figures, json))
