@@ -169,6 +169,9 @@ INLINE void add_tile(const Storage storage, const bool is_paired, const int rows
         UNROLLED (int input = 0; input < inputs; input++, x++) {
             __builtin_prefetch(ahead, 0, 2);
             ahead += job->pace + other, other = -other; /* the two strips take turns */
+            /* An AVX2 tile reads every other cache line, which the processor predicts badly. */
+            if (LANES == 8 && storage == FLOAT32)
+                __builtin_prefetch(weights + 8 * STEP_BYTES);
             Floats w[VECTORS];
             UNROLLED (int v = 0; v < VECTORS; v++) {
                 const uint8_t *step = weights + v / STRIP_VECTORS * job->apart;
