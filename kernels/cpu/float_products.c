@@ -102,15 +102,20 @@ INLINE void widen_levels(const Storage storage, const Matrix *matrix, int64_t co
         const uint8_t *steps = strip_at(matrix, column) + k / CHUNK * matrix->bits * STEP_BYTES;
         load_chunk(matrix, storage, steps, true, quads);
         for (int half = 0; half < CHUNK; half += CHUNK / 2) {
-            Floats scales[STRIP_VECTORS], offsets[STRIP_VECTORS] = {0};
+            Floats scales[STRIP_VECTORS], offsets[STRIP_VECTORS];
+            /* An initialiser would become a slow string instruction on AVX2. */
+            UNROLLED (int v = 0; v < STRIP_VECTORS; v++) offsets[v] = all(0);
             load_scales(matrix, column, k + half, 0, scales);
             if (matrix->terms == 2) load_scales(matrix, column, k + half, 1, offsets);
-            for (int v = 0; v < STRIP_VECTORS; v++) {
-                Floats scale = scales[v] * level_unit(storage), offset = offsets[v];
-                UNROLLED (int i = 0; i < CHUNK / 2; i++) {
-                    Floats levels = level_of(matrix, storage, quads[half / 4 + i / 4][v], i % 4);
-                    save(to[half + i] + v * LANES, levels * scale + offset);
-                }
+            UNROLLED (int v = 0; v < STRIP_VECTORS; v++) scales[v] *= level_unit(storage);
+            /* Inputs are written in order, so that each cache line is filled at once. */
+            for (int quad = half / 4; quad < half / 4 + QUADS / 2; quad++) {
+                Words own[STRIP_VECTORS];
+                UNROLLED (int v = 0; v < STRIP_VECTORS; v++) own[v] = quads[quad][v];
+                UNROLLED (int i = 0; i < 4; i++)
+                    UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+                        save(to[4 * quad + i] + v * LANES,
+                             level_of(matrix, storage, own[v], i) * scales[v] + offsets[v]);
             }
         }
     }
