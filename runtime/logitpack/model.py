@@ -242,7 +242,20 @@ class Model:
                 without spaces, or if all are marks such as `.` and `?`.
         """
         options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
-        return choose.choose(self._frontend, prompts, labels, join, options, on_result)
+        return choose.choose(self._frontend, prompts, labels, join, options, on_result).wait()
+
+    async def choose_async(
+        self,
+        prompts: Iterable[Input],
+        labels: Sequence[str] | Sequence[Sequence[str]],
+        *,
+        join: str | None = None,
+    ) -> list[Choice]:
+        """`choose` for an event loop. Cancelling it aborts its work."""
+        start = partial(
+            choose.choose, self._frontend, prompts, labels, join, LogprobOptions(), None
+        )
+        return await (await sized_work(size_of([prompts, labels]), start)).wait_async()
 
     def surprisal(
         self, sentences: Iterable[str | Sequence[str]], *, bow_correction: bool = False

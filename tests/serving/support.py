@@ -16,7 +16,7 @@ from unittest import mock
 
 import uvicorn
 
-from logitpack.serving import Limits
+from logitpack.serving import Limits, Settings
 from logitpack.serving.app import Access, Server, create_app
 from tests.support.configs import VOCAB
 
@@ -101,8 +101,9 @@ def serve_command(*arguments, **variables):
 
 
 @contextmanager
-def serve_thread(model, **limits):
-    config = uvicorn.Config(create_app(model, Limits(**limits), Access()), log_config=None)
+def serve_thread(model, settings=None, **limits):
+    app = create_app(model, Limits(**limits), settings or Settings(), Access())
+    config = uvicorn.Config(app, log_config=None)
     server = Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or replies wait 40 ms

@@ -12,6 +12,7 @@ from logitpack.api import Frontend, LogprobOptions, check_callback
 from logitpack.api.score import score_pairs
 from logitpack.arguments import each_request, listed, numbered
 from logitpack.arrays import Floats, Ids
+from logitpack.engine.call import Pending
 from logitpack.errors import Error, InputError
 from logitpack.results import Choice, Score
 from logitpack.text.inputs import Pair, required
@@ -26,7 +27,7 @@ def choose(
     join: Any,
     options: LogprobOptions,
     on_result: Callable[[int, Choice], object] | None,
-) -> list[Choice]:
+) -> Pending[list[Choice]]:
     check_callback(on_result)
     frontend.require("score")
     if join is not None and not isinstance(join, str):
@@ -53,13 +54,13 @@ def choose(
         scores[place], index = score, owners[place]
         left[index] -= 1
         if not left[index]:
-            choices[index] = _choice(sets[index], [scores[i] for i in places[index]], place)
+            choices[index] = _choice(sets[index], [scores[i] for i in places[index]], index)
             if on_result:
                 on_result(index, choices[index])
 
     with numbered(owners):
-        score_pairs(frontend, pairs, options, collect).wait()
-    return [choices[index] for index in range(len(prompts))]
+        scoring = score_pairs(frontend, pairs, options, collect, owners.__getitem__)
+    return Pending(scoring.call, scoring.add, lambda: [choices[i] for i in range(len(prompts))])
 
 
 def label_logprobs(ids: Sequence[Ids], token_logprobs: Sequence[Floats]) -> NDArray[np.float64]:

@@ -39,7 +39,11 @@ def score(
 
 
 def score_pairs(
-    frontend: Frontend, pairs: Sequence[Pair], options: LogprobOptions, on_result: OnScore
+    frontend: Frontend,
+    pairs: Sequence[Pair],
+    options: LogprobOptions,
+    on_result: OnScore,
+    input_of: Callable[[int], int] = int,
 ) -> Pending[list[Score]]:
     contexts = fitted_contexts(frontend, pairs)
     cut = [context is not pair.context for context, pair in zip(contexts, pairs, strict=True)]
@@ -58,7 +62,7 @@ def score_pairs(
         if on_result:
             on_result(index, scores[index])
 
-    call = Call(frontend.client, requests)
+    call = Call(frontend.client, requests, input_of=input_of)
     return Pending(call, add, lambda: [scores[index] for index in range(len(pairs))])
 
 

@@ -20,7 +20,7 @@ import logitpack
 from logitpack.cli.display import summarise
 from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags, sampling_flags
 from logitpack.errors import InputError, import_extra
-from logitpack.serving import Limits
+from logitpack.serving import Limits, Settings
 from logitpack.text.chat import Chat, parse_template_kwargs
 
 if TYPE_CHECKING:
@@ -57,6 +57,9 @@ _HELP = {
     "key": "Require this bearer key. By default none is needed.",
     "allowed": "Accept this name beside localhost as a request's Host or Origin, such as "
     "llm.example.com or *.example.com. With this flag, Host is always checked. Repeatable.",
+    "served": "The model's name in replies and in /v1/models. By default it is the checkpoint's.",
+    "temper": "Give prompt_logprobs at the request's temperature, as TRL expects of a teacher.",
+    "logprobs": "The most alternatives that a request may ask for at each token.",
     "body": "The largest body of a request, in MiB. A larger one gets status 413.",
     "prompts": "The most prompts in a request, counting each sample. More get status 413.",
     "queue": "The most prompts in all unanswered requests. More get status 429.",
@@ -183,11 +186,18 @@ def serve(
     allowed_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help=_HELP["allowed"])
     ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help=_HELP["served"])
+    ] = None,
+    temper_prompt_logprobs: Annotated[
+        bool, typer.Option("--temper-prompt-logprobs", help=_HELP["temper"])
+    ] = False,
     max_body_mib: Annotated[int, _limit(_HELP["body"])] = Limits.body_mib,
     max_prompts: Annotated[int, _limit(_HELP["prompts"])] = Limits.prompts,
     max_queue: Annotated[int, _limit(_HELP["queue"])] = Limits.queue,
+    max_logprobs: Annotated[int, _limit(_HELP["logprobs"])] = Limits.logprobs,
 ) -> None:
-    """Serve a model to OpenAI, lm-eval and Manifest clients."""
+    """Serve a model to clients of OpenAI, vLLM and Manifest."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise InputError("the key is empty or has white space at an end; give another --api-key")
     for each in allowed_host or ():
@@ -200,9 +210,10 @@ def serve(
         import_extra(module, "serve", "logitpack serve")
     from logitpack.serving.app import serve as run_server
 
-    limits = Limits(max_body_mib, max_prompts, max_queue)
+    limits = Limits(max_body_mib, max_prompts, max_queue, max_logprobs)
+    settings = Settings(served_model_name, temper_prompt_logprobs)
     load = partial(logitpack.load, name, **load_options)
-    run_server(load, host, port, limits, api_key, allowed_host or ())
+    run_server(load, host, port, limits, settings, api_key, allowed_host or ())
 
 
 @app.command(

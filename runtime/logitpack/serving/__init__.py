@@ -11,3 +11,12 @@ class Limits:
     body_mib: int = 32
     prompts: int = 2048  # in one request, with each sample counted
     queue: int = 16384  # prompts of all unanswered requests
+    logprobs: int = 100  # alternatives for each token
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the operator may change about the answers."""
+
+    model_name: str | None = None  # By default it is the checkpoint's.
+    tempers_prompt_logprobs: bool = False

@@ -29,7 +29,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logitpack.errors import Error, InputError
 from logitpack.model import Model
-from logitpack.serving import Limits, manifest, openai
+from logitpack.serving import Limits, Settings, manifest, openai
 from logitpack.serving.replies import HTTPError, event
 from logitpack.serving.requests import AppState
 
@@ -68,6 +68,7 @@ def serve(
     host: str,
     port: int,
     limits: Limits,
+    settings: Settings,
     api_key: str | None,
     allowed_hosts: Sequence[str],
 ) -> None:
@@ -86,7 +87,7 @@ def serve(
         hosts = [name.lower() for name in (*_LOOPBACK_HOSTS, host, shown, *allowed_hosts)]
         checks_host = bool(allowed_hosts) or (is_local and api_key is None)
         config = uvicorn.Config(
-            create_app(model, limits, Access(api_key, hosts, checks_host)),
+            create_app(model, limits, settings, Access(api_key, hosts, checks_host)),
             log_level="warning",
             access_log=False,
             lifespan="off",
@@ -158,9 +159,9 @@ class Server(uvicorn.Server):
                     transport.abort()
 
 
-def create_app(model: Model, limits: Limits, access: Access) -> FastAPI:
+def create_app(model: Model, limits: Limits, settings: Settings, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.state.shared = AppState(model, limits)
+    app.state.shared = AppState(model, limits, settings)
     metrics = _Metrics(app.state.shared)
     app.include_router(openai.router)
     app.include_router(manifest.router)

@@ -32,7 +32,7 @@ from logitpack.arrays import Ids
 from logitpack.errors import Error
 from logitpack.model import Model
 from logitpack.options import SAMPLING_OPTIONS
-from logitpack.serving import Limits
+from logitpack.serving import Limits, Settings
 from logitpack.serving.replies import HTTPError, TokenText, max_length_advice, public_name
 from logitpack.threads import in_thread, size_of, sized_work
 
@@ -150,9 +150,9 @@ class SamplingRequest(_Sampling):  # type: ignore[misc]
 class AppState:
     """What all requests share."""
 
-    def __init__(self, model: Model, limits: Limits) -> None:
-        self.model, self.limits, self.info = model, limits, model.info
-        self.model_name = public_name(self.info["name"])
+    def __init__(self, model: Model, limits: Limits, settings: Settings) -> None:
+        self.model, self.limits, self.settings, self.info = model, limits, settings, model.info
+        self.model_name = settings.model_name or public_name(self.info["name"])
         self.text = TokenText(model)
         self.eos_ids = [each for each in self.info["eos_token_ids"] if 0 <= each < model.vocab_size]
         self.queued = 0  # prompts of unanswered requests
