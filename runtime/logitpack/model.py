@@ -1,11 +1,13 @@
 """A loaded model."""
 
 import copy
+import hashlib
 import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, Literal, Self, overload
 
@@ -25,6 +27,7 @@ from logitpack.api import (
 )
 from logitpack.api.compare import compare_frontends
 from logitpack.api.generate import Stream
+from logitpack.api.prompts import score_prompts
 from logitpack.arguments import flag
 from logitpack.arrays import Floats, Ids
 from logitpack.errors import InputError
@@ -55,6 +58,7 @@ class Model:
     - `top_logprobs=k` adds the k likeliest tokens at each position. Above 128 it is slower on the
       compiled back ends, which must then copy whole logits to the host.
     - `entropy=True` adds the entropy at each position.
+    - `temperature`, in the methods that score, divides the logits before the softmax.
     - `on_result` is called with each result's index and the result, as soon as that one is ready.
     """
 
@@ -162,6 +166,7 @@ class Model:
         *,
         top_logprobs: int | None = None,
         entropy: bool = False,
+        temperature: float = 1.0,
         on_result: Callable[[int, Score], object] | None = None,
     ) -> list[Score]:
         """The log-probability of each continuation after its context.
@@ -179,7 +184,9 @@ class Model:
         An empty context stands for one token: the tokenizer's BOS, or else the config's, or else an
         EOS, if possible one that does not end a chat's turn.
         """
-        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
+        options = LogprobOptions.checked(
+            self.vocab_size, top_logprobs, entropy, temperature=temperature
+        )
         return score.score(self._frontend, pairs, options, on_result).wait()
 
     async def score_async(
@@ -188,11 +195,39 @@ class Model:
         *,
         top_logprobs: int | None = None,
         entropy: bool = False,
+        temperature: float = 1.0,
     ) -> list[Score]:
         """`score` for an event loop. Cancelling it aborts its work."""
-        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
+        options = LogprobOptions.checked(
+            self.vocab_size, top_logprobs, entropy, temperature=temperature
+        )
         start = partial(score.score, self._frontend, pairs, options, None)
         return await (await sized_work(size_of(pairs), start)).wait_async()
+
+    async def score_prompts_async(
+        self,
+        prompts: Iterable[Input],
+        *,
+        top_logprobs: int | None = None,
+        ranks: bool = False,
+        temperature: float = 1.0,
+        next_token: Mapping[str, Any] | None = None,
+    ) -> list[Score]:
+        """Score each prompt of `generate` from its second token on, as a server is asked to.
+
+        A prompt may have up to `max_length + 1` tokens.
+
+        Args:
+            ranks: Add each token's rank. The compiled back ends then copy whole logits to the host
+                wherever the token is not among the 20 likeliest.
+            next_token: Options of `generate`. Each score then ends with the first token that
+                `generate` would give, from the same forward pass.
+        """
+        options = LogprobOptions.checked(
+            self.vocab_size, top_logprobs, False, ranks=ranks, temperature=temperature
+        )
+        start = partial(score_prompts, self._frontend, prompts, options, next_token)
+        return await (await sized_work(size_of([prompts, next_token]), start)).wait_async()
 
     def score_documents(
         self,
@@ -200,6 +235,7 @@ class Model:
         *,
         top_logprobs: int | None = None,
         entropy: bool = False,
+        temperature: float = 1.0,
         bos_per_window: bool = False,
         on_result: Callable[[int, Score], object] | None = None,
     ) -> list[Score]:
@@ -213,7 +249,9 @@ class Model:
             bos_per_window: Put a BOS in place of each window's first token of context. Some models
                 predict badly without one.
         """
-        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy)
+        options = LogprobOptions.checked(
+            self.vocab_size, top_logprobs, entropy, temperature=temperature
+        )
         flag("bos_per_window", bos_per_window)
         return score.score_documents(
             self._frontend, texts, options, on_result, bos_per_window=bos_per_window
@@ -344,13 +382,21 @@ class Model:
         task: Literal["generate", "embed"] = "generate",
         *,
         truncate_to: int | None = None,
+        truncation_side: Literal["left", "right"] | None = None,
+        add_special_tokens: bool | None = None,
     ) -> list[Ids]:
         """The ids that `generate` or `embed` reads for each input.
 
-        `truncate_to` keeps the last so many, or for CLIP the first. Without it, a text that is far
-        over `max_length` is refused, so that it is never tokenised whole.
+        Args:
+            truncate_to: Keep the last so many, or for CLIP the first. Without it, a text that is
+                far over `max_length` is refused, so that it is never tokenised whole.
+            truncation_side: Drop tokens on this side instead, as a tokenizer does: the special
+                tokens that it adds are kept, and a sentence-transformers folder's limit applies.
+            add_special_tokens: By default text gets them, and a chat has only its template's.
         """
-        return pool.encode(self._frontend, inputs, task, truncate_to)
+        return pool.encode(
+            self._frontend, inputs, task, truncate_to, truncation_side, add_special_tokens
+        )
 
     @keywords_of(SamplingParams)
     def generate(
@@ -405,6 +451,7 @@ class Model:
         top_logprobs: int | None = None,
         entropy: bool = False,
         return_logits: bool = False,
+        logprob_token_ids: Sequence[int] | None = None,
         after_echo: bool = False,
         **sampling: Any,
     ) -> Stream:
@@ -416,11 +463,18 @@ class Model:
         all.
 
         Args:
+            logprob_token_ids: These are the `top_ids` at each position, in place of the likeliest.
             after_echo: Set this if you will show the new text after the prompt's. If the prompt
                 ends inside a character that no new token completes, the text then starts with a
                 replacement character.
         """
-        options = LogprobOptions.checked(self.vocab_size, top_logprobs, entropy, return_logits)
+        options = LogprobOptions.checked(
+            self.vocab_size,
+            top_logprobs,
+            entropy,
+            return_logits,
+            logprob_token_ids=logprob_token_ids,
+        )
         return generate.stream(self._frontend, prompts, n, options, sampling, after_echo)
 
     def step_until(self, future: Future[Any]) -> None:
@@ -472,6 +526,18 @@ class Model:
     def reset_prefix_cache(self) -> None:
         """Forget the prefixes that earlier calls computed. No result depends on them."""
         self._client.reset_prefix_cache()
+
+    def with_cache_salt(self, salt: str) -> Self:
+        """This same model, but its calls share prefixes only with calls that have the same `salt`.
+
+        Give each user a secret one, so that none can tell from a call's speed what others sent.
+        """
+        if not isinstance(salt, str) or not salt:
+            raise InputError(f"a cache salt must be text that is not empty, not {salt!r:.60}")
+        digest = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+        salted = copy.copy(self)
+        salted._frontend = replace(self._frontend, salt=int.from_bytes(digest) % (2**62 - 1) + 1)
+        return salted
 
     def warm_up(self, *, generate: bool = False) -> None:
         """Do now what the first call would wait for, such as compiling every graph for scoring.

@@ -59,6 +59,8 @@ class Score(_WithOffsets, TokenScores):
 
     is_greedy: bool
     """Whether every token was the model's first choice."""
+    token_ranks: NDArray[np.int32] | None = None
+    """With `ranks=True`, each token's rank in the whole vocabulary. The likeliest has rank 1."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -10,7 +10,7 @@ import torch
 from logitpack.backends.interface import Bucket, Layout
 from logitpack.engine import request as request_module
 from logitpack.engine.engine import LocalEngine
-from logitpack.engine.kv_cache import ROOT, KVCacheManager
+from logitpack.engine.kv_cache import KVCacheManager, empty_prefix
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 from logitpack.engine.sampler import sample
 from logitpack.options import SamplingParams
@@ -248,7 +248,7 @@ def test_a_full_cache_is_sorted_once_for_many_evictions(monkeypatch):
     for first in range(300):
         rows = cache.allocate(10)
         assert rows.tolist() == [(10 * first + n) % 1000 for n in range(10)]
-        cache.insert(ROOT, ints([]), ints([first] * 10), ints(range(10)), rows)
+        cache.insert(empty_prefix(0), ints([]), ints([first] * 10), ints(range(10)), rows)
         cache.release(rows)
     assert len(sorts) == 2
 

@@ -6,7 +6,7 @@ from torch.distributions import Categorical
 from logitpack.backends.interface import ShardSummaries
 from logitpack.engine import _planner
 from logitpack.engine.head import Distributions
-from logitpack.engine.kv_cache import NO_ROW, ROOT, KVCacheManager
+from logitpack.engine.kv_cache import NO_ROW, KVCacheManager, empty_prefix
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import OutputSpec, Request
 from logitpack.layers import vocabulary
@@ -110,7 +110,7 @@ def test_the_extension_checks_what_it_is_given(tokens, sequence, message):
 )
 def test_the_prefix_cache_checks_what_it_is_given(tokens, depths, rows, message):
     with pytest.raises(ValueError, match=message):
-        KVCacheManager(4, 4).insert(ROOT, ints(), tokens, depths, rows)
+        KVCacheManager(4, 4).insert(empty_prefix(0), ints(), tokens, depths, rows)
 
 
 def test_the_prefix_cache_finds_what_a_set_of_prefixes_would():
@@ -119,7 +119,7 @@ def test_the_prefix_cache_finds_what_a_set_of_prefixes_would():
         tokens = random.integers(0, 3, random.integers(1, 7)).astype(np.int32)
         prefixes = [tuple(tokens[: n + 1]) for n in range(len(tokens))]
         plan = Plan([Request(tokens, ints(), OutputSpec(logits=True))])
-        found = cache.match(ROOT, ints(), plan, slice(0, len(plan)), len(plan))
+        found = cache.match(empty_prefix(0), ints(), plan, slice(0, len(plan)), len(plan))
         assert found.tolist() == [held.get(each, NO_ROW) for each in prefixes]
         if len(held) > 50:
             gone = {each: row for each, row in held.items() if each[0] == tokens[0]}
@@ -127,7 +127,7 @@ def test_the_prefix_cache_finds_what_a_set_of_prefixes_would():
             held = {each: row for each, row in held.items() if each not in gone}
         else:
             rows = cache.allocate(len(tokens))
-            cache.insert(ROOT, ints(), tokens, plan.cache_ids, rows)
+            cache.insert(empty_prefix(0), ints(), tokens, plan.cache_ids, rows)
             cache.release(rows)
             held |= zip(prefixes, rows.tolist(), strict=True)
 

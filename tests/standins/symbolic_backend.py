@@ -74,9 +74,9 @@ class SymbolicBackend:
         assert list(slots) == sorted(set(slots))
         return np.stack([self.outputs[slot] for slot in slots])
 
-    def summarise(self, slots, top_k, rows, targets, entropy):
+    def summarise(self, slots, top_k, rows, targets, entropy, temperature=1.0, ranks=False):
         assert top_k <= self.max_top_k
-        return summarise_logits(self.logits(slots), top_k, rows, targets)
+        return summarise_logits(self.logits(slots), top_k, rows, targets, temperature, ranks)
 
 
 class AsyncSymbolicBackend(SymbolicBackend):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from logitpack.api.images import ImageInputs
-from logitpack.arguments import flag, integer
+from logitpack.arguments import flag, integer, listed, number
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.checkpoints.pooling import Pooling
 from logitpack.engine.client import EngineClient
@@ -17,7 +17,7 @@ from logitpack.errors import InputError
 from logitpack.families import Family
 from logitpack.layers.architecture import Architecture
 from logitpack.options import SamplingParams
-from logitpack.text.inputs import Inputs
+from logitpack.text.inputs import Inputs, checked_ids
 
 Task = Literal["score", "generate", "classify", "embed", "embed_images"]
 
@@ -52,6 +52,7 @@ class Frontend:
     pooling: Pooling | None = None  # The checkpoint's own, if it has one.
     image_inputs: ImageInputs | None = None  # It is set if this model reads images, and no text.
     image_tower: "Frontend | None" = None
+    salt: int = 0  # Every request of text gets it. See `Request.salt`.
 
     @property
     def architecture(self) -> Architecture:
@@ -91,8 +92,10 @@ class Frontend:
     ) -> Request:
         """A request to score or to generate. A model with an encoder reads its context there."""
         if self.family.decoder_start is None:
-            return Request(context, continuation, spec, sampling=sampling)
-        return Request(self._start, continuation, spec, sampling=sampling, encoder_ids=context)
+            return Request(context, continuation, spec, sampling=sampling, salt=self.salt)
+        return Request(
+            self._start, continuation, spec, sampling=sampling, encoder_ids=context, salt=self.salt
+        )
 
     def check_cut(self, may_be_cut: bool) -> None:
         """Call it for an input that is too long. It refuses one that must not lose its start."""
@@ -127,28 +130,62 @@ class Frontend:
 
 @dataclass(frozen=True)
 class LogprobOptions:
-    """The optional per-token fields that a call asks for."""
+    """What a call asks for at each token."""
 
     top_logprobs: int = 0
     entropy: bool = False
     logits: bool = False
+    ranks: bool = False
+    temperature: float = 1.0
+    alternatives: tuple[int, ...] = ()
 
     @classmethod
     def checked(
-        cls, vocab: int, top_logprobs: Any, entropy: Any, logits: Any = False
+        cls,
+        vocab: int,
+        top_logprobs: Any,
+        entropy: Any,
+        logits: Any = False,
+        *,
+        ranks: Any = False,
+        temperature: Any = 1.0,
+        logprob_token_ids: Any = None,
     ) -> "LogprobOptions":
         count = 0 if top_logprobs is None else integer("top_logprobs", top_logprobs, 0, vocab)
-        return cls(count, flag("entropy", entropy), flag("return_logits", logits))
+        alternatives = []
+        if logprob_token_ids is not None:
+            if count:
+                raise InputError("logprob_token_ids replaces top_logprobs; give only one of them")
+            given = listed("logprob_token_ids", logprob_token_ids)
+            alternatives = checked_ids(given, vocab, "logprob_token_ids").tolist()
+        return cls(
+            count,
+            flag("entropy", entropy),
+            flag("return_logits", logits),
+            flag("ranks", ranks),
+            # Beyond these bounds, float32 could not tell a masked logit from a real one.
+            number("temperature", temperature, "from 1e-6 to 1e6", lambda t: 1e-6 <= t <= 1e6),
+            tuple(alternatives),
+        )
 
     @cached_property
     def spec(self) -> OutputSpec:
         """The first choice is always needed, for `is_greedy` or for greedy decoding."""
-        return OutputSpec(max(self.top_logprobs, 1), self.entropy, self.logits)
+        return OutputSpec(
+            max(self.top_logprobs, 1),
+            self.entropy,
+            self.logits,
+            ranks=self.ranks,
+            temperature=self.temperature,
+            alternatives=self.alternatives,
+        )
 
     def fields(self, values: TokenOutputs) -> dict[str, Any]:
         fields = {"token_logprobs": values.logprobs, "token_entropies": values.entropies}
-        if self.top_logprobs:
+        if self.top_logprobs or self.alternatives:
             fields |= {"top_ids": values.top_ids, "top_logprobs": values.top_logprobs}
+        if self.ranks:
+            fields["token_ranks"] = values.ranks
         return fields
 
 

@@ -58,10 +58,7 @@ class Stream:
         self._completions: dict[int, Completion] = {}  # Each unfinished sample has one.
         requests = []
         for prompt in prompts:
-            # The prompt's ids pick its random numbers, so the rest of the call changes nothing.
-            key = zlib.crc32(prompt.context.tobytes())
-            for sample in range(n):
-                sampling = replace(prompt.sampling, substream=(key, sample))
+            for sampling in each_sample(prompt.sampling, prompt.context, n):
                 requests.append(frontend.request(prompt.context, options.spec, sampling=sampling))
         self._call = Call(
             frontend.client, requests, input_of=lambda index: index // n, is_stream=ends_at_close
@@ -250,8 +247,18 @@ def _prepared_prompt(
     if truncated := len(context) > room:
         frontend.check_cut(may_be_cut)
         context = context[-room:]
+    return _Prompt(context, truncated, with_defaults(frontend, params))
+
+
+def with_defaults(frontend: Frontend, params: SamplingParams) -> SamplingParams:
     if params.seed is None and params.temperature:  # So torch.manual_seed governs the samples.
         params = replace(params, seed=int(torch.randint(2**62, ())))
     if params.eos_token_ids is None:
         params = replace(params, eos_token_ids=frontend.eos_ids)
-    return _Prompt(context, truncated, params)
+    return params
+
+
+def each_sample(params: SamplingParams, prompt: Ids, n: int) -> list[SamplingParams]:
+    """The prompt's ids pick its random numbers, so the rest of the call changes nothing."""
+    key = zlib.crc32(prompt.tobytes())
+    return [replace(params, substream=(key, sample)) for sample in range(n)]

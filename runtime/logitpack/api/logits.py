@@ -96,6 +96,7 @@ def _read(
             spec,
             prompt_outputs=1 if last else len(fed.ids[i]),
             encoder_ids=None if fed is given else given.ids[i],
+            salt=frontend.salt,
         )
         for i in present
     ]
@@ -227,7 +228,7 @@ def _logits(frontend: Frontend, slices: Sequence[_Slice]) -> list[Tensor]:
     for window, start, stop in slices:
         scoring = frontend.request(window.context, OutputSpec())
         fed = np.concatenate([scoring.prompt, window.tokens[: stop - 1]])
-        request = Request(fed, NO_IDS, OutputSpec(logits=True), stop - start)
+        request = Request(fed, NO_IDS, OutputSpec(logits=True), stop - start, salt=frontend.salt)
         request.encoder_ids = scoring.encoder_ids
         request.will_be_extended = stop < len(window.tokens)
         requests.append(request)

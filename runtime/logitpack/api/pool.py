@@ -17,13 +17,12 @@ from logitpack.engine.client import EngineClient
 from logitpack.engine.request import LAST_STATE, Request, RequestOutput, TokenOutputs
 from logitpack.errors import InputError
 from logitpack.text.chat import Chat, is_chat, parse_chat
-from logitpack.text.offsets import enough_chars
+from logitpack.text.inputs import Side
+from logitpack.text.offsets import common_prefix
 
 # A mean needs every token's state, even of a shared prefix. One batch asks for this many numbers.
 _BATCH_NUMBERS = 2**25
 _CALL_IMAGES = 32  # This many images are decoded at a time.
-# Of a text that is to lose its end, at least this much is tokenised, as white space may vanish.
-_LEAST_CHARS_READ = 10_000
 
 
 class Pooler:
@@ -81,12 +80,21 @@ class Embedder:
         inputs, items = self._frontend.inputs, each_request(self._prompted, items)
         if self._frontend.pooling is not None:
             return each_request(self.checked, inputs.finished_texts(items, self.add_eos))
-        if truncate and self._family.truncation_side == "right":
-            chars = max(enough_chars(self._frontend.max_length), _LEAST_CHARS_READ)
-            items = [each[:chars] if isinstance(each, str) else each for each in items]
-            # A character has at most 4 bytes, and so 4 tokens.
-            return replace(inputs, max_length=4 * chars).finished_texts(items, self.add_eos)
+        if truncate:
+            inputs = replace(inputs, truncation_side=self._family.truncation_side)
         return inputs.finished_texts(items, self.add_eos, truncate)
+
+    def truncated(self, items: Sequence[Any], length: int, side: Side) -> list[Ids]:
+        """As sentence-transformers cuts inputs: to the checkpoint's own limit, if that is lower."""
+        length = min(length, self.pooling.max_tokens or length)
+        inputs, items = self._frontend.inputs, each_request(self._prompted, items)
+        sequences = inputs.truncated(items, length, side, prompt=False, add_eos=self.add_eos)
+        if self.pooling.as_chat and side == "right":
+            for item, ids in zip(items, sequences, strict=True):
+                if len(ids) == length and is_chat(item):  # The pooling reads the template's end.
+                    end = self._template_end(parse_chat(item))[-length:]
+                    ids[length - len(end) :] = end
+        return sequences
 
     def checked(self, ids: Ids) -> Ids:
         if len(ids) <= self._skipped:
@@ -129,7 +137,7 @@ class Embedder:
             if self._family.pooled_position:
                 ids = ids[: self._family.pooled_position(ids) + 1]
             wanted = 1 if self.pooling.mode == "last" else len(ids) - self._skipped
-            batches[-1].append(Request(ids, NO_IDS, LAST_STATE, wanted))
+            batches[-1].append(Request(ids, NO_IDS, LAST_STATE, wanted, salt=self._frontend.salt))
             size += wanted * self.width
         return batches
 
@@ -143,7 +151,7 @@ class Embedder:
         if not prompt:
             return item
         if not is_chat(item):
-            if self._prompt_name is not None or self._skipped:
+            if (self._prompt_name is not None or self._skipped) and not self._holds_prompt(item):
                 raise InputError(
                     "it is not text, so the prompt cannot go before it; give text, or give ids "
                     "that hold the prompt and choose no prompt"
@@ -151,7 +159,27 @@ class Embedder:
             return item
         if not as_chat:
             raise InputError("it is a chat, but this checkpoint's prompt is for text; give text")
-        return Chat([{"role": "system", "content": prompt}]) + parse_chat(item)
+        chat = parse_chat(item)
+        return replace(chat, messages=[{"role": "system", "content": prompt}, *chat.messages])
+
+    def _holds_prompt(self, item: Any) -> bool:
+        """Whether these are ids that start with the prompt, as those of `encode` do."""
+        if not isinstance(item, np.ndarray) or not self._skipped:
+            return False
+        inputs = self._frontend.inputs
+        (prompt,) = inputs.finished_texts([self.prompt], add_eos=False)
+        # The prompt's last token, such as a space, may have joined the text's first.
+        assert inputs.tokenizer
+        count = max(self._skipped - 1, len(inputs.tokenizer.opening) + 1)
+        return np.array_equal(item[:count], prompt[:count])
+
+    def _template_end(self, chat: Chat) -> Ids:
+        """The ids that follow the last message's content, whatever that is."""
+        last = chat.messages[-1]
+        blank = [message | {"content": "a"} for message in chat.messages[:-1]]
+        chats = [replace(chat, messages=[*blank, last | {"content": each}]) for each in "a0"]
+        one, other = self._frontend.inputs.finished_texts(list(chats), self.add_eos, truncate=True)
+        return one[len(one) - common_prefix(one[::-1].tolist(), other[::-1].tolist()) :]
 
     def _skipped_tokens(self) -> int:
         """How many tokens at the start are not pooled, as sentence-transformers counts them."""
@@ -230,7 +258,7 @@ def classify(frontend: Frontend, inputs: Any) -> Floats:
     for ids in each_request(lambda ids: _checked_length(ids, frontend), sequences):
         # transformers reads the last token that is not padding, or else the first token.
         last = int(np.flatnonzero(ids != padding).max(initial=0))
-        requests.append(Request(ids[: last + 1], NO_IDS, LAST_STATE))
+        requests.append(Request(ids[: last + 1], NO_IDS, LAST_STATE, salt=frontend.salt))
     logits = np.empty((len(requests), len(frontend.family.labels)), np.float32)
     pooler = Pooler(client, Pooling(), projects=True)
     return _pending_rows(logits, range(len(requests)), pooler, requests).wait()
@@ -270,15 +298,27 @@ def _checked_length(ids: Ids, frontend: Frontend) -> Ids:
     raise InputError(f"it has {len(ids)} tokens, but {cause}")
 
 
-def encode(frontend: Frontend, given: Any, task: Any, truncate_to: Any) -> list[Ids]:
-    items, truncates = listed("inputs", given), truncate_to is not None
+def encode(
+    frontend: Frontend, given: Any, task: Any, truncate_to: Any, side: Any, add_special_tokens: Any
+) -> list[Ids]:
+    items, truncates, inputs = listed("inputs", given), truncate_to is not None, frontend.inputs
+    embeds = one_of("task", task, ["generate", "embed"]) == "embed"
+    if add_special_tokens is not None:
+        inputs = replace(inputs, add_special_tokens=flag("add_special_tokens", add_special_tokens))
     if truncates:
         length = integer("truncate_to", truncate_to, 1)
-        longest = max(length - 1, frontend.max_length)  # `Inputs` keeps one token more than this.
-        frontend = replace(frontend, inputs=replace(frontend.inputs, max_length=longest))
-    if one_of("task", task, ["generate", "embed"]) == "embed":
+        # `Inputs` keeps one token more than its `max_length`.
+        inputs = replace(inputs, max_length=max(length - 1, frontend.max_length))
+    frontend = replace(frontend, inputs=inputs)
+    if side is not None:
+        one_of("truncation_side", side, ["left", "right"])
+        if truncates and embeds:
+            return Embedder(frontend).truncated(items, length, side)
+        if truncates:
+            return inputs.truncated(items, length, side, prompt=True)
+    if embeds:
         embedder = Embedder(frontend)
         sequences = embedder.ids(items, truncates)
         return [embedder.cut(ids, length) for ids in sequences] if truncates else sequences
-    sequences = frontend.inputs.prompts(items, truncates)
+    sequences = inputs.prompts(items, truncates)
     return [ids[-length:] for ids in sequences] if truncates else sequences

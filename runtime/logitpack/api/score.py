@@ -56,7 +56,7 @@ def score_pairs(
 
     def add(output: RequestOutput) -> None:
         index, pair = output.request, pairs[output.request]
-        scores[index] = _as_score(
+        scores[index] = as_score(
             contexts[index], pair.continuation, output.values, options, cut[index], pair.offsets
         )
         if on_result:
@@ -92,14 +92,14 @@ def score_documents(
     scores: dict[int, Score] = {}
     found: dict[int, TokenOutputs] = {}
     left = [len(own) for own in parts]
-    nothing = _no_outputs(options)  # An empty document has no window.
+    nothing = no_outputs(options)  # An empty document has no window.
 
     def finish(index: int) -> None:
         document = documents[index]
         values = TokenOutputs.concatenate([nothing, *map(found.pop, parts[index])])
         if document.scored is not None:
             values = values.at(document.scored)
-        scores[index] = _as_score(
+        scores[index] = as_score(
             document.context, values.token_ids, values, options, cut[index], document.offsets
         )
         if on_result:
@@ -180,7 +180,7 @@ def fitted_contexts(frontend: Frontend, pairs: Sequence[Pair]) -> list[Ids]:
     return each_request(fitted, pairs)
 
 
-def _as_score(
+def as_score(
     context: Ids,
     tokens: Ids,
     values: TokenOutputs,
@@ -198,10 +198,11 @@ def _as_score(
     )
 
 
-def _no_outputs(options: LogprobOptions) -> TokenOutputs:
+def no_outputs(options: LogprobOptions) -> TokenOutputs:
     top = np.empty((0, options.spec.top_k), np.float32)
     entropies = top[:, 0] if options.entropy else None
-    return TokenOutputs(NO_IDS, top[:, 0], top.astype(np.int32), top, entropies)
+    ranks = NO_IDS if options.ranks else None
+    return TokenOutputs(NO_IDS, top[:, 0], top.astype(np.int32), top, entropies, ranks=ranks)
 
 
 def _warn_of_glued_words(items: Sequence[Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.errors import Error
+from logitpack.layers.basic import MASK_VALUE
 from logitpack.layers.quantization import NamedWeights, Quantization
 from logitpack.layers.vocabulary import Summary
 
@@ -102,6 +103,7 @@ class ShardSummaries(NamedTuple):
     top_logits: Floats  # [slots, candidates]: each shard's best in turn
     top_ids: Ids
     target_logits: Floats  # [targets]
+    target_ranks: Ids = NO_IDS  # [targets], if they were asked for
 
     @classmethod
     def of(cls, shards: Sequence[Summary], size: int, target_logits: Floats) -> Self:
@@ -116,6 +118,25 @@ class ShardSummaries(NamedTuple):
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def tempered(logits: Floats, temperature: float) -> Floats:
+    """The logits over the temperature. A masked one stays as it is, so that it is still known."""
+    return np.where(logits > MASK_VALUE / 2, logits * np.float32(1 / temperature), logits)
+
+
+def ranks_in(logits: torch.Tensor, rows: Ids, targets: Ids) -> Ids:
+    """For each i, 1 and the number of logits in row `rows[i]` above that of `targets[i]`."""
+    places = zip(rows.tolist(), targets.tolist(), strict=True)
+    if logits.is_cpu:  # NumPy counts ten times as fast as PyTorch.
+        values = logits.numpy()
+        counts = [np.count_nonzero(values[row] > values[row, target]) for row, target in places]
+        return np.array(counts, np.int32) + 1
+    parts = [NO_IDS]
+    for some in torch.from_numpy(np.stack([rows, targets])).to(logits.device).split(HEAD_ROWS, 1):
+        above = logits[some[0]] > logits[some[0], some[1], None]
+        parts.append(above.sum(1, dtype=torch.int32).cpu().numpy())
+    return np.concatenate(parts) + 1
 
 
 def nonfinite_per_row(rows: torch.Tensor) -> np.ndarray:
@@ -188,11 +209,19 @@ class Backend(Protocol):
         """[slots, vocabulary]."""
 
     def summarise(
-        self, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
+        self,
+        slots: Ids,
+        top_k: int,
+        rows: Ids,
+        targets: Ids,
+        entropy: bool,
+        temperature: float = 1.0,
+        ranks: bool = False,
     ) -> ShardSummaries:
         """Also find the logit of `targets[i]` at `slots[rows[i]]`. `rows` ascend.
 
-        The third moment, from which entropies come, need only be right if `entropy` is set.
+        The third moment, from which entropies come, need only be right if `entropy` is set. All
+        results are those of the logits over `temperature`. With `ranks`, the targets get theirs.
         """
 
     def close(self) -> None: ...

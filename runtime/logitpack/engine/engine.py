@@ -179,6 +179,7 @@ class LocalEngine:
             if batch.phase == "encoder" and (damage := faults.inspect(self._backend)):
                 return [], faults.in_encoder(step.chunks, damage)
         following = self.scheduler.schedule_after(step) if looks_ahead else None
+        unsampled = head.sample_targets(self._backend, step.chunks)
         found, faulty = self._read(step.chunks)
         is_faulty = any(flags.any() for flags in faulty.values())
         damage = None
@@ -199,6 +200,8 @@ class LocalEngine:
             if chunk in found:
                 finished = chunk.group.outputs(chunk, found[chunk])
                 outputs += [RequestOutput(request.id, values) for request, values in finished]
+        if unsampled:
+            outputs = [_failure(o.id, unsampled[o.id]) if o.id in unsampled else o for o in outputs]
         return outputs, fault
 
     def _read(self, chunks: Sequence[Chunk]) -> tuple[dict[Chunk, TokenOutputs], dict[Chunk, Mask]]:
@@ -245,9 +248,7 @@ class LocalEngine:
         found, outputs = head.next_tokens(self._backend, step.sequences, batch.wanted), []
         for sequence, values in zip(step.sequences, found, strict=True):
             if isinstance(values, Exception):
-                unforeseen = f"choosing its next token failed with {values!r:.300}"
-                reason = values.reason if isinstance(values, Error) else unforeseen
-                outputs.append(RequestOutput.failure(sequence.request.id, reason))
+                outputs.append(_failure(sequence.request.id, values))
             elif values is not None:
                 sequence.generated.append(values.token_ids.item())
                 sequence.isolated = False
@@ -328,6 +329,14 @@ class GrowingEngine(LocalEngine):
         length, restarted = self._refused
         is_running = not restarted.isdisjoint(self.scheduler.requests)
         return is_running and config.layout.max_length >= length
+
+
+def _failure(request_id: RequestId, error: Exception) -> RequestOutput:
+    """The output of a request whose sampling raised `error`."""
+    unforeseen = f"choosing its next token failed with {error!r:.300}"
+    return RequestOutput.failure(
+        request_id, error.reason if isinstance(error, Error) else unforeseen
+    )
 
 
 def _needed_length(request: Request, generated: int = 0) -> int:

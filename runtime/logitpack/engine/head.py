@@ -8,16 +8,15 @@ import numpy as np
 import torch
 
 from logitpack.arrays import NO_IDS, Floats, Ids
-from logitpack.backends.interface import Backend, ShardSummaries
+from logitpack.backends.interface import HEAD_ROWS, Backend, ShardSummaries, ranks_in, tempered
 from logitpack.engine import _planner
 from logitpack.engine.decode import RunningSequence
-from logitpack.engine.request import OutputSpec, TokenOutputs
+from logitpack.engine.prefill import TO_SAMPLE, Chunk
+from logitpack.engine.request import OutputSpec, RequestId, TokenOutputs
 from logitpack.engine.sampler import Candidates, sample, sample_candidates
 from logitpack.layers import vocabulary
 from logitpack.layers.basic import MASK_VALUE
 
-# When the back end cannot find the top k itself, the host takes this many rows of logits at a time.
-_HOST_ROWS = 256
 _FIRST_CHOICE = OutputSpec(top_k=1)
 
 
@@ -77,9 +76,16 @@ def read(backend: Backend, spec: OutputSpec, slots: Ids, targets: Ids) -> TokenO
     if spec.top_k:
         pairs, places = _distinct(rows.astype(np.int64) << 32 | targets)
         pair_rows, pair_targets = (pairs >> 32).astype(np.int32), pairs.astype(np.int32)
-        shards = _summarise(backend, distinct, spec.top_k, pair_rows, pair_targets, spec.entropy)
+        shards = _summarise(backend, distinct, spec, pair_rows, pair_targets)
         found = Distributions.of(shards, spec.top_k)
-        return found.outputs(spec, rows, targets, shards.target_logits[places])
+        outputs = found.outputs(spec, rows, targets, shards.target_logits[places])
+        if spec.ranks:
+            # Among equal logits, the order of the top k decides, so that no two share a rank.
+            ranks = np.maximum(shards.target_ranks[places], spec.top_k + 1)
+            listed, columns = (outputs.top_ids == targets[:, None]).nonzero()
+            ranks[listed] = columns + 1
+            return outputs._replace(ranks=ranks)
+        return outputs
     if spec.logits:
         outputs = TokenOutputs(logits=backend.logits(distinct))
     else:
@@ -95,6 +101,34 @@ def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return distinct, distinct.searchsorted(values)
 
 
+def sample_targets(backend: Backend, chunks: Sequence[Chunk]) -> dict[RequestId, Exception]:
+    """Fill in the targets that are `TO_SAMPLE`. Returns the errors that sampling raised."""
+    reads = [
+        (chunk, read)
+        for chunk in chunks
+        if chunk.group.samples_last
+        for read in np.flatnonzero(chunk.read_targets == TO_SAMPLE).tolist()
+    ]
+    errors = {}
+    for start in range(0, len(reads), HEAD_ROWS):
+        some = reads[start : start + HEAD_ROWS]
+        slots = np.array([chunk.keys.start_ids[chunk.read_places[read]] for chunk, read in some])
+        distinct, rows = _distinct(slots)
+        logits = backend.logits(distinct)
+        for (chunk, read), row in zip(some, rows.tolist(), strict=True):
+            request = chunk.group.requests[chunk.read_requests.item(read)]
+            assert request.last_sampling
+            chunk.read_targets[read] = 0
+            if np.isfinite(logits[row].max()):  # Otherwise the read itself will show the fault.
+                prompt = np.concatenate([request.prompt, request.continuation[:-1]])
+                try:
+                    token = sample(logits[row], request.last_sampling, prompt, ())
+                    chunk.read_targets[read] = token
+                except Exception as error:
+                    errors[request.id] = error
+    return errors
+
+
 def next_tokens(
     backend: Backend, sequences: Sequence[RunningSequence], slots: Ids
 ) -> list[TokenOutputs | Exception | None]:
@@ -108,7 +142,7 @@ def next_tokens(
         return _first_choices(backend, slots)
     top_k, entropy = max(spec.top_k for spec in specs), any(spec.entropy for spec in specs)
     logits: dict[int, Floats] = {}  # The host has these whole rows, by slot.
-    returned = [slot for slot, spec in enumerate(specs) if spec.logits]
+    returned = [slot for slot, spec in enumerate(specs) if spec.logits or spec.alternatives]
     if ((sampled or returned) and not backend.sampling_candidates) or top_k > backend.max_top_k:
         whole = backend.logits(slots)
         shards, logits = summarise_logits(whole, top_k), dict(enumerate(whole))
@@ -156,6 +190,11 @@ def next_tokens(
         values = by_spec[spec][slot]
         if spec.logits:
             values = values._replace(logits=logits[slot][None].copy())
+        if spec.alternatives:
+            listed = np.array([spec.alternatives], np.int32)
+            with np.errstate(invalid="ignore"):
+                logprobs = (logits[slot][listed] - found.log_totals[slot]).astype(np.float32)
+            values = values._replace(top_ids=listed, top_logprobs=logprobs)
         outputs.append(errors.get(slot, values) if is_finite[slot] else None)
     return outputs
 
@@ -180,24 +219,34 @@ def _first_choices(backend: Backend, slots: Ids) -> list[TokenOutputs | Exceptio
 
 
 def _summarise(
-    backend: Backend, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
+    backend: Backend, slots: Ids, spec: OutputSpec, rows: Ids, targets: Ids
 ) -> ShardSummaries:
+    top_k, temperature, ranks = spec.top_k, spec.temperature, spec.ranks
     if top_k <= backend.max_top_k:
-        return backend.summarise(slots, top_k, rows, targets, entropy)
+        return backend.summarise(slots, top_k, rows, targets, spec.entropy, temperature, ranks)
     parts = []
-    for start in range(0, len(slots), _HOST_ROWS):
-        own = slice(*rows.searchsorted([start, start + _HOST_ROWS]))
-        logits = backend.logits(slots[start : start + _HOST_ROWS])
-        parts.append(summarise_logits(logits, top_k, rows[own] - start, targets[own]))
+    for start in range(0, len(slots), HEAD_ROWS):
+        own = slice(*rows.searchsorted([start, start + HEAD_ROWS]))
+        logits = backend.logits(slots[start : start + HEAD_ROWS])
+        parts.append(
+            summarise_logits(logits, top_k, rows[own] - start, targets[own], temperature, ranks)
+        )
     return ShardSummaries.concatenate(parts)
 
 
 def summarise_logits(
-    logits: Floats, top_k: int, rows: Ids = NO_IDS, targets: Ids = NO_IDS
+    logits: Floats,
+    top_k: int,
+    rows: Ids = NO_IDS,
+    targets: Ids = NO_IDS,
+    temperature: float = 1.0,
+    ranks: bool = False,
 ) -> ShardSummaries:
     """Treats whole logits on the host as one shard."""
-    summary = vocabulary.summarise(torch.from_numpy(logits), top_k)
-    return ShardSummaries.of([summary], 0, logits[rows, targets])
+    logits = logits if temperature == 1 else tempered(logits, temperature)
+    whole = torch.from_numpy(logits)
+    shards = ShardSummaries.of([vocabulary.summarise(whole, top_k)], 0, logits[rows, targets])
+    return shards._replace(target_ranks=ranks_in(whole, rows, targets)) if ranks else shards
 
 
 def is_faulty(outputs: TokenOutputs) -> np.ndarray:

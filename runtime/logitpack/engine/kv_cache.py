@@ -8,17 +8,20 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from logitpack.arrays import NO_IDS, Ids, Mask
+from logitpack.arrays import NO_IDS, Ids
 from logitpack.engine import _planner
 from logitpack.engine.plan import Plan
-from logitpack.engine.request import TokenOutputs
+from logitpack.engine.predictions import Predictions
 
 NO_ROW = -1
-ROOT = -1  # This is the number of the empty prefix.
-_NO_TOKEN = -1
 _FOUND_AHEAD = 128
 # This is `Row` in kernels/planner/prefix_cache.h. Only the C code uses the rest of it.
 _ENTRY = np.dtype({"names": ["prefix"], "formats": [np.int64], "itemsize": 32})
+
+
+def empty_prefix(salt: int) -> int:
+    """The number of a root of the prefix cache. All other prefixes have numbers from 0 up."""
+    return -1 - salt
 
 
 class KVCacheManager:
@@ -48,10 +51,7 @@ class KVCacheManager:
         self._oldest, self._sorted_at = NO_IDS, 0
         self._entries = np.zeros(rows, _ENTRY)
         self._prefixes = self._entries["prefix"]  # The prefix with this number ends at each row.
-        # What the model predicted at each row: the token that was last scored there, and its first
-        # choice. With these, scoring a cached prompt again needs no forward.
-        self._predicted_ids = np.full((rows, 2), _NO_TOKEN, np.int32)
-        self._predicted_logprobs = np.zeros((rows, 2), np.float32)
+        self.predictions = Predictions(rows)
 
     @property
     def idle(self) -> int:
@@ -65,7 +65,7 @@ class KVCacheManager:
                 free = np.sort(np.concatenate([free, self._evict(missing)]))
             assert len(free) >= count, "the scheduler asked for more rows than are available"
             self._prefixes[free] = self._ticks(len(free))
-            self._predicted_ids[free] = _NO_TOKEN
+            self.predictions.forget(free)
             self._next_free = free
         rows, self._next_free = self._next_free[:count], self._next_free[count:]
         self._holders.put(rows, 1)
@@ -127,13 +127,13 @@ class KVCacheManager:
             _planner.insert(self._entries, self._is_cached, prefixes, tokens, depths, rows)
             self._next_free = NO_IDS
 
-    def hold_encoded(self, tokens: Ids) -> tuple[Ids, bool]:
+    def hold_encoded(self, tokens: Ids, salt: int) -> tuple[Ids, bool]:
         """Hold rows for an encoder's output, and say whether the prefix cache had it.
 
         An encoder sees all of its input at once, so only the very same input can be reused. Inputs
         of one length and checksum share a root, and a new one takes nothing over from an older one.
         """
-        root = ROOT - (zlib.crc32(tokens.tobytes()) << 31 | len(tokens))
+        root = empty_prefix(salt ^ (zlib.crc32(tokens.tobytes()) << 31 | len(tokens)))
         depths = np.arange(len(tokens), dtype=np.int32)
         found = self._match(root, NO_IDS, tokens, depths, np.full_like(depths, len(tokens)), 0, 0)
         if len(found) == len(tokens):
@@ -142,20 +142,6 @@ class KVCacheManager:
         rows = self.allocate(len(tokens))
         self.insert(root, NO_IDS, tokens, depths, rows)
         return rows, False
-
-    def store_predictions(self, rows: Ids, found: TokenOutputs) -> None:
-        ids, logprobs, index = self._predicted_ids, self._predicted_logprobs, rows.astype(np.intp)
-        ids[index, 0], logprobs[index, 0] = found.token_ids, found.logprobs
-        ids[index, 1], logprobs[index, 1] = found.top_ids[:, 0], found.top_logprobs[:, 0]
-
-    def has_predictions(self, rows: Ids, targets: Ids) -> Mask:
-        known: Mask = (self._predicted_ids[rows] == targets[:, None]).any(1)
-        return known
-
-    def predictions(self, rows: Ids, targets: Ids) -> TokenOutputs:
-        ids, logprobs = self._predicted_ids[rows], self._predicted_logprobs[rows]
-        own = np.where(ids[:, 1] == targets, logprobs[:, 1], logprobs[:, 0])
-        return TokenOutputs(targets, own, ids[:, 1:], logprobs[:, 1:])
 
     def _match(
         self, root: int, path: Ids, tokens: Ids, depths: Ids, end_ids: Ids, first: int, most: int

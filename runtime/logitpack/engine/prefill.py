@@ -11,11 +11,11 @@ import numpy as np
 
 from logitpack.arrays import NO_IDS, Ids, Mask
 from logitpack.backends.interface import Keys
-from logitpack.engine.kv_cache import NO_ROW, ROOT, KVCacheManager
+from logitpack.engine.kv_cache import NO_ROW, KVCacheManager, empty_prefix
 from logitpack.engine.plan import Plan
-from logitpack.engine.request import OutputSpec, Request, TokenOutputs
+from logitpack.engine.request import Request, TokenOutputs
 
-_CACHED_SPEC = OutputSpec(top_k=1)  # The prefix cache keeps these outputs.
+TO_SAMPLE = -1  # This is a read's target until the token has been sampled.
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Chunk:
 
 
 class PrefillGroup:
-    """Requests that are planned together. They want the same outputs of the same encoder input.
+    """Requests that are planned together. They agree in their spec, salt and encoder input.
 
     Between chunks it holds only the path from the root to the next node: in depth-first order,
     that is all that later nodes can see of earlier ones.
@@ -111,7 +111,9 @@ class PrefillGroup:
         self._will_be_extended = any(each.will_be_extended for each in requests)
         self.encoder_ids = NO_IDS if first.encoder_ids is None else first.encoder_ids
         self._encoder_rows = NO_IDS
-        self.root = ROOT  # The requests' tokens follow this prefix in the prefix cache.
+        self._salt = first.salt
+        self.root = empty_prefix(self._salt)  # Their tokens follow this prefix in the prefix cache.
+        self.samples_last = any(each.last_sampling for each in requests)
         self._next_node = 0
         self._path_nodes, self._path_rows = NO_IDS, NO_IDS
         # By request, the outputs that earlier chunks gave.
@@ -194,10 +196,12 @@ class PrefillGroup:
         hits = self._cache.match(self.root, path_rows, plan, ahead, budget.tokens)
         read_nodes, read_requests, read_indices = plan.reads(start, start + len(hits))
         targets = plan.targets(read_requests, read_indices) if self.spec.top_k else read_indices
+        if self.samples_last:
+            targets[read_indices == self._sampled_reads[read_requests]] = TO_SAMPLE
         is_new = hits == NO_ROW
         # A cached token is computed again if an output is wanted of it that the cache lacks.
-        known = self._cache.has_predictions(hits[read_nodes - start], targets)
-        is_new[read_nodes[~(known & (self.spec == _CACHED_SPEC))] - start] = True
+        known = self._cache.predictions.has(hits[read_nodes - start], self.spec, targets)
+        is_new[read_nodes[~known] - start] = True
 
         # Give the new tokens slots, and stop where the pack or its list of cached keys is full.
         nodes = np.concatenate([path_nodes, np.arange(start, start + len(hits), dtype=np.int32)])
@@ -253,9 +257,9 @@ class PrefillGroup:
         """Add the outputs of `chunk.read_slots`, and return the requests that are complete."""
         rows, is_new = chunk.keys.rows[chunk.read_places], chunk.read_is_new
         if self.spec.top_k and is_new.any():
-            self._cache.store_predictions(rows[is_new], computed)
+            self._cache.predictions.store(rows[is_new], self.spec, computed)
         if not is_new.all():
-            values = self._cache.predictions(rows, chunk.read_targets)
+            values = self._cache.predictions.get(rows, self.spec, chunk.read_targets)
             for field, new in zip(values, computed, strict=True):
                 if new is not None:
                     field[is_new] = new
@@ -301,7 +305,7 @@ class PrefillGroup:
         self._cache.release(chunk.keys.rows[chunk.ancestors :])
         if chunk.takes_encoded:
             self._cache.release(self._encoder_rows)
-            self._encoder_rows, self.root = NO_IDS, ROOT
+            self._encoder_rows, self.root = NO_IDS, empty_prefix(self._salt)
 
     def keep(self, is_wanted: Callable[[Request], bool]) -> None:
         """Plan again with only some of the unfinished requests, which keep their progress."""
@@ -343,12 +347,16 @@ class PrefillGroup:
         self._tokens_before = np.append(0, np.cumsum(self.plan.lengths + 1, dtype=np.int64))
         # The rows that the group must be able to hold at once if it is to finish.
         self.most_rows = len(self.encoder_ids) + int(self.plan.lengths.max())
+        if self.samples_last:
+            # For each request, the index of the read whose target is to be sampled, if it has one.
+            last_reads = [len(r.continuation) - 1 if r.last_sampling else -1 for r in requests]
+            self._sampled_reads = np.array(last_reads)
         if self.generates:
             self.most_rows = max(r.encoder_length + r.length + r.decode_rows() for r in requests)
 
     def _find_encoder_rows(self) -> bool:
         """Hold rows for the encoder's output, and say whether the prefix cache had it."""
-        self._encoder_rows, is_hit = self._cache.hold_encoded(self.encoder_ids)
+        self._encoder_rows, is_hit = self._cache.hold_encoded(self.encoder_ids, self._salt)
         self.root = self._cache.prefix_of(self._encoder_rows.item(-1))
         return is_hit
 

@@ -22,6 +22,9 @@ class OutputSpec(NamedTuple):
     entropy: bool = False
     logits: bool = False
     hidden_layers: tuple[int | None, ...] = ()  # None is the last state, after the final norm.
+    ranks: bool = False  # A score also gets each token's rank in the vocabulary.
+    temperature: float = 1.0  # A score's logits are divided by it.
+    alternatives: tuple[int, ...] = ()  # A generation gets these ids in place of the likeliest.
 
 
 LAST_STATE = OutputSpec(hidden_layers=(None,))
@@ -38,6 +41,10 @@ class Request:
     sampling: SamplingParams | None = None  # Only a generation has it.
     encoder_ids: Ids | None = None
     id: RequestId = (0, 0)
+    # Only requests with the same salt share a prefix. It is below 2**62, and 0 stands for none.
+    salt: int = field(default=0, kw_only=True)
+    # With these options, a score's last token is not the one given, but is sampled in its place.
+    last_sampling: SamplingParams | None = field(default=None, kw_only=True)
     # An isolated request shares no forward, to show whether it causes a NaN.
     isolated: bool = field(default=False, kw_only=True)
     # The next request will extend this one, so it stays cached even beyond the cache's capacity.
@@ -82,6 +89,7 @@ class TokenOutputs(NamedTuple):
     entropies: Any = None
     logits: Any = None  # [positions, vocabulary]
     hidden_states: Any = None  # [positions, layers, width]
+    ranks: Any = None  # The likeliest token has rank 1.
 
     def at(self, positions: slice | np.ndarray) -> Self:
         return type(self)(*[each if each is None else each[positions] for each in self])

@@ -245,7 +245,8 @@ class Scheduler:
                 # Requests with different values here are never planned together.
                 kind = ("isolated", request.id) if request.isolated else usual
                 source = None if request.encoder_ids is None else request.encoder_ids.tobytes()
-                groups[*kind, request.sampling is None, request.spec, source].append(request)
+                key = *kind, request.sampling is None, request.spec, request.salt, source
+                groups[key].append(request)
         for key, members in groups.items():
             group = PrefillGroup(members, self.cache)
             self._group_of.update((request.id, group) for request in members)

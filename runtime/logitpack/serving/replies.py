@@ -1,10 +1,11 @@
 """The parts that replies have in common: errors, names, text, numbers, envelopes and events."""
 
 import asyncio
+import codecs
 import os
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from logitpack.arrays import Floats, Ids
 from logitpack.errors import InputError
 from logitpack.model import Model
+from logitpack.results import Score
 from logitpack.text.detokenizer import detokenize
 from logitpack.text.offsets import token_spans
 from logitpack.text.tokenizer import Tokenizer
@@ -23,6 +25,7 @@ from logitpack.threads import sized_work
 
 MAX_REPLY_NUMBERS = 2**24  # tokens and their alternatives
 _BANNED = -9999.0  # JSON has no -inf, so this stands for it, as in OpenAI's API.
+_MOST_HELD_BYTES = 64  # Tokens that all end inside characters give their text up after this many.
 
 
 class HTTPError(Exception):
@@ -37,7 +40,7 @@ def max_length_advice(needed: int) -> str:
     return f"serve with --max-length {needed}, if the model has that many positions"
 
 
-def check_reply_size(tokens: int, alternatives: int = 0) -> None:
+def check_reply_size(tokens: int, alternatives: int = 0, field: str = "logprobs") -> None:
     """A reply is held in memory until it is sent, so this bounds what one request can take."""
     if tokens > (most := MAX_REPLY_NUMBERS // (alternatives + 1)):
         fewer = ", or for fewer alternatives" if alternatives else ""
@@ -45,7 +48,7 @@ def check_reply_size(tokens: int, alternatives: int = 0) -> None:
             413,
             f"the reply could hold {tokens} tokens, counting each sample; "
             f"ask for at most {most} at once{fewer}",
-            "logprobs" if alternatives else "max_tokens",
+            field if alternatives else "max_tokens",
         )
 
 
@@ -65,6 +68,8 @@ class TokenText:
             add_bos = model.info["add_bos"]
             self.tokenizer = Tokenizer(model.tokenizer, add_bos, model.is_encoder_decoder)
         self._names = np.array([self.name(token) for token in range(model.vocab_size)], object)
+        # Each token's text within a longer one. One that is bytes has None, since that depends.
+        self._texts = np.array(list(map(self._text, range(model.vocab_size))), object)
         # Whether each token's name is also its text, wherever it stands.
         self._is_literal = np.zeros(model.vocab_size, np.bool_)
         if self.tokenizer and self.tokenizer.decodes_each_alone:
@@ -94,12 +99,41 @@ class TokenText:
         starts = np.minimum(starts, np.append(0, ends)[:-1])
         return prompt, [0] * (len(ids) - len(starts)) + list(starts.tolist())
 
-    def name(self, token: int) -> str:
-        return self.tokenizer.token_name(token) if self.tokenizer else f"token_id:{token}"
+    def name(self, token: int, as_id: bool = False) -> str:
+        if self.tokenizer is None or as_id:
+            return f"token_id:{token}"
+        return self.tokenizer.token_name(token)
 
-    def names(self, ids: Ids) -> Any:
+    def names(self, ids: Ids, as_ids: bool = False) -> Any:
         """The `name` of each id, in lists of the same shape."""
-        return self._names[ids].tolist()
+        return (np.char.add("token_id:", ids.astype(str)) if as_ids else self._names[ids]).tolist()
+
+    def decoded(self, first: int, rows: Ids) -> Iterator[list[str | None]]:
+        """The text of each id in each row, after `first` and the first ids of the earlier rows.
+
+        A token that ends inside a character is empty, and the one that completes it has all of it.
+        """
+        held = self._with_bytes(b"", first)[1] if self._texts[first] is None else b""
+        for row in rows:
+            texts, before = self._texts[row].tolist(), held
+            held = b""
+            if self.tokenizer and None in texts:
+                for place in [place for place, text in enumerate(texts) if text is None]:
+                    texts[place], rest = self._with_bytes(before, row.item(place))
+                    held = held if place else rest
+            yield texts
+
+    def _with_bytes(self, held: bytes, token: int) -> tuple[str, bytes]:
+        """A token's text after the bytes that are held back, and those that are held back then."""
+        data = held + (self.tokenizer.token_bytes(token) if self.tokenizer else b"")
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        return ("", data) if used < len(data) < _MOST_HELD_BYTES else (text, data[used:])
+
+    def _text(self, token: int) -> str | None:
+        if self.tokenizer is None or self.tokenizer.raw_bytes(token) is not None:
+            return None
+        name = self._names[token]
+        return self.tokenizer.token_bytes(token).decode() if name.startswith("token_id:") else name
 
     def _detokenize(self, prompt: list[int], final: bool) -> tuple[str, list[int]]:
         ids = np.array(prompt, np.int32)
@@ -110,8 +144,36 @@ class TokenText:
 
 
 def json_logprobs(logprobs: Floats) -> Any:
-    """The values as lists of floats. Among the top k, the head gives a banned token about -1e30."""
-    return np.where(logprobs < -1e29, _BANNED, logprobs).tolist()
+    """The values as lists of floats."""
+    return _finite(logprobs).tolist()
+
+
+def _finite(logprobs: Floats) -> Floats:
+    """Among the top k, the head gives a banned token about -1e30."""
+    return np.where(logprobs < -1e29, _BANNED, logprobs)
+
+
+def prompt_logprobs(text: TokenText, ids: Ids, score: Score, top: int) -> Iterator[Any]:
+    """vLLM's entry for each of a prompt's `ids`. They are made as they are encoded, to save memory.
+
+    The prompt's own token is the first key, which is the only one that Inspect reads.
+    """
+    assert score.token_ranks is not None
+    own = slice(len(ids) - 1)  # The score may go on to a new token.
+    tokens, logprobs = score.token_ids[own, None], score.token_logprobs[own, None]
+    if top:
+        assert score.top_ids is not None
+        assert score.top_logprobs is not None
+        tokens = np.hstack([tokens, score.top_ids[own, :top]])
+        logprobs = np.hstack([logprobs, score.top_logprobs[own, :top]])
+    yield None  # Nothing predicts the first token.
+    ranks, texts = score.token_ranks[own].tolist(), text.decoded(ids.item(0), tokens)
+    for row, values, rank, decoded in zip(tokens, _finite(logprobs), ranks, texts, strict=True):
+        columns = row.tolist(), values.tolist(), (rank, *range(1, top + 1)), decoded
+        yield {
+            token: {"logprob": logprob, "rank": place, "decoded_token": piece}
+            for token, logprob, place, piece in zip(*columns, strict=True)
+        }
 
 
 async def json_response(size: int, reply: Any) -> Response:

@@ -34,6 +34,7 @@ from logitpack.model import Model
 from logitpack.options import SAMPLING_OPTIONS
 from logitpack.serving import Limits, Settings
 from logitpack.serving.replies import HTTPError, TokenText, max_length_advice, public_name
+from logitpack.text.chat import Chat
 from logitpack.threads import in_thread, size_of, sized_work
 
 B = TypeVar("B", bound="RequestBody")
@@ -99,6 +100,14 @@ def check_size(name: str, value: Any, model: Model) -> None:
         raise HTTPError(413, f"{name}: it holds over {most} values; send fewer", name)
 
 
+def checked_token_ids(ids: Any, vocab: int) -> Any:
+    """They may be numbers, or the keys of a JSON object."""
+    for each in ids:
+        if not str(each).isdecimal() or len(str(each)) > 10 or int(each) >= vocab:
+            raise ValueError(f"this model's ids are 0 to {vocab - 1}, so not {each!r:.20}")
+    return ids
+
+
 def _checked_option(value: Any, info: ValidationInfo[Model]) -> Any:
     assert info.field_name
     SAMPLING_OPTIONS[info.field_name].checked(info.field_name, value, info.context.vocab_size)
@@ -131,11 +140,7 @@ class SamplingRequest(_Sampling):  # type: ignore[misc]
     @field_validator("logit_bias", "stop_token_ids")
     @classmethod
     def _in_vocabulary(cls, ids: Any, info: ValidationInfo[Model]) -> Any:
-        vocab = info.context.vocab_size
-        for each in ids:
-            if not str(each).isdecimal() or len(str(each)) > 10 or int(each) >= vocab:
-                raise ValueError(f"this model's ids are 0 to {vocab - 1}, so not {each!r:.20}")
-        return ids
+        return checked_token_ids(ids, info.context.vocab_size)
 
     def sampling_options(self, eos_ids: Sequence[int]) -> dict[str, Any]:
         """The sampling options of `Model.generate`, apart from `max_new_tokens`."""
@@ -185,13 +190,16 @@ class RequestHandle:
         self.size = 0  # the bytes of the body
 
     async def read(self, schema: type[B]) -> B:
-        """The body is JSON whatever its content type says."""
+        """The body is JSON whatever its content type says. From here on, `model` has its salt."""
         content = await self._content()
         # After the body, the only thing left to receive is word that the client has gone.
         disconnect = asyncio.ensure_future(self._request.receive())
         disconnect.add_done_callback(lambda _: self._request.state.cancel())
         self._cleanup.callback(disconnect.cancel)
-        return await self.parse(partial(_validated, content, schema, self.model))
+        body = await self.parse(partial(_validated, content, schema, self.model))
+        if salt := getattr(body, "cache_salt", None):
+            self.model = self.model.with_cache_salt(salt)
+        return body
 
     async def parse(self, work: Callable[[], T]) -> T:
         """Run work that holds the GIL, and so stops the engine, for a time that follows the body.
@@ -252,11 +260,12 @@ class RequestHandle:
         task: Literal["generate", "embed"] = "generate",
         truncate_to: int | None = None,
         field: str = "prompt",
+        **options: Any,
     ) -> list[Ids]:
         """As `Model.encode`. A prompt far over the limit is refused or cut without being read."""
 
         def checked(index: int, prompt: Any) -> Any:
-            if isinstance(prompt, str):
+            if isinstance(prompt, str | Chat):
                 return prompt
             if isinstance(prompt, list):
                 if truncate_to is None and len(prompt) > self.model.max_length + 1:
@@ -270,7 +279,7 @@ class RequestHandle:
 
         def encode() -> list[Ids]:
             inputs = [checked(index, prompt) for index, prompt in enumerate(prompts)]
-            return self.model.encode(inputs, task, truncate_to=truncate_to)
+            return self.model.encode(inputs, task, truncate_to=truncate_to, **options)
 
         # Tokenising cannot be stopped, so a client that leaves keeps its places until it is done.
         with anyio.CancelScope(shield=True):

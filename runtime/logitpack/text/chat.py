@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from logitpack.errors import InputError
 
@@ -27,6 +27,9 @@ class Chat:
     messages: list[Message]
     tools: list[Any] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    # How the text ends: with the header of a reply, after the last message, or inside it. By
+    # default, a prompt gets the header and any other chat does not.
+    ending: Literal["reply", "closed", "open"] | None = None
 
     def __add__(self, reply: "Chat") -> "Chat":
         """The tools and the template's options may come with either part."""

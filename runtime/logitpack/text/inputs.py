@@ -5,7 +5,7 @@ all the texts in batches, and then builds a result for each item. An error names
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
@@ -48,6 +48,7 @@ Input = (
 # tokenises the continuation apart, and "merge" gives it that token. With "append", it follows the
 # context's own ids in every case, as generated text does.
 _Boundary = Literal["split", "merge", "append"]
+Side = Literal["left", "right"]  # A text that is too long loses tokens on this side.
 _NO_SUFFIX = Suffix("", [], is_whole=True)  # The continuation is then tokenised by itself.
 _NO_TOKENS = "the continuation has no tokens, so there is nothing to score; give it some"
 
@@ -113,6 +114,10 @@ class Inputs:
     start_id: int | None  # This stands for an empty context: a BOS, or else an EOS.
     max_length: int
     media_ids: frozenset[int] = frozenset()  # The tokens that stand for an image or a sound.
+    # By default text gets the tokenizer's special tokens, and a chat has those of its template.
+    add_special_tokens: bool | None = None
+    # With "right", a prompt or a finished text keeps a start of at least `max_length + 1` tokens.
+    truncation_side: Side = "left"
 
     def ids(self, given: Any, name: str = "it") -> Ids:
         """Check ids that the caller gave. An error calls them `name`."""
@@ -144,9 +149,35 @@ class Inputs:
         if add_eos and self.tokenizer and self.tokenizer.own_closing:
             closing = self._array(self.tokenizer.own_closing)
             for index, item in enumerate(items):
-                if isinstance(item, str):
+                if self._gets_special_tokens(item):
                     sequences[index] = np.append(sequences[index], closing)
         return each_request(self._or_start, sequences)
+
+    def truncated(
+        self, items: list[Any], length: int, side: Side, prompt: bool, add_eos: bool = False
+    ) -> list[Ids]:
+        """`prompts` or `finished_texts`, cut to `length` as a tokenizer cuts them.
+
+        The special tokens that it adds are kept, if they leave room for any of the text.
+        """
+        inputs = replace(self, max_length=length, truncation_side=side)
+        sequences = inputs.prompts(items) if prompt else inputs.finished_texts(items, add_eos, True)
+
+        def cut(item: Any, ids: Ids) -> Ids:
+            if len(ids) <= length:
+                return ids
+            opening, closing = list[int](), list[int]()
+            if self._gets_special_tokens(item):
+                tokenizer = required(self.tokenizer)
+                opening = tokenizer.opening
+                closing = tokenizer.own_closing if add_eos or tokenizer.for_encoder else []
+            if len(opening) + len(closing) >= length:
+                opening = closing = []
+            if side == "left":
+                return np.append(self._array(opening), ids[len(opening) - length :])
+            return np.append(ids[: length - len(closing)], self._array(closing))
+
+        return list(map(cut, items, sequences))
 
     def documents(self, items: list[Any]) -> list[Document]:
         """Inputs of any length that are scored whole. Of a chat, the assistant's tokens count."""
@@ -218,15 +249,18 @@ class Inputs:
             if isinstance(source, _Text) and not truncate:
                 remedy = "shorten it, or load the model with a larger max_length"
                 self._refuse_long(source.text, "it", remedy)
+            elif isinstance(source, _Text) and self.truncation_side == "right":
+                return source._replace(text=self._chunker.start(source.text, self.max_length + 1))
             return source
 
+        keeps_end = truncate and self.truncation_side == "left"
         sources = each_request(parse, items)
         texts = list(dict.fromkeys(each.text for each in sources if isinstance(each, _Text)))
-        encoded = dict(zip(texts, self._encode(texts, truncate), strict=True))
+        encoded = dict(zip(texts, self._encode(texts, keeps_end), strict=True))
 
         def sequence(source: _Text | Ids) -> Ids:
             if isinstance(source, _Text):
-                return self._with_special_tokens(source, encoded[source.text].ids, truncate)
+                return self._with_special_tokens(source, encoded[source.text].ids, keeps_end)
             return source
 
         return each_request(sequence, sources)
@@ -351,17 +385,26 @@ class Inputs:
 
     def _refuse_long(self, text: str, name: str, remedy: str) -> None:
         if len(text) > self.max_length and self._chunker.far_exceeds(text, self.max_length + 1):
+            # The server's clients know this error by the words "maximum context length".
             raise InputError(
                 f"{name} has {len(text):,} characters and more than {self.max_length} tokens, "
-                f"but max_length is {self.max_length}; {remedy}"
+                f"but max_length is {self.max_length}, the maximum context length; {remedy}"
             )
+
+    def _adds_special_tokens(self, to_chat: bool) -> bool:
+        """A chat gets no BOS by default, since its rendered text has one if the model needs it."""
+        if self.add_special_tokens is not None:
+            return self.add_special_tokens
+        return not to_chat or required(self.tokenizer).for_encoder
+
+    def _gets_special_tokens(self, item: Any) -> bool:
+        return (isinstance(item, str) or is_chat(item)) and self._adds_special_tokens(is_chat(item))
 
     def _with_special_tokens(
         self, source: _Text, ids: Ids, truncate: bool, name: str = "it"
     ) -> Ids:
-        """A chat gets no BOS here, since its rendered text has one if the model needs it."""
         tokenizer = required(self.tokenizer)
-        if tokenizer.for_encoder or not source.is_chat:
+        if self._adds_special_tokens(source.is_chat):
             opening, closing = tokenizer.missing_special_tokens(ids)
             if opening or closing:
                 ids = np.concatenate(

@@ -121,12 +121,16 @@ class Chunker:
 
     def far_exceeds(self, text: str, count: int) -> bool:
         """Whether a prefix of `text` shows that it has more than `count` tokens."""
+        return len(self.start(text, count)) < len(text)
+
+    def start(self, text: str, count: int) -> str:
+        """A prefix of `text` whose first `count` tokens are the whole text's, or all of it."""
         size = enough_chars(count)
         while size < len(text):
             if len(self.encode(text[:size])) > count + _SLACK_TOKENS:
-                return True
+                return text[:size]
             size *= 4
-        return False
+        return text
 
     def _encode_end(self, text: str, count: int) -> Encoded:
         """An end of `text` with its ids, of which the last `count` or more are the whole text's.

@@ -46,10 +46,13 @@ def render(tokenizer: Tokenizer, chat: Chat, *, prompt: bool) -> str:
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     if not _reads_text(tokenizer, source):
         messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    options = {"tools": chat.tools or None, **chat.template_kwargs}
+    if chat.ending:
+        prompt, options["continue_final_message"] = chat.ending == "reply", chat.ending == "open"
     errors = []
     for form in _variants(messages):
         try:
-            return _apply(tokenizer, form, prompt, tools=chat.tools or None, **chat.template_kwargs)
+            return _apply(tokenizer, form, prompt, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             errors.append(error)
     raise InputError(

@@ -11,15 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitpack.arrays import Floats, Ids
+from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.backends.compiled.binaries import Binaries, BuildError
-from logitpack.backends.compiled.graphs import TARGETS, TOP_KS, Graphs
+from logitpack.backends.compiled.graphs import INVERSE_TEMPERATURE, TARGETS, TOP_KS, Graphs
 from logitpack.backends.compiled.probe import Forward, Probe, Probes
 from logitpack.backends.config import EngineConfig, position_tables
 from logitpack.backends.devices import Device, write_to_all
 from logitpack.backends.devices.xla import XlaDevice
-from logitpack.backends.interface import Batch, Bucket, Phase, ShardSummaries, nonfinite_per_row
+from logitpack.backends.interface import (
+    HEAD_ROWS,
+    Batch,
+    Bucket,
+    Phase,
+    ShardSummaries,
+    nonfinite_per_row,
+    ranks_in,
+    tempered,
+)
 from logitpack.errors import Error
+from logitpack.layers.basic import MASK_VALUE
 from logitpack.layers.quantization import NamedWeights, QuantizedMatrix, dense, untied
 from logitpack.layers.sharding import Weight
 from logitpack.threads import Launches
@@ -80,6 +90,7 @@ class CompiledBackend:
         self._states: dict[int, Floats] = {}  # the inner hidden states of the last forward
         self._filled = 0  # how many of its slots were not padding
         self._launches: Launches | None = None
+        self._temperature: float | None = None  # the one that the device holds
 
     @property
     def description(self) -> str:
@@ -215,7 +226,14 @@ class CompiledBackend:
         return logits
 
     def summarise(
-        self, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
+        self,
+        slots: Ids,
+        top_k: int,
+        rows: Ids,
+        targets: Ids,
+        entropy: bool,
+        temperature: float = 1.0,
+        ranks: bool = False,
     ) -> ShardSummaries:
         # A slot with more targets than the head takes is given to it several times, as entries.
         counts = np.bincount(rows, minlength=len(slots))
@@ -226,8 +244,11 @@ class CompiledBackend:
         table = np.zeros((repeats.sum(), TARGETS), np.int32)
         table[entries, columns] = targets % size
 
-        levels = TOP_KS[1:] if entropy else TOP_KS  # The first head finds no entropies.
+        # The first head has no entropies and no temperature, and it would settle few ranks.
+        levels = TOP_KS[1:] if entropy or ranks or temperature != 1 else TOP_KS
         level = next(each for each in levels if each >= top_k)
+        if level > TOP_KS[0]:
+            self._set_temperature(temperature)
         graphs = self._reduce_graphs(self._last.bucket.tokens, level)
         # Its shape is [entries, ranks, the columns of stages.Reduce].
         shape = len(table), self._layout.tp_degree, graphs[0].outputs[0].shape[1]
@@ -244,11 +265,40 @@ class CompiledBackend:
         top_logits = top[..., :candidates].reshape(len(slots), -1)
         top_ids = top[..., candidates:].reshape(len(slots), -1)
         target_logits = summary[entries, targets // size, 3 + columns]
-        return ShardSummaries(moments, top_logits, top_ids.astype(np.int32), target_logits)
+        target_ranks = NO_IDS
+        if ranks:
+            above = top_logits[rows] > np.maximum(target_logits, MASK_VALUE)[:, None]
+            target_ranks = above.sum(1, dtype=np.int32) + 1
+            # The candidates hold the best `level` logits, so only a lower one needs its whole row.
+            low = np.flatnonzero(target_ranks > level)
+            target_ranks[low] = self._ranks(slots[rows[low]], targets[low])
+        if temperature != 1:
+            moments[..., 0] = tempered(moments[..., 0], temperature)
+            top_logits = tempered(top_logits, temperature)
+            target_logits = tempered(target_logits, temperature)
+        top_ids = top_ids.astype(np.int32)
+        return ShardSummaries(moments, top_logits, top_ids, target_logits, target_ranks)
 
     def close(self) -> None:
         self._launches = None
         self._device.close()
+
+    def _ranks(self, slots: Ids, targets: Ids) -> Ids:
+        """Each target's rank at its slot, from whole logits. `slots` ascend, and may repeat."""
+        distinct, rows = np.unique(slots, return_inverse=True)
+        parts = [NO_IDS]
+        for start in range(0, len(distinct), HEAD_ROWS):
+            own = slice(*rows.searchsorted([start, start + HEAD_ROWS]))
+            logits = torch.from_numpy(self.logits(distinct[start : start + HEAD_ROWS]))
+            parts.append(ranks_in(logits, rows[own].astype(np.int32) - start, targets[own]))
+        return np.concatenate(parts)
+
+    def _set_temperature(self, temperature: float) -> None:
+        if temperature != self._temperature:
+            self.wait()
+            self._temperature = None  # Ctrl-C may cut the write short.
+            self._write(INVERSE_TEMPERATURE.name, np.array([1 / temperature], np.float32))
+            self._temperature = temperature
 
     def _write_weight(self, name: str, weight: Weight, whole: Tensor) -> None:
         shards = self._model.sharding.shards(weight, whole)
@@ -263,6 +313,7 @@ class CompiledBackend:
         for tokens in {each.tokens for each in self._layout.buckets + self._layout.decode_buckets}:
             for n, port in enumerate(self._graphs.launches(tokens)):
                 self._write(port.name, np.arange(*port.shape, dtype=np.int32) + n * port.shape[0])
+        self._set_temperature(1.0)
         self._is_initialised = True
 
     def _check_first_needed(self) -> None:

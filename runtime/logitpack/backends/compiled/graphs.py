@@ -18,9 +18,10 @@ from logitpack_compiler.graph import Graph, Port
 TARGETS = 4  # Each row of the head scores this many tokens, such as the answers to a question.
 # By default a graph has at most this many layers. More take long to compile, or crash neuronx-cc.
 MOST_LAYERS = 4
-# The heads that are built. The first serves the usual call, and the others also find entropies.
-# For a larger k, the host needs whole logits.
+# The heads that are built. The first serves the usual call. The others also find entropies, and
+# take a temperature. For a larger k, the host needs whole logits.
 TOP_KS = (1, 20, 128)
+INVERSE_TEMPERATURE = Port("inverse_temperature", (1,), torch.float32)
 
 
 class Graphs:
@@ -191,7 +192,8 @@ class Graphs:
         reduce = stages.Reduce(self._model, top_k, entropy=top_k > TOP_KS[0])
         parts = [stages.Project(self._model), reduce]
         width = 3 + TARGETS + 2 * reduce.candidates
-        return self._head(f"reduce.top{top_k}", tokens, parts, "summary", width)
+        inputs = [INVERSE_TEMPERATURE] if reduce.entropy else []
+        return self._head(f"reduce.top{top_k}", tokens, parts, "summary", width, inputs)
 
     def heads(self, tokens: int) -> list[list[Graph]]:
         """The launches of every kind of head."""
@@ -199,13 +201,19 @@ class Graphs:
         return [*reducing, self.logits(tokens), self.select(tokens)]
 
     def _head(
-        self, name: str, tokens: int, parts: Sequence[stages.Stage], output: str, width: int
+        self,
+        name: str,
+        tokens: int,
+        parts: Sequence[stages.Stage],
+        output: str,
+        width: int,
+        inputs: Sequence[Port] = (),
     ) -> list[Graph]:
         return [
             self._graph(
                 f"{name}.{tokens}.launch{n}",
                 [stages.Select(self._model, launch.name), *parts],
-                [self._hidden(tokens), self.reads(tokens), launch],
+                [self._hidden(tokens), self.reads(tokens), launch, *inputs],
                 [_floats(output, *launch.shape, width)],
             )
             for n, launch in enumerate(self.launches(tokens))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from logitpack.arrays import NO_IDS, Ids
-from logitpack.backends.compiled.graphs import Graphs
+from logitpack.backends.compiled.graphs import INVERSE_TEMPERATURE, Graphs
 from logitpack.backends.devices import Device, write_to_all
 from logitpack.backends.interface import Batch, Bucket, Keys, Layout, Phase
 from logitpack.errors import Error
@@ -30,6 +30,7 @@ _EDGE = 8  # A compiler's faults gather in the first and last few entries of an 
 _FEW_KEYS = 32  # Among more keys than this, a slot would hardly miss one.
 _FEW_ROWS = 8  # A head for fewer rows than this is launched several times.
 _SPILL_BYTES = 2**24
+_INVERSE_TEMPERATURE = 0.75  # At 1, a head that ignored it would pass.
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,9 @@ class Probes:
 
         def inputs(launch: Launch) -> Generator[None]:
             ports = [port for graph in layers for port in graph.outputs] if is_in_use else []
-            outputs = Snapshot(self._device, ports, ranks)
+            outputs = Snapshot(self._device, [*ports, INVERSE_TEMPERATURE], ranks)
             try:
+                self._write(INVERSE_TEMPERATURE.name, np.array([_INVERSE_TEMPERATURE], np.float32))
                 yield from self._head_inputs(launches[0], forward, launch)
             finally:
                 outputs.restore()

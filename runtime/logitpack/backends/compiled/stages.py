@@ -143,6 +143,9 @@ class Reduce(Stage):
 
     Targets count from the start of a shard, and the host knows which rank's answer to take. The top
     k are logits and then token ids. Ids are float32 too, so that the host reads one tensor.
+
+    A head that finds entropies also takes `inverse_temperature`. Only the two sums depend on it,
+    since the host can scale the few logits that it reads.
     """
 
     def __init__(self, model: Transformer, top_k: int, entropy: bool) -> None:
@@ -167,7 +170,8 @@ class Reduce(Stage):
             if self.merges:
                 rank = (self.first_id + self.shard_size // 2) // self.shard_size
                 best, ids = _merge_ranks(best, ids, self.top_k, rank, self.ranks, self.sorts)
-        columns = [logits.moments(self.entropy), logits.at(table["targets"]), best, ids.float()]
+        moments = logits.moments(self.entropy, table.get("inverse_temperature"))
+        columns = [moments, logits.at(table["targets"]), best, ids.float()]
         table["summary"] = torch.cat(columns, 1)
 
 
@@ -285,10 +289,14 @@ class BlockedLogits:
         self._blocks = logits.view(rows, -1, _BLOCK)
         self._maxima = self._blocks.amax(2)
 
-    def moments(self, entropy: bool) -> Tensor:
-        """[rows, 3], as in `Summary`. The last column is 0 unless `entropy` is set."""
+    def moments(self, entropy: bool, scale: Tensor | None = None) -> Tensor:
+        """[rows, 3], as in `Summary`. The last column is 0 unless `entropy` is set.
+
+        `scale` multiplies each logit's distance from the peak.
+        """
         peak = self._maxima.amax(1, keepdim=True)
         below = self._blocks - peak[:, :, None]
+        below = below if scale is None else below * scale
         weights = torch.exp(below)
         weighted = torch.zeros_like(peak)
         if entropy:

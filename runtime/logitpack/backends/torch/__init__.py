@@ -6,6 +6,7 @@ No weight requires a gradient, so nothing here needs `torch.no_grad`, which Ctrl
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -22,6 +23,8 @@ from logitpack.layers.basic import Kernel
 from logitpack.layers.delta_rule import DeltaInputs
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Stack
+
+_LEAST_ROWS = 96  # With fewer rows in a tile, reading the head's weights takes most of the time.
 
 
 class _EagerView:
@@ -173,22 +176,29 @@ class EagerBackend:
         return logits.cpu().numpy()
 
     def summarise(
-        self, slots: Ids, top_k: int, rows: Ids, targets: Ids, entropy: bool
+        self,
+        slots: Ids,
+        top_k: int,
+        rows: Ids,
+        targets: Ids,
+        entropy: bool,
+        temperature: float = 1.0,
+        ranks: bool = False,
     ) -> ShardSummaries:
         """The logits are made a tile at a time, and never held whole."""
         height, width = self._operations.tile
+        if ranks:  # A target is compared with its whole row.
+            height, width = max(height * width // self.vocab_size, _LEAST_ROWS), self.vocab_size
         hidden = self._select(slots)
+        summarise = partial(
+            self._operations.summarise_tiles, top_k=top_k, temperature=temperature, ranks=ranks
+        )
         if len(slots) <= height:  # Few rows can take more columns at a time.
-            width *= height // len(slots)
-            return self._operations.summarise_tiles(hidden, width, top_k, rows, targets)
+            return summarise(hidden, width * (height // len(slots)), rows, targets)
         parts, start = [], 0
         for part in hidden.tensor_split(-(-len(slots) // height)):
             own = slice(*rows.searchsorted([start, start + len(part)]))
-            parts.append(
-                self._operations.summarise_tiles(
-                    part, width, top_k, rows[own] - start, targets[own]
-                )
-            )
+            parts.append(summarise(part, width, rows[own] - start, targets[own]))
             start += len(part)
         return ShardSummaries.concatenate(parts)
 

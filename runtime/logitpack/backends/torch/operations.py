@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from logitpack.arrays import Floats, Ids
 from logitpack.backends.config import EngineConfig
-from logitpack.backends.interface import Batch, ShardSummaries
+from logitpack.backends.interface import Batch, ShardSummaries, ranks_in
 from logitpack.backends.torch.attention import (
     Attention,
     BlockedAttention,
@@ -102,19 +102,32 @@ class Operations:
         return summarise(logits, top_k)
 
     def summarise_tiles(
-        self, hidden: Tensor, width: int, top_k: int, rows: Ids, targets: Ids
+        self,
+        hidden: Tensor,
+        width: int,
+        rows: Ids,
+        targets: Ids,
+        top_k: int,
+        temperature: float,
+        ranks: bool,
     ) -> ShardSummaries:
-        """Run the head `width` columns at a time. The other arguments are `Backend.summarise`'s."""
+        """Run the head `width` columns at a time, which for `ranks` must be all of them.
+
+        The other arguments are `Backend.summarise`'s.
+        """
         shards, target_logits = [], np.empty(len(targets), np.float32)
         tiles, columns = np.divmod(targets, width)
         with self.without_autocast():
             for tile, first in enumerate(range(0, self.model.architecture.vocab, width)):
                 logits = self.model.head(hidden, slice(first, first + width))
+                if temperature != 1:
+                    logits *= 1 / temperature
                 shards.append(self.summarise(logits, top_k))
                 if len(here := np.flatnonzero(tiles == tile)):
                     places = torch.from_numpy(np.stack([rows[here], columns[here]])).to(self.device)
                     target_logits[here] = logits[places[0], places[1]].cpu().numpy()
-        return ShardSummaries.of(shards, width, target_logits)
+        found = ShardSummaries.of(shards, width, target_logits)
+        return found._replace(target_ranks=ranks_in(logits, rows, targets)) if ranks else found
 
     def without_autocast(self) -> AbstractContextManager[Any]:
         """A caller's autocast would change the precision that was asked for."""
@@ -205,12 +218,19 @@ class NativeOperations(Operations):
         return with_runners_up(first, logits, top_k)
 
     def summarise_tiles(
-        self, hidden: Tensor, width: int, top_k: int, rows: Ids, targets: Ids
+        self,
+        hidden: Tensor,
+        width: int,
+        rows: Ids,
+        targets: Ids,
+        top_k: int,
+        temperature: float,
+        ranks: bool,
     ) -> ShardSummaries:
         """In the common case, it stays in NumPy and reuses one tile's memory."""
         head, kernels = self._head, self._kernels
         if top_k > 1 or not (type(head) is PackedHead and head.is_bare):
-            return super().summarise_tiles(hidden, width, top_k, rows, targets)
+            return super().summarise_tiles(hidden, width, rows, targets, top_k, temperature, ranks)
         x, vocab, threads = array(hidden), head.panels.columns, torch.get_num_threads()
         firsts, count = range(0, vocab, width), len(x)
         moments = np.empty((len(firsts), count, 3), np.float32)
@@ -220,6 +240,8 @@ class NativeOperations(Operations):
         for tile, first in enumerate(firsts):
             logits = memory[: count * min(width, vocab - first)].reshape(count, -1)
             kernels.linear(x, head.panels.handles[0], None, logits, first, 0, threads)
+            if temperature != 1:
+                logits *= np.float32(1 / temperature)
             self._summarise(logits, moments[tile], best[tile])
             if first:
                 best[tile] += first
@@ -227,7 +249,10 @@ class NativeOperations(Operations):
                 here = targets // width == tile
                 target_logits[here] = logits[rows[here], targets[here] - first]
         moments = moments.swapaxes(0, 1)
-        return ShardSummaries(moments, moments[:, :, 0], best[:, :, 0].T, target_logits)
+        found = ShardSummaries(moments, moments[:, :, 0], best[:, :, 0].T, target_logits)
+        if ranks:
+            return found._replace(target_ranks=ranks_in(torch.from_numpy(logits), rows, targets))
+        return found
 
     def _summarise(self, logits: Floats, moments: Floats, best: Ids) -> None:
         self._kernels.summarise(logits, moments, best, torch.get_num_threads())

@@ -59,7 +59,8 @@ class Router:
         plan = Plan(sequences)
         order, shared = plan.order.tolist(), plan.shared.tolist()
         chains, hits, costs = [], [], []
-        chain = [0]  # The hashes of the current sequence's first 0, 1, 2, ... blocks.
+        # The hashes of the current sequence's first 0, 1, 2, ... blocks. A call has one salt.
+        chain = [requests[0].salt % 2**32 if requests else 0]
         for index, common, length in zip(order, shared, plan.lengths.tolist(), strict=True):
             del chain[common // _BLOCK + 1 :]
             known = len(chain)
