@@ -132,6 +132,28 @@ def test_the_length_limit_is_that_of_sentence_transformers(settings):
             model.embed([fitting, fitting + "z"])
 
 
+@pytest.mark.parametrize(
+    ("mode", "settings"),
+    [
+        ("lasttoken", {}),
+        ("lasttoken", {"as_chat": True, "default": "query"}),
+        ("mean", {"adds": "bos", "include_prompt": False, "default": "query"}),
+    ],
+)
+def test_the_server_truncates_as_sentence_transformers_does(tmp_path, mode, settings):
+    reference, texts = embedding_folder(tmp_path, mode, **settings), [*TEXTS, LONG, LONG * 500]
+    chats = [[{"role": "user", "content": [{"type": "text", "text": text}]}] for text in texts]
+    with logitpack.load(tmp_path) as model, serve_thread(model) as server:
+        for count in (model.max_length, 40):  # The first is over the folder's own limit.
+            reference.max_seq_length = min(count, 48)
+            for given in ({"input": texts}, {"messages": chats}):
+                body = given | {"truncate_prompt_tokens": count}
+                status, reply = server.ask("/v1/embeddings", body)
+                assert status == 200, reply
+                found = np.array([each["embedding"] for each in reply["data"]], np.float32)
+                assert_close(found, reference.encode(texts))
+
+
 def test_a_base_model_with_tied_embeddings_keeps_its_eos():
     folder = headless("gpt2")
     with logitpack.load(folder) as model:

@@ -82,17 +82,30 @@ def assert_right(request, outputs):
     while params and len(tokens) < params.max_new_tokens and not any(map(params.is_eos, tokens)):
         logits = logits_after(source, [*request.prompt, *tokens])
         tokens.append(sample(logits, params, request.prompt, tokens))
+    if request.last_sampling:
+        prompt = ints([*request.prompt, *tokens[:-1]])
+        tokens[-1] = sample(logits_after(source, prompt), request.last_sampling, prompt, [])
     whole, first = [*request.prompt, *tokens], len(request.prompt) - request.prompt_outputs
     ends = range(first, len(whole) - bool(tokens))
     logits = np.stack([logits_after(source, whole[: end + 1]) for end in ends])
     if request.spec.logits:
         np.testing.assert_array_equal(found.logits, logits)
     if request.spec.top_k:
-        logprobs = torch.from_numpy(logits).log_softmax(1).numpy()
+        spec = request.spec
+        logprobs = torch.from_numpy(logits / spec.temperature).log_softmax(1).numpy()
         assert found.token_ids.tolist() == tokens
         np.testing.assert_allclose(found.logprobs, logprobs[range(len(ends)), tokens], atol=1e-5)
-        np.testing.assert_array_equal(found.top_ids, (-logits).argsort(1)[:, : request.spec.top_k])
-        assert (found.entropies is not None) == request.spec.entropy
+        order = (-logits).argsort(1)
+        top = [spec.alternatives] * len(ends) if spec.alternatives else order[:, : spec.top_k]
+        np.testing.assert_array_equal(found.top_ids, top)
+        listed = np.take_along_axis(logprobs, found.top_ids, 1)
+        np.testing.assert_allclose(found.top_logprobs, listed, atol=1e-5)
+        assert (found.entropies is not None, found.ranks is not None) == (spec.entropy, spec.ranks)
+        if spec.entropy:
+            entropies = -(np.exp(logprobs) * logprobs).sum(1)
+            np.testing.assert_allclose(found.entropies, entropies, atol=1e-5)
+        if spec.ranks:
+            assert found.ranks.tolist() == (order.argsort(1)[range(len(ends)), tokens] + 1).tolist()
 
 
 def assert_no_row_leaks(engine):
@@ -112,7 +125,11 @@ def random_request(random, length, has_encoder, poison):
     room, kind = length - len(prompt), int(random.integers(5))
     spec = SCORES if random.random() < 0.7 else OutputSpec(random.integers(1, 4), kind % 2 == 0)
     if kind < 2:
-        return Request(prompt, ids(1, room + 1), spec, encoder_ids=source)
+        spec = spec._replace(ranks=random.random() < 0.3, temperature=random.choice([1, 1, 1, 0.5]))
+        request = Request(prompt, ids(1, room + 1), spec, encoder_ids=source)
+        if random.random() < 0.2:
+            request.last_sampling = SamplingParams(temperature=2.0, seed=int(random.integers(99)))
+        return request
     if kind == 2:
         logits = OutputSpec(logits=True)
         return Request(
@@ -124,7 +141,9 @@ def random_request(random, length, has_encoder, poison):
         temperature=random.choice([0.0, 2.0]),
         seed=int(random.integers(99)),
     )
-    spec = spec._replace(logits=random.random() < 0.2)
+    spec = spec._replace(
+        logits=random.random() < 0.2, alternatives=(3, 0) * (random.random() < 0.2)
+    )
     return Request(prompt, ids(0, 0), spec, sampling=params, encoder_ids=source)
 
 
@@ -151,6 +170,8 @@ def test_random_arrivals_aborts_evictions_preemptions_and_nans(seed, monkeypatch
         if turn < 80 and random.random() < 0.25:
             count = random.choice([1, 3, 12])
             new = [random_request(random, length, has_encoder, poison) for _ in range(count)]
+            for request in new:
+                request.salt = int(random.random() < 0.1)
             requests |= {request.id: request for request in submit(engine, new)}
         if requests and random.random() < 0.1:
             aborted = [key for key in requests if random.random() < 0.2]

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -391,11 +392,15 @@ class ChatCompletion:
             return {"token": text.name(token, as_ids), "logprob": logprob, "bytes": raw}
 
         top_ids, top_logprobs = self._work.listed(new)
-        own = map(entry, new.token_ids.tolist(), json_logprobs(new.token_logprobs))
-        content = [
-            each | {"top_logprobs": list(map(entry, ids, logprobs))}
-            for each, ids, logprobs in zip(own, top_ids.tolist(), top_logprobs, strict=True)
-        ]
+        own = new.token_ids.tolist(), json_logprobs(new.token_logprobs)
+        content = []
+        for token, logprob, ids, logprobs in zip(*own, top_ids.tolist(), top_logprobs, strict=True):
+            top = dict(zip(ids, logprobs, strict=True))
+            if self._body.logprob_token_ids:  # As in vLLM, the token itself then comes first.
+                top = {token: logprob} | top
+            content.append(
+                entry(token, logprob) | {"top_logprobs": list(starmap(entry, top.items()))}
+            )
         return {"content": content, "refusal": None}
 
 

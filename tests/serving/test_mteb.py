@@ -1,0 +1,74 @@
+"""Real MTEB, which .ci/clients installs, against the same model in sentence-transformers."""
+
+import random
+
+import pytest
+
+from tests.serving.support import serve_command
+
+pytest.importorskip("mteb")
+
+import datasets
+import mteb
+import sentence_transformers
+import transformers
+from mteb.abstasks import AbsTaskSTS
+from mteb.models import OpenAIAPIEncodeWrapper
+
+pytestmark = pytest.mark.hub
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LIMIT = 64  # The longest sentences have more tokens.
+WORDS = ["ferry", "ticket", "river", "bridge", "apple", "honey", "winter", "garden", "engine"]
+
+
+class Overlap(AbsTaskSTS):
+    """Two lists of words are as similar as the share of places in which they agree."""
+
+    min_score, max_score = 0, 1
+    metadata = mteb.TaskMetadata(
+        name="Overlap",
+        description="Lists of words that overlap.",
+        type="STS",
+        main_score="cosine_spearman",
+        dataset={"path": "local", "revision": "1"},
+        eval_langs=["eng-Latn"],
+    )
+
+    def load_data(self, **options):
+        rng, rows = random.Random(0), []
+        for length in [4, 8, 12, 80] * 6:
+            words, share = rng.choices(WORDS, k=length), rng.random()
+            others = [word if rng.random() < share else rng.choice(WORDS) for word in words]
+            score = sum(a == b for a, b in zip(words, others, strict=True)) / length
+            rows.append(
+                {"sentence1": " ".join(words), "sentence2": " ".join(others), "score": score}
+            )
+        self.dataset = datasets.DatasetDict(test=datasets.Dataset.from_list(rows))
+        self.data_loaded = True
+
+
+def scores(model):
+    (result,) = mteb.evaluate(model, Overlap(), cache=None, show_progress_bar=False).task_results
+    return {name: result.scores["test"][0][name] for name in ("cosine_pearson", "cosine_spearman")}
+
+
+@pytest.mark.parametrize(("mode", "has_template"), [("mean", False), ("lasttoken", True)])
+def test_the_scores_are_those_of_the_model_in_process(tmp_path, mode, has_template):
+    base, folder = tmp_path / "base", tmp_path / "embedder"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    tokenizer.chat_template = tokenizer.chat_template if has_template else None
+    tokenizer.save_pretrained(base)
+    transformers.AutoModel.from_pretrained(NAME, dtype="float32").save_pretrained(base)
+    modules = sentence_transformers.sentence_transformer.modules
+    parts = [modules.Transformer(str(base), max_seq_length=LIMIT), modules.Pooling(576, mode)]
+    sentence_transformers.SentenceTransformer(modules=parts).save(
+        str(folder), create_model_card=False
+    )
+
+    expected = scores(sentence_transformers.SentenceTransformer(str(folder)))
+    flags = "--served-model-name", "local/embedder", "--max-length", 256, "--dp-degree", 1
+    with serve_command(folder, *flags) as (server, _):
+        for options in ({}, {"use_chat_template": False}):
+            found = scores(OpenAIAPIEncodeWrapper(f"{server.url}/v1", "local/embedder", **options))
+            print(f"{mode}, {options}: {found}, and {expected} in process")
+            assert found == pytest.approx(expected, abs=1e-4)
