@@ -1,8 +1,10 @@
 """A model that code written for transformers can call."""
 
+import inspect
 import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, NoReturn, Self
 
 import torch
@@ -113,6 +115,20 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         if pad_id is not None:
             model.config.pad_token_id = model.generation_config.pad_token_id = pad_id
         return model
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # TRL gives its models a forward that multiplies by the head's weights, which we lack.
+        is_forward = name == "forward" and isinstance(value, MethodType)
+        if (
+            is_forward
+            and "fused_lm_head" in inspect.signature(value, follow_wrapped=False).parameters
+        ):
+            raise InputError(
+                "TRL's own trainers read a model's weights, which a logitpack model does not "
+                "expose; import DPOTrainer or KTOTrainer from logitpack.integrations.trl, and pass "
+                "this model as ref_model"
+            )
+        super().__setattr__(name, value)
 
     @property
     def device(self) -> torch.device:
