@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from benchmarks.commands import agent, cpu, files, models, parts, preferences, races
+from benchmarks.commands import agent, cpu, dpo, files, models, parts, preferences, races
 from logitpack.errors import Error
 
 _COMMANDS = (
@@ -24,6 +24,7 @@ _COMMANDS = (
     models.draw,
     agent.agent,
     preferences.preferences,
+    dpo.dpo,
     files.files,
     files.shards,
 )
