@@ -11,6 +11,7 @@ nav:
   - Evaluate, serve and migrate:
       - lm-eval and lighteval: lm-eval.md
       - The server: server.md
+      - Its clients: clients.md
       - Migrating: migrating.md
   - Choose a checkpoint:
       - Models: models.md

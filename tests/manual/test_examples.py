@@ -177,7 +177,7 @@ def test_every_other_block_is_output_or_is_marked_and_parses(page):
 
 @pytest.mark.usefixtures("_workplace")
 def test_lm_evals_own_command_works_with_the_server(monkeypatch, capsys):
-    commands = COMMAND.findall(example("docs/server.md", "--model local-completions"))
+    commands = COMMAND.findall(example("docs/clients.md", "--model local-completions"))
     with logitpack.load("HuggingFaceTB/SmolLM2-135M") as model, serve_thread(model) as client:
         for command in commands:
             _, (_, *arguments) = split_command(command.replace(ADDRESS, client.url))

@@ -1,11 +1,13 @@
 """Real Inspect, which .ci/clients installs, through its providers for vLLM."""
 
 import math
-from functools import partial
+import subprocess
+import sys
 
 import pytest
 import transformers
 
+from tests.manual.pages import example
 from tests.serving.support import serve_command
 from tests.support.models import reference_logprobs
 
@@ -13,6 +15,7 @@ pytest.importorskip("inspect_ai")
 
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
+from inspect_ai.log import read_eval_log
 from inspect_ai.model import ChatMessageAssistant, ChatMessageUser
 from inspect_ai.scorer import choice, perplexity, target_perplexity
 from inspect_ai.solver import generate, multiple_choice
@@ -32,6 +35,15 @@ QUESTIONS = [
     ("What do bees make?", ["wool", "honey", "milk"], "B"),
     ("Which is the coldest?", ["ice", "steam", "fire"], "A"),
 ]
+TASK = """
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.scorer import perplexity
+
+@task
+def greeting():
+    return Task([Sample("Hello, world.")], scorer=perplexity())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,19 +52,24 @@ def tokenizer():
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def server():
+    with serve_command(NAME, "--max-length", 256, "--dp-degree", 1) as (client, _):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def run(server, tmp_path_factory):
     """Evaluates a task, by default on our server, and returns its log."""
 
-    def run(url, task, provider="vllm", **options):
+    def run(task, provider="vllm", **options):
         if provider != "hf":
-            options["model_base_url"] = f"{url}/v1"
+            options["model_base_url"] = f"{server.url}/v1"
         folder = str(tmp_path_factory.mktemp("logs"))
         (log,) = eval(task, f"{provider}/{NAME}", log_dir=folder, display="none", **options)
         assert log.status == "success", log.error
         return log
 
-    with serve_command(NAME, "--max-length", 256, "--dp-degree", 1) as (client, _):
-        yield partial(run, client.url)
+    return run
 
 
 def logprobs(ids):
@@ -116,6 +133,17 @@ def test_multiple_choice_is_that_of_the_hf_provider(run):
     print(answers)
     assert answers[0] == answers[1]
     assert all(text for text, _ in answers[0])
+
+
+def test_the_manual_s_command_works(server, tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    command = example("docs/clients.md", "inspect eval").replace(
+        "http://127.0.0.1:8000", server.url
+    )
+    command = command.replace("inspect eval", f"{sys.executable} -m inspect_ai eval")
+    subprocess.run(["bash", "-ec", command], cwd=tmp_path, check=True)
+    (path,) = (tmp_path / "logs").iterdir()
+    assert sums(read_eval_log(path))[0] < 0
 
 
 def test_a_prompt_that_is_too_long_fails_only_its_own_sample(run):

@@ -77,5 +77,5 @@ def test_params_and_images(server, folder):
 
 @pytest.mark.skipif(not CLIENT_PYTHON, reason=".ci/manifest makes the client's environment")
 def test_the_manuals_example(server):
-    code = example("docs/server.md", "Manifest(").replace("http://127.0.0.1:8000", server.url)
+    code = example("docs/clients.md", "Manifest(").replace("http://127.0.0.1:8000", server.url)
     assert subprocess.run([CLIENT_PYTHON, "-c", code], check=False).returncode == 0

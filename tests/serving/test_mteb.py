@@ -1,9 +1,11 @@
 """Real MTEB, which .ci/clients installs, against the same model in sentence-transformers."""
 
 import random
+from functools import partial
 
 import pytest
 
+from tests.manual.pages import example
 from tests.serving.support import serve_command
 
 pytest.importorskip("mteb")
@@ -72,3 +74,12 @@ def test_the_scores_are_those_of_the_model_in_process(tmp_path, mode, has_templa
             found = scores(OpenAIAPIEncodeWrapper(f"{server.url}/v1", "local/embedder", **options))
             print(f"{mode}, {options}: {found}, and {expected} in process")
             assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_manual_s_example_works(monkeypatch, tmp_path):
+    monkeypatch.setattr(mteb, "get_task", lambda name: Overlap())
+    monkeypatch.setattr(mteb, "evaluate", partial(mteb.evaluate, cache=mteb.ResultCache(tmp_path)))
+    code, names = example("docs/clients.md", "mteb.evaluate"), {}
+    with serve_command(NAME, "--max-length", LIMIT, "--dp-degree", 1) as (server, _):
+        exec(code.replace("http://127.0.0.1:8000", server.url), names)
+    assert -1 < names["results"].task_results[0].get_score() < 1
