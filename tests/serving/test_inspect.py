@@ -119,8 +119,19 @@ def test_a_target_is_found_at_the_end_of_the_assistant_s_turn(run, tokenizer):
 
 
 def test_multiple_choice_is_that_of_the_hf_provider(run):
+    # Without examples, so small a model never answers in the form that Inspect scores.
+    examples = [
+        ChatMessageUser(content="What is wet?\n\nA) sand\nB) water\nC) dust"),
+        ChatMessageAssistant(content="ANSWER: B"),
+        ChatMessageUser(content="What shines at night?\n\nA) the moon\nB) mud\nC) coal"),
+        ChatMessageAssistant(content="ANSWER: A"),
+    ]
+
     def task():
-        samples = [Sample(text, choices=options, target=key) for text, options, key in QUESTIONS]
+        samples = [
+            Sample([*examples, ChatMessageUser(content=text)], choices=options, target=key)
+            for text, options, key in QUESTIONS
+        ]
         return Task(samples, solver=multiple_choice(), scorer=choice())
 
     ours = run(task(), max_tokens=12, temperature=0)
@@ -132,7 +143,7 @@ def test_multiple_choice_is_that_of_the_hf_provider(run):
     ]
     print(answers)
     assert answers[0] == answers[1]
-    assert all(text for text, _ in answers[0])
+    assert {score for _, score in answers[0]} == {"C", "I"}
 
 
 def test_the_manual_s_command_works(server, tmp_path):
