@@ -12,6 +12,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -59,6 +60,7 @@ _HELP = {
     "llm.example.com or *.example.com. With this flag, Host is always checked. Repeatable.",
     "served": "The model's name in replies and in /v1/models. By default it is the checkpoint's.",
     "temper": "Give prompt_logprobs at the request's temperature, as TRL expects of a teacher.",
+    "decision": "A Jinja template that replaces the prompt of /v1/decisions.",
     "logprobs": "The most alternatives that a request may ask for at each token.",
     "body": "The largest body of a request, in MiB. A larger one gets status 413.",
     "prompts": "The most prompts in a request, counting each sample. More get status 413.",
@@ -192,6 +194,9 @@ def serve(
     temper_prompt_logprobs: Annotated[
         bool, typer.Option("--temper-prompt-logprobs", help=_HELP["temper"])
     ] = False,
+    decision_template: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=_HELP["decision"])
+    ] = None,
     max_body_mib: Annotated[int, _limit(_HELP["body"])] = Limits.body_mib,
     max_prompts: Annotated[int, _limit(_HELP["prompts"])] = Limits.prompts,
     max_queue: Annotated[int, _limit(_HELP["queue"])] = Limits.queue,
@@ -211,9 +216,23 @@ def serve(
     from logitpack.serving.app import serve as run_server
 
     limits = Limits(max_body_mib, max_prompts, max_queue, max_logprobs)
-    settings = Settings(served_model_name, temper_prompt_logprobs)
+    template = _read_decision_template(decision_template) if decision_template else None
+    settings = Settings(served_model_name, temper_prompt_logprobs, template)
     load = partial(logitpack.load, name, **load_options)
     run_server(load, host, port, limits, settings, api_key, allowed_host or ())
+
+
+def _read_decision_template(path: Path) -> str:
+    from logitpack.serving.decision_template import check_template
+
+    try:
+        source = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"cannot read {path} ({error}); give --decision-template a text file in UTF-8"
+        ) from None
+    check_template(source)
+    return source
 
 
 @app.command(
