@@ -12,6 +12,7 @@ nav:
       - lm-eval and lighteval: lm-eval.md
       - The server: server.md
       - Its clients: clients.md
+      - Decisions: decisions.md
       - Migrating: migrating.md
   - Choose a checkpoint:
       - Models: models.md

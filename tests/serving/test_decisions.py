@@ -15,7 +15,7 @@ import logitpack
 from logitpack.cli.model_commands import app
 from logitpack.errors import InputError
 from logitpack.serving import Settings
-from logitpack.serving.decision_template import check_template
+from logitpack.serving.decisions.template import check_template
 from tests.serving.support import openai_client, serve_thread
 from tests.support.models import reference_logprobs, tiny_checkpoint
 

@@ -261,10 +261,16 @@ def test_fields_that_change_no_answer_are_taken(client):
     assert found.choices == client.chat.completions.create(**options).choices
 
 
-@pytest.mark.parametrize("path", ["/v1/completions", CHAT, "/v1/embeddings"])
-def test_requests_share_a_prefix_only_under_one_salt(model, path):
-    given = {"prompt": TEXT} if path == "/v1/completions" else {"messages": MESSAGES}
-    given |= {} if path == "/v1/embeddings" else {"max_tokens": 1}
+@pytest.mark.parametrize(
+    ("path", "given"),
+    [
+        ("/v1/completions", {"prompt": TEXT, "max_tokens": 1}),
+        (CHAT, {"messages": MESSAGES, "max_tokens": 1}),
+        ("/v1/embeddings", {"messages": MESSAGES}),
+        ("/v1/decisions", {"input": "a", "questions": [{"type": "predicate", "instructions": ""}]}),
+    ],
+)
+def test_requests_share_a_prefix_only_under_one_salt(model, path, given):
     model.reset_prefix_cache()
     hits = []
     with serve_thread(model) as server:

@@ -223,7 +223,7 @@ def serve(
 
 
 def _read_decision_template(path: Path) -> str:
-    from logitpack.serving.decision_template import check_template
+    from logitpack.serving.decisions.template import check_template
 
     try:
         source = path.read_text("utf-8-sig")
