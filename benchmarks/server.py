@@ -27,7 +27,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,6 +51,12 @@ class _Run(NamedTuple):
     client_seconds: float = 0  # This is CPU time.
 
 
+class Replies(NamedTuple):
+    seconds: float
+    client_seconds: float  # This is CPU time.
+    choices: list[dict[str, Any]]
+
+
 @contextmanager
 def running_server(*arguments: str, quiet: bool = False) -> Iterator[str]:
     command = [sys.executable, "-m", "logitpack", "serve", "--port", "0", *arguments]
@@ -71,7 +77,7 @@ def running_server(*arguments: str, quiet: bool = False) -> Iterator[str]:
             process.wait()
 
 
-class _Clients:
+class Clients:
     """Each sends its next request as soon as it has a reply."""
 
     def __init__(self, url: str, count: int, cleanup: ExitStack) -> None:
@@ -81,27 +87,19 @@ class _Clients:
             connection = http.client.HTTPConnection(url.removeprefix("http://"))
             self._idle.put(cleanup.enter_context(closing(connection)))
 
-    def run(self, prompts: Prompts, batch_size: int) -> _Run:
-        batches = (prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size))
-        bodies = [json.dumps({"prompt": batch} | _LM_EVAL).encode() for batch in batches]
-        post = partial(self._ask, "POST", "/v1/completions")
-        tokens, forwards = self._total("tokens_computed"), self._total("forwards")
+    def complete(self, requests: list[dict[str, Any]]) -> Replies:
+        bodies = [json.dumps(each).encode() for each in requests]
+        post = partial(self.ask, "POST", "/v1/completions")
         started = time.process_time()
         seconds, replies = timed(lambda: list(self._pool.map(post, bodies)))
         client_seconds = time.process_time() - started
         choices = [each for reply in replies for each in json.loads(reply)["choices"]]
-        return _Run(
-            seconds,
-            self._total("tokens_computed") - tokens,
-            self._total("forwards") - forwards,
-            [each["logprobs"]["token_logprobs"][1:-1] for each in choices],
-            client_seconds,
-        )
+        return Replies(seconds, client_seconds, choices)
 
-    def _ask(self, method: str, path: str, body: bytes | None = None) -> bytes:
+    def ask(self, method: str, path: str, body: bytes | None = None) -> bytes:
         connection = self._idle.get()
         try:
-            connection.request(method, path, body)
+            connection.request(method, path, body, {"Content-Type": "application/json"})
             response = connection.getresponse()
             reply = response.read()
         finally:
@@ -110,10 +108,23 @@ class _Clients:
             sys.exit(f"the server answered with status {response.status}: {reply[:200]!r}")
         return reply
 
-    def _total(self, name: str) -> float:
-        metrics = self._ask("GET", "/metrics").decode()
+    def total(self, name: str) -> float:
+        metrics = self.ask("GET", "/metrics").decode()
         (value,) = re.findall(rf"\nlogitpack_{name}_total (\S+)", metrics)
         return float(value)
+
+
+def _served(clients: Clients, prompts: Prompts, batch_size: int) -> _Run:
+    batches = (prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size))
+    tokens, forwards = clients.total("tokens_computed"), clients.total("forwards")
+    replies = clients.complete([{"prompt": batch} | _LM_EVAL for batch in batches])
+    return _Run(
+        replies.seconds,
+        clients.total("tokens_computed") - tokens,
+        clients.total("forwards") - forwards,
+        [each["logprobs"]["token_logprobs"][1:-1] for each in replies.choices],
+        replies.client_seconds,
+    )
 
 
 def _in_process(model: logitpack.Model, prompts: Prompts) -> _Run:
@@ -128,7 +139,7 @@ def _in_process(model: logitpack.Model, prompts: Prompts) -> _Run:
     )
 
 
-def _variants(prompts: Prompts, count: int, vocab: int) -> Iterator[Prompts]:
+def variants(prompts: Prompts, count: int, vocab: int) -> Iterator[Prompts]:
     """The prompts `count` times, with first tokens that no other time has."""
     places = {token: place for place, token in enumerate({ids[0] for ids in prompts})}
     least = vocab // 2  # Lower ids include special tokens and lone bytes.
@@ -138,7 +149,7 @@ def _variants(prompts: Prompts, count: int, vocab: int) -> Iterator[Prompts]:
         yield [[least + number * len(places) + places[ids[0]], *ids[1:]] for ids in prompts]
 
 
-def _with_range(values: list[float], form: str) -> str:
+def with_range(values: list[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
@@ -167,10 +178,10 @@ def main(
         if longest_first:
             prompts.sort(key=lambda ids: (-len(ids), ids))
         server = running_server(model, "--backend", "torch", "--dtype", "float32")
-        remote = _Clients(cleanup.enter_context(server), clients, cleanup)
+        remote = Clients(cleanup.enter_context(server), clients, cleanup)
         _, *rounds = [
-            (_in_process(local, each), remote.run(each, batch_size))
-            for each in _variants(prompts, repeats + 1, local.vocab_size)
+            (_in_process(local, each), _served(remote, each, batch_size))
+            for each in variants(prompts, repeats + 1, local.vocab_size)
         ]
 
     error = np.max(
@@ -185,16 +196,16 @@ def main(
     print(f"{model}, {workload}: {len(prompts)} prompts, {sum(map(len, prompts)):,} tokens")
     for name, runs in zip(("in process", "server"), zip(*rounds, strict=True), strict=True):
         print(
-            f"{name:<10} {_with_range([each.seconds for each in runs], '.2f')} s; "
+            f"{name:<10} {with_range([each.seconds for each in runs], '.2f')} s; "
             f"{statistics.mean(each.tokens_computed for each in runs):,.0f} tokens computed in "
             f"{statistics.mean(each.forwards for each in runs):.0f} forwards"
         )
     cores = torch.get_num_threads()
     plain = [own.seconds / served.seconds for own, served in rounds]
     net = [own.seconds / (served.seconds - served.client_seconds / cores) for own, served in rounds]
-    spent = _with_range([served.client_seconds for _, served in rounds], ".3f")
-    print(f"With {clients} clients the server has {_with_range(plain, '.0%')} of the throughput.")
-    print(f"With their {spent} s of CPU time set aside, it has {_with_range(net, '.0%')}.")
+    spent = with_range([served.client_seconds for _, served in rounds], ".3f")
+    print(f"With {clients} clients the server has {with_range(plain, '.0%')} of the throughput.")
+    print(f"With their {spent} s of CPU time set aside, it has {with_range(net, '.0%')}.")
     print(f"The answers differ by at most {error:.1e}.")
 
 
