@@ -202,6 +202,10 @@ def test_a_chat_ends_as_in_transformers(server, model, options):
         ids = model.tokenizer(text, add_special_tokens=special).input_ids
         body = IDS | options | {"messages": MESSAGES, "add_special_tokens": special or None}
         assert reply(server, CHAT, **body)["prompt_token_ids"] == ids
+        nested = {"chat_template_kwargs": options, "add_special_tokens": special}
+        found = reply(server, "/tokenize", messages=MESSAGES, return_token_strs=True, **nested)
+        assert found["tokens"] == ids
+        assert found["token_strs"] == model.tokenizer.convert_ids_to_tokens(ids)
         cut = reply(server, CHAT, truncate_prompt_tokens=6, **body)["prompt_token_ids"]
         assert cut == ([ids[0], *ids[-5:]] if special else ids[-6:])
 

@@ -19,6 +19,7 @@ from logitpack.serving.schemas import (
     EmbeddingRequest,
     TokenizeRequest,
 )
+from logitpack.text import template
 from logitpack.text.chat import Chat
 from logitpack.text.inputs import checked_ids
 from logitpack.text.offsets import Chunker
@@ -112,9 +113,9 @@ async def embeddings(handle: Handle) -> Response:
 @router.get("/tokenizer_info")
 async def tokenizer_info(handle: Handle) -> dict[str, Any]:
     tokenizer = handle.text.required_tokenizer().hf
-    template = tokenizer.chat_template
+    source = tokenizer.chat_template
     special = {name: getattr(tokenizer, name) for name in ("eos_token", "bos_token", "pad_token")}
-    default = template.get("default") if isinstance(template, dict) else template
+    default = source.get("default") if isinstance(source, dict) else source
     return special | {"chat_template": default}
 
 
@@ -122,14 +123,20 @@ async def tokenizer_info(handle: Handle) -> dict[str, Any]:
 async def tokenize(handle: Handle) -> Response:
     body = await handle.read(TokenizeRequest)
     tokenizer = handle.text.required_tokenizer()
-    ids: list[int] = []
+    text, ids = body.prompt, list[int]()
+    if text is None:
+        text = await handle.parse(
+            lambda: template.render(tokenizer, body.chat(body.messages, handle.model), prompt=True)
+        )
     # It goes a chunk at a time, so that the work ends when the client leaves.
-    chunks = Chunker(tokenizer).chunks(body.prompt)
+    chunks = Chunker(tokenizer).chunks(text)
     while chunk := await sized_work(handle.size, lambda: next(chunks, None)):
         ids += chunk.ids
     if body.add_special_tokens:
         ids = tokenizer.add_special_tokens(ids)
     reply = {"tokens": ids, "count": len(ids), "max_model_len": handle.model.max_length}
+    if body.return_token_strs:
+        reply["token_strs"] = map(tokenizer.hf.convert_ids_to_tokens, ids)
     return await json_response(len(ids), reply)
 
 

@@ -97,6 +97,10 @@ class ChatOptions(PromptOptions):
 
     @model_validator(mode="after")
     def _has_one_ending(self) -> Self:
+        for name in ("add_generation_prompt", "continue_final_message"):
+            # vLLM passes both on to transformers, so its clients may put them in either place.
+            if isinstance(self.chat_template_kwargs.get(name), bool):
+                setattr(self, name, self.chat_template_kwargs.pop(name))
         if self.add_generation_prompt and self.continue_final_message:
             raise HTTPError(
                 400,
@@ -105,6 +109,19 @@ class ChatOptions(PromptOptions):
                 "continue_final_message",
             )
         return self
+
+    @property
+    def template_option(self) -> str | None:
+        """The name of one that is set, if any is."""
+        names = ChatOptions.model_fields.keys() - PromptOptions.model_fields.keys()
+        return min((name for name in names if getattr(self, name)), default=None)
+
+    def check_one_form(self, field: str, has_field: bool, has_messages: bool) -> None:
+        """For a route that takes either messages or the text in `field`."""
+        if has_field == has_messages:
+            raise HTTPError(400, f"{field}: give either {field} or messages", field)
+        if has_field and (name := self.template_option):
+            raise HTTPError(400, f"{name}: it applies only to messages; leave it out", name)
 
     def chat(self, messages: Any, model: Model) -> Chat:
         if isinstance(messages, list) and len(messages) > model.max_length:
@@ -232,24 +249,26 @@ class EmbeddingRequest(ChatOptions):
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
-        if bool(self.input) == bool(self.messages):
-            raise HTTPError(400, "input: give either input or messages", "input")
-        if self.input and (name := self.template_option):
-            raise HTTPError(400, f"{name}: it applies to messages, not input; leave it out", name)
+        self.check_one_form("input", bool(self.input), bool(self.messages))
         if self.messages and not isinstance(self.messages[0], list):
             self.messages = [self.messages]
         return self
 
-    @property
-    def template_option(self) -> str | None:
-        """One that is set, if any is."""
-        names = ChatOptions.model_fields.keys() - PromptOptions.model_fields.keys()
-        return min((name for name in names if getattr(self, name)), default=None)
 
+class TokenizeRequest(ChatOptions):
+    prompt: str | None = None
+    messages: list[dict[str, Any]] = Field([], fail_fast=True)
+    return_token_strs: bool = False
 
-class TokenizeRequest(OpenAIRequest):
-    prompt: str
-    add_special_tokens: bool = True
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        self.check_one_form("prompt", self.prompt is not None, bool(self.messages))
+        if self.truncate_prompt_tokens:
+            message = "truncate_prompt_tokens: this route gives all tokens; leave it out"
+            raise HTTPError(400, message, "truncate_prompt_tokens")
+        if self.add_special_tokens is None:
+            self.add_special_tokens = not self.messages
+        return self
 
 
 class DetokenizeRequest(OpenAIRequest):
