@@ -330,6 +330,7 @@ class Model:
         normalize: bool = False,
         *,
         prompt_name: str | None = None,
+        **encoding: Any,
     ) -> Floats:
         """A vector for each input, as a float32 array [inputs, width].
 
@@ -350,8 +351,11 @@ class Model:
                 `"document"` are empty unless the checkpoint sets them. The prompt goes before every
                 text, or is a system message if the checkpoint puts text through its chat template.
                 Without such a template, `include_prompt: false` leaves it out of the pooling.
+            **encoding: The keywords of `encode`. With `truncate_to` and `truncation_side="right"`,
+                long inputs are cut as sentence-transformers cuts them.
         """
-        for part in pool.embed(self._frontend, inputs, pooling, normalize, prompt_name):
+        options = pool.Encoding(**encoding)
+        for part in pool.embed(self._frontend, inputs, pooling, normalize, prompt_name, options):
             vectors = part.wait()
         return vectors
 
@@ -362,9 +366,11 @@ class Model:
         normalize: bool = False,
         *,
         prompt_name: str | None = None,
+        **encoding: Any,
     ) -> Floats:
         """`embed` for an event loop. Cancelling it aborts its work."""
-        parts = pool.embed(self._frontend, inputs, pooling, normalize, prompt_name)
+        options = pool.Encoding(**encoding)
+        parts = pool.embed(self._frontend, inputs, pooling, normalize, prompt_name, options)
         size = size_of(inputs)
         while part := await sized_work(size, lambda: next(parts, None)):
             vectors = await part.wait_async()
@@ -394,9 +400,8 @@ class Model:
                 tokens that it adds are kept, and a sentence-transformers folder's limit applies.
             add_special_tokens: By default text gets them, and a chat has only its template's.
         """
-        return pool.encode(
-            self._frontend, inputs, task, truncate_to, truncation_side, add_special_tokens
-        )
+        encoding = pool.Encoding(truncate_to, truncation_side, add_special_tokens)
+        return pool.encode(self._frontend, inputs, task, encoding)
 
     @keywords_of(SamplingParams)
     def generate(

@@ -10,7 +10,7 @@ import torch
 import logitpack
 from logitpack.serving import Settings
 from logitpack.serving.replies import TokenText
-from tests.serving.support import next_event, serve_thread
+from tests.serving.support import ENDLESS, next_event, serve_thread
 from tests.support.configs import VOCAB
 from tests.support.models import reference_logits, tiny_checkpoint, tiny_model
 from tests.support.tokenizers import each_kind, make, random_text
@@ -229,6 +229,7 @@ def test_documents_go_to_the_template(model, monkeypatch):
         *((CHAT, {name: {}}, name) for name in ("web_search_options", "moderation")),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
         (CHAT, {"echo": True}, "echo"),
+        ("/tokenize", {"prompt": "a"}, "prompt"),
         ("/v1/embeddings", {"input": "a"}, "input"),
         ("/v1/embeddings", {"messages": [[]]}, "messages"),
     ],
@@ -238,11 +239,36 @@ def test_what_cannot_be_answered_is_refused(server, path, body, param):
     assert (status, found["error"]["param"]) == (400, param or "continue_final_message")
 
 
-@pytest.mark.parametrize("copies", [30, 3000])
-def test_a_long_chat_is_refused_in_the_words_that_inspect_knows(server, copies):
-    status, found = server.ask(CHAT, {"messages": [{"role": "user", "content": TEXT * copies}]})
+def test_documents_that_the_template_leaves_out_are_refused(server):
+    status, found = server.ask(CHAT, {"messages": MESSAGES, "documents": [{"text": "dogs"}]})
+    assert status == 400
+    assert "leaves out 'documents'" in found["error"]["message"]
+
+
+@pytest.mark.parametrize(("copies", "count"), [(30, 1), (3000, 1), (1, 500)])
+def test_a_long_chat_is_cut_or_refused_in_the_words_that_inspect_knows(server, copies, count):
+    messages = [{"role": "user", "content": TEXT * copies}] * count
+    status, found = server.ask(CHAT, {"messages": messages})
     assert status == 400
     assert "maximum context length" in found["error"]["message"]
+    found = reply(server, CHAT, messages=messages, truncate_prompt_tokens=9, **IDS)
+    assert len(found["prompt_token_ids"]) == 9
+
+
+def test_the_limit_on_a_reply_counts_what_the_reply_holds(model, monkeypatch):
+    for module in ("replies", "completions"):
+        monkeypatch.setattr(f"logitpack.serving.{module}.MAX_REPLY_NUMBERS", 400)
+    chat = {"messages": MESSAGES[:1], "n": 20, **ENDLESS}
+    with serve_thread(model) as server:
+        found = reply(server, CHAT, **chat)
+        assert found["usage"]["completion_tokens"] == 400
+        left = 400 - 3 * 2 * found["usage"]["prompt_tokens"]
+        found = reply(server, CHAT, prompt_logprobs=1, **chat)
+        assert found["usage"]["completion_tokens"] == left - left % 20
+        assert server.choices(prompt=[5] * 30, n=4, logprobs=20, **IDS)
+        body = {"prompt": [5] * 30, "n": 4, "prompt_logprobs": 1, "max_tokens": 0}
+        status, found = server.ask("/v1/completions", body)
+        assert (status, found["error"]["param"]) == (413, "prompt_logprobs")
 
 
 def test_fields_that_change_no_answer_are_taken(client):

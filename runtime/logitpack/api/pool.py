@@ -1,7 +1,7 @@
 """`classify` and `embed`, which pool an input's hidden states into one row, and `encode`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,29 @@ from logitpack.text.offsets import common_prefix
 # A mean needs every token's state, even of a shared prefix. One batch asks for this many numbers.
 _BATCH_NUMBERS = 2**25
 _CALL_IMAGES = 32  # This many images are decoded at a time.
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The options of `Model.encode`."""
+
+    truncate_to: int | None = None
+    truncation_side: Side | None = None
+    add_special_tokens: bool | None = None
+
+    def applied_to(self, frontend: Frontend) -> Frontend:
+        """It also checks them."""
+        inputs = frontend.inputs
+        if self.truncation_side is not None:
+            one_of("truncation_side", self.truncation_side, ["left", "right"])
+        if self.add_special_tokens is not None:
+            adds = flag("add_special_tokens", self.add_special_tokens)
+            inputs = replace(inputs, add_special_tokens=adds)
+        if self.truncate_to is not None:
+            # `Inputs` keeps one token more than its `max_length`.
+            length = integer("truncate_to", self.truncate_to, 1) - 1
+            inputs = replace(inputs, max_length=max(length, frontend.max_length))
+        return frontend if inputs is frontend.inputs else replace(frontend, inputs=inputs)
 
 
 class Pooler:
@@ -84,7 +107,16 @@ class Embedder:
             inputs = replace(inputs, truncation_side=self._family.truncation_side)
         return inputs.finished_texts(items, self.add_eos, truncate)
 
-    def truncated(self, items: Sequence[Any], length: int, side: Side) -> list[Ids]:
+    def encode(self, items: Sequence[Any], encoding: Encoding) -> list[Ids]:
+        """`encoding` must have been applied to the front end."""
+        length, side = encoding.truncate_to, encoding.truncation_side
+        if length is None:
+            return self.ids(items)
+        if side is None:
+            return [self.cut(ids, length) for ids in self.ids(items, truncate=True)]
+        return self._truncated(items, length, side)
+
+    def _truncated(self, items: Sequence[Any], length: int, side: Side) -> list[Ids]:
         """As sentence-transformers cuts inputs: to the checkpoint's own limit, if that is lower."""
         length = min(length, self.pooling.max_tokens or length)
         inputs, items = self._frontend.inputs, each_request(self._prompted, items)
@@ -151,7 +183,7 @@ class Embedder:
         if not prompt:
             return item
         if not is_chat(item):
-            if (self._prompt_name is not None or self._skipped) and not self._holds_prompt(item):
+            if self._prompt_name is not None or self._skipped:
                 raise InputError(
                     "it is not text, so the prompt cannot go before it; give text, or give ids "
                     "that hold the prompt and choose no prompt"
@@ -161,17 +193,6 @@ class Embedder:
             raise InputError("it is a chat, but this checkpoint's prompt is for text; give text")
         chat = parse_chat(item)
         return replace(chat, messages=[{"role": "system", "content": prompt}, *chat.messages])
-
-    def _holds_prompt(self, item: Any) -> bool:
-        """Whether these are ids that start with the prompt, as those of `encode` do."""
-        if not isinstance(item, np.ndarray) or not self._skipped:
-            return False
-        inputs = self._frontend.inputs
-        (prompt,) = inputs.finished_texts([self.prompt], add_eos=False)
-        # The prompt's last token, such as a space, may have joined the text's first.
-        assert inputs.tokenizer
-        count = max(self._skipped - 1, len(inputs.tokenizer.opening) + 1)
-        return np.array_equal(item[:count], prompt[:count])
 
     def _template_end(self, chat: Chat) -> Ids:
         """The ids that follow the last message's content, whatever that is."""
@@ -225,9 +246,15 @@ def _chosen_prompt(pooling: Pooling, name: Any) -> str:
 
 
 def embed(
-    frontend: Frontend, inputs: Any, pooling: Any, normalize: Any, prompt_name: Any
+    frontend: Frontend,
+    inputs: Any,
+    pooling: Any,
+    normalize: Any,
+    prompt_name: Any,
+    encoding: Encoding,
 ) -> Iterator[Pending[Floats]]:
     """Wait for each in turn, and the last has all vectors. Images are decoded a few at a time."""
+    frontend = encoding.applied_to(frontend)
     embedder, items = Embedder(frontend, pooling, normalize, prompt_name), listed("inputs", inputs)
     texts = [index for index, item in enumerate(items) if not is_image(item)]
     images = [index for index, item in enumerate(items) if is_image(item)]
@@ -235,7 +262,7 @@ def embed(
         frontend.require("embed_images", images[0])
     vectors = np.empty((len(items), embedder.width), np.float32)
     with numbered(texts):
-        sequences = embedder.ids([items[index] for index in texts])
+        sequences = embedder.encode([items[index] for index in texts], encoding)
         each_request(embedder.checked, sequences)
     yield _pending_rows(vectors, texts, embedder.pooler, *embedder.batches(sequences))
     if tower := frontend.image_tower:
@@ -298,27 +325,13 @@ def _checked_length(ids: Ids, frontend: Frontend) -> Ids:
     raise InputError(f"it has {len(ids)} tokens, but {cause}")
 
 
-def encode(
-    frontend: Frontend, given: Any, task: Any, truncate_to: Any, side: Any, add_special_tokens: Any
-) -> list[Ids]:
-    items, truncates, inputs = listed("inputs", given), truncate_to is not None, frontend.inputs
-    embeds = one_of("task", task, ["generate", "embed"]) == "embed"
-    if add_special_tokens is not None:
-        inputs = replace(inputs, add_special_tokens=flag("add_special_tokens", add_special_tokens))
-    if truncates:
-        length = integer("truncate_to", truncate_to, 1)
-        # `Inputs` keeps one token more than its `max_length`.
-        inputs = replace(inputs, max_length=max(length - 1, frontend.max_length))
-    frontend = replace(frontend, inputs=inputs)
-    if side is not None:
-        one_of("truncation_side", side, ["left", "right"])
-        if truncates and embeds:
-            return Embedder(frontend).truncated(items, length, side)
-        if truncates:
-            return inputs.truncated(items, length, side, prompt=True)
-    if embeds:
-        embedder = Embedder(frontend)
-        sequences = embedder.ids(items, truncates)
-        return [embedder.cut(ids, length) for ids in sequences] if truncates else sequences
-    sequences = inputs.prompts(items, truncates)
-    return [ids[-length:] for ids in sequences] if truncates else sequences
+def encode(frontend: Frontend, given: Any, task: Any, encoding: Encoding) -> list[Ids]:
+    items, frontend = listed("inputs", given), encoding.applied_to(frontend)
+    length, side, inputs = encoding.truncate_to, encoding.truncation_side, frontend.inputs
+    if one_of("task", task, ["generate", "embed"]) == "embed":
+        return Embedder(frontend).encode(items, encoding)
+    if length is None:
+        return inputs.prompts(items, truncate=False)
+    if side is None:
+        return [ids[-length:] for ids in inputs.prompts(items)]
+    return inputs.truncated(items, length, side, prompt=True)

@@ -76,7 +76,11 @@ def _check_length(ids: Ids, limit: int) -> None:
         )
 
 
-def _checked(given: Mapping[str, Any], vocab: int) -> SamplingParams:
+def _checked(given: Any, vocab: int) -> SamplingParams:
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"next_token must be a dict of generate's options, or {{}}, not {given!r:.60}"
+        )
     if unknown := given.keys() - SAMPLING_OPTIONS.keys():
         raise InputError(f"next_token has {min(unknown)!r}, which is no option of generate")
     checked = {name: SAMPLING_OPTIONS[name].checked(name, given[name], vocab) for name in given}

@@ -47,15 +47,32 @@ class _Work:
         prompts: list[Ids],
         max_tokens: int,
         echo: bool = False,
+        may_lower_max_tokens: bool = False,
     ) -> None:
         self._handle, self._body, self._prompts = handle, body, prompts
-        self._model, self._max_tokens, self._echo = handle.model, max_tokens, echo
+        self._model, self._echo = handle.model, echo
         self.top = _alternatives(handle, body.alternatives, body.alternatives_field)
         self.prompt_top = _alternatives(handle, body.prompt_logprobs, "prompt_logprobs")
         self.scores_echo = echo and body.alternatives is not None
         self._has_prompt_logprobs = body.prompt_logprobs is not None
         if self.scores_echo or self._has_prompt_logprobs:
-            handle.require_decoder_only("echo with logprobs" if echo else "prompt_logprobs")
+            handle.require_decoder_only(
+                "echo with logprobs" if self.scores_echo else "prompt_logprobs"
+            )
+
+        prompt_tokens, samples = sum(map(len, prompts)), len(prompts) * body.n
+        self.usage = partial(_usage, prompt_tokens)
+        # The reply has this many numbers for each new token, and about all of the prompts.
+        self._per_token = max(self.top, len(body.logprob_token_ids)) + 1
+        self._about_prompts = prompt_tokens * self._numbers_per_prompt_token()
+        if may_lower_max_tokens:
+            most = (MAX_REPLY_NUMBERS - self._about_prompts) // (samples * self._per_token)
+            max_tokens = max(min(max_tokens, most), 1)
+        self._max_tokens = max_tokens
+        field = "logprobs" if self._per_token > 1 else "max_tokens"
+        field = "prompt_logprobs" if self._has_prompt_logprobs else field
+        check_reply_size(self.reply_size(samples * max_tokens), field)
+
         is_tempered = self._has_prompt_logprobs and handle.state.settings.tempers_prompt_logprobs
         self._temperature = (body.temperature or 1.0) if is_tempered else 1.0
         # `logprobs` are never tempered, so they cannot come from tempered scores.
@@ -68,20 +85,9 @@ class _Work:
         self.scores: list[Score] = []
         self._prompt_scores: list[Score] = []  # These are the ones for `prompt_logprobs`.
 
-        prompt_tokens = sum(map(len, prompts))
-        self.usage = partial(_usage, prompt_tokens)
-        self._listed = max(self.top, len(body.logprob_token_ids))
-        self._echoed = prompt_tokens * body.n if echo or body.return_token_ids else 0
-        self._scored = prompt_tokens * body.n if self._has_prompt_logprobs else 0
-        most = self._echoed + len(prompts) * max_tokens * body.n
-        check_reply_size(most, self._listed)
-        if self._scored:
-            check_reply_size(most + self._scored, self.prompt_top, "prompt_logprobs")
-
     def reply_size(self, generated: int) -> int:
-        """About how many numbers the reply holds."""
-        listed = (self._echoed + generated) * (self._listed + 1)
-        return listed + 3 * self._scored * (self.prompt_top + 1)
+        """How many numbers the reply holds."""
+        return self._about_prompts + generated * self._per_token
 
     async def score(self) -> None:
         score = partial(self._model.score_prompts_async, self._prompts)
@@ -137,6 +143,15 @@ class _Work:
         assert scores.top_ids is not None
         assert scores.top_logprobs is not None
         return scores.top_ids[:, :count], json_logprobs(scores.top_logprobs[:, :count])
+
+    def _numbers_per_prompt_token(self) -> int:
+        body = self._body
+        added = 1 if body.return_token_ids else 0
+        if self._has_prompt_logprobs:
+            added += 3 * (self.prompt_top + 1)  # Each token has a log-probability, rank and text.
+        if isinstance(body, ChatCompletionRequest):  # Its choices do not repeat the prompt.
+            return added
+        return body.n * (added + (self.top + 1 if self._echo else 0))
 
     def _scores_hold_new_token(self) -> bool:
         body, vocab = self._body, self._model.vocab_size
@@ -327,9 +342,7 @@ class ChatCompletion:
         self._handle, self._body = handle, body
         limit = handle.model.max_length
         room = room_beside(handle.model, len(ids))
-        listed = max(body.top_logprobs, len(body.logprob_token_ids), body.prompt_logprobs or 0)
-        most = MAX_REPLY_NUMBERS // ((listed + 1) * body.n) - 2 * len(ids)
-        max_tokens = body.max_tokens or max(min(room, most), 1)
+        max_tokens = body.max_tokens or max(room, 1)
         if (needed := length_needed(handle.model, len(ids), max_tokens)) > limit:
             shorter = f"set max_tokens to {room}" if 0 < room < max_tokens else "shorten them"
             # Inspect looks for the words "maximum context length", and then goes on with its task.
@@ -340,7 +353,9 @@ class ChatCompletion:
                 f"{shorter}, or {max_length_advice(needed)}",
                 "messages",
             )
-        self._work = _Work(handle, body, [ids], max_tokens)
+        self._work = _Work(
+            handle, body, [ids], max_tokens, may_lower_max_tokens=not body.max_tokens
+        )
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope = Envelope(kind, handle.state.model_name, "chatcmpl-")
 

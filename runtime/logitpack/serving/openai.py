@@ -87,13 +87,11 @@ async def embeddings(handle: Handle) -> Response:
     field = "input" if body.input else "messages"
     inputs = body.input or await handle.parse(partial(_embedded_chats, body, model))
     options = body.encoding(model.max_length, "right")
-    sequences = await handle.encode(inputs, "embed", field=field, **options)
-    lengths = list(map(len, sequences))
+    lengths = list(map(len, await handle.encode(inputs, "embed", field=field, **options)))
     for index, length in enumerate(lengths):
         if length > model.max_length:
             raise handle.too_long(index, length, field)
-    is_as_given = not body.truncate_prompt_tokens and body.add_special_tokens is None
-    vectors = await model.embed_async(inputs if is_as_given else sequences, normalize=True)
+    vectors = await model.embed_async(inputs, normalize=True, **options)
 
     def entry(index: int) -> dict[str, Any]:
         vector = vectors[index].astype("<f4")

@@ -6,7 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -40,15 +40,14 @@ def max_length_advice(needed: int) -> str:
     return f"serve with --max-length {needed}, if the model has that many positions"
 
 
-def check_reply_size(tokens: int, alternatives: int = 0, field: str = "logprobs") -> None:
+def check_reply_size(numbers: int, field: str = "max_tokens") -> None:
     """A reply is held in memory until it is sent, so this bounds what one request can take."""
-    if tokens > (most := MAX_REPLY_NUMBERS // (alternatives + 1)):
-        fewer = ", or for fewer alternatives" if alternatives else ""
+    if numbers > MAX_REPLY_NUMBERS:
         raise HTTPError(
             413,
-            f"the reply could hold {tokens} tokens, counting each sample; "
-            f"ask for at most {most} at once{fewer}",
-            field if alternatives else "max_tokens",
+            f"the reply could hold {numbers} numbers, counting each sample, but the limit is "
+            f"{MAX_REPLY_NUMBERS}; ask for fewer tokens, samples or alternatives at once",
+            field,
         )
 
 
@@ -197,7 +196,12 @@ class Envelope:
         self, size: int, choices: Iterable[dict[str, Any]], **fields: Any
     ) -> Response:
         """`size` is about how many numbers the reply holds. `choices` may be read on a thread."""
-        content = await sized_work(size, lambda: self.encode(choices, **fields))
+        is_wanted = True
+        try:
+            wanted = takewhile(lambda _: is_wanted, choices)
+            content = await sized_work(size, lambda: self.encode(wanted, **fields))
+        finally:
+            is_wanted = False  # If the client has left, the thread stops at the next choice.
         return Response(content, media_type="application/json")
 
 

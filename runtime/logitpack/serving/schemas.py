@@ -124,11 +124,12 @@ class ChatOptions(PromptOptions):
             raise HTTPError(400, f"{name}: it applies only to messages; leave it out", name)
 
     def chat(self, messages: Any, model: Model) -> Chat:
-        if isinstance(messages, list) and len(messages) > model.max_length:
+        is_cut = bool(self.truncate_prompt_tokens)
+        if isinstance(messages, list) and len(messages) > model.max_length and not is_cut:
             raise HTTPError(
                 400,
-                f"the chat has {len(messages)} messages, too many for the model's max_length of "
-                f"{model.max_length}; send fewer, or raise --max-length",
+                f"the chat has {len(messages)} messages, too many for the model's maximum context "
+                f"length, its max_length of {model.max_length}; send fewer, or raise --max-length",
                 "messages",
             )
         kwargs = (

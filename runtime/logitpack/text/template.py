@@ -128,7 +128,7 @@ def check_nothing_dropped(
     if dropped := _dropped_tool_use(tokenizer, chat, text, prompt):
         message = (
             f"this model's chat template leaves out {dropped}; "
-            "use a model that was trained with tools, or write them into the messages' text"
+            "use a model that was trained with them, or write them into the messages' text"
         )
         if not as_document:
             raise InputError(message)
@@ -144,11 +144,15 @@ def not_located(index: int | None) -> InputError:
 
 
 def _dropped_tool_use(tokenizer: Tokenizer, chat: Chat, text: str, prompt: bool) -> str | None:
-    """Which of the tools, their calls and their results the template has left out of `text`."""
+    """Which of the tools, their calls, their results and the documents `text` lacks."""
     if (index := _first_dropped(tokenizer, chat, TOOL_ROLES)) is not None:
         return f"messages with the role {chat.messages[index]['role']!r}"
     # A part was ignored if the chat renders the same without it.
     others = {"tools": replace(chat, tools=[])} if chat.tools else {}
+    if chat.template_kwargs.get("documents"):
+        others["documents"] = replace(
+            chat, template_kwargs=chat.template_kwargs | {"documents": []}
+        )
     if any("tool_calls" in message for message in chat.messages):
         plain = [
             {key: value for key, value in message.items() if key != "tool_calls"}
