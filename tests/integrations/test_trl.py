@@ -223,6 +223,29 @@ def test_peft_policies(make, options):
     assert flags[0] == flags[1]
 
 
+@pytest.mark.parametrize("options", [{"bias": "all"}, {"layer_replication": [(0, 2), (1, 2)]}])
+def test_a_peft_policy_with_a_reference_of_its_own_gains_no_adapter(make, options):
+    found, expected = (
+        make(library, model=trained_adapter(**options), ref_model=other_model())
+        for library in (ours, trl)
+    )
+    assert list(found.model.peft_config) == ["default"]
+    assert_same(train(found), train(expected))
+
+
+def test_the_policy_and_the_reference_may_both_be_names(make):
+    trainer = make(ours, model=str(tiny_checkpoint("llama")), ref_model=str(other_checkpoint()))
+    assert_same_sums(trainer, make(trl, ref_model=other_model()))
+
+
+def test_the_trainers_own_data_needs_no_reference_later(make):
+    trainer = make(ours, model=tiny_model("llama", seed=2), eval_dataset=data(NEW_PAIRS))
+    trainer.train()  # No checkpoint has this policy's initial weights.
+    loss = trainer.evaluate()["eval_loss"]
+    assert trainer.evaluate(trainer.eval_dataset)["eval_loss"] == loss
+    assert trainer.predict(trainer.eval_dataset).metrics["test_loss"] == pytest.approx(loss)
+
+
 def test_resuming_keeps_the_initial_policy_as_the_reference(make, tmp_path):
     stock = make(trl, settings={"save_strategy": "steps", "save_steps": 2})
     expected = [*train(stock)[:4], figures(stock.evaluate(data(NEW_PAIRS)))]

@@ -99,7 +99,7 @@ def test_many_long_samples_are_refused_if_the_reply_could_not_be_held():
             ("/completions", {"prompt": "a"}),
         ]:
             status, reply = client.ask(path, body | {"n": 2048, "max_tokens": 30_000})
-            assert (status, "ask for at most" in str(reply)) == (413, True)
+            assert (status, "ask for fewer" in str(reply)) == (413, True)
         assert client.metric("calls_total") == 0
 
 

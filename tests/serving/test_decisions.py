@@ -15,7 +15,8 @@ import logitpack
 from logitpack.cli.model_commands import app
 from logitpack.errors import InputError
 from logitpack.serving import Settings
-from logitpack.serving.decisions.template import check_template
+from logitpack.serving.decisions.template import DEFAULT_TEMPLATE, check_template
+from tests.manual.pages import blocks
 from tests.serving.support import openai_client, serve_thread
 from tests.support.models import reference_logprobs, tiny_checkpoint
 
@@ -167,6 +168,32 @@ def test_a_value_gets_no_credit_for_a_longer_one_that_it_begins(client, referenc
     assert probabilities(answer) == normalised(np.log([short - long, long]))
 
 
+def test_calibration_leaves_no_preference_where_nothing_is_known(client):
+    levels = [{"label": label} for label in ("the", "the cat", "the dog", "a")]
+    question = {"type": "score", "instructions": "", "levels": levels}
+    (answer,) = decide(client, question, input="").answers
+    assert probabilities(answer) == pytest.approx([0.25] * 4, abs=1e-6)
+
+
+@pytest.mark.parametrize(("prefix", "start"), [("So: ", "So: "), ("So (", "So ("), ("So", "So ")])
+def test_a_label_follows_the_prefix_as_a_writer_would_put_it(roomy, prefix, start):
+    model, _, reference = roomy
+    template = "{{ input }}{{ instructions }}{% set answer_prefix = '" + prefix + "' %}"
+    settings = Settings(decision_template=template)
+    with serve_thread(model, settings) as server, openai_client(server) as client:
+        (answer,) = decide(client, choice("cat", "dog")).answers
+    logprobs = reference.logprobs("the cat satWho?", [f"{start}cat", f"{start}dog"], prefix="")
+    assert probabilities(answer) == normalised(logprobs)
+
+
+def test_the_manual_shows_the_default_template_and_a_sound_one():
+    default, listing = (
+        each.code for each in blocks("docs/decisions.md") if each.language == "text"
+    )
+    assert default.strip() == DEFAULT_TEMPLATE.strip()
+    check_template(listing)
+
+
 def test_a_description_may_be_too_long_for_its_probability_to_be_a_float(roomy):
     _, client, reference = roomy
     long = "xq" * 100
@@ -244,7 +271,7 @@ def test_questions_share_their_input_and_usage_counts_it_once(roomy):
         ({"questions": [choice("a", "b", "b")]}, "'b' is repeated"),
         (
             {"questions": [{"type": "score", "instructions": "", "levels": [{"label": "a"}] * 2}]},
-            "question 0: a label occurs twice",
+            "the level 'a' is repeated",
         ),
         ({"input": "the cat " * 10**5}, "the input has more tokens.*--max-length"),
         (
@@ -301,6 +328,13 @@ def test_an_operator_replaces_the_prompt_and_the_labels(roomy):
         ("", "leaves out instructions"),
         ("{{ instructions }}{% set labels = ['a', 'b'] %}", "leaves out each option's description"),
         ("{{ instructions }}{% set labels = ['a'] %}", "one text for each option"),
+        ("{{ instructions }}{% set labels = options | map(attribute='description') %}", "one text"),
+        (
+            "{{ instructions }}{{ options | map(attribute='description') | join }}"
+            "{% set labels = 'AB' %}",
+            "leaves out each option's value",
+        ),
+        ("{{ instructions }}{% set calibrated = true %}", "sets 'calibrated', which is not one"),
     ],
 )
 def test_a_bad_template_is_refused(ending, message):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
@@ -131,6 +132,8 @@ class _Trainer:
     accelerator: Any
     args: Any
     data_collator: Any
+    eval_dataset: Any
+    train_dataset: Any
     model: Any
     processing_class: Any
     compute_ref_log_probs: Any
@@ -149,7 +152,9 @@ class _Trainer:
     ) -> None:
         parent: Any = super()
         if not hasattr(parent, "_precompute_ref_logps"):
-            raise Error(f"logitpack cannot work with trl {trl.__version__}; install trl 1.21")
+            raise Error(
+                f"logitpack cannot work with trl {trl.__version__}; install trl 1.20 or 1.21"
+            )
         if isinstance(model, Model | LogitpackModel):
             raise InputError("logitpack computes no gradients; pass its model as ref_model")
         self._given_reference = _checked_reference(ref_model, model)
@@ -161,19 +166,19 @@ class _Trainer:
         self._check_datasets(train_dataset)
         self._check_datasets(eval_dataset)
         args.precompute_ref_log_probs = True
-        had_ref_adapter = "ref" in getattr(model, "peft_config", ())
+        # Without a reference, TRL would add an adapter to a PEFT policy, to serve as one.
+        is_peft = not isinstance(model, str) and is_peft_model(model)
+        unused = _empty_model() if is_peft and ref_model is not None else None
 
         self._reference: _Reference | None = None
         with self._sharing_one_load():
             datasets = train_dataset, eval_dataset
-            parent.__init__(model, None, args, data_collator, *datasets, *others, **options)
-        # TRL was given no reference, so it may have copied the policy's adapter to serve as one.
-        has_ref_adapter = "ref" in getattr(self.model, "peft_config", ())
-        if ref_model is not None and has_ref_adapter and not had_ref_adapter:
-            self.model.delete_adapter("ref")
+            parent.__init__(model, unused, args, data_collator, *datasets, *others, **options)
         self.ref_model = self._reference  # Without one, TRL refuses new data after training.
 
     def evaluate(self, eval_dataset: Any = None, *others: Any, **options: Any) -> Any:
+        if self._has_sums(eval_dataset):  # TRL's own method would ask for them again.
+            return transformers.Trainer.evaluate(self, eval_dataset, *others, **options)  # type: ignore[arg-type]
         self._check_datasets(eval_dataset)
         return super().evaluate(eval_dataset, *others, **options)  # type: ignore[misc]
 
@@ -183,8 +188,14 @@ class _Trainer:
         if "prompt_ids" not in test_dataset.column_names:
             tokenizer = self.processing_class
             test_dataset = self._prepare_dataset(test_dataset, tokenizer, self.args, "test")
-        test_dataset = self._precompute_ref_logps(test_dataset, "test")
+        if not self._has_sums(test_dataset):
+            test_dataset = self._precompute_ref_logps(test_dataset, "test")
         return super().predict(test_dataset, *others, **options)  # type: ignore[misc]
+
+    def _has_sums(self, dataset: Any) -> bool:
+        """Whether it is one that the trainer prepared at the start."""
+        named = self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else ()
+        return any(dataset is each for each in (self.train_dataset, self.eval_dataset, *named))
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int | None = None) -> Any:
         """`dataset` with the reference's sums as columns. TRL's `batch_size` is too small for us.
@@ -354,6 +365,15 @@ def _checked_reference(given: Any, policy: Any) -> Any:
     )
 
 
+def _empty_model() -> Any:
+    """A model that TRL accepts as a reference, and that is never run."""
+    config = transformers.GPT2Config(
+        vocab_size=1, n_positions=1, n_embd=1, n_layer=0, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+    with torch.random.fork_rng(devices=[]):  # Training must draw the numbers that it would anyway.
+        return transformers.GPT2LMHeadModel(config)
+
+
 def _peft_reference(policy: Any) -> Any:
     """What TRL runs as a PEFT policy's reference: its "ref" adapter, or else no adapter."""
     config = policy.peft_config.get("ref")
@@ -400,5 +420,6 @@ def _checksum(model: torch.nn.Module) -> int:
 def _lost_reference(cause: str) -> InputError:
     return InputError(
         f"the reference model is needed for new data, but {cause}; give the data as eval_dataset "
-        "when you make the trainer, or pass a ref_model that stays as it is"
+        "when you make the trainer and then use trainer.eval_dataset, or pass a ref_model that "
+        "stays as it is"
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from fastapi import APIRouter, Response
+from numpy.typing import NDArray
 
 from logitpack.api.choose import label_logprobs
 from logitpack.arguments import each_request, numbered
@@ -19,6 +20,7 @@ from logitpack.serving.decisions.template import DEFAULT_TEMPLATE, Option, Promp
 from logitpack.serving.replies import HTTPError, json_response
 from logitpack.serving.requests import Handle, RequestHandle
 from logitpack.text.offsets import common_prefix
+from logitpack.text.pairs import label_pairs
 from logitpack.threads import sized_work
 
 router = APIRouter()
@@ -71,6 +73,13 @@ def _admit(handle: RequestHandle, counts: list[int]) -> None:
             413,
             f"the questions have {total} options in all, but the limit is {most}; "
             f"ask fewer at once, or serve with --max-queue {total}",
+            "questions",
+        )
+    if (longest := max(counts)) > (most := handle.state.limits.prompts):
+        raise HTTPError(
+            413,
+            f"a question has {longest} options, but the limit is {most}; "
+            f"give fewer, or serve with --max-prompts {longest}",
             "questions",
         )
     for count in counts:
@@ -142,20 +151,29 @@ def _for_model(prompt: Prompt, is_chat: bool) -> tuple[Any, Sequence[str]]:
     """In a chat, the answer's prefix belongs to the assistant's turn."""
     prefix, labels = prompt.answer_prefix, prompt.labels
     if is_chat:
-        replies = [f"{prefix} {label}" for label in labels] if prefix else labels
-        return [{"role": "user", "content": prompt.text}], replies
+        if prefix:  # A label follows the prefix as it would follow a prompt of text.
+            pairs = label_pairs(prefix, labels, join=None, tokenizer=None, for_encoder=False)
+            labels = tuple(start.given + label for start, label in pairs)
+        return [{"role": "user", "content": prompt.text}], labels
     return (f"{prompt.text}\n{prefix}" if prefix else prompt.text), labels
 
 
 def _probabilities(prompts: _Prompts, choices: dict[Prompt, Choice]) -> list[float]:
     """Calibration divides each label's probability by the one it has after the blank prompt."""
-    own = choices[prompts.own].scores
-    # `Choice.probabilities` would underflow for a label that is far longer than the others.
-    logprobs = label_logprobs([s.token_ids for s in own], [s.token_logprobs for s in own])
+    logprobs = _logprobs(choices[prompts.own])
     if prompts.blank:
-        logprobs -= [score.logprob for score in choices[prompts.blank].scores]
+        logprobs -= _logprobs(choices[prompts.blank])
     weights = np.exp(logprobs - logprobs.max())
     return list((weights / weights.sum()).tolist())
+
+
+def _logprobs(choice: Choice) -> NDArray[np.float64]:
+    """`Choice.probabilities` would underflow for a label that is far longer than the others."""
+    scores = choice.scores
+    logprobs = label_logprobs([s.token_ids for s in scores], [s.token_logprobs for s in scores])
+    # If longer labels seem to take all of one's probability, that is float32's rounding.
+    least = np.array([each.logprob for each in scores]) + np.log(np.finfo(np.float32).eps)
+    return np.asarray(np.maximum(logprobs, least))
 
 
 def _usage(choices: Iterable[Choice], is_encoder_decoder: bool) -> dict[str, Any]:

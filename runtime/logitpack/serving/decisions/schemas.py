@@ -1,6 +1,7 @@
 """The body of a request for decisions, and the answer that each kind of question gets."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -215,6 +216,14 @@ class Level(RequestBody):
 class ScoreQuestion(_Question):
     type: Literal["score"]
     levels: list[Annotated[Level, _object_with("label")]] = Field(min_length=1, fail_fast=True)
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        levels = Counter((each.label, each.description) for each in self.levels)
+        (label, _), count = levels.most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"the level {label!r:.60} is repeated; remove or reword one")
+        return self
 
     def options(self) -> Sequence[Option]:
         return _options([(each.label, each.description) for each in self.levels])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import jinja2
@@ -20,6 +21,7 @@ Question: {{ instructions }}{{ " Yes or no?" if type == "predicate" else "" }}
 {%- set answer_prefix = "Answer:" %}
 {% set calibrate = type != "choice" or options | selectattr("description") | list %}
 """
+_SETTINGS = ("labels", "answer_prefix", "calibrate")
 
 
 class Option(NamedTuple):
@@ -46,7 +48,7 @@ def render(
     try:
         module = _compiled(source).make_module(variables)
         labels = list(getattr(module, "labels", labels))
-        prefix = str(getattr(module, "answer_prefix", ""))
+        prefix = str(getattr(module, "answer_prefix", "") or "")
         calibrate = bool(getattr(module, "calibrate", False))
     except Exception as error:  # A template is a program, and may raise anything.
         line = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
@@ -54,7 +56,14 @@ def render(
             f"the decision template failed{line} ({error!s:.200}); correct it. "
             f"Its variables are {', '.join(variables)}"
         ) from None
-    if len(labels) != len(options) or not all(isinstance(each, str) for each in labels):
+    # Jinja keeps a name to itself if it starts with an underscore.
+    if unknown := [name for name in vars(module) if name[0] != "_" and name not in _SETTINGS]:
+        raise InputError(
+            f"the decision template sets {unknown[0]!r}, which is not one of "
+            f"{', '.join(_SETTINGS)}; correct it, or if it is your own, start it with _"
+        )
+    are_texts = all(isinstance(each, str) and each.strip() for each in labels)
+    if len(labels) != len(options) or not are_texts:
         raise InputError(
             f"the decision template set labels to {labels!r:.60} for a {kind} with "
             f"{len(options)} options; give one text for each option"
@@ -66,11 +75,15 @@ def check_template(source: str) -> None:
     """Refuse a template that fails, or that leaves out a part of a question."""
     text, instructions, first, second = map(placeholder, range(4))
     described = [Option("first", first), Option("second", second)]
-    for kind, options in {"predicate": YES_OR_NO, "choice": described, "score": described}.items():
+    bare = [Option(first), Option(second)]
+    cases = [("predicate", YES_OR_NO), *product(("choice", "score"), (described, bare))]
+    for kind, options in cases:
         prompt = render(source, text, instructions, kind, options)
         shown = "".join([prompt.text, prompt.answer_prefix, *prompt.labels])
         parts = [("input", text), ("instructions", instructions)]
         parts += [("each option's description", each.description) for each in options]
+        if options is bare:
+            parts += [("each option's value", each.value) for each in options]
         for name, part in parts:
             if part not in shown:
                 raise InputError(f"the decision template leaves out {name} for a {kind}; print it")
