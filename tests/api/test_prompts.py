@@ -79,7 +79,7 @@ def test_scoring_at_a_temperature_leaves_generation_as_it_was(model):
     np.testing.assert_allclose(after.token_logprobs, before.token_logprobs, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "phi"])
+@pytest.mark.parametrize("family", ["gemma2", "gptj"])
 def test_a_temperature_comes_after_the_soft_cap_and_the_bias(family):
     name, ids = tiny_checkpoint(family), random_ids(0, 12)
     with logitpack.load(name) as model:

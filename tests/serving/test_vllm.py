@@ -346,7 +346,7 @@ def test_the_model_may_be_served_under_another_name(model):
 
 
 def test_a_banned_token_is_sent_as_a_number_and_ranked_last():
-    network = tiny_model("phi")
+    network = tiny_model("gptj")
     with torch.no_grad():
         network.lm_head.bias[7] = -torch.inf
     with logitpack.from_transformers(network) as model, serve_thread(model) as server:

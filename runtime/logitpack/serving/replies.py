@@ -107,7 +107,7 @@ class TokenText:
         """The `name` of each id, in lists of the same shape."""
         return (np.char.add("token_id:", ids.astype(str)) if as_ids else self._names[ids]).tolist()
 
-    def decoded(self, first: int, rows: Ids) -> Iterator[list[str | None]]:
+    def decoded(self, first: int, rows: Ids) -> Iterator[list[str]]:
         """The text of each id in each row, after `first` and the first ids of the earlier rows.
 
         A token that ends inside a character is empty, and the one that completes it has all of it.
@@ -116,7 +116,7 @@ class TokenText:
         for row in rows:
             texts, before = self._texts[row].tolist(), held
             held = b""
-            if self.tokenizer and None in texts:
+            if None in texts:
                 for place in [place for place, text in enumerate(texts) if text is None]:
                     texts[place], rest = self._with_bytes(before, row.item(place))
                     held = held if place else rest
@@ -124,12 +124,14 @@ class TokenText:
 
     def _with_bytes(self, held: bytes, token: int) -> tuple[str, bytes]:
         """A token's text after the bytes that are held back, and those that are held back then."""
-        data = held + (self.tokenizer.token_bytes(token) if self.tokenizer else b"")
+        data = held + self.required_tokenizer().token_bytes(token)
         text, used = codecs.utf_8_decode(data, "replace", False)
         return ("", data) if used < len(data) < _MOST_HELD_BYTES else (text, data[used:])
 
     def _text(self, token: int) -> str | None:
-        if self.tokenizer is None or self.tokenizer.raw_bytes(token) is not None:
+        if self.tokenizer is None:
+            return ""
+        if self.tokenizer.raw_bytes(token) is not None:
             return None
         name = self._names[token]
         return self.tokenizer.token_bytes(token).decode() if name.startswith("token_id:") else name
