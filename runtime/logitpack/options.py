@@ -382,6 +382,12 @@ _SAME_ARGMAX = {
 }
 
 
+def checked_sampling(given: Mapping[str, Any], vocab: int) -> SamplingParams:
+    """`given` has one value for each of some of `SAMPLING_OPTIONS`."""
+    checked = {name: SAMPLING_OPTIONS[name].checked(name, given[name], vocab) for name in given}
+    return SamplingParams(**checked)
+
+
 def keywords_of(options: type, without: Container[str] = ()) -> Callable[[F], F]:
     """Show the fields of a dataclass in place of a function's `**options`, as `help` lists them."""
 

@@ -13,7 +13,7 @@ from logitpack.arrays import Ids
 from logitpack.engine.call import Call, Pending
 from logitpack.engine.request import Request, RequestOutput, TokenOutputs
 from logitpack.errors import InputError
-from logitpack.options import SAMPLING_OPTIONS, SamplingParams
+from logitpack.options import SAMPLING_OPTIONS, SamplingParams, checked_sampling
 from logitpack.results import Score
 
 # Scoring any token after a prompt gives the distribution there, with no decode step.
@@ -83,8 +83,7 @@ def _checked(given: Any, vocab: int) -> SamplingParams:
         )
     if unknown := given.keys() - SAMPLING_OPTIONS.keys():
         raise InputError(f"next_token has {min(unknown)!r}, which is no option of generate")
-    checked = {name: SAMPLING_OPTIONS[name].checked(name, given[name], vocab) for name in given}
-    return SamplingParams(**checked)
+    return checked_sampling(given, vocab)
 
 
 def _with_first_choice_last(values: TokenOutputs) -> TokenOutputs:

@@ -127,9 +127,8 @@ def tempered(logits: Floats, temperature: float) -> Floats:
 
 def ranks_in(logits: torch.Tensor, rows: Ids, targets: Ids) -> Ids:
     """For each i, 1 and the number of logits in row `rows[i]` above that of `targets[i]`."""
-    places = zip(rows.tolist(), targets.tolist(), strict=True)
-    if logits.is_cpu:  # NumPy counts ten times as fast as PyTorch.
-        values = logits.numpy()
+    if logits.is_cpu:  # NumPy counts faster than PyTorch, and copies no rows.
+        values, places = logits.numpy(), zip(rows.tolist(), targets.tolist(), strict=True)
         counts = [np.count_nonzero(values[row] > values[row, target]) for row, target in places]
         return np.array(counts, np.int32) + 1
     parts = [NO_IDS]

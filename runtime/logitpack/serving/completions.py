@@ -11,7 +11,7 @@ from fastapi import Response
 from logitpack.api.generate import Stream
 from logitpack.api.lengths import length_needed, room_beside
 from logitpack.arrays import Ids
-from logitpack.options import SAMPLING_OPTIONS, SamplingParams
+from logitpack.options import SamplingParams, checked_sampling
 from logitpack.results import Generation, GenerationChunk, Score
 from logitpack.serving.replies import (
     MAX_REPLY_NUMBERS,
@@ -163,9 +163,7 @@ class _Work:
         # Scoring gives one sample, which serves for all only if they are greedy.
         if body.logit_bias:  # It rules that out, and could take long to check.
             return False
-        given = self._sampling
-        checked = {key: SAMPLING_OPTIONS[key].checked(key, given[key], vocab) for key in given}
-        return SamplingParams(**checked).takes_argmax(0)
+        return checked_sampling(self._sampling, vocab).takes_argmax(0)
 
     async def _stream(self) -> Stream:
         room, chosen = max(self.room, 1), self._body.logprob_token_ids

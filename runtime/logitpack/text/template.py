@@ -125,7 +125,7 @@ def check_nothing_dropped(
             f"this model's chat template leaves out message {index}, which has the role "
             f"{chat.messages[index]['role']!r}; put its text in a message of the user"
         )
-    if dropped := _dropped_tool_use(tokenizer, chat, text, prompt):
+    if dropped := _dropped_part(tokenizer, chat, text, prompt):
         message = (
             f"this model's chat template leaves out {dropped}; "
             "use a model that was trained with them, or write them into the messages' text"
@@ -143,7 +143,7 @@ def not_located(index: int | None) -> InputError:
     )
 
 
-def _dropped_tool_use(tokenizer: Tokenizer, chat: Chat, text: str, prompt: bool) -> str | None:
+def _dropped_part(tokenizer: Tokenizer, chat: Chat, text: str, prompt: bool) -> str | None:
     """Which of the tools, their calls, their results and the documents `text` lacks."""
     if (index := _first_dropped(tokenizer, chat, TOOL_ROLES)) is not None:
         return f"messages with the role {chat.messages[index]['role']!r}"

@@ -24,7 +24,7 @@ from logitpack.layers.delta_rule import DeltaInputs
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Stack
 
-_LEAST_ROWS = 96  # With fewer rows in a tile, reading the head's weights takes most of the time.
+_LEAST_ROWS = 96  # Each tile of whole rows reads all of the head's weights.
 
 
 class _EagerView:
