@@ -86,6 +86,8 @@ class Layout:
     quantization: Quantization | None = None
     # A compiled back end may run a pack in one of these, to read fewer rows than its bucket does.
     extra_buckets: tuple[Bucket, ...] = ()
+    ties_head: bool = False  # The head multiplies by the embedding's table, and has no weight.
+    blockwise_attention: bool = True  # A graph takes its softmax over a block of keys at a time.
 
     @property
     def widest(self) -> int:
