@@ -413,8 +413,7 @@ def _mean(x: Value, last_axes: Sequence[int]) -> Value:
     return hlo.reduce("add", x, range(x.rank - len(last_axes), x.rank)) / math.prod(last_axes)
 
 
-@lowers("matmul", "mm.default", "bmm.default")
-def _matmul(call: Call, left: Value, right: Value) -> Value:
+def _factors(call: Call, left: Value, right: Value) -> tuple[Value, Value]:
     _require_floats(left, "a product")
     # Operands that were only widened go in narrow: the chip then multiplies at 16-bit speed and
     # still adds in float32, and no wide copy of a weight is made.
@@ -422,7 +421,23 @@ def _matmul(call: Call, left: Value, right: Value) -> Value:
     narrow = sources[0].dtype == sources[1].dtype in (torch.float16, torch.bfloat16)
     if narrow and call.dtype == torch.float32:
         left, right = sources
+    return left, right
 
+
+@lowers("linear")
+def _linear(call: Call, x: Value, weight: Value) -> Value:
+    """The product runs over the weight's last axis, so no transposed copy of it is made."""
+    x, weight = _factors(call, x, weight)
+    axes = {
+        "lhs_contracting_dimensions": [x.rank - 1],
+        "rhs_contracting_dimensions": [weight.rank - 1],
+    }
+    return Value("dot", call.shape, call.dtype, (x, weight), {"dot_dimension_numbers": axes})
+
+
+@lowers("matmul", "mm.default", "bmm.default")
+def _matmul(call: Call, left: Value, right: Value) -> Value:
+    left, right = _factors(call, left, right)
     batch: Shape = ()
     if right.rank > 2:
         left = hlo.reshape(left, (1, *left.shape)) if left.rank == 1 else left

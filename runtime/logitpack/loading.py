@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from logitpack.api import Frontend
@@ -50,6 +50,7 @@ from logitpack.errors import InputError
 from logitpack.families import Family, describe, text_settings, with_vocab
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.sharding import TILE
+from logitpack.layers.transformer import Transformer
 from logitpack.model import Model
 from logitpack.options import LOAD_OPTIONS, LoadOptions, Name, keywords_of
 from logitpack.text.inputs import Inputs
@@ -189,9 +190,10 @@ def from_transformers(model: Any, tokenizer: Any = None, **keywords: Any) -> Mod
     tensors = snapshot({k: v for k, v in model.state_dict().items() if not base.skips(k)})
     tensors = decoded(tensors, base_config)
     if adapter is None:
-        layers = loader.engine_config.model()
-        checkpoint = Checkpoint.from_state_dict(
-            loader.family, layers, tensors, lora, has_new_head(source)
+        checkpoint = loader.checkpoint(
+            lambda layers: Checkpoint.from_state_dict(
+                loader.family, layers, tensors, lora, has_new_head(source)
+            )
         )
         origin = origin.with_adapter(IN_MEMORY if lora else None)
     else:
@@ -258,8 +260,25 @@ class _Loader:
             hardware = neuron.visible_hardware() if can.on_neuron_cores else Hardware(INF2, 0)
         on_cpu = can.on_host or self._is_torch_on_cpu
         chosen = replace(options, backend=backend, tp_degree=tp_degree)
-        first = sizing.size_as_tuned(self.family.architecture, chosen, on_cpu, hardware)
-        self.engine_config = sizing.with_longer(first, self._device, options)
+        self._size = partial(
+            sizing.size_as_tuned, self.family.architecture, chosen, on_cpu, hardware
+        )
+        self.engine_config = sizing.with_longer(self._size(self.family.tied), self._device, options)
+
+    def checkpoint(self, make: Callable[[Transformer], Checkpoint]) -> Checkpoint:
+        """`make` gives the checkpoint for a model's layers.
+
+        Only the weights show whether a head that config.json ties has values of its own. If it has,
+        and the cores have no room for them, the sizes are settled again as for an untied head.
+        """
+        checkpoint = make(self.engine_config.model())
+        if sizing.has_room_to_untie(self.engine_config):
+            return checkpoint
+        if checkpoint.is_tied:
+            checkpoint.has_room_to_untie = False
+            return checkpoint
+        self.engine_config = self._size(tied=False)
+        return make(self.engine_config.model())
 
     def apply_adapter(
         self,
@@ -273,8 +292,9 @@ class _Loader:
         if adapter:
             lora = adapter.lora
             origin = origin.with_adapter(adapter.location.name, adapter.weight_digests)
-        layers = self.engine_config.model()
-        return origin, Checkpoint.from_base_model(self.family, layers, tensors, base, lora)
+        return origin, self.checkpoint(
+            lambda layers: Checkpoint.from_base_model(self.family, layers, tensors, base, lora)
+        )
 
     def start(
         self,
@@ -298,7 +318,7 @@ class _Loader:
 
         if config.capabilities.compiles:
             checked_tokenizer()  # A fault in it must not show only after a long compile.
-        if warning := sizing.memory_warning(config):
+        if warning := sizing.memory_warning(config if checkpoint.is_tied else config.untied):
             _log.warning(warning)
         if config.capabilities.on_neuron_cores:
             choice.check_target(config.chip)

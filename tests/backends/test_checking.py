@@ -145,6 +145,26 @@ def test_a_failed_probe_outweighs_an_earlier_pass(faults, monkeypatch):
             logitpack.load(checkpoint, **SMALL)
 
 
+@pytest.mark.parametrize("head", ["untied", "tied", "parted"])
+def test_a_head_that_is_wrong_only_when_a_rare_token_is_best(head, faults, monkeypatch):
+    """The token's weights are so small that only a hidden state that points at it makes it best."""
+    source = tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=head == "tied")
+    source.config.tie_word_embeddings = head != "untied"
+    rare, weight = VOCAB - 2, source.lm_head.weight.data
+    weight[rare] *= 0.6 * weight.norm(dim=1).mean() / weight[rare].norm()
+    logitpack.from_transformers(source, **SMALL).close()
+    assert set(faults) == {None}
+
+    def misname(summary):
+        summary[summary[:, -1] == rare, -1] = 0
+
+    spoil(monkeypatch, "summary", lambda name, _: name.startswith("reduce"), misname)
+    only_the_usual_build(monkeypatch)
+    monkeypatch.setenv("LOGITPACK_CHECK_BINARIES", "again")
+    with pytest.raises(logitpack.Error, match="the logit of a top id"):
+        logitpack.from_transformers(source, **SMALL)
+
+
 def with_nan_embedding(folder, token):
     model = tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=False)
     model.get_input_embeddings().weight.data[token] = torch.nan

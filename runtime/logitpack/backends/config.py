@@ -42,6 +42,11 @@ class EngineConfig:
         return replace(found, name=self.name)
 
     @property
+    def untied(self) -> "EngineConfig":
+        """The same, with a head that has a weight of its own."""
+        return replace(self, layout=replace(self.layout, ties_head=False))
+
+    @property
     def capabilities(self) -> Capabilities:
         return BACKENDS[self.backend]
 
@@ -78,6 +83,7 @@ class EngineConfig:
             layout.quantization,
             layout.pads_shards,
             keeps_int8=layout.quantization == "int8" and self.capabilities.compiles,
+            ties_head=layout.ties_head,
         )
 
     @property

@@ -42,13 +42,21 @@ _NARROWEST_PACK = 32
 
 
 def size(
-    architecture: Architecture, options: LoadOptions, on_cpu: bool, hardware: Hardware
+    architecture: Architecture,
+    options: LoadOptions,
+    on_cpu: bool,
+    hardware: Hardware,
+    tied: bool = False,
 ) -> EngineConfig:
-    """`options` name a back end. On NeuronCores, the result fits the cores' memory."""
-    asked = _configure(architecture, options, on_cpu, hardware.chip)
+    """`options` name a back end. On NeuronCores, the result fits the cores' memory.
+
+    `tied` says that config.json ties the head to the embedding.
+    """
+    asked = _configure(architecture, options, on_cpu, hardware.chip, tied)
     if not asked.capabilities.on_neuron_cores:
         return asked
-    fitter, any_degree = Fitter(architecture, options, hardware.chip), options.tp_degree == "auto"
+    fitter = Fitter(architecture, options, hardware.chip, tied)
+    any_degree = options.tp_degree == "auto"
     copies = 1 if options.dp_degree == "auto" else int(options.dp_degree)
     if fitted := fitter.fit(any_degree, hardware.cores // copies):
         return fitted
@@ -57,10 +65,10 @@ def size(
 
 
 def size_as_tuned(
-    architecture: Architecture, options: LoadOptions, on_cpu: bool, hardware: Hardware
+    architecture: Architecture, options: LoadOptions, on_cpu: bool, hardware: Hardware, tied: bool
 ) -> EngineConfig:
     """`size`, with the settings that `logitpack tune` stored, unless `options` set them."""
-    config = size(architecture, options, on_cpu, hardware)
+    config = size(architecture, options, on_cpu, hardware, tied)
     if not config.capabilities.compiles:
         return config
     tuning = stored(config.tuning_key, options.cache_dir)
@@ -78,7 +86,7 @@ def size_as_tuned(
         extra = tuple(Bucket(tokens, rows) for _, rows in extra)
     if tuning.layers_per_graph or tuning.pack_size:
         try:
-            config = size(architecture, options, on_cpu, hardware)
+            config = size(architecture, options, on_cpu, hardware, tied)
         except InputError:  # With these options, the tuned packs leave too little memory.
             if tuning.on_trial:
                 raise
@@ -101,6 +109,7 @@ def _configure(
     options: LoadOptions,
     on_cpu: bool,
     chip: Chip,
+    tied: bool,
     most_spare_rows: int = _MOST_CACHED_TOKENS,
     pads_shards: bool = True,
 ) -> EngineConfig:
@@ -155,6 +164,8 @@ def _configure(
         cache_rows=cache_rows,
         layers_per_graph=layers_per_graph,
         quantization=options.quantization,
+        # A graph keeps an int8 head as integers, and the embedding as floats.
+        ties_head=tied and not (can.compiles and options.quantization == "int8"),
     )
     return EngineConfig(options.backend, architecture, layout, prefix_cache, chip=chip)
 
@@ -228,6 +239,7 @@ class Fitter:
     architecture: Architecture
     options: LoadOptions
     chip: Chip
+    tied: bool = False
 
     def fit(self, any_degree: bool, cores: int) -> EngineConfig | None:
         """None means that the model cannot fit.
@@ -235,7 +247,7 @@ class Fitter:
         With `any_degree`, it takes the least degree up to `cores` that is safe. Failing that it
         takes the least that fits, even if that is above `cores`.
         """
-        asked = _configure(self.architecture, self.options, on_cpu=False, chip=self.chip)
+        asked = _configure(self.architecture, self.options, False, self.chip, self.tied)
         degrees = _degrees(asked)
         if not any_degree:
             degrees = [degree for degree in degrees if degree == asked.layout.tp_degree]
@@ -328,6 +340,7 @@ class Fitter:
             replace(self.options, **changes),
             on_cpu=False,
             chip=self.chip,
+            tied=self.tied,
             most_spare_rows=most_spare_rows,
             pads_shards=pads_shards,
         )
@@ -337,9 +350,9 @@ def degree_note(built: EngineConfig, options: LoadOptions) -> str | None:
     """What to tell a user who compiles ahead of time, if the default degree depends on the host."""
     if not built.capabilities.on_neuron_cores:
         return None
-    options = replace(options, backend=built.backend)
+    options, tied = replace(options, backend=built.backend), built.layout.ties_head
     least, safe = (
-        size(built.architecture, options, on_cpu=False, hardware=host).layout.tp_degree
+        size(built.architecture, options, on_cpu=False, hardware=host, tied=tied).layout.tp_degree
         for host in (Hardware(built.chip, 1), Hardware.largest(built.chip))
     )
     if least == safe:
@@ -367,6 +380,13 @@ def memory_warning(config: EngineConfig) -> str | None:
         "device runs out of memory, use "
         f"{next(roomy, 'a smaller max_length (--max-length)')}"
     )
+
+
+def has_room_to_untie(config: EngineConfig) -> bool:
+    """Whether a tied head could get a weight of its own, beside all else that the cores hold."""
+    if not (config.layout.ties_head and config.capabilities.on_neuron_cores):
+        return True
+    return _bytes(config.untied) <= config.chip.core_bytes - _LEAST_RESERVE
 
 
 def _degrees(config: EngineConfig) -> list[int]:

@@ -73,6 +73,7 @@ class Checkpoint:
         self._enabled: Self | None = None  # The same with its adapter, while that is disabled.
         # The tensors for which the base model has no values of its own, only an adapter's.
         self.adapter_only = frozenset[str]()
+        self.has_room_to_untie = True  # The device can hold a tied head apart from the embedding.
         self._ties: dict[str, str] = {}  # This maps a tied head's name to the embedding's.
         self._tensors = self._renamed(tensors)
         head, self._embedding = _head_and_embedding(family)
@@ -161,6 +162,11 @@ class Checkpoint:
         return bool(self._adapter.names or self._adapter.frozen)
 
     @property
+    def is_tied(self) -> bool:
+        """Whether the head is the embedding's transpose, with the adapter merged in."""
+        return bool(self._ties) and not self._adapter.names & {*self._ties, self._embedding}
+
+    @property
     def projection(self) -> Floats:
         """The matrix, [outputs, width], of a family that has a projection."""
         assert self._family.projection
@@ -181,7 +187,7 @@ class Checkpoint:
         if self._ties and wanted.keys() & {EMBEDDING, HEAD}:
             # An adapter may change either of the two alone, so they always come together.
             wanted |= {EMBEDDING: None, HEAD: None}
-            if not self._adapter.names & {*self._ties, self._embedding}:
+            if self.is_tied:
                 del wanted[EMBEDDING], wanted[HEAD]
                 yield EMBEDDING, Tied(self._weight(HEAD).mT)
         for name in wanted:
@@ -212,6 +218,12 @@ class Checkpoint:
                 classifier_head(adapter)  # This refuses an adapter without one.
             other._adapter = self._checked(adapter)
             changed |= self._adapted_names() | other._adapted_names()
+        if not (other.is_tied or self.has_room_to_untie):
+            raise InputError(
+                "the adapter changes the embedding or the head that is tied to it, and the cores "
+                "have no room for a second table; close this model, and give the adapter to "
+                "logitpack.load as adapter= or its PEFT model to from_transformers, which make room"
+            )
         # The new values are checked now, so that a refusal leaves the model as it was.
         head_bias, _ = self._sources.get("head.bias", (None, None))
         for name in [name for name in self._shapes if name in changed]:

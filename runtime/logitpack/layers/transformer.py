@@ -192,6 +192,7 @@ class Transformer(Replaceable):
         quantization: Quantization | None = None,
         pads_shards: bool = False,
         keeps_int8: bool = False,
+        ties_head: bool = False,
     ) -> None:
         super().__init__()
         self.architecture = architecture
@@ -206,6 +207,8 @@ class Transformer(Replaceable):
         self.decoder = Stack(architecture, sharding, max_length)
         self.head = Head(architecture, sharding)
         self.weights = sharding.weights_of(self)
+        if ties_head:  # `weights` still lists the head's, since a checkpoint may part the two.
+            self.head.tie(self.embedding.tokens)
 
         # One call goes from the tokens to the last hidden state, through the embedding's table and
         # scale, every block, and the last norm.

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.basic import (
@@ -71,16 +72,25 @@ class Head(Replaceable):
         biased = "head" in architecture.biases
         self.bias = sharding.declare(Weight(("vocab",), torch.float32)) if biased else None
         self.first_id = _declare_first_id(sharding)
+        self.is_tied = False
         self.kernel = "head"  # It computes the scale, the bias and the cap.
+
+    def tie(self, table: Table) -> None:
+        """Multiply by the embedding's table, [vocabulary, width], in place of its own weight."""
+        assert self.int8 is None
+        self.weight, self.is_tied, self.kernel = table.weight, True, None
 
     def forward(self, hidden: Tensor, columns: slice | None = None) -> Tensor:
         """Float32 logits for this rank's share of the vocabulary, or for some `columns` of it."""
-        weight = self.weight if columns is None else self.weight[:, columns]
+        weight = self.weight.mT if self.is_tied else self.weight
+        weight = weight if columns is None else weight[:, columns]
         hidden = hidden if self.scale == 1 else hidden * self.scale
         if self.int8 is not None:  # Only compiled graphs keep int8, and they take all columns.
             logits: Tensor = self.int8(hidden, weight)
         elif weight.is_cuda:  # Widening first would give up the tensor cores.
             logits = (hidden.to(weight.dtype) @ weight).float()
+        elif self.is_tied:  # Unlike `wide_matmul`, this compiles with no transpose of the table.
+            logits = functional.linear(hidden.to(weight.dtype).float(), weight.mT.float())
         else:
             logits = wide_matmul(hidden, weight)
         if self.bias is not None:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Protocol
 
@@ -30,7 +31,15 @@ from logitpack.backends.interface import (
 )
 from logitpack.errors import Error
 from logitpack.layers.basic import MASK_VALUE
-from logitpack.layers.quantization import NamedWeights, QuantizedMatrix, dense, untied
+from logitpack.layers.quantization import (
+    EMBEDDING,
+    HEAD,
+    NamedWeights,
+    QuantizedMatrix,
+    Tied,
+    dense,
+    untied,
+)
 from logitpack.layers.sharding import Weight
 from logitpack.threads import Launches
 from logitpack_compiler.cache import CompileCache
@@ -81,6 +90,8 @@ class CompiledBackend:
         self._forward_graphs, self._select_graphs = cache(graphs.forward), cache(graphs.select)
         self._logits_graphs, self._reduce_graphs = cache(graphs.logits), cache(graphs.reduce)
         self._reads_port = cache(graphs.reads)
+        self._untied_graph = cache(_untied_graph)
+        self._is_parted = False  # The layout ties the head, but it has a table of its own for now.
         self._missing_weights = set(model.weights)
         self._is_initialised = False
         self._extra_buckets = sorted(layout.extra_buckets)
@@ -106,9 +117,17 @@ class CompiledBackend:
 
     def load(self, weights: NamedWeights) -> None:
         had_all = not self._missing_weights
-        for name, whole in untied(weights):
+        ties_head, table = self._layout.ties_head, self._model.weights[EMBEDDING]
+        for name, whole in weights if ties_head else untied(weights):
             weight = self._model.weights[name]
-            if weight.dtype == torch.int8:
+            if isinstance(whole, Tied):
+                self._write_weight(EMBEDDING, table, dense(whole.embedding, table.dtype))
+                self._missing_weights.discard(HEAD)
+                self._is_parted = False
+            elif name == HEAD and ties_head:
+                self._write_weight(HEAD, table, dense(whole.mT, table.dtype))
+                self._is_parted = True
+            elif weight.dtype == torch.int8:
                 assert isinstance(whole, QuantizedMatrix)
                 assert whole.is_int8_by_row
                 scale = f"{name.removesuffix('weight')}int8.scale"
@@ -143,6 +162,7 @@ class CompiledBackend:
         compile_cache.compilations = self.compilations
         backend = CompiledBackend(config, device, Binaries(config, compile_cache, device))
         backend._missing_weights.clear()
+        backend._is_parted = self._is_parted
         backend.load(position_tables(backend._model))
         return backend
 
@@ -322,14 +342,21 @@ class CompiledBackend:
         if self._model.encoder:
             self._checked("encoder", Bucket(layout.encoder_tokens, 0), layout.layers_per_graph)
         head = self._reduce_graphs(forward.bucket.tokens, TOP_KS[0])
-        self._binaries.check(self._probes.of_head(head, forward, is_in_use=False))
+        self._check_head(head, forward)
 
     def _check_everything(self, decode: bool) -> None:
         for phase, bucket in self._graphs.shapes(decode):
             forward, _ = self._checked(phase, bucket, self._layout.layers_per_graph)
             if phase != "encoder":
                 for head in self._graphs.heads(bucket.tokens):
-                    self._binaries.check(self._probes.of_head(head, forward, is_in_use=False))
+                    self._check_head(head, forward)
+
+    def _check_head(self, graphs: Sequence[Graph], forward: Forward) -> None:
+        self._binaries.check(self._probes.of_head(self._head(graphs), forward, is_in_use=False))
+
+    def _head(self, graphs: Sequence[Graph]) -> Sequence[Graph]:
+        """The head's launches, on the table that holds its weights now."""
+        return list(map(self._untied_graph, graphs)) if self._is_parted else graphs
 
     def _forward_for(self, batch: Batch) -> tuple[Forward, Probe]:
         """Inner hidden states need a graph for each layer, which is compiled when first needed."""
@@ -393,6 +420,7 @@ class CompiledBackend:
         targets: Ids | None = None,
     ) -> None:
         """Launch `graphs` in turn until all `slots` are done, and `read` each launch's part."""
+        graphs = self._head(graphs)
         probe = self._probes.of_head(graphs, self._last, is_in_use=True)
         shape = self._reads_port(self._last.bucket.tokens).shape
         rows = shape[0] // len(graphs)
@@ -416,6 +444,17 @@ class CompiledBackend:
 
     def _write(self, name: str, values: Ids | Floats) -> None:
         write_to_all(self._device, name, values, self._layout.tp_degree)
+
+
+def _untied_graph(graph: Graph) -> Graph:
+    """A tied head's graph, given another table. Its HLO is the same, so nothing is compiled."""
+    weights = {
+        own: replace(port, name=HEAD) if port.name == EMBEDDING else port
+        for own, port in graph.weights.items()
+    }
+    if weights == graph.weights:
+        return graph
+    return replace(graph, name=f"{graph.name}.untied", weights=weights)
 
 
 def _nothing(*_: object) -> None:

@@ -94,8 +94,9 @@ class Probes:
     def _head_inputs(self, head: Graph, forward: Forward, launch: Launch) -> Generator[None]:
         tokens, random = forward.bucket.tokens, np.random.default_rng(0)
         batches = _Batches(self._architecture, self._layout, forward)
-        weight = next((p for p in head.weights.values() if p.name == "head.weight"), None)
-        width = weight.shape[1] if weight else 1  # of a rank's share of the vocabulary
+        weight = next((p for own, p in head.weights.items() if own.endswith("head.weight")), None)
+        axis = 0 if self._layout.ties_head else 1  # the vocabulary's
+        width = weight.shape[axis] if weight else 1  # of a rank's share of the vocabulary
         rows, columns = self._graphs.reads(tokens).shape
         rounds = 1 if tokens >= _FEW_ROWS else 3
         targets = _edges_first(width, rounds * rows * (columns - 1), random)
@@ -107,9 +108,10 @@ class Probes:
             yield
         # Random text never makes a rare token likely, as the end of a chat's turn does. These
         # hidden states each point at one token, so that the best logit lies all over the shard.
-        if weight and weight.shape[0] == self._architecture.width:
+        if weight and weight.shape[1 - axis] == self._architecture.width:
             best = _edges_first(width, rounds * tokens, random)
-            directions = self._device.read(weight.name, 0)[:, torch.from_numpy(best)].float().T
+            by_token = self._device.read(weight.name, 0).movedim(axis, 0)
+            directions = by_token[torch.from_numpy(best)].float()
             directions -= directions.mean(0)
             directions /= directions.square().mean(1, keepdim=True).sqrt().clamp_min(1e-9)
             for hidden in directions.contiguous().split(tokens):

@@ -39,7 +39,7 @@ from logitpack.backends.torch.packed import (
 )
 from logitpack.layers.architecture import DeltaNet
 from logitpack.layers.basic import MASK_VALUE, Kernel
-from logitpack.layers.quantization import HEAD, NamedWeights, Tied, Values, dense, untied
+from logitpack.layers.quantization import EMBEDDING, HEAD, NamedWeights, Tied, Values, dense, untied
 from logitpack.layers.transformer import Stack, Transformer
 from logitpack.layers.vocabulary import Summary, summarise, with_runners_up
 
@@ -60,8 +60,13 @@ class Operations:
         self.tile = (256, 4096) if device.type == "cpu" else (1024, 65536)
 
     def load(self, weights: NamedWeights) -> None:
-        for name, values in untied(weights):
-            self.install(name, values)
+        for name, values in weights:
+            if isinstance(values, Tied):
+                self.install(EMBEDDING, values.embedding)
+                view = self.model.embedding.tokens.weight.mT
+                self.model.head.weight = nn.Parameter(view, requires_grad=False)
+            else:
+                self.install(name, values)
 
     def install(self, name: str, values: Values) -> None:
         module, _, attribute = name.rpartition(".")
@@ -157,7 +162,7 @@ class NativeOperations(Operations):
                 self.install(HEAD, values.embedding.mT)
                 table.install(head.panels.matrices[0])
             else:
-                super().load([(name, values)])
+                super().load(untied([(name, values)]))
             count += prod((values.embedding if isinstance(values, Tied) else values).shape)
             if count >= _WEIGHTS_BETWEEN_RELEASES:
                 release_freed_memory()
@@ -262,6 +267,7 @@ class NativeOperations(Operations):
 
 
 def best_operations(config: EngineConfig, device: torch.device) -> Operations:
+    config = config.untied  # Here the two share memory whenever they arrive as `Tied`.
     layout = config.layout
     found = find_kernels() if device.type == "cpu" and layout.dtype != torch.float16 else None
     if found is None:
