@@ -32,7 +32,7 @@ def test_short_requests_run_in_the_layout_of_8192_tokens(planned, options):
     assert [each.layout.max_length for each in default.longer] == [16384, 32768, 65536, 131072]
 
 
-# In float32, its weights take 5.6 GiB, and 131,072 tokens take 8 GiB.
+# In float32, its weights take 4.6 GiB, and 131,072 tokens take 8 GiB.
 @pytest.mark.parametrize(
     ("memory_gib", "options", "expected"),
     [
@@ -41,7 +41,7 @@ def test_short_requests_run_in_the_layout_of_8192_tokens(planned, options):
         (32, TORCH | {"dp_degree": 2}, 65536),
         (1, TORCH, 8192),
         (1, TORCH | {"max_length": 131072}, 131072),
-        (12, XLA, 16384),
+        (11, XLA, 16384),
         (1024, {"backend": "neuron"}, 8192),
         (1024, {"backend": "torch-neuronx"}, 8192),
     ],
