@@ -7,7 +7,7 @@ a back end supplies it as a `View`, which may build on `attend`.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -92,45 +92,97 @@ class AttentionMask:
         return torch.where(mask, scores, MASK_VALUE) if self.bias is None else scores + mask
 
 
+class KeysAndValues(NamedTuple):
+    """Rows of the KV cache, laid out for attention's two products."""
+
+    keys: Tensor  # [kv_heads, head_dim, rows]
+    values: Tensor  # [kv_heads, rows, head_dim]
+
+    @classmethod
+    def of(cls, rows: Tensor, head_dim: int) -> Self:
+        keys, values = rows.view(len(rows), 2, -1, head_dim).unbind(1)
+        return cls(keys.permute(1, 2, 0), values.transpose(0, 1))
+
+
+class RunningSoftmax:
+    """Attention that takes its keys in steps, and keeps only a few sums for each query between.
+
+    The sums are relative to the highest score so far, and are scaled down when a higher one comes.
+    While all of a query's keys are masked they count equally, and its first real score scales them
+    to zero. A NaN outlasts any scaling.
+    """
+
+    def __init__(self, query: Tensor, layer: Layer, sinks: Tensor | None = None) -> None:
+        self._shape, self._dtype = query.shape, query.dtype
+        self._layer, self._sinks = layer, sinks
+        # Scaling the scores instead would be far more work.
+        scaled = query if layer.scale == 1 else query * layer.scale
+        self._query = scaled.transpose(0, 1)
+        # These are the highest score, the weights' total and the weighted sum of the values. Each
+        # is [heads, tokens, any].
+        self._state: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def add(self, parts: Sequence[tuple[KeysAndValues, AttentionMask]]) -> None:
+        """One step, over several blocks of cache rows, which are never copied into one."""
+        (tokens, heads, head_dim), layer = self._shape, self._layer
+        kv_heads = len(parts[0][0].keys)
+        if self._state is None:  # It becomes [kv_heads, heads in a group * tokens, head_dim].
+            self._query = self._query.reshape(kv_heads, -1, head_dim)
+        scores, values = [], []
+        for rows, mask in parts:
+            values.append(rows.values)
+            products = wide_matmul(self._query, rows.keys).view(heads, tokens, -1)
+            scores.append(mask.apply(soft_cap(products, layer.cap), layer.window))
+
+        if self._state is None and self._sinks is not None:
+            # A sink is one more score for each head, and has no value.
+            scores.append(self._sinks[:, None, None])
+
+        peak = reduce(torch.maximum, [part.amax(-1, keepdim=True) for part in scores])
+        if self._state is not None:
+            peak = torch.maximum(self._state[0], peak)
+        weights = [torch.exp(part - peak) for part in scores]
+        total = reduce(torch.add, [part.sum(-1, keepdim=True) for part in weights])
+        sums = [
+            wide_matmul(part.reshape(kv_heads, -1, part.shape[-1]), value)
+            for part, value in zip(weights[: len(values)], values, strict=True)
+        ]
+        mixed = reduce(torch.add, sums).view(heads, tokens, head_dim)
+        if self._state is not None:
+            old_peak, old_total, old_mixed = self._state
+            scale = torch.exp(old_peak - peak)
+            total, mixed = old_total * scale + total, old_mixed * scale + mixed
+        self._state = peak, total, mixed
+
+    def magnitude(self) -> Tensor:
+        """A number that is never negative, and that is known only once the last step is done."""
+        assert self._state is not None
+        _, total, mixed = self._state
+        return total.view(-1)[0] + mixed.view(-1)[0].abs()
+
+    def result(self) -> Tensor:
+        assert self._state is not None
+        _, total, mixed = self._state
+        return (mixed / total).to(self._dtype).transpose(0, 1).reshape(self._shape[0], -1)
+
+
 def attend(
     query: Tensor,
     parts: Sequence[tuple[Tensor, AttentionMask]],
     layer: Layer,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """One softmax over several blocks of cache rows, which are never copied into one."""
-    tokens, heads, head_dim = query.shape
-    kv_heads = parts[0][0].shape[1] // (2 * head_dim)
-    # Scaling the scores instead would be far more work.
-    scaled = query if layer.scale == 1 else query * layer.scale
-    # Its shape is [kv_heads, heads in a group * tokens, head_dim].
-    grouped = scaled.transpose(0, 1).reshape(kv_heads, -1, head_dim)
-    scores, values = [], []
-    for rows, mask in parts:
-        halves = rows.view(-1, 2, kv_heads, head_dim)
-        values.append(halves[:, 1].transpose(0, 1))
-        products = wide_matmul(grouped, halves[:, 0].permute(1, 2, 0)).view(heads, tokens, -1)
-        scores.append(mask.apply(soft_cap(products, layer.cap), layer.window))
-
-    if sinks is not None:  # A sink is one more score for each head, and has no value.
-        scores.append(sinks[:, None, None])
-
-    peak = reduce(torch.maximum, [part.amax(-1, keepdim=True) for part in scores])
-    weights = [torch.exp(part - peak) for part in scores]
-    total = reduce(torch.add, [part.sum(-1, keepdim=True) for part in weights])
-    sums = [
-        wide_matmul(part.reshape(kv_heads, -1, part.shape[-1]), value)
-        for part, value in zip(weights[: len(values)], values, strict=True)
-    ]
-    mixed = reduce(torch.add, sums).view(heads, tokens, head_dim) / total
-    return mixed.to(query.dtype).transpose(0, 1).reshape(tokens, -1)
+    """A single softmax over all of `parts`."""
+    softmax = RunningSoftmax(query, layer, sinks)
+    softmax.add([(KeysAndValues.of(rows, query.shape[2]), mask) for rows, mask in parts])
+    return softmax.result()
 
 
 class _Projections(Replaceable):
     def __init__(self, architecture: Architecture, sharding: Sharding, index: int) -> None:
         super().__init__()
         self.index, self.layer = index, architecture.layers[index]
-        self.head_dim = architecture.head_dim
+        self.heads, self.head_dim = sharding.size("heads"), architecture.head_dim
         width, bias = architecture.width, "qkv" in architecture.biases
         self.query = Linear(sharding, width, "query", bias)
         has_keys = self.layer.kv_source is None

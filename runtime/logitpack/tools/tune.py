@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from logitpack.backends import tuning
+from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.hardware import AN_INSTANCE
 from logitpack.backends.tuning import Tuning
@@ -18,7 +20,7 @@ from logitpack_compiler.errors import CompileError
 from logitpack_compiler.neuronx_cc import is_set_by_user
 from logitpack_compiler.store import Store
 
-_Workload = Literal["scoring", "decoding"]
+_Workload = Literal["scoring", "decoding", "long scoring"]
 
 _LEAST_GAIN = 1.03  # A smaller gain may be noise, and is not worth other binaries.
 _REPEATS = 3
@@ -40,11 +42,13 @@ class _Candidate(NamedTuple):
     change: Tuning
 
     def added_to(self, best: Tuning) -> Tuning:
+        blockwise = self.change.blockwise_attention
         return Tuning(
             pack_size=self.change.pack_size or best.pack_size,
             layers_per_graph=self.change.layers_per_graph or best.layers_per_graph,
             prefill_flags=best.prefill_flags + self.change.prefill_flags,
             decode_flags=best.decode_flags + self.change.decode_flags,
+            blockwise_attention=best.blockwise_attention if blockwise is None else blockwise,
         )
 
 
@@ -69,9 +73,18 @@ def tune(name: str, options: dict[str, Any], seconds: float, generate: bool) -> 
         raise Error(str(error)) from error
     options = options | {"tp_degree": config.layout.tp_degree, "dp_degree": 1}
 
+    def candidates() -> Iterator[_Candidate]:
+        yield from _candidates(config, options, generate)
+        # The size of the scores depends on the packs that have been chosen by now.
+        with tuning.trying(best):
+            tuned = plan(name, **options)
+        if Graphs(tuned.model(), tuned.layout).may_use_single_softmax():
+            yield _Candidate("defaults", "long scoring", Tuning())
+            yield _Candidate("a single softmax", "long scoring", Tuning(blockwise_attention=False))
+
     speeds: dict[_Workload, float] = {}
     longest = 0.0
-    for candidate in _candidates(config, options, generate):
+    for candidate in candidates():
         setting, workload, _ = candidate
         started = time.monotonic()
         if speeds and started + longest > deadline:
@@ -132,8 +145,12 @@ def _flags(config: EngineConfig, tiles: int) -> list[str]:
 
 def _measure(name: str, options: dict[str, Any], workload: _Workload) -> float:
     """Tokens a second. The first run compiles and checks the binaries, so it is not timed."""
+    run: Callable[[Model], int] = _decode if workload == "decoding" else _score
+    if workload == "long scoring":
+        # One sequence passes through every bucket, and is too short to make the model grow.
+        length = plan(name, **options).layout.max_length
+        run = partial(_score_sequences, count=1, length=length)
     with load(name, **options) as model:
-        run = _score if workload == "scoring" else _decode
         run(model)
         return max(_timed(run, model) for _ in range(_REPEATS))
 
@@ -146,9 +163,12 @@ def _timed(run: Callable[[Model], int], model: Model) -> float:
 
 def _score(model: Model) -> int:
     length = max(2, min(_SEQUENCE_LENGTH, model.max_length))
-    sequences = _random_ids(model, _SCORED_TOKENS // length, length)
-    model.score([(ids[:1], ids[1:]) for ids in sequences])
-    return len(sequences) * length
+    return _score_sequences(model, _SCORED_TOKENS // length, length)
+
+
+def _score_sequences(model: Model, count: int, length: int) -> int:
+    model.score([(ids[:1], ids[1:]) for ids in _random_ids(model, count, length)])
+    return count * length
 
 
 def _decode(model: Model) -> int:

@@ -7,12 +7,13 @@ import copy
 from collections import UserDict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from logitpack.backends.compiled.stages import Commit, Layers, Reduce, Stage, Staged
+from logitpack.backends.compiled.stages import Commit, Layers, Reduce, Stage, Staged, Unpack
+from logitpack.backends.compiled.view import attention_shapes, may_use_single_softmax
 from logitpack_compiler.graph import Graph, Port
 from logitpack_compiler.hlo import ELEMENT_TYPES
 from logitpack_compiler.neuronx_cc import is_set_by_user
@@ -40,6 +41,9 @@ def builds(graph: Graph, flags: tuple[str, ...], fixed_layers: bool) -> Iterator
         graph = _without_sorting(graph)
         yield Build("no sorting", [graph])
 
+    if single := _with_single_softmax(graph):
+        yield Build("a single softmax", [single])
+
     layers = max(map(_layer_count, stages), default=0)
     if fixed_layers and any(isinstance(stage, Layers) for stage in stages):
         layers = 0
@@ -58,6 +62,8 @@ def builds(graph: Graph, flags: tuple[str, ...], fixed_layers: bool) -> Iterator
     outputs = [port for part in plain for port in part.outputs]
     if len(plain) > len(smallest) and all(port.dtype in ELEMENT_TYPES for port in outputs):
         yield Build("each stage in a binary of its own", plain)
+    if single and layers > 1:
+        yield Build("a single softmax and 1 layer to a binary", _by_layers(single, 1))
 
 
 def stages_of(graph: Graph) -> list[Stage]:
@@ -82,6 +88,22 @@ def _without_sorting(graph: Graph) -> Graph:
     assert isinstance(unsorted, Reduce)
     unsorted.sorts = False
     [part] = _graphs_of(graph, [[*others, unsorted]], "unsorted")
+    return part
+
+
+def _with_single_softmax(graph: Graph) -> Graph | None:
+    """None if that would change nothing, or if its scores would be too large."""
+    *others, layers = stages_of(graph)
+    if not (isinstance(layers, Layers) and layers.blockwise):
+        return None
+    unpack = others[0]
+    assert isinstance(unpack, Unpack)
+    blocks: Any = layers.blocks
+    if not may_use_single_softmax(list(attention_shapes(blocks, layers.positions, unpack.lengths))):
+        return None
+    single = copy.copy(layers)
+    single.blockwise = False
+    [part] = _graphs_of(graph, [[*others, single]], "single")
     return part
 
 

@@ -10,6 +10,11 @@ import torch
 
 from logitpack.arrays import Ids
 from logitpack.backends.compiled import stages
+from logitpack.backends.compiled.view import (
+    AttentionShape,
+    attention_shapes,
+    may_use_single_softmax,
+)
 from logitpack.backends.interface import HEAD_ROWS, Batch, Bucket, Layout, Phase
 from logitpack.layers.architecture import Layer
 from logitpack.layers.transformer import Transformer
@@ -64,6 +69,15 @@ class Graphs:
                 "encoder", Bucket(layout.encoder_tokens, 0), layout.layers_per_graph
             )
         return [*graphs, *self.reduce(bucket.tokens, TOP_KS[0])]
+
+    def attention_bytes(self) -> int:
+        """An estimate of attention's working memory on one rank, in the forward that needs most."""
+        blockwise = self._layout.blockwise_attention
+        return max((each.working_bytes(blockwise) for each in self._attention_shapes()), default=0)
+
+    def may_use_single_softmax(self) -> bool:
+        """Whether a layout without `blockwise_attention` has other graphs that fit a core."""
+        return may_use_single_softmax(self._attention_shapes())
 
     def binary_key(self, graph: Graph) -> Hashable:
         """Graphs with equal keys share a binary. This says so without exporting them."""
@@ -142,7 +156,7 @@ class Graphs:
 
         def graph(name: str, span: range, embeds: bool) -> Graph:
             is_causal = not (encoder or model.architecture.bidirectional)
-            layers = stages.Layers(stack, span, is_causal)
+            layers = stages.Layers(stack, span, is_causal, self._layout.blockwise_attention)
             parts = [unpack, stages.Embed(model), layers] if embeds else [unpack, layers]
             used = sorted({stack.cache_indices[index] for index in span})
             reads = [batch] if embeds else [batch, hidden]
@@ -235,6 +249,14 @@ class Graphs:
             ranks = self._layout.tp_degree
             self._made[name] = Graph(name, module, tuple(inputs), tuple(outputs), weights, ranks)
         return self._made[name]
+
+    def _attention_shapes(self) -> list[AttentionShape]:
+        found: list[AttentionShape] = []
+        for phase, bucket in self.shapes(decode=True):
+            stack = (self._model.encoder if phase == "encoder" else None) or self._model.decoder
+            lengths = stages.Unpack(self.batch_parts(phase, bucket)).lengths
+            found += attention_shapes(stack.layers, stack.positions, lengths)
+        return found
 
     def _layers_of(self, phase: str) -> tuple[Layer, ...]:
         whole = self._model.architecture
