@@ -1,6 +1,7 @@
 """No choice of experts loses a token, and graphs do little more than the worst case needs."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from logitpack.layers.transformer import Transformer
 from logitpack.loading import plan
 from logitpack_compiler import costs
 from logitpack_compiler.graph import Graph, Port
+from logitpack_compiler.hlo import ELEMENT_TYPES, HloModule
 from logitpack_compiler.lowering import lower
 from tests.compiler.graphs import Function
 from tests.families.checks import assert_close
@@ -44,13 +46,13 @@ def assert_each_token_meets_its_experts(blocks, chosen, experts):
 
     x = torch.arange(len(chosen))[:, None] * 1000.0
     found = dispatch.run(add_the_expert, blocks, x, chosen, experts)
-    assert torch.equal(found[..., 0], x + chosen)
+    assert torch.equal(torch.cat(list(found), 1), x + chosen)
 
 
 def test_any_choice_fits_any_blocks():
     random = np.random.default_rng(0)
     for _ in range(300):
-        tokens, experts = map(int, random.integers(1, [40, 9]))
+        tokens, experts = map(int, random.integers(1, [200, 9]))
         top_k, rows = map(int, random.integers(1, [experts + 1, tokens + 1]))
         chosen = random_choices(random, tokens, experts, top_k)
         chosen[0] = chosen[0, 0]  # In a graph, this is what a token with a NaN chooses.
@@ -61,11 +63,38 @@ def test_any_choice_fits_any_blocks():
 def test_the_worst_case_fills_every_block():
     chosen = torch.arange(31).repeat_interleave(129)  # Each of these experts overflows by one.
     chosen = torch.cat([chosen, torch.full((4096 - len(chosen),), 127)]).view(8, 512).T
-    blocks = dispatch.cheapest_blocks(512, 128, 8)
+    blocks = dispatch.cheapest_blocks(512, 128, 8, 96)
     assert_each_token_meets_its_experts(blocks, chosen, 128)
     fewer = blocks._replace(gathered=blocks.gathered - 1)
     with pytest.raises(IndexError):
         assert_each_token_meets_its_experts(fewer, chosen, 128)
+
+
+def test_counts_are_exact_in_the_largest_default_pack():
+    random = np.random.default_rng(1)
+    for _ in range(8):
+        chosen = random_choices(random, 2048, 128, 8)
+        assert_each_token_meets_its_experts(Blocks.grouped(128, 2048, 128, 8), chosen, 128)
+
+
+def mixture_of(settings, degree=1, dtype=torch.bfloat16):
+    architecture = describe(settings | {"num_hidden_layers": 1, "layer_types": None}).architecture
+    return Transformer(architecture, degree, dtype, 1).decoder.layers[0].mixture
+
+
+@torch.no_grad()
+def test_a_token_is_untouched_by_the_others_and_by_their_nans():
+    torch.manual_seed(0)
+    mixture = mixture_of(tiny_settings("gpt_oss"), dtype=torch.float32).to_empty(device="cpu")
+    for weight in mixture.parameters():
+        weight.normal_(std=0.2)
+    x = torch.randn(512, 48)
+    assert mixture.experts._blocks(len(x)).gathered
+    clean = mixture(x, x, None, torch.topk)
+    x[1::2] = torch.nan  # The last token is among these, and most spare rows repeat it.
+    spoilt = mixture(x, x, None, torch.topk)
+    assert spoilt[1::2].isnan().all()
+    torch.testing.assert_close(spoilt[::2], clean[::2])
 
 
 def check_a_full_pack_on_one_expert(**options):
@@ -73,7 +102,7 @@ def check_a_full_pack_on_one_expert(**options):
     first, last = (layer.mlp.router.bias.data for layer in reference.model.layers)
     first[0] = last[-1] = 1000
     ids = torch.tensor([[start, *random_ids(63, start)] for start in range(8)])
-    assert dispatch.cheapest_blocks(ids.numel(), len(first), 1).gathered
+    assert dispatch.cheapest_blocks(ids.numel(), len(first), 1, 40).gathered
     options |= {"dtype": "float32", "max_length": 64, "buckets": [512], "layers_per_graph": 1}
     with logitpack.from_transformers(reference, **options) as model:
         assert_close(model.logits(ids), reference(ids).logits.detach())
@@ -96,7 +125,7 @@ def test_grouped_tokens_and_padded_ranks_match_transformers():
     reference = tiny_model("olmoe", **sizes)
     reference.model.layers[0].mlp.gate.weight.data[:3] *= 9  # These get over a block of tokens.
     ids = torch.tensor([[start, *random_ids(63, start)] for start in range(8)])
-    assert dispatch.cheapest_blocks(512, 48, 4) == Blocks(128, 48, 15)
+    assert dispatch.cheapest_blocks(512, 48, 4, 14) == Blocks(128, 48, 15)
     options = {"backend": "xla", "tp_degree": 3, "max_length": 64, "buckets": [512]}
     with logitpack.from_transformers(reference, **options) as model:
         assert_close(model.logits(ids), reference(ids).logits.detach())
@@ -139,17 +168,57 @@ def test_refused_settings(overrides, message):
         describe(tiny_settings("qwen3_moe") | overrides)
 
 
-def cost_of_one_mixture(name, tokens):
-    """Its cost at degree 1, and the number of weights in one of its experts."""
-    architecture = describe(PUBLISHED[name] | {"num_hidden_layers": 1, "layer_types": None})
-    architecture = architecture.architecture
-    mixture = Transformer(architecture, 1, torch.bfloat16, 1).decoder.layers[0].mixture
+def hlo_of(mixture, tokens):
     module = Function(lambda x: mixture(x, x, None, torch.topk).to(x.dtype))
     module.mixture = mixture
     weights = {key: Port(key, tuple(w.shape), w.dtype) for key, w in module.named_parameters()}
-    x, y = (Port(port, (tokens, architecture.width), torch.bfloat16) for port in "xy")
-    cost = costs.count(lower(Graph("mixture", module, (x,), (y,), weights)).code)
-    return cost, 3 * architecture.width * architecture.mixture.inner
+    x, y = (Port(port, (tokens, len(mixture.router.weight)), torch.bfloat16) for port in "xy")
+    return lower(Graph("mixture", module, (x,), (y,), weights, mixture.experts.ranks)).code
+
+
+def cost_of_one_mixture(name, tokens):
+    """Its cost at degree 1, and the number of weights in one of its experts."""
+    mixture = mixture_of(PUBLISHED[name])
+    return costs.count(hlo_of(mixture, tokens)), 3 * mixture.experts.down.weight[0].numel()
+
+
+def test_a_large_pack_is_half_useful_with_no_scatter_and_no_large_float32_value():
+    mixture, tokens, width = mixture_of(PUBLISHED["Qwen3-30B-A3B"], degree=8), 2048, 2048
+    code = hlo_of(mixture, tokens)
+    router, chosen = (2 * tokens * width * columns for columns in (128, 8 * 3 * 96))
+    assert costs.count(code).flops <= router + 2 * chosen * 1.01
+
+    values = [
+        each for part in HloModule.FromString(code).computations for each in part.instructions
+    ]
+    assert "scatter" not in {each.opcode for each in values}
+
+    def most_entries(dtype):
+        shapes = (each.shape for each in values if each.shape.element_type == ELEMENT_TYPES[dtype])
+        return max(math.prod(shape.dimensions) for shape in shapes)
+
+    assert most_entries(torch.float32) == tokens * width
+    # The blocks' outputs exist twice while they are joined.
+    assert 2 * 2 * most_entries(torch.bfloat16) <= mixture.experts.working_bytes(tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "inner", "tokens", "rows"),
+    [
+        ("Qwen3-30B-A3B", 96, 2048, 128),
+        ("Qwen3.5-35B-A3B", 64, 2048, 128),
+        ("gpt-oss-20b", 768, 1024, 256),
+        ("Mixtral-8x7B", 1792, 512, 256),
+    ],
+)
+def test_packs_grow_with_the_experts_and_blocks_with_their_width(name, inner, tokens, rows):
+    mixture = describe(PUBLISHED[name]).architecture.mixture
+    assert dispatch.pack_size(mixture) == tokens
+    assert dispatch.cheapest_blocks(tokens, mixture.experts, mixture.top_k, inner).rows == rows
+
+
+def test_many_tiny_experts_keep_the_usual_pack():
+    assert dispatch.pack_size(describe(tiny_settings("qwen3_moe")).architecture.mixture) == 512
 
 
 @pytest.mark.parametrize(

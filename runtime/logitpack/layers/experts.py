@@ -6,7 +6,8 @@ A graph's shapes cannot depend on the router's choice. So tokens are grouped int
 which goes through one expert. There are enough blocks for the worst case, and no token is dropped.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -22,17 +23,19 @@ from logitpack.layers.basic import (
     optional_norm,
     wide_matmul,
 )
-from logitpack.layers.sharding import Axis, Sharding, Weight, all_reduce
+from logitpack.layers.sharding import TILE, Axis, Sharding, Weight, all_reduce
 
 # It takes [blocks, rows, width] and the expert of each block, or None if block i is expert i's.
 _RunBlocks = Callable[[Tensor, Tensor | None], Tensor]
 # It takes the router's logits and k, and gives the k best logits and their experts, as `topk` does.
 _Choose = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
-# An Inferentia2 core reads a 16-bit matrix in the time that it takes to multiply this many rows by
-# it (95 TFLOPS and 410 GiB/s), so a smaller block is no faster.
-_ROWS_PER_READ = 216
+# An Inferentia2 core moves a 16-bit number in the time of this many multiply-adds. It does 95
+# TFLOPS, and its DMA engines move 272 GB/s, which is less than its memory could give.
+_PRODUCTS_PER_MOVE = 349
 _BLOCK_ROWS = (128, 256, 512, 1024)  # These are multiples of the tensor engine's tile.
+_PACK_SIZES = (512, 1024, 2048)  # In a larger pack, masked attention costs what the experts save.
+_SPAN = 64  # Tokens are counted in spans of this many. Counts up to 256 are exact in bfloat16.
 
 
 class Blocks(NamedTuple):
@@ -45,59 +48,117 @@ class Blocks(NamedTuple):
         """An expert with n tokens needs (n - 1) // rows blocks besides its own."""
         return cls(rows, experts, (tokens * top_k - 1) // rows if rows < tokens else 0)
 
-    @property
-    def cost(self) -> int:
-        return (self.fixed + self.gathered) * max(self.rows, _ROWS_PER_READ)
+    def cost(self, inner: int) -> int:
+        """Their time, in multiply-adds for each unit of the model's width.
+
+        A block reads three matrices, and moves each row in and out. Where a rank's slice of an
+        expert is narrow, the rows take longer to move than the weights.
+        """
+        rows, weights = max(self.rows, TILE), 3 * inner
+        each = rows * weights + (weights + 2 * rows) * _PRODUCTS_PER_MOVE
+        return (self.fixed + self.gathered) * each
 
 
-def cheapest_blocks(tokens: int, experts: int, top_k: int) -> Blocks:
-    """Every expert on every token, tokens grouped by expert, or one block for each choice."""
+def cheapest_blocks(tokens: int, experts: int, top_k: int, inner: int) -> Blocks:
+    """Every expert on every token, tokens grouped by expert, or one block for each choice.
+
+    `inner` is the width of one rank's slice of an expert.
+    """
     sizes = [tokens, *(rows for rows in _BLOCK_ROWS if rows < tokens)]
     grouped = [Blocks.grouped(rows, tokens, experts, top_k) for rows in sizes]
-    return min([*grouped, Blocks(1, 0, tokens * top_k)], key=lambda blocks: blocks.cost)
+    return min([*grouped, Blocks(1, 0, tokens * top_k)], key=lambda blocks: blocks.cost(inner))
+
+
+def pack_size(mixture: Mixture) -> int:
+    """The smallest pack in which the average expert fills a block.
+
+    Every pack reads all the experts, and pads each by up to a block. Experts that are narrower than
+    a tile cost too little for that to matter.
+    """
+    if mixture.inner < TILE:
+        return _PACK_SIZES[0]
+    filling = (size for size in _PACK_SIZES if size * mixture.top_k >= TILE * mixture.experts)
+    return next(filling, _PACK_SIZES[-1])
 
 
 def _one_hot(chosen: Tensor, experts: int) -> Tensor:
     return chosen[..., None] == _arange(experts, chosen)
 
 
-def run(run_blocks: _RunBlocks, blocks: Blocks, x: Tensor, chosen: Tensor, experts: int) -> Tensor:
-    """[tokens, top_k, width]: the output of each token's chosen experts."""
+def run(
+    run_blocks: _RunBlocks, blocks: Blocks, x: Tensor, chosen: Tensor, experts: int
+) -> Iterator[Tensor]:
+    """For each column of `chosen`, those experts' outputs: [tokens, width]."""
     (tokens, top_k), width = chosen.shape, x.shape[1]
-    copies = x[:, None].expand(-1, top_k, -1).reshape(-1, width)
     if not blocks.fixed:
-        return run_blocks(copies[:, None], chosen.flatten()).view(tokens, top_k, width)
+        copies = x[:, None].expand(-1, top_k, -1).reshape(-1, 1, width)
+        return iter(run_blocks(copies, chosen.flatten()).view(tokens, top_k, width).unbind(1))
     if blocks.rows == tokens:
         rows = chosen * tokens + _arange(tokens, x)[:, None]
         outputs = run_blocks(x.expand(experts, -1, -1), None)
     else:
-        rows, owners = _place(chosen, blocks)
-        empty = x.new_zeros((experts + blocks.gathered) * blocks.rows, width)
-        inputs = empty.index_copy(0, rows.flatten(), copies).view(-1, blocks.rows, width)
-        outputs = torch.cat(
-            [run_blocks(inputs[:experts], None), run_blocks(inputs[experts:], owners)]
+        rows, owners, slots = _place(chosen, blocks)
+        fixed, gathered = (
+            x.index_select(0, each.flatten()).view(-1, blocks.rows, width)
+            for each in (slots[:experts], slots[experts:])
         )
-    return outputs.reshape(-1, width).index_select(0, rows.flatten()).view(tokens, top_k, width)
+        outputs = torch.cat([run_blocks(fixed, None), run_blocks(gathered, owners)])
+    outputs = outputs.reshape(-1, width)
+    return (outputs.index_select(0, column) for column in rows.unbind(1))
 
 
-def _place(chosen: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
-    """Each choice's row among those of all blocks, and the expert of each gathered block.
+def _place(chosen: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor, Tensor]:
+    """Each choice's row among those of all blocks, each gathered block's expert, and each row's
+    token: [tokens, top_k], [gathered] and [blocks, rows].
 
     The chip faults on an index out of range. These are in range even if a NaN makes a token choose
-    one expert several times, since such choices share a row.
+    one expert several times, since such choices share a row. A spare row repeats some token, and
+    nothing reads its output.
     """
-    size, experts = blocks.rows, blocks.fixed
-    slots, ids = _arange(len(chosen), chosen), _arange(experts, chosen)
+    tokens, size, experts = len(chosen), blocks.rows, blocks.fixed
+    ids, numbers = _arange(experts, chosen), _arange(blocks.gathered, chosen)
     takes = _one_hot(chosen, experts).any(1)  # [tokens, experts]
-    # This product counts the earlier tokens of each expert. Zeros and ones are exact in 16 bits.
-    earlier = wide_matmul(slots < slots[:, None], takes.to(torch.bfloat16)).long()
-    extra = (takes.sum(0) - 1).clamp(min=0) // size  # the gathered blocks that each expert needs
+    if padding := -tokens % _SPAN:
+        takes = torch.cat([takes, takes.new_zeros(padding, experts)])
+    in_span = _running_sums(takes.T.reshape(experts, -1, _SPAN))
+    span_ends = _running_sums(in_span[..., -1])  # [experts, spans]
+    so_far = (span_ends[..., None] - in_span[..., -1:] + in_span).flatten(1)
+    earlier = so_far[:, :tokens].T.long() - 1  # This holds where the token takes the expert.
+
+    extra = (span_ends[:, -1].long() - 1).clamp(min=0) // size  # each expert's gathered blocks
     ends = torch.where(ids <= ids[:, None], extra, 0).sum(1)
     # An expert's gathered blocks are consecutive, and its first `size` tokens are not in them.
     first_blocks = torch.where(earlier < size, ids, experts + ends - extra - 1)
     rows = (first_blocks * size + earlier).gather(1, chosen)
-    owners = (ends <= _arange(blocks.gathered, chosen)[:, None]).sum(1)
-    return rows, owners.clamp(max=experts - 1)  # Unused blocks go to the last expert.
+
+    is_past = ends <= numbers[:, None]  # [gathered, experts]
+    owners = is_past.sum(1).clamp(max=experts - 1)  # Unused blocks go to the last expert.
+    # This many blocks of the same expert come before each block.
+    before = torch.cat([torch.zeros_like(ids), numbers + 1 - torch.where(is_past, extra, 0).sum(1)])
+    counts = torch.cat([in_span, in_span.index_select(0, owners)])
+    slots = _find(before[:, None] * size + _arange(size, chosen), counts)
+    return rows, owners, slots.clamp(max=tokens - 1)
+
+
+def _running_sums(counts: Tensor) -> Tensor:
+    """`cumsum` over the last axis, in float32, of integers that are at most 256."""
+    places = _arange(counts.shape[-1], counts)
+    return wide_matmul(counts, (places[:, None] <= places).to(torch.bfloat16))
+
+
+def _find(earlier: Tensor, in_span: Tensor) -> Tensor:
+    """[blocks, rows]: the slot of the token that follows `earlier` others to the block's expert.
+
+    `in_span` is [blocks, spans, _SPAN], the running count of that expert's tokens in each span. If
+    it has too few, the slot is past the end. Finding the span first saves comparing each row with
+    every token. Products do the looking up, since the chip gathers single entries slowly.
+    """
+    in_span, wanted = in_span.to(torch.bfloat16), earlier[..., None].float()
+    is_past = _running_sums(in_span[..., -1])[:, None] <= wanted  # [blocks, rows, spans]
+    span = is_past.sum(2)
+    wanted = wanted - wide_matmul(is_past, in_span[..., -1:])
+    counts = wide_matmul(_one_hot(span, in_span.shape[1]), in_span)  # [blocks, rows, _SPAN]
+    return span * _SPAN + (counts <= wanted).sum(2)
 
 
 def _arange(length: int, like: Tensor) -> Tensor:
@@ -188,9 +249,10 @@ class Experts(Replaceable):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         dtype, count = self.down.dtype, self.count
-        blocks = cheapest_blocks(len(x), count, self.top_k)
-        outputs = run(self._run_blocks, blocks, x.to(dtype), chosen, count)
-        partial = (outputs.float() * weights[..., None]).sum(1)
+        outputs = run(self._run_blocks, self._blocks(len(x)), x.to(dtype), chosen, count)
+        # Adding one choice at a time keeps every float32 value to [tokens, width].
+        pairs = zip(outputs, weights.split(1, dim=1), strict=True)
+        partial = reduce(torch.add, (output.float() * weight for output, weight in pairs))
         total = all_reduce(partial.to(dtype), self.ranks)
         if self.down.bias is None:
             return total
@@ -199,12 +261,16 @@ class Experts(Replaceable):
         return total + wide_matmul(by_expert, self.down.bias)
 
     def working_bytes(self, tokens: int) -> int:
-        """If a compiler fuses nothing: one projection's gathered weights, and the blocks' rows."""
-        blocks = cheapest_blocks(tokens, self.count, self.top_k)
+        """If a compiler fuses nothing: one projection's gathered weights, the blocks' rows, and
+        the float32 sum with its next term."""
+        blocks = self._blocks(tokens)
         _, inner, width = self.down.weight.shape
         rows = (blocks.fixed + blocks.gathered) * blocks.rows
         entries = blocks.gathered * inner * width + rows * 2 * (inner + width)
-        return entries * self.down.dtype.itemsize
+        return entries * self.down.dtype.itemsize + 2 * tokens * width * torch.float32.itemsize
+
+    def _blocks(self, tokens: int) -> Blocks:
+        return cheapest_blocks(tokens, self.count, self.top_k, self.down.weight.shape[1])
 
     def _run_blocks(self, x: Tensor, experts: Tensor | None) -> Tensor:
         inner = gated(
