@@ -9,7 +9,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from functools import cache
@@ -99,7 +99,7 @@ class CompileCache:
         if not (versions := self._usable_versions()):  # Nothing can be found or built.
             raise self._refusal(missing[0].name)
         by_key: _Jobs = {}
-        for job in map(self._compiler.job, missing):
+        for job in self._jobs(missing):
             by_key.setdefault(self._key(job, self._compiler.version), []).append(job)
 
         unbuilt = {}
@@ -112,6 +112,18 @@ class CompileCache:
             else:
                 unbuilt[key] = jobs
         return unbuilt
+
+    def _jobs(self, graphs: Sequence[Graph]) -> Iterator[Job]:
+        exported: dict[Hashable, Job] = {}
+        for graph in graphs:
+            shapes = tuple((port.shape, port.dtype) for port in (*graph.arguments, *graph.outputs))
+            if (key := (graph.kind or graph, graph.flags, shapes)) not in exported:
+                exported[key] = self._compiler.job(graph)
+            first, program, content = exported[key]
+            ports = dict(zip(first.arguments, graph.arguments, strict=True))
+            inputs = tuple(ports[port] for port in program.inputs)
+            renamed = replace(program, name=graph.name, inputs=inputs, outputs=graph.outputs)
+            yield Job(graph, renamed, content)
 
     def _usable_versions(self) -> list[str | None]:
         """The compiler versions whose binaries may be looked up by content.

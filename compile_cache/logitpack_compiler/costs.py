@@ -66,10 +66,13 @@ def count(code: bytes) -> Cost:
             cost.vector_elements += _vector_elements(each, by_id[each.operand_ids[0]])
         for place, source in enumerate(map(before_reshapes, each.operand_ids)):
             is_untouched = each.opcode == "reshape" or (place == 0 and each.id in in_place)
-            if source.id in read and not is_untouched:
-                is_read_in_part = place == 0 and each.opcode in ("slice", "gather")
-                read[source.id] += _size(each if is_read_in_part else source)
-    cost.bytes_read = sum(min(size, _size(by_id[number])) for number, size in read.items())
+            if source.id not in read or is_untouched:
+                continue
+            if place == 0 and each.opcode == "gather":  # A row is fetched each time it is listed.
+                cost.bytes_read += _size(each)
+            else:
+                read[source.id] += _size(each if place == 0 and each.opcode == "slice" else source)
+    cost.bytes_read += sum(min(size, _size(by_id[number])) for number, size in read.items())
     return cost
 
 

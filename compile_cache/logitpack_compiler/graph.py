@@ -1,7 +1,7 @@
 """What the compiler takes and what it gives."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -27,7 +27,8 @@ class Graph:
     `module` lives on the meta device. Its `forward` takes `inputs` positionally and returns a
     tuple that matches `outputs`. An output with the name of an input replaces it in place.
     `weights` are keyed by their parameters' names in `module`. `flags` are for neuronx-cc, and
-    replace our defaults but not the user's.
+    replace our defaults but not the user's. Graphs of one `kind` that have the same shapes differ
+    only in the names of their tensors, so one export serves them all.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Graph:
     weights: Mapping[str, Port] = field(default_factory=dict)
     replicas: int = 1
     flags: tuple[str, ...] = ()
+    kind: Hashable = None
 
     @property
     def arguments(self) -> tuple[Port, ...]:

@@ -93,7 +93,7 @@ static inline Store borrow_store(Arrays *arrays, PyObject *object, int64_t *widt
 
 /* Fills in what is the same in every batch. The job has its sizes of heads. */
 static inline void borrow_delta_rule(Arrays *arrays, DeltaRule *job, PyObject *convolution,
-                                     PyObject *store) {
+                                     PyObject *store, PyObject *states) {
     require(arrays,
             job->key_heads > 0 && job->value_heads > 0 && job->value_heads % job->key_heads == 0,
             "the heads do not form groups");
@@ -104,9 +104,10 @@ static inline void borrow_delta_rule(Arrays *arrays, DeltaRule *job, PyObject *c
     int64_t keys = job->key_heads * job->key_dim, values = job->value_heads * job->value_dim;
     job->channels = 2 * keys + values;
     job->row_width = job->channels + keys + values + job->value_heads;
-    job->taps = job->capacity = ANY;
+    job->taps = job->capacity = job->state_count = ANY;
     job->convolution = FLOATS(convolution, &job->taps, &job->channels);
     job->store = OUTPUT(store, "f", &job->capacity, &job->row_width);
+    job->states = FLOATS(states, &job->state_count, SIZE(values * job->key_dim));
 }
 
 /* handles.c makes capsules with these names. Each holds the struct of its name, already checked. */

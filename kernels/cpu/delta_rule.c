@@ -2,7 +2,8 @@
 
    A token reads its nearest ancestors one by one, as attention would. Those further up have been
    folded into a recurrent state, if enough later tokens see them to repay that. Where the tree
-   branches, the state is copied, so that the next branch can start from it again. */
+   branches, the state is copied, so that the next branch can start from it again. A path and its
+   depths begin after the cached state that the token starts from, which is only read. */
 #include <math.h>
 
 #include "vector.h"
@@ -20,10 +21,10 @@ typedef struct {
     int64_t key, update, log_decay;
 } Parts;
 
-/* `sums` is [key_dim, value_dim]. It holds the first `depth` keys of the path, and serves the
-   slots before `end`. */
+/* `sums` is [key_dim, value_dim]. It holds all before key `depth` of the path, and serves the
+   slots before `end`. It is NULL if that is nothing. */
 typedef struct {
-    float *sums;
+    const float *sums;
     int64_t depth, end;
 } State;
 
@@ -36,8 +37,16 @@ INLINE int64_t parent_of(const DeltaRule *job, int64_t key) {
 INLINE int64_t end_of(const DeltaRule *job, int64_t key) {
     return job->keys[2 * job->key_count + key];
 }
-INLINE int64_t position_of(const DeltaRule *job, int64_t key) {
-    return job->keys[3 * job->key_count + key];
+INLINE int64_t state_length_of(const DeltaRule *job, int64_t slot) {
+    return job->keys[5 * job->key_count + slot];
+}
+INLINE int64_t depth_of(const DeltaRule *job, int64_t slot) {
+    return job->keys[3 * job->key_count + slot] - state_length_of(job, slot);
+}
+INLINE const float *cached_state(const DeltaRule *job, int64_t slot, int64_t head) {
+    if (!state_length_of(job, slot)) return NULL;
+    int64_t state = job->keys[4 * job->key_count + slot];
+    return job->states + (state * job->value_heads + head) * job->key_dim * job->value_dim;
 }
 
 INLINE float dot(const float *a, const float *b, int64_t count) {
@@ -139,7 +148,7 @@ APART void step(const DeltaRule *job, Parts parts, int64_t head, int64_t slot, c
     const float *key = row + parts.key;
     float predicted[width], log_decay = row[parts.log_decay];
     for (int64_t i = 0; i < width; i++) predicted[i] = output[i] = 0;
-    int64_t depth = position_of(job, slot);
+    int64_t depth = depth_of(job, slot);
     while (depth > state.depth && !(log_decay < FORGOTTEN)) {
         const float *other = row_of(job, path[--depth]);
         if (depth >= state.depth + ROWS_AHEAD) {
@@ -156,7 +165,7 @@ APART void step(const DeltaRule *job, Parts parts, int64_t head, int64_t slot, c
         }
         log_decay += other[parts.log_decay];
     }
-    if (state.depth > 0 && !(log_decay < FORGOTTEN)) {
+    if (state.sums && !(log_decay < FORGOTTEN)) {
         float decay = expf(log_decay);
         int64_t at = 0;
         for (; at + TILE_WIDTH <= width; at += TILE_WIDTH)
@@ -173,7 +182,7 @@ APART void step(const DeltaRule *job, Parts parts, int64_t head, int64_t slot, c
     }
 }
 
-/* `path` has room for a key at each position, and `room` for MOST_STATES states. */
+/* `path` has room for every key, and `room` for MOST_STATES states. */
 static void run_head(const DeltaRule *job, int64_t head, const float *queries, int32_t *path,
                      float *room) {
     int64_t keys = job->key_heads * job->key_dim;
@@ -181,9 +190,13 @@ static void run_head(const DeltaRule *job, int64_t head, const float *queries, i
     Parts parts = {.key = job->channels + key_offset,
                    .update = job->channels + keys + head * job->value_dim,
                    .log_decay = job->row_width - job->value_heads + head};
-    State states[MOST_STATES + 1] = {{.end = INT64_MAX}}, *top = states; /* the first is empty */
+    State states[MOST_STATES + 1] = {{.end = INT64_MAX}}, *top = states;
     for (int64_t slot = 0, known = 0; slot < job->tokens; slot++) {
-        int64_t depth = position_of(job, slot);
+        const float *cached = cached_state(job, slot, head);
+        if (!slot || cached != states->sums ||
+            state_length_of(job, slot) != state_length_of(job, slot - 1))
+            top = states, top->sums = cached, known = 0;
+        int64_t depth = depth_of(job, slot);
         for (int64_t key = slot, at = depth; at >= 0 && (at >= known || path[at] != key); at--) {
             path[at] = key;
             key = parent_of(job, key);

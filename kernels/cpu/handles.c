@@ -212,16 +212,16 @@ PyObject *make_self_attention(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyObject *make_delta_net(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *query_key_value, *strength, *time_step, *gate, *output, *norm;
-    PyObject *convolution, *dt_bias, *A_log, *store;
+    PyObject *convolution, *dt_bias, *A_log, *store, *states;
     GatedDeltaNet layer = {0};
     DeltaRule *rule = &layer.rule;
-    if (!PyArg_ParseTuple(args, "OOOOOOOOOO(llll)f", &query_key_value, &strength, &time_step, &gate,
-                          &output, &norm, &convolution, &dt_bias, &A_log, &store, &rule->key_heads,
-                          &rule->key_dim, &rule->value_heads, &rule->value_dim,
+    if (!PyArg_ParseTuple(args, "OOOOOOOOOOO(llll)f", &query_key_value, &strength, &time_step,
+                          &gate, &output, &norm, &convolution, &dt_bias, &A_log, &store, &states,
+                          &rule->key_heads, &rule->key_dim, &rule->value_heads, &rule->value_dim,
                           &layer.least_log_decay))
         return NULL;
     KEEP(0);
-    borrow_delta_rule(arrays, rule, convolution, store);
+    borrow_delta_rule(arrays, rule, convolution, store, states);
     int64_t width = ANY, values = rule->value_heads * rule->value_dim;
     layer.query_key_value = borrow_matrix(arrays, query_key_value, &width, &rule->channels);
     layer.strength = borrow_matrix(arrays, strength, &width, &rule->value_heads);

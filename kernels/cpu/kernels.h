@@ -187,11 +187,13 @@ typedef struct {
     const float *projected;            /* [tokens, channels] */
     const float *convolution;          /* [taps, channels] */
     const float *strength, *log_decay; /* [tokens, value_heads] */
-    /* [4, key_count]: row, parent's index or -1, end of the slots that see it, position */
+    /* [6, key_count]: row, parent's index or -1, end of the slots that see it, position, and for
+       the batch's own keys the state that each starts from and the number of tokens in it */
     const int32_t *keys;
-    float *store; /* [capacity, row_width] */
-    float *y;     /* [tokens, value_heads, value_dim] */
-    int64_t tokens, key_count, channels, taps, capacity, row_width;
+    float *store;        /* [capacity, row_width] */
+    const float *states; /* [state_count, value_heads, key_dim, value_dim] */
+    float *y;            /* [tokens, value_heads, value_dim] */
+    int64_t tokens, key_count, channels, taps, capacity, row_width, state_count;
     int64_t key_heads, key_dim, value_heads, value_dim;
 } DeltaRule;
 

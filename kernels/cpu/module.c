@@ -150,36 +150,47 @@ static PyObject *call_attend(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static const int32_t *borrow_delta_keys(Arrays *arrays, PyObject *object, int64_t *count,
-                                        int64_t tokens, int64_t capacity) {
-    const int32_t *keys = INTS(object, SIZE(4), count);
+                                        int64_t tokens, int64_t capacity, int64_t states) {
+    const int32_t *keys = INTS(object, SIZE(6), count);
     require(arrays, *count >= tokens, "each token must have a key");
     require_below(arrays, keys, 0, *count, capacity);
+    if (arrays->faulty) return keys;
+    const int32_t *parents = keys + *count, *positions = keys + 3 * *count;
+    const int32_t *starts = keys + 4 * *count, *lengths = keys + 5 * *count;
     for (int64_t key = 0; key < *count && !arrays->faulty; key++) {
-        const int32_t *positions = keys + 3 * *count;
-        int64_t parent = keys[*count + key], position = positions[key];
+        int64_t parent = parents[key];
         require(arrays,
-                position == 0 ? parent == -1
-                              : position > 0 && parent >= 0 && parent < *count &&
-                                    positions[parent] == position - 1,
+                parent == -1 || (parent >= 0 && parent < *count &&
+                                 positions[parent] + (int64_t)1 == positions[key]),
                 "a key's parent must be one position before it");
+    }
+    for (int64_t slot = 0; slot < tokens && !arrays->faulty; slot++) {
+        int64_t length = lengths[slot], key = slot;
+        require(arrays, length >= 0 && length <= positions[slot], "a state is too long");
+        if (length) require_below(arrays, starts, slot, 1, states);
+        /* The keys before an earlier slot with as long a state have been checked. */
+        while (key >= 0 && positions[key] > length && !(key < slot && lengths[key] == length))
+            key = parents[key];
+        require(arrays, key >= 0, "each key after a token's state must have a parent");
     }
     return keys;
 }
 
 static PyObject *call_delta_rule(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *projected, *convolution, *strength, *log_decay, *keys, *store, *y;
+    PyObject *projected, *convolution, *strength, *log_decay, *keys, *store, *states, *y;
     DeltaRule job = {.tokens = ANY, .key_count = ANY, .value_heads = ANY, .value_dim = ANY};
     int threads;
-    if (!PyArg_ParseTuple(args, "OOOOOOOlli", &projected, &convolution, &strength, &log_decay,
-                          &keys, &store, &y, &job.key_heads, &job.key_dim, &threads))
+    if (!PyArg_ParseTuple(args, "OOOOOOOOlli", &projected, &convolution, &strength, &log_decay,
+                          &keys, &store, &states, &y, &job.key_heads, &job.key_dim, &threads))
         return NULL;
     Arrays *arrays = &(Arrays){0};
     job.y = OUTPUT(y, "f", &job.tokens, &job.value_heads, &job.value_dim);
-    borrow_delta_rule(arrays, &job, convolution, store);
+    borrow_delta_rule(arrays, &job, convolution, store, states);
     job.projected = FLOATS(projected, &job.tokens, &job.channels);
     job.strength = FLOATS(strength, &job.tokens, &job.value_heads);
     job.log_decay = FLOATS(log_decay, &job.tokens, &job.value_heads);
-    job.keys = borrow_delta_keys(arrays, keys, &job.key_count, job.tokens, job.capacity);
+    job.keys =
+        borrow_delta_keys(arrays, keys, &job.key_count, job.tokens, job.capacity, job.state_count);
     RUN(threads, delta_rule(&job, worker));
     return give_back(arrays);
 }
@@ -214,7 +225,7 @@ static PyObject *call_blocks(PyObject *Py_UNUSED(module), PyObject *args) {
     Arrays *arrays = &(Arrays){0};
     Forward forward = {.tokens = ANY};
     Attention *attention = &forward.attention;
-    int64_t width = ANY, capacity = INT32_MAX, positions = INT32_MAX;
+    int64_t width = ANY, capacity = INT32_MAX, positions = INT32_MAX, states = INT32_MAX;
     forward.hidden = OUTPUT(hidden, "f", &forward.tokens, &width);
     attention->query = (Heads){.tokens = forward.tokens, .heads = ANY};
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -224,6 +235,7 @@ static PyObject *call_blocks(PyObject *Py_UNUSED(module), PyObject *args) {
         if (block->delta_net) {
             require(arrays, delta_keys != Py_None, "gated DeltaNet needs its keys");
             capacity = smaller(capacity, block->delta_net->rule.capacity);
+            states = smaller(states, block->delta_net->rule.state_count);
             continue;
         }
         const SelfAttention *layer = block->attention;
@@ -236,8 +248,8 @@ static PyObject *call_blocks(PyObject *Py_UNUSED(module), PyObject *args) {
     }
     borrow_visibility(arrays, attention, queries, keys, bias, capacity);
     if (delta_keys != Py_None)
-        forward.delta_keys =
-            borrow_delta_keys(arrays, delta_keys, &attention->key_count, forward.tokens, capacity);
+        forward.delta_keys = borrow_delta_keys(arrays, delta_keys, &attention->key_count,
+                                               forward.tokens, capacity, states);
     forward.rows = INTS(rows, &forward.tokens);
     require_below(arrays, forward.rows, 0, forward.tokens, capacity);
     require_below(arrays, attention->queries, forward.tokens, forward.tokens, positions);

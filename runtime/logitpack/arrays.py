@@ -12,6 +12,7 @@ Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
+NO_ROW = -1  # in a cache
 NO_IDS: Ids = np.empty(0, np.int32)
 
 

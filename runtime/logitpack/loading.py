@@ -258,6 +258,7 @@ class _Loader:
             tp_degree = replicas.held_degree() or "auto"  # Later models share the first's cores.
         if hardware is None:
             hardware = neuron.visible_hardware() if can.on_neuron_cores else Hardware(INF2, 0)
+        hardware = hardware._replace(device=self._device)
         on_cpu = can.on_host or self._is_torch_on_cpu
         chosen = replace(options, backend=backend, tp_degree=tp_degree)
         self._size = partial(

@@ -1,6 +1,7 @@
 """The engine's logic, over a back end that checks every key that every token sees."""
 
 import itertools
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,7 +32,14 @@ def ints(values):
 
 
 def engine_of(
-    buckets=((8, 64),), length=64, spare=200, keep=200, static=True, sequences=4, overlaps=False
+    buckets=((8, 64),),
+    length=64,
+    spare=200,
+    keep=200,
+    static=True,
+    sequences=4,
+    overlaps=False,
+    local=None,
 ):
     rows = length + max(buckets)[0] + spare
     layout = Layout(
@@ -42,6 +50,7 @@ def engine_of(
         decode_buckets=(Bucket(sequences, rows),),
         cache_rows=rows,
         layers_per_graph=None,
+        local=local,
     )
     backend = (AsyncSymbolicBackend if overlaps else SymbolicBackend)(layout, static)
     return LocalEngine(backend, layout, keep, overlaps), backend
@@ -112,6 +121,9 @@ def assert_no_row_leaks(engine):
     cache = engine.scheduler.cache
     assert cache.available == cache.rows
     assert cache.idle == cache._is_cached.sum() <= cache.capacity
+    for pool in (cache.local.rows, cache.local.states) if cache.local else ():
+        assert pool.available == pool.size
+        assert not pool._holders.any()
 
 
 def random_request(random, length, has_encoder, poison):
@@ -164,12 +176,16 @@ def test_random_arrivals_aborts_evictions_preemptions_and_nans(seed, monkeypatch
         overlaps=seed % 2 == 1,
     )
     backend.shows_source = seed % 7 > 0
+    run_random_requests(engine, random, partial(random_request, random, length, has_encoder))
+
+
+def run_random_requests(engine, random, make_request):
     requests, outputs, poison = {}, {}, random.choice([0, 0, 0.05, 0.4])
     for turn in itertools.count():
         assert turn < 20_000
         if turn < 80 and random.random() < 0.25:
             count = random.choice([1, 3, 12])
-            new = [random_request(random, length, has_encoder, poison) for _ in range(count)]
+            new = [make_request(poison) for _ in range(count)]
             for request in new:
                 request.salt = int(random.random() < 0.1)
             requests |= {request.id: request for request in submit(engine, new)}

@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from logitpack.arrays import NO_ROW
 from logitpack.engine.head import summarise_logits
 
 VOCAB = 5
@@ -19,12 +20,13 @@ def logits_after(source, prefix):
 class SymbolicBackend:
     description, compilations, max_top_k = "symbols", 0, 2
     vocab_size, sampling_candidates = VOCAB, 2
-    failure = None
+    failure, padding = None, 0
     shows_source = True  # If not, a NaN seems to begin in every slot of its batch.
 
     def __init__(self, layout, static_shapes):
         self.layout, self.static_shapes = layout, static_shapes
         self.rows, self.batches = {}, []
+        self.local_rows, self.states, self.folds = {}, {}, 0
 
     def forward(self, batch):
         self.batches.append(batch)
@@ -61,6 +63,45 @@ class SymbolicBackend:
             self.rows[row] = source, prefix, is_spoilt
             if slot in batch.wanted:
                 self.outputs[slot] = logits_after(source, prefix) * (np.nan if is_spoilt else 1)
+        assert (batch.local is None) == (self.layout.local is None)
+        if batch.local:
+            self._run_local_layers(batch.in_local_layers(), [self.rows[r][1] for r in own.rows])
+
+    def _run_local_layers(self, batch, prefixes):
+        layout, own, cached = self.layout.local, batch.own, batch.cached
+        assert len(set(own.rows)) == len(prefixes)
+        assert 0 <= own.rows.min() <= own.rows.max() < layout.rows
+        assert not set(own.rows) & set(cached.rows)
+        assert all(field.dtype == np.int32 for field in (*own, *cached, *batch.local[2:]))
+        if self.static_shapes:
+            assert len(cached.rows) <= layout.keys(batch.phase, batch.bucket)
+        if batch.phase == "prefill":
+            assert len(set(batch.local.states) - {NO_ROW}) <= layout.pack_states
+        assert not any(self.local_rows[row][1] for row in cached.rows)
+        for slot, prefix in enumerate(prefixes):
+            first = max(len(prefix) - 1 - layout.reach, 0)
+            if layout.states:
+                state, length = batch.local.states[slot], batch.local.state_lengths[slot]
+                assert length <= first
+                assert (() if state == NO_ROW else self.states[state]) == prefix[:length]
+                first = length
+            seen = [prefixes[key] for key in _seen(own, slot)]
+            seen += [self.local_rows[cached.rows[key]][0] for key in _seen(cached, slot)]
+            assert all(each == prefix[: len(each)] for each in seen)
+            lengths = sorted(len(each) for each in seen if len(each) > first)
+            assert lengths == list(range(first + 1, len(prefix) + 1))
+        for row, prefix in zip(own.rows, prefixes, strict=True):
+            self.local_rows[row] = prefix, self.is_spoilt
+
+    def fold(self, fold):
+        prefix = () if fold.source == NO_ROW else self.states[fold.source]
+        for row in fold.rows:
+            longer, is_spoilt = self.local_rows[row]
+            assert (longer[:-1], is_spoilt) == (prefix, False)
+            prefix = longer
+        assert 0 <= fold.target < self.layout.local.states
+        self.states[fold.target] = prefix
+        self.folds += 1
 
     def count_nonfinite(self, finite_slots):
         """A NaN reaches the rows of the other slots in the second layer. An encoder has one."""
@@ -97,6 +138,10 @@ class AsyncSymbolicBackend(SymbolicBackend):
     def forward(self, batch):
         assert self.started is None
         super().forward(batch)
+
+    def fold(self, fold):
+        assert self.started is None
+        super().fold(fold)
 
     def count_nonfinite(self, finite_slots):
         self.wait()

@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import Protocol
 
 from logitpack.arrays import dtype_name
+from logitpack.backends.caches import CacheBytes, Spare
 from logitpack.backends.hardware import BACKENDS, INF2, Capabilities, Chip
-from logitpack.backends.interface import HEAD_ROWS, Backend, Bucket, Layout
+from logitpack.backends.interface import HEAD_ROWS, Backend, Layout
+from logitpack.backends.key_blocks import all_attention_shapes
 from logitpack.backends.tuning import Tuning, fixed_form
 from logitpack.layers.architecture import Architecture
+from logitpack.layers.attention import GatedDeltaNet
 from logitpack.layers.experts import Experts
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.store import Identity, key_of
 
 # These files of compiled/ only run graphs or check them. Any other may define one.
-_RUN_GRAPHS = ("backend.py", "binaries.py", "check.py", "probe.py")
+_RUN_GRAPHS = ("backend.py", "binaries.py", "check.py", "probe.py", "snapshot.py")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class EngineConfig:
     # What the engine grows into when a request outgrows `layout`, shortest first.
     longer: tuple["EngineConfig", ...] = ()
     chip: Chip = INF2  # Only a back end on NeuronCores reads it.
+    spare: Spare = field(default_factory=Spare)  # The layout's caches include these entries.
 
     @property
     def max_length(self) -> int:
@@ -105,26 +109,26 @@ class EngineConfig:
         Passing a `model` saves the time to make one.
         """
         model, layout = model or self.model(), self.layout
-        row = cache_row_bytes(model)
-        shapes = [*layout.buckets, *layout.decode_buckets]
-        if model.encoder:
-            shapes.append(Bucket(layout.encoder_tokens, 0))
-        heads, gathered = model.sharding.size("heads"), 0
-        if self.architecture.delta_net:
-            # A DeltaNet head weighs each key twice, and its cache rows are too wide to ignore.
-            heads = max(heads, 2 * model.sharding.size("delta_value_heads"))
-            widest = max(each.width for each in model.decoder.cache_rows.values())
-            gathered = max(rows for _, rows in shapes) * widest * layout.dtype.itemsize
-        scores = max(tokens * (tokens + rows) for tokens, rows in shapes) * heads
+        forwards = layout.forwards(model.encoder is not None, decode=True)
+        shapes = all_attention_shapes(model, layout)
+        mixers = [shape.working_bytes(layout.blockwise_attention) for shape in shapes]
+        nets = [each for each in model.modules() if isinstance(each, GatedDeltaNet)]
+        if nets and (local := layout.local):
+            mixers += [
+                nets[0].working_bytes(
+                    bucket.tokens, local.keys(phase, bucket), local.states_read(phase, bucket)
+                )
+                for phase, bucket in forwards
+            ]
         logits = min(HEAD_ROWS, layout.widest) * model.sharding.size("vocab")
-        widths = {tokens for tokens, _ in shapes}
+        widths = {bucket.tokens for _, bucket in forwards}
         mixture = next((each for each in model.modules() if isinstance(each, Experts)), None)
         experts = max(map(mixture.working_bytes, widths)) if mixture else 0
         return {
             "weights": sum(weight.nbytes for weight in model.parameters()),
-            "KV cache": row * (layout.cache_rows + 2 + sum(widths)),
-            # It holds two float32 copies of the scores and of the logits.
-            "working memory": 2 * 4 * (scores + logits) + experts + gathered,
+            "KV cache": CacheBytes.of(model, layout).total(layout),
+            # It holds two float32 copies of the logits.
+            "working memory": max(mixers) + experts + 2 * 4 * logits,
         }
 
 
@@ -143,6 +147,7 @@ def graph_sources() -> list[Path]:
     return [
         here,
         here.with_name("interface.py"),
+        here.with_name("key_blocks.py"),
         *(path for path in compiled if path.name not in _RUN_GRAPHS),
         *sorted((here.parents[1] / "layers").rglob("*.py")),
     ]
@@ -153,8 +158,3 @@ def position_tables(model: Transformer) -> NamedWeights:
     for name, weight in model.weights.items():
         if weight.compute is not None and ".positions." in name:
             yield name, weight.compute()
-
-
-def cache_row_bytes(model: Transformer) -> int:
-    """The keys and values of one token, over all layers, on one rank."""
-    return sum(width * dtype.itemsize for width, dtype in model.decoder.cache_rows.values())

@@ -6,7 +6,10 @@ architecture guides. Trainium1 has the same core as Inferentia2, but other links
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
 
 GIB = 2**30
 
@@ -94,6 +97,7 @@ class Hardware(NamedTuple):
 
     chip: Chip
     cores: int
+    device: "torch.device | None" = None  # for the `torch` back end
 
     @classmethod
     def largest(cls, chip: Chip) -> "Hardware":

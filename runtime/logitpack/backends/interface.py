@@ -1,7 +1,7 @@
 """What the engine asks of a back end, and the batch that describes one forward."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -53,6 +53,31 @@ class Keys(NamedTuple):
         return cls._make(np.concatenate(each, dtype=np.int32) for each in fields)
 
 
+class LocalKeys(NamedTuple):
+    """What a forward reads and writes in the local layers, whose rows are not the KV cache's."""
+
+    rows: Ids = NO_IDS  # [slots], for the batch's own keys
+    cached: Keys = Keys()  # only those that some slot reads
+    # [slots]: the recurrent state that each token starts from, or NO_ROW, and the number of tokens
+    # in that state. A recurrent layer hides those tokens' keys from that slot.
+    states: Ids = NO_IDS
+    state_lengths: Ids = NO_IDS
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        rows, cached, states, lengths = zip(*parts, strict=True)
+        join = np.concatenate
+        return cls(join(rows), Keys.concatenate(cached), join(states), join(lengths))
+
+
+class Fold(NamedTuple):
+    """Makes the recurrent state `target` from the state `source` and the tokens that follow it."""
+
+    source: int  # It is NO_ROW at the start of a sequence.
+    rows: Ids  # in the local layers
+    target: int
+
+
 @dataclass(frozen=True)
 class Batch:
     """One forward: its tokens, and the rows of the KV cache that they attend to.
@@ -69,6 +94,55 @@ class Batch:
     wanted: Ids  # the slots whose outputs will be read, ascending
     hidden_layers: tuple[int, ...] = ()  # the inner layers whose inputs will be read
     input_embeds: Floats | None = None  # [slots, width], which take the embedding's place
+    local: LocalKeys | None = None  # if the layout has local layers
+    found_prefix: bool = False  # Some of its tokens follow a prefix that the prefix cache had.
+
+    def in_local_layers(self) -> Self:
+        """The same batch, with their rows in `own` and `cached`."""
+        assert self.local
+        return replace(self, own=self.own._replace(rows=self.local.rows), cached=self.local.cached)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalLayout:
+    """The cache of the local layers, which are those with a sliding window or a recurrent state.
+
+    A token's tail is what the next token reads in them: see engine/local_cache.py.
+    """
+
+    rows: int
+    states: int = 0  # It is 0 for windows.
+    reach: int  # A token reads this many earlier rows, in its window or in its convolution.
+    longest_tail: int  # No pack starts from a tail of more rows.
+    pack_keys: int  # A compiled pack reads at most this many rows.
+    pack_states: int = 8  # A pack starts from at most this many states.
+    # A checkpoint also serves a request that parts this many tokens sooner, as a chat's next turn
+    # may.
+    margin: int = 16
+    interval: int = 32  # A sequence lets go of old rows each time that it has this many more.
+    period: int = 4096  # A long prompt has a checkpoint after each run of this many tokens.
+
+    @property
+    def held_tail(self) -> int:
+        """The most rows that a sequence holds between forwards."""
+        return self.reach + self.interval + (self.margin if self.states else 0)
+
+    @property
+    def promised_rows(self) -> int:
+        """The most rows to keep free for a generation's next tokens."""
+        return min(self.held_tail, 8 * self.interval)
+
+    def working_rows(self, pack: int) -> int:
+        """With these, any group can go on, and can start a generation while a pack is spared."""
+        return self.longest_tail + self.promised_rows + pack + 1
+
+    def keys(self, phase: Phase, bucket: Bucket) -> int:
+        """The most cached rows that a forward in `bucket` reads."""
+        most = bucket.tokens * self.held_tail if phase == "decode" else self.pack_keys
+        return min(most, bucket.cache_rows)
+
+    def states_read(self, phase: Phase, bucket: Bucket) -> int:
+        return bucket.tokens if phase == "decode" else self.pack_states
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +162,7 @@ class Layout:
     extra_buckets: tuple[Bucket, ...] = ()
     ties_head: bool = False  # The head multiplies by the embedding's table, and has no weight.
     blockwise_attention: bool = True  # A graph takes its softmax over a block of keys at a time.
+    local: LocalLayout | None = None
 
     @property
     def widest(self) -> int:
@@ -96,6 +171,26 @@ class Layout:
     @property
     def encoder_tokens(self) -> int:
         return max(self.widest, self.max_length)
+
+    def forwards(self, has_encoder: bool, decode: bool) -> list[tuple[Phase, Bucket]]:
+        """Every forward that a compiled model may run."""
+        shapes: list[tuple[Phase, Bucket]] = []
+        if has_encoder:
+            shapes.append(("encoder", Bucket(self.encoder_tokens, 0)))
+        shapes += [("prefill", bucket) for bucket in self.buckets + self.extra_buckets]
+        if decode:
+            shapes += [("decode", bucket) for bucket in self.decode_buckets]
+        return shapes
+
+    def key_lists(self, phase: Phase, bucket: Bucket, has_encoder: bool) -> dict[str, int]:
+        """The length of each list of keys that such a forward has, by name."""
+        lengths = {
+            "pack": bucket.tokens,
+            "encoded": self.encoder_tokens if has_encoder and phase != "encoder" else 0,
+            "local": self.local.keys(phase, bucket) if self.local else 0,
+            "cached": bucket.cache_rows,
+        }
+        return {name: length for name, length in lengths.items() if length}
 
 
 class ShardSummaries(NamedTuple):
@@ -178,6 +273,10 @@ class Backend(Protocol):
         """Whether a batch is padded to its bucket, and cannot read more cache rows than that."""
 
     @property
+    def padding(self) -> int:
+        """How many slots of the last forward were padding."""
+
+    @property
     def max_top_k(self) -> int:
         """The largest `top_k` that `summarise` takes."""
 
@@ -196,6 +295,9 @@ class Backend(Protocol):
 
     def forward(self, batch: Batch) -> None:
         """Run the layers, and write the batch's keys and values to the KV cache."""
+
+    def fold(self, fold: Fold) -> None:
+        """Write a state of every recurrent layer."""
 
     def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:
         """[slots] for each layer, last first: the NaNs and infinities in the rows just written.

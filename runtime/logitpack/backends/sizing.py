@@ -6,8 +6,7 @@ read, and `with_longer` lists the configs that it may grow into.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
@@ -15,15 +14,19 @@ import torch
 
 from logitpack.arguments import integer, one_of
 from logitpack.arrays import dtype_name
-from logitpack.backends.config import EngineConfig, cache_row_bytes
-from logitpack.backends.hardware import BACKENDS, GIB, Capabilities, Chip, Hardware
+from logitpack.backends import buckets, caches
+from logitpack.backends.caches import CacheBytes, Spare
+from logitpack.backends.config import EngineConfig
+from logitpack.backends.hardware import BACKENDS, GIB, Chip, Hardware
 from logitpack.backends.interface import Bucket, Layout
+from logitpack.backends.key_blocks import all_attention_shapes, may_use_single_softmax
 from logitpack.backends.torch.attention import cpu_cache_rows, working_bytes
-from logitpack.backends.tuning import stored
+from logitpack.backends.tuning import Tuning, stored
 from logitpack.errors import InputError
 from logitpack.layers.architecture import Architecture
+from logitpack.layers.experts import pack_size
 from logitpack.layers.transformer import Transformer
-from logitpack.options import Buckets, LoadOptions
+from logitpack.options import LoadOptions
 from logitpack_compiler.memory import within_container_limit
 
 DEFAULT_MAX_LENGTH = 8192
@@ -37,8 +40,9 @@ _LEAST_RESERVE = GIB
 _TENSOR_BYTES = 4 * GIB  # Older Neuron runtimes cannot address a tensor of this size.
 
 _MEMORY_SHARE = 0.8  # A model that grows may take this much of a host's or a GPU's memory.
-_MOST_SCORES = 2**28  # A graph holds a pack's attention scores whole. This is 1 GiB of them.
-_NARROWEST_PACK = 32
+# On any device, the caches may have this much to spare, or this many rows of every layer.
+_SPARE_BYTES = 2 * GIB
+_SPARE_ROWS = 8192
 
 
 def size(
@@ -47,15 +51,16 @@ def size(
     on_cpu: bool,
     hardware: Hardware,
     tied: bool = False,
+    tuning: Tuning | None = None,
 ) -> EngineConfig:
     """`options` name a back end. On NeuronCores, the result fits the cores' memory.
 
     `tied` says that config.json ties the head to the embedding.
     """
-    asked = _configure(architecture, options, on_cpu, hardware.chip, tied)
+    fitter = Fitter(architecture, options, hardware.chip, tied, tuning or Tuning(), on_cpu)
+    asked = fitter.least()
     if not asked.capabilities.on_neuron_cores:
-        return asked
-    fitter = Fitter(architecture, options, hardware.chip, tied)
+        return fitter.off_chip(asked, hardware.device)
     any_degree = options.tp_degree == "auto"
     copies = 1 if options.dp_degree == "auto" else int(options.dp_degree)
     if fitted := fitter.fit(any_degree, hardware.cores // copies):
@@ -78,20 +83,24 @@ def size_as_tuned(
         tuning = replace(tuning, pack_size=None)
 
     options = replace(options, tp_degree=config.layout.tp_degree)
-    extra = config.layout.extra_buckets
     if tuning.layers_per_graph:
         options = replace(options, layers_per_graph=tuning.layers_per_graph)
-    if tokens := tuning.pack_size:
-        options = replace(options, buckets=[(tokens, rows) for _, rows in config.layout.buckets])
-        extra = tuple(Bucket(tokens, rows) for _, rows in extra)
-    if tuning.layers_per_graph or tuning.pack_size:
+    if tuning.layers_per_graph or tuning.pack_size or tuning.single_softmax:
         try:
-            config = size(architecture, options, on_cpu, hardware, tied)
-        except InputError:  # With these options, the tuned packs leave too little memory.
+            tuned = size(architecture, options, on_cpu, hardware, tied, tuning)
+            if tuning.single_softmax and not _may_use_single_softmax(tuned):
+                raise InputError("a single softmax leaves a core too little memory")
+        except InputError:  # With these options, the tuned graphs leave too little memory.
             if tuning.on_trial:
                 raise
             return config
-    return replace(config, layout=replace(config.layout, extra_buckets=extra), tuning=tuning)
+        config = tuned
+    return replace(config, tuning=tuning)
+
+
+def _may_use_single_softmax(config: EngineConfig) -> bool:
+    has_room = not config.capabilities.on_neuron_cores or _is_safe(config)
+    return has_room and may_use_single_softmax(all_attention_shapes(config.model(), config.layout))
 
 
 def setting(name: str, value: object) -> str:
@@ -102,72 +111,6 @@ def setting(name: str, value: object) -> str:
 
 def default_dtype(on_cpu: bool) -> torch.dtype:
     return torch.float32 if on_cpu else torch.bfloat16
-
-
-def _configure(
-    architecture: Architecture,
-    options: LoadOptions,
-    on_cpu: bool,
-    chip: Chip,
-    tied: bool,
-    most_spare_rows: int = _MOST_CACHED_TOKENS,
-    pads_shards: bool = True,
-) -> EngineConfig:
-    """The last two arguments save memory. Spare rows are those beyond the least that can work."""
-    can = BACKENDS[options.backend]
-    name = one_of("dtype", dtype_name(options.dtype), ["auto", *_DTYPES])
-    dtype = _DTYPES.get(name, default_dtype(on_cpu))
-    if options.quantization is not None:
-        one_of("quantization", options.quantization, ["int8", "int4"])
-    length = _max_length(architecture, options.max_length)
-    if options.buckets is None:
-        buckets = _buckets(_default_buckets(can, on_cpu, length), length)
-        extra_buckets = _extra_buckets(can, architecture, buckets)
-    else:
-        buckets, extra_buckets = _buckets(options.buckets, length), ()
-    degree = 1 if options.tp_degree == "auto" else integer("tp_degree", options.tp_degree, 1)
-    if degree > 1 and not can.tensor_parallel:
-        raise InputError(
-            f"the {options.backend} back end runs on one device, so tp_degree must be 1, not "
-            f"{degree}; the neuron and xla back ends split a model (--backend neuron)"
-        )
-    layers_per_graph = options.layers_per_graph
-    if layers_per_graph is not None:
-        layers_per_graph = integer("layers_per_graph", layers_per_graph, 1)
-
-    if can.compiles:
-        spare = min(8 * length, 2048 if can.copies_kv_cache else 8192)
-    else:
-        model = Transformer(architecture, 1, dtype, length)
-        row_bytes = _cpu_row_bytes(model) if on_cpu else cache_row_bytes(model)
-        spare = min(2 * GIB // row_bytes, 65536)
-    # The KV cache must hold the longest sequence, with its encoder's output, and one pack.
-    widest = buckets[-1].tokens
-    rows = length * (2 if architecture.encoder else 1) + widest + min(spare, most_spare_rows)
-    if not isinstance(options.prefix_cache, str) or options.prefix_cache != "auto":
-        subject = 'prefix_cache, if not "auto",'
-        prefix_cache = integer(subject, options.prefix_cache, 0, _MOST_CACHED_TOKENS)
-        cache_rows = max(rows, prefix_cache + widest)
-    elif can.compiles:  # All of the KV cache is allocated anyway.
-        prefix_cache = cache_rows = rows
-    else:  # A CPU commits only the rows that are used, so a smaller prefix cache saves memory.
-        prefix_cache, cache_rows = min(max(GIB // 2 // row_bytes, length), spare), rows
-
-    layout = Layout(
-        dtype=dtype,
-        tp_degree=degree,
-        max_length=length,
-        pads_shards=pads_shards and degree > 1,
-        buckets=buckets,
-        extra_buckets=extra_buckets,
-        decode_buckets=_decode_buckets(can, on_cpu, architecture, rows),
-        cache_rows=cache_rows,
-        layers_per_graph=layers_per_graph,
-        quantization=options.quantization,
-        # A graph keeps an int8 head as integers, and the embedding as floats.
-        ties_head=tied and not (can.compiles and options.quantization == "int8"),
-    )
-    return EngineConfig(options.backend, architecture, layout, prefix_cache, chip=chip)
 
 
 def _max_length(architecture: Architecture, asked: int | None) -> int:
@@ -181,73 +124,87 @@ def _max_length(architecture: Architecture, asked: int | None) -> int:
     return length
 
 
-def _default_buckets(can: Capabilities, on_cpu: bool, max_length: int) -> Buckets:
-    if not can.compiles:
-        return [1024 if on_cpu else 4096]
-    if can.copies_kv_cache:
-        return [512]
-    # Every slot attends to its whole pack and to all cache rows read, masked or not, so narrow
-    # packs waste less; but below 512, the head's rows are mostly padding.
-    return [(512, 1024), (512, 2048), (512, max_length)]
-
-
-def _extra_buckets(
-    can: Capabilities, architecture: Architecture, defaults: Sequence[Bucket]
-) -> tuple[Bucket, ...]:
-    """Sizes between the defaults, for which the first score does not wait.
-
-    With an encoder, most attention goes to its input, so they would not repay their compilation.
-    """
-    if not can.compiles or can.copies_kv_cache or architecture.encoder:
-        return ()
-    tokens, most = defaults[-1]
-    return tuple(Bucket(tokens, rows) for rows in (256, 4096) if rows < most)
-
-
-def _decode_buckets(
-    can: Capabilities, on_cpu: bool, architecture: Architecture, rows: int
-) -> tuple[Bucket, ...]:
-    if not can.compiles:
-        return (Bucket(64 if on_cpu else 256, rows),)
-    buckets = [Bucket(32, rows)]
-    # A decode step is bound by reading weights and cache, so a small one must read less.
-    if not can.copies_kv_cache and rows > 2048:
-        buckets.append(Bucket(8, 2048))
-    if architecture.mixture:  # One token reads only its own experts.
-        buckets += [Bucket(1, each.cache_rows) for each in buckets]
-    return tuple(sorted(buckets))
-
-
-def _buckets(asked: Any, max_length: int) -> tuple[Bucket, ...]:
-    if not isinstance(asked, list | tuple) or not asked:
-        raise InputError(f"buckets must list sizes or (tokens, cache rows) pairs, not {asked!r}")
-    buckets = set()
-    for each in asked:
-        is_pair = isinstance(each, list | tuple) and len(each) == 2
-        tokens, rows = each if is_pair else (each, max_length)
-        rows = min(integer("a bucket's cache rows", rows, 0), max_length)
-        buckets.add(Bucket(integer("a bucket's size", tokens, 1, 2**16), rows))
-    if all(bucket.cache_rows < max_length - 1 for bucket in buckets):
-        buckets.add(Bucket(max(buckets).tokens, max_length))  # Long sequences need one.
-    return tuple(sorted(buckets))
-
-
 @dataclass(frozen=True)
 class Fitter:
-    """Fits a model into NeuronCores, or finds the options with which it would fit."""
+    """Fits a model into its device, or finds the options with which it would fit NeuronCores."""
 
     architecture: Architecture
     options: LoadOptions
     chip: Chip
     tied: bool = False
+    tuning: Tuning = field(default_factory=Tuning)
+    on_cpu: bool = False
+
+    def least(
+        self, *, pads_shards: bool = True, widens_packs: bool = True, **changes: Any
+    ) -> EngineConfig:
+        """The config with the least caches that can work, and with `changes` to the options."""
+        architecture, options = self.architecture, replace(self.options, **changes)
+        can = BACKENDS[options.backend]
+        name = one_of("dtype", dtype_name(options.dtype), ["auto", *_DTYPES])
+        if options.quantization is not None:
+            one_of("quantization", options.quantization, ["int8", "int4"])
+        length = _max_length(architecture, options.max_length)
+        if options.buckets is None:
+            packs = [self.tuning.pack_size or buckets.PACK]
+            if architecture.mixture and widens_packs and not self.tuning.pack_size:
+                packs.append(pack_size(architecture.mixture))
+            shapes = buckets.default_buckets(can, self.on_cpu, length, packs)
+            extra_shapes = buckets.extra_buckets(can, architecture, shapes)
+        else:
+            shapes, extra_shapes = buckets.given_buckets(options.buckets, length), ()
+        degree = 1 if options.tp_degree == "auto" else integer("tp_degree", options.tp_degree, 1)
+        if degree > 1 and not can.tensor_parallel:
+            raise InputError(
+                f"the {options.backend} back end runs on one device, so tp_degree must be 1, not "
+                f"{degree}; the neuron and xla back ends split a model (--backend neuron)"
+            )
+        layers_per_graph = options.layers_per_graph
+        if layers_per_graph is not None:
+            layers_per_graph = integer("layers_per_graph", layers_per_graph, 1)
+        layout = Layout(
+            dtype=_DTYPES.get(name, default_dtype(self.on_cpu)),
+            tp_degree=degree,
+            max_length=length,
+            pads_shards=pads_shards and degree > 1,
+            buckets=shapes,
+            extra_buckets=extra_shapes,
+            decode_buckets=(),
+            cache_rows=0,
+            layers_per_graph=layers_per_graph,
+            quantization=options.quantization,
+            # A graph keeps an int8 head as integers, and the embedding as floats.
+            ties_head=self.tied and not (can.compiles and options.quantization == "int8"),
+            blockwise_attention=not self.tuning.single_softmax,
+        )
+        config = EngineConfig(options.backend, architecture, layout, 0, chip=self.chip)
+        return _with_caches(config, Spare(), _given_prefix_cache(options), self.on_cpu)
+
+    def off_chip(self, least: EngineConfig, device: torch.device | None) -> EngineConfig:
+        """`least` with caches for the `torch` back end on `device`, or else for XLA on a host."""
+        model, layout = least.model(), least.layout
+        sizes, length = _cache_bytes(least, model, device), layout.max_length
+        every_layer = sizes.row + sizes.local_row
+        if least.capabilities.compiles:  # Its graphs must not depend on the host's memory.
+            room = max(_SPARE_BYTES // 4 // layout.tp_degree, _SPARE_ROWS * every_layer)
+            return self._filled(least, sizes, room, buckets.DECODE_SEQUENCES * length)
+        # The device may also train a model or hold another, so the caches take a quarter.
+        free = _memory_for(device, self.options) - _host_bytes(least, model, device)
+        most_rows = buckets.DECODE_SEQUENCES * max(length, 2048)
+        config = self._filled(least, sizes, max(int(free) // 4, _SPARE_BYTES), most_rows)
+        if self.on_cpu and _given_prefix_cache(self.options) is None:
+            # A CPU commits only the rows that are used, so a smaller prefix cache saves memory.
+            most = max(GIB // 2 // every_layer, length)
+            config = replace(config, prefix_cache=min(config.prefix_cache, most))
+        return config
 
     def fit(self, any_degree: bool, cores: int) -> EngineConfig | None:
-        """None means that the model cannot fit.
+        """None means that the model cannot fit the NeuronCores.
 
         With `any_degree`, it takes the least degree up to `cores` that is safe. Failing that it
         takes the least that fits, even if that is above `cores`.
         """
-        asked = _configure(self.architecture, self.options, False, self.chip, self.tied)
+        asked = self.least()
         degrees = _degrees(asked)
         if not any_degree:
             degrees = [degree for degree in degrees if degree == asked.layout.tp_degree]
@@ -260,13 +217,10 @@ class Fitter:
             if least <= each <= cores and _is_safe(self._smallest(tp_degree=each))
         )
         degree = next(safe, least)
-        if not _is_safe(self._with(most_spare_rows=0, tp_degree=degree)):
-            return self._smallest(tp_degree=degree)
-        # The KV cache shrinks to what the weights leave, so a model that loads can also generate.
-        spare = asked.layout.cache_rows
-        while not _is_safe(config := self._with(spare, tp_degree=degree)):
-            spare //= 2
-        return config
+        for widens_packs in (True, False):
+            if _is_safe(config := self.least(widens_packs=widens_packs, tp_degree=degree)):
+                return self._on_cores(config)
+        return self._smallest(tp_degree=degree)
 
     def fits(self, **changes: Any) -> bool:
         """Whether the tensors leave the least reserve, with `changes` to the options."""
@@ -331,19 +285,59 @@ class Fitter:
         )
 
     def _smallest(self, **changes: Any) -> EngineConfig:
-        return self._with(most_spare_rows=0, pads_shards=False, **changes)
+        return self.least(pads_shards=False, widens_packs=False, **changes)
 
-    def _with(self, most_spare_rows: int, pads_shards: bool = True, **changes: Any) -> EngineConfig:
-        """The config with `changes` to the options. A model on NeuronCores is never on the CPU."""
-        return _configure(
-            self.architecture,
-            replace(self.options, **changes),
-            on_cpu=False,
-            chip=self.chip,
-            tied=self.tied,
-            most_spare_rows=most_spare_rows,
-            pads_shards=pads_shards,
-        )
+    def _on_cores(self, least: EngineConfig) -> EngineConfig:
+        """`least` with caches that take the memory that is safely free."""
+        model, length = least.model(), least.layout.max_length
+        sizes, uses = CacheBytes.of(model, least.layout), least.memory_per_core(model)
+        used, usable = sum(uses.values()), self.chip.core_bytes - _LEAST_RESERVE
+        limit = self.chip.core_bytes - _SAFE_RESERVE
+        if used + _SPARE_ROWS * (sizes.row + sizes.local_row) <= usable // 2:
+            # A small model leaves half of each core for a second one in the same process.
+            limit = min(usable // 2, used + max(uses["weights"], _SPARE_BYTES))
+        elif least.layout.ties_head and has_room_to_untie(least):
+            limit = min(limit, usable - model.head.weight.nbytes)
+        most_rows = buckets.DECODE_SEQUENCES * length
+        if least.capabilities.copies_kv_cache:
+            most_rows = min(8 * length, 2048)
+        elif _given_prefix_cache(self.options) is not None:
+            most_rows = min(8 * length, _SPARE_ROWS)
+        room = limit - used
+        while True:  # A decode step that reads more rows needs a little more working memory.
+            config = self._filled(least, sizes, room, most_rows)
+            if (excess := sum(config.memory_per_core(model).values()) - limit) <= 0 or room <= 0:
+                return config
+            room -= max(excess, 2**20)
+
+    def _filled(
+        self, least: EngineConfig, sizes: CacheBytes, room: int, most_rows: int
+    ) -> EngineConfig:
+        spare = Spare.within(room, most_rows, least.layout, sizes)
+        return _with_caches(least, spare, _given_prefix_cache(self.options), self.on_cpu)
+
+
+def _given_prefix_cache(options: LoadOptions) -> int | None:
+    if isinstance(options.prefix_cache, str) and options.prefix_cache == "auto":
+        return None
+    return integer('prefix_cache, if not "auto",', options.prefix_cache, 0, _MOST_CACHED_TOKENS)
+
+
+def _with_caches(
+    config: EngineConfig, spare: Spare, prefix_cache: int | None, on_cpu: bool
+) -> EngineConfig:
+    """Unless `prefix_cache` is given, every row of the KV cache may keep a prefix."""
+    architecture, length, pack = config.architecture, config.layout.max_length, config.layout.widest
+    rows = caches.cache_rows(architecture, length, pack, spare)
+    decode = buckets.decode_buckets(config.capabilities, on_cpu, architecture, length, rows)
+    layout = replace(
+        config.layout,
+        decode_buckets=decode,
+        cache_rows=max(rows, (prefix_cache or 0) + pack),
+        local=caches.local_layout(architecture, length, pack, spare),
+    )
+    kept = rows if prefix_cache is None else prefix_cache
+    return replace(config, layout=layout, prefix_cache=kept, spare=spare)
 
 
 def degree_note(built: EngineConfig, options: LoadOptions) -> str | None:
@@ -412,16 +406,15 @@ def with_longer(
     is_fixed = options.max_length is not None or first.capabilities.on_neuron_cores
     if is_fixed or first.layout.max_length >= limit:
         return first
-    room, replicas = _MEMORY_SHARE * total_memory(device), options.dp_degree
-    if replicas != "auto" and (device is None or device.type == "cpu"):
-        room /= replicas
-    model, last, longer = first.model(), first, []
+    room, model, last, longer = _memory_for(device, options), first.model(), first, []
     while last.layout.max_length < limit:
         length = min(2 * last.layout.max_length, limit)
-        last = _lengthened(last, length, options.prefix_cache == "auto")
-        if _host_bytes(last, model, device) > room:
+        # If memory is short, the longer sequence takes the spare rows.
+        fewer = last.spare._replace(rows=min(last.spare.rows, _SPARE_ROWS))
+        choices = (_lengthened(last, length, each, device, options) for each in (last.spare, fewer))
+        if not (found := next((c for c in choices if _host_bytes(c, model, device) <= room), None)):
             break
-        longer.append(last)
+        longer.append(last := found)
     return replace(first, longer=tuple(longer))
 
 
@@ -432,44 +425,50 @@ def total_memory(device: torch.device | None) -> int:
     return within_container_limit(psutil.virtual_memory().total)
 
 
-def _lengthened(config: EngineConfig, length: int, grows_prefix_cache: bool) -> EngineConfig:
+def _memory_for(device: torch.device | None, options: LoadOptions) -> float:
+    """What one copy of a model may take. Copies on a CPU share the host's memory."""
+    is_shared = options.dp_degree != "auto" and (device is None or device.type == "cpu")
+    return _MEMORY_SHARE * total_memory(device) / (int(options.dp_degree) if is_shared else 1)
+
+
+def _lengthened(
+    config: EngineConfig,
+    length: int,
+    spare: Spare,
+    device: torch.device | None,
+    options: LoadOptions,
+) -> EngineConfig:
     """It keeps the earlier buckets, so that short requests still read few cache rows."""
-    layout, architecture = config.layout, config.architecture
-    added = (length - layout.max_length) * (2 if architecture.encoder else 1)
-    rows = layout.decode_buckets[-1].cache_rows
-    longest = [each for each in layout.decode_buckets if each.cache_rows == rows]
-    decode = [*layout.decode_buckets, *(Bucket(each.tokens, rows + added) for each in longest)]
-    widest = layout.widest
-    if config.capabilities.compiles:
-        while widest >= 2 * _NARROWEST_PACK and widest * length * architecture.heads > _MOST_SCORES:
-            widest //= 2
-
-    def narrowed(buckets: Iterable[Bucket]) -> tuple[Bucket, ...]:
-        return tuple(sorted({each._replace(tokens=min(each.tokens, widest)) for each in buckets}))
-
+    layout, architecture, can = config.layout, config.architecture, config.capabilities
+    shapes = tuple(sorted({*layout.buckets, Bucket(layout.widest, length)}))
+    if not layout.local:  # Windows get rows of their own at some length, and share the spare ones.
+        spare = spare._replace(local_rows=spare.rows)
     layout = replace(
         layout,
         max_length=length,
-        buckets=narrowed([*layout.buckets, Bucket(widest, length)]),
-        extra_buckets=narrowed(layout.extra_buckets),
-        decode_buckets=tuple(sorted(decode)),
-        cache_rows=max(layout.cache_rows, rows + added),
+        buckets=shapes,
+        extra_buckets=layout.extra_buckets and buckets.extra_buckets(can, architecture, shapes),
+        blockwise_attention=True,
     )
-    prefix_cache = config.prefix_cache + (added if grows_prefix_cache else 0)
-    return replace(config, layout=layout, prefix_cache=prefix_cache)
+    given, on_cpu = _given_prefix_cache(options), device is None or device.type == "cpu"
+    longer = _with_caches(replace(config, layout=layout), spare, given, on_cpu)
+    if given is None and on_cpu and not can.compiles:
+        added = (length - config.layout.max_length) * (2 if architecture.encoder else 1)
+        return replace(longer, prefix_cache=config.prefix_cache + added)
+    return longer
 
 
-def _cpu_row_bytes(model: Transformer) -> int:
-    rows = cpu_cache_rows(model.decoder, model.sharding.dtype)
-    return sum(width * dtype.itemsize for width, dtype in rows.values())
+def _cache_bytes(
+    config: EngineConfig, model: Transformer, device: torch.device | None
+) -> CacheBytes:
+    is_cpu = device is not None and device.type == "cpu"
+    kinds = cpu_cache_rows(model.decoder, model.sharding.dtype) if is_cpu else None
+    return CacheBytes.of(model, config.layout, kinds)
 
 
 def _host_bytes(config: EngineConfig, model: Transformer, device: torch.device | None) -> int:
     layout, uses = config.layout, config.memory_per_core(model)
     if device is None:  # All of XLA's ranks are on this host.
         return layout.tp_degree * sum(uses.values())
-    cache = uses["KV cache"]
-    if device.type == "cpu":
-        cache = cache // cache_row_bytes(model) * _cpu_row_bytes(model)
     attention = working_bytes(device, config.architecture.heads, layout.widest, layout.max_length)
-    return uses["weights"] + cache + attention
+    return uses["weights"] + _cache_bytes(config, model, device).total(layout) + attention

@@ -44,7 +44,7 @@ class Tuning:
     layers_per_graph: int | None = None
     prefill_flags: tuple[str, ...] = ()  # for neuronx-cc
     decode_flags: tuple[str, ...] = ()
-    blockwise_attention: bool | None = None
+    single_softmax: bool = False  # Attention is not cut into blocks of keys.
     # While `tune` times these settings, every binary is checked, and none gets a safer build.
     on_trial: bool = False
 

@@ -102,6 +102,8 @@ def _print_sizes(report: dict[str, Any]) -> None:
     longest = f"{report['largest_max_length']:,}"
     if report["largest_safe_max_length"] < report["largest_max_length"]:
         longest += f", with a warning above {report['largest_safe_max_length']:,}"
+    if report["longest"] > report["largest_max_length"]:
+        longest += f"; {report['longest']:,} at a higher tp_degree"
     rows = {
         "dtype": ", ".join(filter(None, [report["dtype"], report["quantization"]])),
         "tp_degree": report["tp_degree"],

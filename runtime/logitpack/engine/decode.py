@@ -5,22 +5,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from logitpack.arrays import NO_IDS, Ids
-from logitpack.backends.interface import Keys
+from logitpack.arrays import NO_IDS, NO_ROW, Ids
+from logitpack.backends.interface import Keys, LocalKeys
 from logitpack.engine.kv_cache import KVCacheManager
+from logitpack.engine.local_cache import LocalCache, Tail
 from logitpack.engine.request import Request
 
 _STEPS_AHEAD = 256  # The keys of a batch are laid out for this many steps at a time.
 
 
 class RunningSequence:
-    def __init__(self, request: Request, rows: Ids, root: int) -> None:
+    def __init__(self, request: Request, rows: Ids, root: int, cache: KVCacheManager) -> None:
         assert request.sampling
         self.request, self.params = request, request.sampling
         self.generated: list[int] = request.continuation.tolist()
         # The encoder's output comes first, and then each token that was fed.
-        self.rows = array("i", rows.tobytes())
+        self.rows = array("i", cache.hold(rows).tobytes())
         self.isolated, self._root = request.isolated, root
+        # In the local layers, it holds the rows from this position on, and the state before them.
+        self.first_local, self.state = 0, NO_ROW
+        if cache.local:
+            self._hold_tail(cache.local, rows)
 
     @property
     def last_token(self) -> int:
@@ -37,9 +42,20 @@ class RunningSequence:
         generated = np.array(self.generated, np.int32)
         return replace(self.request, continuation=generated, isolated=self.isolated)
 
+    def shorten_tail(self, local: LocalCache) -> None:
+        """Let go of the local rows that it no longer reads, if it has as many as it may hold."""
+        if len(self.rows) - self.first_local >= local.layout.held_tail:
+            path = np.array(self.rows, np.int32)
+            held = local.entries(path, Tail(self.first_local, len(path)))
+            self._hold_tail(local, path)
+            local.release(held)
+
     def undo(self, cache: KVCacheManager) -> None:
         """Give back the row of a decode step that gave no token."""
-        cache.release(np.array([self.rows.pop()], np.int32))
+        row = np.array([self.rows.pop()], np.int32)
+        if cache.local:
+            cache.local.rows.release(cache.local.rows.of[row])
+        cache.release(row)
 
     def close(self, cache: KVCacheManager) -> None:
         """Leave the decoded tokens in the prefix cache, where a chat's next turn finds them."""
@@ -50,7 +66,16 @@ class RunningSequence:
         tokens = np.array(fed[: len(rows) - prefilled], np.int32)
         depths = np.arange(len(tokens), dtype=np.int32)
         cache.insert(parent, NO_IDS, tokens, depths, rows[prefilled:])
+        if local := cache.local:
+            local.checkpoint(held)
+            local.release(local.entries(held, Tail(self.first_local, len(held))))
         cache.release(held)
+
+    def _hold_tail(self, local: LocalCache, path: Ids) -> None:
+        tail = local.short_tail(path)
+        assert tail.end == len(path)
+        states = local.hold(local.entries(path, tail)).states
+        self.first_local, self.state = tail.first, states.item() if len(states) else NO_ROW
 
 
 class DecodeBatch:
@@ -113,6 +138,17 @@ class DecodeBatch:
         cached = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
         own = Keys(rows, self.slots, self._end_ids, np.array(positions, np.int32))
         return own, Keys(cached[0], cached[1], cached[2], cached[3])
+
+    def local_keys(self, local: LocalCache, own: Keys, cached: Keys) -> LocalKeys:
+        """Give each sequence its next local row. `own` and `cached` come from `advance`."""
+        starts = [(each.state, each.first_local) for each in self.sequences]
+        states, firsts = np.array(starts, np.int32).T.copy()
+        # At [i, j], this is the first position that any of the slots from i to j reads.
+        later = np.where(self.slots >= self.slots[:, None], firsts, firsts.max())
+        least = np.minimum.accumulate(later, 1)
+        read = cached.where(cached.cache_ids >= least[cached.start_ids, cached.end_ids - 1])
+        read = read._replace(rows=local.rows.of[read.rows])
+        return LocalKeys(local.allocate(own.rows), read, states, firsts)
 
 
 def _common_prefix(a: Ids, b: Ids) -> int:

@@ -139,7 +139,7 @@ class LocalEngine:
         self._backend.close()
 
     def _forward(self, batch: Batch) -> None:
-        self._wait()
+        self._fold()
         self._backend.forward(batch)
         self._count(batch)
 
@@ -147,9 +147,17 @@ class LocalEngine:
         assert self._async
         self._started = step
         for batch in step.batches:
-            self._wait()
+            self._fold()
             self._async.start_forward(batch)
             self._count(batch)
+
+    def _fold(self) -> None:
+        """Wait for the last forward, and then make the states that the next one may read."""
+        self._wait()
+        if local := self.scheduler.cache.local:
+            folds, local.folds = local.folds, []
+            for fold in folds:
+                self._backend.fold(fold)
 
     def _wait(self) -> None:
         if self._async:
@@ -164,8 +172,7 @@ class LocalEngine:
     def _count(self, batch: Batch) -> None:
         self._forwards += 1
         self._tokens_computed += len(batch.input_ids)
-        if self._backend.static_shapes:
-            self._tokens_padded += batch.bucket.tokens - len(batch.input_ids)
+        self._tokens_padded += self._backend.padding
 
     def _prefill(self, step: Step) -> tuple[list[RequestOutput], Fault | None]:
         """The rows are checked too, since a NaN in them need not show in any wanted output."""

@@ -1,6 +1,7 @@
 """Who uses each row of the KV cache, and which rows keep a prefix for later requests.
 
-A row holds one token's keys and values, for all layers. The back end has the tensors.
+A row holds one token's keys and values, for all layers but the local ones. The back end has the
+tensors.
 """
 
 import zlib
@@ -9,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitpack.arrays import NO_IDS, Ids
+from logitpack.backends.interface import LocalLayout
 from logitpack.engine import _planner
+from logitpack.engine.local_cache import LocalCache
 from logitpack.engine.plan import Plan
 from logitpack.engine.predictions import Predictions
 
-NO_ROW = -1
 _FOUND_AHEAD = 128
 # This is `Row` in kernels/planner/prefix_cache.h. Only the C code uses the rest of it.
 _ENTRY = np.dtype({"names": ["prefix"], "formats": [np.int64], "itemsize": 32})
@@ -32,7 +34,9 @@ class KVCacheManager:
     was evicted can no longer be found, and a hit is never wrong.
     """
 
-    def __init__(self, rows: int, capacity: int) -> None:
+    def __init__(
+        self, rows: int, capacity: int, local: LocalLayout | None = None, saves_memory: bool = False
+    ) -> None:
         self.rows = rows
         self.capacity = capacity  # At most this many idle rows are kept.
         # This replaces `capacity`, if it is larger, while a request is about to be extended.
@@ -52,6 +56,9 @@ class KVCacheManager:
         self._entries = np.zeros(rows, _ENTRY)
         self._prefixes = self._entries["prefix"]  # The prefix with this number ends at each row.
         self.predictions = Predictions(rows)
+        self.local = (
+            LocalCache(local, self._holders, self._is_cached, saves_memory) if local else None
+        )
 
     @property
     def idle(self) -> int:
@@ -91,11 +98,15 @@ class KVCacheManager:
         most = max(self.capacity, self.temporary_capacity)
         if not self._is_trimmed and np.count_nonzero(self._is_cached) > most:
             self._evict(self.idle - most)
+        if self.local and not self.local.is_trimmed:
+            self.local.trim()
         self._is_trimmed = True
 
     def clear(self) -> None:
         """Empty the prefix cache. Rows that are held stay valid for those that hold them."""
         self.uncache(np.flatnonzero(self._is_cached).astype(np.int32))
+        if self.local:
+            self.local.trim()
 
     def uncache(self, rows: Ids) -> None:
         """Take `rows` out of the prefix cache. They too stay valid for those that hold them."""

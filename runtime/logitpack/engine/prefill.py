@@ -2,52 +2,30 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from logitpack.arrays import NO_IDS, Ids, Mask
+from logitpack.arrays import NO_IDS, NO_ROW, Ids, Mask
 from logitpack.backends.interface import Keys
-from logitpack.engine.kv_cache import NO_ROW, KVCacheManager, empty_prefix
+from logitpack.engine.budget import Budget
+from logitpack.engine.kv_cache import KVCacheManager, empty_prefix
+from logitpack.engine.local_cache import Held
+from logitpack.engine.local_prefill import LocalChunk, LocalReads, Tree
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import Request, TokenOutputs
 
 TO_SAMPLE = -1  # This is a read's target until the token has been sampled.
 
 
-@dataclass
-class Budget:
-    """What is left of one pack, for the groups that share it."""
+class _Reserved(NamedTuple):
+    """Rows for the next tokens of the generations that a chunk starts."""
 
-    tokens: int  # This many slots are free.
-    cached_keys: int  # The pack may attend to this many more cached tokens.
-    encoded_keys: int  # It may attend to this many more tokens of encoder output.
-    rows: int  # This many rows of the KV cache may be taken.
-    spared_rows: int  # Generation leaves this many rows, so that a short score never waits.
-    sequences: int  # This many more sequences may start to decode.
-    claim: "Claim"
-    first_slot: int = 0  # The next chunk starts at this slot.
-
-    def rows_for(self, group: "PrefillGroup") -> int:
-        if not group.generates:
-            return self.rows
-        claimed = 0 if group.next_call in self.claim.calls else self.claim.rows
-        return self.rows - self.spared_rows - claimed
-
-    def sequences_for(self, group: "PrefillGroup") -> int:
-        claimed = 0 if group.next_call in self.claim.calls else self.claim.sequences
-        return self.sequences - claimed
-
-
-class Claim(NamedTuple):
-    """Room that the generations of other calls must leave for `calls`, and for scores."""
-
-    calls: Collection[int] = ()
     rows: int = 0
-    sequences: int = 0
+    local_rows: int = 0
 
 
 @dataclass(eq=False)
@@ -58,7 +36,7 @@ class Chunk:
     nodes: Ids  # These are indices into the plan.
     keys: Keys  # Each node has one. If no new token sees it, its span is empty.
     is_new: Mask  # This forward computes these nodes.
-    ancestors: int  # This many of `nodes`, at the start, come from earlier chunks.
+    ancestors: int  # This many of `nodes`, at the start, keep the rows of earlier chunks.
     stop: int  # The plan goes on at this node.
     completed: int  # This many of the sorted requests are done after this chunk.
     # One for each read: the index of its node in `nodes`, its request, and the token to score.
@@ -69,6 +47,7 @@ class Chunk:
     to_encode: Ids  # This is the encoder's input, if this step must compute that output.
     takes_encoded: bool  # The group took the rows of that output for this chunk.
     tokens_cached: int  # The prefix cache saved this many tokens from being computed.
+    local: LocalChunk | None
 
     @property
     def input_ids(self) -> Ids:
@@ -116,6 +95,7 @@ class PrefillGroup:
         self.samples_last = any(each.last_sampling for each in requests)
         self._next_node = 0
         self._path_nodes, self._path_rows = NO_IDS, NO_IDS
+        self._tail = Held()  # It holds the last tail of that path, in the local layers.
         # By request, the outputs that earlier chunks gave.
         self._partial: dict[int, list[TokenOutputs]] = defaultdict(list)
         self._make_plan(requests)
@@ -141,6 +121,11 @@ class PrefillGroup:
     @property
     def wants_inner_layers_only(self) -> bool:
         return bool(self.spec.hidden_layers) and None not in self.spec.hidden_layers
+
+    @property
+    def _caches_leaves(self) -> bool:
+        """The leaves of a large call would only push each other out of the cache."""
+        return self.generates or self._will_be_extended or len(self.plan) <= self._cache.capacity
 
     @property
     def _missing_rows(self) -> int:
@@ -169,6 +154,7 @@ class PrefillGroup:
         return self._missing_rows + (sequences - 1) * (nodes + self._next_request.decode_rows())
 
     def close(self) -> None:
+        self._hold_tail(NO_IDS)
         self._cache.release(np.concatenate([self._encoder_rows, self._path_rows]))
 
     def _may_use(self, budget: Budget) -> bool:
@@ -203,27 +189,54 @@ class PrefillGroup:
         known = self._cache.predictions.has(hits[read_nodes - start], self.spec, targets)
         is_new[read_nodes[~known] - start] = True
 
-        # Give the new tokens slots, and stop where the pack or its list of cached keys is full.
         nodes = np.concatenate([path_nodes, np.arange(start, start + len(hits), dtype=np.int32)])
         is_new = np.concatenate([np.zeros(ancestors, np.bool_), is_new])
+        rows, offset = np.concatenate([path_rows, hits]), start - ancestors
+        subtree_ends, reads = plan.end_ids.take(nodes) - offset, None
+        if local := self._cache.local:  # This may mark more nodes as new, even ancestors.
+            tree = Tree(plan.cache_ids.take(nodes), subtree_ends, ancestors)
+            last_nodes = self._last_nodes(done, start + len(hits)) - offset
+            prompt_ends = last_nodes if self.generates else NO_IDS
+            reads = LocalReads(local, tree, rows, is_new, prompt_ends)
+            if after and is_new[:ancestors].any():
+                return None
+
+        # Give the new tokens slots, and stop where the pack or a list of cached keys is full.
         slots = np.zeros(len(nodes) + 1, np.int32)  # This many new tokens come before each node.
         is_new.cumsum(dtype=np.int32, out=slots[1:])
-        ends = slots.take(plan.end_ids.take(nodes) - (start - ancestors), mode="clip")
+        ends = slots.take(subtree_ends, mode="clip")
         cached_starts = slots[:-1][~is_new & (ends > slots[:-1])]
-        tokens = min([budget.tokens, *cached_starts[budget.cached_keys :][:1].tolist()])
-        fitting = start + int(slots.searchsorted(tokens, "right")) - 1 - ancestors
-        stop, completed, reserved = self._admit(fitting, budget)
-        if (stop, completed) == (start, done) and not missing:
+        most = min(budget.tokens, max(budget.rows_for(self), 0))
+        tokens = min([most, *cached_starts[budget.cached_keys :][:1].tolist()])
+        count = int(slots.searchsorted(tokens, "right")) - 1
+        if reads:
+            limits = budget.local_rows_for(self), budget.local_keys, budget.states
+            count = min(count, reads.fitting(*limits))
+        again = int(slots[min(count, ancestors)])  # This many ancestors are computed again.
+        budget.rows -= again
+        stop, completed, reserved = start, done, _Reserved()
+        if count >= ancestors:
+            fitting = min(offset + count, start + max(budget.rows_for(self), 0))
+            stop, completed, reserved = self._admit(fitting, budget, reads)
+            count = stop - offset
+        if (stop, completed) == (start, done) and not (missing or again):
             return None
 
         # Hold the cached rows before allocating new ones, since allocation may evict.
-        count = ancestors + stop - start
-        nodes, is_new, tokens = nodes[:count], is_new[:count], int(slots[count])
-        rows = np.concatenate([path_rows, hits[: stop - start]])
-        self._cache.hold(rows[ancestors:][~is_new[ancestors:]])
+        is_new[count:], tokens, whole = False, int(slots[count]), slice(stop - offset)
+        nodes, is_new, rows = nodes[whole], is_new[whole], rows[whole]
+        unchanged = int(is_new.argmax()) if again else ancestors
+        self._cache.hold(rows[unchanged:][~is_new[unchanged:]])
         rows[is_new] = self._cache.allocate(tokens)
-        spans = np.array([slots[:count], np.minimum(ends[:count], tokens)], np.int32)
-        spans += budget.first_slot
+        spans = np.minimum([slots[whole], ends[whole]], tokens) + budget.first_slot
+        keys, local_chunk = Keys(rows, spans[0], spans[1], plan.cache_ids.take(nodes)), None
+        if reads:
+            firsts = read_nodes[read_indices == 0] - offset
+            places = self._checkpoints(tree, is_new, np.append(last_nodes, firsts), stop - offset)
+            budget.local_rows -= reads.rows_taken(count) + reserved.local_rows
+            local_chunk = reads.take(keys, is_new, count, places)
+            budget.local_keys -= len(local_chunk.keys.cached.rows)
+            budget.states -= len(local_chunk.held.states)
         kept = read_nodes < stop
         encoded, first = Keys(), budget.first_slot
         if len(self._encoder_rows):
@@ -231,26 +244,28 @@ class PrefillGroup:
         chunk = Chunk(
             group=self,
             nodes=nodes,
-            keys=Keys(rows, spans[0], spans[1], plan.cache_ids.take(nodes)),
+            keys=keys,
             is_new=is_new,
-            ancestors=ancestors,
+            ancestors=unchanged,
             stop=stop,
             completed=completed,
-            read_places=read_nodes[kept] - start + ancestors,
+            read_places=read_nodes[kept] - offset,
             read_requests=read_requests[kept],
             read_targets=targets[kept],
             encoded=encoded,
             to_encode=to_encode,
             takes_encoded=missing > 0,
-            tokens_cached=stop - start - tokens + missing - len(to_encode),
+            tokens_cached=stop - start - tokens + again + missing - len(to_encode),
+            local=local_chunk,
         )
         budget.encoded_keys -= len(self.encoder_ids)
         budget.first_slot += tokens
         budget.tokens -= tokens
         budget.cached_keys -= len(chunk.cached.rows)
-        budget.rows -= stop - start + reserved
+        budget.rows -= stop - start + reserved.rows
         if self.generates:
             budget.sequences -= completed - done
+            budget.state_holders -= completed - done
         return chunk
 
     def outputs(self, chunk: Chunk, computed: TokenOutputs) -> list[tuple[Request, TokenOutputs]]:
@@ -288,20 +303,27 @@ class PrefillGroup:
         nodes, rows = chunk.nodes[chunk.ancestors :], chunk.keys.rows[chunk.ancestors :]
         whole = len(plan) + len(self.encoder_ids)
         cache.temporary_capacity = whole if self._will_be_extended else 0
-        if len(plan) > max(cache.capacity, cache.temporary_capacity) and not self.generates:
-            # The leaves of a large call would only push each other out of the cache.
+        if not self._caches_leaves:
             shared = plan.is_shared(nodes)
             nodes, rows = nodes[shared], rows[shared]
         if chunk.is_new.any() and self.is_cacheable:
             tokens, depths = plan.input_ids.take(nodes), plan.cache_ids.take(nodes)
-            cache.insert(self.root, self._path_rows, tokens, depths, rows)
+            cache.insert(self.root, self._path_rows[: chunk.ancestors], tokens, depths, rows)
         self._next_node, self._completed = chunk.stop, chunk.completed
+        replaced = self._path_rows[chunk.ancestors :]
         self._path_nodes, self._path_rows = self._path_after(chunk)
         cache.hold(self._path_rows)
+        if cache.local and chunk.local:
+            self._hold_tail(self._path_rows)
+            cache.local.release(chunk.local.held)
         cache.release(chunk.keys.rows)
+        if len(replaced):
+            cache.release(replaced)
 
     def undo(self, chunk: Chunk) -> None:
         """Let go of a chunk's rows in place of `advance`, so that its nodes are scheduled again."""
+        if self._cache.local and chunk.local:
+            self._cache.local.release(chunk.local.held)
         self._cache.release(chunk.keys.rows[chunk.ancestors :])
         if chunk.takes_encoded:
             self._cache.release(self._encoder_rows)
@@ -322,6 +344,7 @@ class PrefillGroup:
             return
         # The first of them stays first, so its part of the path becomes the first nodes.
         depth = np.count_nonzero(plan.end_ids[self._path_nodes] >= plan.stops[places[0]])
+        self._hold_tail(self._path_rows[:depth])
         self._cache.release(self._path_rows[depth:])
         self._path_nodes = np.arange(depth, dtype=np.int32)
         self._path_rows, self._next_node = self._path_rows[:depth], int(depth)
@@ -331,6 +354,32 @@ class PrefillGroup:
             (new, partial[old]) for new, old in enumerate(indices) if old in partial
         )
         self._make_plan([self.requests[index] for index in indices])
+
+    def _hold_tail(self, path: Ids) -> None:
+        if local := self._cache.local:
+            old, self._tail = self._tail, local.hold(local.entries(path, local.short_tail(path)))
+            local.release(old)
+
+    def _last_nodes(self, done: int, stop: int) -> np.ndarray:
+        """The last node of each request after the first `done`, if it comes before `stop`."""
+        stops = self.plan.stops[done : self.plan.stops.searchsorted(stop, "right")]
+        return stops[stops > 0] - 1
+
+    def _checkpoints(self, tree: Tree, is_new: Mask, ends: np.ndarray, stop: int) -> np.ndarray:
+        """Where a chunk's sequences may go on: at its branch points, and now and then on the way.
+
+        If later calls may find its leaves, the `ends` of its prompts and requests count too.
+        """
+        assert self._cache.local
+        nodes = np.flatnonzero(is_new)
+        regular = nodes[(tree.depths[nodes] + 1) % self._cache.local.layout.period == 0]
+        children = np.flatnonzero(tree.parents >= 0)
+        forks = tree.parents[children[tree.ends[children] < tree.ends[tree.parents[children]]]]
+        forks = forks[forks < stop]
+        forks = forks[(forks >= tree.ancestors - 1) | is_new[forks]]
+        if self._caches_leaves:
+            return np.concatenate([regular, forks, ends])
+        return np.concatenate([regular, forks[tree.ends[forks] > stop]])
 
     def _path_after(self, chunk: Chunk) -> tuple[Ids, Ids]:
         """The nodes of a chunk that later ones can see, and their rows."""
@@ -360,21 +409,32 @@ class PrefillGroup:
         self.root = self._cache.prefix_of(self._encoder_rows.item(-1))
         return is_hit
 
-    def _admit(self, stop: int, budget: Budget) -> tuple[int, int, int]:
+    def _admit(
+        self, stop: int, budget: Budget, reads: LocalReads | None
+    ) -> tuple[int, int, _Reserved]:
         """Stop before node `stop`, or at the first prompt that has no room to decode.
 
         The result is the next node, the number of completed requests, and the rows reserved.
         """
-        stops, completed, reserved = self.plan.stops.data, self._completed, 0
+        stops, completed, reserved = self.plan.stops.data, self._completed, _Reserved()
         reached = bisect.bisect_right(stops, stop, completed)
         if not self.generates:
-            return stop, reached, 0
+            return stop, reached, reserved
         room, places = self._next_node + budget.rows_for(self), budget.sequences_for(self)
+        local, offset = self._cache.local, self._next_node - len(self._path_nodes)
         while completed < min(reached, self._completed + places):
             needed = self.requests[self.plan.order[completed]].decode_rows()
-            if stops[completed] + reserved + needed > room:
+            local_rows = reserved.local_rows
+            if stops[completed] + reserved.rows + needed > room:
                 break
-            completed += 1
-            reserved += needed
-        stop = stop if completed == reached else stops[completed]
-        return max(min(stop, room - reserved), self._next_node), completed, reserved
+            if local and reads:
+                local_rows += min(needed, local.layout.promised_rows)
+                taken = reads.rows_taken(stops[completed] - offset)
+                if taken + local_rows > budget.local_rows_for(self):
+                    break
+            completed, reserved = completed + 1, _Reserved(reserved.rows + needed, local_rows)
+        stop = min(stop if completed == reached else stops[completed], room - reserved.rows)
+        if reads:
+            left = budget.local_rows_for(self) - reserved.local_rows
+            stop = min(stop, offset + reads.fitting(left, budget.local_keys, budget.states))
+        return max(stop, self._next_node), completed, reserved

@@ -11,7 +11,8 @@ from itertools import islice, product
 from typing import Literal, get_args
 
 from logitpack.backends.interface import Layout
-from logitpack.engine.prefill import Budget, Chunk, Claim, PrefillGroup
+from logitpack.engine.budget import Budget, Claim
+from logitpack.engine.prefill import Chunk, PrefillGroup
 from logitpack.engine.request import RequestId
 
 # An isolated request and a large call each have a queue. All small calls share one.
@@ -40,8 +41,8 @@ class GroupQueues:
     """The groups that wait for prefill or are part-way through it.
 
     A group starts only if the KV cache can hold its longest sequence beside those of the other
-    started groups, with one pack to spare. Running sequences always end or can be preempted, so
-    every started group can finish.
+    started groups, with one pack to spare, and the local layers likewise its tail. Running
+    sequences always end or can be preempted, so every started group can finish.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -52,6 +53,10 @@ class GroupQueues:
         }
         self._started: dict[PrefillGroup, Lane] = {}  # They are in the order of their turns.
         self._turn, self._last_was_apart = 0, False
+
+    @property
+    def started(self) -> int:
+        return len(self._started)
 
     def add(self, group: PrefillGroup, kind: Kind) -> None:
         queues = self._waiting[kind, group.generates]
@@ -64,7 +69,7 @@ class GroupQueues:
         """The started groups, and those of the first `depth` of each queue that could start."""
         room = self._room()
         waiting = (group for queue in self._front() for group in islice(queue.groups, depth))
-        return [*self._started, *(g for g in waiting if not g.is_done and g.most_rows <= room)]
+        return [*self._started, *(g for g in waiting if not g.is_done and self._fits(g, room))]
 
     def lanes(self) -> list[Lane]:
         """The lanes that have work, in the order in which they may take the next pack.
@@ -148,23 +153,39 @@ class GroupQueues:
         """Start groups from the front of each queue while more than `share` tokens are left."""
         room = self._room()
         for queue in queues:
-            while budget.tokens > share and (group := _first_of(queue)) and group.most_rows <= room:
+            while budget.tokens > share and (group := _first_of(queue)) and self._fits(group, room):
                 # A prompt that started without rows for its generation would only hold room.
                 if group.generates and group.most_rows > budget.rows_for(group):
                     break
+                if not budget.may_start(group):
+                    break
+                budget.state_holders -= 1
                 if not (chunk := group.schedule(budget)):
+                    budget.state_holders += 1
                     break
                 self._started[queue.groups.popleft()] = queue.lane
-                room -= group.most_rows
+                room = room[0] - group.most_rows, room[1] - self._tail_of(group)
                 yield chunk
 
     def _next_turn(self) -> int:
         self._turn += 1
         return self._turn
 
-    def _room(self) -> int:
-        layout = self._layout
-        return layout.cache_rows - layout.widest - sum(group.most_rows for group in self._started)
+    def _room(self) -> tuple[int, int]:
+        """The rows that more groups may hold between packs, in the KV cache and in local layers."""
+        layout, local, started = self._layout, self._layout.local, self._started
+        rows = layout.cache_rows - layout.widest - sum(group.most_rows for group in started)
+        if not local:
+            return rows, 0
+        tails = sum(map(self._tail_of, started))
+        return rows, local.rows - local.working_rows(layout.widest) - tails
+
+    def _fits(self, group: PrefillGroup, room: tuple[int, int]) -> bool:
+        return group.most_rows <= room[0] and self._tail_of(group) <= room[1]
+
+    def _tail_of(self, group: PrefillGroup) -> int:
+        local = self._layout.local
+        return min(group.most_rows, local.held_tail) if local else 0
 
 
 def _first_of(queue: _Queue) -> PrefillGroup | None:

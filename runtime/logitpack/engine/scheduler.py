@@ -9,6 +9,7 @@ nothing. A sequence is promised rows for its next tokens only. If a longer one f
 a sequence is preempted, and is prefilled again later.
 """
 
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,12 +19,13 @@ from typing import Any
 import numpy as np
 
 from logitpack.arrays import NO_IDS
-from logitpack.backends.interface import Batch, Bucket, Keys, Layout
+from logitpack.backends.interface import Batch, Bucket, Keys, Layout, LocalKeys
 from logitpack.engine import queues
+from logitpack.engine.budget import SPARED_STATES, Budget, Claim
 from logitpack.engine.decode import DecodeBatch, RunningSequence
 from logitpack.engine.faults import Fault
 from logitpack.engine.kv_cache import KVCacheManager
-from logitpack.engine.prefill import Budget, Chunk, Claim, PrefillGroup
+from logitpack.engine.prefill import Chunk, PrefillGroup
 from logitpack.engine.queues import GroupQueues
 from logitpack.engine.request import Request, RequestId
 
@@ -52,7 +54,10 @@ class Scheduler:
 
     def __init__(self, layout: Layout, prefix_cache: int, static_shapes: bool) -> None:
         self._layout, self._static_shapes = layout, static_shapes
-        self.cache = KVCacheManager(layout.cache_rows, prefix_cache)
+        # A compiled back end allocates its caches whole, so leaving rows unused would save nothing.
+        self.cache = KVCacheManager(
+            layout.cache_rows, prefix_cache, layout.local, saves_memory=not static_shapes
+        )
         self.requests: dict[RequestId, Request] = {}  # These are all that are unfinished.
         self._call_sizes = Counter[int]()  # Each call has this many of them.
         self.running: dict[RequestId, RunningSequence] = {}  # The oldest comes first.
@@ -116,6 +121,9 @@ class Scheduler:
         # `step` still holds its rows, and a lack of others must not leave this pack half empty.
         if (rows := self.cache.available) < group.most_rows + self._layout.widest:
             return None
+        local = self.cache.local
+        if local and local.rows.available < local.layout.working_rows(self._layout.widest):
+            return None
         for budget in self._budgets(rows, 0, Claim()):
             if chunk := group.schedule(budget, after=last):
                 return Step(list(self._prefill_batches([chunk])), [chunk])
@@ -169,12 +177,14 @@ class Scheduler:
 
     def _advance(self, chunk: Chunk) -> None:
         group = chunk.group
+        if self.cache.local and chunk.local:
+            for path in chunk.local.checkpoints:
+                self.cache.local.checkpoint(path)
         prompts = group.prompts(chunk) if group.generates else ()
         for request, rows in prompts:
             if self._group_of.get(request.id) is group:
                 self._withdraw(request.id)
-                sequence = RunningSequence(request, self.cache.hold(rows), group.root)
-                self.running[request.id] = sequence
+                self.running[request.id] = RunningSequence(request, rows, group.root, self.cache)
         group.advance(chunk)
         self._queues.end_turn(group)
         if group.is_done:
@@ -290,7 +300,7 @@ class Scheduler:
         """The widest bucket may read too few cache rows for a long sequence. Then the next does."""
         layout = self._layout
         for limits in map(self._limits, reversed(layout.buckets)):
-            yield Budget(
+            budget = Budget(
                 tokens=limits.tokens,
                 cached_keys=limits.cache_rows,
                 encoded_keys=layout.encoder_tokens,
@@ -299,10 +309,28 @@ class Scheduler:
                 sequences=sequences,
                 claim=claim,
             )
+            if local := layout.local:
+                budget.local_rows = self._unpromised_local_rows()
+                budget.local_keys = local.pack_keys if self._static_shapes else local.rows
+                budget.states, budget.state_holders = local.pack_states, self._state_holders()
+            yield budget
 
     def _unpromised_rows(self) -> int:
         running = self.running.values()
         return self.cache.available - sum(s.request.decode_rows(len(s.generated)) for s in running)
+
+    def _unpromised_local_rows(self) -> int:
+        if not (local := self.cache.local):
+            return sys.maxsize
+        needed = (each.request.decode_rows(len(each.generated)) for each in self.running.values())
+        return local.rows.available - sum(min(rows, local.layout.promised_rows) for rows in needed)
+
+    def _state_holders(self) -> int:
+        """How many more groups and sequences may hold a state, beside a pack's and a new one."""
+        local = self._layout.local
+        if not local or not local.states:
+            return sys.maxsize
+        return local.states - local.pack_states - 1 - self._queues.started - len(self.running)
 
     def _make_room(self) -> Claim:
         """Preempt the sequences of large calls, as far as others may claim their rows or places."""
@@ -310,10 +338,15 @@ class Scheduler:
         while self.running and len(self._call_sizes) > 1:
             groups = self._queues.next_up(_CLAIMANTS_PER_QUEUE)
             claim = queues.claim_of(groups, self.running, self._call_sizes, layout.widest)
+            if local := layout.local:
+                most = local.working_rows(layout.widest)
+                claim = claim._replace(local_rows=min(claim.rows, most))
             spared = layout.widest if claim.sequences else 0
             has_rows = claim.rows + spared <= self._unpromised_rows()
-            has_places = claim.sequences + len(self.running) <= 2 * layout.decode_buckets[-1].tokens
-            if claim == Claim() or (has_rows and has_places):
+            has_local_rows = claim.local_rows + spared <= self._unpromised_local_rows()
+            places = 2 * layout.decode_buckets[-1].tokens - len(self.running)
+            places = min(places, max(self._state_holders() - SPARED_STATES - 1, 0))
+            if claim == Claim() or (has_rows and has_local_rows and claim.sequences <= places):
                 return claim
             self._preempt()
         return Claim()
@@ -338,6 +371,7 @@ class Scheduler:
         cached = Keys.concatenate([chunk.cached for chunk in chunks])
         layers = {layer for chunk in chunks for layer in chunk.group.spec.hidden_layers}
         read_slots = np.concatenate([chunk.read_slots for chunk in chunks])
+        local = [chunk.local.keys for chunk in chunks if chunk.local]
         if len(own.rows):
             yield Batch(
                 "prefill",
@@ -348,6 +382,8 @@ class Scheduler:
                 Keys.concatenate([chunk.encoded for chunk in chunks]),
                 np.flatnonzero(np.bincount(read_slots)).astype(np.int32),
                 tuple(sorted(layer for layer in layers if layer is not None)),
+                local=LocalKeys.concatenate(local) if local else None,
+                found_prefix=any(chunk.tokens_cached for chunk in chunks),
             )
 
     def _schedule_images(self) -> Step:
@@ -375,7 +411,11 @@ class Scheduler:
     def _schedule_decode(self) -> Step:
         layout = self._layout
         limits = self._limits(layout.decode_buckets[-1])
-        while self.cache.available < min(len(self.running), limits.tokens):
+        local = self.cache.local
+        if local:
+            for sequence in self.running.values():
+                sequence.shorten_tail(local)
+        while self._available_rows() < min(len(self.running), limits.tokens):
             self._preempt()
         if not (chosen := self._next_sequences()[: limits.tokens]):
             assert self._unplanned or not self.requests, "the scheduler is stuck"
@@ -397,8 +437,14 @@ class Scheduler:
         own, cached = decoding.advance(self.cache.allocate(len(sequences)))
         input_ids = np.array([sequence.last_token for sequence in sequences], np.int32)
         bucket = self._smallest(layout.decode_buckets, own, cached)
-        batch = Batch("decode", bucket, input_ids, own, cached, encoded, decoding.slots)
+        keys = decoding.local_keys(local, own, cached) if local else None
+        batch = Batch("decode", bucket, input_ids, own, cached, encoded, decoding.slots, local=keys)
         return Step([batch], sequences=sequences)
+
+    def _available_rows(self) -> int:
+        """How many more tokens could have a row in every layer."""
+        cache = self.cache
+        return min(cache.available, cache.local.rows.available) if cache.local else cache.available
 
     def _next_sequences(self) -> list[RunningSequence]:
         """The sequences that the next decode step may hold, in the order of their claim to it."""

@@ -152,6 +152,19 @@ class Architecture:
         """The width of the last hidden state, which the head reads."""
         return self.embedding_width or self.width
 
+    @property
+    def local_layers(self) -> frozenset[int]:
+        """The layers that need only the end of a sequence: recurrent ones, or else windowed ones.
+
+        A layer that shares its keys and values with one that has no window is not among them.
+        """
+        layers = dict(enumerate(self.layers))
+        if recurrent := frozenset(index for index, layer in layers.items() if layer.linear):
+            return recurrent
+        sources = {i: i if each.kv_source is None else each.kv_source for i, each in layers.items()}
+        whole = {sources[index] for index, layer in layers.items() if layer.window is None}
+        return frozenset(index for index in layers if sources[index] not in whole)
+
     def of_layer(self, index: int) -> "Architecture":
         """This architecture with the sizes that one of its layers has."""
         layer = self.layers[index]

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from logitpack.layers.architecture import Architecture, Layer, QueryGrowth
 from logitpack.layers.basic import MASK_VALUE, Linear, Norm, Replaceable, soft_cap, wide_matmul
-from logitpack.layers.delta_rule import LEAST_LOG_DECAY, DeltaInputs, row_sizes
+from logitpack.layers.delta_rule import LEAST_LOG_DECAY, DeltaInputs, row_sizes, state_size
 from logitpack.layers.sharding import Sharding, Weight
 
 _LARGEST_DELTA_HEAD = 1024  # The kernel has room for no more: see kernels/cpu/kernels.h.
@@ -277,6 +277,12 @@ class GatedDeltaNet(Replaceable):
         self.output = Linear(sharding, "delta_value", width)
         if max(whole.key_dim, whole.value_dim) <= _LARGEST_DELTA_HEAD:
             self.kernel = "delta_rule"  # It stands in for the convolution and the recurrence.
+
+    def working_bytes(self, tokens: int, keys: int, states: int) -> int:
+        """Two copies of the weights of `keys` cached keys and of the states, and the keys' rows."""
+        weights = 2 * self.shape.value_heads * tokens * (tokens + keys)
+        rows = keys * self.cache_row.width * self.cache_row.dtype.itemsize
+        return 2 * 4 * (weights + states * state_size(self.shape)) + rows
 
     def forward(self, x: Tensor, view: View) -> Tensor:
         time_step = functional.softplus(self.time_step(x).float() + self.dt_bias)

@@ -6,10 +6,16 @@ D[i, j] be the exponential of the sum of g over the tokens after j, up to and in
     u[i] = b[i] (v[i] - sum over the ancestors j of D[i, j] (k[i] . k[j]) u[j])
     output[i] = sum over i and its ancestors j of D[i, j] (q[i] . k[j]) u[j]
 
-The update u is what the token adds to the recurrent state, which is never formed here. A row of
-the KV cache holds a token's input to the convolution, and then its k, u and g.
+The update u is what the token adds to the recurrent state. A cached row holds a token's input to
+the convolution, and then its k, u and g. Only the latest ancestors need rows, since `fold` sums the
+others into the state after some token m:
+
+    S = sum over m and its ancestors j of D[m, j] outer(k[j], u[j])
+
+Their terms in the two sums above are then D[i, m] (k[i] S) and D[i, m] (q[i] S).
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -21,6 +27,7 @@ from logitpack.layers.basic import MASK_VALUE, wide_matmul
 
 # A stronger decay than this leaves as little of the state, and would only make the sums larger.
 LEAST_LOG_DECAY = -32
+_FORGOTTEN = -40  # No sum notices a key after this log-decay, and a CPU is slow on such numbers.
 _SOLVE_BLOCK = 64
 _SUM_BLOCK = 128
 
@@ -31,6 +38,17 @@ class DeltaInputs(NamedTuple):
     convolution: Tensor  # [channels, taps]; the last tap is for the token itself
     strength: Tensor  # [tokens, value_heads]
     log_decay: Tensor  # [tokens, value_heads], from LEAST_LOG_DECAY to 0
+
+
+class States(NamedTuple):
+    """The recurrent states that a batch's tokens start from."""
+
+    sums: Tensor  # float32 [states, value_heads * key_dim * value_dim]
+    chosen: Tensor | None  # [tokens]: each token's state, if token i does not have state i
+
+
+def state_size(shape: DeltaNet) -> int:
+    return shape.value_heads * shape.key_dim * shape.value_dim
 
 
 def row_sizes(shape: DeltaNet) -> list[int]:
@@ -44,9 +62,12 @@ class Ancestry:
 
     `own` and `cached` are [3, keys]: the first slot that sees a key, the end of those slots, and
     its position. A cached key is listed after its cached ancestors, and may have new ones too.
+    `state_lengths` is [slots]: a slot has the keys before that position in its state.
     """
 
-    def __init__(self, own: Tensor, cached: Tensor | None, taps: int) -> None:
+    def __init__(
+        self, own: Tensor, cached: Tensor | None, state_lengths: Tensor | None, taps: int
+    ) -> None:
         slots = _arange(own.shape[1], own)
         listed = [own] if cached is None else [own, cached]
         # These lists have an entry for the batch's own keys, and then one for any cached keys.
@@ -56,6 +77,9 @@ class Ancestry:
             for visible, keys in zip(self.visible, listed, strict=True)
         ]
         self._own = self.visible[0].float()
+        if state_lengths is not None:
+            pairs = zip(self.visible, listed, strict=True)
+            self.visible = [seen & (keys[2] >= state_lengths[:, None]) for seen, keys in pairs]
         if cached is not None:
             # A cached key's ancestors are the earlier keys that the first of its slots sees. They
             # are found by blocks, since a mask of all pairs of cached keys would be too large.
@@ -82,9 +106,9 @@ class Ancestry:
 
 
 def delta_rule(
-    inputs: DeltaInputs, ancestry: Ancestry, cached: Tensor | None
+    inputs: DeltaInputs, ancestry: Ancestry, cached: Tensor | None, states: States | None
 ) -> tuple[Tensor, Tensor]:
-    """The outputs, [tokens, value_heads * value_dim], and the tokens' rows of the KV cache.
+    """The outputs, [tokens, value_heads * value_dim], and the tokens' rows to be cached.
 
     `cached` has a row for each of the ancestry's cached keys.
     """
@@ -100,17 +124,27 @@ def delta_rule(
     query, key = (query * shape.key_dim**-0.5).to(dtype), key.to(dtype)
     readers, own_log_decay = torch.cat([key, query], 1), inputs.log_decay.to(dtype)
     old = [] if cached is None else cached.split(sizes, 1)
-    decays = _decays(ancestry, [own_log_decay, *old[3:]])
+    log_decays = [own_log_decay, *old[3:]]
+    decays = _decays(ancestry, log_decays)
 
     def weights(keys: Tensor, decay: Tensor) -> Tensor:
         """[value_heads, 2, tokens, keys]: how each token's key, then its query, weighs updates."""
         products = wide_matmul(readers, keys.transpose(1, 2)).view(len(keys), 1, 2, tokens, -1)
         return (products * decay.view(len(keys), -1, 1, *decay.shape[1:])).flatten(0, 1)
 
-    value, recalled = by_head(mixed[2], heads), None
+    # Each of these is [value_heads, 2 * tokens, value_dim], for the keys and then the queries.
+    earlier = []
     if old:
         old_weights = weights(by_head(old[1], shape.key_heads), decays[1]).flatten(1, 2)
-        predicted, recalled = wide_matmul(old_weights, by_head(old[2], heads)).chunk(2, 1)
+        earlier.append(wide_matmul(old_weights, by_head(old[2], heads)))
+    if states is not None:
+        pairs = zip(ancestry.visible, log_decays, strict=True)
+        decay = _decay(reduce(torch.add, [seen.float() @ g.float() for seen, g in pairs]))
+        answers = _read_states(shape, readers, states) * decay.transpose(0, 1)[:, None, :, None]
+        earlier.append(answers.flatten(1, 2))
+    value, recalled = by_head(mixed[2], heads), None
+    if earlier:
+        predicted, recalled = reduce(torch.add, earlier).chunk(2, 1)
         value = value - predicted
     of_keys, of_queries = weights(key, decays[0]).unbind(1)
     strength = inputs.strength.transpose(0, 1)[:, :, None]
@@ -119,6 +153,46 @@ def delta_rule(
     outputs = outputs if recalled is None else outputs + recalled
     key, updates, outputs = (x.transpose(0, 1).flatten(1) for x in (key, updates, outputs))
     return outputs, torch.cat([inputs.projected, key, updates, own_log_decay], 1)
+
+
+def fold(shape: DeltaNet, state: Tensor, rows: Tensor) -> Tensor:
+    """The state after the tokens whose `rows` follow `state`. Both states are [1, state size].
+
+    A row of zeros changes nothing, so it can serve as padding.
+    """
+    _, keys, updates, log_decay = rows.split(row_sizes(shape), 1)
+    count, heads, log_decay = len(rows), shape.value_heads, log_decay.float()
+    order = _arange(count, rows)
+    decays = _decay((order[:, None] < order).float() @ log_decay)  # [rows, heads]
+    weighted = updates.float().view(count, heads, -1) * decays[:, :, None]
+    keys = keys.float().view(count, shape.key_heads, 1, -1).permute(1, 2, 3, 0)
+    added = keys @ weighted.view(count, shape.key_heads, -1, shape.value_dim).permute(1, 2, 0, 3)
+    kept = state.view(heads, -1) * _decay(log_decay.sum(0))[:, None]
+    total: Tensor = kept + added.reshape(heads, -1)
+    return total.view(1, -1)
+
+
+def _read_states(shape: DeltaNet, readers: Tensor, states: States) -> Tensor:
+    """[value_heads, 2, tokens, value_dim]: each token's key and query times its state.
+
+    `readers` is [key_heads, 2 * tokens, key_dim].
+    """
+    key_heads, key_dim, tokens = shape.key_heads, shape.key_dim, readers.shape[1] // 2
+    sums = states.sums.view(len(states.sums), key_heads, -1, key_dim, shape.value_dim)
+    if states.chosen is None:
+        by_token = readers.view(key_heads, 1, 2, tokens, key_dim).permute(3, 0, 1, 2, 4)
+        return (by_token.float() @ sums).flatten(1, 2).permute(1, 2, 0, 3)
+    # One product reads all the states, with zeros in the place of those that are not a token's.
+    is_chosen = states.chosen[:, None] == _arange(len(sums), sums)
+    spread = torch.where(is_chosen[:, :, None], readers.view(key_heads, 2, tokens, 1, key_dim), 0)
+    stacked = sums.to(readers.dtype).permute(1, 0, 3, 2, 4).flatten(3).flatten(1, 2)
+    answers = wide_matmul(spread.view(key_heads, 2 * tokens, -1), stacked)
+    by_head = answers.view(key_heads, 2, tokens, -1, shape.value_dim).permute(0, 3, 1, 2, 4)
+    return by_head.flatten(0, 1)
+
+
+def _decay(log_decay: Tensor) -> Tensor:
+    return torch.exp(torch.where(log_decay < _FORGOTTEN, MASK_VALUE, log_decay))
 
 
 def _convolve(inputs: DeltaInputs, ancestry: Ancestry, cached: Tensor | None) -> Tensor:

@@ -178,6 +178,7 @@ class Stack(nn.Module):
         # These say whose part of the KV cache each layer reads. Only those layers have a row.
         self.cache_indices = [block.attention.cache_index for block in self.layers]
         self.cache_rows = {i: self.layers[i].attention.cache_row for i in self.cache_indices}
+        self.local_layers = architecture.local_layers
 
 
 class Transformer(Replaceable):

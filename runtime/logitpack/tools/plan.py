@@ -5,6 +5,8 @@
 - `version`: 1.
 - `model`, `instance`, its chip's `target` (`inf2` or `trn1`), and whether the model `fits` it.
 - `smallest_instance`: that chip's smallest that fits the model, even with a warning, or null.
+- `longest`: the largest `max_length` that fits the instance, within the model's positions, at any
+  `tp_degree` unless one was given. It is 0 if none does.
 - `tp_degree`: null if the model does not fit. Then `reason` says why, and no other key follows.
 - `dp_degree` (the number of replicas), `dtype`, `quantization` and `max_length`: what `load` would
   use, without any settings from `tune`.
@@ -72,7 +74,7 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
     replicas = 1 if given.dp_degree == "auto" else integer("dp_degree", given.dp_degree, 1)
     # The xla back end reads and checks the same options, but has no limit on memory.
     read = loading.plan(name, backend="xla", **options)
-    fitter = sizing.Fitter(read.architecture, given, chip)
+    fitter = sizing.Fitter(read.architecture, given, chip, read.layout.ties_head)
     any_degree = given.tp_degree == "auto"
     if not any_degree and read.layout.tp_degree not in chip.degrees:
         raise fitter.refusal(read.layout.tp_degree)
@@ -86,6 +88,9 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
     instance = instance or smallest_instance(config) or list(chip.instances)[-1]
     cores = chip.instances[instance].cores
     needed = config.layout.tp_degree * replicas if config else math.inf
+    limit = max(read.architecture.max_positions, read.layout.max_length)
+    degrees = chip.degrees if any_degree else [read.layout.tp_degree]
+    lengths = {each: fitter.longest(each, limit) for each in degrees if each * replicas <= cores}
     report = {
         "version": _VERSION,
         "model": name,
@@ -93,6 +98,7 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
         "fits": needed <= cores,
         "target": chip.target,
         "smallest_instance": smallest_instance(fitter.fit(any_degree, cores=1)),
+        "longest": max(lengths.values(), default=0),
     }
     if config is None or needed > cores:
         other = fitter.fit(any_degree=True, cores=cores) if config else None
@@ -109,8 +115,7 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
     layout = config.layout
     if given.dp_degree == "auto":
         replicas = cores // layout.tp_degree
-    limit = max(config.architecture.max_positions, layout.max_length)
-    largest = fitter.longest(layout.tp_degree, limit)
+    largest = lengths[layout.tp_degree]
     return report | {
         "dtype": dtype_name(layout.dtype),
         "quantization": layout.quantization,

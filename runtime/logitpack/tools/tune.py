@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from logitpack.backends import tuning
-from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.hardware import AN_INSTANCE
+from logitpack.backends.key_blocks import all_attention_shapes, may_use_single_softmax
 from logitpack.backends.tuning import Tuning
 from logitpack.errors import Error, InputError
 from logitpack.loading import load, plan
@@ -42,13 +42,12 @@ class _Candidate(NamedTuple):
     change: Tuning
 
     def added_to(self, best: Tuning) -> Tuning:
-        blockwise = self.change.blockwise_attention
         return Tuning(
             pack_size=self.change.pack_size or best.pack_size,
             layers_per_graph=self.change.layers_per_graph or best.layers_per_graph,
             prefill_flags=best.prefill_flags + self.change.prefill_flags,
             decode_flags=best.decode_flags + self.change.decode_flags,
-            blockwise_attention=best.blockwise_attention if blockwise is None else blockwise,
+            single_softmax=self.change.single_softmax or best.single_softmax,
         )
 
 
@@ -78,9 +77,9 @@ def tune(name: str, options: dict[str, Any], seconds: float, generate: bool) -> 
         # The size of the scores depends on the packs that have been chosen by now.
         with tuning.trying(best):
             tuned = plan(name, **options)
-        if Graphs(tuned.model(), tuned.layout).may_use_single_softmax():
+        if may_use_single_softmax(all_attention_shapes(tuned.model(), tuned.layout)):
             yield _Candidate("defaults", "long scoring", Tuning())
-            yield _Candidate("a single softmax", "long scoring", Tuning(blockwise_attention=False))
+            yield _Candidate("a single softmax", "long scoring", Tuning(single_softmax=True))
 
     speeds: dict[_Workload, float] = {}
     longest = 0.0

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Protocol
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.backends.compiled.binaries import Binaries, BuildError
-from logitpack.backends.compiled.graphs import INVERSE_TEMPERATURE, TARGETS, TOP_KS, Graphs
+from logitpack.backends.compiled.graphs import FOLD, INVERSE_TEMPERATURE, TARGETS, TOP_KS, Graphs
 from logitpack.backends.compiled.probe import Forward, Probe, Probes
 from logitpack.backends.config import EngineConfig, position_tables
 from logitpack.backends.devices import Device, write_to_all
@@ -23,12 +23,14 @@ from logitpack.backends.interface import (
     HEAD_ROWS,
     Batch,
     Bucket,
+    Fold,
     Phase,
     ShardSummaries,
     nonfinite_per_row,
     ranks_in,
     tempered,
 )
+from logitpack.backends.key_blocks import query_block_size
 from logitpack.errors import Error
 from logitpack.layers.basic import MASK_VALUE
 from logitpack.layers.quantization import (
@@ -49,6 +51,7 @@ from logitpack_compiler.graph import Graph
 # An extra bucket is built once this many packs could have used it. Compiling it takes longer than
 # it would save a short job, and the first score must not wait for it.
 EXTRA_BUCKET_AFTER = 32
+_NARROW_BUCKET_AFTER_ON_HOST = 2  # XLA compiles in seconds, and such a bucket saves it the most.
 _log = logging.getLogger("logitpack.compiler")
 
 
@@ -95,6 +98,8 @@ class CompiledBackend:
         self._missing_weights = set(model.weights)
         self._is_initialised = False
         self._extra_buckets = sorted(layout.extra_buckets)
+        is_on_host = config.capabilities.on_host
+        self._narrow_after = _NARROW_BUCKET_AFTER_ON_HOST if is_on_host else EXTRA_BUCKET_AFTER
         self._demand = Counter[Bucket]()  # how many packs could have used each extra bucket
         self._replacements: dict[tuple[Phase, Bucket], Bucket] = {}  # for buckets that failed
         self._last = Forward("prefill", layout.buckets[0], [])
@@ -114,6 +119,10 @@ class CompiledBackend:
     @property
     def failure(self) -> Error | None:
         return self._device.failure
+
+    @property
+    def padding(self) -> int:
+        return self._last.bucket.tokens - self._filled
 
     def load(self, weights: NamedWeights) -> None:
         had_all = not self._missing_weights
@@ -211,11 +220,18 @@ class CompiledBackend:
             # This pack has shown the bucket's last build to be wrong, so another must take it.
             self.forward(batch)
 
+    def fold(self, fold: Fold) -> None:
+        self._initialise()
+        probe = self._probes.of_fold()
+        for numbers in self._graphs.fold_inputs(fold):
+            write = partial(self._write, FOLD.name, numbers)
+            self._binaries.launch(probe.graphs, probe, write, _nothing)
+
     def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:
-        # A slot multiplies the values of its own half of the pack and of any half before, masked
-        # or not. So one finite slot in the last half that is used saves reading from the device.
-        half = self._last.bucket.tokens // 2
-        if len(finite_slots) and (self._filled <= half or finite_slots.max() >= half):
+        # A slot multiplies the values of its own block of queries and of all before, masked or
+        # not. So one finite slot in the last block that is used saves reading from the device.
+        size = query_block_size(self._last.bucket.tokens)
+        if len(finite_slots) and finite_slots.max() >= (self._filled - 1) // size * size:
             return
         self.wait()
         for index in reversed(self._model.decoder.cache_rows):
@@ -328,9 +344,10 @@ class CompiledBackend:
     def _initialise(self) -> None:
         if self._is_initialised:
             return
-        for port in self._graphs.cache():  # Padding reads a row that must not hold a NaN.
+        for port in self._graphs.cache() + self._graphs.states():  # Padding reads rows of zeros.
             self._device.zero(port)
-        for tokens in {each.tokens for each in self._layout.buckets + self._layout.decode_buckets}:
+        shapes = self._graphs.shapes(decode=True)
+        for tokens in {bucket.tokens for phase, bucket in shapes if phase != "encoder"}:
             for n, port in enumerate(self._graphs.launches(tokens)):
                 self._write(port.name, np.arange(*port.shape, dtype=np.int32) + n * port.shape[0])
         self._set_temperature(1.0)
@@ -350,6 +367,8 @@ class CompiledBackend:
             if phase != "encoder":
                 for head in self._graphs.heads(bucket.tokens):
                     self._check_head(head, forward)
+        if self._graphs.fold():
+            self._binaries.check(self._probes.of_fold())
 
     def _check_head(self, graphs: Sequence[Graph], forward: Forward) -> None:
         self._binaries.check(self._probes.of_head(self._head(graphs), forward, is_in_use=False))
@@ -371,14 +390,27 @@ class CompiledBackend:
         return self._own_or_larger(batch.phase, batch.bucket)
 
     def _extra_bucket_for(self, batch: Batch) -> Bucket | None:
-        """One that reads fewer cache rows than the batch's own, once it is in enough demand."""
+        """One that is less work than the batch's own, once it is in enough demand.
+
+        Only a pack that goes on from the prefix cache takes a narrower one. A bulk job then never
+        waits to compile one for its last pack.
+        """
         if batch.phase != "prefill":
             return None
         tokens, most = batch.bucket
-        for extra in self._extra_buckets:
-            if extra.tokens == tokens and len(batch.cached.rows) <= extra.cache_rows < most:
-                self._demand[extra] += 1
-                return extra if self._demand[extra] > EXTRA_BUCKET_AFTER else None
+        fitting = (
+            extra
+            for extra in self._extra_buckets
+            if len(batch.input_ids) <= extra.tokens <= tokens
+            and len(batch.cached.rows) <= extra.cache_rows
+            and extra.tokens * extra.cache_rows <= tokens * most
+            and extra != batch.bucket
+            and (extra.tokens == tokens or batch.found_prefix)
+        )
+        if extra := next(fitting, None):
+            self._demand[extra] += 1
+            after = EXTRA_BUCKET_AFTER if extra.tokens == tokens else self._narrow_after
+            return extra if self._demand[extra] > after else None
         return None
 
     def _own_or_larger(self, phase: Phase, asked: Bucket) -> tuple[Forward, Probe]:

@@ -17,7 +17,8 @@ from dataclasses import dataclass, field
 from logitpack.backends.compiled.builds import Build, builds
 from logitpack.backends.compiled.check import compare
 from logitpack.backends.compiled.graphs import Graphs
-from logitpack.backends.compiled.probe import Probe, Snapshot
+from logitpack.backends.compiled.probe import Probe
+from logitpack.backends.compiled.snapshot import Snapshot
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.devices import Device
 from logitpack.errors import Error, InputError

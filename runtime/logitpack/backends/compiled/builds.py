@@ -12,8 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitpack.backends.compiled.stages import Commit, Layers, Reduce, Stage, Staged, Unpack
-from logitpack.backends.compiled.view import attention_shapes, may_use_single_softmax
+from logitpack.backends.compiled.stages import (
+    Commit,
+    FoldStates,
+    Layers,
+    Reduce,
+    Stage,
+    Staged,
+    Unpack,
+)
+from logitpack.backends.key_blocks import attention_shapes, may_use_single_softmax
 from logitpack_compiler.graph import Graph, Port
 from logitpack_compiler.hlo import ELEMENT_TYPES
 from logitpack_compiler.neuronx_cc import is_set_by_user
@@ -22,7 +30,7 @@ from logitpack_compiler.store import key_of
 
 _SAFER_FLAGS = ("--optlevel=2", "--model-type=generic")
 # The stages that repeat their work for each layer, and the attribute that lists those layers.
-_LAYER_LISTS: dict[type[Stage], str] = {Layers: "blocks", Commit: "indices"}
+_LAYER_LISTS: dict[type[Stage], str] = {Layers: "blocks", Commit: "indices", FoldStates: "indices"}
 
 
 class Build(NamedTuple):
@@ -99,7 +107,8 @@ def _with_single_softmax(graph: Graph) -> Graph | None:
     unpack = others[0]
     assert isinstance(unpack, Unpack)
     blocks: Any = layers.blocks
-    if not may_use_single_softmax(list(attention_shapes(blocks, layers.positions, unpack.lengths))):
+    shapes = attention_shapes(blocks, layers.positions, layers.local, unpack.lengths)
+    if not may_use_single_softmax(list(shapes)):
         return None
     single = copy.copy(layers)
     single.blockwise = False

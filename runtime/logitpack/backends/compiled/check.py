@@ -11,12 +11,14 @@ rounding as the graph does, and the device may be off by a small multiple of the
 - A mixture is judged by how far its chosen experts' logits are from the best ones. The CPU then
   follows the device's choice.
 - A commit must write its rows of the KV cache exactly, and change no other.
+- A fold must write its one state, to within the rounding of its terms, and change no other.
 """
 
 import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -25,8 +27,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from logitpack.backends.compiled.builds import split_by_layers, stages_of
 from logitpack.backends.compiled.graphs import TARGETS
-from logitpack.backends.compiled.stages import Commit, Layers, Reduce, Stage, Table
+from logitpack.backends.compiled.stages import Commit, FoldStates, Layers, Reduce, Stage, Table
 from logitpack.layers.basic import MASK_VALUE, Linear, Norm
+from logitpack.layers.delta_rule import fold
 from logitpack_compiler.graph import Graph
 
 Read = Callable[[str, int], Tensor]  # It takes a tensor's name and a rank.
@@ -42,6 +45,7 @@ _ANY_ROW, _MEDIAN_ROW = 3.0, 2.0
 _ANY_NOISY_ROW, _MEDIAN_NOISY_ROW = 1.5, 0.5
 _NOISY_RUNS = 12
 _LEAST_NOISE = 2e-6  # Long sums in float32 lose more than its last bit.
+_FORGOTTEN_TERM = 1e-12  # Rounding may decide whether a fold drops a term that has all but decayed.
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul")
 
 
@@ -66,6 +70,8 @@ def compare(graph: Graph, before: Read, after: Read, dtype: torch.dtype) -> Comp
     """`before` reads the tensors that a launch began with, and `after` those that it left."""
     if isinstance(stages_of(graph)[-1], Commit):
         return Comparison(_fault_in_commit(graph, before, after))
+    if isinstance(stages_of(graph)[-1], FoldStates):
+        return Comparison(_fault_in_fold(graph, before, after))
     found = [{p.name: after(p.name, r) for p in graph.outputs} for r in range(graph.replicas)]
 
     def read(name: str, rank: int) -> Tensor:
@@ -125,13 +131,35 @@ def _fault_in_commit(graph: Graph, before: Read, after: Read) -> str | None:
         unpack.compute(table)
         for index in commit.indices:
             name, fresh = f"cache.{index}", before(f"fresh.{index}", rank)
-            expected = before(name, rank).index_copy(0, table["rows"].long(), fresh)
-            found = after(name, rank)
-            differs = (found != expected) & ~(found.isnan() & expected.isnan())
+            expected = before(name, rank).index_copy(0, table[commit.list_of(index)].long(), fresh)
+            differs = _differs(after(name, rank), expected)
             # All padding is written to the last row, so any of it may end up there.
             if wrong := int(differs[:-1].any(1).sum()):
                 return f"{wrong:,} rows of {name} are wrong on rank {rank}"
     return None
+
+
+def _fault_in_fold(graph: Graph, before: Read, after: Read) -> str | None:
+    """A fold computes in float32. The sum of its terms' magnitudes bounds what rounding can do."""
+    (stage,) = stages_of(graph)
+    assert isinstance(stage, FoldStates)
+    heads = stage.shape.value_heads
+    for rank, index in product(range(graph.replicas), stage.indices):
+        source, target, rows = stage.unpack(before("fold", rank))
+        name, tokens = f"state.{index}", before(f"cache.{index}", rank)[rows]
+        states, found = before(name, rank), after(name, rank)
+        expected = fold(stage.shape, states[source], tokens)
+        magnitudes = torch.cat([tokens[:, :-heads].abs(), tokens[:, -heads:]], 1)
+        limits = _RELATIVE * fold(stage.shape, states[source].abs(), magnitudes) + _FORGOTTEN_TERM
+        if not ((found[target] - expected).abs() <= limits)[expected.isfinite()].all():
+            return f"the new state in {name} is wrong on rank {rank}"
+        if wrong := int(_differs(found, states).any(1).index_fill(0, target, False).sum()):
+            return f"{wrong:,} other states in {name} have changed on rank {rank}"
+    return None
+
+
+def _differs(found: Tensor, expected: Tensor) -> Tensor:
+    return (found != expected) & ~(found.isnan() & expected.isnan())
 
 
 def _measure(graph: Graph, found: Sequence[Table], exact: Sequence[Table]) -> list[_Errors]:
@@ -260,7 +288,7 @@ def _run_on_cpu(
     """
     ranks, stages = range(graph.replicas), stages_of(graph)
     ports = {weight: graph.weights[name] for name, weight in graph.module.named_parameters()}
-    caches = {port.name for port in graph.inputs if port.name.startswith("cache.")}
+    caches = {port.name for port in graph.inputs if port.name.startswith(("cache.", "state."))}
     given = [port.name for port in graph.inputs if port.name not in caches]
     given += [port.name for port in graph.outputs if port.name.startswith("experts.")]
     tables = [{name: read(name, rank) for name in given} for rank in ranks]
@@ -279,7 +307,8 @@ def _run_on_cpu(
 
     for stage in (part for whole in stages for part in split_by_layers(whole, 1)):
         blocks: Any = stage.blocks if isinstance(stage, Layers) else []
-        needed = caches.intersection(f"cache.{block.attention.cache_index}" for block in blocks)
+        indices = [block.attention.cache_index for block in blocks]
+        needed = caches.intersection(f"{kind}.{i}" for kind in ("cache", "state") for i in indices)
         for rank, table in enumerate(tables):
             table |= {name: read(name, rank) for name in needed}
         _run_ranks([on_rank(stage, rank) for rank in ranks], tables, rounds)

@@ -2,31 +2,31 @@
 
 import math
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
 import torch
 
-from logitpack.arrays import Ids
+from logitpack.arrays import NO_ROW, Ids
 from logitpack.backends.compiled import stages
-from logitpack.backends.compiled.view import (
-    AttentionShape,
-    attention_shapes,
-    may_use_single_softmax,
-)
-from logitpack.backends.interface import HEAD_ROWS, Batch, Bucket, Layout, Phase
+from logitpack.backends.interface import HEAD_ROWS, Batch, Bucket, Fold, Layout, Phase
 from logitpack.layers.architecture import Layer
+from logitpack.layers.attention import GatedDeltaNet
+from logitpack.layers.delta_rule import state_size
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph, Port
 
 TARGETS = 4  # Each row of the head scores this many tokens, such as the answers to a question.
 # By default a graph has at most this many layers. More take long to compile, or crash neuronx-cc.
 MOST_LAYERS = 4
+# Dense layers that repeat a longer pattern, as Gemma 3's do, may fill a graph of up to this many.
+_LONGEST_PATTERN = 6
 # The heads that are built. The first serves the usual call. The others also find entropies, and
 # take a temperature. For a larger k, the host needs whole logits.
 TOP_KS = (1, 20, 128)
 INVERSE_TEMPERATURE = Port("inverse_temperature", (1,), torch.float32)
+FOLD = Port("fold", (2 + 256,), torch.int32)  # A fold of more rows takes several launches.
 
 
 class Graphs:
@@ -35,6 +35,9 @@ class Graphs:
     def __init__(self, model: Transformer, layout: Layout) -> None:
         self._model, self._layout = model, layout
         self._names = {weight: name for name, weight in model.named_parameters()}
+        self._local = model.decoder.local_layers if layout.local else frozenset()
+        nets = (each for each in model.modules() if isinstance(each, GatedDeltaNet))
+        self._delta_nets = {net.index: net.shape for net in nets}
         self._made: dict[str, Graph] = {}
         self._batch_port = cache(self.batch)  # Each forward asks for it.
 
@@ -44,18 +47,11 @@ class Graphs:
             graphs += self.forward(phase, bucket, self._layout.layers_per_graph)
             if phase != "encoder":
                 graphs += [graph for head in self.heads(bucket.tokens) for graph in head]
-        return list(dict.fromkeys(graphs))
+        return list(dict.fromkeys(graphs + self.fold()))
 
     def shapes(self, decode: bool) -> list[tuple[Phase, Bucket]]:
         """Every forward that the model may run."""
-        layout = self._layout
-        shapes: list[tuple[Phase, Bucket]] = []
-        if self._model.encoder:
-            shapes.append(("encoder", Bucket(layout.encoder_tokens, 0)))
-        shapes += [("prefill", bucket) for bucket in layout.buckets + layout.extra_buckets]
-        if decode:
-            shapes += [("decode", bucket) for bucket in layout.decode_buckets]
-        return shapes
+        return self._layout.forwards(self._model.encoder is not None, decode)
 
     def first_needed(self, decode: bool) -> list[Graph]:
         """What the smallest call runs. The other graphs can wait until a call needs them."""
@@ -70,40 +66,30 @@ class Graphs:
             )
         return [*graphs, *self.reduce(bucket.tokens, TOP_KS[0])]
 
-    def attention_bytes(self) -> int:
-        """An estimate of attention's working memory on one rank, in the forward that needs most."""
-        blockwise = self._layout.blockwise_attention
-        return max((each.working_bytes(blockwise) for each in self._attention_shapes()), default=0)
-
-    def may_use_single_softmax(self) -> bool:
-        """Whether a layout without `blockwise_attention` has other graphs that fit a core."""
-        return may_use_single_softmax(self._attention_shapes())
-
     def binary_key(self, graph: Graph) -> Hashable:
         """Graphs with equal keys share a binary. This says so without exporting them."""
-        layers: tuple[Layer, ...] = ()
-        if span := re.search(r"\.layers(\d+)-(\d+)$", graph.name):
-            phase = graph.name.partition(".")[0]
-            layers = self._layers_of(phase)[int(span[1]) : int(span[2]) + 1]
-        ports = (*graph.inputs, *graph.outputs, *graph.weights.values())
+        ports = (*graph.arguments, *graph.outputs)
         shapes = tuple((port.shape, port.dtype) for port in ports)
-        return re.sub(r"\.(layers|launch).*", "", graph.name), layers, shapes
+        return graph.kind or re.sub(r"\.launch.*", "", graph.name), shapes
 
     def batch_parts(self, phase: Phase, bucket: Bucket) -> dict[str, tuple[int, ...]]:
         """The shapes of the parts of `batch`, in order. stages.py says what they hold."""
-        parts: dict[str, tuple[int, ...]] = {"pack": (4, bucket.tokens), "rows": (bucket.tokens,)}
-        if self._model.encoder and phase != "encoder":
-            parts["encoded"] = (4, self._layout.encoder_tokens)
-        if bucket.cache_rows:
-            parts["cached"] = (4, bucket.cache_rows)
-        return parts
+        tokens, local = bucket.tokens, self._layout.local
+        parts: dict[str, tuple[int, ...]] = {"pack": (4, tokens), "rows": (tokens,)}
+        if local:
+            parts["local_rows"] = (tokens,)
+        if local and local.states:
+            parts |= {"state_lengths": (tokens,), "states": (local.states_read(phase, bucket),)}
+            if phase != "decode":
+                parts["chosen"] = (tokens,)
+        lengths = self._layout.key_lists(phase, bucket, self._model.encoder is not None)
+        return parts | {name: (4, length) for name, length in lengths.items()}
 
     def batch(self, tokens: int) -> Port:
         """Buckets of one size share it, so that they also share the embedding and the commit."""
-        buckets = (*self._layout.buckets, *self._layout.decode_buckets)
-        rows = max((each.cache_rows for each in buckets if each.tokens == tokens), default=0)
-        shapes = self.batch_parts("prefill", Bucket(tokens, rows)).values()
-        return _ints("batch", sum(map(math.prod, shapes)))
+        forwards = [("prefill", Bucket(tokens, 0)), *self.shapes(decode=True)]
+        parts = (self.batch_parts(*each).values() for each in forwards if each[1].tokens == tokens)
+        return _ints("batch", max(sum(map(math.prod, shapes)) for shapes in parts))
 
     def flatten(self, batch: Batch, bucket: Bucket) -> Ids:
         """All that a forward's graphs need to know, padded, as `stages.Unpack` reads it."""
@@ -112,19 +98,46 @@ class Graphs:
         for name, shape in self.batch_parts(batch.phase, bucket).items():
             parts[name] = flat[start : start + math.prod(shape)].reshape(shape)
             start += parts[name].size
-        count, zero_row = len(batch.input_ids), self._layout.cache_rows
+        count, zero_row, local = len(batch.input_ids), self._layout.cache_rows, self._layout.local
         # A padding slot repeats the first token, sees only itself, and is seen from nowhere else.
         slots = np.arange(bucket.tokens)
         parts["pack"][0] = batch.input_ids[0]
         parts["pack"][1:3] = slots, slots + 1
         parts["pack"][:, :count] = batch.input_ids, *batch.own[1:]
-        parts["rows"][:count] = batch.own.rows
-        parts["rows"][count:] = zero_row + 1
-        for name, keys in (("cached", batch.cached), ("encoded", batch.encoded)):
+        written = {"rows": (batch.own.rows, zero_row)}
+        read = {"cached": (batch.cached, zero_row), "encoded": (batch.encoded, zero_row)}
+        if local and batch.local:
+            written["local_rows"] = batch.local.rows, local.rows
+            read["local"] = batch.local.cached, local.rows
+        for name, (rows, zeros) in written.items():
+            parts[name][:count], parts[name][count:] = rows, zeros + 1
+        for name, (keys, zeros) in read.items():
             if name in parts:
-                parts[name][0] = zero_row
+                parts[name][0] = zeros
                 parts[name][:, : len(keys.rows)] = keys
+        if local and local.states and batch.local:
+            states, has_state = batch.local.states, batch.local.states != NO_ROW
+            parts["state_lengths"][:count], parts["states"][:] = (
+                batch.local.state_lengths,
+                local.states,
+            )
+            if "chosen" in parts:
+                distinct, chosen = np.unique(states[has_state], return_inverse=True)
+                parts["states"][: len(distinct)], parts["chosen"][:] = distinct, NO_ROW
+                parts["chosen"][:count][has_state] = chosen
+            else:
+                parts["states"][:count][has_state] = states[has_state]
         return flat
+
+    def fold_inputs(self, fold: Fold) -> Iterator[Ids]:
+        """What `FOLD` holds in each launch. Those after the first go on from the target."""
+        local, size = self._layout.local, FOLD.shape[0] - 2
+        assert local
+        source = local.states if fold.source == NO_ROW else fold.source
+        for start in range(0, len(fold.rows), size):
+            numbers, rows = np.full(FOLD.shape, local.rows, np.int32), fold.rows[start:][:size]
+            numbers[: 2 + len(rows)] = [fold.target if start else source, fold.target, *rows]
+            yield numbers
 
     def launches(self, tokens: int) -> list[Port]:
         """Constants that tell each launch of the head which rows of `reads` are its own.
@@ -139,7 +152,24 @@ class Graphs:
 
     def cache(self, span: Iterable[int] | None = None) -> list[Port]:
         """Two rows follow the engine's. Padding reads zeros from one, and writes to the other."""
-        return self._rows("cache", self._layout.cache_rows + 2, span)
+        layout, ports = self._layout, []
+        for index in self._model.decoder.cache_rows if span is None else span:
+            rows = layout.local.rows if layout.local and index in self._local else layout.cache_rows
+            ports += self._rows("cache", rows + 2, [index])
+        return ports
+
+    def states(self, span: Iterable[int] | None = None) -> list[Port]:
+        """The recurrent states. One of zeros follows the engine's."""
+        count, nets = self._layout.local.states + 1 if self._layout.local else 0, self._delta_nets
+        indices = (index for index in (nets if span is None else span) if index in nets)
+        return [_floats(f"state.{index}", count, state_size(nets[index])) for index in indices]
+
+    def fold(self) -> list[Graph]:
+        """The graph that writes a state, if the model has any."""
+        if not (nets := self._delta_nets):
+            return []
+        stage, states = stages.FoldStates(list(nets), nets[min(nets)]), self.states()
+        return [self._graph("fold", [stage], [FOLD, *self.cache(nets), *states], states)]
 
     def forward(self, phase: Phase, bucket: Bucket, layers_per_graph: int | None) -> list[Graph]:
         """The graphs that one forward runs, in order. The last commits its keys and values.
@@ -156,12 +186,14 @@ class Graphs:
 
         def graph(name: str, span: range, embeds: bool) -> Graph:
             is_causal = not (encoder or model.architecture.bidirectional)
-            layers = stages.Layers(stack, span, is_causal, self._layout.blockwise_attention)
+            blockwise = self._layout.blockwise_attention
+            layers = stages.Layers(stack, span, self._local, is_causal, blockwise)
             parts = [unpack, stages.Embed(model), layers] if embeds else [unpack, layers]
             used = sorted({stack.cache_indices[index] for index in span})
             reads = [batch] if embeds else [batch, hidden]
             if "cached" in shapes or "encoded" in shapes:
                 reads += self.cache(used)
+            reads += self.states(span)
             if not embeds:
                 reads += self._layer_inputs(tokens, span)
             # A layer may reuse keys and values that an earlier graph has computed.
@@ -171,7 +203,9 @@ class Graphs:
             for index in span:
                 if mixture := stack.layers[index].mixture:
                     outputs.append(_ints(f"experts.{index}", tokens, mixture.router.top_k))
-            return self._graph(name, parts, reads, outputs)
+            described = self._layers_of(phase)
+            kind = phase, bucket, embeds, tuple((described[i], i in self._local) for i in span)
+            return self._graph(name, parts, reads, outputs, kind)
 
         name, every = f"{phase}.{tokens}x{bucket.cache_rows}", range(len(stack.layers))
         if layers_per_graph is None and len(every) > MOST_LAYERS:
@@ -190,7 +224,7 @@ class Graphs:
         if encoder:
             cross = stages.CrossKeysAndValues(model, encoder)
             graphs.append(self._graph("cross", [cross], [hidden], fresh))
-        commit = stages.Commit(list(model.decoder.cache_rows))
+        commit = stages.Commit(list(model.decoder.cache_rows), self._local)
         inputs = [batch, *fresh, *cached]
         return [*graphs, self._graph(f"commit.{tokens}", [unpack, commit], inputs, cached)]
 
@@ -239,6 +273,7 @@ class Graphs:
         parts: Sequence[stages.Stage],
         inputs: Sequence[Port],
         outputs: Sequence[Port],
+        kind: Hashable = None,
     ) -> Graph:
         if name not in self._made:
             module = stages.Staged(parts, [p.name for p in inputs], [p.name for p in outputs])
@@ -247,16 +282,10 @@ class Graphs:
                 for own_name, weight in module.named_parameters()
             }
             ranks = self._layout.tp_degree
-            self._made[name] = Graph(name, module, tuple(inputs), tuple(outputs), weights, ranks)
+            self._made[name] = Graph(
+                name, module, tuple(inputs), tuple(outputs), weights, ranks, kind=kind
+            )
         return self._made[name]
-
-    def _attention_shapes(self) -> list[AttentionShape]:
-        found: list[AttentionShape] = []
-        for phase, bucket in self.shapes(decode=True):
-            stack = (self._model.encoder if phase == "encoder" else None) or self._model.decoder
-            lengths = stages.Unpack(self.batch_parts(phase, bucket)).lengths
-            found += attention_shapes(stack.layers, stack.positions, lengths)
-        return found
 
     def _layers_of(self, phase: str) -> tuple[Layer, ...]:
         whole = self._model.architecture
@@ -283,7 +312,8 @@ def _default_layers_per_graph(layers: Sequence[Layer]) -> int:
     def binaries(size: int) -> int:
         return len({tuple(layers[first : first + size]) for first in range(0, len(layers), size)})
 
-    return min(range(MOST_LAYERS, 1, -1), key=binaries)
+    is_pattern = len(set(layers)) > 1 and not any(each.routed or each.linear for each in layers)
+    return min(range(_LONGEST_PATTERN if is_pattern else MOST_LAYERS, 1, -1), key=binaries)
 
 
 def _ints(name: str, *shape: int) -> Port:

@@ -2,26 +2,27 @@
 
 A probe fills the KV cache with distinct keys, and puts it back afterwards. Its packs have branching
 sequences and padding, one sequence that reads every key of the bucket, and many short ones that
-each read a few. A head gets targets and best tokens from all over the vocabulary.
+each read a few. Local layers get rows and states of their own. A head gets targets and best tokens
+from all over the vocabulary.
 """
 
 import math
-import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from logitpack.arrays import NO_IDS, Ids
-from logitpack.backends.compiled.graphs import INVERSE_TEMPERATURE, Graphs
+from logitpack.arrays import NO_IDS, NO_ROW, Ids
+from logitpack.backends.compiled.graphs import FOLD, INVERSE_TEMPERATURE, Graphs
+from logitpack.backends.compiled.snapshot import Snapshot
+from logitpack.backends.compiled.stages import FoldStates, Staged
 from logitpack.backends.devices import Device, write_to_all
-from logitpack.backends.interface import Batch, Bucket, Keys, Layout, Phase
-from logitpack.errors import Error
+from logitpack.backends.interface import Batch, Bucket, Fold, Keys, Layout, LocalKeys, Phase
 from logitpack.layers.architecture import Architecture
-from logitpack_compiler.graph import Graph, Port
+from logitpack.layers.delta_rule import fold
+from logitpack_compiler.graph import Graph
 
 Launch = Callable[[Sequence[Graph]], None]  # It runs graphs in turn, and compares nothing.
 
@@ -29,7 +30,7 @@ _SEQUENCES = 4  # in a branching pack
 _EDGE = 8  # A compiler's faults gather in the first and last few entries of an axis.
 _FEW_KEYS = 32  # Among more keys than this, a slot would hardly miss one.
 _FEW_ROWS = 8  # A head for fewer rows than this is launched several times.
-_SPILL_BYTES = 2**24
+_STATE_TOKENS = 16  # A made-up state holds this many tokens.
 _INVERSE_TEMPERATURE = 0.75  # At 1, a head that ignored it would pass.
 
 
@@ -63,11 +64,13 @@ class Probes:
 
         def inputs(launch: Launch) -> Generator[None]:
             batches = _Batches(self._architecture, self._layout, forward)
-            cache = Snapshot(self._device, self._graphs.cache(), self._layout.tp_degree)
+            ports = self._graphs.cache() + self._graphs.states()
+            cache = Snapshot(self._device, ports, self._layout.tp_degree)
             try:
                 for batch in batches.filling(prefill.bucket):
                     self._write_batch(batch)
                     launch(prefill.graphs)
+                self._fill_states(batches.states, batches.local_rows)
                 for batch in batches.probing():
                     self._write_batch(batch)
                     yield
@@ -90,6 +93,57 @@ class Probes:
                 outputs.restore()
 
         return Probe(launches, inputs)
+
+    def of_fold(self) -> Probe:
+        """The host makes up all of its inputs, so that it depends on no other binary."""
+        graphs, local = self._graphs.fold(), self._layout.local
+        assert local
+
+        def inputs(launch: Launch) -> Generator[None]:
+            stage, random = self._fold_stage(), np.random.default_rng(0)
+            caches, ranks = self._graphs.cache(stage.indices), self._layout.tp_degree
+            rows = _edges_first(local.rows, FOLD.shape[0] - 2, random)
+            states, heads = _edges_first(local.states, 3, random), stage.shape.value_heads
+            kept = Snapshot(self._device, caches + self._graphs.states(), ranks)
+            try:
+                for port in caches:
+                    tokens = random.standard_normal((len(rows), port.shape[1]), np.float32)
+                    # The decay is so slow that every row counts.
+                    tokens[:, -heads:] = -np.abs(tokens[:, -heads:]) / len(rows)
+                    whole = torch.zeros(port.shape, dtype=port.dtype)
+                    whole[rows] = torch.from_numpy(tokens).to(port.dtype)
+                    self._device.write(port.name, [whole] * ranks)
+                self._fill_states(states, rows)
+                last, first, other = states.tolist()
+                folds = [Fold(last, rows, first), Fold(NO_ROW, rows[:3], last)]
+                for each in [*folds, Fold(other, rows[-_EDGE:], other)]:
+                    self._write(FOLD.name, next(self._graphs.fold_inputs(each)))
+                    yield
+            finally:
+                kept.restore()
+
+        return Probe(graphs, inputs)
+
+    def _fold_stage(self) -> FoldStates:
+        (graph,) = self._graphs.fold()
+        assert isinstance(graph.module, Staged)
+        (stage,) = graph.module.stages
+        assert isinstance(stage, FoldStates)
+        return stage
+
+    def _fill_states(self, states: Ids, rows: Ids) -> None:
+        """The host folds a few of `rows` into each state, which gives it the size of a real one."""
+        if not len(states):
+            return
+        stage = self._fold_stage()
+        chosen = np.random.default_rng(0).choice(rows, (len(states), _STATE_TOKENS))
+        for index, port in zip(stage.indices, self._graphs.states(), strict=True):
+            shards = [torch.zeros(port.shape) for _ in range(self._layout.tp_degree)]
+            for rank, shard in enumerate(shards):
+                tokens = self._device.read(f"cache.{index}", rank)
+                for state, some in zip(states.tolist(), chosen, strict=True):
+                    shard[state] = fold(stage.shape, shard[-1:], tokens[some])[0]
+            self._device.write(port.name, shards)
 
     def _head_inputs(self, head: Graph, forward: Forward, launch: Launch) -> Generator[None]:
         tokens, random = forward.bucket.tokens, np.random.default_rng(0)
@@ -125,58 +179,6 @@ class Probes:
         write_to_all(self._device, name, values, self._layout.tp_degree)
 
 
-class Snapshot:
-    """Copies of a device's tensors, for a check that will overwrite them.
-
-    Large ones go to temporary files, as a whole KV cache may not fit in the host.
-    """
-
-    def __init__(self, device: Device, ports: Iterable[Port], ranks: int) -> None:
-        self._device, self._ports = device, {port.name: port for port in ports}
-        # None stands for a tensor of zeros, such as a KV cache that nothing has used yet.
-        self._copies = {
-            name: [_kept(device.read(name, rank)) for rank in range(ranks)] for name in self._ports
-        }
-
-    def read(self, name: str, rank: int) -> Tensor:
-        """A tensor that is not among the copies is read from the device."""
-        if name not in self._copies:
-            return self._device.read(name, rank)
-        port, shard = self._ports[name], self._copies[name][rank]
-        return torch.zeros(port.shape, dtype=port.dtype) if shard is None else shard
-
-    def restore(self) -> None:
-        try:
-            for name, shards in self._copies.items():
-                if all(shard is None for shard in shards):
-                    self._device.zero(self._ports[name])
-                else:
-                    self._device.write(name, [self.read(name, n) for n in range(len(shards))])
-        except Error as error:
-            if self._device.failure:
-                raise
-            # After an `Error` the call would go on in another bucket, and read the probe's keys.
-            raise RuntimeError(f"a check could not put its tensors back: {error}") from error
-
-
-def _kept(tensor: Tensor) -> Tensor | None:
-    if not tensor.any():
-        return None
-    if tensor.nbytes < _SPILL_BYTES:
-        return tensor
-    try:
-        with tempfile.TemporaryFile(prefix="logitpack-") as file:
-            file.write(tensor.contiguous().view(torch.uint8).numpy().data)
-            file.flush()
-            mapped = np.memmap(file, np.uint8, "c")
-    except OSError as error:
-        raise Error(
-            f"checking a binary needs temporary files about twice the size of the KV cache "
-            f"({error.strerror}); set TMPDIR to a folder with more room"
-        ) from error
-    return torch.from_numpy(mapped).view(tensor.dtype).view(tensor.shape)
-
-
 class _Batches:
     """Seeded batches for one bucket. They need not be ones that the scheduler could make."""
 
@@ -188,17 +190,31 @@ class _Batches:
         self._reads_encoder = architecture.encoder is not None and forward.phase != "encoder"
         needed = max(forward.bucket.cache_rows, layout.encoder_tokens if self._reads_encoder else 0)
         self._filled = _edges_first(layout.cache_rows, needed, random)
+        self.local_rows = self.states = NO_IDS  # The probing batches read these.
+        self._local_keys = 0
+        if local := layout.local:
+            self._most = min(self._most, local.rows)
+            self._local_keys = local.keys(forward.phase, forward.bucket)
+            self.local_rows = _edges_first(local.rows, max(self._local_keys, _STATE_TOKENS), random)
+        if local and local.states:
+            count = local.states_read(forward.phase, forward.bucket)
+            self.states = _edges_first(local.states, count, random)
 
     def filling(self, bucket: Bucket) -> Iterator[Batch]:
         """Plain packs, which write every row that the probing batches read."""
-        rows = np.unique(self._filled)
-        for start in range(0, len(rows), bucket.tokens):
-            written = rows[start : start + bucket.tokens]
-            keys = Keys.spanning(written, 0, len(written))
+        rows, local_rows = np.unique(self._filled), np.unique(self.local_rows)
+        count = max(len(rows), len(local_rows))
+        rows = np.resize(rows, count)
+        for start in range(0, count, bucket.tokens):
+            pack = slice(start, start + bucket.tokens)
+            keys = Keys.spanning(rows[pack], 0, len(rows[pack]))
             positions = (start + keys.cache_ids) % self._layout.max_length
             own = keys._replace(start_ids=keys.cache_ids, cache_ids=positions)
-            ids = self._random.integers(self._architecture.vocab, size=len(written), dtype=np.int32)
-            yield Batch("prefill", bucket, ids, own, Keys(), Keys(), NO_IDS)
+            ids = self._random.integers(
+                self._architecture.vocab, size=len(own.rows), dtype=np.int32
+            )
+            local = self._local(np.resize(local_rows, count)[pack], Keys(), None)
+            yield Batch("prefill", bucket, ids, own, Keys(), Keys(), NO_IDS, local=local)
 
     def probing(self) -> Iterator[Batch]:
         rows, most = self._bucket.cache_rows, self._most
@@ -206,30 +222,36 @@ class _Batches:
         yield self._long()
         if self._phase == "encoder":
             return
-        yield self._short(np.arange(rows, dtype=np.int32))
+        yield self._short(lambda count: np.arange(count, dtype=np.int32))
         if rows > _FEW_KEYS * most:
-            yield self._short(np.unique(_edges_first(rows, _EDGE, self._random)))
+            yield self._short(lambda count: np.unique(_edges_first(count, _EDGE, self._random)))
+        if len(self.states):
+            yield self._branching(most, position=self._layout.max_length // 2)
 
     def uncached(self) -> Batch:
         """It does not depend on the KV cache, which may hold anything."""
         return self._branching(self._most, reads_encoder=False)
 
-    def _branching(self, count: int, reads_encoder: bool = True) -> Batch:
-        """A few sequences. In a decoder, each forks into two branches."""
+    def _branching(self, count: int, position: int = 0, reads_encoder: bool = True) -> Batch:
+        """A few sequences, with all before `position` in a state. In a decoder, each forks."""
         starts = np.linspace(0, count, min(_SEQUENCES, count) + 1).astype(int)
-        own = [self._sequence(start, end, 0) for start, end in pairwise(starts)]
-        return self._batch(own, [], reads_encoder)
+        own = [self._sequence(start, end, position) for start, end in pairwise(starts)]
+        return self._batch(own, Keys(), Keys(), np.full(len(own), position), reads_encoder)
 
     def _long(self) -> Batch:
         """One sequence, which ends at the last position and sees every cached key."""
-        rows, position = self._bucket.cache_rows, max(0, self._layout.max_length - self._most)
-        positions = np.linspace(max(0, position - rows), position, rows, endpoint=False)
-        cached = Keys.spanning(self._filled[:rows], 0, self._most)
-        own = self._sequence(0, self._most, position)
-        return self._batch([own], [cached._replace(cache_ids=positions.astype(np.int32))])
+        position = max(0, self._layout.max_length - self._most)
 
-    def _short(self, places: Ids) -> Batch:
-        """Each slot is a sequence, with its share of the cached keys at these `places`.
+        def keys(rows: Ids) -> Keys:
+            positions = np.linspace(max(0, position - len(rows)), position, len(rows), False)
+            return Keys.spanning(rows, 0, self._most)._replace(cache_ids=positions.astype(np.int32))
+
+        own, first = self._sequence(0, self._most, position), max(position - self._local_keys, 0)
+        cached, local = map(keys, self._listed_rows())
+        return self._batch([own], cached, local, np.array([first]))
+
+    def _short(self, places: Callable[[int], Ids]) -> Batch:
+        """Each slot is a sequence, with its share of the keys at some `places` in each list.
 
         With so few keys, one too many or too few changes a slot's result.
         """
@@ -238,15 +260,35 @@ class _Batches:
         at_windows = [each for window in windows for each in (window - 1, window)]
         positions = self._random.integers(longest // 2, longest, size=count)
         own = [self._sequence(slot, slot + 1, int(at)) for slot, at in enumerate(positions)]
-        cached = Keys.spanning(self._filled[: self._bucket.cache_rows], 0, 0)
-        for slot, share in enumerate(np.array_split(places, count)):
-            # The keys come just before the slot, apart from a few at the edges of windows.
-            distances = np.arange(1, len(share) + 1)
-            far = self._random.permutation([*at_windows, longest])[: len(share) // 2]
-            distances[len(share) - len(far) :] = far
-            cached.start_ids[share], cached.end_ids[share] = slot, slot + 1
-            cached.cache_ids[share] = np.sort(positions[slot] - distances).clip(min=0)
-        return self._batch(own, [cached])
+
+        def keys(rows: Ids) -> Keys:
+            cached = Keys.spanning(rows, 0, 0)
+            shares = np.array_split(places(len(rows)), count) if len(rows) else []
+            for slot, share in enumerate(shares):
+                # The keys come just before the slot, apart from a few at the edges of windows.
+                distances = np.arange(1, len(share) + 1)
+                far = self._random.permutation([*at_windows, longest])[: len(share) // 2]
+                distances[len(share) - len(far) :] = far
+                cached.start_ids[share], cached.end_ids[share] = slot, slot + 1
+                cached.cache_ids[share] = np.sort(positions[slot] - distances).clip(min=0)
+            return cached
+
+        # Each slot's state ends at most a few keys before it, and so hides any earlier ones.
+        firsts = positions - np.arange(count) % _EDGE
+        cached, local = map(keys, self._listed_rows())
+        return self._batch(own, cached, local, firsts.clip(min=0))
+
+    def _listed_rows(self) -> tuple[Ids, Ids]:
+        """The rows for the bucket's lists of cached keys and of local keys."""
+        return self._filled[: self._bucket.cache_rows], self.local_rows[: self._local_keys]
+
+    def _local(self, rows: Ids, cached: Keys, starts: Ids | None) -> LocalKeys | None:
+        """`starts` is [2, slots]: each one's state, and the number of tokens in it."""
+        if not self._layout.local:
+            return None
+        if starts is None:
+            starts = np.zeros((2, len(rows)), np.int32)
+        return LocalKeys(rows, cached, np.where(starts[1] > 0, starts[0], NO_ROW), starts[1])
 
     def _sequence(self, start: int, end: int, position: int) -> Keys:
         slots = np.arange(start, end, dtype=np.int32)
@@ -260,7 +302,15 @@ class _Batches:
             positions[2 * third :] -= third
         return Keys(slots, starts, ends, np.minimum(positions, self._layout.max_length - 1))
 
-    def _batch(self, own: list[Keys], cached: list[Keys], reads_encoder: bool = True) -> Batch:
+    def _batch(
+        self,
+        own: list[Keys],
+        cached: Keys,
+        local_keys: Keys,
+        state_lengths: np.ndarray,
+        reads_encoder: bool = True,
+    ) -> Batch:
+        """`own` and `state_lengths` have an entry for each sequence."""
         keys, random = Keys.concatenate(own), self._random
         count = len(keys.rows)
         encoded = []
@@ -273,14 +323,21 @@ class _Batches:
         ids = random.integers(self._architecture.vocab, size=count, dtype=np.int32)
         ids[: len(edges)] = edges
         written = random.permutation(_edges_first(self._layout.cache_rows, count, random))
+        local_rows, starts = NO_IDS, None
+        if local := self._layout.local:
+            local_rows = random.permutation(_edges_first(local.rows, count, random))
+        if len(self.states):
+            by_sequence = np.array([np.resize(self.states, len(own)), state_lengths], np.int32)
+            starts = by_sequence.repeat([len(each.rows) for each in own], 1)
         return Batch(
             self._phase,
             self._bucket,
             random.permutation(ids),
             keys._replace(rows=written),
-            Keys.concatenate(cached),
+            cached,
             Keys.concatenate(encoded),
             NO_IDS,
+            local=self._local(local_rows, local_keys, starts),
         )
 
 

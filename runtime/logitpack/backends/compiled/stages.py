@@ -1,18 +1,22 @@
 """The parts into which a forward is cut, as modules that compute on a table of named tensors.
 
-The names are those that the device knows the tensors by. `pack`, `cached` and `encoded` are
-[4, keys]: the fields of `Keys`, but `pack` has token ids in place of rows. `rows` lists the rows of
-the KV cache that the pack's own keys and values are written to.
+The names are those that the device knows the tensors by. `pack`, `cached`, `local` and `encoded`
+are [4, keys]: the fields of `Keys`, but `pack` has token ids in place of rows. `rows` and
+`local_rows` list the rows that the pack's own keys and values are written to. `states` lists the
+recurrent states to read: one for each slot, or else those among which `chosen` picks. `fold` has
+the source and the target of a `Fold`, and then its rows.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from logitpack.backends.compiled.view import StaticView
+from logitpack.layers.architecture import DeltaNet
 from logitpack.layers.basic import MASK_VALUE
+from logitpack.layers.delta_rule import fold
 from logitpack.layers.sharding import all_reduce
 from logitpack.layers.transformer import Stack, Transformer
 
@@ -74,14 +78,16 @@ class Embed(Stage):
 
 
 class Layers(Stage):
-    def __init__(self, stack: Stack, span: range, is_causal: bool, blockwise: bool) -> None:
+    def __init__(
+        self, stack: Stack, span: range, local: Container[int], is_causal: bool, blockwise: bool
+    ) -> None:
         super().__init__()
-        self.positions, self.is_causal = stack.positions, is_causal
+        self.positions, self.local, self.is_causal = stack.positions, local, is_causal
         self.blockwise = blockwise  # A safer build turns it off.
         self.blocks = nn.ModuleList(stack.layers[index] for index in span)
 
     def compute(self, table: Table) -> None:
-        view = StaticView(table, self.positions, self.is_causal, self.blockwise)
+        view = StaticView(table, self.positions, self.local, self.is_causal, self.blockwise)
         for block in self.blocks:
             table["hidden"] = block(table["hidden"], view, table.get(f"layer_input.{block.index}"))
 
@@ -104,15 +110,38 @@ class CrossKeysAndValues(Stage):
 class Commit(Stage):
     """Writes a forward's keys and values to their rows of the KV cache, in place."""
 
-    def __init__(self, indices: Sequence[int]) -> None:
+    def __init__(self, indices: Sequence[int], local: Container[int]) -> None:
         super().__init__()
-        self.indices = indices
+        self.indices, self.local = indices, local
 
     def compute(self, table: Table) -> None:
-        rows = table["rows"].long()
+        rows = {name: table[name].long() for name in dict.fromkeys(map(self.list_of, self.indices))}
         for index in self.indices:
-            name = f"cache.{index}"
-            table[name] = table[name].index_copy(0, rows, table[f"fresh.{index}"])
+            name, written = f"cache.{index}", rows[self.list_of(index)]
+            table[name] = table[name].index_copy(0, written, table[f"fresh.{index}"])
+
+    def list_of(self, index: int) -> str:
+        """The name of the list of rows that a layer writes."""
+        return "local_rows" if index in self.local else "rows"
+
+
+class FoldStates(Stage):
+    """Writes one state of each recurrent layer, in place."""
+
+    def __init__(self, indices: Sequence[int], shape: DeltaNet) -> None:
+        super().__init__()
+        self.indices, self.shape = indices, shape
+
+    def compute(self, table: Table) -> None:
+        source, target, rows = self.unpack(table["fold"])
+        for index in self.indices:
+            name, tokens = f"state.{index}", table[f"cache.{index}"].index_select(0, rows)
+            state = fold(self.shape, table[name].index_select(0, source), tokens)
+            table[name] = table[name].index_copy(0, target, state)
+
+    @staticmethod
+    def unpack(numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return numbers[:1], numbers[1:2].long(), numbers[2:]
 
 
 class Select(Stage):

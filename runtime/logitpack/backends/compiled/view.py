@@ -5,95 +5,29 @@ a time, so that its working memory does not grow with the keys. The chip has no 
 are unrolled.
 """
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from logitpack.backends.key_blocks import (
+    AttentionShape,
+    cached_list,
+    floats_per_pair,
+    query_block_size,
+)
 from logitpack.layers.architecture import Layer
 from logitpack.layers.attention import (
     AttentionMask,
     KeysAndValues,
     RunningSoftmax,
-    SelfAttention,
     attend,
     to_cache_rows,
 )
-from logitpack.layers.delta_rule import Ancestry, DeltaInputs, delta_rule
+from logitpack.layers.delta_rule import Ancestry, DeltaInputs, States, delta_rule
 from logitpack.layers.positions import Positions, rotate
-from logitpack.layers.sharding import TILE
-from logitpack.layers.transformer import Block
-
-# A block's scores take at most this much, as do its rows of the KV cache. A core has 24 MiB of
-# memory on the chip.
-_BLOCK_BYTES = 16 * 2**20
-_MOST_SCORE_BYTES = 2**30  # A single softmax is not tried on more scores than this.
-
-
-def query_block_size(tokens: int) -> int:
-    """The slots in each of a pack's blocks of queries. The last block may have fewer.
-
-    A slot multiplies the values of its own block and of all earlier ones, masked or not. In a
-    causal pack it skips those of later blocks.
-    """
-    return TILE if tokens == 2 * TILE else min(tokens, 2 * TILE)
-
-
-def _cached_lists(layer: Layer, names: Container[str]) -> list[str]:
-    """The name of the list of cached keys that `layer` reads, if the forward has one."""
-    return ["cached"] if "cached" in names else []
-
-
-class AttentionShape(NamedTuple):
-    """The sizes of one layer's self-attention or cross-attention, on one rank."""
-
-    tokens: int
-    keys: Sequence[int]  # in each list that it reads
-    floats: int  # for each pair of a query and a key
-    row_bytes: int  # in the KV cache
-
-    @property
-    def key_block_size(self) -> int:
-        score_bytes = 4 * self.floats * query_block_size(self.tokens)
-        return max(1, _BLOCK_BYTES // max(score_bytes, self.row_bytes) // TILE) * TILE
-
-    @property
-    def needs_blocks(self) -> bool:
-        """If no list is longer than a block, a single softmax covers them all."""
-        return max(self.keys) > self.key_block_size
-
-    @property
-    def fits_single_softmax(self) -> bool:
-        # The pack's own keys are not counted, so that they do not tip a round length over.
-        return 4 * self.floats * self.tokens * max(self.keys) <= _MOST_SCORE_BYTES
-
-    def working_bytes(self, blockwise: bool) -> int:
-        """Two copies of the scores of all the queries, and the rows that they attend to."""
-        keys = self.key_block_size if blockwise and self.needs_blocks else sum(self.keys)
-        return keys * (2 * 4 * self.floats * self.tokens + self.row_bytes)
-
-
-def attention_shapes(
-    blocks: Iterable[Block], positions: Positions, lengths: Mapping[str, int]
-) -> Iterator[AttentionShape]:
-    """`lengths` has the number of keys in each of a forward's lists, by name, `pack` included."""
-    tokens = lengths["pack"]
-    for block in blocks:
-        if isinstance(attention := block.attention, SelfAttention):
-            row_bytes = attention.cache_row.width * attention.cache_row.dtype.itemsize
-            keys = [tokens, *(lengths[name] for name in _cached_lists(attention.layer, lengths))]
-            yield AttentionShape(tokens, keys, _floats(attention.heads, positions), row_bytes)
-            if block.cross is not None:
-                yield AttentionShape(tokens, [lengths["encoded"]], attention.heads, row_bytes)
-
-
-def may_use_single_softmax(shapes: Sequence[AttentionShape]) -> bool:
-    """Whether a single softmax would give other graphs, with scores that a core can hold."""
-    differs = any(shape.needs_blocks for shape in shapes)
-    return differs and all(shape.fits_single_softmax for shape in shapes)
 
 
 class StaticView:
@@ -103,9 +37,14 @@ class StaticView:
     """
 
     def __init__(
-        self, table: dict[str, Tensor], positions: Positions, is_causal: bool, blockwise: bool
+        self,
+        table: dict[str, Tensor],
+        positions: Positions,
+        local: Container[int],
+        is_causal: bool,
+        blockwise: bool,
     ) -> None:
-        self._table, self._positions = table, positions
+        self._table, self._positions, self._local = table, positions, local
         self._is_causal, self._blockwise = is_causal, blockwise
         pack = table["pack"]
         self._tokens = tokens = pack.shape[1]
@@ -140,7 +79,7 @@ class StaticView:
                 # Scaled sines and cosines scale the queries, with no further pass or rounding.
                 angles, layer = angles * layer.scale, replace(layer, scale=1.0)
             query = rotate(query, angles)
-        names = ["pack", *_cached_lists(layer, self._table)]
+        names = [name for name in ("pack", cached_list(index, self._local)) if name in self._table]
         return self._attend(index, layer, query, names, sinks)
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
@@ -149,10 +88,15 @@ class StaticView:
     def delta_rule(self, index: int, inputs: DeltaInputs) -> Tensor:
         table = self._table
         keys = rows = None
-        if "cached" in table:
-            keys, rows = table["cached"][1:], self._gather(index, table["cached"])
-        self._ancestry = self._ancestry or Ancestry(table["pack"][1:], keys, inputs.shape.taps)
-        outputs, table[f"fresh.{index}"] = delta_rule(inputs, self._ancestry, rows)
+        if "local" in table:
+            keys, rows = table["local"][1:], self._gather(index, table["local"])
+        if self._ancestry is None:
+            own, lengths = table["pack"][1:], table["state_lengths"]
+            self._ancestry = Ancestry(own, keys, lengths, inputs.shape.taps)
+        states = States(
+            table[f"state.{index}"].index_select(0, table["states"]), table.get("chosen")
+        )
+        outputs, table[f"fresh.{index}"] = delta_rule(inputs, self._ancestry, rows, states)
         return outputs
 
     def top_experts(self, index: int, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -179,11 +123,11 @@ class StaticView:
         shape = AttentionShape(
             self._tokens,
             [self._table[name].shape[1] for name in names],
-            heads if is_cross else _floats(heads, self._positions),
+            heads if is_cross else floats_per_pair(heads, self._positions),
             stored.shape[1] * stored.dtype.itemsize,
         )
         if self._blockwise and shape.needs_blocks:
-            return self._attend_in_blocks(index, layer, query, names, sinks, shape.key_block_size)
+            return self._attend_in_blocks(index, layer, query, names, sinks, shape)
 
         rows = {
             name: stored if name == "pack" else self._gather(index, self._table[name])
@@ -206,16 +150,15 @@ class StaticView:
         query: Tensor,
         names: list[str],
         sinks: Tensor | None,
-        size: int,
+        shape: AttentionShape,
     ) -> Tensor:
         head_dim = query.shape[2]
         softmaxes = [RunningSoftmax(query[block], layer, sinks) for block in self._query_blocks]
         latest: list[RunningSoftmax] = []  # These took the last block of keys.
         for name in names:
             length = self._table[name].shape[1]
-            # A mask that layers share stays in memory, so they share only those of a short list.
-            shares_masks = not self._has_bias and 4 * self._tokens * length <= _BLOCK_BYTES
-            for span in _cut(length, size):
+            shares_masks = not self._has_bias and shape.shares_masks(length)
+            for span in _cut(length, shape.key_block_size):
                 keys = self._table[name][:, span]
                 if latest:
                     keys = _after(latest, keys)
@@ -265,11 +208,6 @@ class StaticView:
             return AttentionMask(visible)
         distances = self._table["pack"][3, block, None] - keys[3]
         return AttentionMask(visible, distances, self._positions.bias(distances))
-
-
-def _floats(heads: int, positions: Positions) -> int:
-    """Each head has a score, and T5's bias is looked up with a float for each of its buckets."""
-    return heads if positions.weight is None else max(heads, positions.weight.shape[0])
 
 
 def _cut(length: int, size: int) -> list[slice]:

@@ -15,10 +15,21 @@ from torch import Tensor
 
 from logitpack.arrays import NO_IDS, Floats, Ids
 from logitpack.backends.config import EngineConfig, position_tables
-from logitpack.backends.interface import Batch, Keys, Layout, ShardSummaries, nonfinite_per_row
-from logitpack.backends.torch.attention import Attention, DeltaRule, Visibility
+from logitpack.backends.interface import (
+    Batch,
+    Fold,
+    Keys,
+    Layout,
+    ShardSummaries,
+    nonfinite_per_row,
+)
+from logitpack.backends.torch.attention import Attention, Visibility
+from logitpack.backends.torch.cache import Cache
+from logitpack.backends.torch.delta_rule import DeltaRule
 from logitpack.backends.torch.operations import Operations
+from logitpack.layers import delta_rule
 from logitpack.layers.architecture import Layer
+from logitpack.layers.attention import GatedDeltaNet
 from logitpack.layers.basic import Kernel
 from logitpack.layers.delta_rule import DeltaInputs
 from logitpack.layers.quantization import NamedWeights
@@ -28,24 +39,23 @@ _LEAST_ROWS = 96  # Each tile of whole rows reads all of the head's weights.
 
 
 class _EagerView:
-    """The `View` of one forward. Layer i has its keys and values in `cache[i]`.
+    """The `View` of one forward.
 
     From the last layer that writes to the cache on, prefill computes only the wanted slots.
     """
 
-    def __init__(
-        self, operations: Operations, stack: Stack, batch: Batch, cache: list[Tensor]
-    ) -> None:
+    def __init__(self, operations: Operations, stack: Stack, batch: Batch, cache: Cache) -> None:
         self._operations, self._stack, self._batch, self._cache = operations, stack, batch, cache
-        self._rows, self._wanted, positions = (
+        local_rows = batch.local.rows if batch.local else NO_IDS
+        self._rows, self._local_rows, self._wanted, positions = (
             torch.from_numpy(each).to(operations.device)
-            for each in (batch.own.rows, batch.wanted, batch.own.cache_ids)
+            for each in (batch.own.rows, local_rows, batch.wanted, batch.own.cache_ids)
         )
         self._angles = stack.positions.angles_at(positions)
         self.gains = stack.positions.gains_at(positions)
-        self._first_pruned = max(stack.cache_rows) if batch.phase == "prefill" else len(cache)
+        self._first_pruned = max(stack.cache_rows) if batch.phase == "prefill" else len(cache.rows)
         # The first layer that needs one of these makes it, and the later ones share it.
-        self._attentions: dict[tuple[bool, bool, Kernel | None], Attention] = {}
+        self._attentions: dict[tuple[bool, bool, bool, Kernel | None], Attention] = {}
         self._delta_rules: dict[Kernel | None, DeltaRule] = {}
 
     def wanted(self, index: int, x: Tensor) -> Tensor:
@@ -63,10 +73,11 @@ class _EagerView:
         sinks: Tensor | None = None,
     ) -> Tensor:
         attention = self._attention(index, self._stack.layers[index].attention.kernel)
-        cache = self._cache[index]
+        cache = self._cache.rows[index]
         angles = self._angles[layer.rotary] if layer.rotary else None
         if key is not None and value is not None:
-            attention.store(key, value, angles, cache, self._rows)
+            rows = self._local_rows if index in self._cache.local else self._rows
+            attention.store(key, value, angles, cache, rows)
         query_angles = None if angles is None else self.wanted(index, angles)
         return attention(query, query_angles, cache, layer, sinks)
 
@@ -74,23 +85,24 @@ class _EagerView:
         kernel = self._stack.layers[index].attention.kernel
         if kernel not in self._delta_rules:
             self._delta_rules[kernel] = self._operations.delta_rule(
-                self._batch, inputs.shape, kernel
+                self._cache.batch_in(index, self._batch), inputs.shape, kernel
             )
-        return self._delta_rules[kernel](inputs, self._cache[index])
+        return self._delta_rules[kernel](inputs, self._cache.rows[index], self._cache.states[index])
 
     def cross_attend(self, index: int, layer: Layer, query: Tensor) -> Tensor:
         cross = self._stack.layers[index].cross
         assert cross
         attention = self._attention(index, cross.kernel, is_cross=True)
-        return attention(query, None, self._cache[index], layer)
+        return attention(query, None, self._cache.rows[index], layer)
 
     def top_experts(self, index: int, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return logits.topk(k)
 
     def _attention(self, index: int, kernel: Kernel | None, is_cross: bool = False) -> Attention:
-        batch, is_pruned = self._batch, index >= self._first_pruned
-        kind = is_cross, is_pruned, kernel
+        is_pruned = index >= self._first_pruned
+        kind = is_cross, is_pruned, index in self._cache.local, kernel
         if kind not in self._attentions:
+            batch = self._cache.batch_in(index, self._batch)
             queries = np.stack(
                 [np.arange(len(batch.input_ids), dtype=np.int32), batch.own.cache_ids]
             )
@@ -106,7 +118,7 @@ class _EagerView:
 
 
 class EagerBackend:
-    compilations = 0
+    compilations = padding = 0
     static_shapes = False
     max_top_k = sys.maxsize
     sampling_candidates = 0
@@ -120,12 +132,13 @@ class EagerBackend:
             self.description = f"CPU, {operations.name}"
         else:
             self.description = torch.cuda.get_device_name(device)
-        self._cache = self._allocate(self._model.decoder, layout.cache_rows)
+        self._layout, self._cache = layout, operations.empty_cache(self._model.decoder)
+        self._cache.resize(layout)
         # The last forward left these: its wanted slots, their hidden states by layer, and the rows
-        # of the KV cache that it wrote.
+        # that it wrote in the KV cache and in the local layers.
         self._wanted = NO_IDS
         self._states: dict[int | None, Tensor] = {}
-        self._written = NO_IDS
+        self._written = self._written_locally = NO_IDS
 
     def load(self, weights: NamedWeights) -> None:
         self._operations.load(weights)
@@ -134,38 +147,46 @@ class EagerBackend:
         pass
 
     def grown(self, config: EngineConfig) -> Self:
-        rows = min(map(len, self._cache))
         try:
             self._operations.load(position_tables(config.model()))
-            self._resize_cache(config.layout.cache_rows)
+            self._resize_cache(config.layout)
         except torch.OutOfMemoryError:
-            self._resize_cache(rows)
+            self._resize_cache(self._layout)
             raise
         return self
 
     def forward(self, batch: Batch) -> None:
         self._wanted, self._states, self._written = batch.wanted, {}, batch.own.rows
+        self._written_locally = batch.local.rows if batch.local else NO_IDS
         model, stack, cache = self._model, self._model.decoder, self._cache
         if batch.phase == "decode" and (last := self._operations.decode(batch, cache)) is not None:
             self._states[None] = last
             return
         if batch.phase == "encoder" and model.encoder:
-            # An encoder's own keys and values are needed only within each layer.
             stack, slots = model.encoder, np.arange(len(batch.input_ids), dtype=np.int32)
-            cache = self._allocate(stack, len(slots))[:1] * len(stack.layers)
+            cache = self._operations.empty_cache(stack)
+            cache.share(len(slots))
             batch = replace(batch, own=batch.own._replace(rows=slots))
         with self._operations.without_autocast():
             self._states[None] = last = stack.final(self._layers(stack, batch, cache))
             if stack is model.encoder:
-                for block, layer_cache in zip(model.decoder.layers, self._cache, strict=True):
+                for block, layer_cache in zip(model.decoder.layers, self._cache.rows, strict=True):
                     assert block.cross
                     rows = block.cross.keys_and_values(last)
                     layer_cache[self._tensor(self._written)] = rows.to(layer_cache.dtype)
 
+    def fold(self, fold: Fold) -> None:
+        rows, (source, _, target) = self._tensor(fold.rows), fold
+        with self._operations.without_autocast():
+            for index, states in self._cache.states.items():
+                net, tokens = self._model.decoder.layers[index].attention, self._cache.rows[index]
+                assert isinstance(net, GatedDeltaNet)
+                states[target] = delta_rule.fold(net.shape, states[source, None], tokens[rows])[0]
+
     def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:
-        rows = self._tensor(self._written)
         for index in reversed(self._model.decoder.cache_rows):
-            yield nonfinite_per_row(self._cache[index].index_select(0, rows))
+            rows = self._written_locally if index in self._cache.local else self._written
+            yield nonfinite_per_row(self._cache.rows[index].index_select(0, self._tensor(rows)))
 
     def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
         return self._select(slots, layer).cpu().numpy()
@@ -203,11 +224,11 @@ class EagerBackend:
         return ShardSummaries.concatenate(parts)
 
     def close(self) -> None:
-        self._states, self._cache = {}, []
+        self._states = {}
         self._operations.release_cache()
-        del self._operations, self._model
+        del self._operations, self._model, self._cache
 
-    def _layers(self, stack: Stack, batch: Batch, cache: list[Tensor]) -> Tensor:
+    def _layers(self, stack: Stack, batch: Batch, cache: Cache) -> Tensor:
         """Layers are fused where they can be, up to those that compute only the wanted slots."""
         model, ids = self._model, self._tensor(batch.input_ids)
         if batch.input_embeds is None:
@@ -231,20 +252,10 @@ class EagerBackend:
                 index += 1
         return hidden
 
-    def _allocate(self, stack: Stack, rows: int) -> list[Tensor]:
-        """The KV cache of each layer."""
-        tensors = {i: self._operations.empty_cache(stack, i, rows) for i in stack.cache_rows}
-        return [tensors[index] for index in stack.cache_indices]
-
-    def _resize_cache(self, rows: int) -> None:
-        """One layer is replaced at a time, so that two whole caches are never held."""
+    def _resize_cache(self, layout: Layout) -> None:
         self._operations.release_cache()
-        stack = self._model.decoder
-        for index in stack.cache_rows:
-            if len(self._cache[index]) != rows:
-                new = self._operations.empty_cache(stack, index, rows)
-                layers = zip(stack.cache_indices, self._cache, strict=True)
-                self._cache = [new if source == index else old for source, old in layers]
+        self._cache.resize(layout)
+        self._layout = layout
         torch.cuda.empty_cache()
 
     def _select(self, slots: Ids, layer: int | None = None) -> Tensor:

@@ -1,9 +1,8 @@
-"""Attention and gated DeltaNet's recurrence on the `torch` back end, whose shapes may vary.
+"""Attention on the `torch` back end, whose shapes may vary.
 
-Each comes twice: in PyTorch, by blocks of queries, and through a C kernel.
+It comes twice: in PyTorch, by blocks of queries, and through a C kernel.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,21 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitpack.arrays import Floats, Ids
-from logitpack.backends.interface import Batch, Keys
 from logitpack.backends.torch.kernels import Kernels, array, optional_array, store_array, window_of
 from logitpack.layers.architecture import Layer
 from logitpack.layers.attention import AttentionMask, CacheRow, SelfAttention, attend, to_cache_rows
 from logitpack.layers.basic import MASK_VALUE
-from logitpack.layers.delta_rule import Ancestry, DeltaInputs, delta_rule
 from logitpack.layers.positions import Positions, rotate
 from logitpack.layers.transformer import Stack
 
 _ATTENTION_BLOCK = {"cpu": 128, "cuda": 1024}
 _FULL_BLOCKS_UP_TO = 16384  # Past this position, blocks narrow so that their scores do not grow.
-_DELTA_BLOCK = {"cpu": 64, "cuda": 256}
-
-# It gives a layer's outputs for one batch, and writes the batch's rows to that layer's KV cache.
-DeltaRule = Callable[[DeltaInputs, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -195,76 +188,3 @@ def bias_by_distance(positions: Positions | None, key_positions: Ids) -> Floats 
     reach = int(key_positions.max())
     bias = positions.bias(torch.arange(-reach, reach + 1, dtype=torch.int32, device="cpu")[None])
     return None if bias is None else array(bias[:, 0])
-
-
-class BlockedDeltaRule:
-    """Takes the slots in blocks, each with only the earlier keys that some slot in it sees."""
-
-    def __init__(self, batch: Batch, taps: int, device: torch.device) -> None:
-        def tensor(keys: Keys, start: int) -> Tensor:
-            spans = np.maximum(np.stack(keys[1:3]) - start, 0)
-            return torch.from_numpy(np.stack([keys.rows, *spans, keys.cache_ids])).to(device)
-
-        self._blocks: list[tuple[slice, Tensor, Tensor | None, Ancestry]] = []
-        slots, size = np.arange(len(batch.input_ids)), _DELTA_BLOCK[device.type]
-        for start in range(0, len(slots), size):
-            block = slice(start, start + size)
-            own = tensor(batch.own.where(slots[block]), start)
-            keys = Keys.concatenate([batch.cached, batch.own.where(slots[:start])])
-            keys = keys.where((keys.start_ids < start + size) & (keys.end_ids > start))
-            earlier = tensor(keys.where(keys.cache_ids.argsort()), start)
-            rows, spans = (earlier[0], earlier[1:]) if len(keys.rows) else (None, None)
-            self._blocks.append((block, own[0].long(), rows, Ancestry(own[1:], spans, taps)))
-
-    def __call__(self, inputs: DeltaInputs, cache: Tensor) -> Tensor:
-        outputs = []
-        for block, own_rows, earlier_rows, ancestry in self._blocks:
-            part = inputs._replace(
-                projected=inputs.projected[block],
-                strength=inputs.strength[block],
-                log_decay=inputs.log_decay[block],
-            )
-            earlier = None if earlier_rows is None else cache.index_select(0, earlier_rows)
-            mixed, fresh = delta_rule(part, ancestry, earlier)
-            cache.index_copy_(0, own_rows, fresh)
-            outputs.append(mixed)
-        return torch.cat(outputs)
-
-
-class NativeDeltaRule:
-    """The kernel folds long paths into a recurrent state, so its time grows only with the batch."""
-
-    def __init__(self, batch: Batch, kernels: Kernels) -> None:
-        self._kernels, self._keys = kernels, delta_keys(batch)
-
-    def __call__(self, inputs: DeltaInputs, cache: Tensor) -> Tensor:
-        shape, projected, convolution, strength, log_decay = inputs
-        outputs = projected.new_empty(len(projected), shape.value_heads, shape.value_dim)
-        self._kernels.delta_rule(
-            array(projected),
-            array(convolution.T),
-            array(strength),
-            array(log_decay),
-            self._keys,
-            cache.numpy(),
-            outputs.numpy(),
-            shape.key_heads,
-            shape.key_dim,
-            torch.get_num_threads(),
-        )
-        return outputs.flatten(1)
-
-
-def delta_keys(batch: Batch) -> Ids:
-    """The keys as the kernel of gated DeltaNet takes them."""
-    keys = Keys.concatenate([batch.own, batch.cached])
-    return np.stack([keys.rows, _parents(keys), keys.end_ids, keys.cache_ids])
-
-
-def _parents(keys: Keys) -> Ids:
-    """The index of the key one position earlier that each key's first slot sees, or -1."""
-    # The spans of the keys at one position do not overlap, so the latest to start is the one.
-    places = (keys.cache_ids.astype(np.int64) << 32) + keys.start_ids
-    order = places.argsort()
-    found = order[places[order].searchsorted(places - (1 << 32), "right") - 1]
-    return np.where(keys.cache_ids > 0, found, -1).astype(np.int32)

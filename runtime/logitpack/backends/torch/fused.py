@@ -1,14 +1,16 @@
 """Whole layers of the decoder, run by the C kernels without a return to Python."""
 
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from logitpack.arrays import Floats
+from logitpack.arrays import Floats, Ids
 from logitpack.backends.interface import Batch
-from logitpack.backends.torch.attention import bias_by_distance, delta_keys
+from logitpack.backends.torch.attention import bias_by_distance
+from logitpack.backends.torch.cache import Cache
+from logitpack.backends.torch.delta_rule import delta_keys
 from logitpack.backends.torch.experts import PackedExperts
 from logitpack.backends.torch.kernels import (
     ACTIVATIONS,
@@ -38,24 +40,21 @@ class FusedLayers:
     that follows must fetch its code from memory again.
     """
 
-    def __init__(self, kernels: Kernels, model: Transformer, cache: list[Tensor]) -> None:
+    def __init__(self, kernels: Kernels, model: Transformer, cache: Cache) -> None:
         stack, self._kernels = model.decoder, kernels
-        self._positions = stack.positions
+        self._positions, self._local = stack.positions, cache.local
         self._has_delta_net = model.architecture.delta_net is not None
-        self._blocks = tuple(
-            _fuse(kernels, block, stack.positions, store)
-            for block, store in zip(stack.layers, cache, strict=True)
-        )
+        self._blocks = tuple(_fuse(kernels, each, stack.positions, cache) for each in stack.layers)
         is_fused = model.kernel == "decode_step" and all(self._blocks)
         self._ends = _ends(model) if is_fused else None
         self.is_whole_model = self._ends is not None
 
     def run(self, start: int, stop: int, hidden: Floats, batch: Batch) -> tuple[int, Floats]:
         """Run layers from `start` until `stop`, or one that is not fused. Returns where it ends."""
-        if blocks := tuple(takewhile(bool, self._blocks[start:stop])):
+        if count := len(list(takewhile(bool, self._blocks[start:stop]))):
             hidden = hidden.copy()
-            self._run_in_place(blocks, hidden, batch)
-        return start + len(blocks), hidden
+            self._run_in_place(range(start, start + count), hidden, batch)
+        return start + count, hidden
 
     def run_whole(self, batch: Batch) -> Floats:
         """From the tokens to the last hidden state of every slot."""
@@ -66,20 +65,26 @@ class FusedLayers:
         self._kernels.columns(table, np.ascontiguousarray(batch.input_ids), hidden, threads)
         if scale != 1:
             hidden *= scale
-        self._run_in_place(self._blocks, hidden, batch)
+        self._run_in_place(range(len(self._blocks)), hidden, batch)
         self._kernels.norm(hidden, norm, hidden, threads)
         return hidden
 
-    def _run_in_place(
-        self, blocks: tuple[Handle | None, ...], hidden: Floats, batch: Batch
-    ) -> None:
-        own = batch.own
-        queries = np.array([np.arange(len(hidden), dtype=np.int32), own.cache_ids])
-        keys = np.concatenate([batch.cached, own], 1)
+    def _run_in_place(self, layers: range, hidden: Floats, batch: Batch) -> None:
+        """Each run of local layers, or of others, takes one call."""
+        queries = np.array([np.arange(len(hidden), dtype=np.int32), batch.own.cache_ids])
+        threads, by_kind = torch.get_num_threads(), {False: self._keys(batch, not self._local)}
+        if self._local:
+            by_kind[True] = self._keys(batch.in_local_layers(), True)
+        for is_local, run in groupby(layers, self._local.__contains__):
+            blocks = tuple(self._blocks[index] for index in run)
+            rows, keys, bias, ancestry = by_kind[is_local]
+            self._kernels.blocks(blocks, hidden, rows, queries, keys, bias, ancestry, threads)
+
+    def _keys(self, batch: Batch, may_recur: bool) -> tuple[Ids, Ids, Floats | None, Ids | None]:
+        keys = np.concatenate([batch.cached, batch.own], 1)
         bias = bias_by_distance(self._positions, keys[3])
-        rows, threads = np.ascontiguousarray(own.rows), torch.get_num_threads()
-        ancestry = delta_keys(batch) if self._has_delta_net else None
-        self._kernels.blocks(blocks, hidden, rows, queries, keys, bias, ancestry, threads)
+        ancestry = delta_keys(batch) if self._has_delta_net and may_recur else None
+        return np.ascontiguousarray(batch.own.rows), keys, bias, ancestry
 
 
 def _ends(model: Transformer) -> tuple[Handle, float, NormArrays] | None:
@@ -92,13 +97,14 @@ def _ends(model: Transformer) -> tuple[Handle, float, NormArrays] | None:
     return table.handle, model.embedding.scale, norm.arrays()
 
 
-def _fuse(kernels: Kernels, block: Block, positions: Positions, store: Tensor) -> Handle | None:
+def _fuse(kernels: Kernels, block: Block, positions: Positions, cache: Cache) -> Handle | None:
     """None if the block names no kernel, or if a quantised matrix takes its inputs reordered."""
     linears = [each for each in block.modules() if isinstance(each, PackedLinear)]
     if block.kernel != "block" or not all(each.panels.is_in_order for each in linears):
         return None
+    store = cache.rows[block.index]
     if isinstance(block.attention, GatedDeltaNet):
-        attention = _delta_net(kernels, block.attention, store)
+        attention = _delta_net(kernels, block.attention, store, cache.states[block.index])
     else:
         attention = _self_attention(kernels, block.attention, positions, store)
     return kernels.block(
@@ -134,7 +140,7 @@ def _self_attention(
     )
 
 
-def _delta_net(kernels: Kernels, net: GatedDeltaNet, store: Tensor) -> Handle:
+def _delta_net(kernels: Kernels, net: GatedDeltaNet, store: Tensor, states: Tensor) -> Handle:
     shape = net.shape
     return kernels.delta_net(
         _matrix(net.query_key_value),
@@ -147,6 +153,7 @@ def _delta_net(kernels: Kernels, net: GatedDeltaNet, store: Tensor) -> Handle:
         array(net.dt_bias),
         array(net.A_log),
         store.numpy(),
+        states.numpy(),
         (shape.key_heads, shape.key_dim, shape.value_heads, shape.value_dim),
         LEAST_LOG_DECAY,
     )

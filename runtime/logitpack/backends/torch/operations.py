@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -15,13 +16,12 @@ from logitpack.backends.interface import Batch, ShardSummaries, ranks_in
 from logitpack.backends.torch.attention import (
     Attention,
     BlockedAttention,
-    BlockedDeltaRule,
-    DeltaRule,
     NativeAttention,
-    NativeDeltaRule,
     Visibility,
     cpu_cache_rows,
 )
+from logitpack.backends.torch.cache import Cache
+from logitpack.backends.torch.delta_rule import BlockedDeltaRule, DeltaRule, NativeDeltaRule
 from logitpack.backends.torch.experts import PackedExpertLinear, replace_experts
 from logitpack.backends.torch.fused import FusedLayers
 from logitpack.backends.torch.kernels import (
@@ -75,20 +75,18 @@ class Operations:
         parameter = nn.Parameter(weight.to(self.device, copy=is_shared), requires_grad=False)
         setattr(self.model.get_submodule(module), attribute, parameter)
 
-    def empty_cache(self, stack: Stack, index: int, rows: int) -> Tensor:
-        """One layer's KV cache. A row is written before it is read, so none is cleared."""
-        width, dtype = stack.cache_rows[index]
-        return torch.empty(rows, width, dtype=dtype, device=self.device)
+    def empty_cache(self, stack: Stack) -> Cache:
+        return Cache(stack, stack.cache_rows, partial(torch.empty, device=self.device))
 
     def release_cache(self) -> None:
         """Keep no reference to the KV cache, which is about to go, and no working memory."""
 
-    def decode(self, batch: Batch, cache: list[Tensor]) -> Tensor | None:
+    def decode(self, batch: Batch, cache: Cache) -> Tensor | None:
         """The last hidden states of a decode step, if it can be run whole without the modules."""
         return None
 
     def run_fused(
-        self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
+        self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: Cache
     ) -> tuple[int, Tensor]:
         """Run as many of the decoder's layers from `start` to `stop` as one call can, on all slots.
 
@@ -182,27 +180,27 @@ class NativeOperations(Operations):
         else:
             super().install(name, values)
 
-    def empty_cache(self, stack: Stack, index: int, rows: int) -> Tensor:
+    def empty_cache(self, stack: Stack) -> Cache:
         dtype = torch.bfloat16 if self._in_bfloat16 else torch.float32
-        return empty_cache_rows(rows, *cpu_cache_rows(stack, dtype)[index])
+        return Cache(stack, cpu_cache_rows(stack, dtype), empty_cache_rows)
 
     def release_cache(self) -> None:
         self._fused = None
         self._kernels.release_working_memory()
 
     def run_fused(
-        self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: list[Tensor]
+        self, start: int, stop: int, hidden: Tensor, batch: Batch, cache: Cache
     ) -> tuple[int, Tensor]:
         end, states = self._fused_layers(cache).run(start, stop, hidden.numpy(), batch)
         return end, torch.from_numpy(states)
 
-    def decode(self, batch: Batch, cache: list[Tensor]) -> Tensor | None:
+    def decode(self, batch: Batch, cache: Cache) -> Tensor | None:
         layers = self._fused_layers(cache)
         if not layers.is_whole_model or batch.hidden_layers:
             return None
         return torch.from_numpy(layers.run_whole(batch))
 
-    def _fused_layers(self, cache: list[Tensor]) -> FusedLayers:
+    def _fused_layers(self, cache: Cache) -> FusedLayers:
         self._fused = self._fused or FusedLayers(self._kernels, self.model, cache)
         return self._fused
 

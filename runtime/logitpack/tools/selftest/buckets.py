@@ -90,12 +90,12 @@ def check(name: str, options: dict[str, Any], config: EngineConfig) -> Iterator[
             yield outcome
             if outcome.verdict != "FAILED":
                 yield attempt(f"time of {label}", partial(timer.prefill, label, source, ids, span))
-        for step in layout.decode_buckets:
-            label = f"decoding {step.tokens}"
-            outcome = attempt(label, partial(_check_generation, model, step.tokens, reference))
+        for sequences in sorted({step.tokens for step in layout.decode_buckets}):
+            label = f"decoding {sequences}"
+            outcome = attempt(label, partial(_check_generation, model, sequences, reference))
             yield outcome
             if outcome.verdict != "FAILED":
-                yield attempt(f"time of {label}", partial(timer.decode, label, step.tokens))
+                yield attempt(f"time of {label}", partial(timer.decode, label, sequences))
         for top_k in TOP_KS[1:]:
             yield attempt(f"top_logprobs {top_k}", partial(_check_top, model, top_k, reference))
         sampled = {"temperature": 1.0, "top_k": 50, "seed": 0}
@@ -105,6 +105,11 @@ def check(name: str, options: dict[str, Any], config: EngineConfig) -> Iterator[
 
 def positions_in(bucket: Bucket, layout: Layout) -> range | None:
     """The last positions of a sequence, chosen so that they fill `bucket` and read the KV cache."""
+    start = 0
+    for pack in _packs(layout.max_length, layout):  # The longest sequence fills most buckets.
+        if start and pack.bucket == bucket and len(pack.input_ids) == bucket.tokens:
+            return range(start, start + bucket.tokens)
+        start += len(pack.input_ids)
     found = None
     step = layout.buckets[0].tokens
     for length in [*range(step, layout.max_length, step), layout.max_length]:
