@@ -43,3 +43,38 @@ def test_scoring_never_holds_all_the_logits(backend, documents, monkeypatch, pyt
     checkpoint = tiny_checkpoint("llama", tokenizer=None, num_hidden_layers=1, **sizes)
     command = [sys.executable, "-c", SCORE, checkpoint, backend, documents]
     assert 0 < int(subprocess.check_output(command, cwd=pytestconfig.rootpath)) < 1e9
+
+
+GROW = """
+import sys
+import numpy as np
+import psutil
+import logitpack
+
+model = logitpack.load(sys.argv[1], device="cpu", max_length=16384)
+ids = np.random.default_rng(0).integers(0, model.vocab_size, 16000).tolist()
+for length in (2000, 16000):
+    model.score([(ids[: length - 1], ids[length - 1 : length])])
+    print(psutil.Process().memory_info().rss)
+"""
+WIDE_HEADS = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "local_layer", "settings"),
+    [
+        ("qwen3_5_text", "linear_attention", WIDE_HEADS),
+        ("gemma3_text", "sliding_attention", {"sliding_window": 128}),
+    ],
+)
+def test_memory_grows_by_little_more_than_full_attentions_rows(family, local_layer, settings):
+    """With a row for every token in every layer, it would grow by over four times as much."""
+    layers = {"num_hidden_layers": 4, "layer_types": [*[local_layer] * 3, "full_attention"]}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 256}
+    checkpoint = tiny_checkpoint(
+        family, None, max_position_embeddings=16384, **layers, **heads, **settings
+    )
+    short, long = map(
+        int, subprocess.check_output([sys.executable, "-c", GROW, checkpoint]).split()
+    )
+    assert long - short < 1.5 * 14000 * 2 * 2 * 256 * 4

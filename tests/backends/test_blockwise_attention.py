@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 import logitpack
+from logitpack.backends import key_blocks
 from logitpack.backends.compiled import view
 from logitpack.backends.compiled.builds import builds
 from logitpack.backends.compiled.graphs import Graphs
@@ -36,15 +37,20 @@ def slow(*values):
 @pytest.fixture
 def small_blocks(monkeypatch, tmp_path):
     """Blocks have 20 queries and 10 keys, so the last of each kind is short."""
-    monkeypatch.setattr(view, "TILE", 10)
-    monkeypatch.setattr(view, "_BLOCK_BYTES", 1)
+    monkeypatch.setattr(key_blocks, "TILE", 10)
+    monkeypatch.setattr(key_blocks, "_BLOCK_BYTES", 1)
     monkeypatch.setenv("LOGITPACK_CACHE_DIR", str(tmp_path))
 
 
-def llama_8b(folder, degree=2, length=32768, blockwise=True, **changes):
+def llama_8b(*arguments, **changes):
+    config = llama_8b_config(*arguments, **changes)
+    return Graphs(config.model(), config.layout)
+
+
+def llama_8b_config(folder, degree=2, length=32768, blockwise=True, **changes):
     config_folder(folder, **{"num_hidden_layers": 1, "max_position_embeddings": 2**18} | changes)
     config = plan(folder, backend="xla", dtype="bfloat16", tp_degree=degree, max_length=length)
-    return Graphs(config.model(), replace(config.layout, blockwise_attention=blockwise))
+    return replace(config, layout=replace(config.layout, blockwise_attention=blockwise))
 
 
 def layers_of(graphs, phase, tokens, keys, layers=1):
@@ -77,9 +83,9 @@ def test_many_blocks_match_transformers(family, changes, small_blocks):
 
 @pytest.mark.parametrize("shares_masks", [True, slow(False)])
 def test_decoding_in_blocks(shares_masks, small_blocks, monkeypatch):
-    monkeypatch.setattr(view, "_BLOCK_BYTES", MIB if shares_masks else 1)
+    monkeypatch.setattr(key_blocks, "_BLOCK_BYTES", MIB if shares_masks else 1)
     size = property(lambda shape: shape.keys[-1] // 3)
-    monkeypatch.setattr(view.AttentionShape, "key_block_size", size)
+    monkeypatch.setattr(key_blocks.AttentionShape, "key_block_size", size)
     checkpoint = tiny_checkpoint("ministral")
     with logitpack.load(checkpoint, **SMALL | {"max_length": 48}) as model:
         prompts = [random_ids(length, length) for length in (44, 3, 30)]
@@ -115,14 +121,14 @@ def test_a_nan_in_a_masked_value_reaches_every_query_and_moves_no_key(place):
 @pytest.mark.parametrize(("tokens", "size"), [(32, 32), (256, 128), (600, 256), slow(2048, 256)])
 def test_a_slot_multiplies_the_values_up_to_the_end_of_its_block(tokens, size):
     """`count_nonfinite` relies on this."""
-    assert view.query_block_size(tokens) == size
+    assert key_blocks.query_block_size(tokens) == size
     positions = plan(tiny_checkpoint("gpt2"), backend="xla").model().decoder.positions
     slots = torch.arange(tokens, dtype=torch.int32)
     query, key, value = torch.ones(3, tokens, 32, 2)
     value[place := tokens - 20] = torch.nan
     for blockwise in (True, False):
         table = {"pack": torch.stack([slots, slots, slots + 1, slots])}
-        static = view.StaticView(table, positions, is_causal=True, blockwise=blockwise)
+        static = view.StaticView(table, positions, (), is_causal=True, blockwise=blockwise)
         spoilt = static.attend(0, Layer(scale=1.0), query, key, value).isnan().any(1)
         assert torch.equal(spoilt, slots >= place // size * size)
 
@@ -160,8 +166,8 @@ def test_xla_needs_no_more_temporary_memory_for_more_keys(phase, tokens, keys, t
 
 def test_the_estimate_of_memory_grows_only_with_a_single_softmax(tmp_path):
     def estimates(blockwise):
-        both = (llama_8b(tmp_path, 2, length, blockwise) for length in (32768, 131072))
-        return [graphs.attention_bytes() for graphs in both]
+        both = (llama_8b_config(tmp_path, 2, n, blockwise, vocab_size=2) for n in (32768, 131072))
+        return [config.memory_per_core()["working memory"] for config in both]
 
     short, long = estimates(blockwise=True)
     assert 32 * MIB <= short == long <= 128 * MIB
@@ -208,16 +214,16 @@ def test_a_single_softmax_replaces_a_build_that_fails(fault, small_blocks, monke
     assert ("it crashed" if fault == "crash" else "disagrees with the CPU") in note
 
 
-@pytest.mark.parametrize(("speed", "stored"), [(150, False), (101, None)])
+@pytest.mark.parametrize(("speed", "stored"), [(150, True), (101, False)])
 def test_tune_keeps_a_single_softmax_if_it_is_faster(speed, stored, small_blocks, monkeypatch):
     def measure(name, options, workload):
-        return speed if plan(name, **options).tuning.blockwise_attention is False else 100
+        return 100 if plan(name, **options).layout.blockwise_attention else speed
 
     checkpoint = tiny_checkpoint("llama")
     monkeypatch.setattr(tune, "_measure", measure)
     trials = list(tune.tune(str(checkpoint), SMALL, 600, generate=False))
     assert trials[-1][:2] == ("a single softmax", "long scoring")
-    assert plan(checkpoint, **SMALL).tuning.blockwise_attention is stored
+    assert plan(checkpoint, **SMALL).tuning.single_softmax is stored
 
 
 def test_the_trial_of_a_single_softmax_reaches_the_largest_bucket(monkeypatch):

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import logitpack
-from logitpack.backends.compiled import binaries, probe
+from logitpack.backends.compiled import binaries, snapshot
 from logitpack.backends.compiled.builds import builds
 from logitpack.backends.compiled.check import compare
-from logitpack.backends.compiled.stages import StaticView
+from logitpack.backends.compiled.view import StaticView
 from logitpack.backends.devices.xla import XlaDevice
 from logitpack_compiler.records import CheckRecords, Verdict
 from logitpack_compiler.store import Store
@@ -71,7 +71,7 @@ def only_the_usual_build(monkeypatch):
 
 
 def test_a_check_in_the_middle_of_a_call_disturbs_nothing(faults, monkeypatch):
-    monkeypatch.setattr(probe, "_SPILL_BYTES", 1)
+    monkeypatch.setattr(snapshot, "_SPILL_BYTES", 1)
     checkpoint, ids = tiny_checkpoint("llama", num_hidden_layers=1), random_ids(40)
     with logitpack.load(checkpoint, **SMALL | {"buckets": [(16, 16), 16]}) as model:
         counts = [len(faults)]

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import logitpack
+from logitpack.arrays import NO_ROW
 from logitpack.backends.choice import start
 from logitpack.backends.hardware import INF2, Hardware
-from logitpack.backends.interface import Batch, Bucket, Keys
+from logitpack.backends.interface import Batch, Bucket, Fold, Keys, LocalKeys
 from logitpack.backends.sizing import size
 from logitpack.backends.torch.kernels import find_kernels, instruction_sets
 from logitpack.checkpoints.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ from tests.support.models import reference_logits, reference_logprobs, tiny_mode
 from tests.support.requests import random_ids
 
 FAMILY = "qwen3_5_text"
-TOKENS, CACHED = 150, 300  # Neither is a whole number of any path's blocks.
+TOKENS, CACHED = 150, 340  # Neither is a whole number of any path's blocks.
 # The values fill a panel of the C kernel and part of a vector.
 SETTINGS = {"max_position_embeddings": 8192, "linear_key_head_dim": 20, "linear_value_head_dim": 70}
 KERNELS = [*instruction_sets(), "off"]
@@ -39,6 +40,17 @@ class Forest:
     def __init__(self, backend, reference):
         self.backend, self.reference = backend, reference
         self.rows, self.free = {}, iter(np.random.default_rng(0).permutation(2000))
+        self.states, self.free_states = {(): NO_ROW}, iter(range(20))
+
+    def fold(self, path):
+        """Later tokens start from the state after `path`."""
+        start = self._last_state(path)
+        rows = np.int32([self.rows[path[: n + 1]] for n in range(len(start), len(path))])
+        self.states[path] = next(self.free_states)
+        self.backend.fold(Fold(self.states[start], rows, self.states[path]))
+
+    def _last_state(self, path):
+        return max((each for each in self.states if path[: len(each)] == each), key=len)
 
     def run(self, new):
         """The slots follow `new`. A cached token is listed for each run of slots that see it."""
@@ -56,7 +68,13 @@ class Forest:
         listed = sorted((key for spans in cached.values() for key in spans), key=lambda k: k[1::2])
         keys = [Keys(*np.array(each, np.int32).reshape(-1, 4).T.copy()) for each in (own, listed)]
         ids, slots = np.int32([path[-1] for path in new]), np.arange(len(new), dtype=np.int32)
-        self.backend.forward(Batch("prefill", Bucket(TOKENS, CACHED), ids, *keys, Keys(), slots))
+        # The convolution reads the rows of a token's last three ancestors.
+        starts = [self._last_state(path[:-4]) for path in new]
+        states, lengths = np.int32([(self.states[each], len(each)) for each in starts]).T.copy()
+        is_read = [key[3] >= lengths[key[1] : key[2]].min() for key in listed]
+        local = LocalKeys(keys[0].rows, keys[1].where(np.bool_(is_read)), states, lengths)
+        bucket = Bucket(TOKENS, CACHED)
+        self.backend.forward(Batch("prefill", bucket, ids, *keys, Keys(), slots, local=local))
         self.rows |= {path: key[0] for path, key in zip(new, own, strict=True)}
         expected = {}
         for path in sorted(new, key=len, reverse=True):
@@ -122,6 +140,18 @@ def test_more_nested_branches_than_the_kernel_has_states(forest):
     forest.run([path for branch in branches for path in branch])
 
 
+def test_the_tokens_of_one_tree_start_from_different_states(forest):
+    trunk, other = chain((), 290, 22), chain((), 40, 23)
+    forest.run(trunk[:150])
+    forest.run(trunk[150:])
+    forest.run(other)
+    for path in (trunk[279], trunk[19], trunk[99], other[30]):  # The first takes two launches.
+        forest.fold(path)
+    new = [trunk[50], *chain(trunk[-1], 40, 24), *chain(trunk[102], 30, 25)]
+    new += [*chain(trunk[101], 30, 26), *chain(trunk[10], 3, 27), *chain(other[-1], 30, 28)]
+    forest.run([*new, *chain((), 5, 29)])
+
+
 @pytest.mark.parametrize(
     ("backend", "kernels"),
     [
@@ -153,16 +183,19 @@ def test_8192_tokens_with_slow_and_fast_decay(backend, kernels, monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ([[0, 2], [-1, 0], [2, 2], [0, 1]], "out of range"),
-        ([[0, 1], [-1, 2], [2, 2], [0, 1]], "parent"),
-        ([[0, 1], [-1, 0], [2, 2], [0, 5]], "parent"),
-        ([[0], [-1], [2], [0]], "each token"),
+        ([[0, 2], [-1, 0], [2, 2], [0, 1], [0, 0], [0, 0]], "out of range"),
+        ([[0, 1], [-1, 2], [2, 2], [0, 1], [0, 0], [0, 0]], "parent"),
+        ([[0, 1], [-1, 0], [2, 2], [0, 5], [0, 0], [0, 0]], "parent"),
+        ([[0, 1], [-1, 0], [2, 2], [4, 5], [0, 0], [4, 3]], "parent"),
+        ([[0, 1], [-1, 0], [2, 2], [4, 5], [0, 1], [4, 4]], "out of range"),
+        ([[0, 1], [-1, 0], [2, 2], [4, 5], [0, 0], [5, 5]], "too long"),
+        ([[0], [-1], [2], [0], [0], [0]], "each token"),
     ],
 )
 def test_the_kernel_refuses_bad_keys(keys, message):
     if not (found := find_kernels()):
         pytest.skip("no kernels for this processor")
-    shapes = [(2, 3), (4, 3), (2, 1), (2, 1), (2, 6), (2, 1, 1)]
-    *inputs, store, outputs = (np.zeros(shape, np.float32) for shape in shapes)
+    shapes = [(2, 3), (4, 3), (2, 1), (2, 1), (2, 6), (1, 1), (2, 1, 1)]
+    *inputs, store, states, outputs = (np.zeros(shape, np.float32) for shape in shapes)
     with pytest.raises(ValueError, match=message):
-        found[1].delta_rule(*inputs, np.int32(keys), store, outputs, 1, 1, 1)
+        found[1].delta_rule(*inputs, np.int32(keys), store, states, outputs, 1, 1, 1)

@@ -41,7 +41,7 @@ def test_short_requests_run_in_the_layout_of_8192_tokens(planned, options):
         (32, TORCH | {"dp_degree": 2}, 65536),
         (1, TORCH, 8192),
         (1, TORCH | {"max_length": 131072}, 131072),
-        (11, XLA, 16384),
+        (11, XLA, 32768),
         (1024, {"backend": "neuron"}, 8192),
         (1024, {"backend": "torch-neuronx"}, 8192),
     ],
@@ -54,10 +54,10 @@ def test_longrope_stops_at_the_trained_length(planned):
     assert planned("Phi-3.5-mini", 1024, **TORCH).max_length == 4096
 
 
-def test_packs_narrow_so_that_attention_on_xla_stays_small(planned):
+def test_working_memory_on_xla_does_not_grow_with_the_length(planned):
     longer = planned("Llama-3.2-1B", 64, **XLA).longer
-    assert [each.layout.widest for each in longer] == [512, 256, 128, 64]
-    assert max(each.memory_per_core()["working memory"] for each in longer) < 3 * GIB
+    [working] = {each.memory_per_core()["working memory"] for each in longer}
+    assert working < GIB / 2
     rows = [bucket.cache_rows for bucket in longer[-1].layout.buckets]
     assert rows == [1024, 2048, 8192, 16384, 32768, 65536, 131072]
 

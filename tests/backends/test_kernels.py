@@ -8,6 +8,7 @@ from dataclasses import replace
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -478,7 +479,9 @@ def test_results_are_the_same_with_any_number_of_threads(
 def test_bfloat16_keeps_keys_and_values_in_16_bits(kernels):
     model = both(kernels, head_dim=8, **HYBRID)[1].model
     operations = NativeOperations(model, *kernels, in_bfloat16=True)
-    caches = [operations.empty_cache(model.decoder, index, 3) for index in range(2)]
+    cache = operations.empty_cache(model.decoder)
+    cache.resize(SimpleNamespace(cache_rows=3, local=None))
+    caches = cache.rows
     assert [each.dtype for each in caches] == [torch.float32, torch.bfloat16]
     key, value = torch.randn(2, 3, 1, 8)
     attention = operations.attention(Visibility(*np.zeros((2, 4, 0), np.int32), None), "attention")

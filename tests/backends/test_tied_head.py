@@ -24,6 +24,7 @@ from tests.support.shapes import GEMMA_3_12B
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 TIED = {"num_hidden_layers": 1, "tie_word_embeddings": True}
+ON_CORES = {"backend": "neuron", "dp_degree": 1, "max_length": 64}
 SMALL = {"dtype": "float32", "max_length": 16, "buckets": [8], "dp_degree": 1}
 
 
@@ -92,22 +93,35 @@ def test_a_stored_head_that_differs_uses_the_same_binaries_and_outlasts_growth(
         assert_same_model(model, tiny_model("llama", **TIED | {"tie_word_embeddings": False}))
 
 
-@on_standins()
-def test_with_no_room_an_update_is_refused_and_loading_makes_room(tmp_path):
+def tight_core(checkpoint, options):
+    """With this patch, one core holds the tied model and its least caches, and no more."""
     os.environ["LOGITPACK_CHECK_BINARIES"] = "0"
-    checkpoint, options = tiny_checkpoint("llama", **TIED), SMALL | {"backend": "neuron"}
-    options |= {"tp_degree": 1, "max_length": 64}
-    reserve = INF2.core_bytes - sum(plan(checkpoint, **options).memory_per_core().values())
+    with mock.patch.object(sizing.Spare, "within", return_value=sizing.Spare()):
+        reserve = INF2.core_bytes - sum(plan(checkpoint, **options).memory_per_core().values())
+    return mock.patch.multiple(sizing, _LEAST_RESERVE=reserve, _SAFE_RESERVE=reserve)
+
+
+@on_standins()
+def test_with_no_room_an_update_is_refused(tmp_path):
+    checkpoint, options = tiny_checkpoint("llama", **TIED), SMALL | ON_CORES
+    parting("lm_head").save_pretrained(tmp_path, save_embedding_layers=False)
+    with tight_core(checkpoint, options), logitpack.load(checkpoint, **options) as model:
+        with pytest.raises(logitpack.InputError, match="no room for a second table"):
+            model.update_weights(tmp_path)
+        assert_same_model(model, checkpoint)
+
+
+@on_standins()
+def test_loading_an_adapter_makes_room(tmp_path):
+    checkpoint, options = tiny_checkpoint("llama", **TIED), SMALL | ON_CORES
     (reference := parting("lm_head")).save_pretrained(tmp_path, save_embedding_layers=False)
-    with mock.patch.multiple(sizing, _LEAST_RESERVE=reserve, _SAFE_RESERVE=reserve):
-        with logitpack.load(checkpoint, **options) as model:
-            with pytest.raises(logitpack.InputError, match="no room for a second table"):
-                model.update_weights(tmp_path)
-            assert_same_model(model, checkpoint)
-        with logitpack.load(checkpoint, adapter=tmp_path, **options) as model:
-            assert_same_model(model, reference)
-            adapt(model, following := parting("embed_tokens"))
-            assert_same_model(model, following)
+    with tight_core(checkpoint, options):
+        model = logitpack.load(checkpoint, adapter=tmp_path, **options)
+    with model:
+        assert model.info["tp_degree"] == 2
+        assert_same_model(model, reference)
+        adapt(model, following := parting("embed_tokens"))
+        assert_same_model(model, following)
 
 
 @pytest.mark.parametrize(

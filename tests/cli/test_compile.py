@@ -121,7 +121,7 @@ def test_llama_70b_lowers_from_its_config_and_its_layers_share_a_binary(config_o
     assert first.code == last.code
     neuronx_cc.check_module(first.code)
     # A rank holds 3 query heads of 128 entries, 1 key head, and 1,195 inner columns, padded.
-    weights, attention = width * (2 * 4 * 128 + 3 * 1280), 2 * 3 * 128 * (tokens * 3 // 4 + 1024)
+    weights, attention = width * (2 * 4 * 128 + 3 * 1280), 2 * 3 * 128 * (tokens * 5 // 8 + 1024)
     cost = costs.count(first.code)
     assert cost.flops == 2 * tokens * (weights + attention)
     assert cost.bytes_all_reduced == 2 * tokens * width * 2

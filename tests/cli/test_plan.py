@@ -11,11 +11,14 @@ from logitpack.backends import sizing
 from logitpack.backends.compiled.graphs import Graphs
 from logitpack.cli import build_app
 from logitpack.loading import plan
+from logitpack.options import SamplingParams
+from logitpack.tools.estimate import Estimator, launches_of
 from logitpack.tools.plan import make_plan
 from logitpack_compiler.lowering import lower
+from tests.families.published import PUBLISHED
 from tests.support.configs import FAMILIES
 from tests.support.models import tiny_checkpoint
-from tests.support.shapes import LLAMA_2_13B, LLAMA_3_70B, config_folder
+from tests.support.shapes import GEMMA_3_12B, LLAMA_2_13B, LLAMA_3_8B, LLAMA_3_70B, config_folder
 
 LONG = {"max_position_embeddings": 131072}
 
@@ -160,14 +163,71 @@ def test_each_value_that_a_refusal_gives_works(tmp_path):
 def test_a_model_that_barely_fits_loads_with_a_warning(tmp_path):
     folder, options = config_folder(tmp_path, **LONG), {"backend": "neuron", "tp_degree": 2}
     with pytest.raises(logitpack.InputError) as refusal:
-        plan(folder, max_length=100_000, **options)
+        plan(folder, max_length=131_072, **options)
     longest = int(re.search(r"--max-length (\d+)", str(refusal.value))[1])
     config = plan(folder, max_length=longest, **options)
     assert 14.99 * 2**30 < sum(config.memory_per_core().values()) <= 15 * 2**30
     assert "if the device runs out of memory, use" in sizing.memory_warning(config)
 
 
-def test_the_kv_cache_shrinks_to_leave_the_runtime_room(tmp_path):
-    config = plan(config_folder(tmp_path, **LONG), backend="neuron", max_length=45000)
-    assert 45000 + 512 < config.layout.cache_rows < 45000 + 8192
-    assert sum(config.memory_per_core().values()) <= 13.5 * 2**30
+@pytest.mark.parametrize("length", [8192, 45000])
+def test_the_kv_cache_takes_the_memory_that_is_safely_free(length, tmp_path):
+    config = plan(config_folder(tmp_path, **LONG), backend="neuron", max_length=length)
+    assert 13.49 * 2**30 < sum(config.memory_per_core().values()) <= 13.5 * 2**30
+
+
+def test_llama_3_8b_decodes_32_prompts_of_2000_tokens_at_once(tmp_path):
+    estimator = Estimator(plan(config_folder(tmp_path), backend="neuron"))
+    sampling = SamplingParams(max_new_tokens=200)
+    requests = [estimator.request([n] * 2000, sampling=sampling) for n in range(32)]
+    assert any(step.outputs == 32 for step in estimator.steps(requests))
+
+
+def test_a_small_model_or_a_given_prefix_cache_leaves_room_for_a_second_model(tmp_path):
+    def gib(**options):
+        config = plan(config_folder(tmp_path), backend="neuron", **options)
+        return sum(config.memory_per_core().values()) / 2**30
+
+    assert 7 < gib(tp_degree=4) <= 7.5
+    assert gib(tp_degree=2, prefix_cache=8192) < 9
+
+
+@pytest.mark.parametrize(
+    ("config", "quantization", "least"),
+    [
+        (LLAMA_3_8B | LONG, None, 81_920),
+        (PUBLISHED["Qwen3.5-9B"], None, 131_072),
+        (GEMMA_3_12B, "int8", 65_536),
+    ],
+)
+def test_long_contexts_fit_one_chip_with_no_warning(config, quantization, least, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = {"tp_degree": 2, "quantization": quantization, "max_length": least}
+    assert sizing.memory_warning(plan(tmp_path, backend="neuron", **options)) is None
+
+
+def test_longest_is_given_for_a_length_that_does_not_fit(tmp_path):
+    folder = config_folder(tmp_path, **LONG)
+    report = make_plan(str(folder), "inf2.xlarge", None, max_length=131_072)
+    assert not report["fits"]
+    assert plan(folder, backend="neuron", tp_degree=2, max_length=report["longest"])
+    with pytest.raises(logitpack.InputError):
+        plan(folder, backend="neuron", tp_degree=2, max_length=report["longest"] + 1)
+    assert make_plan(str(folder), "inf2.xlarge", None, tp_degree=1)["longest"] == 0
+
+
+def test_a_prompt_runs_the_same_graphs_whatever_max_length_is(tmp_path):
+    def launches(length):
+        folder = config_folder(tmp_path, num_hidden_layers=1, **LONG)
+        estimator = Estimator(plan(folder, backend="neuron", max_length=length))
+        return launches_of(estimator.steps([estimator.request([0] * 8000, [0])]))
+
+    assert launches(8192) == launches(32768)
+
+
+def test_gemma_3_27b_takes_13_launches_for_a_pack(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED["gemma-3-27b"]))
+    config = plan(tmp_path, backend="neuron")
+    graphs = Graphs(config.model(), config.layout)
+    forward = graphs.forward("prefill", config.layout.buckets[0], None)
+    assert (len(forward), len(set(map(graphs.binary_key, forward)))) == (13, 4)

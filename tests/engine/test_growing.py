@@ -55,14 +55,13 @@ def test_a_context_of_over_8192_tokens_is_read_whole(options, kernels, length, m
     assert_close(out.token_logprobs, reference_logprobs(reference, context, out.token_ids))
 
 
-def test_xla_grows_into_narrower_packs(monkeypatch):
+def test_xla_grows_into_a_longer_bucket(monkeypatch):
     monkeypatch.setattr("logitpack.backends.sizing.DEFAULT_MAX_LENGTH", 64)
-    monkeypatch.setattr("logitpack.backends.sizing._MOST_SCORES", 64 * 256 * 2)
     folder = tiny_checkpoint("llama", None, max_position_embeddings=256, **NARROW)
     context, tokens = random_ids(200), random_ids(5, seed=1)
-    with logitpack.load(folder, backend="xla") as model:
+    with logitpack.load(folder, backend="xla", buckets=[64]) as model:
         [score] = model.score([(context, tokens)])
-        assert model.stats.forwards == 4
+        assert (model.stats.forwards, held_length(model)) == (4, 256)
     assert_close(score.token_logprobs, reference_logprobs(folder, context, tokens))
 
 
@@ -149,26 +148,26 @@ def test_a_lack_of_memory_fails_only_the_long_request(monkeypatch):
     folder, sizes = tiny_checkpoint("llama", None), []
     model = logitpack.load(folder, device="cpu")
     backend: EagerBackend = model._client.engine._backend
-    rows, context = len(backend._cache[0]), random_ids(50)
+    rows, context = len(backend._cache.rows[0]), random_ids(50)
 
-    empty = backend._operations.empty_cache
+    empty = backend._cache._allocate
 
-    def room_for_one_layer(stack, index, count):
+    def room_for_one_layer(count, width, dtype):
         if count > rows:
             sizes.append(count)
             if len(sizes) > 1:
                 raise torch.OutOfMemoryError
-        return empty(stack, index, count)
+        return empty(count, width, dtype=dtype)
 
     stream = model.stream(context[:2], max_new_tokens=5, eos_token_ids=[])
     first = next(stream)
     with monkeypatch.context() as patch:
-        patch.setattr(backend._operations, "empty_cache", room_for_one_layer)
+        patch.setattr(backend._cache, "_allocate", room_for_one_layer)
         for _ in range(3):
             with pytest.raises(logitpack.Error, match=r"request 1: .*memory.*--max-length 8"):
                 model.score([(context[:3], [5]), (context, [5])])
     assert len(sizes) == 2  # Each attempt restarts the stream, so there was only one.
-    assert list(map(len, backend._cache)) == [rows, rows]
+    assert list(map(len, backend._cache.rows)) == [rows, rows]
     [whole] = model.generate([context[:2]], max_new_tokens=5, eos_token_ids=[])
     streamed = np.concatenate([each.token_ids for each in (first, *stream)])
     assert streamed.tolist() == whole.token_ids.tolist()

@@ -3,10 +3,11 @@ import pytest
 import torch
 from torch.distributions import Categorical
 
+from logitpack.arrays import NO_ROW
 from logitpack.backends.interface import ShardSummaries
 from logitpack.engine import _planner
 from logitpack.engine.head import Distributions
-from logitpack.engine.kv_cache import NO_ROW, KVCacheManager, empty_prefix
+from logitpack.engine.kv_cache import KVCacheManager, empty_prefix
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import OutputSpec, Request
 from logitpack.layers import vocabulary

@@ -221,8 +221,9 @@ class Checkpoint:
         if not (other.is_tied or self.has_room_to_untie):
             raise InputError(
                 "the adapter changes the embedding or the head that is tied to it, and the cores "
-                "have no room for a second table; close this model, and give the adapter to "
-                "logitpack.load as adapter= or its PEFT model to from_transformers, which make room"
+                "have no room for a second table; in a new process, give the adapter to "
+                "logitpack.load as adapter= or its PEFT model to from_transformers, which choose a "
+                "tp_degree with room"
             )
         # The new values are checked now, so that a refusal leaves the model as it was.
         head_bias, _ = self._sources.get("head.bias", (None, None))

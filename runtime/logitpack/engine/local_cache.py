@@ -16,8 +16,8 @@ from logitpack.backends.interface import Fold, LocalLayout
 
 _EVICTED_AHEAD = 16  # A full pool frees one entry in this many, so that one sort serves many steps.
 # Outside checkpoints, the latest states and rows serve a request that parts from a cached one near
-# its end.
-_RECENT_STATES, _RECENT_ROWS = 2, 512
+# its end. Windows keep this many rows beside one window.
+_RECENT_STATES, _RECENT_ROWS = 2, 640
 
 
 class Pool:

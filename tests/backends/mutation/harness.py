@@ -20,6 +20,7 @@ from unittest import mock
 import torch
 
 import logitpack
+from logitpack.backends import key_blocks
 from logitpack_compiler import lowering
 from logitpack_compiler.store import Manifest, Store
 from tests.backends.mutation import models, workload
@@ -101,6 +102,7 @@ class _Bench:
         self._name, self._setup = name, models.SETUPS[name]
         self._folder = folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(mock.patch.object(lowering, "_lower", _remembering(lowering._lower)))
+        stack.enter_context(mock.patch.object(key_blocks, "_BLOCK_BYTES", self._setup.block_bytes))
         mutator.install(folder)
         os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
         reference = models.reference_model(self._setup)
@@ -161,7 +163,7 @@ class _Bench:
             kind = draw.choice(_CYCLE)
         # Each kind of graph has the same chance, however many sizes it has, but layers have more.
         kinds = sorted({graph_kind(graph.name) for graph in graphs})
-        weights = [3 if each in ("prefill", "decode", "commit") else 1 for each in kinds]
+        weights = [3 if each in ("prefill", "decode", "commit", "fold") else 1 for each in kinds]
         [chosen] = draw.choices(kinds, weights)
         graph = draw.choice([each for each in graphs if graph_kind(each.name) == chosen])
         site, which = draw.choice(graph.sites(kind)), draw.choice([None, draw.randrange(1000)])

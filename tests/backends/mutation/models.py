@@ -14,6 +14,8 @@ _DENSE = _HEADS | {"num_hidden_layers": 4}
 _MIXTURE = _DENSE | {"num_local_experts": 8, "num_experts_per_tok": 4, "sliding_window": None}
 _HYBRID = _DENSE | {"layer_types": ["linear_attention", "full_attention"] * 2}
 _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_WINDOWED = _DENSE | {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_WINDOWED |= {"sliding_window": 24}
 # Rounding tips a close choice of the last expert, so a sharp router makes that expert count for
 # little. DeltaNet's norm magnifies rounding too. Wrong experts still cost about half a nat.
 _SCALES = {"embed_tokens": 10, ".gate.weight": 3.5, ".experts.": 0.55, "linear_attn.out_proj": 0.2}
@@ -26,6 +28,7 @@ class Setup(NamedTuple):
     layers_per_graph: int
     tokens: int  # in a pack
     cached_keys: tuple  # for each prefill bucket; the last is `max_length`
+    block_bytes: int = 2**24  # A small value cuts attention into blocks of keys.
 
     @property
     def max_length(self):
@@ -47,6 +50,7 @@ class Setup(NamedTuple):
             "dp_degree": 1,
             "layers_per_graph": self.layers_per_graph,
             "max_length": self.max_length,
+            "prefix_cache": 8 * self.max_length,  # This keeps the KV cache small.
             "buckets": [(self.tokens, keys) for keys in self.cached_keys],
         }
 
@@ -60,6 +64,8 @@ SETUPS = {
     "mixture-2": Setup("mixtral", _MIXTURE | {"num_hidden_layers": 3}, 2, 1, 128, (64, 192)),
     "hybrid-1": Setup("qwen3_5_text", _HYBRID, 1, 2, 128, (64, 256)),
     "hybrid-2": Setup("qwen3_5_text", _HYBRID, 2, 2, 32, (64, 160)),
+    "windowed": Setup("ministral", _WINDOWED, 2, 2, 128, (64, 256)),
+    "blockwise": Setup("llama", _DENSE | {"num_hidden_layers": 2}, 1, 1, 256, (64, 384), 2**18),
     "quick": Setup("llama", _DENSE | {"num_hidden_layers": 2}, 2, 1, 32, (32,)),
 }
 FULL_SIZE = [name for name in SETUPS if name != "quick"]

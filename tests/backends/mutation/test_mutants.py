@@ -19,4 +19,4 @@ def test_one_mutant_of_each_kind():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", models.FULL_SIZE)
 def test_fifty_mutants_of_each_model(name):
-    check(harness.run(name, harness.seeds_of(name, range(300))))
+    check(harness.run(name, harness.seeds_of(name, range(400))))

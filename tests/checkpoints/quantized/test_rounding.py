@@ -204,9 +204,8 @@ def test_quantization_config_keeps_int8_on_neuron():
 def test_a_14b_model_fits_one_chip_in_int8(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_14B))
     with pytest.raises(logitpack.InputError, match=r"quantization=.?int8"):
-        plan(tmp_path, backend="neuron", tp_degree=2)
-    planned = plan(tmp_path, backend="neuron", tp_degree=2, quantization="int8")
-    assert planned.layout.max_length == 8192
+        plan(tmp_path, backend="neuron", tp_degree=2, max_length=32768)
+    planned = plan(tmp_path, backend="neuron", tp_degree=2, max_length=32768, quantization="int8")
     assert planned.memory_per_core()["weights"] < 7.5 * 2**30
 
 

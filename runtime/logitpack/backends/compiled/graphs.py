@@ -26,7 +26,8 @@ _LONGEST_PATTERN = 6
 # take a temperature. For a larger k, the host needs whole logits.
 TOP_KS = (1, 20, 128)
 INVERSE_TEMPERATURE = Port("inverse_temperature", (1,), torch.float32)
-FOLD = Port("fold", (2 + 256,), torch.int32)  # A fold of more rows takes several launches.
+_FOLD_ROWS = 256  # A fold of more rows takes several launches.
+FOLD = Port("fold", (2 + _FOLD_ROWS,), torch.int32)
 
 
 class Graphs:
@@ -131,7 +132,7 @@ class Graphs:
 
     def fold_inputs(self, fold: Fold) -> Iterator[Ids]:
         """What `FOLD` holds in each launch. Those after the first go on from the target."""
-        local, size = self._layout.local, FOLD.shape[0] - 2
+        local, size = self._layout.local, _FOLD_ROWS
         assert local
         source = local.states if fold.source == NO_ROW else fold.source
         for start in range(0, len(fold.rows), size):
@@ -169,7 +170,9 @@ class Graphs:
         if not (nets := self._delta_nets):
             return []
         stage, states = stages.FoldStates(list(nets), nets[min(nets)]), self.states()
-        return [self._graph("fold", [stage], [FOLD, *self.cache(nets), *states], states)]
+        return [
+            self._graph(f"fold.{_FOLD_ROWS}", [stage], [FOLD, *self.cache(nets), *states], states)
+        ]
 
     def forward(self, phase: Phase, bucket: Bucket, layers_per_graph: int | None) -> list[Graph]:
         """The graphs that one forward runs, in order. The last commits its keys and values.
