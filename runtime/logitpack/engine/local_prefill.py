@@ -118,9 +118,11 @@ class LocalReads:
                     earlier = self._state_needed_by.get(state, follower)
                     self._state_needed_by[state] = min(earlier, follower)
                     self._starts[:, node : tree.ends[node]] = [[state], [tail.first]]
-            elif tail.end >= tree.ancestors or node + 1 == tree.ancestors >= follower:
+            elif tail.end >= tree.ancestors or (
+                follower <= tree.ancestors and tree.ancestors - 1 in path
+            ):
                 is_new[path[tail.end :]], self._rows[path[tail.end :]] = True, NO_ROW
             else:
                 # A group holds only the last tail of its path. Its progress on another one could
-                # be evicted, so that waits until it is the last.
+                # be evicted, so that waits until the next node needs it.
                 self._stop = min(self._stop, follower)

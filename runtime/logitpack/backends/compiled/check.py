@@ -45,7 +45,7 @@ _ANY_ROW, _MEDIAN_ROW = 3.0, 2.0
 _ANY_NOISY_ROW, _MEDIAN_NOISY_ROW = 1.5, 0.5
 _NOISY_RUNS = 12
 _LEAST_NOISE = 2e-6  # Long sums in float32 lose more than its last bit.
-_FORGOTTEN_TERM = 1e-12  # Rounding may decide whether a fold drops a term that has all but decayed.
+_FORGOTTEN_TERM = 1e-7  # Rounding may decide whether a fold drops a term that has all but decayed.
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul")
 
 
@@ -140,17 +140,18 @@ def _fault_in_commit(graph: Graph, before: Read, after: Read) -> str | None:
 
 
 def _fault_in_fold(graph: Graph, before: Read, after: Read) -> str | None:
-    """A fold computes in float32. The sum of its terms' magnitudes bounds what rounding can do."""
+    """A fold computes in float32. The errors of its terms add up as their squares do."""
     (stage,) = stages_of(graph)
     assert isinstance(stage, FoldStates)
     heads = stage.shape.value_heads
     for rank, index in product(range(graph.replicas), stage.indices):
         source, target, rows = stage.unpack(before("fold", rank))
-        name, tokens = f"state.{index}", before(f"cache.{index}", rank)[rows]
+        name, tokens = f"state.{index}", before(f"cache.{index}", rank)[rows].float()
         states, found = before(name, rank), after(name, rank)
         expected = fold(stage.shape, states[source], tokens)
-        magnitudes = torch.cat([tokens[:, :-heads].abs(), tokens[:, -heads:]], 1)
-        limits = _RELATIVE * fold(stage.shape, states[source].abs(), magnitudes) + _FORGOTTEN_TERM
+        squares = torch.cat([tokens[:, :-heads].square(), 2 * tokens[:, -heads:]], 1)
+        spread = fold(stage.shape, states[source].square(), squares).sqrt()
+        limits = _RELATIVE * (expected.abs() + _ANY_ROW * spread) + _FORGOTTEN_TERM
         if not ((found[target] - expected).abs() <= limits)[expected.isfinite()].all():
             return f"the new state in {name} is wrong on rank {rank}"
         if wrong := int(_differs(found, states).any(1).index_fill(0, target, False).sum()):

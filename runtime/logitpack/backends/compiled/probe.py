@@ -115,8 +115,13 @@ class Probes:
                     self._device.write(port.name, [whole] * ranks)
                 self._fill_states(states, rows)
                 last, first, other = states.tolist()
-                folds = [Fold(last, rows, first), Fold(NO_ROW, rows[:3], last)]
-                for each in [*folds, Fold(other, rows[-_EDGE:], other)]:
+                # The second fold starts from a state that is as large as what it adds.
+                folds = [Fold(last, rows, first), Fold(first, rows[::-1], last)]
+                for each in [
+                    *folds,
+                    Fold(NO_ROW, rows[:3], last),
+                    Fold(other, rows[:_EDGE], other),
+                ]:
                     self._write(FOLD.name, next(self._graphs.fold_inputs(each)))
                     yield
             finally:
