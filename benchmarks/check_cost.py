@@ -115,6 +115,8 @@ def _probes(
             sizes.add(tokens)
             for head in graphs.heads(tokens):
                 yield head[0].name.removesuffix(".launch0"), probes.of_head(head, forward, True)
+    if graphs.fold():
+        yield "fold", probes.of_fold()
 
 
 def main() -> None:

@@ -55,7 +55,7 @@ _COMPILER_BYTES = 13 * 10**9  # Users have seen this much for several layers of 
 # on an inf2.xlarge. A test computes our estimates again.
 _REFERENCE = {
     "prefill": {"measured_ms": 399, "estimated_ms": 89, "range_ms": [89, 599]},
-    "decode": {"measured_ms": 71, "estimated_ms": 35, "range_ms": [35, 126]},
+    "decode": {"measured_ms": 71, "estimated_ms": 34, "range_ms": [34, 124]},
     "decode_one": {"measured_ms": 63, "estimated_ms": 31, "range_ms": [31, 67]},
 }
 
