@@ -50,8 +50,8 @@ _STATUSES = {
     3: _Status("INVALID_HANDLE", "libnrt refused a handle; " + REPORT),
     4: _Status(
         "RESOURCE",
-        "the core is out of memory; give each model prefix_cache=8192 so that its KV cache stays "
-        "small, raise tp_degree, lower max_length, use fewer or smaller buckets or a 16-bit dtype, "
+        "the core is out of memory; raise tp_degree, give each model prefix_cache=8192 so that its "
+        "KV cache stays small, lower max_length, use fewer or smaller buckets or a 16-bit dtype, "
         "or close another model",
     ),
     5: _Status(
