@@ -49,7 +49,7 @@ class MadeUpDevice(CountingDevice):
             self.graphs[graph.name] = graph
 
     def write(self, name: str, shards: Iterable[Tensor]) -> None:
-        if name in ("batch", "reads", "inverse_temperature"):
+        if name in ("batch", "cached", "local", "fold", "reads", "inverse_temperature"):
             self._written[name] = next(iter(shards))
 
     def run(self, graph: str) -> None:

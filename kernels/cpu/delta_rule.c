@@ -21,8 +21,8 @@ typedef struct {
     int64_t key, update, log_decay;
 } Parts;
 
-/* `sums` is [key_dim, value_dim]. It holds all before key `depth` of the path, and serves the
-   slots before `end`. It is NULL if that is nothing. */
+/* `sums` is [key_dim, value_dim]. It holds the cached state and the first `depth` keys of the
+   path, or is NULL if there are neither. It serves the slots before `end`. */
 typedef struct {
     const float *sums;
     int64_t depth, end;

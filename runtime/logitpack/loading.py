@@ -13,7 +13,7 @@ from logitpack.api import Frontend
 from logitpack.api.images import ImageInputs
 from logitpack.arguments import flag, integer
 from logitpack.arrays import dtype_name
-from logitpack.backends import choice, sizing
+from logitpack.backends import choice, growth, sizing
 from logitpack.backends.compiled.graphs import MOST_LAYERS
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.devices import neuron, neuron_host
@@ -264,7 +264,7 @@ class _Loader:
         self._size = partial(
             sizing.size_as_tuned, self.family.architecture, chosen, on_cpu, hardware
         )
-        self.engine_config = sizing.with_longer(self._size(self.family.tied), self._device, options)
+        self.engine_config = growth.with_longer(self._size(self.family.tied), self._device, options)
 
     def checkpoint(self, make: Callable[[Transformer], Checkpoint]) -> Checkpoint:
         """`make` gives the checkpoint for a model's layers.

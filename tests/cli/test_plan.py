@@ -231,3 +231,9 @@ def test_gemma_3_27b_takes_13_launches_for_a_pack(tmp_path):
     graphs = Graphs(config.model(), config.layout)
     forward = graphs.forward("prefill", config.layout.buckets[0], None)
     assert (len(forward), len(set(map(graphs.binary_key, forward)))) == (13, 4)
+
+
+@pytest.mark.parametrize("backend", ["neuron", "xla", "torch"])
+def test_a_larger_prefix_cache_also_keeps_more_windows(backend, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED["gemma-3-1b"]))
+    assert plan(tmp_path, backend=backend, prefix_cache=100_000).layout.local.rows > 50_000

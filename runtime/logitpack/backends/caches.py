@@ -4,18 +4,24 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from logitpack.backends.buckets import DECODE_SEQUENCES
 from logitpack.backends.interface import Layout, LocalLayout
 from logitpack.layers.architecture import Architecture
-from logitpack.layers.attention import CacheRow, GatedDeltaNet
+from logitpack.layers.attention import CacheRow
 from logitpack.layers.delta_rule import state_size
 from logitpack.layers.transformer import Transformer
 
-# These cover two packs in flight, a few groups that score, and a few running sequences.
-_LEAST_STATES = 22
+# These cover two packs in flight, a state being made, and a few groups and running sequences.
+_LEAST_STATES = 2 * LocalLayout.pack_states + 6
+_MOST_STATES = 1024
 # A pack of 512 can start from the rows of the one before, while those have yet to be folded.
 _LONGEST_RECURRENT_TAIL = 640
 _ROWS_PER_STATE = 64  # A running sequence or a checkpoint has about this many local rows.
+_TOKENS_PER_STATE = 32  # A sequence with fewer tokens than about this needs no state.
+# Windows get room for the lesser of these, or a few chats that took turns would evict each other.
+_LEAST_WINDOWS, _LEAST_WINDOW_ROWS = 8, 8192
+# Local layers may take this much of the spare memory. A row of the others holds a token of context,
+# and is far smaller.
+_MOST_LOCAL_SHARE = 0.75
 
 
 class CacheBytes(NamedTuple):
@@ -33,7 +39,7 @@ class CacheBytes(NamedTuple):
         local = model.architecture.local_layers if layout.local else ()
         rows = (kinds or model.decoder.cache_rows).items()
         sizes = {index: width * dtype.itemsize for index, (width, dtype) in rows}
-        nets = (each for each in model.modules() if isinstance(each, GatedDeltaNet))
+        nets = model.decoder.delta_nets.values()
         local_row = sum(size for index, size in sizes.items() if index in local)
         state = sum(4 * state_size(net.shape) for net in nets)
         return cls(sum(sizes.values()) - local_row, local_row, state)
@@ -56,19 +62,20 @@ class Spare(NamedTuple):
     states: int = 0
 
     @classmethod
-    def within(cls, room: int, most_rows: int, layout: Layout, sizes: CacheBytes) -> "Spare":
-        """As many as `room` bytes hold, up to those that serve `most_rows` tokens."""
+    def within(
+        cls, room: int, most_rows: int, tokens: int, layout: Layout, sizes: CacheBytes
+    ) -> "Spare":
+        """As many as `room` bytes hold, up to `most_rows` and the local entries for `tokens`."""
         local, room = layout.local, max(room, 0)
         if not local:
             return cls(min(room // sizes.row, most_rows))
         # The local layers grow by units: a row of a window, or a state with its rows.
-        rows_in_unit, sequences = 1, layout.decode_buckets[-1].tokens
-        most_units = min(sequences * (local.held_tail + local.promised_rows), most_rows)
+        rows_in_unit, most_units = 1, tokens
         if local.states:
             rows_in_unit = _ROWS_PER_STATE
-            most_units = min(2 * DECODE_SEQUENCES, most_rows // DECODE_SEQUENCES)
+            most_units = min(tokens // _TOKENS_PER_STATE, _MOST_STATES)
         unit = rows_in_unit * sizes.local_row + sizes.state
-        share = min(sizes.local_row / (sizes.local_row + sizes.row), 0.75)
+        share = min(sizes.local_row / (sizes.local_row + sizes.row), _MOST_LOCAL_SHARE)
         first_units = min(int(room * share) // unit, most_units)
         rows = min((room - first_units * unit) // sizes.row, most_rows) if sizes.row else most_rows
         units = min((room - rows * sizes.row) // unit, most_units)
@@ -106,4 +113,6 @@ def local_layout(
     else:
         return None
     # One group holds its tail, and a second pack lets its generations fill theirs.
-    return replace(local, rows=local.working_rows(pack) + local.held_tail + pack + spare.local_rows)
+    least = local.working_rows(pack) + local.held_tail + pack
+    least = max(least, min(_LEAST_WINDOWS * window, _LEAST_WINDOW_ROWS, length) + pack)
+    return replace(local, rows=least + spare.local_rows)

@@ -12,7 +12,6 @@ from logitpack.backends.interface import HEAD_ROWS, Backend, Layout
 from logitpack.backends.key_blocks import all_attention_shapes
 from logitpack.backends.tuning import Tuning, fixed_form
 from logitpack.layers.architecture import Architecture
-from logitpack.layers.attention import GatedDeltaNet
 from logitpack.layers.experts import Experts
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Transformer
@@ -112,7 +111,7 @@ class EngineConfig:
         forwards = layout.forwards(model.encoder is not None, decode=True)
         shapes = all_attention_shapes(model, layout)
         mixers = [shape.working_bytes(layout.blockwise_attention) for shape in shapes]
-        nets = [each for each in model.modules() if isinstance(each, GatedDeltaNet)]
+        nets = list(model.decoder.delta_nets.values())
         if nets and (local := layout.local):
             mixers += [
                 nets[0].working_bytes(

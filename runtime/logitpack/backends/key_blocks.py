@@ -52,8 +52,8 @@ class AttentionShape(NamedTuple):
         return 4 * self.tokens * keys <= _BLOCK_BYTES
 
     def working_bytes(self, blockwise: bool) -> int:
-        """Two copies of the scores of all the queries, and the rows that they attend to."""
-        keys = self.key_block_size if blockwise and self.needs_blocks else sum(self.keys)
+        """For the first step: two copies of all the queries' scores, and the rows that it reads."""
+        keys = sum(min(each, self.key_block_size) if blockwise else each for each in self.keys)
         return keys * (2 * 4 * self.floats * self.tokens + self.row_bytes)
 
 

@@ -2,7 +2,7 @@
 
 On NeuronCores, `Fitter` chooses the degree and the KV cache that fit the cores' memory. Elsewhere a
 model starts at `DEFAULT_MAX_LENGTH`, so that short requests never pay for the length that it could
-read, and `with_longer` lists the configs that it may grow into.
+read, and growth.py lists the configs that it may grow into.
 """
 
 from bisect import bisect_left
@@ -18,7 +18,7 @@ from logitpack.backends import buckets, caches
 from logitpack.backends.caches import CacheBytes, Spare
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.hardware import BACKENDS, GIB, Chip, Hardware
-from logitpack.backends.interface import Bucket, Layout
+from logitpack.backends.interface import Layout
 from logitpack.backends.key_blocks import all_attention_shapes, may_use_single_softmax
 from logitpack.backends.torch.attention import cpu_cache_rows, working_bytes
 from logitpack.backends.tuning import Tuning, stored
@@ -40,9 +40,10 @@ _LEAST_RESERVE = GIB
 _TENSOR_BYTES = 4 * GIB  # Older Neuron runtimes cannot address a tensor of this size.
 
 _MEMORY_SHARE = 0.8  # A model that grows may take this much of a host's or a GPU's memory.
-# On any device, the caches may have this much to spare, or this many rows of every layer.
-_SPARE_BYTES = 2 * GIB
-_SPARE_ROWS = 8192
+# The caches may always have this much to spare. XLA gets less, since it commits all of it at once.
+_SPARE_BYTES, _XLA_SPARE_BYTES = 2 * GIB, GIB // 2
+SPARE_ROWS = 8192  # These are enough for most jobs.
+_MOST_SPARE_ROWS = 2**18  # More would only add buckets for decoding.
 
 
 def size(
@@ -178,21 +179,24 @@ class Fitter:
             blockwise_attention=not self.tuning.single_softmax,
         )
         config = EngineConfig(options.backend, architecture, layout, 0, chip=self.chip)
-        return _with_caches(config, Spare(), _given_prefix_cache(options), self.on_cpu)
+        return with_caches(config, Spare(), given_prefix_cache(options), self.on_cpu)
 
     def off_chip(self, least: EngineConfig, device: torch.device | None) -> EngineConfig:
         """`least` with caches for the `torch` back end on `device`, or else for XLA on a host."""
         model, layout = least.model(), least.layout
         sizes, length = _cache_bytes(least, model, device), layout.max_length
         every_layer = sizes.row + sizes.local_row
+        given, most_rows = given_prefix_cache(self.options), buckets.DECODE_SEQUENCES * length
+        # A given size has its rows in `least` already, but the local layers must keep as many.
+        for_given = (given or 0) * sizes.local_row
         if least.capabilities.compiles:  # Its graphs must not depend on the host's memory.
-            room = max(_SPARE_BYTES // 4 // layout.tp_degree, _SPARE_ROWS * every_layer)
-            return self._filled(least, sizes, room, buckets.DECODE_SEQUENCES * length)
+            room = max(_XLA_SPARE_BYTES // layout.tp_degree, SPARE_ROWS * every_layer)
+            return self._filled(least, sizes, max(room, for_given), most_rows)
         # The device may also train a model or hold another, so the caches take a quarter.
-        free = _memory_for(device, self.options) - _host_bytes(least, model, device)
-        most_rows = buckets.DECODE_SEQUENCES * max(length, 2048)
-        config = self._filled(least, sizes, max(int(free) // 4, _SPARE_BYTES), most_rows)
-        if self.on_cpu and _given_prefix_cache(self.options) is None:
+        quarter = int(memory_for(device, self.options) - host_bytes(least, model, device)) // 4
+        room = max(_SPARE_BYTES, quarter if given is None else for_given)
+        config = self._filled(least, sizes, room, max(most_rows, 2**16))
+        if self.on_cpu and given is None:
             # A CPU commits only the rows that are used, so a smaller prefix cache saves memory.
             most = max(GIB // 2 // every_layer, length)
             config = replace(config, prefix_cache=min(config.prefix_cache, most))
@@ -293,7 +297,7 @@ class Fitter:
         sizes, uses = CacheBytes.of(model, least.layout), least.memory_per_core(model)
         used, usable = sum(uses.values()), self.chip.core_bytes - _LEAST_RESERVE
         limit = self.chip.core_bytes - _SAFE_RESERVE
-        if used + _SPARE_ROWS * (sizes.row + sizes.local_row) <= usable // 2:
+        if used + SPARE_ROWS * (sizes.row + sizes.local_row) <= usable // 2:
             # A small model leaves half of each core for a second one in the same process.
             limit = min(usable // 2, used + max(uses["weights"], _SPARE_BYTES))
         elif least.layout.ties_head and has_room_to_untie(least):
@@ -301,8 +305,8 @@ class Fitter:
         most_rows = buckets.DECODE_SEQUENCES * length
         if least.capabilities.copies_kv_cache:
             most_rows = min(8 * length, 2048)
-        elif _given_prefix_cache(self.options) is not None:
-            most_rows = min(8 * length, _SPARE_ROWS)
+        elif given_prefix_cache(self.options) is not None:
+            most_rows = min(8 * length, SPARE_ROWS)
         room = limit - used
         while True:  # A decode step that reads more rows needs a little more working memory.
             config = self._filled(least, sizes, room, most_rows)
@@ -313,17 +317,18 @@ class Fitter:
     def _filled(
         self, least: EngineConfig, sizes: CacheBytes, room: int, most_rows: int
     ) -> EngineConfig:
-        spare = Spare.within(room, most_rows, least.layout, sizes)
-        return _with_caches(least, spare, _given_prefix_cache(self.options), self.on_cpu)
+        most_rows, given = min(most_rows, _MOST_SPARE_ROWS), given_prefix_cache(self.options)
+        spare = Spare.within(room, most_rows, max(most_rows, given or 0), least.layout, sizes)
+        return with_caches(least, spare, given, self.on_cpu)
 
 
-def _given_prefix_cache(options: LoadOptions) -> int | None:
+def given_prefix_cache(options: LoadOptions) -> int | None:
     if isinstance(options.prefix_cache, str) and options.prefix_cache == "auto":
         return None
     return integer('prefix_cache, if not "auto",', options.prefix_cache, 0, _MOST_CACHED_TOKENS)
 
 
-def _with_caches(
+def with_caches(
     config: EngineConfig, spare: Spare, prefix_cache: int | None, on_cpu: bool
 ) -> EngineConfig:
     """Unless `prefix_cache` is given, every row of the KV cache may keep a prefix."""
@@ -395,29 +400,6 @@ def _is_safe(config: EngineConfig) -> bool:
     return _bytes(config) <= config.chip.core_bytes - _SAFE_RESERVE
 
 
-def with_longer(
-    first: EngineConfig, device: torch.device | None, options: LoadOptions
-) -> EngineConfig:
-    """`first` with the configs that it may grow into.
-
-    Each doubles the length of the one before, up to the model's limit or to what memory holds.
-    """
-    limit = first.architecture.max_positions
-    is_fixed = options.max_length is not None or first.capabilities.on_neuron_cores
-    if is_fixed or first.layout.max_length >= limit:
-        return first
-    room, model, last, longer = _memory_for(device, options), first.model(), first, []
-    while last.layout.max_length < limit:
-        length = min(2 * last.layout.max_length, limit)
-        # If memory is short, the longer sequence takes the spare rows.
-        fewer = last.spare._replace(rows=min(last.spare.rows, _SPARE_ROWS))
-        choices = (_lengthened(last, length, each, device, options) for each in (last.spare, fewer))
-        if not (found := next((c for c in choices if _host_bytes(c, model, device) <= room), None)):
-            break
-        longer.append(last := found)
-    return replace(first, longer=tuple(longer))
-
-
 def total_memory(device: torch.device | None) -> int:
     """In bytes. What is free would differ between runs, and perplexity's window with it."""
     if device is not None and device.type == "cuda":
@@ -425,37 +407,10 @@ def total_memory(device: torch.device | None) -> int:
     return within_container_limit(psutil.virtual_memory().total)
 
 
-def _memory_for(device: torch.device | None, options: LoadOptions) -> float:
+def memory_for(device: torch.device | None, options: LoadOptions) -> float:
     """What one copy of a model may take. Copies on a CPU share the host's memory."""
     is_shared = options.dp_degree != "auto" and (device is None or device.type == "cpu")
     return _MEMORY_SHARE * total_memory(device) / (int(options.dp_degree) if is_shared else 1)
-
-
-def _lengthened(
-    config: EngineConfig,
-    length: int,
-    spare: Spare,
-    device: torch.device | None,
-    options: LoadOptions,
-) -> EngineConfig:
-    """It keeps the earlier buckets, so that short requests still read few cache rows."""
-    layout, architecture, can = config.layout, config.architecture, config.capabilities
-    shapes = tuple(sorted({*layout.buckets, Bucket(layout.widest, length)}))
-    if not layout.local:  # Windows get rows of their own at some length, and share the spare ones.
-        spare = spare._replace(local_rows=spare.rows)
-    layout = replace(
-        layout,
-        max_length=length,
-        buckets=shapes,
-        extra_buckets=layout.extra_buckets and buckets.extra_buckets(can, architecture, shapes),
-        blockwise_attention=True,
-    )
-    given, on_cpu = _given_prefix_cache(options), device is None or device.type == "cpu"
-    longer = _with_caches(replace(config, layout=layout), spare, given, on_cpu)
-    if given is None and on_cpu and not can.compiles:
-        added = (length - config.layout.max_length) * (2 if architecture.encoder else 1)
-        return replace(longer, prefix_cache=config.prefix_cache + added)
-    return longer
 
 
 def _cache_bytes(
@@ -466,7 +421,7 @@ def _cache_bytes(
     return CacheBytes.of(model, config.layout, kinds)
 
 
-def _host_bytes(config: EngineConfig, model: Transformer, device: torch.device | None) -> int:
+def host_bytes(config: EngineConfig, model: Transformer, device: torch.device | None) -> int:
     layout, uses = config.layout, config.memory_per_core(model)
     if device is None:  # All of XLA's ranks are on this host.
         return layout.tp_degree * sum(uses.values())

@@ -40,12 +40,12 @@ class Pool:
 
     def allocate(self, owners: Ids) -> Ids:
         """Hold new entries. The lowest free ones come first, so that little memory is touched."""
-        count, free = len(owners), np.flatnonzero(self._owners == NO_ROW)
+        count = len(owners)
         assert count <= self.available, "the scheduler asked for more than is available"
-        if len(free) < count:
+        if len(free := self._lowest_free(count)) < count:
             self._free(self._eviction_order()[0][: count - len(free) + self.size // _EVICTED_AHEAD])
-            free = np.flatnonzero(self._owners == NO_ROW)
-        entries = free[:count].astype(np.int32)
+            free = self._lowest_free(count)
+        entries = free.astype(np.int32)
         self.of[owners], self._owners[entries] = entries, owners
         self.hold(entries)
         return entries
@@ -93,6 +93,12 @@ class Pool:
         old, is_in_use = max(len(others) - self._recent, 0), self._owner_holders[self._owners[kept]]
         order = [others[:old], kept[is_in_use == 0], others[old:], kept[is_in_use > 0]]
         return np.concatenate(order), old
+
+    def _lowest_free(self, count: int) -> np.ndarray:
+        end = 4096 + count
+        while len(free := np.flatnonzero(self._owners[:end] == NO_ROW)) < count and end < self.size:
+            end *= 4
+        return free[:count]
 
     def _idle(self) -> Ids:
         return np.flatnonzero((self._holders == 0) & (self._owners != NO_ROW)).astype(np.int32)

@@ -38,7 +38,7 @@ class Tree:
 class LocalChunk(NamedTuple):
     keys: LocalKeys
     held: Held  # These are all the entries that it reads or writes.
-    checkpoints: list[Ids]  # Each is the rows of a sequence, to be kept once the chunk has run.
+    checkpoints: Iterator[Ids]  # Each is the rows of a sequence, to be kept once the chunk has run.
 
 
 class LocalReads:
@@ -76,13 +76,13 @@ class LocalReads:
         return min([self._stop, *(node for first in over for node in first)])
 
     def rows_taken(self, count: int) -> int:
-        """By the first `count` nodes."""
+        """How many of the available rows the first `count` nodes take."""
         return int(self._takers.searchsorted(count))
 
-    def take(self, keys: Keys, is_new: Mask, count: int, places: np.ndarray) -> LocalChunk:
+    def take(self, keys: Keys, is_new: Mask, count: int, ends: np.ndarray | None) -> LocalChunk:
         """Hold what the first `count` nodes need. `keys` and `is_new` are the chunk's.
 
-        The nodes in `places` become checkpoints, with those at which requests part.
+        `ends` are the last nodes of prompts and requests, or None if no later call will find them.
         """
         cache = self._cache
         read = self._read[self._needed_by[self._read] < count]
@@ -92,10 +92,21 @@ class LocalReads:
         own = cache.allocate(keys.rows[is_new])
         starts = self._starts[:, : len(is_new)][:, is_new]
         local = LocalKeys(own, cached.where(cached.start_ids < cached.end_ids), *starts)
-        places = np.union1d(places, self._partings)
-        paths = self._tree.paths(places[(places >= 0) & (places < count)])
-        checkpoints = [keys.rows[path] for path in paths]
+        paths = self._tree.paths(self._checkpoints(count, ends))
+        checkpoints = (keys.rows[path] for path in paths)
         return LocalChunk(local, held._replace(rows=np.append(held.rows, own)), checkpoints)
+
+    def _checkpoints(self, count: int, ends: np.ndarray | None) -> np.ndarray:
+        """Among the first `count` nodes: branch points, `ends`, and a few more on a long path."""
+        tree, new = self._tree, np.flatnonzero(self._is_new)
+        regular = new[(tree.depths[new] + 1) % self._cache.layout.period == 0]
+        children = np.flatnonzero(tree.parents >= 0)
+        forks = tree.parents[children[tree.ends[children] < tree.ends[tree.parents[children]]]]
+        # Earlier chunks have dealt with the other ancestors.
+        forks = forks[(forks >= tree.ancestors - 1) | self._is_new[forks]]
+        others = forks[tree.ends[forks] > count] if ends is None else np.append(forks, ends)
+        places = np.unique(np.concatenate([regular, self._partings, others]))
+        return places[(places >= 0) & (places < count)]
 
     def _find_tails(self, must_fit_pack: bool) -> None:
         cache, tree, is_new = self._cache, self._tree, self._is_new
@@ -123,6 +134,6 @@ class LocalReads:
             ):
                 is_new[path[tail.end :]], self._rows[path[tail.end :]] = True, NO_ROW
             else:
-                # A group holds only the last tail of its path. Its progress on another one could
-                # be evicted, so that waits until the next node needs it.
+                # Between chunks a group holds only the deepest tail on its path, so work on a
+                # higher one could be lost. The chunk stops here, and the next starts with it.
                 self._stop = min(self._stop, follower)

@@ -12,9 +12,10 @@ import numpy as np
 from logitpack.arrays import NO_IDS, NO_ROW, Ids, Mask
 from logitpack.backends.interface import Keys
 from logitpack.engine.budget import Budget
+from logitpack.engine.candidates import Candidates
 from logitpack.engine.kv_cache import KVCacheManager, empty_prefix
 from logitpack.engine.local_cache import Held
-from logitpack.engine.local_prefill import LocalChunk, LocalReads, Tree
+from logitpack.engine.local_prefill import LocalChunk, LocalReads
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import Request, TokenOutputs
 
@@ -36,7 +37,7 @@ class Chunk:
     nodes: Ids  # These are indices into the plan.
     keys: Keys  # Each node has one. If no new token sees it, its span is empty.
     is_new: Mask  # This forward computes these nodes.
-    ancestors: int  # This many of `nodes`, at the start, keep the rows of earlier chunks.
+    unchanged: int  # This many of `nodes`, at the start, keep the rows of earlier chunks.
     stop: int  # The plan goes on at this node.
     completed: int  # This many of the sorted requests are done after this chunk.
     # One for each read: the index of its node in `nodes`, its request, and the token to score.
@@ -95,7 +96,7 @@ class PrefillGroup:
         self.samples_last = any(each.last_sampling for each in requests)
         self._next_node = 0
         self._path_nodes, self._path_rows = NO_IDS, NO_IDS
-        self._tail = Held()  # It holds the last tail of that path, in the local layers.
+        self._held = Held()  # It holds the last tail of that path, in the local layers.
         # By request, the outputs that earlier chunks gave.
         self._partial: dict[int, list[TokenOutputs]] = defaultdict(list)
         self._make_plan(requests)
@@ -171,15 +172,14 @@ class PrefillGroup:
         if after:
             start, done = after.stop, after.completed
             path_nodes, path_rows = self._path_after(after)
-        ancestors = len(path_nodes)
         # The encoder's output needs this many rows, until the group's first chunk takes them.
         missing = len(self.encoder_ids) - len(self._encoder_rows)
         if not self._may_use(budget) or missing > max(budget.rows_for(self), 0):
             return None
         to_encode = self.encoder_ids if missing and not self._find_encoder_rows() else NO_IDS
         budget.rows -= missing
-        ahead = slice(start, start + max(budget.rows_for(self), 0))
-        hits = self._cache.match(self.root, path_rows, plan, ahead, budget.tokens)
+        reach = slice(start, start + max(budget.rows_for(self), 0))
+        hits = self._cache.match(self.root, path_rows, plan, reach, budget.tokens)
         read_nodes, read_requests, read_indices = plan.reads(start, start + len(hits))
         targets = plan.targets(read_requests, read_indices) if self.spec.top_k else read_indices
         if self.samples_last:
@@ -189,52 +189,30 @@ class PrefillGroup:
         known = self._cache.predictions.has(hits[read_nodes - start], self.spec, targets)
         is_new[read_nodes[~known] - start] = True
 
-        nodes = np.concatenate([path_nodes, np.arange(start, start + len(hits), dtype=np.int32)])
-        is_new = np.concatenate([np.zeros(ancestors, np.bool_), is_new])
-        rows, offset = np.concatenate([path_rows, hits]), start - ancestors
-        subtree_ends, reads = plan.end_ids.take(nodes) - offset, None
-        if local := self._cache.local:  # This may mark more nodes as new, even ancestors.
-            tree = Tree(plan.cache_ids.take(nodes), subtree_ends, ancestors)
-            last_nodes = self._last_nodes(done, start + len(hits)) - offset
-            prompt_ends = last_nodes if self.generates else NO_IDS
-            reads = LocalReads(local, tree, rows, is_new, prompt_ends)
-            if after and is_new[:ancestors].any():
+        ahead = Candidates(plan, path_nodes, path_rows, start, hits, is_new)
+        offset = start - len(path_nodes)  # Node i of the plan is candidate i - offset.
+        if local := self._cache.local:
+            ends = plan.stops[done : plan.stops.searchsorted(start + len(hits), "right")]
+            last_nodes, first_reads = ends[ends > 0] - 1, read_nodes[read_indices == 0]
+            ahead.read_local_layers(local, last_nodes - offset if self.generates else NO_IDS)
+            if after and ahead.repeated(ahead.ancestors):
                 return None
-
-        # Give the new tokens slots, and stop where the pack or a list of cached keys is full.
-        slots = np.zeros(len(nodes) + 1, np.int32)  # This many new tokens come before each node.
-        is_new.cumsum(dtype=np.int32, out=slots[1:])
-        ends = slots.take(subtree_ends, mode="clip")
-        cached_starts = slots[:-1][~is_new & (ends > slots[:-1])]
-        most = min(budget.tokens, max(budget.rows_for(self), 0))
-        tokens = min([most, *cached_starts[budget.cached_keys :][:1].tolist()])
-        count = int(slots.searchsorted(tokens, "right")) - 1
-        if reads:
-            limits = budget.local_rows_for(self), budget.local_keys, budget.states
-            count = min(count, reads.fitting(*limits))
-        again = int(slots[min(count, ancestors)])  # This many ancestors are computed again.
-        budget.rows -= again
+        count = ahead.fitting(budget, self)
+        budget.rows -= (repeated := ahead.repeated(count))
         stop, completed, reserved = start, done, _Reserved()
-        if count >= ancestors:
+        if count >= ahead.ancestors:
             fitting = min(offset + count, start + max(budget.rows_for(self), 0))
-            stop, completed, reserved = self._admit(fitting, budget, reads)
+            stop, completed, reserved = self._admit(fitting, budget, ahead.local)
             count = stop - offset
-        if (stop, completed) == (start, done) and not (missing or again):
+        if (stop, completed) == (start, done) and not (missing or repeated):
             return None
 
-        # Hold the cached rows before allocating new ones, since allocation may evict.
-        is_new[count:], tokens, whole = False, int(slots[count]), slice(stop - offset)
-        nodes, is_new, rows = nodes[whole], is_new[whole], rows[whole]
-        unchanged = int(is_new.argmax()) if again else ancestors
-        self._cache.hold(rows[unchanged:][~is_new[unchanged:]])
-        rows[is_new] = self._cache.allocate(tokens)
-        spans = np.minimum([slots[whole], ends[whole]], tokens) + budget.first_slot
-        keys, local_chunk = Keys(rows, spans[0], spans[1], plan.cache_ids.take(nodes)), None
-        if reads:
-            firsts = read_nodes[read_indices == 0] - offset
-            places = self._checkpoints(tree, is_new, np.append(last_nodes, firsts), stop - offset)
-            budget.local_rows -= reads.rows_taken(count) + reserved.local_rows
-            local_chunk = reads.take(keys, is_new, count, places)
+        keys, local_chunk = ahead.take(count, self._cache, budget.first_slot), None
+        tokens = int(np.count_nonzero(ahead.is_new))
+        if ahead.local:
+            places = np.append(last_nodes, first_reads) - offset if self._caches_leaves else None
+            budget.local_rows -= ahead.local.rows_taken(count) + reserved.local_rows
+            local_chunk = ahead.local.take(keys, ahead.is_new, count, places)
             budget.local_keys -= len(local_chunk.keys.cached.rows)
             budget.states -= len(local_chunk.held.states)
         kept = read_nodes < stop
@@ -243,10 +221,10 @@ class PrefillGroup:
             encoded = Keys.spanning(self._encoder_rows, first, first + tokens)
         chunk = Chunk(
             group=self,
-            nodes=nodes,
+            nodes=ahead.nodes,
             keys=keys,
-            is_new=is_new,
-            ancestors=unchanged,
+            is_new=ahead.is_new,
+            unchanged=ahead.unchanged,
             stop=stop,
             completed=completed,
             read_places=read_nodes[kept] - offset,
@@ -255,7 +233,7 @@ class PrefillGroup:
             encoded=encoded,
             to_encode=to_encode,
             takes_encoded=missing > 0,
-            tokens_cached=stop - start - tokens + again + missing - len(to_encode),
+            tokens_cached=stop - start - tokens + repeated + missing - len(to_encode),
             local=local_chunk,
         )
         budget.encoded_keys -= len(self.encoder_ids)
@@ -300,7 +278,7 @@ class PrefillGroup:
     def advance(self, chunk: Chunk) -> None:
         """Cache what the forward computed, and let go of all but the path to the next node."""
         plan, cache = self.plan, self._cache
-        nodes, rows = chunk.nodes[chunk.ancestors :], chunk.keys.rows[chunk.ancestors :]
+        nodes, rows = chunk.nodes[chunk.unchanged :], chunk.keys.rows[chunk.unchanged :]
         whole = len(plan) + len(self.encoder_ids)
         cache.temporary_capacity = whole if self._will_be_extended else 0
         if not self._caches_leaves:
@@ -308,9 +286,9 @@ class PrefillGroup:
             nodes, rows = nodes[shared], rows[shared]
         if chunk.is_new.any() and self.is_cacheable:
             tokens, depths = plan.input_ids.take(nodes), plan.cache_ids.take(nodes)
-            cache.insert(self.root, self._path_rows[: chunk.ancestors], tokens, depths, rows)
+            cache.insert(self.root, self._path_rows[: chunk.unchanged], tokens, depths, rows)
         self._next_node, self._completed = chunk.stop, chunk.completed
-        replaced = self._path_rows[chunk.ancestors :]
+        replaced = self._path_rows[chunk.unchanged :]
         self._path_nodes, self._path_rows = self._path_after(chunk)
         cache.hold(self._path_rows)
         if cache.local and chunk.local:
@@ -324,7 +302,7 @@ class PrefillGroup:
         """Let go of a chunk's rows in place of `advance`, so that its nodes are scheduled again."""
         if self._cache.local and chunk.local:
             self._cache.local.release(chunk.local.held)
-        self._cache.release(chunk.keys.rows[chunk.ancestors :])
+        self._cache.release(chunk.keys.rows[chunk.unchanged :])
         if chunk.takes_encoded:
             self._cache.release(self._encoder_rows)
             self._encoder_rows, self.root = NO_IDS, empty_prefix(self._salt)
@@ -357,29 +335,8 @@ class PrefillGroup:
 
     def _hold_tail(self, path: Ids) -> None:
         if local := self._cache.local:
-            old, self._tail = self._tail, local.hold(local.entries(path, local.short_tail(path)))
+            old, self._held = self._held, local.hold(local.entries(path, local.short_tail(path)))
             local.release(old)
-
-    def _last_nodes(self, done: int, stop: int) -> np.ndarray:
-        """The last node of each request after the first `done`, if it comes before `stop`."""
-        stops = self.plan.stops[done : self.plan.stops.searchsorted(stop, "right")]
-        return stops[stops > 0] - 1
-
-    def _checkpoints(self, tree: Tree, is_new: Mask, ends: np.ndarray, stop: int) -> np.ndarray:
-        """Where a chunk's sequences may go on: at its branch points, and now and then on the way.
-
-        If later calls may find its leaves, the `ends` of its prompts and requests count too.
-        """
-        assert self._cache.local
-        nodes = np.flatnonzero(is_new)
-        regular = nodes[(tree.depths[nodes] + 1) % self._cache.local.layout.period == 0]
-        children = np.flatnonzero(tree.parents >= 0)
-        forks = tree.parents[children[tree.ends[children] < tree.ends[tree.parents[children]]]]
-        forks = forks[forks < stop]
-        forks = forks[(forks >= tree.ancestors - 1) | is_new[forks]]
-        if self._caches_leaves:
-            return np.concatenate([regular, forks, ends])
-        return np.concatenate([regular, forks[tree.ends[forks] > stop]])
 
     def _path_after(self, chunk: Chunk) -> tuple[Ids, Ids]:
         """The nodes of a chunk that later ones can see, and their rows."""
@@ -410,7 +367,7 @@ class PrefillGroup:
         return is_hit
 
     def _admit(
-        self, stop: int, budget: Budget, reads: LocalReads | None
+        self, stop: int, budget: Budget, local_reads: LocalReads | None
     ) -> tuple[int, int, _Reserved]:
         """Stop before node `stop`, or at the first prompt that has no room to decode.
 
@@ -427,14 +384,14 @@ class PrefillGroup:
             local_rows = reserved.local_rows
             if stops[completed] + reserved.rows + needed > room:
                 break
-            if local and reads:
+            if local and local_reads:
                 local_rows += min(needed, local.layout.promised_rows)
-                taken = reads.rows_taken(stops[completed] - offset)
+                taken = local_reads.rows_taken(stops[completed] - offset)
                 if taken + local_rows > budget.local_rows_for(self):
                     break
             completed, reserved = completed + 1, _Reserved(reserved.rows + needed, local_rows)
         stop = min(stop if completed == reached else stops[completed], room - reserved.rows)
-        if reads:
+        if local_reads:
             left = budget.local_rows_for(self) - reserved.local_rows
-            stop = min(stop, offset + reads.fitting(left, budget.local_keys, budget.states))
+            stop = min(stop, offset + local_reads.fitting(left, budget.local_keys, budget.states))
         return max(stop, self._next_node), completed, reserved

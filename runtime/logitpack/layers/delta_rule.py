@@ -66,7 +66,7 @@ class Ancestry:
     """
 
     def __init__(
-        self, own: Tensor, cached: Tensor | None, state_lengths: Tensor | None, taps: int
+        self, own: Tensor, cached: Tensor | None, state_lengths: Tensor, taps: int
     ) -> None:
         slots = _arange(own.shape[1], own)
         listed = [own] if cached is None else [own, cached]
@@ -77,9 +77,8 @@ class Ancestry:
             for visible, keys in zip(self.visible, listed, strict=True)
         ]
         self._own = self.visible[0].float()
-        if state_lengths is not None:
-            pairs = zip(self.visible, listed, strict=True)
-            self.visible = [seen & (keys[2] >= state_lengths[:, None]) for seen, keys in pairs]
+        pairs = zip(self.visible, listed, strict=True)
+        self.visible = [seen & (keys[2] >= state_lengths[:, None]) for seen, keys in pairs]
         if cached is not None:
             # A cached key's ancestors are the earlier keys that the first of its slots sees. They
             # are found by blocks, since a mask of all pairs of cached keys would be too large.

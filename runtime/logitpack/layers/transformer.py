@@ -179,6 +179,8 @@ class Stack(nn.Module):
         self.cache_indices = [block.attention.cache_index for block in self.layers]
         self.cache_rows = {i: self.layers[i].attention.cache_row for i in self.cache_indices}
         self.local_layers = architecture.local_layers
+        mixers = (block.attention for block in self.layers)
+        self.delta_nets = {each.index: each for each in mixers if isinstance(each, GatedDeltaNet)}
 
 
 class Transformer(Replaceable):

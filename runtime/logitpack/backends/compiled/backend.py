@@ -51,7 +51,6 @@ from logitpack_compiler.graph import Graph
 # An extra bucket is built once this many packs could have used it. Compiling it takes longer than
 # it would save a short job, and the first score must not wait for it.
 EXTRA_BUCKET_AFTER = 32
-_NARROW_BUCKET_AFTER_ON_HOST = 2  # XLA compiles in seconds, and such a bucket saves it the most.
 _log = logging.getLogger("logitpack.compiler")
 
 
@@ -98,8 +97,8 @@ class CompiledBackend:
         self._missing_weights = set(model.weights)
         self._is_initialised = False
         self._extra_buckets = sorted(layout.extra_buckets)
-        is_on_host = config.capabilities.on_host
-        self._narrow_after = _NARROW_BUCKET_AFTER_ON_HOST if is_on_host else EXTRA_BUCKET_AFTER
+        # XLA compiles in seconds, and a narrower pack saves it the most.
+        self._narrow_after = 0 if config.capabilities.on_host else EXTRA_BUCKET_AFTER
         self._demand = Counter[Bucket]()  # how many packs could have used each extra bucket
         self._replacements: dict[tuple[Phase, Bucket], Bucket] = {}  # for buckets that failed
         self._last = Forward("prefill", layout.buckets[0], [])
@@ -186,7 +185,7 @@ class CompiledBackend:
             self._forward(batch, forward, probe)
             return
         self._last, self._filled, self._states = forward, len(batch.input_ids), {}
-        self._write("batch", self._graphs.flatten(batch, forward.bucket))
+        self._write_batch(batch, forward.bucket)
         # An embedding is over at once, and the next launch would then have to wait for the GIL.
         first = 1 if graphs[0].name.startswith("embed") else 0
         launch(graphs[:first], probe, _nothing, _nothing)
@@ -206,7 +205,7 @@ class CompiledBackend:
             graphs = graphs[1:-1]
 
         def write_inputs() -> None:
-            self._write("batch", self._graphs.flatten(batch, bucket))
+            self._write_batch(batch, bucket)
             if embeds is not None:
                 self._write("hidden", np.pad(embeds, [(0, bucket.tokens - len(embeds)), (0, 0)]))
 
@@ -473,6 +472,10 @@ class CompiledBackend:
 
         for start in range(0, len(slots), shape[0]):
             launch_from(start)
+
+    def _write_batch(self, batch: Batch, bucket: Bucket) -> None:
+        for name, values in self._graphs.inputs(batch, bucket).items():
+            self._write(name, values)
 
     def _write(self, name: str, values: Ids | Floats) -> None:
         write_to_all(self._device, name, values, self._layout.tp_degree)

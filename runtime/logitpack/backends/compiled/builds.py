@@ -107,7 +107,8 @@ def _with_single_softmax(graph: Graph) -> Graph | None:
     unpack = others[0]
     assert isinstance(unpack, Unpack)
     blocks: Any = layers.blocks
-    shapes = attention_shapes(blocks, layers.positions, layers.local, unpack.lengths)
+    lengths = unpack.lengths | {port.name: port.shape[-1] for port in graph.inputs}
+    shapes = attention_shapes(blocks, layers.positions, layers.local, lengths)
     if not may_use_single_softmax(list(shapes)):
         return None
     single = copy.copy(layers)

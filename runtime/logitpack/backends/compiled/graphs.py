@@ -12,7 +12,6 @@ from logitpack.arrays import NO_ROW, Ids
 from logitpack.backends.compiled import stages
 from logitpack.backends.interface import HEAD_ROWS, Batch, Bucket, Fold, Layout, Phase
 from logitpack.layers.architecture import Layer
-from logitpack.layers.attention import GatedDeltaNet
 from logitpack.layers.delta_rule import state_size
 from logitpack.layers.transformer import Transformer
 from logitpack_compiler.graph import Graph, Port
@@ -26,6 +25,8 @@ _LONGEST_PATTERN = 6
 # take a temperature. For a larger k, the host needs whole logits.
 TOP_KS = (1, 20, 128)
 INVERSE_TEMPERATURE = Port("inverse_temperature", (1,), torch.float32)
+# A longer list of keys is a tensor of its own, so that smaller buckets do not have to write it.
+_MOST_KEYS_IN_BATCH = 16384
 _FOLD_ROWS = 256  # A fold of more rows takes several launches.
 FOLD = Port("fold", (2 + _FOLD_ROWS,), torch.int32)
 
@@ -37,8 +38,7 @@ class Graphs:
         self._model, self._layout = model, layout
         self._names = {weight: name for name, weight in model.named_parameters()}
         self._local = model.decoder.local_layers if layout.local else frozenset()
-        nets = (each for each in model.modules() if isinstance(each, GatedDeltaNet))
-        self._delta_nets = {net.index: net.shape for net in nets}
+        self._delta_nets = {index: net.shape for index, net in model.decoder.delta_nets.items()}
         self._made: dict[str, Graph] = {}
         self._batch_port = cache(self.batch)  # Each forward asks for it.
 
@@ -83,8 +83,8 @@ class Graphs:
             parts |= {"state_lengths": (tokens,), "states": (local.states_read(phase, bucket),)}
             if phase != "decode":
                 parts["chosen"] = (tokens,)
-        lengths = self._layout.key_lists(phase, bucket, self._model.encoder is not None)
-        return parts | {name: (4, length) for name, length in lengths.items()}
+        lengths, apart = self._key_lists(phase, bucket), self._long_lists(phase, bucket)
+        return parts | {name: (4, length) for name, length in lengths.items() if name not in apart}
 
     def batch(self, tokens: int) -> Port:
         """Buckets of one size share it, so that they also share the embedding and the commit."""
@@ -92,10 +92,12 @@ class Graphs:
         parts = (self.batch_parts(*each).values() for each in forwards if each[1].tokens == tokens)
         return _ints("batch", max(sum(map(math.prod, shapes)) for shapes in parts))
 
-    def flatten(self, batch: Batch, bucket: Bucket) -> Ids:
-        """All that a forward's graphs need to know, padded, as `stages.Unpack` reads it."""
+    def inputs(self, batch: Batch, bucket: Bucket) -> dict[str, Ids]:
+        """All that a forward's graphs need to know, padded: `batch`, and any long lists of keys."""
         flat = np.zeros(self._batch_port(bucket.tokens).shape, np.int32)
-        parts, start = {}, 0
+        lists = self._long_lists(batch.phase, bucket).values()
+        apart = {port.name: np.zeros(port.shape, np.int32) for port in lists}
+        parts, start = dict(apart), 0
         for name, shape in self.batch_parts(batch.phase, bucket).items():
             parts[name] = flat[start : start + math.prod(shape)].reshape(shape)
             start += parts[name].size
@@ -128,7 +130,7 @@ class Graphs:
                 parts["chosen"][:count][has_state] = chosen
             else:
                 parts["states"][:count][has_state] = states[has_state]
-        return flat
+        return {"batch": flat} | apart
 
     def fold_inputs(self, fold: Fold) -> Iterator[Ids]:
         """What `FOLD` holds in each launch. Those after the first go on from the target."""
@@ -194,8 +196,8 @@ class Graphs:
             parts = [unpack, stages.Embed(model), layers] if embeds else [unpack, layers]
             used = sorted({stack.cache_indices[index] for index in span})
             reads = [batch] if embeds else [batch, hidden]
-            if "cached" in shapes or "encoded" in shapes:
-                reads += self.cache(used)
+            if bucket.cache_rows or "encoded" in shapes:
+                reads += [*self._long_lists(phase, bucket).values(), *self.cache(used)]
             reads += self.states(span)
             if not embeds:
                 reads += self._layer_inputs(tokens, span)
@@ -289,6 +291,16 @@ class Graphs:
                 name, module, tuple(inputs), tuple(outputs), weights, ranks, kind=kind
             )
         return self._made[name]
+
+    def _key_lists(self, phase: Phase, bucket: Bucket) -> dict[str, int]:
+        return self._layout.key_lists(phase, bucket, self._model.encoder is not None)
+
+    def _long_lists(self, phase: Phase, bucket: Bucket) -> dict[str, Port]:
+        return {
+            name: _ints(name, 4, length)
+            for name, length in self._key_lists(phase, bucket).items()
+            if name in ("local", "cached") and length > _MOST_KEYS_IN_BATCH
+        }
 
     def _layers_of(self, phase: str) -> tuple[Layer, ...]:
         whole = self._model.architecture

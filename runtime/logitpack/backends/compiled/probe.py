@@ -178,7 +178,8 @@ class Probes:
                 yield
 
     def _write_batch(self, batch: Batch) -> None:
-        self._write("batch", self._graphs.flatten(batch, batch.bucket))
+        for name, values in self._graphs.inputs(batch, batch.bucket).items():
+            self._write(name, values)
 
     def _write(self, name: str, values: np.ndarray) -> None:
         write_to_all(self._device, name, values, self._layout.tp_degree)

@@ -23,7 +23,6 @@ from logitpack.layers.attention import (
     AttentionMask,
     KeysAndValues,
     RunningSoftmax,
-    attend,
     to_cache_rows,
 )
 from logitpack.layers.delta_rule import Ancestry, DeltaInputs, States, delta_rule
@@ -118,69 +117,50 @@ class StaticView:
         self, index: int, layer: Layer, query: Tensor, names: list[str], sinks: Tensor | None
     ) -> Tensor:
         """Attend to the keys in the lists with these `names`."""
-        is_cross, heads = "encoded" in names, query.shape[1]
+        is_cross, (_, heads, head_dim) = "encoded" in names, query.shape
+        lengths = {name: self._table[name].shape[1] for name in names}
         stored = self._table[f"cache.{index}" if is_cross else f"fresh.{index}"]
         shape = AttentionShape(
             self._tokens,
-            [self._table[name].shape[1] for name in names],
+            list(lengths.values()),
             heads if is_cross else floats_per_pair(heads, self._positions),
             stored.shape[1] * stored.dtype.itemsize,
         )
-        if self._blockwise and shape.needs_blocks:
-            return self._attend_in_blocks(index, layer, query, names, sinks, shape)
-
-        rows = {
-            name: stored if name == "pack" else self._gather(index, self._table[name])
-            for name in names
-        }
+        is_cut = self._blockwise and shape.needs_blocks
+        size = shape.key_block_size if is_cut else max(shape.keys)
         skips_keys = self._is_causal and not is_cross
-        outputs = []
-        for block in self._query_blocks if skips_keys else [slice(0, self._tokens)]:
-            parts = []
-            for name in names:
-                span = slice(0, self._keys_seen(name, block))
-                parts.append((rows[name][span], self._shared_mask(name, block, span)))
-            outputs.append(attend(query[block], parts, layer, sinks))
-        return torch.cat(outputs)
-
-    def _attend_in_blocks(
-        self,
-        index: int,
-        layer: Layer,
-        query: Tensor,
-        names: list[str],
-        sinks: Tensor | None,
-        shape: AttentionShape,
-    ) -> Tensor:
-        head_dim = query.shape[2]
-        softmaxes = [RunningSoftmax(query[block], layer, sinks) for block in self._query_blocks]
-        latest: list[RunningSoftmax] = []  # These took the last block of keys.
-        for name in names:
-            length = self._table[name].shape[1]
-            shares_masks = not self._has_bias and shape.shares_masks(length)
-            for span in _cut(length, shape.key_block_size):
+        blocks = self._query_blocks if is_cut or skips_keys else [slice(0, self._tokens)]
+        softmaxes = [RunningSoftmax(query[block], layer, sinks) for block in blocks]
+        # The first step takes the first block of each list. A bucket with more keys then only adds
+        # steps that change nothing if those keys are padding, so it rounds as a smaller one does.
+        cuts = [[(name, span) for span in _cut(count, size)] for name, count in lengths.items()]
+        steps = [[cut[0] for cut in cuts], *([each] for cut in cuts for each in cut[1:])]
+        latest: list[RunningSoftmax] = []  # These took the last step.
+        for step in steps:
+            parts: list[list[tuple[KeysAndValues, AttentionMask]]] = [[] for _ in blocks]
+            for name, span in step:
                 keys = self._table[name][:, span]
-                if latest:
-                    keys = _after(latest, keys)
-                is_own = name == "pack"
-                rows = self._table[f"fresh.{index}"][span] if is_own else self._gather(index, keys)
+                keys = _after(latest, keys) if latest else keys
+                rows = stored[span] if name == "pack" else self._gather(index, keys)
+                shares_masks = not is_cut or (
+                    not self._has_bias and shape.shares_masks(lengths[name])
+                )
                 # Every operator takes time to export, so blocks of queries share what they can.
-                whole = KeysAndValues.of(rows, head_dim), keys.unbind()
-                latest = []
-                for block, softmax in zip(self._query_blocks, softmaxes, strict=True):
+                whole, fields = KeysAndValues.of(rows, head_dim), keys.unbind()
+                for block, own in zip(blocks, parts, strict=True):
                     seen = slice(span.start, min(span.stop, self._keys_seen(name, block)))
                     if (count := seen.stop - seen.start) <= 0:
                         continue
-                    part, fields = whole
-                    if seen != span:
-                        part = KeysAndValues.of(rows[:count], head_dim)
-                        fields = keys[:, :count].unbind()
                     if shares_masks:
                         mask = self._shared_mask(name, block, seen)
                     else:
-                        mask = self._mask(name, block, fields, layer.window is not None)
-                    softmax.add([(part, mask)])
-                    latest.append(softmax)
+                        visible = fields if seen == span else keys[:, :count].unbind()
+                        mask = self._mask(name, block, visible, layer.window is not None)
+                    part = whole if seen == span else KeysAndValues.of(rows[:count], head_dim)
+                    own.append((part, mask))
+            latest = [softmax for softmax, own in zip(softmaxes, parts, strict=True) if own]
+            for softmax, own in zip(latest, filter(None, parts), strict=True):
+                softmax.add(own)
         return torch.cat([softmax.result() for softmax in softmaxes])
 
     def _keys_seen(self, name: str, block: slice) -> int:

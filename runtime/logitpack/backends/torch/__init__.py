@@ -29,7 +29,6 @@ from logitpack.backends.torch.delta_rule import DeltaRule
 from logitpack.backends.torch.operations import Operations
 from logitpack.layers import delta_rule
 from logitpack.layers.architecture import Layer
-from logitpack.layers.attention import GatedDeltaNet
 from logitpack.layers.basic import Kernel
 from logitpack.layers.delta_rule import DeltaInputs
 from logitpack.layers.quantization import NamedWeights
@@ -179,8 +178,7 @@ class EagerBackend:
         rows, (source, _, target) = self._tensor(fold.rows), fold
         with self._operations.without_autocast():
             for index, states in self._cache.states.items():
-                net, tokens = self._model.decoder.layers[index].attention, self._cache.rows[index]
-                assert isinstance(net, GatedDeltaNet)
+                net, tokens = self._model.decoder.delta_nets[index], self._cache.rows[index]
                 states[target] = delta_rule.fold(net.shape, states[source, None], tokens[rows])[0]
 
     def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:

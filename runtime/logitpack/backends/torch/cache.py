@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from logitpack.backends.interface import Batch, Layout
-from logitpack.layers.attention import CacheRow, GatedDeltaNet
+from logitpack.layers.attention import CacheRow
 from logitpack.layers.delta_rule import state_size
 from logitpack.layers.transformer import Stack
 
@@ -35,8 +35,8 @@ class Cache:
             rows = local.rows if local and index in self.local else layout.cache_rows
             if len(self._tensors.get(index, ())) != rows:
                 self._tensors[index] = self._allocate(rows, width, dtype=dtype)
-            net, count = stack.layers[index].attention, 1 + (local.states if local else 0)
-            if isinstance(net, GatedDeltaNet) and len(self.states.get(index, ())) != count:
+            net, count = stack.delta_nets.get(index), 1 + (local.states if local else 0)
+            if net and len(self.states.get(index, ())) != count:
                 states = self._allocate(count, state_size(net.shape), dtype=torch.float32)
                 states[-1] = 0  # NO_ROW stands for this last state.
                 self.states[index] = states
