@@ -70,13 +70,12 @@ class LoadOptions:
             the number of cached tokens that they can attend to. By default a pass has 512 tokens on
             the compiled back ends, and on `torch` 1,024 on a CPU or 4,096 on a GPU.
         layers_per_graph: How many layers are compiled into one graph. The default is the number
-            from 2 to 4 that needs the fewest binaries, since equal groups of layers share one.
+            from 2 to 4, or to 6 for layers that repeat a pattern, that needs the fewest binaries.
         prefix_cache: How many tokens the prefix cache keeps between calls. 0 keeps none. With the
-            default, `"auto"`, the `torch` back end keeps 512 MiB of tokens, but at least one
-            sequence of 8,192 tokens, or of the `max_length` that you give. It keeps at most 2 GiB
-            or 65,536 tokens, unless a long request has made the model grow. The compiled back ends
-            use whatever part of their KV cache is idle, and a number above that changes their
-            graphs.
+            default, `"auto"`, the KV cache takes memory that is free, and its idle part keeps them.
+            On a CPU, `torch` then keeps 512 MiB of tokens, but at least one sequence of 8,192
+            tokens, or of the `max_length` that you give. With a number, the KV cache is only a
+            little larger than that needs, so the graphs of a compiled back end change.
         cache_dir: The folder of compiled graphs. The default is `$LOGITPACK_CACHE_DIR`, or else
             `~/.cache/logitpack`.
         revision: A branch, tag or commit on the hub. The default is `main`.

@@ -92,15 +92,12 @@ def test_decoding_in_blocks(shares_masks, small_blocks, monkeypatch):
         assert_match_reference(checkpoint, model.generate(prompts, max_new_tokens=3))
 
 
-def test_a_bucket_with_more_blocks_rounds_as_one_with_fewer(small_blocks, monkeypatch):
-    """A resumed job may run a pack in another bucket, and must give the same bytes."""
-    monkeypatch.setattr(key_blocks.AttentionShape, "key_block_size", 24)
+def test_a_long_list_of_keys_is_a_tensor_of_its_own(small_blocks, monkeypatch):
     monkeypatch.setattr("logitpack.backends.compiled.graphs._MOST_KEYS_IN_BATCH", 24)
-    checkpoint, ids, found = tiny_checkpoint("llama", num_hidden_layers=1), random_ids(48), []
-    for buckets in ([(24, 24)], [(24, 64)]):
-        with logitpack.load(checkpoint, **SMALL | {"buckets": buckets}) as model:
-            found.append(model.score([(ids[:1], ids[1:])])[0].token_logprobs.tolist())
-    assert found[0] == found[1]
+    monkeypatch.setenv("LOGITPACK_CHECK_BINARIES", "1")
+    checkpoint, ids = tiny_checkpoint("ministral"), random_ids(60)
+    with logitpack.load(checkpoint, **SMALL | {"buckets": [(24, 24), (24, 64)]}) as model:
+        assert_match_reference(checkpoint, model.score([(ids[:1], ids[1:])]))
 
 
 def in_blocks(query, key, value, visible):

@@ -49,7 +49,7 @@ def test_the_top_128_and_sampling_need_no_whole_logits(degree, monkeypatch):
 
 
 @pytest.mark.parametrize("compiles", [True, False])
-def test_an_extra_bucket_is_built_once_it_is_in_demand(compiles, monkeypatch):
+def test_an_extra_bucket_serves_only_a_large_call(compiles, monkeypatch):
     """These packs also fill both halves of the attention, and both launches of the head."""
     checkpoint = tiny_checkpoint("mistral", num_hidden_layers=1, max_position_embeddings=600)
     launched, run, programs = [], XlaDevice.run, CompileCache.programs
@@ -59,11 +59,28 @@ def test_an_extra_bucket_is_built_once_it_is_in_demand(compiles, monkeypatch):
             raise logitpack.Error("the compiler crashed")
         return programs(cache, graphs)
 
-    monkeypatch.setattr(backend, "EXTRA_BUCKET_AFTER", 1)
+    monkeypatch.setattr(backend, "BULK_TOKENS", 590)
     monkeypatch.setattr(CompileCache, "programs", compile_or_fail)
     monkeypatch.setattr(XlaDevice, "run", lambda *call: (launched.append(call[1]), run(*call)))
     with logitpack.load(checkpoint, backend="xla") as model:
-        for ids in (random_ids(600, seed) for seed in range(2)):
+        for ids in (random_ids(length, length) for length in (580, 600, 570)):
             assert_match_reference(checkpoint, model.score([(ids[:1], ids[1:])]))
     first, last = "prefill.512x600", "prefill.512x256" if compiles else "prefill.512x600"
-    assert [name for name in launched if "prefill" in name][-4:] == [first, first, last, first]
+    assert [name for name in launched if "prefill" in name][-6:] == [
+        first,
+        first,
+        last,
+        first,
+        first,
+        first,
+    ]
+
+
+def test_a_few_tokens_after_a_cached_prefix_run_in_a_narrow_pack():
+    checkpoint = tiny_checkpoint("llama", num_hidden_layers=1, max_position_embeddings=600)
+    history, padded = random_ids(100), []
+    with logitpack.load(checkpoint, backend="xla") as model:
+        for length in (60, 100):
+            assert_match_reference(checkpoint, model.score([(history[:length], [5])]))
+            padded.append(model.stats.tokens_padded)
+    assert padded == [512 - 60, 512 - 60 + 128 - 40]

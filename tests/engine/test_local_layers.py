@@ -8,6 +8,7 @@ import pytest
 
 from logitpack.backends.caches import Spare, local_layout
 from logitpack.backends.interface import LocalLayout
+from logitpack.engine import local_prefill
 from logitpack.engine import request as request_module
 from logitpack.engine.budget import SPARED_STATES
 from logitpack.engine.decode import _common_prefix
@@ -49,6 +50,7 @@ def random_layout(random, is_recurrent, pack):
 def test_random_arrivals_aborts_evictions_preemptions_and_nans(is_recurrent, seed, monkeypatch):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(request_module, "_PROMISED_TOKENS", random.choice([1, 256]))
+    monkeypatch.setattr(local_prefill, "_FALLBACKS_BEFORE_END", (3, 9))
     length = int(random.integers(2, 36))
     buckets = [tuple(random.integers([1, 0], 12).tolist()) for _ in range(random.integers(0, 3))]
     buckets.append((int(random.integers(1, 12)), length - 1))
@@ -80,7 +82,7 @@ class Workload:
     def __init__(self, family, static):
         settings = {"sliding_window": 512} if family == "gemma3_text" else {}
         architecture = describe(tiny_settings(family, **settings)).architecture
-        local = local_layout(architecture, 20_000, 512, Spare(local_rows=2048))
+        local = local_layout(architecture, 20_000, 512, Spare(0, 2048, 16), static)
         self.engine, backend = engine_of(
             [(512, 20_000)], 20_000, 60_000, 80_000, static, local=local
         )
@@ -137,6 +139,14 @@ def test_a_new_question_about_a_long_document_goes_on_near_its_end(work):
     for _ in range(4):
         work.run([scoring(document + work.ids(200), work.ids(3))])
     assert work.computed_over_distinct < 1.05
+
+
+@pytest.mark.parametrize("question", [20, 300, 1000])
+def test_a_second_question_computes_little_of_a_short_document_again(work, question):
+    document = work.ids(3000)
+    for _ in range(2):
+        work.run([scoring(document + work.ids(question), [0])])
+    assert work.engine.stats.tokens_computed <= 3000 + 2 * question + max(2 * question, 128)
 
 
 def test_a_chat_may_part_a_few_tokens_before_its_last_prompt_ends(work):

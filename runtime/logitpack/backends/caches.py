@@ -88,7 +88,7 @@ def cache_rows(architecture: Architecture, length: int, pack: int, spare: Spare)
 
 
 def local_layout(
-    architecture: Architecture, length: int, pack: int, spare: Spare
+    architecture: Architecture, length: int, pack: int, spare: Spare, compiles: bool
 ) -> LocalLayout | None:
     """None means that all layers keep every token, since windows would save too little."""
     layers = [architecture.layers[index] for index in architecture.local_layers]
@@ -101,6 +101,8 @@ def local_layout(
             reach=architecture.delta_net.taps - 1,
             longest_tail=_LONGEST_RECURRENT_TAIL,
             pack_keys=_LONGEST_RECURRENT_TAIL,
+            # A graph pays for every state that it could read.
+            pack_states=LocalLayout.pack_states + (0 if compiles else min(spare.states // 4, 56)),
         )
     elif 0 < 2 * window < length:
         local = LocalLayout(

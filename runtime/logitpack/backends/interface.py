@@ -96,6 +96,7 @@ class Batch:
     input_embeds: Floats | None = None  # [slots, width], which take the embedding's place
     local: LocalKeys | None = None  # if the layout has local layers
     found_prefix: bool = False  # Some of its tokens follow a prefix that the prefix cache had.
+    planned_tokens: int = 0  # The largest plan that it is cut from has this many.
 
     def in_local_layers(self) -> Self:
         """The same batch, with their rows in `own` and `cached`."""

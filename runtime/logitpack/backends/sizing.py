@@ -5,8 +5,10 @@ model starts at `DEFAULT_MAX_LENGTH`, so that short requests never pay for the l
 read, and growth.py lists the configs that it may grow into.
 """
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import psutil
@@ -282,8 +284,9 @@ class Fitter:
         works = f"It fits with {', or with '.join(remedies)}" if remedies else "No one option helps"
         if setting("quantization", "int8") in remedies:
             works += "; int8 saves memory but may be slower"
+        needed = math.ceil(10 * _bytes(config) / GIB) / 10
         return InputError(
-            f"at tp_degree={degree} this model needs {_bytes(config) / GIB:.1f} GiB a core, and a "
+            f"at tp_degree={degree} this model needs {needed:.1f} GiB a core, and a "
             f"core has {(chip.core_bytes - _LEAST_RESERVE) // GIB} GiB for tensors of up to "
             f"{_TENSOR_BYTES // GIB} GiB each. {works}"
         )
@@ -339,7 +342,7 @@ def with_caches(
         config.layout,
         decode_buckets=decode,
         cache_rows=max(rows, (prefix_cache or 0) + pack),
-        local=caches.local_layout(architecture, length, pack, spare),
+        local=caches.local_layout(architecture, length, pack, spare, config.capabilities.compiles),
     )
     kept = rows if prefix_cache is None else prefix_cache
     return replace(config, layout=layout, prefix_cache=kept, spare=spare)
@@ -377,7 +380,7 @@ def memory_warning(config: EngineConfig) -> str | None:
         f"this model takes about {_bytes(config) / GIB:.1f} GiB of each core's "
         f"{config.chip.core_bytes // GIB}, which leaves little for code and scratch space; if the "
         "device runs out of memory, use "
-        f"{next(roomy, 'a smaller max_length (--max-length)')}"
+        + ", or ".join([*islice(roomy, 1), "a smaller max_length (--max-length)"])
     )
 
 

@@ -14,6 +14,8 @@ import numpy as np
 from logitpack.arrays import NO_IDS, NO_ROW, Ids, Mask
 from logitpack.backends.interface import Fold, LocalLayout
 
+# An entry's rank says how likely a later request is to read it.
+_PASSED, _FALLBACK, _CHECKPOINT = range(3)
 _EVICTED_AHEAD = 16  # A full pool frees one entry in this many, so that one sort serves many steps.
 # Outside checkpoints, the latest states and rows serve a request that parts from a cached one near
 # its end. Windows keep this many rows beside one window.
@@ -34,7 +36,7 @@ class Pool:
         self.of = np.full(len(holders) + 1, NO_ROW, np.int32)
         self._owners = np.full(size, NO_ROW, np.int32)
         self._holders = np.zeros(size, np.int32)
-        self._in_checkpoint = np.zeros(size, np.bool_)
+        self._ranks = np.full(size, _PASSED, np.int8)
         self._last_used = np.zeros(size, np.int64)
         self._clock = 0
 
@@ -63,9 +65,9 @@ class Pool:
         is_idle: Mask = self._holders[entries] == 0
         return is_idle
 
-    def add_to_checkpoint(self, owners: Ids) -> None:
+    def keep(self, owners: Ids, rank: int) -> None:
         entries = self._entries_of(owners)
-        self._in_checkpoint[entries] = True
+        self._ranks[entries] = np.maximum(self._ranks[entries], rank)
         self._touch(entries)
 
     def forget(self, owners: Ids) -> None:
@@ -84,14 +86,14 @@ class Pool:
     def _eviction_order(self) -> tuple[Ids, int]:
         """The idle entries, and how many at their start are neither recent nor in a checkpoint.
 
-        After those come the checkpoints of finished requests, the recent entries, and the
-        checkpoints of unfinished requests. In each kind, the least recently used comes first.
+        After those come the fallbacks, the checkpoints of finished requests, the recent entries,
+        and the checkpoints of unfinished ones. In each kind, the least recently used comes first.
         """
         idle = self._idle()
         idle = idle[self._last_used[idle].argsort()]
-        others, kept = idle[~self._in_checkpoint[idle]], idle[self._in_checkpoint[idle]]
-        old, is_in_use = max(len(others) - self._recent, 0), self._owner_holders[self._owners[kept]]
-        order = [others[:old], kept[is_in_use == 0], others[old:], kept[is_in_use > 0]]
+        passed, fallbacks, kept = (idle[self._ranks[idle] == rank] for rank in range(3))
+        old, is_in_use = max(len(passed) - self._recent, 0), self._owner_holders[self._owners[kept]]
+        order = [passed[:old], fallbacks, kept[is_in_use == 0], passed[old:], kept[is_in_use > 0]]
         return np.concatenate(order), old
 
     def _lowest_free(self, count: int) -> np.ndarray:
@@ -109,7 +111,7 @@ class Pool:
 
     def _free(self, entries: Ids) -> None:
         self.of[self._owners[entries]] = NO_ROW
-        self._owners[entries], self._in_checkpoint[entries] = NO_ROW, False
+        self._owners[entries], self._ranks[entries] = NO_ROW, _PASSED
 
     def _touch(self, entries: Ids) -> None:
         self._last_used[entries] = np.arange(self._clock, self._clock + len(entries))
@@ -140,7 +142,7 @@ class LocalCache:
         self, layout: LocalLayout, holders: Ids, is_cached: Mask, saves_memory: bool
     ) -> None:
         """With `saves_memory`, a pool is not filled with entries that are unlikely to be read."""
-        self.layout, self._saves_memory = layout, saves_memory
+        self.layout, self.saves_memory = layout, saves_memory
         self.rows = Pool(layout.rows, layout.reach + _RECENT_ROWS, holders, is_cached)
         self.states = Pool(layout.states, _RECENT_STATES, holders, is_cached)
         # The back end must run these in order before its next forward, which may reuse their rows.
@@ -164,8 +166,8 @@ class LocalCache:
         self.is_trimmed = False
 
     def trim(self) -> None:
-        self.rows.trim(self._saves_memory)
-        self.states.trim(self._saves_memory)
+        self.rows.trim(self.saves_memory)
+        self.states.trim(self.saves_memory)
         self.is_trimmed = True
 
     def last_tail(self, path: Ids, must_fit_pack: bool = False) -> Tail:
@@ -196,16 +198,20 @@ class LocalCache:
         """`last_tail`, with its rows folded into a new state if they are too many to hold."""
         return self._folded(path, self.last_tail(path), self.layout.held_tail)
 
-    def checkpoint(self, path: Ids) -> None:
-        """Keep the tail at the end of `path` for longer, if it is there."""
+    def checkpoint(self, path: Ids, is_fallback: bool = False) -> None:
+        """Keep the tail at the end of `path` for longer, if it is there.
+
+        A fallback is a guess at where a request may part. It is kept only while there is room.
+        """
         layout, tail = self.layout, self.last_tail(path)
+        rank = _FALLBACK if is_fallback else _CHECKPOINT
         if tail.end == len(path):
             first, _ = self._folded(path, tail, layout.held_tail + layout.interval)
             if layout.states:
-                self.states.add_to_checkpoint(path[max(first - 1, 0) : first])
+                self.states.keep(path[max(first - 1, 0) : first], rank)
             else:
                 first = max(first - layout.margin, 0)
-            self.rows.add_to_checkpoint(path[first:])
+            self.rows.keep(path[first:], rank)
 
     def _folded(self, path: Ids, tail: Tail, too_long: int) -> Tail:
         layout = self.layout

@@ -9,6 +9,9 @@ from logitpack.arrays import NO_ROW, Ids, Mask
 from logitpack.backends.interface import Keys, LocalKeys
 from logitpack.engine.local_cache import Held, LocalCache
 
+# The next request often parts from this one near its end, as a new question about a document does.
+_FALLBACKS_BEFORE_END = (128, 512, 2048)
+
 
 class Tree:
     """Nodes in depth-first order. The first `ancestors` of them are a path from the root."""
@@ -38,7 +41,15 @@ class Tree:
 class LocalChunk(NamedTuple):
     keys: LocalKeys
     held: Held  # These are all the entries that it reads or writes.
-    checkpoints: Iterator[Ids]  # Each is the rows of a sequence, to be kept once the chunk has run.
+    # Each is the rows of a sequence, to be kept once the chunk has run, and whether as a fallback.
+    checkpoints: Iterator[tuple[Ids, bool]]
+
+
+class Ends(NamedTuple):
+    """Where a chunk's requests end, if later calls may find them in the prefix cache."""
+
+    nodes: np.ndarray  # the last ones of prompts and of requests
+    distances: Ids  # For each of the chunk's nodes, its first request has this many more.
 
 
 class LocalReads:
@@ -79,11 +90,8 @@ class LocalReads:
         """How many of the available rows the first `count` nodes take."""
         return int(self._takers.searchsorted(count))
 
-    def take(self, keys: Keys, is_new: Mask, count: int, ends: np.ndarray | None) -> LocalChunk:
-        """Hold what the first `count` nodes need. `keys` and `is_new` are the chunk's.
-
-        `ends` are the last nodes of prompts and requests, or None if no later call will find them.
-        """
+    def take(self, keys: Keys, is_new: Mask, count: int, ends: Ends | None) -> LocalChunk:
+        """Hold what the first `count` nodes need. `keys` and `is_new` are the chunk's."""
         cache = self._cache
         read = self._read[self._needed_by[self._read] < count]
         states = [state for state, node in self._state_needed_by.items() if node < count]
@@ -92,8 +100,12 @@ class LocalReads:
         own = cache.allocate(keys.rows[is_new])
         starts = self._starts[:, : len(is_new)][:, is_new]
         local = LocalKeys(own, cached.where(cached.start_ids < cached.end_ids), *starts)
-        paths = self._tree.paths(self._checkpoints(count, ends))
-        checkpoints = (keys.rows[path] for path in paths)
+        places = likely = self._checkpoints(count, ends and ends.nodes)
+        if ends and cache.saves_memory:  # Otherwise every tail stays while there is room.
+            near_ends = is_new & np.isin(ends.distances, _FALLBACKS_BEFORE_END)
+            places = np.union1d(likely, np.flatnonzero(near_ends))
+        paths = (keys.rows[path] for path in self._tree.paths(places))
+        checkpoints = zip(paths, ~np.isin(places, likely), strict=True)
         return LocalChunk(local, held._replace(rows=np.append(held.rows, own)), checkpoints)
 
     def _checkpoints(self, count: int, ends: np.ndarray | None) -> np.ndarray:

@@ -15,7 +15,7 @@ from logitpack.engine.budget import Budget
 from logitpack.engine.candidates import Candidates
 from logitpack.engine.kv_cache import KVCacheManager, empty_prefix
 from logitpack.engine.local_cache import Held
-from logitpack.engine.local_prefill import LocalChunk, LocalReads
+from logitpack.engine.local_prefill import Ends, LocalChunk, LocalReads
 from logitpack.engine.plan import Plan
 from logitpack.engine.request import Request, TokenOutputs
 
@@ -192,8 +192,8 @@ class PrefillGroup:
         ahead = Candidates(plan, path_nodes, path_rows, start, hits, is_new)
         offset = start - len(path_nodes)  # Node i of the plan is candidate i - offset.
         if local := self._cache.local:
-            ends = plan.stops[done : plan.stops.searchsorted(start + len(hits), "right")]
-            last_nodes, first_reads = ends[ends > 0] - 1, read_nodes[read_indices == 0]
+            stops = plan.stops[done : plan.stops.searchsorted(start + len(hits), "right")]
+            last_nodes, first_reads = stops[stops > 0] - 1, read_nodes[read_indices == 0]
             ahead.read_local_layers(local, last_nodes - offset if self.generates else NO_IDS)
             if after and ahead.repeated(ahead.ancestors):
                 return None
@@ -210,9 +210,12 @@ class PrefillGroup:
         keys, local_chunk = ahead.take(count, self._cache, budget.first_slot), None
         tokens = int(np.count_nonzero(ahead.is_new))
         if ahead.local:
-            places = np.append(last_nodes, first_reads) - offset if self._caches_leaves else None
+            distances = plan.lengths[plan.places_of(ahead.nodes)[0]] - keys.cache_ids - 1
+            ends = Ends(np.append(last_nodes, first_reads) - offset, distances)
             budget.local_rows -= ahead.local.rows_taken(count) + reserved.local_rows
-            local_chunk = ahead.local.take(keys, ahead.is_new, count, places)
+            local_chunk = ahead.local.take(
+                keys, ahead.is_new, count, ends if self._caches_leaves else None
+            )
             budget.local_keys -= len(local_chunk.keys.cached.rows)
             budget.states -= len(local_chunk.held.states)
         kept = read_nodes < stop

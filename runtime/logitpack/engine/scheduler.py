@@ -178,8 +178,8 @@ class Scheduler:
     def _advance(self, chunk: Chunk) -> None:
         group = chunk.group
         if self.cache.local and chunk.local:
-            for path in chunk.local.checkpoints:
-                self.cache.local.checkpoint(path)
+            for path, is_fallback in chunk.local.checkpoints:
+                self.cache.local.checkpoint(path, is_fallback)
         prompts = group.prompts(chunk) if group.generates else ()
         for request, rows in prompts:
             if self._group_of.get(request.id) is group:
@@ -384,6 +384,7 @@ class Scheduler:
                 tuple(sorted(layer for layer in layers if layer is not None)),
                 local=LocalKeys.concatenate(local) if local else None,
                 found_prefix=any(chunk.tokens_cached for chunk in chunks),
+                planned_tokens=max(len(chunk.group.plan) for chunk in chunks),
             )
 
     def _schedule_images(self) -> Step:

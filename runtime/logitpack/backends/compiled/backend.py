@@ -48,9 +48,10 @@ from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.compiler import PlainHlo
 from logitpack_compiler.graph import Graph
 
-# An extra bucket is built once this many packs could have used it. Compiling it takes longer than
-# it would save a short job, and the first score must not wait for it.
-EXTRA_BUCKET_AFTER = 32
+# Compiling an extra bucket takes longer than it would save a short job. So a call takes one only if
+# it has this many tokens. That does not depend on earlier calls, as a resumed job must round alike.
+BULK_TOKENS = 16384
+_NARROW_AFTER = 32  # A narrower bucket is built once this many packs could have used it.
 _log = logging.getLogger("logitpack.compiler")
 
 
@@ -98,8 +99,9 @@ class CompiledBackend:
         self._is_initialised = False
         self._extra_buckets = sorted(layout.extra_buckets)
         # XLA compiles in seconds, and a narrower pack saves it the most.
-        self._narrow_after = 0 if config.capabilities.on_host else EXTRA_BUCKET_AFTER
-        self._demand = Counter[Bucket]()  # how many packs could have used each extra bucket
+        self._narrow_after = 0 if config.capabilities.on_host else _NARROW_AFTER
+        self._demand = Counter[Bucket]()  # how many packs could have used each narrower bucket
+        self._has_every_graph = False
         self._replacements: dict[tuple[Phase, Bucket], Bucket] = {}  # for buckets that failed
         self._last = Forward("prefill", layout.buckets[0], [])
         self._states: dict[int, Floats] = {}  # the inner hidden states of the last forward
@@ -155,7 +157,7 @@ class CompiledBackend:
         try:
             self._binaries.prepare(self._graphs.all(decode))
             self._initialise()
-            self._demand.update(dict.fromkeys(self._extra_buckets, EXTRA_BUCKET_AFTER))
+            self._has_every_graph = True
             if not self._missing_weights:
                 self._check_everything(decode)
         except Error as error:
@@ -389,7 +391,7 @@ class CompiledBackend:
         return self._own_or_larger(batch.phase, batch.bucket)
 
     def _extra_bucket_for(self, batch: Batch) -> Bucket | None:
-        """One that is less work than the batch's own, once it is in enough demand.
+        """One that is less work than the batch's own, if it is worth compiling.
 
         Only a pack that goes on from the prefix cache takes a narrower one. A bulk job then never
         waits to compile one for its last pack.
@@ -406,11 +408,12 @@ class CompiledBackend:
             and extra != batch.bucket
             and (extra.tokens == tokens or batch.found_prefix)
         )
-        if extra := next(fitting, None):
-            self._demand[extra] += 1
-            after = EXTRA_BUCKET_AFTER if extra.tokens == tokens else self._narrow_after
-            return extra if self._demand[extra] > after else None
-        return None
+        if (extra := next(fitting, None)) is None or self._has_every_graph:
+            return extra
+        if extra.tokens == tokens:
+            return extra if batch.planned_tokens >= BULK_TOKENS else None
+        self._demand[extra] += 1
+        return extra if self._demand[extra] > self._narrow_after else None
 
     def _own_or_larger(self, phase: Phase, asked: Bucket) -> tuple[Forward, Probe]:
         """If a bucket has no right binary, a larger one does its work."""

@@ -131,8 +131,7 @@ class StaticView:
         skips_keys = self._is_causal and not is_cross
         blocks = self._query_blocks if is_cut or skips_keys else [slice(0, self._tokens)]
         softmaxes = [RunningSoftmax(query[block], layer, sinks) for block in blocks]
-        # The first step takes the first block of each list. A bucket with more keys then only adds
-        # steps that change nothing if those keys are padding, so it rounds as a smaller one does.
+        # The first step takes the first block of each list, so short lists need only one.
         cuts = [[(name, span) for span in _cut(count, size)] for name, count in lengths.items()]
         steps = [[cut[0] for cut in cuts], *([each] for cut in cuts for each in cut[1:])]
         latest: list[RunningSoftmax] = []  # These took the last step.
