@@ -144,7 +144,8 @@ class LocalCache:
         """With `saves_memory`, a pool is not filled with entries that are unlikely to be read."""
         self.layout, self.saves_memory = layout, saves_memory
         self.rows = Pool(layout.rows, layout.reach + _RECENT_ROWS, holders, is_cached)
-        self.states = Pool(layout.states, _RECENT_STATES, holders, is_cached)
+        # Where memory is saved, the fallbacks take the place of recent states.
+        self.states = Pool(layout.states, 0 if saves_memory else _RECENT_STATES, holders, is_cached)
         # The back end must run these in order before its next forward, which may reuse their rows.
         self.folds: list[Fold] = []
         self.is_trimmed = True

@@ -35,6 +35,7 @@ from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Stack
 
 _LEAST_ROWS = 96  # Each tile of whole rows reads all of the head's weights.
+_FOLD_ROWS = {"cpu": 128, "cuda": 4096}  # A fold copies this many rows at a time.
 
 
 class _EagerView:
@@ -179,7 +180,10 @@ class EagerBackend:
         with self._operations.without_autocast():
             for index, states in self._cache.states.items():
                 net, tokens = self._model.decoder.delta_nets[index], self._cache.rows[index]
-                states[target] = delta_rule.fold(net.shape, states[source, None], tokens[rows])[0]
+                state = states[source, None]
+                for some in rows.split(_FOLD_ROWS[self._device.type]):
+                    state = delta_rule.fold(net.shape, state, tokens[some])
+                states[target] = state[0]
 
     def count_nonfinite(self, finite_slots: Ids) -> Iterator[np.ndarray]:
         for index in reversed(self._model.decoder.cache_rows):
