@@ -18,7 +18,7 @@ from torch import Tensor
 from benchmarks.parts.estimate import engine_config_of
 from logitpack.backends.compiled import binaries, check
 from logitpack.backends.compiled.check import Read
-from logitpack.backends.compiled.graphs import Graphs
+from logitpack.backends.compiled.graphs import INVERSE_TEMPERATURE, Graphs
 from logitpack.backends.compiled.probe import Forward, Probe, Probes
 from logitpack.backends.config import EngineConfig
 from logitpack.tools.estimate import CountingDevice
@@ -75,7 +75,9 @@ def measure(config: EngineConfig) -> Iterator[Cost]:
         return check.Comparison(fault=None)
 
     graphs = Graphs(config.model(), config.layout)
-    device.ports |= {port.name: port for port in graphs.cache()}
+    device.ports |= {
+        port.name: port for port in (*graphs.cache(), *graphs.states(), INVERSE_TEMPERATURE)
+    }
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict("os.environ", {binaries.CHECK_BINARIES: "again"}),

@@ -89,7 +89,7 @@ def test_warming_up_leaves_only_the_first_real_packs_to_check(faults, caplog):
         model.reset_prefix_cache()
         model.score([([5, 6], [7])], top_logprobs=5, entropy=True)
         model.hidden_states([[5, 6]])
-        model.generate([[5, 6]], max_new_tokens=2, eos_token_ids=[], temperature=1.0)
+        model.generate([[5, 6]], max_new_tokens=2, eos_token_ids=[], temperature=1.0, seed=0)
 
     with logitpack.load(tiny_checkpoint("llama", num_hidden_layers=1), **SMALL) as model:
         model.warm_up(generate=True)

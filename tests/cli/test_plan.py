@@ -190,6 +190,9 @@ def test_a_small_model_or_a_given_prefix_cache_leaves_room_for_a_second_model(tm
 
     assert 7 < gib(tp_degree=4) <= 7.5
     assert gib(tp_degree=2, prefix_cache=8192) < 9
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED["Qwen3.5-0.8B"]))
+    sizes = (plan(tmp_path, backend="neuron", prefix_cache=n).layout.local.rows for n in (0, 8192))
+    assert max(sizes) < 8192
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from logitpack.backends.config import EngineConfig
 from logitpack.backends.interface import Bucket
 from logitpack.options import LoadOptions
 
+_FEW_SPARE = Spare(rows=sizing.SPARE_ROWS, local_rows=2048, states=32)
+
 
 def with_longer(
     first: EngineConfig, device: torch.device | None, options: LoadOptions
@@ -25,14 +27,13 @@ def with_longer(
     room, model, last, longer = sizing.memory_for(device, options), first.model(), first, []
     while last.layout.max_length < limit:
         length = min(2 * last.layout.max_length, limit)
-        # If memory is short, the longer sequence takes the spare rows.
-        fewer = last.spare._replace(rows=min(last.spare.rows, sizing.SPARE_ROWS))
-        choices = (_lengthened(last, length, each, device, options) for each in (last.spare, fewer))
-        if not (
-            found := next((c for c in choices if sizing.host_bytes(c, model, device) <= room), None)
-        ):
+        # If memory is short, the longer sequence takes most of the spare entries.
+        spares = last.spare, Spare(*map(min, last.spare, _FEW_SPARE))
+        choices = (_lengthened(last, length, each, device, options) for each in spares)
+        fitting = [each for each in choices if sizing.host_bytes(each, model, device) <= room]
+        if not fitting:
             break
-        longer.append(last := found)
+        longer.append(last := fitting[0])
     return replace(first, longer=tuple(longer))
 
 

@@ -305,12 +305,12 @@ class Fitter:
             limit = min(usable // 2, used + max(uses["weights"], _SPARE_BYTES))
         elif least.layout.ties_head and has_room_to_untie(least):
             limit = min(limit, usable - model.head.weight.nbytes)
-        most_rows = buckets.DECODE_SEQUENCES * length
+        room, most_rows = limit - used, buckets.DECODE_SEQUENCES * length
         if least.capabilities.copies_kv_cache:
             most_rows = min(8 * length, 2048)
-        elif given_prefix_cache(self.options) is not None:
+        elif (given := given_prefix_cache(self.options)) is not None:
             most_rows = min(8 * length, SPARE_ROWS)
-        room = limit - used
+            room = min(room, SPARE_ROWS * sizes.row + max(given, SPARE_ROWS) * sizes.local_row)
         while True:  # A decode step that reads more rows needs a little more working memory.
             config = self._filled(least, sizes, room, most_rows)
             if (excess := sum(config.memory_per_core(model).values()) - limit) <= 0 or room <= 0:
