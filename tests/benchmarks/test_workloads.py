@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.arithmetic import Tree
 from benchmarks.workloads import generated, sources
+from benchmarks.workloads.passages import read_passages
 from logitpack import InputError
 
 # Requests, tokens asked and distinct tokens in samples of the real tasks, by SmolLM2's tokenizer.
@@ -61,3 +62,26 @@ def test_a_task_gives_the_requests_that_lm_eval_would_send(task_folder):
     assert workload.requests == [("the cat sat", " on"), ("the cat sat", " the mat")]
     with pytest.raises(InputError, match="samples"):
         sources.find("tiny_sampling", 1, task_folder)
+
+
+def test_passages_are_distinct_lines_under_their_headings(rows_file):
+    page = " = Cats = \n \n One . \n = = Diet = = \n Two . \n = = Sleep = = \n Three . \n Three . "
+    path = rows_file("pages.jsonl", [{"page": page}, {"text": "No heading"}])
+    (path.parent / "text.md").write_text("# Dogs\n\nFour.\n")
+    found = read_passages(path.parent)
+    assert found == [
+        ("Cats", "One ."),
+        ("Cats Diet", "Two ."),
+        ("Cats Sleep", "Three ."),
+        ("No heading", "No heading"),
+        ("Dogs", "Four."),
+    ]
+    sample = read_passages(path.parent, 3)
+    assert len(set(sample) & set(found)) == 3
+    assert sample == read_passages(path.parent, 3)
+
+
+@pytest.mark.parametrize(("rows", "complaint"), [([], "no passages"), ([{"text": 1}], "line 1")])
+def test_a_bad_file_of_passages_is_refused(rows_file, rows, complaint):
+    with pytest.raises(InputError, match=complaint):
+        read_passages(rows_file("bad.jsonl", rows))
