@@ -18,7 +18,7 @@ _PACKAGES: tuple[str, ...] = (
     "neuronx-cc",
     "transformers-neuronx",
 )
-_PACKAGES += ("llama-cpp-python", "openvino")
+_PACKAGES += ("llama-cpp-python", "openvino", "onnxruntime", "sentence-transformers")
 
 
 def describe() -> dict[str, Any]:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from benchmarks.commands import agent, cpu, dpo, files, models, parts, preferences, races
+from benchmarks.commands import agent, cpu, dpo, encoders, files, models, parts, preferences, races
 from logitpack.errors import Error
 
 _COMMANDS = (
@@ -16,6 +16,7 @@ _COMMANDS = (
     cpu.cpu,
     cpu.gguf,
     cpu.rounding,
+    encoders.encoders,
     parts.estimate,
     parts.scheduler,
     parts.host,

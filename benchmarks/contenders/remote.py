@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import redirect_stderr
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -31,14 +32,20 @@ class Pass(NamedTuple):
 class Remote:
     """It starts when first needed, and again after `stop` or a crash."""
 
-    def __init__(self, name: str, build: Callable[[], Contender], threads: int | None) -> None:
-        self.name, self._build, self._threads = name, build, threads
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[], Contender],
+        threads: int | None,
+        packages: Path | None = None,
+    ) -> None:
+        self.name, self._build, self._threads, self._packages = name, build, threads, packages
         self._process: ProcessPoolExecutor | None = None
         self.load_seconds: list[float] = []  # for each start; imports are not counted
 
     def start(self) -> ProcessPoolExecutor:
         if self._process is None:
-            self._process = fresh_process()
+            self._process = fresh_process(self._packages)
             try:
                 self.load_seconds.append(self._submit(_load, self._build, self._threads))
             except BaseException:

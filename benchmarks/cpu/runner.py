@@ -19,7 +19,7 @@ SHORT_PROMPT = 8
 UNTIMED_TOKENS = 2
 
 _FIRST_ID = 3  # Lower ids are often special tokens.
-_NO_LOGPROBS = np.empty(0, np.float32)
+_NO_FLOATS = np.empty(0, np.float32)
 _IDLE_SECONDS = 0.02  # Linux counts another thread's time only at each tick.
 
 
@@ -71,8 +71,9 @@ Job = Scoring | Generation
 
 class Outcome(NamedTuple):
     seconds: float
-    logprobs: Floats = _NO_LOGPROBS  # These are of the scored tokens, or of `token_ids`.
+    logprobs: Floats = _NO_FLOATS  # These are of the scored tokens, or of `token_ids`.
     token_ids: Ids = NO_IDS  # [sequences, new tokens]
+    values: Floats = _NO_FLOATS  # An encoder gives these: [inputs, width or labels].
 
 
 class Runner(Contender):
@@ -86,7 +87,7 @@ class Runner(Contender):
     def warm_up(self) -> None:
         pass
 
-    def take_turn(self, job: Job, setting: Any) -> Outcome:
+    def take_turn(self, job: Any, setting: Any) -> Outcome:
         """It returns once its threads sleep, so that they take nothing from the next contender."""
         outcome = self.run(job, setting)
         for _ in range(100):

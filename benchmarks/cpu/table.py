@@ -1,4 +1,4 @@
-"""The reports of `cpu` and `gguf`, as text."""
+"""The reports of `cpu`, `gguf` and `encoders`, as text."""
 
 import statistics
 from typing import Any
@@ -57,6 +57,36 @@ def print_gguf(report: Report) -> None:
         "\nRates are tokens a second. A share is of the float32 peak for prefill, and of the"
     )
     typer.echo("memory's bandwidth for decoding. The gap between the answers is in nats a token.")
+
+
+def print_encoders(report: Report) -> None:
+    rows = []
+    for name, job in report["jobs"].items():
+        size = f"{job['inputs']:,} inputs of {job['tokens']:,} tokens"
+        typer.echo(f"{name}: {job['model']}, {size}")
+        for row in job["rows"]:
+            setting = row["setting"] or {}
+            rows.append(
+                [
+                    name,
+                    f"{row['runtime']} {setting.get('graph', '')}".strip(),
+                    str(setting.get("batch_size", "")),
+                    f"{row['inputs_per_second']['median']:,.1f}",
+                    f"{row['tokens_per_second']['median']:,.0f}",
+                    _speed_up(row) if setting else "",
+                    f"{row['gap']:.0e}" if setting else "",
+                ]
+            )
+    ours = job["rows"][0]["info"]
+    typer.echo(
+        f"{report['machine']['cpu']}, {ours['threads']} threads. logitpack: {ours['device']}\n"
+    )
+    figures = ["batch", "inputs/s", "tokens/s", "speed-up (range)", "gap"]
+    print_table(["job", "runtime"], figures, rows)
+    typer.echo("\nA speed-up is logitpack's over that back end of sentence-transformers.")
+    typer.echo("The gap is the largest difference between their values.")
+    for name, reason in job["absent"].items():
+        typer.echo(f"{name} is absent: {reason}")
 
 
 def _print_heading(report: Report, ours: dict[str, Any], peer: str = "") -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from benchmarks.contenders.remote import Remote
-from benchmarks.cpu.runner import Job, Outcome, Runner
+from benchmarks.cpu.runner import Outcome, Runner
 
 _TUNING_ROUNDS = 2
 _SPIN_SECONDS = 0.03  # OpenMP's threads sleep this soon after their work.
@@ -22,12 +22,12 @@ class Entry(NamedTuple):
     remote: Remote
     setting: Any = None
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: Any) -> Outcome:
         return self.remote.call(Runner.take_turn, job, self.setting)
 
 
 def take_turns(
-    entries: Sequence[Entry], job: Job, rounds: int, read_limit: Callable[[], float | None]
+    entries: Sequence[Entry], job: Any, rounds: int, read_limit: Callable[[], float | None]
 ) -> tuple[list[list[float]], list[float]]:
     """The seconds of each entry in each round. Every other round goes in reverse order.
 
@@ -45,7 +45,7 @@ def take_turns(
     return seconds, limits
 
 
-def fastest(remote: Remote, settings: Sequence[Any], job: Job) -> Entry:
+def fastest(remote: Remote, settings: Sequence[Any], job: Any) -> Entry:
     entries = [Entry(remote, setting) for setting in settings]
     if len(entries) == 1:
         return entries[0]

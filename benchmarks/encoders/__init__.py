@@ -1,0 +1,1 @@
+"""Embedding and reranking on a CPU, beside sentence-transformers and its back ends."""
