@@ -105,8 +105,8 @@ APART void weigh(const Attention *shared, Queries *block, const Keys *keys, Floa
         if (!is_plain || !is_seen_by_all)
             for (int v = 0; v < VECTORS; v++) {
                 Ints slots = block->slots[v], distances = block->positions[v] - position[key];
-                Ints visible =
-                    (slots >= first[key]) & (slots < end[key]) & (distances < job.window);
+                Ints visible = (slots >= first[key]) & (slots < end[key]) &
+                               (distances < job.window) & (distances > -job.window);
                 Floats adjusted = adjust(&job, scores[v], block->heads[v], distances);
                 scores[v] = choose(visible, adjusted, all(MASK_VALUE));
             }

@@ -29,8 +29,9 @@ static int32_t find_visible(const Attention *job, int64_t token, int32_t *found)
     int32_t count = 0;
     for (int32_t key = 0; key < total; key += LANES) {
         if (key + LANES <= total) { /* Nearly every run of keys is seen whole, or not at all. */
+            Ints distances = position - (Ints)load(positions + key);
             Ints visible = ((Ints)load(first + key) <= slot) & (slot < (Ints)load(end + key)) &
-                           (position - (Ints)load(positions + key) < job->window);
+                           (distances < job->window) & (distances > -job->window);
             if (!any(visible)) continue;
             if (!any(~visible)) {
                 save(found + count, (Floats)(lane_numbers() + key));
@@ -39,7 +40,7 @@ static int32_t find_visible(const Attention *job, int64_t token, int32_t *found)
             }
         }
         for (int32_t i = key; i < smaller(key + LANES, total); i++)
-            if (first[i] <= slot && slot < end[i] && position - positions[i] < job->window)
+            if (first[i] <= slot && slot < end[i] && abs(position - positions[i]) < job->window)
                 found[count++] = i;
     }
     return count;

@@ -49,7 +49,6 @@ from logitpack.engine.client import EngineClient, ModelWeights
 from logitpack.errors import InputError
 from logitpack.families import Family, describe, text_settings, with_vocab
 from logitpack.layers.architecture import Architecture
-from logitpack.layers.sharding import TILE
 from logitpack.layers.transformer import Transformer
 from logitpack.model import Model
 from logitpack.options import LOAD_OPTIONS, LoadOptions, Name, keywords_of
@@ -264,7 +263,9 @@ class _Loader:
         self._size = partial(
             sizing.size_as_tuned, self.family.architecture, chosen, on_cpu, hardware
         )
-        self.engine_config = growth.with_longer(self._size(self.family.tied), self._device, options)
+        main = growth.with_longer(self._size(self.family.tied), self._device, options)
+        tower = _tower_config(self.family.image_tower, main) if self.family.image_tower else None
+        self.engine_config = replace(main, image_tower=tower)
 
     def checkpoint(self, make: Callable[[Transformer], Checkpoint]) -> Checkpoint:
         """`make` gives the checkpoint for a model's layers.
@@ -315,7 +316,8 @@ class _Loader:
         def checked_tokenizer() -> Tokenizer | None:
             if (hf := wait_for_tokenizer()) is None:
                 return None
-            return Tokenizer(hf, self._options.add_bos, architecture.encoder is not None)
+            for_encoder = architecture.encoder is not None or architecture.bidirectional
+            return Tokenizer(hf, self._options.add_bos, for_encoder)
 
         if config.capabilities.compiles:
             checked_tokenizer()  # A fault in it must not show only after a long compile.
@@ -377,20 +379,9 @@ class _Loader:
     ) -> Frontend:
         """A tower is a model with an engine of its own, and this one's back end and degrees."""
         assert family.patch_embedding
-        architecture, main = family.architecture, self.engine_config
-        length = architecture.max_positions
-        images_in_a_pack = max(_IMAGE_PACK // length, 1)
-        pack = Bucket(math.ceil(images_in_a_pack * length / TILE) * TILE, 0)
-        layout = replace(
-            main.layout,
-            max_length=length,
-            buckets=(pack,),
-            extra_buckets=(),
-            decode_buckets=(pack,),
-            cache_rows=pack.tokens,
-            layers_per_graph=main.layout.layers_per_graph or MOST_LAYERS,
-        )
-        config = EngineConfig(main.backend, architecture, layout, 0, "image tower", chip=main.chip)
+        config = self.engine_config.image_tower
+        assert config
+        architecture, length = family.architecture, config.max_length
         checkpoint = Checkpoint(family, config.model(), weights.tensors)
         client, _ = self._start_engine(config, checkpoint, origin)
         return Frontend(
@@ -418,8 +409,26 @@ class _Loader:
         return client, count
 
 
+def _tower_config(family: Family, main: EngineConfig) -> EngineConfig:
+    """All images have the same length, so each is a segment and no slot is empty."""
+    length = family.architecture.max_positions
+    layout = replace(
+        main.layout,
+        max_length=length,
+        buckets=(Bucket(max(_IMAGE_PACK // length, 1) * length, length),),
+        extra_buckets=(),
+        decode_buckets=(),
+        cache_rows=0,
+        layers_per_graph=main.layout.layers_per_graph or MOST_LAYERS,
+        bidirectional=True,
+    )
+    return EngineConfig(main.backend, family.architecture, layout, 0, "image tower", chip=main.chip)
+
+
 def _own_limit(architecture: Architecture, config: Mapping[str, Any]) -> float:
     """The most tokens that transformers reads. With LongRoPE that is more than we can."""
+    if architecture.learned_positions:
+        return architecture.max_positions
     if declared := config.get("max_position_embeddings"):
         return max(int(declared), architecture.max_positions)
     return math.inf if architecture.stretches else architecture.max_positions

@@ -73,7 +73,9 @@ class Model:
         self.vocab_size = frontend.architecture.vocab
         """The number of logits at each position."""
         self.is_encoder_decoder = frontend.is_encoder_decoder
-        """Whether the model has an encoder, as T5 does."""
+        """Whether the model has both an encoder and a decoder, as T5 does."""
+        self.is_encoder = frontend.is_encoder
+        """Whether each token also sees the later ones, as in BERT."""
 
     @property
     def stats(self) -> Stats:
@@ -553,11 +555,11 @@ class Model:
             generate: Also prepare the graphs for generating text.
         """
         decoder_input_ids = [[0]] if self.is_encoder_decoder else None
-        if self._frontend.has_lm_head:
-            self.logits([[0]], decoder_input_ids=decoder_input_ids)
-            self._client.prepare(decode=flag("generate", generate), everything=True)
-        else:
-            self.hidden_states([[0]], decoder_input_ids=decoder_input_ids)
+        decode = flag("generate", generate) and "generate" in self._frontend.tasks
+        read = self.logits if self._frontend.has_lm_head else self.hidden_states
+        read([[0]], decoder_input_ids=decoder_input_ids)
+        if self._frontend.has_lm_head or self.is_encoder:
+            self._client.prepare(decode, everything=True)
 
     def fingerprint(self) -> str:
         """A digest of the config, weights, adapter, tokenizer and chat template.

@@ -6,7 +6,7 @@ import torch
 import logitpack
 from logitpack.families import MODEL_TYPES
 from tests.families.checks import BUCKET, check_everything, check_logits, check_prefill
-from tests.support.configs import FAMILIES, VARIANTS
+from tests.support.configs import ENCODERS, FAMILIES, VARIANTS
 from tests.support.models import reference_model, tiny_checkpoint
 
 PATHS = {
@@ -34,7 +34,7 @@ def load(folder, backend, **options):
 
 
 def test_every_family_has_a_config():
-    assert sorted([*FAMILIES, "clip"]) == sorted(MODEL_TYPES)
+    assert sorted([*FAMILIES, *ENCODERS, "clip"]) == sorted(MODEL_TYPES)
 
 
 def cases():

@@ -7,6 +7,7 @@ import transformers
 VOCAB = 301  # odd, so that ranks get padding
 LIMIT = 96
 BOS, EOS = 1, 2
+CLS, PAD, SEP, MASK = 0, 1, 2, 3  # These are the encoders' special tokens.
 
 _ROTARY = {
     "hidden_size": 48,
@@ -269,3 +270,48 @@ VARIANTS = {
     ),
     "t5-v1.1": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
 }
+
+_BERT = {key: _ROTARY[key] for key in _ROTARY if key != "num_key_value_heads"}
+_ROBERTA = _BERT | {"max_position_embeddings": LIMIT + PAD + 1}
+_MODERNBERT = _BERT | {
+    "model_type": "modernbert",
+    "num_hidden_layers": 3,
+    "global_attn_every_n_layers": 2,
+    "local_attention": 8,
+    "cls_token_id": CLS,
+    "sep_token_id": SEP,
+}
+# Each of these is saved with no head, as a masked language model and as a classifier.
+ENCODERS = {
+    "bert": _BERT,
+    "roberta": _ROBERTA | {"type_vocab_size": 1},
+    "xlm-roberta": _ROBERTA | {"type_vocab_size": 1, "layer_norm_eps": 1e-5},
+    "distilbert": {
+        "dim": 48,
+        "hidden_dim": 70,
+        "n_layers": 2,
+        "n_heads": 6,
+        "max_position_embeddings": LIMIT,
+    },
+    "mpnet": _ROBERTA,
+    "modernbert": _MODERNBERT,
+}
+ENCODER_VARIANTS = {
+    "bert-untied": _BERT
+    | {"model_type": "bert", "tie_word_embeddings": False, "hidden_act": "relu"},
+    "modernbert-biased": _MODERNBERT
+    | dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
+    | {"decoder_bias": False, "classifier_pooling": "mean", "classifier_activation": "silu"},
+}
+# Their configs make these decoders bidirectional.
+BIDIRECTIONAL = {
+    "embeddinggemma": _GEMMA3 | {"model_type": "gemma3_text", "use_bidirectional_attention": True},
+    "bidirectional-llama": _ROTARY | {"model_type": "llama", "is_causal": False},
+    "bidirectional-gpt_oss": FAMILIES["gpt_oss"] | {"model_type": "gpt_oss", "is_causal": False},
+}
+
+
+def encoder_settings(name, **overrides):
+    common = {"model_type": name, "vocab_size": VOCAB, "pad_token_id": PAD}
+    common |= {"bos_token_id": CLS, "eos_token_id": SEP}
+    return copy.deepcopy(common | (ENCODERS | ENCODER_VARIANTS | BIDIRECTIONAL)[name] | overrides)

@@ -12,7 +12,16 @@ import tokenizers
 import torch
 import transformers
 
-from tests.support.configs import BOS, EOS, INSTALLED, VOCAB, tiny_settings
+from tests.support.configs import (
+    BOS,
+    CLS,
+    EOS,
+    INSTALLED,
+    SEP,
+    VOCAB,
+    encoder_settings,
+    tiny_settings,
+)
 
 _CORPUS = "the cat sat on the mat and the dog ran in the rain while hello world dogs bark then"
 _CHAT_TEMPLATE = (
@@ -57,6 +66,10 @@ def tiny_model(family, seed=0, **overrides):
     model = auto_class(config).from_config(config, attn_implementation="eager").eval()
     if family == "t5" and overrides.get("tie_word_embeddings") is False:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    return _disturbed(model, seed)
+
+
+def _disturbed(model, seed):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         scalars = [each for each in model.named_buffers() if each[0].endswith("layer_scalar")]
@@ -93,6 +106,64 @@ def _saved(family, tokenizer, overrides):
         adds = "eos" if family == "t5" else {"plain": None, "bos": "bos"}[tokenizer]
         tiny_tokenizer(adds).save_pretrained(folder)
     return folder
+
+
+def encoder_tokenizer(token_types=False):
+    """A byte-level BPE, so words have several tokens, with BERT's special tokens and templates."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = byte_level(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    special = {
+        "cls_token": "[CLS]",
+        "pad_token": "[PAD]",
+        "sep_token": "[SEP]",
+        "mask_token": "[MASK]",
+    }
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=list(special.values()),
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([_CORPUS], trainer)
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        single="[CLS] $A [SEP]",
+        pair="[CLS] $A [SEP] $B:1 [SEP]:1",
+        special_tokens=[("[CLS]", CLS), ("[SEP]", SEP)],
+    )
+    names = ["input_ids", *(["token_type_ids"] if token_types else []), "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, model_input_names=names, **special
+    )
+
+
+def tiny_encoder(name, head="Model", **overrides):
+    """A shared folder with a tokenizer. `head` is "Model", "ForMaskedLM" or another class's end."""
+    return _saved_encoder(name, head, json.dumps(overrides, sort_keys=True))
+
+
+@functools.cache
+def _saved_encoder(name, head, overrides):
+    overrides = json.loads(overrides)
+    seed = overrides.pop("seed", 0)
+    config = transformers.AutoConfig.for_model(**encoder_settings(name, **overrides))
+    model = _encoder_class(head).from_config(config, attn_implementation="eager").eval()
+    folder = Path(tempfile.mkdtemp(prefix=f"tiny-{name}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    _disturbed(model, seed).save_pretrained(folder)
+    encoder_tokenizer(token_types=config.model_type == "bert").save_pretrained(folder)
+    return folder
+
+
+@functools.lru_cache(maxsize=4)
+def reference_encoder(folder, head="Model"):
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return _encoder_class(head).from_pretrained(folder, **options).eval()
+
+
+def _encoder_class(head):
+    return getattr(transformers, "AutoModel" + head.removeprefix("Model"))
 
 
 def auto_class(config):

@@ -25,13 +25,17 @@ _NO_LM_HEAD = (
     "this checkpoint has no language-model head, so it cannot score or generate text; "
     "for a classifier use Model.classify or `logitpack score`, and otherwise embed"
 )
+_IS_ENCODER = (
+    "this model is an encoder, so it cannot generate text or predict what follows a prompt; use "
+    "a decoder for that, and this model to embed, to classify, or with a masked head to score"
+)
 # What a model says when it is asked for a task that it lacks.
 _REFUSALS: dict[Task, str] = {
     "score": _NO_LM_HEAD,
     "generate": _NO_LM_HEAD,
     "classify": "classify needs a checkpoint that was saved as a ...ForSequenceClassification; "
     "with a language model, score each label as a continuation",
-    "embed": "embed needs a model without an encoder; use hidden_states",
+    "embed": "embed does not take an encoder-decoder; use hidden_states",
     "embed_images": "it is an image, which only CLIP embeds, when `load` loads it",
 }
 
@@ -63,6 +67,10 @@ class Frontend:
         return self.family.decoder_start is not None
 
     @property
+    def is_encoder(self) -> bool:
+        return self.architecture.bidirectional
+
+    @property
     def clients(self) -> list[EngineClient]:
         """Those of this model and of its towers."""
         return [self.client, *self.image_tower.clients] if self.image_tower else [self.client]
@@ -72,7 +80,7 @@ class Frontend:
         """What the model can do. Every model also gives hidden states."""
         is_able: dict[Task, bool] = {
             "score": self.has_lm_head,
-            "generate": self.has_lm_head,
+            "generate": self.has_lm_head and not self.is_encoder,
             "classify": bool(self.family.labels),
             "embed": not self.is_encoder_decoder,
             "embed_images": self.image_tower is not None,
@@ -80,6 +88,8 @@ class Frontend:
         return [task for task in is_able if is_able[task]]
 
     def require(self, task: Task, request: int | None = None) -> None:
+        if task == "generate" and self.is_encoder:
+            raise InputError(_IS_ENCODER, request)
         if task not in self.tasks:
             raise InputError(_REFUSALS[task], request)
 

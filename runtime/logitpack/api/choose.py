@@ -29,7 +29,7 @@ def choose(
     on_result: Callable[[int, Choice], object] | None,
 ) -> Pending[list[Choice]]:
     check_callback(on_result)
-    frontend.require("score")
+    frontend.require("generate")
     if join is not None and not isinstance(join, str):
         raise InputError(f'join must be text, such as " " or "", not {join!r:.60}')
     prompts, tokenizer = listed("prompts", given), required(frontend.inputs.tokenizer)

@@ -20,8 +20,8 @@ from logitpack.threads import in_foreground
 
 
 def compare_frontends(base: Frontend, other: Frontend, inputs: Any) -> list[Comparison]:
-    base.require("score")
-    other.require("score")
+    base.require("generate")
+    other.require("generate")
     if base.is_encoder_decoder != other.is_encoder_decoder:
         raise InputError("only one of these models has an encoder; compare two of one kind")
     check_vocabularies(_vocabulary(base), _vocabulary(other))

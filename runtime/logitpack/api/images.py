@@ -84,7 +84,7 @@ class ImageInputs:
         with torch.autocast("cpu", enabled=False):
             states = self._embedding.embed(weights, torch.from_numpy(pixels).float())
         ids = np.arange(len(states), dtype=np.int32)
-        return Request(ids, NO_IDS, LAST_STATE, input_embeds=states.numpy())
+        return Request(ids, NO_IDS, LAST_STATE, position=0, input_embeds=states.numpy())
 
     @cached_property
     def _processor(self) -> Any:

@@ -65,7 +65,7 @@ class Pooler:
             weights = np.arange(1, len(states) + 1) + self._skipped
         vector = np.average(states, 0, weights)
         if self._projects:
-            vector = np.einsum("oi,i", self.client.checkpoint.projection, vector)
+            vector = self.client.checkpoint.project(vector)
         if self._pooling.normalize:
             vector /= max(np.linalg.norm(vector), 1e-12)
         return output._replace(values=TokenOutputs(hidden_states=vector.astype(np.float32)))
@@ -89,7 +89,7 @@ class Embedder:
         # A plain language model reads text as it does in `score`, with no EOS after it.
         is_plain = frontend.has_lm_head and not family.may_lack_head and frontend.pooling is None
         self.add_eos = not is_plain
-        projection = None if family.labels else family.projection  # A classifier's gives logits.
+        projection = None if family.labels else next(reversed(family.projections), None)
         self.width = projection.outputs if projection else frontend.architecture.output_width
         self._skipped = self._skipped_tokens()
         self.pooler = Pooler(frontend.client, self.pooling, projection is not None, self._skipped)

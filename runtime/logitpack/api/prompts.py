@@ -23,7 +23,7 @@ _ANY_TOKEN = np.zeros(1, np.int32)
 def score_prompts(
     frontend: Frontend, given: Any, options: LogprobOptions, next_token: Mapping[str, Any] | None
 ) -> Pending[list[Score]]:
-    frontend.require("score")
+    frontend.require("generate")
     if frontend.is_encoder_decoder:
         raise InputError("a model with an encoder does not predict its prompt; score pairs")
     limit = frontend.max_length

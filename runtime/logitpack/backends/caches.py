@@ -46,6 +46,8 @@ class CacheBytes(NamedTuple):
 
     def total(self, layout: Layout) -> int:
         """Each cache has rows for padding, and each size of bucket has those that it computes."""
+        if layout.bidirectional:
+            return 0
         buckets = (*layout.buckets, *layout.extra_buckets, *layout.decode_buckets)
         more = 2 + sum({bucket.tokens for bucket in buckets})
         total = self.row * (layout.cache_rows + more)

@@ -9,7 +9,7 @@ from logitpack.arrays import dtype_name
 from logitpack.backends.caches import CacheBytes, Spare
 from logitpack.backends.hardware import BACKENDS, INF2, Capabilities, Chip
 from logitpack.backends.interface import HEAD_ROWS, Backend, Layout
-from logitpack.backends.key_blocks import all_attention_shapes
+from logitpack.backends.key_blocks import all_attention_shapes, segment_working_bytes
 from logitpack.backends.tuning import Tuning, fixed_form
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.experts import Experts
@@ -33,6 +33,7 @@ class EngineConfig:
     longer: tuple["EngineConfig", ...] = ()
     chip: Chip = INF2  # Only a back end on NeuronCores reads it.
     spare: Spare = field(default_factory=Spare)  # The layout's caches include these entries.
+    image_tower: "EngineConfig | None" = None  # A second model, on the same cores.
 
     @property
     def max_length(self) -> int:
@@ -111,6 +112,8 @@ class EngineConfig:
         forwards = layout.forwards(model.encoder is not None, decode=True)
         shapes = all_attention_shapes(model, layout)
         mixers = [shape.working_bytes(layout.blockwise_attention) for shape in shapes]
+        if layout.bidirectional:
+            mixers = [segment_working_bytes(model, bucket) for _, bucket in forwards]
         nets = list(model.decoder.delta_nets.values())
         if nets and (local := layout.local):
             mixers += [

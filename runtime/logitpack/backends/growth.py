@@ -22,7 +22,7 @@ def with_longer(
     """
     limit = first.architecture.max_positions
     is_fixed = options.max_length is not None or first.capabilities.on_neuron_cores
-    if is_fixed or first.layout.max_length >= limit:
+    if is_fixed or first.layout.max_length >= limit or first.layout.bidirectional:
         return first
     room, model, last, longer = sizing.memory_for(device, options), first.model(), first, []
     while last.layout.max_length < limit:

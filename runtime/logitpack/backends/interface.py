@@ -16,6 +16,9 @@ from logitpack.layers.vocabulary import Summary
 Phase = Literal["prefill", "decode", "encoder"]
 # A graph of the head takes this many slots. On inf2, fewer are bound by reading the weights.
 HEAD_ROWS = 256
+# Compiling an extra bucket takes longer than it would save a short job. So a call takes one only if
+# it has this many tokens. That does not depend on earlier calls, as a resumed job must round alike.
+BULK_TOKENS = 16384
 
 
 class Bucket(NamedTuple):
@@ -23,6 +26,14 @@ class Bucket(NamedTuple):
 
     tokens: int
     cache_rows: int  # the most rows from earlier forwards that the tokens can attend to
+
+    @property
+    def segment(self) -> int:
+        """An encoder has no cache, so its buckets give the length of a pack's segments there.
+
+        No request crosses from one segment to the next, and so attention skips the others.
+        """
+        return self.cache_rows
 
 
 class Keys(NamedTuple):
@@ -87,7 +98,7 @@ class Batch:
 
     phase: Phase
     bucket: Bucket
-    input_ids: Ids  # [slots], without padding
+    input_ids: Ids  # [slots], with no padding at the end
     own: Keys  # the keys of these tokens, and the rows that the forward writes them to
     cached: Keys  # the keys that earlier forwards wrote
     encoded: Keys  # the encoder's output, for cross-attention
@@ -97,6 +108,8 @@ class Batch:
     local: LocalKeys | None = None  # if the layout has local layers
     found_prefix: bool = False  # Some of its tokens follow a prefix that the prefix cache had.
     planned_tokens: int = 0  # The largest plan that it is cut from has this many.
+    # [2, slots], for an encoder: each token's row among the learned positions, and its type.
+    position_and_type_ids: Ids | None = None
 
     def in_local_layers(self) -> Self:
         """The same batch, with their rows in `own` and `cached`."""
@@ -164,6 +177,7 @@ class Layout:
     ties_head: bool = False  # The head multiplies by the embedding's table, and has no weight.
     blockwise_attention: bool = True  # A graph takes its softmax over a block of keys at a time.
     local: LocalLayout | None = None
+    bidirectional: bool = False  # The model is an encoder, so it has no KV cache and never decodes.
 
     @property
     def widest(self) -> int:
@@ -189,7 +203,7 @@ class Layout:
             "pack": bucket.tokens,
             "encoded": self.encoder_tokens if has_encoder and phase != "encoder" else 0,
             "local": self.local.keys(phase, bucket) if self.local else 0,
-            "cached": bucket.cache_rows,
+            "cached": 0 if self.bidirectional else bucket.cache_rows,
         }
         return {name: length for name, length in lengths.items() if length}
 
@@ -251,7 +265,7 @@ def _is_finite(rows: torch.Tensor) -> bool:
 
 
 class Backend(Protocol):
-    """`count_nonfinite`, `hidden_states`, `logits` and `summarise` read the last forward.
+    """`count_nonfinite` and the methods after it, except `close`, read the last forward.
 
     Their slots are some of its wanted slots, distinct and ascending.
     """
@@ -308,6 +322,9 @@ class Backend(Protocol):
 
     def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
         """[slots, width]: the input of one of the batch's `hidden_layers`, or the last state."""
+
+    def mean_states(self, firsts: Ids, lasts: Ids) -> Floats:
+        """[spans, width]: the mean of an encoder's last states in each run of wanted slots."""
 
     def logits(self, slots: Ids) -> Floats:
         """[slots, vocabulary]."""

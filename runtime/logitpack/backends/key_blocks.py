@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from logitpack.backends.interface import Layout
+from logitpack.backends.interface import Bucket, Layout
 from logitpack.layers.attention import SelfAttention
 from logitpack.layers.positions import Positions
 from logitpack.layers.sharding import TILE
@@ -13,6 +13,19 @@ from logitpack.layers.transformer import Block, Transformer
 # memory on the chip.
 _BLOCK_BYTES = 16 * 2**20
 _MOST_SCORE_BYTES = 2**30  # A single softmax is not tried on more scores than this.
+_SEGMENT_SCORE_BYTES = 2**27  # An encoder takes as many queries at a time as have these scores.
+
+
+def segment_query_block_size(bucket: Bucket, floats: int) -> int:
+    """The queries that an encoder takes at a time from each segment. A pair takes `floats`."""
+    most = max(1, _SEGMENT_SCORE_BYTES // (4 * floats * bucket.tokens) // TILE) * TILE
+    return min(bucket.segment, most, 4 * TILE)
+
+
+def segment_working_bytes(model: Transformer, bucket: Bucket) -> int:
+    """Two copies of the scores of an encoder's block of queries."""
+    floats = floats_per_pair(model.sharding.size("heads"), model.decoder.positions)
+    return 2 * 4 * floats * bucket.tokens * segment_query_block_size(bucket, floats)
 
 
 def query_block_size(tokens: int) -> int:
@@ -73,8 +86,10 @@ def attention_shapes(
 
 
 def all_attention_shapes(model: Transformer, layout: Layout) -> list[AttentionShape]:
-    """Those of every layer in every forward."""
+    """Those of every layer in every forward. An encoder's keys are never cut into blocks."""
     found: list[AttentionShape] = []
+    if layout.bidirectional:
+        return found
     local, has_encoder = model.decoder.local_layers if layout.local else (), bool(model.encoder)
     for phase, bucket in layout.forwards(has_encoder, decode=True):
         stack = (model.encoder if phase == "encoder" else None) or model.decoder

@@ -20,7 +20,7 @@ from logitpack.backends import buckets, caches
 from logitpack.backends.caches import CacheBytes, Spare
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.hardware import BACKENDS, GIB, Chip, Hardware
-from logitpack.backends.interface import Layout
+from logitpack.backends.interface import Bucket, Layout
 from logitpack.backends.key_blocks import all_attention_shapes, may_use_single_softmax
 from logitpack.backends.torch.attention import cpu_cache_rows, working_bytes
 from logitpack.backends.tuning import Tuning, stored
@@ -148,14 +148,7 @@ class Fitter:
         if options.quantization is not None:
             one_of("quantization", options.quantization, ["int8", "int4"])
         length = _max_length(architecture, options.max_length)
-        if options.buckets is None:
-            packs = [self.tuning.pack_size or buckets.PACK]
-            if architecture.mixture and widens_packs and not self.tuning.pack_size:
-                packs.append(pack_size(architecture.mixture))
-            shapes = buckets.default_buckets(can, self.on_cpu, length, packs)
-            extra_shapes = buckets.extra_buckets(can, architecture, shapes)
-        else:
-            shapes, extra_shapes = buckets.given_buckets(options.buckets, length), ()
+        shapes, extra_shapes = self._buckets(options, length, widens_packs)
         degree = 1 if options.tp_degree == "auto" else integer("tp_degree", options.tp_degree, 1)
         if degree > 1 and not can.tensor_parallel:
             raise InputError(
@@ -179,6 +172,7 @@ class Fitter:
             # A graph keeps an int8 head as integers, and the embedding as floats.
             ties_head=self.tied and not (can.compiles and options.quantization == "int8"),
             blockwise_attention=not self.tuning.single_softmax,
+            bidirectional=architecture.bidirectional,
         )
         config = EngineConfig(options.backend, architecture, layout, 0, chip=self.chip)
         return with_caches(config, Spare(), given_prefix_cache(options), self.on_cpu)
@@ -264,7 +258,7 @@ class Fitter:
         changes: dict[str, Any] = {}
         if length := self.longest(degree, layout.max_length):
             changes["max_length"] = length
-        if layout.cache_rows > layout.decode_buckets[-1].cache_rows:
+        if layout.decode_buckets and layout.cache_rows > layout.decode_buckets[-1].cache_rows:
             changes["prefix_cache"] = "auto"
         if layout.dtype == torch.float32:
             changes["dtype"] = "bfloat16"
@@ -290,6 +284,24 @@ class Fitter:
             f"core has {(chip.core_bytes - _LEAST_RESERVE) // GIB} GiB for tensors of up to "
             f"{_TENSOR_BYTES // GIB} GiB each. {works}"
         )
+
+    def _buckets(
+        self, options: LoadOptions, length: int, widens_packs: bool
+    ) -> tuple[tuple[Bucket, ...], tuple[Bucket, ...]]:
+        """The layout's buckets, and its extra ones."""
+        architecture, tuned = self.architecture, self.tuning.pack_size
+        can = BACKENDS[options.backend]
+        if architecture.bidirectional and options.buckets is not None:
+            return buckets.given_encoder_buckets(options.buckets, length), ()
+        if architecture.bidirectional:
+            return buckets.encoder_buckets(can, self.on_cpu, length, tuned or buckets.ENCODER_PACK)
+        if options.buckets is not None:
+            return buckets.given_buckets(options.buckets, length), ()
+        packs = [tuned or buckets.PACK]
+        if architecture.mixture and widens_packs and not tuned:
+            packs.append(pack_size(architecture.mixture))
+        shapes = buckets.default_buckets(can, self.on_cpu, length, packs)
+        return shapes, buckets.extra_buckets(can, architecture, shapes)
 
     def _smallest(self, **changes: Any) -> EngineConfig:
         return self.least(pads_shards=False, widens_packs=False, **changes)
@@ -335,6 +347,8 @@ def with_caches(
     config: EngineConfig, spare: Spare, prefix_cache: int | None, on_cpu: bool
 ) -> EngineConfig:
     """Unless `prefix_cache` is given, every row of the KV cache may keep a prefix."""
+    if config.layout.bidirectional:
+        return config
     architecture, length, pack = config.architecture, config.layout.max_length, config.layout.widest
     rows = caches.cache_rows(architecture, length, pack, spare)
     decode = buckets.decode_buckets(config.capabilities, on_cpu, architecture, length, rows)

@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from logitpack.arrays import Floats
+from logitpack.checkpoints import projections
 from logitpack.checkpoints.files import LazyTensor, StoredExperts, unwrapped
 from logitpack.checkpoints.lora import Adapter, split_adapter
 from logitpack.checkpoints.rounding import bits_in_int4, quantize
@@ -29,13 +31,15 @@ from logitpack.layers.transformer import Transformer
 
 SCORE = "score.weight"  # A classifier's head.
 _FINAL_NORM = "decoder.final.norm.weight"
+_HEAD_TRANSFORM = "head_transform.dense.weight"
+_OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}  # BERT's first checkpoints have these.
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Checkpoints also hold these, which are ignored: constants that transformers used to save, an
 # unused table of T5's, TRL's value head and CLIP's scale.
 _NOT_WEIGHTS = re.compile(
     r".*\.(attn|attention)\.(bias|masked_bias|causal_mask|embed_positions)"
     r"|.*rotary_emb\w*\.\w*inv_freq|.*EncDecAttention\.relative_attention_bias\.weight"
-    r"|.*decoder\.version|v_head\..*|logit_scale|.*\.embeddings\.position_ids"
+    r"|.*decoder\.version|v_head\..*|logit_scale|(.*\.)?embeddings\.position_ids"
 )
 
 
@@ -62,11 +66,8 @@ class Checkpoint:
         for name, weight in model.weights.items():
             if weight.compute is None:
                 self._expect(name, [model.sharding.whole_size(axis) for axis in weight.axes])
-        self._host_shapes = dict(family.on_host)
-        if projection := family.projection:
-            width = family.architecture.output_width
-            self._host_shapes[projection.name] = (projection.outputs, width)
-            self._outputs_first.add(projection.name)
+        self._host_shapes = {**family.on_host, **projections.shapes(family)}
+        self._outputs_first |= {f"{each.module}.weight" for each in family.projections}
         self._shapes |= self._host_shapes
 
         self._adapter = Adapter()
@@ -78,7 +79,10 @@ class Checkpoint:
         self._tensors = self._renamed(tensors)
         head, self._embedding = _head_and_embedding(family)
         lacks_head = family.may_lack_head and not family.tied and head not in self._tensors
-        self.has_lm_head = not (projection or lacks_head)
+        if family.architecture.bidirectional:  # Many name a head in config.json, and save none.
+            transform, _ = self._sources.get(_HEAD_TRANSFORM, (None, None))
+            lacks_head = transform not in self._tensors
+        self.has_lm_head = not (family.projections or lacks_head)
         self._tie_head(head)
         if missing := sorted(self._shapes.keys() - self._tensors.keys() - self._ties.keys()):
             raise InputError(
@@ -166,11 +170,9 @@ class Checkpoint:
         """Whether the head is the embedding's transpose, with the adapter merged in."""
         return bool(self._ties) and not self._adapter.names & {*self._ties, self._embedding}
 
-    @property
-    def projection(self) -> Floats:
-        """The matrix, [outputs, width], of a family that has a projection."""
-        assert self._family.projection
-        return self.on_host[self._family.projection.name]
+    def project(self, vectors: np.ndarray) -> np.ndarray:
+        """The family's projections of [..., width], in float64."""
+        return projections.apply(self._family, self.on_host, vectors)
 
     def tensors(self, vocab: int | None = None) -> dict[str, LazyTensor]:
         """Every tensor of the base model, tied ones too, optionally for another vocabulary size."""
@@ -285,8 +287,9 @@ class Checkpoint:
         if not self.has_lm_head:
             # Back ends always hold a head. The embedding fills its place, and is never read there.
             self._ties = {head: embedding}
-            del self._shapes[head]
-            self._shapes.pop(head.removesuffix("weight") + "bias", None)
+            for ours, (theirs, _) in self._sources.items():
+                if ours.startswith("head"):
+                    del self._shapes[theirs]
         # A stored head that differs is used, whatever the config says, as in transformers 5.
         elif self._family.tied and not _differ(tensors.get(head), tensors.get(embedding)):
             self._ties = {head: embedding}
@@ -297,8 +300,10 @@ class Checkpoint:
         weight = self._weights[name]
         if weight.compute is not None:
             return weight.compute()
-        if name == "head.bias" and not self.has_lm_head:
-            return torch.zeros(self._family.architecture.vocab, device="cpu")
+        if name.startswith("head") and name != HEAD and not self.has_lm_head:
+            vocab = self._family.architecture.vocab
+            sizes = [axis if isinstance(axis, int) else vocab for axis in weight.axes]
+            return torch.zeros(sizes, device="cpu")
         theirs, source = self._sources[name]
         values = self._read(theirs)
         if weight.is_matrix and source.inputs_first:
@@ -322,7 +327,8 @@ class Checkpoint:
     def _head_follows_norm(self) -> bool:
         """Whether the head's rounding takes the sizes of its inputs from the last norm's weight."""
         architecture = self._family.architecture
-        reads_norm = architecture.final_norm and not architecture.embedding_width
+        is_projected = architecture.embedding_width or architecture.head_transform
+        reads_norm = architecture.final_norm and not is_projected
         return self._quantization == "int4" and self.has_lm_head and reads_norm
 
     def _adapted_names(self) -> set[str]:
@@ -374,6 +380,9 @@ class Checkpoint:
             for name in tensors
             if not family.skips(name) and not _NOT_WEIGHTS.fullmatch(name)
         }
+        head = family.source("head").module
+        if not family.tied and f"{head}.bias" in known:  # Its parent's is then a stale copy.
+            known.pop(f"{head.rpartition('.')[0]}.bias", None)
         for name in [name for name in known if known[name] not in self._shapes]:
             # Early GPTQ tools gave every projection a bias, of zeros if it had none.
             if name.endswith(".bias") and not dense(tensors[name].read()).any():
@@ -482,6 +491,8 @@ def _resized(stored: LazyTensor, rows: int) -> LazyTensor:
 def _rename(family: Family, name: str) -> str:
     module, _, kind = name.rpartition(".")
     module = re.sub(rf"^(?:{family.prefix})\.", "", module)
+    if module.endswith("LayerNorm"):
+        kind = _OLD_NORM_NAMES.get(kind, kind)
     return f"{family.synonyms.get(module, module)}.{kind}"
 
 

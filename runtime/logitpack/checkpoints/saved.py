@@ -192,6 +192,10 @@ def draw_model(config: Mapping[str, Any]) -> Weights:
         auto = transformers.AutoModelForSeq2SeqLM
     elif family.labels:
         auto = transformers.AutoModelForSequenceClassification
+    elif family.architecture.head_transform:
+        auto = transformers.AutoModelForMaskedLM
+    elif family.architecture.bidirectional:
+        auto = transformers.AutoModel
     elif type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         auto = transformers.AutoModelForImageTextToText
     with torch.device("cpu"):

@@ -13,6 +13,7 @@ from logitpack.backends.config import EngineConfig, GrowingBackend
 from logitpack.backends.interface import AsyncBackend, Backend, Batch, Layout
 from logitpack.backends.sizing import setting
 from logitpack.engine import faults, head
+from logitpack.engine.encoder import EncoderEngine
 from logitpack.engine.faults import Fault
 from logitpack.engine.prefill import Chunk
 from logitpack.engine.request import OutputSpec, Request, RequestId, RequestOutput, TokenOutputs
@@ -61,7 +62,7 @@ class Engine(Protocol):
 
 
 class LocalEngine:
-    """The engine for one copy of a model, in this process.
+    """The engine for one copy of a decoder.
 
     If it `overlaps`, it schedules the next pack while one runs, and starts that pack before it
     returns this one's outputs. Which packs run depends on the requests alone, and never on timing.
@@ -106,8 +107,6 @@ class LocalEngine:
         step = self._started or self.scheduler.schedule()
         if step.sequences:
             outputs, fault = self._decode(step)
-        elif step.images:
-            outputs, fault = self._encode(step)
         else:
             outputs, fault = self._prefill(step)
         if fault:
@@ -234,20 +233,6 @@ class LocalEngine:
                 start += count
         return outputs, faulty
 
-    def _encode(self, step: Step) -> tuple[list[RequestOutput], Fault | None]:
-        (batch,) = step.batches
-        self._forward(batch)
-        found = head.read(self._backend, step.images[0].spec, batch.wanted, NO_IDS)
-        is_faulty = head.is_faulty(found)
-        outputs = [
-            RequestOutput(image.id, found.at(slice(index, index + 1)))
-            for index, image in enumerate(step.images)
-            if not is_faulty[index]
-        ]
-        if not is_faulty.any():
-            return outputs, None
-        return outputs, faults.in_images(step.images, is_faulty, faults.inspect(self._backend))
-
     def _decode(self, step: Step) -> tuple[list[RequestOutput], Fault | None]:
         """Every slot has an output, so a spoilt row shows there."""
         (batch,) = step.batches
@@ -336,6 +321,12 @@ class GrowingEngine(LocalEngine):
         length, restarted = self._refused
         is_running = not restarted.isdisjoint(self.scheduler.requests)
         return is_running and config.layout.max_length >= length
+
+
+def engine_for(backend: GrowingBackend, config: EngineConfig) -> Engine:
+    """The engine for one copy of a model, in this process."""
+    kind = EncoderEngine if config.layout.bidirectional else GrowingEngine
+    return kind(backend, config)
 
 
 def _failure(request_id: RequestId, error: Exception) -> RequestOutput:

@@ -33,7 +33,6 @@ class Fault:
 
     chunks: list[Chunk] = field(default_factory=list)
     sequences: list[RunningSequence] = field(default_factory=list)
-    images: list[Request] = field(default_factory=list)
     suspects: list[Request] = field(default_factory=list)  # They must run alone.
     guilty: list[Request] = field(default_factory=list)  # They gave a NaN while alone.
     # An encoder does not show where a NaN began. One of these chunks has the input that caused it.
@@ -114,17 +113,8 @@ def in_decode(
     return fault
 
 
-def in_images(images: Sequence[Request], is_faulty: Mask, damage: Damage | None) -> Fault:
-    fault = Fault(images=[images[index] for index in np.flatnonzero(is_faulty).tolist()])
-    for index in _sources(is_faulty, damage):
-        fault.accuse([images[index]], images[index].isolated)
-    return fault
-
-
 def _sources(is_faulty: Mask, damage: Damage | None) -> np.ndarray:
-    """Which of some faulty requests to suspect, if all have the same number of slots."""
-    if damage is not None:
-        is_source = is_faulty & damage.is_source.reshape(len(is_faulty), -1).any(1)
-        if is_source.any():
-            return np.flatnonzero(is_source)
+    """Which of a decode step's faulty slots to suspect."""
+    if damage is not None and (is_source := is_faulty & damage.is_source).any():
+        return np.flatnonzero(is_source)
     return np.flatnonzero(is_faulty)

@@ -25,9 +25,11 @@ class OutputSpec(NamedTuple):
     ranks: bool = False  # A score also gets each token's rank in the vocabulary.
     temperature: float = 1.0  # A score's logits are divided by it.
     alternatives: tuple[int, ...] = ()  # A generation gets these ids in place of the likeliest.
+    mean: bool = False  # An encoder gives one output, the mean of the wanted last states.
 
 
 LAST_STATE = OutputSpec(hidden_layers=(None,))
+MEAN_STATE = LAST_STATE._replace(mean=True)
 
 
 @dataclass(slots=True, eq=False)
@@ -49,8 +51,11 @@ class Request:
     isolated: bool = field(default=False, kw_only=True)
     # The next request will extend this one, so it stays cached even beyond the cache's capacity.
     will_be_extended: bool = field(default=False, kw_only=True)
-    # [tokens, width]: an image, as the first layer's input. Its tokens all see each other, so it is
-    # neither split nor cached. Its output is that of its first token.
+    # The rest are for encoders. With a `position`, the only output is wanted there, and a
+    # `continuation` of one token is scored as that position's own.
+    position: int | None = field(default=None, kw_only=True)
+    token_type_ids: Ids | None = field(default=None, kw_only=True)
+    # [tokens, width]: an image, as the first layer's input.
     input_embeds: Floats | None = field(default=None, kw_only=True)
 
     @property

@@ -10,7 +10,7 @@ a sequence is preempted, and is prefilled again later.
 """
 
 import sys
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -41,12 +41,11 @@ _CLAIMANTS_PER_QUEUE = 8
 
 @dataclass
 class Step:
-    """Chunks to prefill, sequences to decode or images to encode, and the forwards for them."""
+    """Chunks to prefill or sequences to decode, and the forwards for them."""
 
     batches: Sequence[Batch]
     chunks: Sequence[Chunk] = ()
     sequences: Sequence[RunningSequence] = ()
-    images: Sequence[Request] = ()
 
 
 class Scheduler:
@@ -65,7 +64,6 @@ class Scheduler:
         self._queues = GroupQueues(layout)
         self._group_of: dict[RequestId, PrefillGroup] = {}
         self._shrunk: dict[PrefillGroup, None] = {}  # Requests have just left these groups.
-        self._images = deque[Request]()
         self._decoding: DecodeBatch | None = None  # This is that of the last decode step.
         self._decode_is_due = False  # The last step was a prefill.
         # Requests that may have caused a NaN wait here, and hold no rows, until each runs alone.
@@ -73,7 +71,6 @@ class Scheduler:
         self._steps_to_suspect = 0
         # What a NaN has spoilt is tried again without new requests, which could spoil it again.
         self._spoilt_sequences: list[RequestId] = []
-        self._spoilt_images: list[Request] = []
 
     def add(self, requests: Sequence[Request]) -> None:
         self._call_sizes.update(request.id[0] for request in requests)
@@ -96,8 +93,6 @@ class Scheduler:
         self._start_suspect()
         if self._unplanned:
             self._plan()
-        if self._images or self._spoilt_images:
-            return self._schedule_images()
         step = None if self.running and self._decode_is_due else self._schedule_prefill()
         self._decode_is_due = step is not None
         return step or self._schedule_decode()
@@ -221,7 +216,6 @@ class Scheduler:
         self._queues.set_apart(encoding[len(encoding) // 2 :])
         if fault.sequences:
             self._spoilt_sequences = [sequence.request.id for sequence in fault.sequences]
-        self._spoilt_images += [each for each in fault.images if each.id not in self._suspects]
 
     def _start_suspect(self) -> None:
         self._steps_to_suspect -= 1
@@ -232,9 +226,7 @@ class Scheduler:
 
     def _release_unused(self) -> None:
         if not self.requests:
-            self._unplanned, self._spoilt_images = [], []
-            self._decoding = None
-            self._images.clear()
+            self._unplanned, self._decoding = [], None
             self._drop_aborted()
             self._queues.clear()
         self.cache.trim()
@@ -243,9 +235,7 @@ class Scheduler:
         """Make groups of new requests. Only small calls share a group with each other."""
         by_call: dict[int, list[Request]] = defaultdict(list)
         for request in self._unplanned:
-            if request.input_embeds is not None:
-                self._images.append(request)
-            elif request.id in self.requests:
+            if request.id in self.requests:
                 by_call[request.id[0]].append(request)
         self._unplanned = []
         groups: dict[tuple[Any, ...], list[Request]] = defaultdict(list)
@@ -386,28 +376,6 @@ class Scheduler:
                 found_prefix=any(chunk.tokens_cached for chunk in chunks),
                 planned_tokens=max(len(chunk.group.plan) for chunk in chunks),
             )
-
-    def _schedule_images(self) -> Step:
-        """As many whole images as fit in a pack. All images of one model have the same length."""
-        bucket, waiting = self._layout.buckets[-1], self._images
-        taken, self._spoilt_images = self._spoilt_images, []
-        if not taken:
-            taken = [waiting.popleft()]
-            most = 1 if taken[0].isolated else bucket.tokens // taken[0].length
-            while waiting and len(taken) < most and not waiting[0].isolated:
-                taken.append(waiting.popleft())
-        if not (images := [each for each in taken if each.id in self.requests]):
-            return Step(())
-        length = images[0].length
-        rows = self.cache.allocate(len(images) * length)
-        self.cache.release(rows)  # No later forward reads them.
-        starts = np.arange(0, len(rows), length, dtype=np.int32)
-        spans = [Keys.spanning(rows[at : at + length], at, at + length) for at in starts.tolist()]
-        ids = np.concatenate([each.prompt for each in images])
-        embeds = np.concatenate([r.input_embeds for r in images if r.input_embeds is not None])
-        own = Keys.concatenate(spans)
-        batch = Batch("prefill", bucket, ids, own, Keys(), Keys(), starts, input_embeds=embeds)
-        return Step([batch], images=images)
 
     def _schedule_decode(self) -> Step:
         layout = self._layout

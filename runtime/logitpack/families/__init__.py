@@ -76,19 +76,32 @@ def _with_saved_head(config: Config, family: Family) -> Family:
     """The class that config.json names shows which head the checkpoint was saved with."""
     classes = config.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if family.architecture.bidirectional:
+        family = replace(family, truncation_side="right")
+        may_be_masked = not name or name.endswith(("ForMaskedLM", "ForPreTraining"))
+        if not (may_be_masked and family.architecture.head_transform):
+            family = _without_masked_head(family)
     if name.endswith("Model") and not name.endswith("HeadModel"):
         return replace(family, may_lack_head=True)
     if not name.endswith("ForSequenceClassification"):
         return family
     if family.architecture.encoder:
-        config.refuse("architectures", "only the classifiers of decoder-only models are supported")
-    labels = _labels(config)
-    return replace(
-        family,
-        labels=labels,
-        projection=Projection("score.weight", len(labels)),
-        unused=(*family.unused, family.source("head").module),
-    )
+        config.refuse("architectures", "the classifiers of encoder-decoders are not supported")
+    labels, head = _labels(config), family.classifier
+    projections = (*head.before, Projection(head.module, len(labels), head.bias))
+    used = {name for each in projections for name in (each.module, each.norm) if name}
+    used |= {name.partition(".")[0] for name in used}
+    unused = (each for each in (*family.unused, family.source("head").module) if each not in used)
+    return replace(family, labels=labels, projections=projections, unused=tuple(unused))
+
+
+def _without_masked_head(family: Family) -> Family:
+    """An encoder whose logits are never computed. A head that the checkpoint holds is skipped."""
+    heads = [family.source(ours).module for ours in family.sources if ours.startswith("head")]
+    heads += [name for name, meant in family.synonyms.items() if meant in heads]
+    biases = tuple(each for each in family.architecture.biases if not each.startswith("head"))
+    architecture = replace(family.architecture, head_transform=None, biases=biases)
+    return replace(family, architecture=architecture, tied=True, unused=(*family.unused, *heads))
 
 
 def _labels(config: Config) -> tuple[str, ...]:

@@ -145,5 +145,5 @@ def _tower(
         prefix="clip",
         sources={**ends, "head": "lm_head", **blocks},
         tied=False,
-        projection=Projection(f"{projection}.weight", config.size("projection_dim", default=512)),
+        projections=(Projection(projection, config.size("projection_dim", default=512)),),
     )

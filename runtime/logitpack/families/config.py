@@ -28,16 +28,16 @@ MAX_SIZE = 2**31 - 1  # This is for sizes that cost nothing, such as a window's.
 _LIMITS = {
     key: limit
     for keys, limit in [
-        ("num_hidden_layers n_layer num_layers num_decoder_layers", MAX_LAYERS),
+        ("num_hidden_layers n_layer n_layers num_layers num_decoder_layers", MAX_LAYERS),
         ("num_kv_shared_layers", MAX_LAYERS),
-        ("num_attention_heads n_head num_heads num_key_value_heads", MAX_HEADS),
+        ("num_attention_heads n_head n_heads num_heads num_key_value_heads", MAX_HEADS),
         ("num_global_key_value_heads linear_num_key_heads linear_num_value_heads", MAX_HEADS),
         ("head_dim global_head_dim d_kv linear_key_head_dim linear_value_head_dim", MAX_HEAD_SIZE),
         ("hidden_size_per_layer_input linear_conv_kernel_dim", MAX_HEAD_SIZE),
-        ("relative_attention_num_buckets", MAX_HEAD_SIZE),
+        ("relative_attention_num_buckets type_vocab_size", MAX_HEAD_SIZE),
         ("num_experts num_local_experts", MAX_EXPERTS),
-        ("hidden_size n_embd n_embed d_model word_embed_proj_dim projection_dim", MAX_WIDTH),
-        ("intermediate_size n_inner ffn_dim d_ff", MAX_WIDTH),
+        ("hidden_size n_embd n_embed d_model dim word_embed_proj_dim projection_dim", MAX_WIDTH),
+        ("intermediate_size n_inner ffn_dim d_ff hidden_dim", MAX_WIDTH),
         ("moe_intermediate_size shared_expert_intermediate_size", MAX_WIDTH),
         ("vocab_size", MAX_VOCAB),
         ("num_labels", _MAX_LABELS),

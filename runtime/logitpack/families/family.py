@@ -13,8 +13,9 @@ from torch import Tensor
 
 from logitpack.arrays import Ids
 from logitpack.families.config import Config
-from logitpack.layers.architecture import Architecture, Mixture
+from logitpack.layers.architecture import Activation, Architecture, Mixture
 
+Pooled = Literal["last", "cls", "mean"]
 QUERY_KEY_VALUE = ("attention.query", "attention.key", "attention.value")
 # Published files put `language_model.model.` before the text model's names, or
 # `model.language_model.` as transformers does in memory from 4.52 on.
@@ -32,10 +33,22 @@ class _Fused(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """A matrix that the host applies to one hidden state of each input, as a classifier's is."""
+    """A dense layer that the host applies to one vector for each input, as a classifier's is."""
 
-    name: str
+    module: str
     outputs: int
+    bias: bool = False
+    activation: Activation | Literal["tanh"] | None = None
+    norm: str | None = None  # The module of a LayerNorm, which follows the activation.
+
+
+class Classifier(NamedTuple):
+    """The head that a family has if it was saved as a ...ForSequenceClassification."""
+
+    pooling: Pooled = "last"
+    module: str = "score"  # This layer gives the logits.
+    bias: bool = False
+    before: tuple[Projection, ...] = ()
 
 
 class PatchEmbedding(NamedTuple):
@@ -75,8 +88,9 @@ class Family:
     media_ids: frozenset[int] = frozenset()  # The tokens that stand for an image or a sound.
     decoder_start: int | None = None  # The decoder's first token, if there is an encoder.
     may_lack_head: bool = False  # It was saved as a base model, such as `LlamaModel`.
-    projection: Projection | None = None  # It takes the place of the language-model head.
-    labels: tuple[str, ...] = ()  # A classifier's name for each output of the projection.
+    projections: tuple[Projection, ...] = ()  # They take the place of the language-model head.
+    classifier: Classifier = field(default_factory=Classifier)
+    labels: tuple[str, ...] = ()  # A classifier's name for each output of the last projection.
     # The shapes of other tensors that the host computes with, by name.
     on_host: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # An embedding model whose architecture fixes its pooling finds the token to read with this.
@@ -84,6 +98,11 @@ class Family:
     truncation_side: Literal["left", "right"] = "left"  # Where a text that is cut loses tokens.
     patch_embedding: PatchEmbedding | None = None  # A model that has one reads images, not text.
     image_tower: "Family | None" = None  # A second model, which embeds images in the same space.
+
+    @property
+    def pooling(self) -> Pooled:
+        """Which hidden states of an input a classifier's head reads."""
+        return self.classifier.pooling
 
     def source(self, module: str) -> Source:
         return _as_source(self.sources[module])
@@ -100,6 +119,16 @@ REGISTRY: dict[str, _Describe] = {}
 def register(model_type: str) -> Callable[[_Describe], _Describe]:
     """Make a function the reader of every config.json with this `model_type`."""
     return lambda describe: REGISTRY.setdefault(model_type, describe)
+
+
+def made_bidirectional(config: Config, key: str, family: Family) -> Family:
+    """A decoder that the setting `key` makes an encoder. Its windows then reach both ways."""
+    base = family.architecture
+    if any(layer.linear or layer.kv_source is not None for layer in base.layers):
+        config.refuse(key, "logitpack computes only causal attention for this family")
+    # The window's size then leaves out the token itself.
+    layers = tuple(replace(each, window=each.window and each.window + 1) for each in base.layers)
+    return replace(family, architecture=replace(base, layers=layers, bidirectional=True))
 
 
 def each_block(

@@ -63,11 +63,15 @@ def describe_gemma3_text(config: Config) -> Family:
     local_theta = config.number("rope_local_base_freq", 1e4)
     rotations = by_layer_type(config, theta, local_theta)
     full, local = (_gemma2_architecture(config, None, each) for each in rotations)
-    windowed = replace(local.layers[0], window=config.optional_size("sliding_window", 4096))
+    window = config.optional_size("sliding_window", 4096)
+    if is_encoder := config.flag("use_bidirectional_attention", False):  # EmbeddingGemma
+        window = window and window // 2 + 1
+    windowed = replace(local.layers[0], window=window)
     period = config.size("sliding_window_pattern", default=6)
     sliding = llama.sliding_layers(config, llama.all_but_every(period, len(full.layers)))
     layers = tuple(windowed if slides else full.layers[0] for slides in sliding)
-    return _gemma2_family(config, replace(full, layers=layers, qk_norm="per_head"))
+    architecture = replace(full, layers=layers, qk_norm="per_head", bidirectional=is_encoder)
+    return _gemma2_family(config, architecture)
 
 
 @register("gemma3")

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from logitpack.families.config import Config, is_list_of, read_rotary, rotary_settings
-from logitpack.families.family import QUERY_KEY_VALUE, Family, Sources, each_block, fused, register
+from logitpack.families.family import (
+    QUERY_KEY_VALUE,
+    Family,
+    Sources,
+    each_block,
+    fused,
+    made_bidirectional,
+    register,
+)
 from logitpack.layers.architecture import Architecture, Bias, Layer
 
 BLOCK = {
@@ -56,12 +64,16 @@ def family(
     config: Config, architecture: Architecture, block: Sources = BLOCK, tied: bool = False
 ) -> Family:
     ends = {"embedding.tokens": "embed_tokens", "decoder.final.norm": "norm", "head": "lm_head"}
-    return Family(
+    base = Family(
         architecture=architecture,
         prefix="model",
         sources={**ends, **each_block(len(architecture.layers), "layers.{}", block)},
         tied=config.flag("tie_word_embeddings", tied),
     )
+    is_causal = config.get("is_causal") is None or config.flag("is_causal", True)
+    if is_causal or architecture.bidirectional:
+        return base
+    return made_bidirectional(config, "is_causal", base)
 
 
 def attention_biases(config: Config) -> tuple[Bias, ...]:

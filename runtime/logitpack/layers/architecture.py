@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
-Bias = Literal["qkv", "output", "feed_forward", "head"]
+Bias = Literal["qkv", "output", "feed_forward", "head", "head_transform"]
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Layer:
 
     scale: float  # Multiplies the attention scores.
     rotary: Rotary | None = None
-    window: int | None = None  # How many positions a token sees, its own included.
+    window: int | None = None  # A token sees only those that are fewer than this many away.
     cap: float | None = None  # Attention scores are squashed into (-cap, cap).
     query_growth: QueryGrowth | None = None
     # Each of these sizes, if set, replaces the architecture's.
@@ -97,6 +97,7 @@ class Layer:
     kv_source: int | None = None  # The earlier layer whose keys and values this one attends to.
     routed: bool = False  # Whether it has the architecture's mixture of experts.
     linear: bool = False  # Whether gated DeltaNet takes the place of attention.
+    attention_norm: bool = True  # ModernBERT's first layer reads the normed embedding as it is.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +126,7 @@ class Architecture:
     attention_gate: bool = False  # A sigmoid of the layer's input scales attention's result.
     delta_net: DeltaNet | None = None  # For the layers that are `linear`.
     final_norm: bool = True
-    bidirectional: bool = False  # Each token also sees the later ones, as an image's patches do.
+    bidirectional: bool = False  # It is an encoder: each token also sees the later ones.
     # Attention and the feed-forward network read the same residual, through one norm or two.
     parallel: Literal["one_norm", "two_norms"] | None = None
 
@@ -145,7 +146,19 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float | None = None
 
-    encoder: "Architecture | None" = None
+    encoder: "Architecture | None" = None  # A second stack, which the layers attend to.
+
+    norm_bias: bool = True  # Whether a LayerNorm has one.
+    token_types: int = 0  # The rows of a table that tells the two texts of a pair apart.
+    # RoBERTa's learned positions count from the row after this id, and do not count that token.
+    padding_id: int | None = None
+    # A masked language model's head starts with a dense layer, this activation and a norm.
+    head_transform: Activation | None = None
+
+    @property
+    def position_rows(self) -> int:
+        """The size of the table of learned positions."""
+        return self.max_positions + (0 if self.padding_id is None else self.padding_id + 1)
 
     @property
     def output_width(self) -> int:

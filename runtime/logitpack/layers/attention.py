@@ -75,7 +75,7 @@ def to_cache_rows(key: Tensor, value: Tensor) -> Tensor:
 class AttentionMask:
     """Which keys each query may attend to."""
 
-    visible: Tensor  # [queries, keys]
+    visible: Tensor  # [queries, keys], or [segments, 1, queries, keys] for several at once
     distances: Tensor | None = None  # query position minus key position
     bias: Tensor | None = None  # [heads, queries, keys]
     _by_window: dict[int | None, Tensor] = field(default_factory=dict, init=False)
@@ -89,6 +89,11 @@ class AttentionMask:
             biased = mask if self.bias is None else torch.where(mask, self.bias, MASK_VALUE)
             self._by_window[window] = biased
         mask = self._by_window[window]
+        if mask.ndim == 4:  # The heads of each segment come in turn.
+            return self._masked(scores.unflatten(0, (len(mask), -1)), mask).flatten(0, 1)
+        return self._masked(scores, mask)
+
+    def _masked(self, scores: Tensor, mask: Tensor) -> Tensor:
         return torch.where(mask, scores, MASK_VALUE) if self.bias is None else scores + mask
 
 

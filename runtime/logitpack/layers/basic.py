@@ -71,6 +71,13 @@ def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
     return left.to(right.dtype).float() @ right.float()
 
 
+def span_means(states: Tensor, firsts: Tensor, lasts: Tensor) -> Tensor:
+    """[spans, width]: the mean of the rows of `states` from each of `firsts` to its last."""
+    rows = torch.arange(len(states), dtype=firsts.dtype, device=states.device)
+    weights = ((firsts[:, None] <= rows) & (rows <= lasts[:, None])).float()
+    return weights @ states / weights.sum(1, keepdim=True)
+
+
 class _Int8Product(nn.Module):
     """Multiplies by a matrix of int8, whose columns' scales it holds.
 
@@ -121,8 +128,9 @@ class Norm(Replaceable):
         super().__init__()
         self.eps = architecture.norm_eps
         self.weight = sharding.declare(Weight((axis,), torch.float32))
-        centred = architecture.norm == "layer"
-        self.bias = sharding.declare(Weight((axis,), torch.float32)) if centred else None
+        zeros = None if architecture.norm_bias else partial(torch.zeros, sharding.whole_size(axis))
+        bias = Weight((axis,), torch.float32, compute=zeros)
+        self.bias = sharding.declare(bias) if architecture.norm == "layer" else None
         self.ranks = sharding.ranks if isinstance(axis, str) else 1
         self.entries = sharding.whole_size(axis) * (sharding.kv_copies if axis == "key" else 1)
         self.kernel = "norm"

@@ -24,7 +24,7 @@ from logitpack.layers.experts import MixtureOfExperts
 from logitpack.layers.positions import Positions
 from logitpack.layers.quantization import Quantization
 from logitpack.layers.sharding import Sharding, Weight
-from logitpack.layers.vocabulary import Embedding, Head, Table
+from logitpack.layers.vocabulary import Embedding, Head, HeadTransform, Table
 
 
 class Residual(nn.Module):
@@ -96,7 +96,7 @@ class Block(Replaceable):
         self.index, self.parallel = index, architecture.parallel
         mixer = GatedDeltaNet if layer.linear else SelfAttention
         self.attention: GatedDeltaNet | SelfAttention = mixer(architecture, sharding, index)
-        self.attention_norms = Residual(architecture, sharding)
+        self.attention_norms = Residual(architecture, sharding, layer.attention_norm)
         self.cross = CrossAttention(architecture, sharding, index) if architecture.encoder else None
         self.cross_norms = Residual(architecture, sharding, self.cross is not None)
         mixture = architecture.mixture if layer.routed else None
@@ -111,6 +111,7 @@ class Block(Replaceable):
         # kernels/cpu/block.c runs a whole layer: self-attention or gated DeltaNet, a feed-forward
         # network or experts, and their norms, gates and biases, in any arrangement.
         known = Layer(layer.scale, layer.rotary, layer.window, layer.cap)
+        known = replace(known, attention_norm=layer.attention_norm)
         has_extras = (
             layer != replace(known, routed=layer.routed, linear=layer.linear)
             or (mixture and mixture.shared == "normed")
@@ -208,6 +209,8 @@ class Transformer(Replaceable):
         encoder = architecture.encoder
         self.encoder = Stack(encoder, sharding, max_length) if encoder else None
         self.decoder = Stack(architecture, sharding, max_length)
+        is_masked = architecture.head_transform is not None
+        self.head_transform = HeadTransform(architecture, sharding) if is_masked else nn.Identity()
         self.head = Head(architecture, sharding)
         self.weights = sharding.weights_of(self)
         if ties_head:  # `weights` still lists the head's, since a checkpoint may part the two.
@@ -219,6 +222,7 @@ class Transformer(Replaceable):
             architecture.embedding_width
             or architecture.learned_positions
             or architecture.embedding_norm
+            or architecture.token_types
         )
         if architecture.final_norm and not has_extras and self.parts_have_kernels():
             self.kernel = "decode_step"

@@ -8,8 +8,10 @@ from torch.nn import functional
 
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.basic import (
+    ACTIVATIONS,
     MASK_VALUE,
     Linear,
+    Norm,
     Replaceable,
     declare_matrix,
     optional_norm,
@@ -52,14 +54,34 @@ class Embedding(nn.Module):
         self.tokens = Table(sharding, "vocab", narrow or width)
         self.projection = Linear(sharding, narrow, width) if narrow else nn.Identity()
         learned = architecture.learned_positions
-        self.positions = Table(sharding, architecture.max_positions, width) if learned else None
+        self.positions = Table(sharding, architecture.position_rows, width) if learned else None
+        types = architecture.token_types
+        self.types = Table(sharding, types, width) if types else None
         self.norm = optional_norm(architecture.embedding_norm, architecture, sharding)
 
-    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, positions: Tensor, types: Tensor | None = None) -> Tensor:
+        """Without `types`, every token has the first type."""
         hidden: Tensor = self.projection(self.tokens(ids)).float()
         hidden = hidden if self.scale == 1 else hidden * self.scale
+        if self.types is not None:
+            hidden = hidden + self.types(torch.zeros_like(ids) if types is None else types)
         hidden = hidden if self.positions is None else hidden + self.positions(positions)
         normed: Tensor = self.norm(hidden)
+        return normed
+
+
+class HeadTransform(nn.Module):
+    """What a masked language model does to a last hidden state, before the head reads it."""
+
+    def __init__(self, architecture: Architecture, sharding: Sharding) -> None:
+        super().__init__()
+        assert architecture.head_transform
+        width, self.activation = architecture.output_width, architecture.head_transform
+        self.dense = Linear(sharding, width, width, "head_transform" in architecture.biases)
+        self.norm = Norm(architecture, sharding, width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        normed: Tensor = self.norm(ACTIVATIONS[self.activation](self.dense(hidden).float()))
         return normed
 
 

@@ -20,6 +20,7 @@ from logitpack.backends.config import EngineConfig, position_tables
 from logitpack.backends.devices import Device, write_to_all
 from logitpack.backends.devices.xla import XlaDevice
 from logitpack.backends.interface import (
+    BULK_TOKENS,
     HEAD_ROWS,
     Batch,
     Bucket,
@@ -48,9 +49,6 @@ from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.compiler import PlainHlo
 from logitpack_compiler.graph import Graph
 
-# Compiling an extra bucket takes longer than it would save a short job. So a call takes one only if
-# it has this many tokens. That does not depend on earlier calls, as a resumed job must round alike.
-BULK_TOKENS = 16384
 _NARROW_AFTER = 32  # A narrower bucket is built once this many packs could have used it.
 _log = logging.getLogger("logitpack.compiler")
 
@@ -92,7 +90,7 @@ class CompiledBackend:
         # Each forward asks for these, and describing a graph takes longer than launching it.
         self._forward_graphs, self._select_graphs = cache(graphs.forward), cache(graphs.select)
         self._logits_graphs, self._reduce_graphs = cache(graphs.logits), cache(graphs.reduce)
-        self._reads_port = cache(graphs.reads)
+        self._mean_graphs, self._reads_port = cache(graphs.mean), cache(graphs.reads)
         self._untied_graph = cache(_untied_graph)
         self._is_parted = False  # The layout ties the head, but it has a table of its own for now.
         self._missing_weights = set(model.weights)
@@ -183,7 +181,8 @@ class CompiledBackend:
         """Compiling and checking stay on the caller's thread, where Ctrl-C stops them."""
         forward, probe = self._forward_for(batch)
         graphs, launch = forward.graphs, self._binaries.launch
-        if batch.hidden_layers or not self._binaries.is_trusted(graphs):
+        is_plain = not batch.hidden_layers and batch.input_embeds is None
+        if not (is_plain and self._binaries.is_trusted(graphs)):
             self._forward(batch, forward, probe)
             return
         self._last, self._filled, self._states = forward, len(batch.input_ids), {}
@@ -201,10 +200,9 @@ class CompiledBackend:
     def _forward(self, batch: Batch, forward: Forward, probe: Probe) -> None:
         bucket, graphs, embeds = forward.bucket, forward.graphs, batch.input_embeds
         self._last, self._filled, self._states = forward, len(batch.input_ids), {}
-        if embeds is not None:
-            # They replace the embedding's graph, and there are no keys and values to commit.
+        if embeds is not None:  # They replace the embedding's graph.
             assert self._layout.layers_per_graph
-            graphs = graphs[1:-1]
+            graphs = graphs[1:]
 
         def write_inputs() -> None:
             self._write_batch(batch, bucket)
@@ -242,13 +240,11 @@ class CompiledBackend:
     def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
         if layer is not None:
             return self._states[layer][slots]
-        states = np.empty((len(slots), self._model.architecture.output_width), np.float32)
+        return self._selected(self._select_graphs(self._last.bucket.tokens), slots)
 
-        def read(rows: slice) -> None:
-            states[rows] = self._device.read("selected", 0)[: len(slots[rows])].numpy()
-
-        self._run_head(self._select_graphs(self._last.bucket.tokens), read, slots)
-        return states
+    def mean_states(self, firsts: Ids, lasts: Ids) -> Floats:
+        graphs = self._mean_graphs(self._last.bucket.tokens)
+        return self._selected(graphs, firsts, (lasts - firsts)[:, None])
 
     def logits(self, slots: Ids) -> Floats:
         logits = np.empty((len(slots), self.vocab_size), np.float32)
@@ -320,6 +316,15 @@ class CompiledBackend:
         self._launches = None
         self._device.close()
 
+    def _selected(self, graphs: Sequence[Graph], slots: Ids, counts: Ids | None = None) -> Floats:
+        states = np.empty((len(slots), self._model.architecture.output_width), np.float32)
+
+        def read(rows: slice) -> None:
+            states[rows] = self._device.read("selected", 0)[: len(slots[rows])].numpy()
+
+        self._run_head(graphs, read, slots, counts)
+        return states
+
     def _ranks(self, slots: Ids, targets: Ids) -> Ids:
         """Each target's rank at its slot, from whole logits. `slots` ascend, and may repeat."""
         distinct, rows = np.unique(slots, return_inverse=True)
@@ -359,8 +364,8 @@ class CompiledBackend:
         forward, _ = self._checked("prefill", layout.buckets[0], layout.layers_per_graph)
         if self._model.encoder:
             self._checked("encoder", Bucket(layout.encoder_tokens, 0), layout.layers_per_graph)
-        head = self._reduce_graphs(forward.bucket.tokens, TOP_KS[0])
-        self._check_head(head, forward)
+        for head in self._graphs.first_heads():
+            self._check_head(head, forward)
 
     def _check_everything(self, decode: bool) -> None:
         for phase, bucket in self._graphs.shapes(decode):
@@ -396,7 +401,7 @@ class CompiledBackend:
         Only a pack that goes on from the prefix cache takes a narrower one. A bulk job then never
         waits to compile one for its last pack.
         """
-        if batch.phase != "prefill":
+        if batch.phase != "prefill" or self._layout.bidirectional:  # An encoder's engine chooses.
             return None
         tokens, most = batch.bucket
         fitting = (
@@ -425,6 +430,8 @@ class CompiledBackend:
                 raise
             for larger in layout.decode_buckets if phase == "decode" else layout.buckets:
                 holds_it = larger.tokens >= bucket.tokens and larger.cache_rows >= bucket.cache_rows
+                if layout.bidirectional:  # No request may cross from one segment to the next.
+                    holds_it &= larger.segment % bucket.segment == 0
                 if holds_it and larger != bucket:
                     with suppress(Error):
                         found = self._checked(phase, larger, layout.layers_per_graph)

@@ -57,7 +57,7 @@ class Graphs:
     def first_needed(self, decode: bool) -> list[Graph]:
         """What the smallest call runs. The other graphs can wait until a call needs them."""
         layout = self._layout
-        if decode:
+        if decode and layout.decode_buckets:
             return self.forward("decode", layout.decode_buckets[0], layout.layers_per_graph)
         bucket = layout.buckets[0]
         graphs = self.forward("prefill", bucket, layout.layers_per_graph)
@@ -65,7 +65,14 @@ class Graphs:
             graphs += self.forward(
                 "encoder", Bucket(layout.encoder_tokens, 0), layout.layers_per_graph
             )
-        return [*graphs, *self.reduce(bucket.tokens, TOP_KS[0])]
+        return [*graphs, *(graph for head in self.first_heads() for graph in head)]
+
+    def first_heads(self) -> list[list[Graph]]:
+        """The launches of the heads that the usual call runs."""
+        tokens = self._layout.buckets[0].tokens
+        if self._layout.bidirectional:
+            return [self.select(tokens), self.mean(tokens)]
+        return [self.reduce(tokens, TOP_KS[0])]
 
     def binary_key(self, graph: Graph) -> Hashable:
         """Graphs with equal keys share a binary. This says so without exporting them."""
@@ -76,6 +83,8 @@ class Graphs:
     def batch_parts(self, phase: Phase, bucket: Bucket) -> dict[str, tuple[int, ...]]:
         """The shapes of the parts of `batch`, in order. stages.py says what they hold."""
         tokens, local = bucket.tokens, self._layout.local
+        if self._layout.bidirectional:
+            return {"pack": (4, tokens), "position_and_type_ids": (2, tokens)}
         parts: dict[str, tuple[int, ...]] = {"pack": (4, tokens), "rows": (tokens,)}
         if local:
             parts["local_rows"] = (tokens,)
@@ -107,6 +116,9 @@ class Graphs:
         parts["pack"][0] = batch.input_ids[0]
         parts["pack"][1:3] = slots, slots + 1
         parts["pack"][:, :count] = batch.input_ids, *batch.own[1:]
+        if batch.position_and_type_ids is not None:
+            parts["position_and_type_ids"][:, :count] = batch.position_and_type_ids
+            return {"batch": flat}
         written = {"rows": (batch.own.rows, zero_row)}
         read = {"cached": (batch.cached, zero_row), "encoded": (batch.encoded, zero_row)}
         if local and batch.local:
@@ -156,6 +168,8 @@ class Graphs:
     def cache(self, span: Iterable[int] | None = None) -> list[Port]:
         """Two rows follow the engine's. Padding reads zeros from one, and writes to the other."""
         layout, ports = self._layout, []
+        if layout.bidirectional:
+            return []
         for index in self._model.decoder.cache_rows if span is None else span:
             rows = layout.local.rows if layout.local and index in self._local else layout.cache_rows
             ports += self._rows("cache", rows + 2, [index])
@@ -177,7 +191,7 @@ class Graphs:
         ]
 
     def forward(self, phase: Phase, bucket: Bucket, layers_per_graph: int | None) -> list[Graph]:
-        """The graphs that one forward runs, in order. The last commits its keys and values.
+        """The graphs that one forward runs, in order. A decoder's last commits its keys and values.
 
         If the layers are split, the embedding is a graph of its own, so that equal ranges of layers
         share a binary.
@@ -188,11 +202,11 @@ class Graphs:
         batch, hidden = self.batch(tokens), self._hidden(tokens)
         shapes = self.batch_parts(phase, bucket)
         unpack = stages.Unpack(shapes)
+        segment = bucket.segment if self._layout.bidirectional else None
 
         def graph(name: str, span: range, embeds: bool) -> Graph:
-            is_causal = not (encoder or model.architecture.bidirectional)
-            blockwise = self._layout.blockwise_attention
-            layers = stages.Layers(stack, span, self._local, is_causal, blockwise)
+            blockwise = self._layout.blockwise_attention and not segment
+            layers = stages.Layers(stack, span, self._local, not encoder, blockwise, segment)
             parts = [unpack, stages.Embed(model), layers] if embeds else [unpack, layers]
             used = sorted({stack.cache_indices[index] for index in span})
             reads = [batch] if embeds else [batch, hidden]
@@ -203,7 +217,7 @@ class Graphs:
                 reads += self._layer_inputs(tokens, span)
             # A layer may reuse keys and values that an earlier graph has computed.
             reads += self._rows("fresh", tokens, [index for index in used if index not in span])
-            written = [index for index in used if index in span and not encoder]
+            written = [index for index in used if index in span and not (encoder or segment)]
             outputs = [hidden, *self._rows("fresh", tokens, written)]
             for index in span:
                 if mixture := stack.layers[index].mixture:
@@ -225,6 +239,8 @@ class Graphs:
             for first in every[::layers_per_graph]:
                 span = every[first : first + layers_per_graph]
                 graphs.append(graph(f"{name}.layers{span[0]}-{span[-1]}", span, embeds=False))
+        if segment:
+            return graphs
         fresh, cached = self._rows("fresh", tokens), self.cache()
         if encoder:
             cross = stages.CrossKeysAndValues(model, encoder)
@@ -234,8 +250,12 @@ class Graphs:
         return [*graphs, self._graph(f"commit.{tokens}", [unpack, commit], inputs, cached)]
 
     def select(self, tokens: int) -> list[Graph]:
-        """The last hidden states. Like the two methods below, it gives a graph for each launch."""
+        """The last hidden states. Like the methods below, it gives a graph for each launch."""
         return self._head("select", tokens, [], "selected", self._model.architecture.output_width)
+
+    def mean(self, tokens: int) -> list[Graph]:
+        width = self._model.architecture.output_width
+        return self._head("mean", tokens, [], "selected", width, first=stages.Mean)
 
     def logits(self, tokens: int) -> list[Graph]:
         width = self._model.sharding.size("vocab")
@@ -250,8 +270,10 @@ class Graphs:
 
     def heads(self, tokens: int) -> list[list[Graph]]:
         """The launches of every kind of head."""
-        reducing = [self.reduce(tokens, top_k) for top_k in TOP_KS]
-        return [*reducing, self.logits(tokens), self.select(tokens)]
+        heads, is_encoder = [self.select(tokens)], self._layout.bidirectional
+        if self._model.architecture.head_transform or not is_encoder:
+            heads[:0] = [*(self.reduce(tokens, top_k) for top_k in TOP_KS), self.logits(tokens)]
+        return [*heads, self.mean(tokens)] if is_encoder else heads
 
     def _head(
         self,
@@ -261,11 +283,12 @@ class Graphs:
         output: str,
         width: int,
         inputs: Sequence[Port] = (),
+        first: type[stages.Select] = stages.Select,
     ) -> list[Graph]:
         return [
             self._graph(
                 f"{name}.{tokens}.launch{n}",
-                [stages.Select(self._model, launch.name), *parts],
+                [first(self._model, launch.name), *parts],
                 [self._hidden(tokens), self.reads(tokens), launch, *inputs],
                 [_floats(output, *launch.shape, width)],
             )

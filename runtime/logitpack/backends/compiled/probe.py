@@ -3,7 +3,7 @@
 A probe fills the KV cache with distinct keys, and puts it back afterwards. Its packs have branching
 sequences and padding, one sequence that reads every key of the bucket, and many short ones that
 each read a few. Local layers get rows and states of their own. A head gets targets and best tokens
-from all over the vocabulary.
+from all over the vocabulary. An encoder has no cache, and gets sequences of several lengths.
 """
 
 import math
@@ -15,10 +15,12 @@ import numpy as np
 import torch
 
 from logitpack.arrays import NO_IDS, NO_ROW, Ids
+from logitpack.backends.compiled.builds import stages_of
 from logitpack.backends.compiled.graphs import FOLD, INVERSE_TEMPERATURE, Graphs
 from logitpack.backends.compiled.snapshot import Snapshot
-from logitpack.backends.compiled.stages import FoldStates, Staged
+from logitpack.backends.compiled.stages import FoldStates
 from logitpack.backends.devices import Device, write_to_all
+from logitpack.backends.encoder_batch import encoder_batch
 from logitpack.backends.interface import Batch, Bucket, Fold, Keys, Layout, LocalKeys, Phase
 from logitpack.layers.architecture import Architecture
 from logitpack.layers.delta_rule import fold
@@ -38,7 +40,11 @@ _INVERSE_TEMPERATURE = 0.75  # At 1, a head that ignored it would pass.
 class Forward:
     phase: Phase
     bucket: Bucket
-    graphs: Sequence[Graph]  # The last of them commits.
+    graphs: Sequence[Graph]
+
+    @property
+    def before_commit(self) -> list[Graph]:
+        return [graph for graph in self.graphs if not graph.name.startswith("commit")]
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,11 @@ class Probes:
         """`prefill` first fills the KV cache, with keys that are all distinct."""
 
         def inputs(launch: Launch) -> Generator[None]:
+            if self._layout.bidirectional:
+                for batch in _encoder_batches(self._architecture, self._layout, forward.bucket):
+                    self._write_batch(batch)
+                    yield
+                return
             batches = _Batches(self._architecture, self._layout, forward)
             ports = self._graphs.cache() + self._graphs.states()
             cache = Snapshot(self._device, ports, self._layout.tp_degree)
@@ -81,7 +92,7 @@ class Probes:
 
     def of_head(self, launches: Sequence[Graph], forward: Forward, is_in_use: bool) -> Probe:
         """`forward` makes the head's hidden states. If it `is_in_use`, its outputs are put back."""
-        layers, ranks = forward.graphs[:-1], self._layout.tp_degree
+        layers, ranks = forward.before_commit, self._layout.tp_degree
 
         def inputs(launch: Launch) -> Generator[None]:
             ports = [port for graph in layers for port in graph.outputs] if is_in_use else []
@@ -130,9 +141,7 @@ class Probes:
         return Probe(graphs, inputs)
 
     def _fold_stage(self) -> FoldStates:
-        (graph,) = self._graphs.fold()
-        assert isinstance(graph.module, Staged)
-        (stage,) = graph.module.stages
+        (stage,) = stages_of(*self._graphs.fold())
         assert isinstance(stage, FoldStates)
         return stage
 
@@ -152,16 +161,20 @@ class Probes:
 
     def _head_inputs(self, head: Graph, forward: Forward, launch: Launch) -> Generator[None]:
         tokens, random = forward.bucket.tokens, np.random.default_rng(0)
-        batches = _Batches(self._architecture, self._layout, forward)
+        if self._layout.bidirectional:
+            batches = _encoder_batches(self._architecture, self._layout, forward.bucket)
+        else:
+            batches = iter(_Batches(self._architecture, self._layout, forward).uncached, None)
         weight = next((p for own, p in head.weights.items() if own.endswith("head.weight")), None)
         axis = 0 if self._layout.ties_head else 1  # the vocabulary's
-        width = weight.shape[axis] if weight else 1  # of a rank's share of the vocabulary
+        # This is a rank's share of the vocabulary, or else the most slots that a mean covers.
+        width = weight.shape[axis] if weight else _EDGE
         rows, columns = self._graphs.reads(tokens).shape
         rounds = 1 if tokens >= _FEW_ROWS else 3
         targets = _edges_first(width, rounds * rows * (columns - 1), random)
         for some in targets.reshape(rounds, rows, -1):
-            self._write_batch(batches.uncached())
-            launch(forward.graphs[:-1])
+            self._write_batch(next(batches))
+            launch(forward.before_commit)
             slots = np.resize(random.permutation(tokens).astype(np.int32), rows)
             self._write("reads", np.column_stack([slots, some]))
             yield
@@ -345,6 +358,20 @@ class _Batches:
             NO_IDS,
             local=self._local(local_rows, local_keys, starts),
         )
+
+
+def _encoder_batches(architecture: Architecture, layout: Layout, bucket: Bucket) -> Iterator[Batch]:
+    """A few sequences and some padding in each segment; the longest ones; and many short ones."""
+    random, segment = np.random.default_rng(0), bucket.segment
+    few = max(1, (segment - 1) // _SEQUENCES)
+    for size in (few, segment, _EDGE):
+        length = min(size, segment, layout.max_length)
+        offsets = np.arange(segment // length) * length
+        starts = (np.arange(0, bucket.tokens, segment)[:, None] + offsets).ravel().astype(np.int32)
+        count = len(starts) * length
+        ids = random.permutation(_edges_first(architecture.vocab, count, random))
+        types = random.integers(max(architecture.token_types, 1), size=count, dtype=np.int32)
+        yield encoder_batch(architecture, bucket, starts, np.full_like(starts, length), ids, types)
 
 
 def _edges_first(size: int, count: int, random: np.random.Generator) -> Ids:

@@ -4,7 +4,7 @@ The names are those that the device knows the tensors by. `pack`, `cached`, `loc
 are [4, keys]: the fields of `Keys`, but `pack` has token ids in place of rows. `rows` and
 `local_rows` list the rows that the pack's own keys and values are written to. `states` lists the
 recurrent states to read: one for each slot, or else those among which `chosen` picks. `fold` has
-the source and the target of a `Fold`, and then its rows.
+the source and the target of a `Fold`, and then its rows. `position_and_type_ids` is `Batch`'s.
 """
 
 import math
@@ -13,9 +13,9 @@ from collections.abc import Container, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from logitpack.backends.compiled.view import StaticView
+from logitpack.backends.compiled.view import SegmentedView, StaticView
 from logitpack.layers.architecture import DeltaNet
-from logitpack.layers.basic import MASK_VALUE
+from logitpack.layers.basic import MASK_VALUE, span_means
 from logitpack.layers.delta_rule import fold
 from logitpack.layers.sharding import all_reduce
 from logitpack.layers.transformer import Stack, Transformer
@@ -71,7 +71,10 @@ class Embed(Stage):
         self.embedding, self.layer_embedding = model.embedding, model.layer_embedding
 
     def compute(self, table: Table) -> None:
-        table["hidden"] = self.embedding(table["pack"][0], table["pack"][3])
+        others = table.get("position_and_type_ids")
+        ids = table["pack"][0]
+        rows = [table["pack"][3]] if others is None else list(others.unbind())
+        table["hidden"] = self.embedding(ids, *rows)
         if self.layer_embedding is not None:
             inputs = self.layer_embedding(table["pack"][0], table["hidden"])
             table |= {f"layer_input.{index}": each for index, each in enumerate(inputs)}
@@ -79,15 +82,26 @@ class Embed(Stage):
 
 class Layers(Stage):
     def __init__(
-        self, stack: Stack, span: range, local: Container[int], is_causal: bool, blockwise: bool
+        self,
+        stack: Stack,
+        span: range,
+        local: Container[int],
+        is_causal: bool,
+        blockwise: bool,
+        segment: int | None = None,
     ) -> None:
         super().__init__()
+        self.segment = segment  # Only a model that is an encoder has one.
         self.positions, self.local, self.is_causal = stack.positions, local, is_causal
         self.blockwise = blockwise  # A safer build turns it off.
         self.blocks = nn.ModuleList(stack.layers[index] for index in span)
 
     def compute(self, table: Table) -> None:
-        view = StaticView(table, self.positions, self.local, self.is_causal, self.blockwise)
+        view: StaticView
+        if self.segment:
+            view = SegmentedView(table, self.positions, self.segment)
+        else:
+            view = StaticView(table, self.positions, self.local, self.is_causal, self.blockwise)
         for block in self.blocks:
             table["hidden"] = block(table["hidden"], view, table.get(f"layer_input.{block.index}"))
 
@@ -160,13 +174,25 @@ class Select(Stage):
         table["targets"] = reads[:, 1:]
 
 
+class Mean(Select):
+    """Averages last hidden states, so that only one row for each request leaves the device.
+
+    A row of `reads` holds the first slot, and then the number of slots that follow it.
+    """
+
+    def compute(self, table: Table) -> None:
+        reads = table["reads"].index_select(0, table[self.launch])
+        states = self.final(table["hidden"])
+        table["selected"] = span_means(states, reads[:, 0], reads[:, 0] + reads[:, 1])
+
+
 class Project(Stage):
     def __init__(self, model: Transformer) -> None:
         super().__init__()
-        self.head = model.head
+        self.transform, self.head = model.head_transform, model.head
 
     def compute(self, table: Table) -> None:
-        table["logits"] = self.head(table["selected"])
+        table["logits"] = self.head(self.transform(table["selected"]))
 
 
 class Reduce(Stage):

@@ -12,11 +12,13 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from logitpack.backends.interface import Bucket
 from logitpack.backends.key_blocks import (
     AttentionShape,
     cached_list,
     floats_per_pair,
     query_block_size,
+    segment_query_block_size,
 )
 from logitpack.layers.architecture import Layer
 from logitpack.layers.attention import (
@@ -189,15 +191,65 @@ class StaticView:
         return AttentionMask(visible, distances, self._positions.bias(distances))
 
 
+class SegmentedView(StaticView):
+    """The view of an encoder's pack, in which no request crosses from one segment to the next.
+
+    All segments attend at once, as if each had heads of its own. A request's tokens are
+    consecutive, so the distance between two of them is that between their slots. Windows and biases
+    are therefore the same in every segment, and a block of queries skips the keys beyond a window.
+    """
+
+    def __init__(self, table: dict[str, Tensor], positions: Positions, segment: int) -> None:
+        super().__init__(table, positions, (), is_causal=False, blockwise=False)
+        self._segment = segment
+        self._whole_masks: dict[int | None, AttentionMask] = {}  # by window
+
+    def _attend(
+        self, index: int, layer: Layer, query: Tensor, names: list[str], sinks: Tensor | None
+    ) -> Tensor:
+        (tokens, heads, head_dim), length = query.shape, self._segment
+        count, floats = tokens // length, floats_per_pair(heads, self._positions)
+        rows = self._table[f"fresh.{index}"].view(count, length, 2, -1, head_dim)
+        keys = rows[:, :, 0].permute(0, 2, 3, 1).flatten(0, 1)
+        values = rows[:, :, 1].transpose(1, 2).flatten(0, 1)
+        query = query.view(count, length, heads, head_dim).transpose(0, 1).flatten(1, 2)
+        sinks = None if sinks is None else torch.cat([sinks] * count)
+        spans = self._table["pack"][1:3].view(2, count, 1, 1, length)
+        softmaxes: list[RunningSoftmax] = []
+        blocks = _cut(length, segment_query_block_size(Bucket(tokens, length), floats))
+        for block in blocks:
+            reach = (layer.window or length) - 1
+            seen = slice(max(block.start - reach, 0), min(block.stop + reach, length))
+            if len(blocks) > 1 or not (mask := self._whole_masks.get(layer.window)):
+                mask = self._segment_mask(spans[..., seen], block, seen, layer.window)
+                self._whole_masks[layer.window] = mask
+            own = _after(softmaxes[-1:], query[block]) if softmaxes else query[block]
+            softmaxes.append(RunningSoftmax(own, replace(layer, window=None), sinks))
+            softmaxes[-1].add([(KeysAndValues(keys[..., seen], values[:, seen]), mask)])
+        mixed = torch.cat([softmax.result() for softmax in softmaxes])
+        return mixed.view(length, count, -1).transpose(0, 1).reshape(tokens, -1)
+
+    def _segment_mask(
+        self, spans: Tensor, block: slice, seen: slice, window: int | None
+    ) -> AttentionMask:
+        """`spans` has the first and the end slot that see each of the keys in `seen`."""
+        slots = self._slots.view(-1, 1, self._segment, 1)[:, :, block]
+        visible = (spans[0] <= slots) & (slots < spans[1])
+        distances = self._slots[block] - self._slots[seen, 0]
+        if window is not None:
+            visible = visible & ((distances < window) & (distances > -window))
+        return AttentionMask(visible, bias=self._positions.bias(distances))
+
+
 def _cut(length: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
-def _after(softmaxes: Sequence[RunningSoftmax], keys: Tensor) -> Tensor:
-    """`keys` unchanged, but as a value that depends on all that `softmaxes` have taken so far.
+def _after(softmaxes: Sequence[RunningSoftmax], x: Tensor) -> Tensor:
+    """`x` unchanged, but as a value that depends on all that `softmaxes` have taken so far.
 
     A compiler may order independent work as it likes, and XLA would gather every block and compute
     all the scores first. The number that is added is 0, even after a NaN.
     """
     magnitude = reduce(torch.add, [softmax.magnitude() for softmax in softmaxes])
-    return keys + (magnitude < 0).int()
+    return x + (magnitude < 0).to(x.dtype)

@@ -29,7 +29,7 @@ from logitpack.backends.torch.delta_rule import DeltaRule
 from logitpack.backends.torch.operations import Operations
 from logitpack.layers import delta_rule
 from logitpack.layers.architecture import Layer
-from logitpack.layers.basic import Kernel
+from logitpack.layers.basic import Kernel, span_means
 from logitpack.layers.delta_rule import DeltaInputs
 from logitpack.layers.quantization import NamedWeights
 from logitpack.layers.transformer import Stack
@@ -193,9 +193,14 @@ class EagerBackend:
     def hidden_states(self, slots: Ids, layer: int | None) -> Floats:
         return self._select(slots, layer).cpu().numpy()
 
+    def mean_states(self, firsts: Ids, lasts: Ids) -> Floats:
+        spans = self._tensor(self._wanted.searchsorted([firsts, lasts]))
+        with self._operations.without_autocast():
+            return span_means(self._states[None], *spans).cpu().numpy()
+
     def logits(self, slots: Ids) -> Floats:
         with self._operations.without_autocast():
-            logits: Tensor = self._model.head(self._select(slots))
+            logits: Tensor = self._model.head(self._model.head_transform(self._select(slots)))
         return logits.cpu().numpy()
 
     def summarise(
@@ -212,7 +217,8 @@ class EagerBackend:
         height, width = self._operations.tile
         if ranks:  # A target is compared with its whole row.
             height, width = max(height * width // self.vocab_size, _LEAST_ROWS), self.vocab_size
-        hidden = self._select(slots)
+        with self._operations.without_autocast():
+            hidden = self._model.head_transform(self._select(slots))
         summarise = partial(
             self._operations.summarise_tiles, top_k=top_k, temperature=temperature, ranks=ranks
         )
@@ -234,7 +240,9 @@ class EagerBackend:
         """Layers are fused where they can be, up to those that compute only the wanted slots."""
         model, ids = self._model, self._tensor(batch.input_ids)
         if batch.input_embeds is None:
-            hidden: Tensor = model.embedding(ids, self._tensor(batch.own.cache_ids))
+            others = batch.position_and_type_ids
+            rows = batch.own.cache_ids[None] if others is None else others
+            hidden: Tensor = model.embedding(ids, *self._tensor(rows))
         else:
             hidden = self._tensor(batch.input_embeds)
         inputs = model.layer_embedding(ids, hidden) if model.layer_embedding else None

@@ -95,11 +95,11 @@ class BlockedAttention:
             slots, positions = queries[:, block]
             seen = (keys[1] <= slots[-1]) & (keys[2] > slots[0])
             if window is not None:
-                seen &= keys[3] > positions.min() - window
+                seen &= abs(keys[3] - keys[3].clip(positions.min(), positions.max())) < window
             rows, first, end, key_positions = self._tensor(keys[:, seen])
             slot, position = self._tensor(queries[:, block, None])
             visible, distances = (first <= slot) & (slot < end), position - key_positions
-            visible = visible if window is None else visible & (distances < window)
+            visible = visible if window is None else visible & (distances.abs() < window)
             tables = self._visibility.positions
             bias = None if tables is None else tables.bias(distances)
             blocks.append((block, rows, AttentionMask(visible, bias=bias)))

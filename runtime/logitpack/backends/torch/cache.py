@@ -29,6 +29,9 @@ class Cache:
 
     def resize(self, layout: Layout) -> None:
         """One layer is replaced at a time, so that two whole caches are never held."""
+        if layout.bidirectional:
+            self.share(layout.widest)
+            return
         stack, local, self.rows = self._stack, layout.local, []
         self.local = stack.local_layers if local else frozenset()
         for index, (width, dtype) in self._kinds.items():
@@ -43,9 +46,10 @@ class Cache:
         self.rows = [self._tensors[index] for index in stack.cache_indices]
 
     def share(self, rows: int) -> None:
-        """An encoder's keys and values are needed only within each layer, so all use one tensor."""
-        width, dtype = self._kinds[0]
-        self.rows = [self._allocate(rows, width, dtype=dtype)] * len(self._stack.layers)
+        """An encoder's keys and values are needed only within each layer, so layers share them."""
+        kinds = set(self._kinds.values())
+        tensors = {kind: self._allocate(rows, kind.width, dtype=kind.dtype) for kind in kinds}
+        self.rows = [tensors[self._kinds[index]] for index in self._stack.cache_indices]
 
     def batch_in(self, index: int, batch: Batch) -> Batch:
         """`batch`, with the rows that layer `index` reads and writes."""

@@ -20,7 +20,7 @@ from logitpack.backends import choice
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.devices import neuron, neuron_host
 from logitpack.backends.tuning import CacheDir
-from logitpack.engine.engine import Engine, GrowingEngine
+from logitpack.engine.engine import Engine, engine_for
 from logitpack.engine.plan import Plan
 from logitpack.engine.replicas.process import CANCEL, Command, Process, Report, Weight
 from logitpack.engine.request import Request, RequestId, RequestOutput
@@ -41,7 +41,10 @@ class Router:
     It remembers hashes of the prefixes that it sent. A wrong guess costs only time.
     """
 
-    def __init__(self, replicas: int, pack: int, prefix_cache: int) -> None:
+    def __init__(
+        self, replicas: int, pack: int, prefix_cache: int, is_encoder: bool = False
+    ) -> None:
+        self._shared_part = _whole_input if is_encoder else _with_encoder_input
         self.loads = [0] * replicas  # Each replica's unfinished requests cost this many tokens.
         self._pack, self._capacity = pack, replicas * prefix_cache // _BLOCK
         self._holders = OrderedDict[int, int]()  # The least recently used comes first.
@@ -55,7 +58,7 @@ class Router:
         Replicas take runs of the sorted requests, so that few prefixes are computed twice. Work
         for one pack is not split.
         """
-        sequences = [_with_encoder_input(request) for request in requests]
+        sequences = list(map(self._shared_part, requests))
         plan = Plan(sequences)
         order, shared = plan.order.tolist(), plan.shared.tolist()
         chains, hits, costs = [], [], []
@@ -96,13 +99,17 @@ class Router:
         return routes
 
 
+def _whole_input(request: Request) -> Request:
+    """An encoder shares whole inputs only, so a digest takes the place of the first id."""
+    given = request.prompt if request.input_embeds is None else request.input_embeds
+    digest = np.array([zlib.crc32(given.tobytes()) >> 1], np.int32)
+    return replace(request, prompt=np.concatenate([digest, request.prompt[1:]]))
+
+
 def _with_encoder_input(request: Request) -> Request:
-    if request.input_embeds is not None:  # Images share nothing, though their ids are the same.
-        digest = np.array([zlib.crc32(request.input_embeds.tobytes()) >> 1], np.int32)
-        return replace(request, prompt=np.concatenate([digest, request.prompt[1:]]))
     if request.encoder_ids is None:
         return request
-    # An encoder shares whole inputs only, so different ones must differ from the first id.
+    # Requests with different inputs to the encoder must differ from the first id.
     digest = np.array([zlib.crc32(request.encoder_ids.tobytes()) >> 1], np.int32)
     return replace(request, prompt=np.concatenate([digest, request.encoder_ids, request.prompt]))
 
@@ -119,9 +126,8 @@ class ReplicatedEngine:
     ) -> None:
         self._processes, self._number = processes, next(_numbers)
         self._replicas = range(len(processes))
-        self._router = Router(
-            len(processes), engine_config.layout.widest, engine_config.prefix_cache
-        )
+        layout, prefix_cache = engine_config.layout, engine_config.prefix_cache
+        self._router = Router(len(processes), layout.widest, prefix_cache, layout.bidirectional)
         self._routes: dict[RequestId, tuple[int, int]] = {}  # Each has a replica and a cost.
         self._steps, self._answers = SimpleQueue[Report](), SimpleQueue[Report]()
         self._latest = [Report(self._number)] * len(processes)  # These hold each replica's totals.
@@ -303,7 +309,7 @@ def start(
         count = _automatic_count(engine_config, joined) if asked == "auto" else int(asked)
         if count == 1 and not joined:
             backend = choice.start(engine_config, device, cache_dir)
-            return GrowingEngine(backend, engine_config), 1
+            return engine_for(backend, engine_config), 1
         devices = _devices(device, count)
         if on_neuron:
             processes = _on_neuron_cores(engine_config, count, joined)

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from logitpack.backends import choice
-from logitpack.engine.engine import GrowingEngine
+from logitpack.engine.engine import Engine, engine_for
 from logitpack.engine.replicas.process import CANCEL, Command, Report
 from logitpack.errors import Error
 
@@ -24,7 +24,7 @@ class Child:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._sending = connection, threading.Lock()
         self._commands = SimpleQueue[bytes]()
-        self._engines: dict[int, GrowingEngine] = {}
+        self._engines: dict[int, Engine] = {}
         self._resets: dict[int, int] = {}  # The keys are the models' numbers.
         self._cancelled = self._interruptible = False
 
@@ -99,7 +99,7 @@ class Child:
     def _run(self, command: Command) -> Any:
         model, method, arguments, _ = command
         if method == "open":
-            self._engines[model] = GrowingEngine(choice.start(*arguments), arguments[0])
+            self._engines[model] = engine_for(choice.start(*arguments), arguments[0])
         elif method == "close":
             if engine := self._engines.pop(model, None):
                 engine.close()
