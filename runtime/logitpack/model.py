@@ -18,15 +18,18 @@ from logitpack.api import (
     Frontend,
     LogprobOptions,
     choose,
+    classify,
+    embed,
     generate,
     logits,
-    pool,
     score,
     surprisal,
     weights,
 )
 from logitpack.api.compare import compare_frontends
+from logitpack.api.encode import encode
 from logitpack.api.generate import Stream
+from logitpack.api.preprocess import Encoding, with_settings
 from logitpack.api.prompts import score_prompts
 from logitpack.arguments import flag
 from logitpack.arrays import Floats, Ids
@@ -88,7 +91,7 @@ class Model:
     @property
     def labels(self) -> list[str] | None:
         """A classifier's name for each column that `classify` gives. Other models have None."""
-        return list(self._frontend.family.labels) or None
+        return list(self._frontend.labels) or None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -315,13 +318,45 @@ class Model:
         flag("bow_correction", bow_correction)
         return surprisal.surprisal(self._frontend, sentences, bow_correction)
 
-    def classify(self, inputs: Iterable[Input]) -> Floats:
-        """The logits of a classifier or a reward model, as a float32 array [inputs, labels].
+    def classify(
+        self,
+        inputs: Iterable[Input | Sequence[str]],
+        *,
+        activation: bool = False,
+        prompt_name: str | None = None,
+        **encoding: Any,
+    ) -> Floats:
+        """The logits of a classifier, a reranker or a reward model, as float32 [inputs, labels].
 
-        As in transformers, they are read at the last token that is not the config's `pad_token_id`.
-        Inputs are tokenised as for `embed`.
+        An input may also be a pair of texts, such as `(query, passage)`, which gets the tokenizer's
+        separators and token types. Others are tokenised, and refused for their length, as in
+        `embed`. A decoder's logits are read at the last token that is not the config's
+        `pad_token_id`, as in transformers.
+
+        Args:
+            activation: Apply the checkpoint's activation. Its `problem_type` decides: none for
+                regression, and a sigmoid for several labels at once. Next comes the one that it
+                names as a `CrossEncoder`. The default is a sigmoid for one label, or else a softmax.
+            prompt_name: One of a `CrossEncoder`'s prompts, in place of its default. It goes before
+                a pair's first text, or is a system message if pairs go through a chat template.
+            **encoding: The keywords of `encode`. With `truncate_to`, long inputs are cut as the
+                tokenizer cuts them, so a pair's longer text loses tokens first.
         """
-        return pool.classify(self._frontend, inputs)
+        options = Encoding(**encoding)
+        return classify.classify(self._frontend, inputs, activation, prompt_name, options).wait()
+
+    async def classify_async(
+        self,
+        inputs: Iterable[Input | Sequence[str]],
+        *,
+        activation: bool = False,
+        prompt_name: str | None = None,
+        **encoding: Any,
+    ) -> Floats:
+        """`classify` for an event loop. Cancelling it aborts its work."""
+        options = Encoding(**encoding)
+        start = partial(classify.classify, self._frontend, inputs, activation, prompt_name, options)
+        return await (await sized_work(size_of(inputs), start)).wait_async()
 
     def embed(
         self,
@@ -340,12 +375,13 @@ class Model:
 
         An input over `max_length` is refused. So is one over a sentence-transformers folder's
         limit, which is its `max_seq_length` or else the tokenizer's `model_max_length`, and counts
-        the prompt and the template.
+        the prompt and the template. Any other encoder has the tokenizer's limit.
 
         Args:
-            pooling: `"last"` takes the last token's state, and `"mean"` averages all tokens.
-                `"auto"` is the checkpoint's own pooling, or else `"last"`. The checkpoint's prompt,
-                template, length limit and normalisation apply in every case.
+            pooling: `"cls"` takes the first token's state, `"last"` the last token's, and `"mean"`
+                averages all tokens. `"auto"` is the checkpoint's own pooling, or else `"mean"` for
+                an encoder and `"last"` for a decoder. The checkpoint's prompt, template, length
+                limit, dense layers and normalisation apply in every case.
             normalize: Scale each vector to length 1, as the checkpoint may do anyway.
             prompt_name: One of the checkpoint's prompts, in place of its default. `"query"` and
                 `"document"` are empty unless the checkpoint sets them. The prompt goes before every
@@ -354,8 +390,8 @@ class Model:
             **encoding: The keywords of `encode`. With `truncate_to` and `truncation_side="right"`,
                 long inputs are cut as sentence-transformers cuts them.
         """
-        options = pool.Encoding(**encoding)
-        for part in pool.embed(self._frontend, inputs, pooling, normalize, prompt_name, options):
+        options = Encoding(**encoding)
+        for part in embed.embed(self._frontend, inputs, pooling, normalize, prompt_name, options):
             vectors = part.wait()
         return vectors
 
@@ -369,8 +405,8 @@ class Model:
         **encoding: Any,
     ) -> Floats:
         """`embed` for an event loop. Cancelling it aborts its work."""
-        options = pool.Encoding(**encoding)
-        parts = pool.embed(self._frontend, inputs, pooling, normalize, prompt_name, options)
+        options = Encoding(**encoding)
+        parts = embed.embed(self._frontend, inputs, pooling, normalize, prompt_name, options)
         size = size_of(inputs)
         while part := await sized_work(size, lambda: next(parts, None)):
             vectors = await part.wait_async()
@@ -380,28 +416,31 @@ class Model:
         self, pooling: str = "auto", normalize: bool = False, *, prompt_name: str | None = None
     ) -> dict[str, Any]:
         """What `embed` would do with these options, and its vectors' `width`, as a dict."""
-        return pool.Embedder(self._frontend, pooling, normalize, prompt_name).settings()
+        return embed.Embedder(self._frontend, pooling, normalize, prompt_name).settings()
 
     def encode(
         self,
-        inputs: Iterable[Input],
-        task: Literal["generate", "embed"] = "generate",
+        inputs: Iterable[Input | Sequence[str]],
+        task: Literal["generate", "embed", "classify"] = "generate",
         *,
         truncate_to: int | None = None,
         truncation_side: Literal["left", "right"] | None = None,
         add_special_tokens: bool | None = None,
     ) -> list[Ids]:
-        """The ids that `generate` or `embed` reads for each input.
+        """The ids that `generate`, `embed` or `classify` reads for each input.
+
+        A pair's ids lack its token types, so a model that reads those refuses them in `classify`.
 
         Args:
-            truncate_to: Keep the last so many, or for CLIP the first. Without it, a text that is
-                far over `max_length` is refused, so that it is never tokenised whole.
+            truncate_to: Keep the last so many, or for CLIP the first. An encoder, and any model for
+                `classify`, cuts as with the tokenizer's `truncation_side`. Without it, a text that
+                is far over `max_length` is refused, so that it is never tokenised whole.
             truncation_side: Drop tokens on this side instead, as a tokenizer does: the special
                 tokens that it adds are kept, and a sentence-transformers folder's limit applies.
             add_special_tokens: By default text gets them, and a chat has only its template's.
         """
-        encoding = pool.Encoding(truncate_to, truncation_side, add_special_tokens)
-        return pool.encode(self._frontend, inputs, task, encoding)
+        encoding = Encoding(truncate_to, truncation_side, add_special_tokens)
+        return encode(self._frontend, inputs, task, encoding)
 
     @keywords_of(SamplingParams)
     def generate(
@@ -563,9 +602,10 @@ class Model:
         """A digest of the config, weights, adapter, tokenizer and chat template.
 
         It does not depend on the version of `tokenizers`. It reads a local model's files whole, and
-        fails if they have changed since the load.
+        fails if they have changed since the load. An encoder's also covers sentence-transformers'
+        settings and dense layers. For a decoder, `embedding_settings` has those.
         """
-        return self._client.origin.fingerprint(self.tokenizer)
+        return with_settings(self._client.origin.fingerprint(self.tokenizer), self._frontend)
 
     def close(self) -> None:
         """Free the device, after the running calls finish. Open streams end with an error.

@@ -63,6 +63,10 @@ class Frontend:
         return self.family.decoder_start is not None
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.pooling.labels if self.pooling else ()) or self.family.labels
+
+    @property
     def clients(self) -> list[EngineClient]:
         """Those of this model and of its towers."""
         return [self.client, *self.image_tower.clients] if self.image_tower else [self.client]
@@ -73,7 +77,7 @@ class Frontend:
         is_able: dict[Task, bool] = {
             "score": self.has_lm_head,
             "generate": self.has_lm_head,
-            "classify": bool(self.family.labels),
+            "classify": bool(self.labels),
             "embed": not self.is_encoder_decoder,
             "embed_images": self.image_tower is not None,
         }

@@ -3,59 +3,92 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from logitpack.arguments import integer
 from logitpack.checkpoints.gguf.file import Contents, Metadata
 from logitpack.checkpoints.location import Location
+from logitpack.checkpoints.modules import EMBEDDING, KINDS, Module, Normalize, read_module
 from logitpack.checkpoints.saved import SavedModel
 from logitpack.errors import Error, InputError
 
-_MODES = {"lasttoken": "last", "mean": "mean", "weightedmean": "weightedmean"}
-# Before version 5.4, sentence-transformers wrote a flag for each mode.
-_FLAGS = {"mean_tokens": "mean", "weightedmean_tokens": "weightedmean"}
+# Each of sentence-transformers' modes, in the order in which its older versions join them.
+_MODES = {
+    "cls": "cls",
+    "max": "max",
+    "mean": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len",
+    "weightedmean": "weightedmean",
+    "lasttoken": "last",
+}
 # These are the values of llama.cpp's `llama_pooling_type`. It does not pool for 0.
 _GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
-# Settings that change the hidden states, each with its harmless value.
-_PLAIN = {
-    "config_args": {},
-    "config_kwargs": {},
-    "do_lower_case": False,
-    "processing_kwargs": {},
-    "transformer_task": "feature-extraction",
-}
+# The first versions named the Transformer module's file after the model.
+_FILE_NAMES = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+# These settings would change the hidden states.
+_LACKING = ("config_args", "config_kwargs", "processing_kwargs")
 _HARMLESS_TOKENIZER_OPTIONS = {"model_max_length", "padding_side", "trust_remote_code"}
+# What the Transformer module passes on, for each of its tasks.
+_OUTPUTS = {
+    "feature-extraction": "last_hidden_state",
+    "sequence-classification": "logits",
+    "text-generation": "logits",
+}
 
 
 @dataclass(frozen=True)
 class Pooling:
-    mode: str = "last"
-    normalize: bool = False
+    # The vectors of several modes are joined. A CrossEncoder has none if the model's head scores.
+    modes: tuple[str, ...] = ("last",)
+    modules: tuple[Module, ...] = ()  # These follow the pooling.
+    truncate_dim: int | None = None  # Then a vector keeps this many numbers.
+    normalize: bool = False  # This is the last step.
     prompts: Mapping[str, str] = field(default_factory=dict)  # These are by name.
     default_prompt: str = ""
     include_prompt: bool = True  # The tokens of a prompt before a text are pooled too.
     as_chat: bool = False  # A text is a user's message, and a prompt is a system message.
+    do_lower_case: bool = False
     max_tokens: int | None = None
     from_gguf: bool = False
+    is_cross_encoder: bool = False  # These settings are then for `classify`, and not for `embed`.
+    activation: str | None = (
+        None  # The name of a class, which a CrossEncoder applies to its logits.
+    )
+    # A language model that reranks scores with the first token's logit, less any second token's.
+    score_tokens: tuple[int, ...] = ()
     unsupported: str | None = None  # A step after the hidden states that logitpack lacks.
     refusal: str | None = None  # Why even the checkpoint's hidden states cannot be had.
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Those of a CrossEncoder whose own modules give its logits."""
+        count = 1 if self.score_tokens else 0
+        if self.is_cross_encoder and self.modules:
+            count = self.modules[-1].outputs or 0
+        return tuple(f"LABEL_{index}" for index in range(count))
+
 
 def read_pooling(saved: SavedModel, adapters: Sequence[Location] = ()) -> Pooling | None:
-    """None for a plain model. A fault stops only `embed`, so it is not raised here.
+    """None for a plain model. A fault stops only `embed` or `classify`, so it is not raised here.
 
     The settings of the last of `adapters` that has any replace the model's.
     """
+    is_cross_encoder = False
     try:
         locations = adapters if saved.gguf else [saved.location, *adapters]
         for location in reversed(locations):
             if path := location.find("modules.json"):
-                return _read_modules(location, saved.config, json.loads(path.read_bytes()))
+                settings = location.read_json("config_sentence_transformers.json")
+                is_cross_encoder = settings.get("model_type") == "CrossEncoder"
+                modules = json.loads(path.read_bytes())
+                return _read_modules(location, saved.config, modules, settings, is_cross_encoder)
         return _read_gguf(saved.gguf) if saved.gguf else None
     except Error as error:
-        return Pooling(refusal=error.reason)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        return Pooling(refusal=f"its settings for embedding are damaged ({error!r:.100})")
+        refusal = error.reason
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        refusal = f"its settings for embedding are damaged ({error!r:.100})"
+    return Pooling(is_cross_encoder=is_cross_encoder, refusal=refusal)
 
 
 def _read_gguf(contents: Contents) -> Pooling | None:
@@ -63,48 +96,92 @@ def _read_gguf(contents: Contents) -> Pooling | None:
     if not number and not contents.metadata.get("tokenizer.ggml.add_eos_token"):
         return None
     mode = _GGUF_MODES.get(number, f"type {number}") if number else "lasttoken"
-    return Pooling(_MODES.get(mode, mode), from_gguf=True, unsupported=_unsupported_mode(mode))
+    return _with_modes(Pooling(from_gguf=True), [mode])
 
 
 def _read_modules(
-    location: Location, config: Mapping[str, Any], modules: list[dict[str, Any]]
+    location: Location,
+    config: Mapping[str, Any],
+    modules: list[dict[str, Any]],
+    settings: dict[str, Any],
+    is_cross_encoder: bool,
 ) -> Pooling:
     kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", each["type"]) for each in modules]
+    paths = [each["path"] for each in modules]
     other_modules = (
         f"its modules.json lists {', '.join(kinds)}, but logitpack computes only Transformer, "
-        "Pooling and Normalize, in that order"
+        f"then Pooling, and then any of {', '.join(KINDS)}"
     )
-    if kinds[:2] != ["Transformer", "Pooling"]:
+    if is_cross_encoder and kinds == ["Transformer"]:
+        task = "sequence-classification"
+    elif is_cross_encoder and kinds == ["Transformer", "LogitScore"]:
+        task = "text-generation"
+    elif kinds[:2] == ["Transformer", "Pooling"]:
+        task = "feature-extraction"
+    else:
         raise InputError(other_modules)
-    pooling = location.read_json(f"{modules[1]['path']}/config.json")
-    if not pooling:
-        raise location.missing(f"it lacks {modules[1]['path']}/config.json")
-    settings = location.read_json("sentence_bert_config.json")
-    settings |= location.read_json("config_sentence_transformers.json")
-    for key, harmless in _PLAIN.items():
-        if settings.get(key) not in (None, harmless):
-            raise InputError(f"it sets {key} = {settings[key]!r:.100}, which logitpack lacks")
-
-    mode = _mode(pooling)
-    unsupported = _unsupported_mode(mode)
-    if kinds[2:] not in ([], ["Normalize"]):
-        unsupported = other_modules
-    elif settings.get("truncate_dim"):
-        unsupported = f"it sets truncate_dim = {settings['truncate_dim']}, which logitpack lacks"
-    # sentence-transformers always knows these two names.
-    prompts = {"query": "", "document": ""}
+    settings = _transformer_settings(location, paths[0], task) | settings
+    # A SentenceTransformer always knows these two names.
+    prompts = {} if is_cross_encoder else {"query": "", "document": ""}
     prompts |= {name: str(text or "") for name, text in settings.get("prompts", {}).items()}
     default_name = settings.get("default_prompt_name")
-    return Pooling(
-        _MODES.get(mode, mode),
-        normalize="Normalize" in kinds,
+    pooling = Pooling(
+        modes=(),
         prompts=prompts,
         default_prompt=prompts[default_name] if default_name else "",
-        include_prompt=bool(pooling.get("include_prompt", True)),
         as_chat="message" in settings.get("modality_config", {}),
+        do_lower_case=bool(settings.get("do_lower_case")),
         max_tokens=_max_tokens(location, settings, config),
-        unsupported=unsupported,
+        is_cross_encoder=is_cross_encoder,
+        activation=settings.get("activation_fn"),
     )
+    if len(modules) == 1:
+        return pooling
+
+    if not (second := location.read_json(f"{paths[1]}/config.json")):
+        raise location.missing(f"it lacks {paths[1]}/config.json")
+    if kinds[1] == "LogitScore":
+        tokens = [second["true_token_id"], second.get("false_token_id")]
+        ids = [integer("a token of LogitScore", each, 0) for each in tokens if each is not None]
+        return replace(pooling, score_tokens=tuple(ids))
+    pooling = replace(pooling, include_prompt=bool(second.get("include_prompt", True)))
+    pooling = _with_modes(pooling, _modes(second))
+    if not set(kinds[2:]) <= set(KINDS):
+        return replace(pooling, normalize="Normalize" in kinds, unsupported=other_modules)
+    later = [each for each in zip(kinds[2:], paths[2:], strict=True) if each[0] != "Dropout"]
+    if is_cross_encoder and (not later or later[-1][0] != "Dense"):
+        raise InputError(f"its modules.json lists {', '.join(kinds)}, with no Dense for the scores")
+    return _with_modules(pooling, location, later, settings.get("truncate_dim"))
+
+
+def _transformer_settings(location: Location, path: str, task: str) -> dict[str, Any]:
+    names = (f"{path}/sentence_{name}_config.json".lstrip("/") for name in _FILE_NAMES)
+    settings = next(filter(None, map(location.read_json, names)), {})
+    lacking = {key: settings[key] for key in _LACKING if settings.get(key)}
+    if (saved_task := settings.get("transformer_task") or "feature-extraction") != task:
+        lacking["transformer_task"] = saved_task
+    for modality in ("text", "message"):
+        entry = settings.get("modality_config", {}).get(modality)
+        if entry and entry["method_output_name"] != _OUTPUTS[task]:
+            lacking["method_output_name"] = entry["method_output_name"]
+    if key := next(iter(lacking), None):
+        raise InputError(f"it sets {key} = {lacking[key]!r:.100}, which logitpack lacks")
+    return settings
+
+
+def _with_modules(
+    pooling: Pooling, location: Location, later: list[tuple[str, str]], truncate_dim: Any
+) -> Pooling:
+    """`later` has the kind and the path of each module after the pooling."""
+    modules = []
+    for index, (kind, path) in enumerate(later, 1):
+        gives_scores = pooling.is_cross_encoder and index == len(later)
+        modules.append(read_module(location, kind, path, "scores" if gives_scores else EMBEDDING))
+    if truncate_dim is not None and not pooling.is_cross_encoder:
+        pooling = replace(pooling, truncate_dim=integer("truncate_dim", truncate_dim, 1))
+    elif modules and isinstance(modules[-1], Normalize):
+        return replace(pooling, modules=tuple(modules[:-1]), normalize=True)
+    return replace(pooling, modules=tuple(modules))
 
 
 def _max_tokens(
@@ -121,14 +198,21 @@ def _max_tokens(
     return min((int(each) for each in limits if each), default=None)
 
 
-def _mode(config: Mapping[str, Any]) -> str:
+def _modes(config: Mapping[str, Any]) -> list[str]:
+    """Before version 5.4, sentence-transformers wrote a flag for each mode."""
+    if given := config.get("pooling_mode"):
+        return [given] if isinstance(given, str) else list(given)
     flags = [key for key in config if key.startswith("pooling_mode_") and config[key]]
-    names = [key.removeprefix("pooling_mode_") for key in flags]
-    given = config.get("pooling_mode") or [_FLAGS.get(name, name) for name in names] or "mean"
-    return given if isinstance(given, str) else " and ".join(given)
+    modes = [mode for mode in _MODES for flag in flags if _is_flag_of(mode, flag)]
+    return modes or ["mean"]
 
 
-def _unsupported_mode(mode: str) -> str | None:
-    if mode in _MODES:
-        return None
-    return f"its pooling is {mode}, but logitpack computes only {', '.join(_MODES)}"
+def _is_flag_of(mode: str, flag: str) -> bool:
+    return flag.removeprefix("pooling_mode_") in (mode, f"{mode}_token", f"{mode}_tokens")
+
+
+def _with_modes(pooling: Pooling, modes: list[str]) -> Pooling:
+    if unknown := [mode for mode in modes if mode not in _MODES]:
+        reason = f"its pooling is {unknown[0]}, but logitpack computes only {', '.join(_MODES)}"
+        return replace(pooling, unsupported=reason)
+    return replace(pooling, modes=tuple(_MODES[mode] for mode in modes))

@@ -22,7 +22,7 @@ class Call:
     numbered through all batches.
 
     `input_of` maps a request's index to that of the input that an error should name. `transform`
-    is applied to each output within the engine's step, and so under the call's weights.
+    is applied to each step's outputs within that step, and so under the call's weights.
     """
 
     def __init__(

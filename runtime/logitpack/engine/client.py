@@ -32,7 +32,7 @@ from logitpack.errors import Error
 from logitpack.results import Stats, Status
 
 T = TypeVar("T")
-Transform = Callable[[RequestOutput], RequestOutput]
+Transform = Callable[[list[RequestOutput]], list[RequestOutput]]
 
 # Generation pauses while about this many of its tokens wait unread. Each takes a kilobyte.
 _MOST_UNREAD = 2**15
@@ -98,7 +98,7 @@ class Submission:
     def deliver(self, outputs: list[RequestOutput]) -> None:
         """A step has at most one output for each request."""
         if self._transform:
-            outputs = [each if each.error else self._transform(each) for each in outputs]
+            outputs = self._transform(outputs)
         places = [len(self._generated.get(each.request, ())) for each in outputs]
         self._delivery = outputs, places
         self.finish_delivery()

@@ -118,6 +118,10 @@ class Inputs:
     add_special_tokens: bool | None = None
     # With "right", a prompt or a finished text keeps a start of at least `max_length + 1` tokens.
     truncation_side: Side = "left"
+    # A finished text gets the special tokens even if it spells them, as it does in transformers.
+    repeats_special_tokens: bool = False
+    # The error for a text that is far over `max_length` ends with this.
+    remedy: str = "shorten it, or load the model with a larger max_length"
 
     def ids(self, given: Any, name: str = "it") -> Ids:
         """Check ids that the caller gave. An error calls them `name`."""
@@ -145,13 +149,22 @@ class Inputs:
         With `add_eos`, text also gets the tokens that the tokenizer puts after it, such as an EOS.
         """
         items = self._encode_preferences(items, as_pairs=False)
-        sequences = self._sequences(items, truncate, prompt=False)
-        if add_eos and self.tokenizer and self.tokenizer.own_closing:
-            closing = self._array(self.tokenizer.own_closing)
+        opening: list[int] = []
+        if self.repeats_special_tokens and self.tokenizer:
+            sequences, opening = self.bare_texts(items, truncate), self.tokenizer.opening
+        else:
+            sequences = self._sequences(items, truncate, prompt=False)
+        closing = self.tokenizer.own_closing if add_eos and self.tokenizer else []
+        if opening or closing:
+            before, after = self._array(opening), self._array(closing)
             for index, item in enumerate(items):
                 if self._gets_special_tokens(item):
-                    sequences[index] = np.append(sequences[index], closing)
+                    sequences[index] = np.concatenate([before, sequences[index], after])
         return each_request(self._or_start, sequences)
+
+    def bare_texts(self, items: list[Any], truncate: bool) -> list[Ids]:
+        """Finished texts with no special tokens added, which may therefore be empty."""
+        return replace(self, add_special_tokens=False)._sequences(items, truncate, prompt=False)
 
     def truncated(
         self, items: list[Any], length: int, side: Side, prompt: bool, add_eos: bool = False
@@ -247,8 +260,7 @@ class Inputs:
         def parse(item: Any) -> _Text | Ids:
             source = parser.text_or_ids(item, prompt=prompt)
             if isinstance(source, _Text) and not truncate:
-                remedy = "shorten it, or load the model with a larger max_length"
-                self._refuse_long(source.text, "it", remedy)
+                self._refuse_long(source.text, "it", self.remedy)
             elif isinstance(source, _Text) and self.truncation_side == "right":
                 return source._replace(text=self._chunker.start(source.text, self.max_length + 1))
             return source
@@ -395,7 +407,8 @@ class Inputs:
         """A chat gets no BOS by default, since its rendered text has one if the model needs it."""
         if self.add_special_tokens is not None:
             return self.add_special_tokens
-        return not to_chat or required(self.tokenizer).for_encoder
+        is_source = required(self.tokenizer).for_encoder and not self.repeats_special_tokens
+        return not to_chat or is_source
 
     def _gets_special_tokens(self, item: Any) -> bool:
         return (isinstance(item, str) or is_chat(item)) and self._adds_special_tokens(is_chat(item))

@@ -1,5 +1,6 @@
 """A transformers tokenizer, with the rules for special tokens and what each token stands for."""
 
+import copy
 import pickle
 import re
 import threading
@@ -13,6 +14,7 @@ import numpy as np
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.errors import InputError
 from logitpack.text.boundaries import ANCHOR, Boundaries
+from logitpack.text.pair_template import PairTemplate
 
 # The methods through which a subclass can change how a list of texts is encoded.
 _ENCODERS = ("__call__", "_call_one", "batch_encode_plus", "_batch_encode_plus", "_encode_plus")
@@ -67,6 +69,27 @@ class Tokenizer:
         if self.core and (self._boundaries is None or self._boundaries.are_outdated):
             self._boundaries = Boundaries(self.core)
         return self._boundaries
+
+    @cached_property
+    def pair_template(self) -> PairTemplate:
+        template = PairTemplate.of(self.hf, ANCHOR, self.anchor)
+        return template if self._add_bos is None else template.with_opening(self.opening)
+
+    @cached_property
+    def lowercased(self) -> "Tokenizer":
+        """A copy for sentence-transformers' `do_lower_case`, which spares the special tokens."""
+        from tokenizers import normalizers
+
+        if not getattr(self.hf, "is_fast", False):
+            raise InputError("do_lower_case needs a fast tokenizer; load the model with one")
+        own = self.hf.backend_tokenizer.normalizer
+        steps: list[Any] = list(own) if isinstance(own, normalizers.Sequence) else [own]
+        if any(isinstance(step, normalizers.Lowercase) for step in steps):
+            return self
+        hf = copy.deepcopy(self.hf)
+        steps = [normalizers.Lowercase(), *(step for step in steps if step is not None)]
+        hf.backend_tokenizer.normalizer = normalizers.Sequence(steps)
+        return Tokenizer(hf, self._add_bos, self.for_encoder)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""

@@ -1,0 +1,23 @@
+"""`Model.encode`."""
+
+from typing import Any
+
+from logitpack.api import Frontend
+from logitpack.api.classify import Classifier
+from logitpack.api.embed import Embedder
+from logitpack.api.preprocess import Encoding
+from logitpack.arguments import listed, one_of
+from logitpack.arrays import Ids
+
+
+def encode(frontend: Frontend, given: Any, task: Any, encoding: Encoding) -> list[Ids]:
+    items, frontend = listed("inputs", given), encoding.applied_to(frontend)
+    length, side, inputs = encoding.truncate_to, encoding.truncation_side, frontend.inputs
+    if one_of("task", task, ["generate", "embed", "classify"]) != "generate":
+        steps = Embedder(frontend) if task == "embed" else Classifier(frontend)
+        return [tokens.ids for tokens in steps.tokens(items, encoding)]
+    if length is None:
+        return inputs.prompts(items, truncate=False)
+    if side is None:
+        return [ids[-length:] for ids in inputs.prompts(items)]
+    return inputs.truncated(items, length, side, prompt=True)
