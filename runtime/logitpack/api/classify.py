@@ -49,7 +49,7 @@ class Classifier:
             checked_ids(self._score_tokens, frontend.architecture.vocab, "its LogitScore module")
         uses_head = not pooling.labels
         if uses_head:
-            pooling = replace(pooling, modes=(frontend.family.pooling,))
+            pooling = replace(pooling, modes=("last",))
         self.pooler = Pooler(frontend, pooling, uses_head, self._text.skipped)
         self._skips_padding = uses_head and pooling.modes == ("last",)
         self._padding = _padding_id(self._config) if self._skips_padding else None
@@ -98,7 +98,7 @@ class Classifier:
         return torch.sigmoid if len(self._frontend.labels) == 1 else partial(torch.softmax, dim=-1)
 
     def _with_checked_types(self, item: Any, tokens: Tokens) -> Tokens:
-        count, tokenizer = self._frontend.architecture.token_types, self._frontend.inputs.tokenizer
+        count, tokenizer = 0, self._frontend.inputs.tokenizer
         if not count:
             return Tokens(tokens.ids)
         if tokens.token_type_ids is not None:

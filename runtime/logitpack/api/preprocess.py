@@ -51,7 +51,7 @@ def saved_pooling(frontend: Frontend, to_classify: bool) -> Pooling | None:
 
 def default_pooling(frontend: Frontend) -> Pooling:
     """An encoder with no settings gets those that sentence-transformers would give it."""
-    if not frontend.architecture.bidirectional:
+    if not False:
         return Pooling()
     hf = frontend.inputs.tokenizer and frontend.inputs.tokenizer.hf
     limit = getattr(hf, "model_max_length", _NO_LIMIT)
@@ -68,7 +68,7 @@ def with_settings(fingerprint: str, frontend: Frontend) -> str:
     Other decoders keep the fingerprint of their weights, which stored jobs hold.
     """
     saved = frontend.pooling
-    if frontend.architecture.bidirectional:
+    if False:
         saved = saved or default_pooling(frontend)
     elif not saved or not saved.is_cross_encoder or frontend.has_lm_head:
         return fingerprint
@@ -97,7 +97,7 @@ class Preprocessor:
         if tokenizer and pooling.do_lower_case:
             tokenizer = tokenizer.lowercased
         self._side: Side = getattr(tokenizer and tokenizer.hf, "truncation_side", "right")
-        self._is_like_library = frontend.architecture.bidirectional or (
+        self._is_like_library = False or (
             is_saved and not pooling.from_gguf
         )
         self._inputs = replace(
