@@ -99,13 +99,10 @@ def test_choosing_the_pooling_changes_nothing_else(mode, as_chat, tmp_path):
                 model.embed([LONG], ours)
 
 
-@pytest.mark.parametrize(
-    "settings", [{"do_lower_case": True}, {"tokenizer_args": {"add_eos_token": True}}]
-)
-def test_choosing_the_pooling_does_not_get_round_other_tokens(settings):
+def test_choosing_the_pooling_does_not_get_round_other_tokens():
     folder = add_modules(Path(headless()))
-    update_json(folder / "sentence_bert_config.json", **settings)
-    refused = pytest.raises(logitpack.InputError, match=r"do_lower_case|add_eos_token")
+    update_json(folder / "sentence_bert_config.json", tokenizer_args={"add_eos_token": True})
+    refused = pytest.raises(logitpack.InputError, match="add_eos_token")
     with logitpack.load(folder) as model, refused:
         model.embed(TEXTS, "last")
 
@@ -207,9 +204,9 @@ def test_a_gguf_file_pools_and_ends_a_text_as_in_llama_cpp(pooling_type, add_eos
 
 
 def test_another_gguf_pooling_is_refused_by_name(tmp_path):
-    write_gguf(path := tmp_path / "model.gguf", keys=gguf_keys(gguf.PoolingType.CLS, True))
+    write_gguf(path := tmp_path / "model.gguf", keys=gguf_keys(gguf.PoolingType.RANK, True))
     with logitpack.load(path) as model:
-        with pytest.raises(logitpack.InputError, match="its pooling is cls"):
+        with pytest.raises(logitpack.InputError, match="its pooling is rank"):
             model.embed(TEXTS)
         assert np.isfinite(model.score([("the", " cat")])[0].logprob)
 

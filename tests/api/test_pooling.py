@@ -93,6 +93,8 @@ def test_plain_pooling_matches_transformers(options, monkeypatch):
         ("mean_tokens", [], {}),
         ("weightedmean_tokens", [], {"prompts": {"q": "ask: "}, "default_prompt_name": "q"}),
         ("lasttoken", ["Normalize"], {}),
+        ("cls_token", [], {}),
+        ("max_tokens", ["Normalize"], {"truncate_dim": 8}),
     ],
 )
 def test_saved_pooling_matches_sentence_transformers(mode, after, settings, tmp_path):
@@ -113,12 +115,7 @@ def test_a_new_sentence_transformer_with_a_chat_template(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("modules", "named"),
-    [
-        ({"after": ["Dense"]}, "Dense"),
-        ({"mode": "max_tokens"}, "max"),
-        ({"truncate_dim": 8}, "dim"),
-    ],
+    ("modules", "named"), [({"after": ["LSTM"]}, "LSTM"), ({"mode": "median"}, "median")]
 )
 def test_other_modules_are_refused_by_name(modules, named):
     with logitpack.load(add_modules(Path(headless()), **modules)) as model:

@@ -97,9 +97,7 @@ class Preprocessor:
         if tokenizer and pooling.do_lower_case:
             tokenizer = tokenizer.lowercased
         self._side: Side = getattr(tokenizer and tokenizer.hf, "truncation_side", "right")
-        self._is_like_library = False or (
-            is_saved and not pooling.from_gguf
-        )
+        self._is_like_library = False or (is_saved and not pooling.from_gguf)
         self._inputs = replace(
             frontend.inputs,
             tokenizer=tokenizer,

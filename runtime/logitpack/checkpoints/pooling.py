@@ -22,6 +22,8 @@ _MODES = {
     "weightedmean": "weightedmean",
     "lasttoken": "last",
 }
+# Before version 5.4, sentence-transformers wrote a flag for each mode. These have other names.
+_FLAGS = {"cls_token": "cls"} | {f"{mode}_tokens": mode for mode in ("max", "mean", "weightedmean")}
 # These are the values of llama.cpp's `llama_pooling_type`. It does not pool for 0.
 _GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
 # The first versions named the Transformer module's file after the model.
@@ -199,16 +201,14 @@ def _max_tokens(
 
 
 def _modes(config: Mapping[str, Any]) -> list[str]:
-    """Before version 5.4, sentence-transformers wrote a flag for each mode."""
     if given := config.get("pooling_mode"):
         return [given] if isinstance(given, str) else list(given)
     flags = [key for key in config if key.startswith("pooling_mode_") and config[key]]
-    modes = [mode for mode in _MODES for flag in flags if _is_flag_of(mode, flag)]
-    return modes or ["mean"]
-
-
-def _is_flag_of(mode: str, flag: str) -> bool:
-    return flag.removeprefix("pooling_mode_") in (mode, f"{mode}_token", f"{mode}_tokens")
+    names = [
+        _FLAGS.get(name, name) for name in (key.removeprefix("pooling_mode_") for key in flags)
+    ]
+    known = [mode for mode in _MODES if mode in names]
+    return known + [name for name in names if name not in known] or ["mean"]
 
 
 def _with_modes(pooling: Pooling, modes: list[str]) -> Pooling:
