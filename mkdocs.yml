@@ -5,6 +5,7 @@ nav:
   - Getting started: index.md
   - Score text:
       - From Python: api.md
+      - Embed, rerank and classify: encoders.md
       - In files: files.md
       - Recipes: recipes.md
       - On several machines: ray.md

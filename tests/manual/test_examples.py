@@ -25,7 +25,7 @@ from tests.integrations.lm_eval_support import FOLDER
 from tests.jobs.support import run
 from tests.manual.pages import PAGES, ROOT, blocks, example
 from tests.serving.support import serve_command, serve_thread
-from tests.support.models import tiny_checkpoint
+from tests.support.models import tiny_checkpoint, tiny_encoder
 from tests.support.pooled import classifier
 
 ADDRESS = "http://127.0.0.1:8000"
@@ -43,7 +43,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 def tiny_models():
     llama = tiny_checkpoint("llama", "bos", max_position_embeddings=2048)
+    head = "ForSequenceClassification"
     return {
+        "sentence-transformers/all-MiniLM-L6-v2": tiny_encoder("bert"),
+        "cross-encoder/ms-marco-MiniLM-L6-v2": tiny_encoder("bert", head, num_labels=1),
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": tiny_encoder(
+            "distilbert", head
+        ),
+        "Qwen/Qwen3-Reranker-0.6B": llama,
         "HuggingFaceTB/SmolLM2-135M": llama,
         "HuggingFaceTB/SmolLM2-135M-Instruct": llama,
         "meta-llama/Meta-Llama-3-8B": llama,

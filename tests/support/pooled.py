@@ -11,6 +11,20 @@ from tests.support.models import tiny_model, tiny_tokenizer
 
 TEXTS = ["the cat sat on the mat", "a dog", "the cat sat down"]
 CHAT = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "sat"}]
+LONG = "the cat sat on a mat, " * 20
+# These have nothing, white space at their ends, special tokens spelled out, or a twin.
+AWKWARD = [
+    *TEXTS,
+    "",
+    " \n",
+    " the mat \n",
+    "[CLS] a dog",
+    "a dog [SEP]",
+    "[SEP]a [CLS] dog",
+    "[PAD] a [PAD] dog[PAD]",
+    "<s>a <pad> dog</s>",
+    "a dog",
+]
 _ROOT = tempfile.TemporaryDirectory(prefix="tiny-pooled-")
 
 

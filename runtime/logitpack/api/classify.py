@@ -10,10 +10,11 @@ import torch
 
 from logitpack.api import Frontend
 from logitpack.api.pool import Pooler, pending_rows
-from logitpack.api.preprocess import Encoding, Preprocessor, default_pooling, saved_pooling
+from logitpack.api.preprocess import Encoding, Preprocessor, saved_pooling, tokenizer_limit
 from logitpack.arguments import each_request, flag, listed
 from logitpack.arrays import NO_IDS, Floats
 from logitpack.checkpoints import modules
+from logitpack.checkpoints.pooling import Pooling
 from logitpack.engine.call import Pending
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 from logitpack.errors import InputError
@@ -40,8 +41,9 @@ class Classifier:
             )
         frontend.require("classify")
         self._frontend, self._config = frontend, frontend.client.origin.config
-        # transformers' classifiers read text as it is, even if their tokenizer has a template.
-        pooling = saved or replace(default_pooling(frontend), modes=(), as_chat=False)
+        # Before it had modules, a CrossEncoder saved its limit as the tokenizer's.
+        has_limit = frontend.is_encoder or "sentence_transformers" in self._config
+        pooling = saved or Pooling(max_tokens=tokenizer_limit(frontend) if has_limit else None)
         self._text = Preprocessor(frontend, pooling, bool(saved), prompt_name, add_eos=True)
         self._activation, self._score_tokens = pooling.activation, pooling.score_tokens
         if self._score_tokens:
@@ -49,7 +51,7 @@ class Classifier:
             checked_ids(self._score_tokens, frontend.architecture.vocab, "its LogitScore module")
         uses_head = not pooling.labels
         if uses_head:
-            pooling = replace(pooling, modes=("last",))
+            pooling = replace(pooling, modes=(frontend.family.pooling,))
         self.pooler = Pooler(frontend, pooling, uses_head, self._text.skipped)
         self._skips_padding = uses_head and pooling.modes == ("last",)
         self._padding = _padding_id(self._config) if self._skips_padding else None
@@ -98,7 +100,7 @@ class Classifier:
         return torch.sigmoid if len(self._frontend.labels) == 1 else partial(torch.softmax, dim=-1)
 
     def _with_checked_types(self, item: Any, tokens: Tokens) -> Tokens:
-        count, tokenizer = 0, self._frontend.inputs.tokenizer
+        count, tokenizer = self._frontend.architecture.token_types, self._frontend.inputs.tokenizer
         if not count:
             return Tokens(tokens.ids)
         if tokens.token_type_ids is not None:

@@ -39,16 +39,16 @@ class Embedder:
         self.pooling = _chosen(frontend, saved or default_pooling(frontend), pooling, normalize)
         # A plain language model reads text as it does in `score`, with no EOS after it.
         is_plain = frontend.has_lm_head and not family.may_lack_head and not saved
-        self._add_eos = False or not is_plain
+        self._add_eos = frontend.is_encoder or not is_plain
         self._text = Preprocessor(
             frontend, self.pooling, self._is_saved, prompt_name, self._add_eos
         )
-        projects = bool(family.projection) and not family.labels  # A classifier's give logits.
+        projects = bool(family.projections) and not family.labels  # A classifier's give logits.
         self.pooler = Pooler(frontend, self.pooling, projects, self._text.skipped)
 
     def tokens(self, items: Sequence[Any], encoding: Encoding) -> list[Tokens]:
         """`encoding` must have been applied to the front end. `request` applies `max_length`."""
-        length, is_encoder = encoding.truncate_to, False
+        length, is_encoder = encoding.truncate_to, self._frontend.is_encoder
         if length is not None and (encoding.truncation_side or is_encoder):
             return self._text.tokens(items, encoding)
         if length is None or self._is_saved:

@@ -10,7 +10,7 @@ from logitpack.arrays import NO_IDS, Floats
 from logitpack.checkpoints.pooling import Pooling
 from logitpack.engine.call import Call, Pending
 from logitpack.engine.client import EngineClient
-from logitpack.engine.request import LAST_STATE, Request, RequestOutput, TokenOutputs
+from logitpack.engine.request import LAST_STATE, MEAN_STATE, Request, RequestOutput, TokenOutputs
 from logitpack.errors import InputError
 from logitpack.text.text_pairs import Tokens
 
@@ -27,11 +27,11 @@ class Pooler:
         """`projects` applies the family's own layers. The first `skipped` tokens are not pooled."""
         self._frontend, self._pooling = frontend, pooling
         self._projects, self._skipped = projects, skipped
-        self._is_encoder = False
+        self._is_encoder = frontend.is_encoder
         self._device_averages = self._is_encoder and set(pooling.modes) <= {"mean", "mean_sqrt_len"}
         width = frontend.architecture.output_width * len(pooling.modes)
         if projects:
-            width = frontend.family.projection.outputs
+            width = frontend.family.projections[-1].outputs
         for module in pooling.modules:
             if module.inputs not in (None, width):
                 raise InputError(
@@ -47,9 +47,9 @@ class Pooler:
         if position is None and self._pooling.modes in (("cls",), ("last",)):
             position = self._skipped if self._pooling.modes == ("cls",) else len(ids) - 1
         if position is None:
-            spec = LAST_STATE
+            spec = MEAN_STATE if self._device_averages else LAST_STATE
             wanted = len(ids) - self._skipped
-            return Request(ids, NO_IDS, spec, wanted, salt=salt)
+            return Request(ids, NO_IDS, spec, wanted, token_type_ids=types, salt=salt)
         if self._is_encoder:
             return Request(
                 ids, NO_IDS, LAST_STATE, token_type_ids=types, position=position, salt=salt
@@ -72,7 +72,7 @@ class Pooler:
         counts = np.array([[each.prompt_outputs] for each in requests], np.float32)
         vectors = np.hstack([self._pooled(mode, states, counts) for mode in self._pooling.modes])
         if self._projects:
-            vectors = vectors @ self._frontend.client.checkpoint.projection.T
+            vectors = self._frontend.client.checkpoint.project(vectors)
         tensor = torch.from_numpy(vectors).float()
         for module in self._pooling.modules:
             tensor = module(tensor)

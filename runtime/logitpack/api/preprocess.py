@@ -51,15 +51,17 @@ def saved_pooling(frontend: Frontend, to_classify: bool) -> Pooling | None:
 
 def default_pooling(frontend: Frontend) -> Pooling:
     """An encoder with no settings gets those that sentence-transformers would give it."""
-    if not False:
+    if not frontend.is_encoder:
         return Pooling()
-    hf = frontend.inputs.tokenizer and frontend.inputs.tokenizer.hf
-    limit = getattr(hf, "model_max_length", _NO_LIMIT)
-    return Pooling(
-        ("mean",),
-        as_chat=bool(getattr(hf, "chat_template", None)),
-        max_tokens=int(limit) if limit < _NO_LIMIT else None,
-    )
+    tokenizer = frontend.inputs.tokenizer
+    as_chat = bool(getattr(tokenizer and tokenizer.hf, "chat_template", None))
+    return Pooling(("mean",), as_chat=as_chat, max_tokens=tokenizer_limit(frontend))
+
+
+def tokenizer_limit(frontend: Frontend) -> int | None:
+    tokenizer = frontend.inputs.tokenizer
+    limit = getattr(tokenizer and tokenizer.hf, "model_max_length", _NO_LIMIT)
+    return int(limit) if limit < _NO_LIMIT else None
 
 
 def with_settings(fingerprint: str, frontend: Frontend) -> str:
@@ -68,7 +70,7 @@ def with_settings(fingerprint: str, frontend: Frontend) -> str:
     Other decoders keep the fingerprint of their weights, which stored jobs hold.
     """
     saved = frontend.pooling
-    if False:
+    if frontend.is_encoder:
         saved = saved or default_pooling(frontend)
     elif not saved or not saved.is_cross_encoder or frontend.has_lm_head:
         return fingerprint
@@ -97,7 +99,9 @@ class Preprocessor:
         if tokenizer and pooling.do_lower_case:
             tokenizer = tokenizer.lowercased
         self._side: Side = getattr(tokenizer and tokenizer.hf, "truncation_side", "right")
-        self._is_like_library = False or (is_saved and not pooling.from_gguf)
+        self._is_like_library = frontend.is_encoder or (
+            is_saved and not pooling.from_gguf
+        )
         self._inputs = replace(
             frontend.inputs,
             tokenizer=tokenizer,
