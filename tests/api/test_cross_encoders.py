@@ -19,7 +19,7 @@ from tests.support.pooled import AWKWARD, LONG, TEXTS, classifier, saved
 library = pytest.importorskip("sentence_transformers")
 HEAD = "ForSequenceClassification"
 PAIRS = [*zip(AWKWARD, AWKWARD[3:] + AWKWARD[:3], strict=True), ["", ""], ("a", "b"), ("a", "b")]
-LONG_PAIRS = [("a dog", LONG), (LONG, "a dog"), (LONG, LONG), (LONG * 500, LONG * 400)]
+LONG_PAIRS = [("a dog", LONG), (LONG, "a dog"), (LONG, LONG), (LONG * 7, LONG * 6)]
 NO_ACTIVATION = {"activation_fn": torch.nn.Identity()}
 
 

@@ -53,8 +53,8 @@ def test_pairs_are_joined_and_cut_as_by_the_tokenizer(make):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_the_longer_of_two_long_texts_keeps_the_odd_token(side):
     # The text with fewer characters has more tokens.
-    texts = [LETTERS * 300, "the cat sat on the mat " * 400, "a dog"]
-    assert_same(inputs_of(encoder_tokenizer(True)), list(product(texts, texts)), 12, side)
+    texts = [LETTERS * 320, "the cat sat on the mat " * 300, "a dog"]
+    assert_same(inputs_of(encoder_tokenizer(True)), list(product(texts, texts)), 300, side)
 
 
 def test_a_huge_text_is_not_tokenised_whole(monkeypatch):
