@@ -102,7 +102,9 @@ def load_from_hub(
             "a model of two towers takes neither an adapter nor pretrained=False; "
             "load a whole checkpoint"
         )
-    weights = read_model(saved, base) if options.pretrained else draw_model(saved.config)
+    weights = (
+        read_model(saved, base, loader.family) if options.pretrained else draw_model(saved.config)
+    )
     origin = Origin(
         config,
         weights.weight_digests,

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import logitpack
+from logitpack.engine.encoder import EncoderEngine
 from logitpack.engine.engine import LocalEngine
 from logitpack.engine.request import OutputSpec, Request
 from logitpack.options import SamplingParams
@@ -38,9 +39,9 @@ def poisoned(family, **settings):
     return source
 
 
-def send_again_and_again(monkeypatch, requests):
+def send_again_and_again(monkeypatch, requests, kind=LocalEngine):
     """Before each step, the next of `requests` is submitted, unless the last is unanswered."""
-    step, numbers, errors, waiting = LocalEngine.step, itertools.count(-1, -1), [], set()
+    step, numbers, errors, waiting = kind.step, itertools.count(-1, -1), [], set()
 
     def step_beside_them(engine):
         if not waiting:
@@ -53,7 +54,7 @@ def send_again_and_again(monkeypatch, requests):
         waiting.difference_update(output.id for output in outputs)
         return outputs
 
-    monkeypatch.setattr(LocalEngine, "step", step_beside_them)
+    monkeypatch.setattr(kind, "step", step_beside_them)
     return errors
 
 
@@ -118,7 +119,7 @@ def test_an_image_that_gives_nan_spoils_no_other(back_end, monkeypatch):
             yield Request(ids, ids[:0], spec, input_embeds=embeds)
 
     with logitpack.load(folder, **options_of(back_end, monkeypatch)) as model:
-        errors = send_again_and_again(monkeypatch, bad_images())
+        errors = send_again_and_again(monkeypatch, bad_images(), EncoderEngine)
         for _ in range(2):
             found = model.embed(images)
             expected = [features(reference, image) for image in images]

@@ -21,6 +21,7 @@ from logitpack.backends.torch.kernels import find_kernels
 from logitpack.backends.torch.operations import NativeOperations, Operations
 from logitpack.layers import architecture as parts
 from logitpack.layers.architecture import (
+    Activation,
     Architecture,
     ClampedGate,
     DeltaNet,
@@ -68,6 +69,14 @@ CASES = {
     **{name: (model_with(activation=name), set()) for name in ("gelu", "gelu_tanh", "relu")},
     "gated": (model_with(gated=True, biases=("qkv", "output", "feed_forward", "head")), set()),
     "bidirectional": (model_with(bidirectional=True), set()),
+    "bare layer norm": (
+        model_with({"attention_norm": False}, norm="layer", norm_bias=False),
+        set(),
+    ),
+    "masked head": (model_with(head_transform="gelu", biases=("head_transform",)), set()),
+    **{f"{name} head": (model_with(head_transform=name), set()) for name in get_args(Activation)},
+    "token types": (model_with(token_types=2), STEP),
+    "padding id": (model_with(learned_positions=True, padding_id=1), STEP),
     "scales": (model_with(embedding_scale=3.0, logit_scale=2.0, logit_cap=1.0), set()),
     "alibi": (model_with(alibi=True), set()),
     "relative bias": (model_with(relative_bias=RelativeBias(4, 6, bidirectional=False)), set()),

@@ -6,6 +6,7 @@ import re
 import shutil
 
 import pytest
+import torch
 import transformers
 
 import logitpack
@@ -13,7 +14,7 @@ from logitpack.families import describe
 from logitpack.families.config import _MEANINGFUL, Config
 from logitpack.families.family import REGISTRY
 from tests.families.checks import assert_close
-from tests.support.configs import TEXT_FAMILIES, tiny_settings
+from tests.support.configs import ENCODERS, TEXT_FAMILIES, tiny_settings
 from tests.support.models import reference_logits, tiny_checkpoint, tiny_model
 
 # What concerns only training, other heads, the tokenizer, or how transformers runs.
@@ -78,8 +79,37 @@ def test_a_flipped_flag_is_computed_or_refused(family):
             continue
         reference = tiny_model(family, **{key: not defaults[key]})
         with logitpack.from_transformers(reference, backend="torch") as model:
+            if model.is_encoder:
+                assert_same_states(model, reference, ids)
+                continue
             (logits,) = model.logits([ids], decoder_input_ids=fed and [fed])
         assert_close(logits, reference_logits(reference, ids, fed))
+
+
+def assert_same_states(model, reference, ids):
+    expected = reference.base_model(torch.tensor([ids])).last_hidden_state[0].detach()
+    assert_close(model.hidden_states([ids])[0], expected)
+
+
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
+def test_a_decoder_that_is_not_causal_is_computed_or_refused(family):
+    if not hasattr(transformers.PretrainedConfig, "validate_architecture"):
+        pytest.skip("transformers 4 ignores is_causal")
+    try:
+        describe(tiny_settings(family, is_causal=False))
+    except logitpack.InputError as error:
+        assert "is_causal" in str(error)  # noqa: PT017
+        return
+    reference = tiny_model(family, is_causal=False)
+    with logitpack.from_transformers(reference, backend="torch") as model:
+        assert_same_states(model, reference, list(range(3, 25)))
+
+
+@pytest.mark.parametrize("family", ENCODERS)
+def test_an_encoders_defaults_are_those_of_transformers(family):
+    given = {"model_type": family}
+    ours, theirs = describe(given), describe(spelled_out(given))
+    assert (ours.architecture, ours.tied) == (theirs.architecture, theirs.tied)
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
@@ -154,7 +184,7 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
         ("qwen3", {"num_experts": 128}, "num_experts"),
         ("codegen", {"auto_map": {"AutoModel": "own.Model"}}, "remote code is never run"),
         ("llama", {"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "never run"),
-        ("llama", {"model_type": "falcon"}, "'falcon' is not supported; use one of bloom, "),
+        ("llama", {"model_type": "falcon"}, "'falcon' is not supported; use one of bert, bloom, "),
         ("llama", {"model_type": "_config"}, "'_config' is not supported"),
         ("llama", {"model_type": None}, "None is not supported"),
         ("llama", {"rope_scaling": {"rope_type": "axial"}}, "rope_type = 'axial'"),
@@ -171,7 +201,7 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
         ("gpt2", {"alibi": True}, "alibi"),
         ("llama", {"extra_biases": ["norm"]}, "extra_biases"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
-        ("llama", {"is_causal": False}, "is_causal"),
+        ("gpt2", {"is_causal": False}, "is_causal"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act = 'relu2'"),
         ("llama", {"hidden_size": "48"}, "hidden_size = '48'"),
         ("llama", {"hidden_size": None}, "lacks hidden_size"),
@@ -179,7 +209,7 @@ def test_two_spellings_give_one_architecture(family, as_in_4, as_in_5):
         ("llama", {"mlp_bias": "false"}, "mlp_bias"),
         ("gemma2", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("gpt2", {"n_head": 5}, "does not divide into 5 heads"),

@@ -90,3 +90,20 @@ def test_no_head(name, where, monkeypatch):
     with load(folder, where, monkeypatch) as model:
         assert model.info["tasks"] == ["embed"]
         check_states(model, outputs, [each.last_hidden_state[0] for each in outputs])
+
+
+@pytest.mark.parametrize("name", [*MASKED, "embeddinggemma"])
+@pytest.mark.parametrize(
+    "where", ["kernels", "cuda", pytest.param("xla-2", marks=pytest.mark.slow)]
+)
+def test_classifier(name, where, monkeypatch):
+    """The inputs are ids, and then pairs of texts, which have token types in BERT."""
+    head = "ForSequenceClassification"
+    folder = tiny_encoder(name, head, num_labels=3)
+    pairs = [("the cat", "sat on the mat"), ("hello", "world"), ("the cat", "ran in the rain")]
+    with load(folder, where, monkeypatch) as model:
+        assert model.info["tasks"] == ["classify", "embed"]
+        found = model.classify([*sequences(), *pairs])
+        encoded = [model.tokenizer(*pair, return_tensors="pt") for pair in pairs]
+    of_pairs = [reference_encoder(folder, head)(**each) for each in encoded]
+    assert_close(found, [each.logits[0].detach() for each in [*expected(folder, head), *of_pairs]])

@@ -137,7 +137,7 @@ def _from_files(client: EngineClient, tokenizer: Any, name: Name, revision: str 
     config = saved.config or origin.config
     base_family, family = describe(config), describe(adapted_config(config, adapter))
     _check_same_model(describe(origin.config), family, saved.location)
-    weights = read_model(saved, base_family)
+    weights = read_model(saved, base_family, family)
     whole = Checkpoint.from_base_model(family, None, weights.tensors, base_family, lora)
     if client.checkpoint.has_lm_head and not whole.has_lm_head:
         raise InputError(f"{saved.location.name} has no language-model head; use logitpack.load")

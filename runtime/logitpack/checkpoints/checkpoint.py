@@ -29,7 +29,6 @@ from logitpack.layers.quantization import (
 )
 from logitpack.layers.transformer import Transformer
 
-SCORE = "score.weight"  # A classifier's head.
 _FINAL_NORM = "decoder.final.norm.weight"
 _HEAD_TRANSFORM = "head_transform.dense.weight"
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}  # BERT's first checkpoints have these.
@@ -111,7 +110,7 @@ class Checkpoint:
         checkpoint._adapter = checkpoint._checked(adapter)
         own = {_rename(family, name) for name in base} | checkpoint._ties.keys()
         if head_is_new:
-            own -= {SCORE}
+            own -= {family.classifier.weight}
         checkpoint.adapter_only = frozenset(checkpoint._adapter.replacements.keys() - own)
         checkpoint.on_host = checkpoint._read_on_host()
         return checkpoint
@@ -137,13 +136,20 @@ class Checkpoint:
         if is_resized or has_new_head:
             lacks_head = base_family.may_lack_head or has_new_head
             base = cls(replace(base_family, may_lack_head=lacks_head), None, tensors)
-            tensors = base.tensors(vocab if is_resized else None)
+            given, tensors = tensors, base.tensors(vocab if is_resized else None)
             if is_resized:
                 adapter_only.add(base._embedding)
             if has_new_head:
                 assert adapter
-                tensors[SCORE] = classifier_head(adapter)
-                adapter_only.add(SCORE)
+                classifier_head(family, adapter)  # This refuses an adapter without one.
+                # The first of its layers may be the base model's, as BERT's pooler is.
+                given, needed = (
+                    {**given, **adapter.frozen, **adapter.replacements},
+                    projections.shapes(family),
+                )
+                named = {_rename(family, name): stored for name, stored in given.items()}
+                tensors |= {name: named[name] for name in needed.keys() & named.keys()}
+                adapter_only.add(family.classifier.weight)
         checkpoint = cls(family, model, tensors)
         if adapter is not None:
             # The embeddings' added rows must outlast this adapter, as a later one may omit them.
@@ -159,7 +165,7 @@ class Checkpoint:
     @property
     def keeps_earlier_adapter(self) -> bool:
         """Whether an earlier adapter's values stay in use. A classifier's head is replaced."""
-        return bool(self.adapter_only - {SCORE})
+        return bool(self.adapter_only - {self._family.classifier.weight})
 
     @property
     def has_adapter(self) -> bool:
@@ -215,9 +221,9 @@ class Checkpoint:
         if adapter is None:  # The new values may include the adapter, so it is not added again.
             other._adapter = self._adapter.without(changed)
         else:
-            if SCORE in self.adapter_only:
-                other.adapter_only |= {SCORE}  # The head under a PEFT model's adapter is random.
-                classifier_head(adapter)  # This refuses an adapter without one.
+            if (head := self._family.classifier.weight) in self.adapter_only:
+                other.adapter_only |= {head}  # The head under a PEFT model's adapter is random.
+                classifier_head(self._family, adapter)  # This refuses an adapter without one.
             other._adapter = self._checked(adapter)
             changed |= self._adapted_names() | other._adapted_names()
         if not (other.is_tied or self.has_room_to_untie):
@@ -240,7 +246,7 @@ class Checkpoint:
     def disabled(self, for_good: bool) -> tuple[Self, list[str]]:
         """The base model. Unless it is `for_good`, `enabled` brings the adapter back."""
         if self.adapter_only:
-            if SCORE in self.adapter_only:
+            if self._family.classifier.weight in self.adapter_only:
                 cause = "the classifier's head is the adapter's"
             elif self._embedding in self.adapter_only:
                 cause = "the vocabulary was resized for the adapter"
@@ -443,12 +449,13 @@ class Checkpoint:
             )
 
 
-def classifier_head(adapter: Adapter) -> LazyTensor:
-    head = adapter.replacements.get(SCORE) or adapter.frozen.get(SCORE)
+def classifier_head(family: Family, adapter: Adapter) -> LazyTensor:
+    name = family.classifier.weight
+    head = adapter.replacements.get(name) or adapter.frozen.get(name)
     if head is None or len(head.shape) != 2 or not head.shape[0]:
         raise InputError(
-            f"neither the adapter nor its base model has a classifier's head, the matrix {SCORE}; "
-            'train it with task_type="SEQ_CLS", over a decoder-only model'
+            f"neither the adapter nor its base model has a classifier's head, the matrix {name}; "
+            'train it with task_type="SEQ_CLS"'
         )
     return head
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from logitpack.checkpoints.checkpoint import SCORE, adapter_vocab, classifier_head
+from logitpack.checkpoints.checkpoint import adapter_vocab, classifier_head
 from logitpack.checkpoints.files import LazyTensor, all_tensors, find_weight_files
 from logitpack.checkpoints.gguf import read_config
 from logitpack.checkpoints.gguf.file import Contents, read_contents
@@ -109,9 +109,14 @@ def is_only_adapter(location: Location) -> bool:
     return not (has_weights and location.find("config.json"))
 
 
-def read_model(saved: SavedModel, family: Family) -> Weights:
-    """The tensors have transformers' names, and none of them is read yet."""
+def read_model(saved: SavedModel, family: Family, adapted: Family | None = None) -> Weights:
+    """The tensors have transformers' names, and none of them is read yet.
+
+    An adapter may make another family of the model, `adapted`, which needs more of them.
+    """
     location = saved.location
+    if adapted:
+        family = replace(family, unused=tuple(set(family.unused) & set(adapted.unused)))
     if saved.gguf:
         # One commit may hold many GGUF files.
         digests = (location.revision, saved.name) if location.revision else saved.gguf.files
@@ -142,10 +147,13 @@ def adapted_config(config: dict[str, Any], adapter: SavedAdapter | None) -> dict
     family, lora = describe(config), adapter.lora
     if (vocab := adapter_vocab(family, lora)) not in (None, family.architecture.vocab):
         config = with_vocab(config, vocab)
-    keeps_head = family.labels and SCORE not in {*lora.replacements, *lora.frozen}
+    keeps_head = family.labels and family.classifier.weight not in {
+        *lora.replacements,
+        *lora.frozen,
+    }
     if not lora.is_for_classifying or keeps_head:
         return config
-    if (count := classifier_head(lora).shape[0]) == len(family.labels):
+    if (count := classifier_head(family, lora).shape[0]) == len(family.labels):
         return config
     saved_class = str((config.get("architectures") or [""])[0])
     stem = re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", saved_class)
@@ -166,6 +174,8 @@ def with_trained_padding(
     the model's config, but save only the tokenizer with an adapter.
     """
     if adapter is None or tokenizer is None or not adapter.lora.is_for_classifying:
+        return config
+    if describe(config).pooling != "last":
         return config
     text = special_token(adapter.location.read_json("tokenizer_config.json"), "pad_token")
     padding = tokenizer.get_vocab().get(text) if isinstance(text, str) else None

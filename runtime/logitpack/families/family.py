@@ -50,6 +50,10 @@ class Classifier(NamedTuple):
     bias: bool = False
     before: tuple[Projection, ...] = ()
 
+    @property
+    def weight(self) -> str:
+        return f"{self.module}.weight"
+
 
 class PatchEmbedding(NamedTuple):
     """How the host turns an image into the input of the first layer."""
