@@ -11,17 +11,17 @@ from logitpack.cli import build_app
 from logitpack.families import describe
 from tests.checkpoints.support import assert_same_model
 from tests.families.test_config import spelled_out
-from tests.support.configs import TEXT_FAMILIES, tiny_settings
+from tests.support.configs import ENCODERS, TEXT_FAMILIES, encoder_settings, tiny_settings
 from tests.support.models import tiny_checkpoint
 
 BILLION = 10**9
 # These sizes take neither time nor memory.
-FREE = ("window", "_distance", "_interval", "_step", "_scalar", "_base")
+FREE = ("window", "local_attention", "_distance", "_interval", "_step", "_scalar", "_base")
 
 
-@pytest.mark.parametrize("family", TEXT_FAMILIES)
+@pytest.mark.parametrize("family", [*TEXT_FAMILIES, *ENCODERS])
 def test_a_billion_is_refused_wherever_it_would_be_used(family):
-    given = spelled_out(tiny_settings(family))
+    given = spelled_out((encoder_settings if family in ENCODERS else tiny_settings)(family))
     usual = describe(given).architecture
     for key in [key for key, value in given.items() if type(value) is int]:
         if any(word in key for word in FREE):

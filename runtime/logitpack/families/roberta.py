@@ -49,7 +49,9 @@ def describe_mpnet(config: Config) -> Family:
 def _architecture(config: Config, padding_id: int) -> Architecture:
     base = encoder.architecture(config)
     if (limit := base.max_positions - padding_id - 1) < 1:
-        config.refuse("max_position_embeddings", f"positions start at {padding_id + 1}")
+        config.refuse(
+            "max_position_embeddings", f"positions start after pad_token_id, {padding_id}"
+        )
     return replace(base, max_positions=limit, padding_id=padding_id, head_transform="gelu")
 
 
