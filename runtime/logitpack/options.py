@@ -65,10 +65,12 @@ class LoadOptions:
         dp_degree: How many copies of the model run. With more than one, each is a process. The
             default, `"auto"`, is 1, or on NeuronCores as many as the visible cores hold.
         max_length: The most tokens that the model sees at once. The default is the model's own
-            limit, or less if memory cannot hold that. On NeuronCores the default is at most 8,192.
+            limit, or less if memory cannot hold that. On NeuronCores, and for an encoder, the
+            default is at most 8,192.
         buckets: The shapes of the forward passes. Each is a number of tokens, or a pair of that and
             the number of cached tokens that they can attend to. By default a pass has 512 tokens on
-            the compiled back ends, and on `torch` 1,024 on a CPU or 4,096 on a GPU.
+            the compiled back ends, and on `torch` 1,024 on a CPU or 4,096 on a GPU. For an encoder,
+            the second number is the longest input that the pass takes, and must divide the first.
         layers_per_graph: How many layers are compiled into one graph. The default is the number
             from 2 to 4, or to 6 for layers that repeat a pattern, that needs the fewest binaries.
         prefix_cache: How many tokens the prefix cache keeps between calls. 0 keeps none. With the
