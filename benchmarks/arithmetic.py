@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -36,6 +36,29 @@ class Tree(NamedTuple):
 
 def necessary_flops(architecture: Architecture, tree: Tree) -> int:
     """Layers for each distinct token, attention to the keys it sees, the head for wanted rows."""
+
+    def pairs(window: int | None) -> int:
+        return int((tree.positions + 1).clip(1, window).sum(dtype=np.int64))
+
+    head = architecture.vocab * architecture.output_width * len(tree.wanted)
+    return _layer_flops(architecture, len(tree.positions), pairs) + 2 * head
+
+
+def encoder_flops(architecture: Architecture, lengths: Sequence[int]) -> int:
+    """`necessary_flops` for an encoder's distinct inputs, when no logits are wanted."""
+    sizes = np.array(lengths, np.int64)
+
+    def pairs(window: int | None) -> int:
+        beyond = (sizes - (window or sizes)).clip(0)
+        return int((sizes * sizes - beyond * (beyond + 1)).sum())
+
+    return _layer_flops(architecture, int(sizes.sum()), pairs)
+
+
+def _layer_flops(
+    architecture: Architecture, tokens: int, pairs: Callable[[int | None], int]
+) -> int:
+    """`pairs` counts the pairs of a token and a key that it sees, in a layer with that window."""
     model = Transformer(architecture, 1, torch.float32, 1)
     matrices = sum(
         weight.numel()
@@ -53,11 +76,10 @@ def necessary_flops(architecture: Architecture, tree: Tree) -> int:
     kinds = Counter((each.window, each.head_dim) for each in architecture.layers if not each.linear)
     attention = 0
     for (window, head_dim), layers in kinds.items():
-        keys = layers * int((tree.positions + 1).clip(1, window).sum(dtype=np.int64))
+        keys = layers * pairs(window)
         # Each key takes one product for its score, and one for its value.
         attention += 2 * architecture.heads * (head_dim or architecture.head_dim) * keys
-    head = model.head.weight.numel() * len(tree.wanted)
-    return 2 * (matrices * len(tree.positions) + attention + head)
+    return 2 * (matrices * tokens + attention)
 
 
 def pruned_flops(architecture: Architecture, tree: Tree) -> int:

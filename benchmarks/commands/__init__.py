@@ -17,6 +17,7 @@ _COMMANDS = (
     cpu.gguf,
     cpu.rounding,
     parts.estimate,
+    parts.padding,
     parts.scheduler,
     parts.host,
     parts.sampling,

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +13,8 @@ from benchmarks.reports import shown
 from logitpack.cli.display import print_table, readable_size
 from logitpack.cli.options import LoadKeywords, load_flags
 
+_EMBEDDERS = ("sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base")
+_RERANKERS = ("cross-encoder/ms-marco-MiniLM-L6-v2",)
 _NOT_FOR_A_LAYOUT = (*options.UNSHARED, "backend", "device", "dp_degree", "cache_dir")
 
 
@@ -60,6 +63,46 @@ def estimate(
     counts = ["tokens asked", "distinct", "forwards", "padding"]
     print_table(["workload"], [*counts, "useful share", "seconds", "tokens/s"], rows)
     typer.echo("\nThe ranges span AWS's peak rates and users' slowest: see docs/planning.md.")
+
+
+def padding(
+    documents: Annotated[Path, typer.Argument(exists=True, help="As for `encoders`.")],
+    embedder: Annotated[list[str] | None, typer.Option(metavar="NAME")] = None,
+    reranker: Annotated[list[str] | None, typer.Option(metavar="NAME")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Passages, drawn at random.")] = None,
+    json: options.Json = None,
+) -> None:
+    """Count encoders' useful share on an inf2.xlarge, beside that of padding each input to 512."""
+    from benchmarks.parts.estimate import passage_estimates
+    from benchmarks.workloads.passages import read_passages
+
+    passages = read_passages(documents, limit)
+    embedders, rerankers = (
+        (embedder, reranker) if embedder or reranker else (_EMBEDDERS, _RERANKERS)
+    )
+    jobs = [("embed", name) for name in embedders or ()]
+    jobs += [("rerank", name) for name in rerankers or ()]
+    found, rows = [], []
+    for job, name in jobs:
+        packed, padded = passage_estimates(name, passages, reranks=job == "rerank")
+        found.append(
+            {"job": job, "model": name, "packed": asdict(packed), "padded": asdict(padded)}
+        )
+        tokens, slots = packed.tokens_asked, packed.tokens_distinct + packed.tokens_padded
+        rows.append(
+            [
+                job,
+                name,
+                f"{tokens:,}",
+                f"{packed.tokens_padded / slots:.1%}",
+                *(f"{each.useful_share:.1%}" for each in (packed, padded)),
+                f"{tokens / packed.slow_seconds.total:,.0f} to {tokens / packed.seconds.total:,.0f}",
+            ]
+        )
+    reports.publish("padding", {"passages": len(passages), "jobs": found}, json)
+    typer.echo(f"ESTIMATE, not measured: {len(passages):,} passages on an inf2.xlarge\n")
+    figures = ["tokens", "empty slots", "useful share", "if padded to 512", "tokens/s"]
+    print_table(["job", "model"], figures, rows)
 
 
 def scheduler(

@@ -21,14 +21,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitpack.arrays import dtype_name
+from logitpack.arrays import NO_IDS, Ids, dtype_name
 from logitpack.backends.compiled.backend import CompiledBackend
 from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.compiled.probe import Probe
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.hardware import GIB
+from logitpack.engine.encoder import EncoderEngine
 from logitpack.engine.engine import LocalEngine
-from logitpack.engine.request import OutputSpec, Request
+from logitpack.engine.request import LAST_STATE, MEAN_STATE, OutputSpec, Request
 from logitpack.options import SamplingParams
 from logitpack.results import Stats
 from logitpack_compiler import costs
@@ -107,6 +108,14 @@ def launches_of(steps: Iterable[Step]) -> Counter[str]:
     return sum((step.launches for step in steps), Counter[str]())
 
 
+def pooled_request(ids: Sequence[int] | Ids, mean: bool) -> Request:
+    """An encoder's request for the mean of its last states, or else for the first token's."""
+    prompt = np.array(ids, np.int32)
+    if mean:
+        return Request(prompt, NO_IDS, MEAN_STATE, len(prompt))
+    return Request(prompt, NO_IDS, LAST_STATE, position=0)
+
+
 class Estimator:
     """Runs the real engine and back end over a `CountingDevice`."""
 
@@ -135,7 +144,7 @@ class Estimator:
 
     def steps(self, requests: Sequence[Request]) -> Iterator[Step]:
         """The steps that a new engine takes to finish `requests`."""
-        engine = LocalEngine(self._backend, self.config.layout, self.config.prefix_cache)
+        engine = self._engine()
         engine.submit([replace(request, id=(0, n)) for n, request in enumerate(requests)])
         while engine.has_requests:
             self._device.runs = Counter()
@@ -151,6 +160,13 @@ class Estimator:
 
     def seconds(self, launches: Mapping[str, int]) -> TimeRange:
         return TimeRange(self._seconds_at(_FAST, launches), self._seconds_at(_SLOW, launches))
+
+    def _engine(self) -> LocalEngine | EncoderEngine:
+        config = self.config
+        if not config.layout.bidirectional:
+            return LocalEngine(self._backend, config.layout, config.prefix_cache)
+        # On this back end no pack starts early, so a step's launches are those of its own pack.
+        return EncoderEngine(self._backend, replace(config, backend="xla"))
 
     def _seconds_at(self, rates: _Rates, launches: Mapping[str, int]) -> Seconds:
         sums = asdict(Seconds())
