@@ -20,7 +20,7 @@ from logitpack.backends.devices.xla import XlaDevice
 from logitpack_compiler.records import CheckRecords, Verdict
 from logitpack_compiler.store import Store
 from tests.support.configs import FAMILIES, VOCAB
-from tests.support.models import tiny_checkpoint, tiny_model
+from tests.support.models import tiny_checkpoint, tiny_encoder, tiny_model
 from tests.support.requests import assert_match_reference, random_ids
 
 SMALL = {"backend": "xla", "max_length": 48, "buckets": [16]}
@@ -112,6 +112,23 @@ def test_a_bucket_that_is_wrong_in_every_build_gives_way_to_a_larger(faults, mon
         for tokens in (ids, ids[::-1]):
             assert_match_reference(checkpoint, model.score([(tokens[:1], tokens[1:])]))
     assert caplog.text.count("going on with the larger bucket 16:48") == 1
+
+
+@pytest.mark.parametrize(("graph", "output"), [("prefill", "hidden"), ("mean", "selected")])
+def test_an_encoder_goes_on_without_a_wide_bucket_that_is_wrong(
+    graph, output, faults, monkeypatch, caplog
+):
+    """Only the last row is wrong, and only by a twentieth."""
+    folder = tiny_encoder("bert", num_hidden_layers=1)
+    inputs = [random_ids(64, seed) for seed in range(256)]
+    expected = logitpack.load(folder, backend="torch", dtype="float32").embed(inputs)
+    wrong = f"{graph}.2048"
+    spoil(monkeypatch, output, lambda name, _: name.startswith(wrong), lambda x: x[-1].mul_(1.05))
+    only_the_usual_build(monkeypatch)
+    with logitpack.load(folder, backend="xla") as model:
+        assert set(faults) == {None}
+        torch.testing.assert_close(model.embed(inputs), expected, atol=1e-4, rtol=0)
+    assert "going on without the optional bucket 2048:128" in caplog.text
 
 
 def test_a_fault_that_only_a_real_pack_shows_is_mended_and_remembered(faults, monkeypatch, caplog):

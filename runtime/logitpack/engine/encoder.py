@@ -7,8 +7,8 @@ until one fails alone.
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
@@ -41,7 +41,7 @@ class _Reads:
         return slots_of(np.array(self.firsts, np.int32), np.array(self.counts, np.int32))
 
 
-_Started = tuple[Pack, dict[OutputSpec, _Reads]]
+_Planned = tuple[Pack, dict[OutputSpec, _Reads]]
 
 
 class EncoderEngine:
@@ -63,7 +63,7 @@ class EncoderEngine:
         self._arrivals: list[Request] = []
         self._shared, self._queues = InputQueue([]), deque[InputQueue]()
         self._shared_is_due = True
-        self._started: _Started | None = None
+        self._started: _Planned | None = None
 
     @property
     def stats(self) -> Stats:
@@ -94,20 +94,25 @@ class EncoderEngine:
             self._started = None
 
     def step(self) -> list[RequestOutput]:
-        (pack, reads), self._started = self._started or self._start(), None
-        outputs, spoilt = [], set[RequestId]()
-        for spec, alike in reads.items():
-            for request, values in zip(alike.requests, self._read(spec, alike), strict=True):
-                if values is None:
-                    spoilt.add(request.id)
-                else:
-                    outputs.append(RequestOutput(request.id, values))
-        if spoilt:
-            outputs += self._retry(pack, spoilt & self._unfinished)
-        outputs = [output for output in outputs if output.id in self._unfinished]
+        pack, reads = self._started or self._next_pack()
+        is_started, self._started = self._started is not None, None
+        found: list[tuple[Request, TokenOutputs | None]] = []
+        with self._dropping_optional_bucket(pack):
+            if not is_started:
+                self._start(pack, reads)
+            by_spec = (
+                zip(own.requests, self._read(spec, own), strict=True) for spec, own in reads.items()
+            )
+            found = [each for own in by_spec for each in own if each[0].id in self._unfinished]
+        outputs = [RequestOutput(request.id, values) for request, values in found if values]
+        if spoilt := {request.id for request, values in found if values is None}:
+            outputs += self._retry(pack, spoilt)
         self._unfinished.difference_update(output.id for output in outputs)
         if self._async and self._queues:
-            self._started = self._start()
+            following = self._next_pack()
+            with self._dropping_optional_bucket(following[0]):
+                self._start(*following)
+                self._started = following
         return outputs
 
     def reset(self) -> None:
@@ -137,13 +142,11 @@ class EncoderEngine:
         if self._async:
             self._async.wait()
 
-    def _start(self) -> _Started:
-        self._wait()
-        pack = self._next_pack()
-        reads = _reads_of(pack)
-        batch = self._batch(pack, reads)
+    @contextmanager
+    def _dropping_optional_bucket(self, pack: Pack) -> Iterator[None]:
+        """If an extra bucket's graphs cannot be built, its inputs wait for another pack."""
         try:
-            (self._async.start_forward if self._async else self._backend.forward)(batch)
+            yield
         except Error as error:
             if pack.bucket not in self._extra_buckets:
                 raise
@@ -152,13 +155,16 @@ class EncoderEngine:
             )
             self._extra_buckets.remove(pack.bucket)
             self._queue_again(pack.inputs)
-            return pack, {}
+
+    def _start(self, pack: Pack, reads: Mapping[OutputSpec, _Reads]) -> None:
+        batch = self._batch(pack, reads)
+        self._wait()
+        (self._async.start_forward if self._async else self._backend.forward)(batch)
         tokens = sum(len(alike[0].prompt) for alike in pack.inputs)
         padding = len(batch.input_ids) - tokens + self._backend.padding
         self._stats += Stats(forwards=1, tokens_computed=tokens, tokens_padded=padding)
-        return pack, reads
 
-    def _next_pack(self) -> Pack:
+    def _next_pack(self) -> _Planned:
         if self._arrivals and not self._shared:
             self._shared, self._arrivals = InputQueue(distinct_inputs(self._arrivals)), []
         takes_shared = bool(self._shared) and (self._shared_is_due or not self._queues)
@@ -167,7 +173,7 @@ class EncoderEngine:
         if queue and not takes_shared:
             self._queues.append(queue)
         self._shared_is_due = not takes_shared
-        return pack
+        return pack, _reads_of(pack)
 
     def _buckets_for(self, queue: InputQueue) -> list[Bucket]:
         """Those that the next pack may have. A short job takes the one that it must compile."""

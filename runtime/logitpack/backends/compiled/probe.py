@@ -167,11 +167,12 @@ class Probes:
             batches = iter(_Batches(self._architecture, self._layout, forward).uncached, None)
         weight = next((p for own, p in head.weights.items() if own.endswith("head.weight")), None)
         axis = 0 if self._layout.ties_head else 1  # the vocabulary's
-        # This is a rank's share of the vocabulary, or else the most slots that a mean covers.
-        width = weight.shape[axis] if weight else _EDGE
+        width = weight.shape[axis] if weight else tokens  # of a rank's share of the vocabulary
         rows, columns = self._graphs.reads(tokens).shape
         rounds = 1 if tokens >= _FEW_ROWS else 3
         targets = _edges_first(width, rounds * rows * (columns - 1), random)
+        if not weight:  # They then count the slots of a mean, and are of every magnitude.
+            targets >>= random.integers(tokens.bit_length(), size=len(targets), dtype=np.int32)
         for some in targets.reshape(rounds, rows, -1):
             self._write_batch(next(batches))
             launch(forward.before_commit)
