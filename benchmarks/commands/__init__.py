@@ -18,6 +18,7 @@ _COMMANDS = (
     cpu.rounding,
     encoders.encoders,
     parts.estimate,
+    parts.padding,
     parts.scheduler,
     parts.host,
     parts.sampling,
