@@ -19,7 +19,8 @@ INLINE void rotate(const Heads *heads, int64_t token, int64_t head, float scale,
         save_some(to + i, left, (low * cos - high * sin) * scale);
         save_some(to + half + i, left, (high * cos + low * sin) * scale);
     }
-    for (int64_t i = heads->dims; i < heads->head_dim; i++) to[i] = x[i] * scale;
+    for (int64_t i = heads->dims, end = heads->head_dim; i < end; i += LANES)
+        save_some(to + i, end - i, load_some(x + i, end - i, 0) * scale);
 }
 
 /* Applies the cap and the bias to scores. */

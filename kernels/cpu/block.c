@@ -21,6 +21,14 @@ static void apply_norm_in_place(const Norm *norm, float *x, int64_t tokens, int6
     if (norm->weight) apply_norm(norm, x, x, tokens * width / norm->width, worker);
 }
 
+/* Keys and values need no copy if they are stored as they are, in consecutive rows. */
+static bool projects_into_store(const SelfAttention *layer, const Forward *forward) {
+    if (layer->dims || layer->key_norm.weight || layer->store.is_bfloat16) return false;
+    for (int64_t token = 1; token < forward->tokens; token++)
+        if (forward->rows[token] != forward->rows[0] + token) return false;
+    return forward->tokens > 0;
+}
+
 static void self_attend(const SelfAttention *layer, const Forward *forward, const float *x,
                         Output output, Worker *worker) {
     int64_t tokens = forward->tokens, head_dim = layer->head_dim, dims = layer->dims;
@@ -31,6 +39,13 @@ static void self_attend(const SelfAttention *layer, const Forward *forward, cons
     projections.products[0] = product_of(layer->query, query, IDENTITY, ASSIGN);
     projections.products[1] = product_of(layer->key, key, IDENTITY, ASSIGN);
     projections.products[2] = product_of(layer->value, value, IDENTITY, ASSIGN);
+    bool is_in_place = projects_into_store(layer, forward);
+    for (int i = 0; is_in_place && i < 2; i++) {
+        Product *product = &projections.products[1 + i];
+        product->stride = 2 * key_width;
+        product->y =
+            (float *)layer->store.rows + forward->rows[0] * product->stride + i * key_width;
+    }
     linear(&projections, worker);
     apply_norm_in_place(&layer->query_norm, query, tokens, query_width, worker);
     apply_norm_in_place(&layer->key_norm, key, tokens, key_width, worker);
@@ -38,7 +53,7 @@ static void self_attend(const SelfAttention *layer, const Forward *forward, cons
     Attention job = forward->attention;
     job.kv_heads = key_width / head_dim;
     Heads keys = {key, layer->angles, job.queries + tokens, tokens, job.kv_heads, head_dim, dims};
-    store_rows(&keys, value, forward->rows, layer->store, worker);
+    if (!is_in_place) store_rows(&keys, value, forward->rows, layer->store, worker);
     job.query = keys, job.query.x = query, job.query.heads = query_width / head_dim;
     job.store = layer->store, job.sinks = layer->sinks, job.y = mixed;
     job.window = layer->window, job.scale = layer->scale, job.cap = layer->cap;

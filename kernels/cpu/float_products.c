@@ -134,11 +134,15 @@ void look_up(const Matrix *matrix, const int32_t *ids, int64_t count, float *y, 
     enum { AT_ONCE = 4 * CHUNK };
     FOR_TASKS (i, count)
         for (int64_t first = 0; first < matrix->depth; first += AT_ONCE) {
-            _Alignas(CACHE_LINE) float weights[AT_ONCE][STRIP];
+            _Alignas(CACHE_LINE) float widened[AT_ONCE][STRIP];
             int64_t end = smaller(first + AT_ONCE, matrix->depth), lane = ids[i] % STRIP;
-            widen(matrix, ids[i] - lane, first, end, weights);
+            const float *weights = *widened;
+            if (matrix->storage == FLOAT32)
+                weights = (const float *)strip_at(matrix, ids[i]) + first * STRIP;
+            else
+                widen(matrix, ids[i] - lane, first, end, widened);
             for (int64_t k = first; k < end; k++)
-                y[i * matrix->depth + k] = weights[k - first][lane];
+                y[i * matrix->depth + k] = weights[(k - first) * STRIP + lane];
         }
 }
 
@@ -175,8 +179,7 @@ INLINE void add_tile(const Storage storage, const bool is_paired, const int rows
             __builtin_prefetch(ahead, 0, 2);
             ahead += job->pace + other, other = -other; /* the two strips take turns */
             /* An AVX2 tile reads every other cache line, which the processor predicts badly. */
-            if (LANES == 8 && storage == FLOAT32)
-                __builtin_prefetch(weights + 8 * STEP_BYTES);
+            if (LANES == 8 && storage == FLOAT32) __builtin_prefetch(weights + 8 * STEP_BYTES);
             Floats w[VECTORS];
             UNROLLED (int v = 0; v < VECTORS; v++) {
                 const uint8_t *step = weights + v / STRIP_VECTORS * job->apart;
@@ -248,7 +251,7 @@ void multiply_panel(const Product *product, const void *x, bool is_paired, RowBl
         for (int64_t r = 0; r < block.rows; r += TILE_ROWS) {
             int64_t height = smaller(TILE_ROWS, block.rows - r), row = block.first + r;
             for (int64_t i = 0; is_last && i < height; i++)
-                prefetch_to_write(product->y + (row + i) * product->columns + column, PANEL * 4);
+                prefetch_to_write(product->y + (row + i) * product->stride + column, PANEL * 4);
             Floats *sums = panel->sums[span < total ? r : 0];
             tile.x = (const float *)x + r * total + k;
             for (int64_t i = 0; i < width; i += TILE_WIDTH) {

@@ -86,11 +86,12 @@ typedef struct {
     Activation activation;
     Update update;
     Clamp clamp;
+    int64_t stride; /* from one row of y to the next */
 } Product;
 
 static inline Product product_of(const Matrix *matrix, float *y, Activation activation,
                                  Update update) {
-    return (Product){matrix, y, 0, matrix->columns, activation, update, {0, 0}};
+    return (Product){matrix, y, 0, matrix->columns, activation, update, {0, 0}, matrix->columns};
 }
 
 /* Rows that go through a matrix together. */

@@ -23,28 +23,42 @@ int64_t block_rows(const Matrix *matrix, int64_t rows) {
     return input_form(matrix, rows) == FIXED_POINT ? INTEGER_ROWS : FLOAT_ROWS;
 }
 
-/* Each step is a loop of its own, so that its long chains of arithmetic overlap. */
-void finish(const Product *product, int64_t row, int64_t rows, int64_t column, Floats *sums,
-            int vectors) {
+INLINE void update(Update how, float *to, int64_t count, Floats y) {
+    if (how == MULTIPLY) y *= load_some(to, count, 0);
+    if (how == ADD) y += load_some(to, count, 0);
+    save_some(to, count, y);
+}
+
+INLINE void finish_strip(const Activation activation, const Product *product, int64_t row,
+                         int64_t rows, int64_t column, const Floats *sums, int vectors) {
     const Product own = *product;
     const float *bias = own.matrix->bias;
-    for (int v = 0; bias && v < vectors && column + v * LANES < own.columns; v++)
-        for (int64_t r = 0; r < rows; r++)
-            sums[r * vectors + v] += load(bias + own.first + column + v * LANES);
-    UNROLLED (Activation known = IDENTITY + 1; known < ACTIVATION_COUNT; known++)
-        if (known == own.activation)
-            for (int64_t i = 0; i < rows * vectors; i++)
-                sums[i] = activate(known, own.clamp, sums[i]);
-    int64_t width = smaller(vectors * LANES, own.columns - column);
-    for (int64_t r = 0; r < rows; r++, sums += vectors) {
-        float *to = own.y + (row + r) * own.columns + column;
-        for (int64_t i = 0; i < width; i += LANES) {
-            Floats y = sums[i / LANES];
-            if (own.update == MULTIPLY) y *= load_some(to + i, width - i, 0);
-            if (own.update == ADD) y += load_some(to + i, width - i, 0);
-            save_some(to + i, width - i, y);
-        }
+    int64_t width = own.columns - column;
+    float *to = own.y + row * own.stride + column;
+    for (int64_t r = 0; r < rows; r++, sums += vectors, to += own.stride) {
+        Floats y[STRIP_VECTORS];
+        UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+            y[v] = bias ? sums[v] + load(bias + own.first + column + v * LANES) : sums[v];
+        if (activation == GELU)
+            gelu(y, STRIP_VECTORS);
+        else
+            UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+                y[v] = activate(activation, own.clamp, y[v]);
+        if (width >= STRIP)
+            UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+                update(own.update, to + v * LANES, LANES, y[v]);
+        else
+            UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+                if (v * LANES < width) update(own.update, to + v * LANES, width - v * LANES, y[v]);
     }
+}
+
+void finish(const Product *product, int64_t row, int64_t rows, int64_t column, const Floats *sums,
+            int vectors) {
+    for (int v = 0; v < vectors && column + v * LANES < product->columns; v += STRIP_VECTORS)
+        UNROLLED (Activation known = IDENTITY; known < ACTIVATION_COUNT; known++)
+            if (known == product->activation)
+                finish_strip(known, product, row, rows, column + v * LANES, sums + v, vectors);
 }
 
 /* A job's rows, cut into blocks and in the forms that its matrices take. */
@@ -128,7 +142,7 @@ static void multiply(Product product, const Inputs *inputs, RowBlock block, int6
     }
     for (int64_t end = smaller(column + width, product.columns); column < end; column += STRIP) {
         for (int64_t r = block.first; r < block.first + block.rows; r++)
-            prefetch_to_write(product.y + r * product.columns + column, STRIP * sizeof(float));
+            prefetch_to_write(product.y + r * product.stride + column, STRIP * sizeof(float));
         if (form == FIXED_POINT)
             multiply_integers(&product, inputs->fixed + block.first * inputs->chunks, block,
                               column);

@@ -57,8 +57,8 @@ static PyObject *call_linear(PyObject *Py_UNUSED(module), PyObject *args) {
     int64_t columns = ANY;
     job.x = FLOATS(x, &job.rows, SIZE(matrix->depth));
     float *to = OUTPUT(y, "f", &job.rows, &columns);
-    job.products[0] = (Product){matrix, to, first, columns, activation, ASSIGN, {0, 0}};
-    job.products[1] = (Product){gated, to, first, columns, IDENTITY, MULTIPLY, {0, 0}};
+    job.products[0] = (Product){matrix, to, first, columns, activation, ASSIGN, {0, 0}, columns};
+    job.products[1] = (Product){gated, to, first, columns, IDENTITY, MULTIPLY, {0, 0}, columns};
     require(arrays, first >= 0 && first % STRIP == 0 && first + columns <= matrix->columns,
             "the columns are out of range, or do not start a strip");
     require(arrays, gated->depth == matrix->depth && gated->columns == matrix->columns,

@@ -18,8 +18,8 @@ INLINE int64_t block_depth(int64_t depth) {
     return round_up(pieces(depth, pieces(depth, BLOCK_DEPTH)), CHUNK);
 }
 
-/* Applies the bias, the activation and the update to [rows, vectors] sums, which it overwrites. */
-void finish(const Product *product, int64_t row, int64_t rows, int64_t column, Floats *sums,
+/* Applies the bias, the activation and the update to [rows, vectors] sums, of whole strips. */
+void finish(const Product *product, int64_t row, int64_t rows, int64_t column, const Floats *sums,
             int vectors);
 
 /* Below, `x` starts at the block's first row, and `column` counts from the product's first. */

@@ -12,6 +12,7 @@
 #define APART static __attribute__((noinline)) /* so that a loop has every register to itself */
 #define UNROLLED _Pragma("GCC unroll 32") for
 #define MASK_VALUE (-1e30f)
+#define ROUNDER (0x1.8p23f + 127) /* adding it leaves a biased exponent in the low bits */
 
 typedef float Floats __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t Ints __attribute__((vector_size(LANES * sizeof(int32_t))));
@@ -168,11 +169,9 @@ INLINE void transpose(Floats vectors[LANES]) {
 /* 2^n * exp(r) with |r| <= ln(2) / 2, where a Taylor series of degree 7 is good to 1e-8. It gives
    0 below e^-60: no sum of ours notices, and products stay clear of slow subnormal numbers. */
 INLINE Floats exponential(Floats x) {
-    const float rounder =
-        0x1.8p23f + 127; /* adding it leaves the biased exponent in the low bits */
     Ints vanishes = x < -60.0f;
     x = at_most(at_least(x, all(-60.0f)), all(88.0f));
-    Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     Floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln(2) in two parts, the first exact */
     Floats series = all(1.0f / 5040);
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
@@ -183,19 +182,55 @@ INLINE Floats exponential(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
-/* The normal distribution function, by Abramowitz and Stegun's 7.1.26: good to 1e-7. */
-INLINE Floats normal_below(Floats x) {
-    Floats z = choose(x < 0, -x, x) * 0.70710678f, t = 1.0f / (1.0f + 0.3275911f * z);
-    Floats series = all(1.061405429f);
-    const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0};
-    UNROLLED (int i = 0; i < 5; i++) series = series * t + terms[i];
-    Floats tail = 0.5f * series * exponential(-z * z);
-    return choose(x < 0, tail, 1.0f - tail);
+/* The next three work in place on several vectors, so that their chains of arithmetic overlap. */
+enum { MOST_VECTORS = 4 };
+
+/* The highest power's term comes first. */
+INLINE void polynomials(const float *terms, const int degree, Floats *x, const int count) {
+    Floats sums[MOST_VECTORS];
+    UNROLLED (int v = 0; v < count; v++) sums[v] = all(terms[0]);
+    UNROLLED (int i = 1; i <= degree; i++)
+        UNROLLED (int v = 0; v < count; v++) {
+            sums[v] = sums[v] * x[v] + terms[i];
+            if (LANES == 8) __asm__ volatile("" : "+x"(sums[v])); /* This keeps them in turn. */
+        }
+    UNROLLED (int v = 0; v < count; v++) x[v] = sums[v];
 }
 
+/* For |x| <= 126, or -127, which gives 0. The terms are a minimax fit to 2^r for |r| <= 1/2,
+   which is good to 1e-8. */
+INLINE void powers_of_two(Floats *x, const int count) {
+    const float terms[] = {1.53533721e-4f,
+                           1.33988773e-3f,
+                           9.61843692e-3f,
+                           5.55033237e-2f,
+                           0.240226477f,
+                           0.693147182f,
+                           1};
+    Floats shifted[MOST_VECTORS];
+    UNROLLED (int v = 0; v < count; v++) shifted[v] = x[v] + ROUNDER, x[v] -= shifted[v] - ROUNDER;
+    polynomials(terms, 6, x, count);
+    UNROLLED (int v = 0; v < count; v++) x[v] *= (Floats)((Words)shifted[v] << 23);
+}
+
+/* GELU(x) is max(x, 0) less |x| times the normal distribution's tail beyond |x|. The terms are a
+   minimax fit to that tail's logarithm in base 2, with which GELU is good to 2e-8. */
+INLINE void gelu(Floats *x, const int count) {
+    const float terms[] = {-2.33494598e-6f, 3.37377787e-5f, -1.61293647e-4f,
+                           -1.91703992e-4f, 7.12686591e-3f, -5.25336154e-2f,
+                           -0.459198296f,   -1.151106f,     -1};
+    Floats size[MOST_VECTORS], tail[MOST_VECTORS];
+    UNROLLED (int v = 0; v < count; v++)
+        tail[v] = size[v] = at_most((Floats)((Ints)x[v] & INT32_MAX), all(8));
+    polynomials(terms, 8, tail, count);
+    powers_of_two(tail, count);
+    UNROLLED (int v = 0; v < count; v++)
+        x[v] = at_least(x[v], all(0)) - (Floats)((Ints)(size[v] * tail[v]) & (size[v] != 8));
+}
+
+/* Any but GELU. */
 INLINE Floats activate(Activation activation, Clamp clamp, Floats x) {
     switch (activation) {
-    case GELU: return x * normal_below(x);
     case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
     case RELU: return at_least(x, all(0));
     case SILU: return x * sigmoid(x);

@@ -122,6 +122,15 @@ def test_activations_hold_at_extremes_and_keep_a_nan(kernels, activation):
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=1e-6, equal_nan=True)
 
 
+def test_gelu_is_as_near_to_float64_as_rounding_allows(kernels):
+    ours, _ = both(kernels, width=1, inner=1, activation="gelu")
+    for name in ("up", "down"):
+        ours.install(f"decoder.blocks.0.feed_forward.{name}.weight", torch.ones(1, 1))
+    x = torch.linspace(-9, 9, 20_001)[:, None]
+    found = ours.model.decoder.layers[0].feed_forward(x).double()
+    torch.testing.assert_close(found, torch.nn.functional.gelu(x.double()), atol=6e-8, rtol=6e-8)
+
+
 def test_a_product_does_not_depend_on_the_other_rows(kernels):
     head, x = both(kernels, width=900, vocab=70)[0].model.head, torch.randn(200, 900)
     assert torch.equal(head(x)[[0, 77, 199]], head(x[[0, 77, 199]]))
@@ -170,6 +179,33 @@ def test_attention(kernels, tokens, heads, kv_heads, head_dim, dims, alibi, laye
         attention.store(key, value, angles, store, torch.from_numpy(rows))
         results.append((store, attention(query, angles, store, layer)))
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("kv_heads", "head_dim", "window"), [(12, 32, None), (4, 12, 20), (12, 3, 70)]
+)
+def test_attention_in_a_full_pack(kernels, is_causal, kv_heads, head_dim, window):
+    """So many queries make tasks of several blocks, which straddle the requests."""
+    lengths = np.array([256, 1, 131, 48, 3, 97, 2, 215])
+    ends, slots = np.repeat(lengths.cumsum(), lengths), np.arange(lengths.sum())
+    starts = ends - np.repeat(lengths, lengths)
+    keys = np.int32([slots, slots if is_causal else starts, ends, slots - starts])
+    query, store = (
+        torch.randn(len(slots), 12, head_dim),
+        torch.randn(len(slots), 2, kv_heads, head_dim),
+    )
+    ours, _ = both(kernels, heads=12, kv_heads=kv_heads, head_dim=head_dim)
+    attention = ours.attention(Visibility(keys[[0, 3]], keys, None), "attention")
+    found = attention(query, None, store.flatten(1), Layer(0.3, window=window))
+
+    visible = (keys[1] <= slots[:, None]) & (slots[:, None] < ends)
+    visible &= abs(slots[:, None] - slots) < (window or len(slots))
+    parts = (each.transpose(0, 1) for each in (query, *store.unbind(1)))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *parts, torch.from_numpy(visible), scale=0.3, enable_gqa=True
+    )
+    torch.testing.assert_close(found, expected.transpose(0, 1).flatten(1), atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -480,7 +516,7 @@ def test_bfloat16_keeps_keys_and_values_in_16_bits(kernels):
     model = both(kernels, head_dim=8, **HYBRID)[1].model
     operations = NativeOperations(model, *kernels, in_bfloat16=True)
     cache = operations.empty_cache(model.decoder)
-    cache.resize(SimpleNamespace(cache_rows=3, local=None))
+    cache.resize(SimpleNamespace(cache_rows=3, local=None, bidirectional=False))
     caches = cache.rows
     assert [each.dtype for each in caches] == [torch.float32, torch.bfloat16]
     key, value = torch.randn(2, 3, 1, 8)
