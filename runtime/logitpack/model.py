@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, NamedTuple, Self, overload
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +20,7 @@ from logitpack.api import (
     choose,
     generate,
     logits,
+    masked,
     pool,
     score,
     surprisal,
@@ -48,6 +49,16 @@ from logitpack.threads import size_of, sized_work
 Batch = Tensor | np.ndarray
 
 
+class _Scorer(NamedTuple):
+    pairs: Callable[[Frontend, Any, LogprobOptions, score.OnScore], masked.PendingScores]
+    documents: Callable[..., list[Score]]
+    surprisal: Callable[[Frontend, Any, bool], list[Surprisal]]
+
+
+_LEFT_TO_RIGHT = _Scorer(score.score, score.score_documents, surprisal.surprisal)
+_MASKED = _Scorer(masked.score, masked.score_documents, masked.surprisal)
+
+
 class Model:
     """A loaded model, as `load` and `from_transformers` return it.
 
@@ -64,6 +75,7 @@ class Model:
 
     def __init__(self, frontend: Frontend, info: Mapping[str, Any]) -> None:
         self._frontend, self._client, self._info = frontend, frontend.client, info
+        self._scorer = _MASKED if frontend.is_encoder else _LEFT_TO_RIGHT
         self.tokenizer: Any = frontend.inputs.tokenizer and frontend.inputs.tokenizer.hf
         """The transformers tokenizer, or `None` if the checkpoint has none."""
         self.backend: str = info["backend"]
@@ -127,6 +139,8 @@ class Model:
     ) -> Tensor | list[Tensor]:
         """The logits at every position, in float32 on the CPU. Row i predicts token i + 1.
 
+        In a masked model, row i predicts token i itself. Nothing is masked for you.
+
         A tensor [batch, length] gives [batch, length, vocabulary]. A list of inputs gives a list of
         [length, vocabulary].
 
@@ -185,11 +199,15 @@ class Model:
 
         An empty context stands for one token: the tokenizer's BOS, or else the config's, or else an
         EOS, if possible one that does not end a chat's turn.
+
+        A masked model reads the pair as one text, and scores the continuation's tokens as in
+        `score_documents`. An empty context is then no context, and the pair and its special tokens
+        must fit in `max_length`.
         """
         options = LogprobOptions.checked(
             self.vocab_size, top_logprobs, entropy, temperature=temperature
         )
-        return score.score(self._frontend, pairs, options, on_result).wait()
+        return self._scorer.pairs(self._frontend, pairs, options, on_result).wait()
 
     async def score_async(
         self,
@@ -203,7 +221,7 @@ class Model:
         options = LogprobOptions.checked(
             self.vocab_size, top_logprobs, entropy, temperature=temperature
         )
-        start = partial(score.score, self._frontend, pairs, options, None)
+        start = partial(self._scorer.pairs, self._frontend, pairs, options, None)
         return await (await sized_work(size_of(pairs), start)).wait_async()
 
     async def score_prompts_async(
@@ -247,15 +265,26 @@ class Model:
         tokens. A long chat is cut into windows that overlap by half. Those start with a BOS if the
         tokenizer adds one.
 
+        A masked model gives the pseudo-log-likelihood, as minicons' `within_word_l2r`: each token
+        is predicted with itself and the rest of its word masked. This differs as follows:
+
+        - In a long text, each token is scored in a window around it, and `truncated` is set.
+        - Ids do not show where words end, so each token of them is masked alone.
+        - Text and ids both get the special tokens, unless they start or end with them already.
+          CLS, SEP and padding tokens are read but never scored, even where the text spells them.
+        - Chats are refused. So is text with a Python tokenizer, which does not know words, and any
+          input if the tokenizer has no mask token.
+
         Args:
             bos_per_window: Put a BOS in place of each window's first token of context. Some models
-                predict badly without one.
+                predict badly without one. A masked model's windows have their special tokens in
+                any case.
         """
         options = LogprobOptions.checked(
             self.vocab_size, top_logprobs, entropy, temperature=temperature
         )
         flag("bos_per_window", bos_per_window)
-        return score.score_documents(
+        return self._scorer.documents(
             self._frontend, texts, options, on_result, bos_per_window=bos_per_window
         )
 
@@ -310,12 +339,15 @@ class Model:
         Chinese, Japanese, Thai or Lao. Straight double quotes open and close in turn. If a token
         would span two regions, each region of that sentence is tokenised by itself.
 
+        A masked model scores the tokens as in `score_documents`.
+
         Args:
             bow_correction: Most tokenizers mark where a word begins, and so charge the end of each
-                word to the next one. This moves that cost back, as minicons' option does.
+                word to the next one. This moves that cost back, as minicons' option does. A masked
+                model refuses it.
         """
         flag("bow_correction", bow_correction)
-        return surprisal.surprisal(self._frontend, sentences, bow_correction)
+        return self._scorer.surprisal(self._frontend, sentences, bow_correction)
 
     def classify(self, inputs: Iterable[Input]) -> Floats:
         """The logits of a classifier or a reward model, as a float32 array [inputs, labels].

@@ -34,7 +34,7 @@ def score(
     items = listed("pairs", given)
     pairs = frontend.inputs.pairs(items)
     if not frontend.is_encoder_decoder:  # An encoder's text is not joined to the decoder's.
-        _warn_of_glued_words(items)
+        warn_of_glued_words(items)
     return score_pairs(frontend, pairs, options, on_result)
 
 
@@ -205,7 +205,7 @@ def no_outputs(options: LogprobOptions) -> TokenOutputs:
     return TokenOutputs(NO_IDS, top[:, 0], top.astype(np.int32), top, entropies, ranks=ranks)
 
 
-def _warn_of_glued_words(items: Sequence[Any]) -> None:
+def warn_of_glued_words(items: Sequence[Any]) -> None:
     """A program's strings are scored as they are, since they may well cut a word or be code."""
     stride = len(items) // _PAIRS_SEARCHED | 1  # An odd stride sees both of two alternating kinds.
     sample = (item for item in items[::stride] if isinstance(item, tuple | list))

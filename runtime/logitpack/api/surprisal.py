@@ -14,7 +14,8 @@ from logitpack.arguments import each_request, listed
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.results import Surprisal
-from logitpack.text.inputs import Document
+from logitpack.text.inputs import Document, Inputs
+from logitpack.text.offsets import Offsets
 from logitpack.text.pairs import spaced_regions
 from logitpack.threads import in_foreground
 
@@ -29,15 +30,12 @@ class _Tokens(NamedTuple):
     context: Ids
     ids: Ids
     regions: np.ndarray  # [tokens]: the index of each token's region.
+    offsets: list[Offsets | None]  # There is one for each part that was tokenised by itself.
 
 
 def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surprisal]:
     frontend.require("score")
-    sentences = each_request(_sentence, listed("sentences", given))
-    documents = frontend.inputs.documents([sentence.text for sentence in sentences])
-    tokens = each_request(
-        lambda each: _tokens(frontend, *each), list(zip(sentences, documents, strict=True))
-    )
+    sentences, tokens = region_tokens(frontend.inputs, given)
     if bow_correction:
         with frontend.client.holding_weights():
             logprobs = in_foreground(_corrected_logprobs, frontend, tokens)
@@ -45,7 +43,14 @@ def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surp
         ids = [each.ids for each in tokens]
         scores = score_documents(frontend, ids, LogprobOptions(), overlap=True)
         logprobs = [score.token_logprobs for score in scores]
-    return list(map(_by_region, sentences, tokens, logprobs))
+    return list(map(by_region, sentences, (each.regions for each in tokens), logprobs))
+
+
+def region_tokens(inputs: Inputs, given: Any) -> tuple[list[_Sentence], list[_Tokens]]:
+    sentences = each_request(_sentence, listed("sentences", given))
+    documents = inputs.documents([sentence.text for sentence in sentences])
+    pairs = list(zip(sentences, documents, strict=True))
+    return sentences, each_request(lambda each: _tokens(inputs, *each), pairs)
 
 
 def _sentence(item: Any) -> _Sentence:
@@ -59,38 +64,39 @@ def _sentence(item: Any) -> _Sentence:
     return _Sentence("".join(pieces), list(item), list(accumulate(map(len, pieces))))
 
 
-def _tokens(frontend: Frontend, sentence: _Sentence, document: Document) -> _Tokens:
+def _tokens(inputs: Inputs, sentence: _Sentence, document: Document) -> _Tokens:
     """A token goes to the first region that ends after its start, so white space goes forward."""
     assert document.offsets is not None
     text, ends, offsets = sentence.text, np.array(sentence.ends, np.int64), document.offsets()
     regions = ends.searchsorted(np.minimum(offsets[:, 0], len(text) - 1), "right")
     overhangs = zip(ends[regions].tolist(), offsets[:, 1].tolist(), strict=True)
     if any(text[end:stop].strip() for end, stop in overhangs):
-        return _tokens_apart(frontend, sentence)
-    return _Tokens(document.context, document.ids, regions)
+        return _tokens_apart(inputs, sentence)
+    return _Tokens(document.context, document.ids, regions, [document.offsets])
 
 
-def _tokens_apart(frontend: Frontend, sentence: _Sentence) -> _Tokens:
+def _tokens_apart(inputs: Inputs, sentence: _Sentence) -> _Tokens:
     """Tokenise each region by itself, since a token such as ".," would belong to two."""
     spans = enumerate(pairwise([0, *sentence.ends]))
     pieces = {index: sentence.text[start:end] for index, (start, end) in spans if start < end}
     first, *others = pieces.values()
-    [document] = frontend.inputs.documents([first])
+    [document] = inputs.documents([first])
     # Text that follows ids is tokenised as the middle of a text, and leaves those ids alone.
-    assert frontend.inputs.tokenizer is not None
-    pairs = frontend.inputs.pairs([(frontend.inputs.tokenizer.anchor, each) for each in others])
+    assert inputs.tokenizer is not None
+    pairs = inputs.pairs([(inputs.tokenizer.anchor, each) for each in others])
     ids = [document.ids, *(pair.continuation for pair in pairs)]
     regions = np.repeat(list(pieces), list(map(len, ids)))
-    return _Tokens(document.context, np.concatenate(ids), regions)
+    offsets = [document.offsets, *(pair.offsets for pair in pairs)]
+    return _Tokens(document.context, np.concatenate(ids), regions, offsets)
 
 
-def _by_region(sentence: _Sentence, tokens: _Tokens, logprobs: np.ndarray) -> Surprisal:
+def by_region(sentence: _Sentence, regions: np.ndarray, logprobs: np.ndarray) -> Surprisal:
     count = len(sentence.regions)
-    surprisals = np.bincount(tokens.regions, -logprobs.astype(np.float64), count)
+    surprisals = np.bincount(regions, -logprobs.astype(np.float64), count)
     return Surprisal(
         texts=sentence.regions,
         surprisals=surprisals.astype(np.float64),
-        num_tokens=np.bincount(tokens.regions, minlength=count).astype(np.int32),
+        num_tokens=np.bincount(regions, minlength=count).astype(np.int32),
     )
 
 

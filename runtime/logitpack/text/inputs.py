@@ -118,6 +118,8 @@ class Inputs:
     add_special_tokens: bool | None = None
     # With "right", a prompt or a finished text keeps a start of at least `max_length + 1` tokens.
     truncation_side: Side = "left"
+    # A masked model reads a context and its continuation as one text, and has no start token.
+    masked: bool = False
 
     def ids(self, given: Any, name: str = "it") -> Ids:
         """Check ids that the caller gave. An error calls them `name`."""
@@ -282,7 +284,7 @@ class Inputs:
 
     def _mark_boundaries(self, pairs: list[tuple[_Context, _ContinuationText]]) -> None:
         tokenizer = required(self.tokenizer)
-        if tokenizer.for_encoder or not (boundaries := tokenizer.boundaries):
+        if (tokenizer.for_encoder and not self.masked) or not (boundaries := tokenizer.boundaries):
             return
         for context, rest in pairs:
             if (encoded := context.encoded) and len(encoded.ids) and rest.boundary != "append":
@@ -291,7 +293,7 @@ class Inputs:
     def _suffix(self, context: _Context) -> Suffix:
         """The end of a context that bears on how the text after it is tokenised."""
         tokenizer = required(self.tokenizer)
-        if tokenizer.for_encoder:
+        if tokenizer.for_encoder and not self.masked:
             return _NO_SUFFIX
         if context.encoded:
             return self._chunker.suffix(context.encoded.text, context.encoded.ids.tolist())
@@ -420,6 +422,8 @@ class Inputs:
         return array if is_text and largest < self.vocab else self.ids(array, name)
 
     def _start(self) -> Ids:
+        if self.masked:
+            return np.empty(0, np.int32)
         if self.start_id is None or not 0 <= self.start_id < self.vocab:
             raise InputError("this model has no BOS or EOS to start from; give a context")
         return np.array([self.start_id], np.int32)

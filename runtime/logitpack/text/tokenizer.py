@@ -91,6 +91,11 @@ class Tokenizer:
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         return list(self.hf(text, **options)["offset_mapping"])
 
+    def word_ids(self, text: str) -> list[int]:
+        """The word of each token of `encode(text)`. Only a fast tokenizer knows them."""
+        self._reset()
+        return list(self.hf(text, add_special_tokens=False, verbose=False).word_ids())
+
     def add_special_tokens(self, ids: list[int]) -> list[int]:
         opening, closing = self.missing_special_tokens(ids)
         return opening + ids + closing
