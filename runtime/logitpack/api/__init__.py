@@ -67,6 +67,10 @@ class Frontend:
         return self.family.decoder_start is not None
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.pooling.labels if self.pooling else ()) or self.family.labels
+
+    @property
     def is_encoder(self) -> bool:
         return self.architecture.bidirectional
 
@@ -81,7 +85,7 @@ class Frontend:
         is_able: dict[Task, bool] = {
             "score": self.has_lm_head,
             "generate": self.has_lm_head and not self.is_encoder,
-            "classify": bool(self.family.labels),
+            "classify": bool(self.labels),
             "embed": not self.is_encoder_decoder,
             "embed_images": self.image_tower is not None,
         }
