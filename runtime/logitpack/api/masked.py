@@ -31,6 +31,7 @@ from logitpack.text.pairs import Preference, WholePrompt
 PendingScores = Pending[list[Score]] | PendingPieces[list[Score]]
 # Copies are submitted in pieces of about this many tokens. Only a piece's last pack is not full.
 _PIECE_TOKENS = 16 * BULK_TOKENS
+_BLOCK_COPIES = 64  # This many copies of a text are built in one array.
 
 
 def score(
@@ -214,14 +215,19 @@ class _Reader:
 
     def copies(self, text: _Text, options: LogprobOptions) -> Iterator[Request]:
         """A request for each target, with the target as near the middle as the text allows."""
-        room, lead = self._room, len(self._opening)
-        for target, end in zip(map(int, text.targets), map(int, text.mask_ends), strict=True):
-            start = max(min(target - room // 2, len(text.ids) - room), 0)
-            ids = np.concatenate([self._opening, text.ids[start : start + room], self._closing])
-            position = lead + target - start
-            ids[position : lead + min(end - start, room)] = self._mask
-            token = text.ids[target : target + 1]
-            yield Request(ids, token, options.spec, position=position, salt=self.frontend.salt)
+        width, lead = min(len(text.ids), self._room), len(self._opening)
+        for first in range(0, len(text.targets), _BLOCK_COPIES):
+            block = slice(first, first + _BLOCK_COPIES)
+            targets, ends = text.targets[block, None], text.mask_ends[block, None]
+            starts = (targets - width // 2).clip(0, len(text.ids) - width)
+            read = starts + np.arange(width)  # [copies, width]
+            is_masked = (targets <= read) & (read < ends)
+            rows = np.empty((len(read), width + self._specials), np.int32)
+            rows[:, :lead], rows[:, lead + width :] = self._opening, self._closing
+            rows[:, lead : lead + width] = np.where(is_masked, self._mask, text.ids[read])
+            positions = (lead + targets - starts).ravel().tolist()
+            for ids, token, position in zip(rows, text.ids[targets], positions, strict=True):
+                yield Request(ids, token, options.spec, position=position, salt=self.frontend.salt)
 
 
 class _Scoring:

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from logitpack.engine.call import Call
 from logitpack.engine.client import EngineClient
 from logitpack.engine.request import RequestOutput
+from logitpack.errors import Error
 from logitpack.threads import in_foreground, in_thread
 
 T = TypeVar("T")
@@ -37,7 +38,10 @@ class PendingPieces(Generic[T]):
 
     def _run(self) -> None:
         with self.client.holding_weights():
+            checkpoint = self.client.checkpoint
             for call, add in self.pieces:
+                if self.client.checkpoint is not checkpoint:  # Only this thread could change them.
+                    raise Error("on_result changed the weights during a call; change them after it")
                 with call:
                     for output in call:
                         if self._cancelled.is_set():
