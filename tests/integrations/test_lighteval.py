@@ -33,7 +33,13 @@ from tests.integrations.tasks.pets import QUESTIONS
 from tests.manual.pages import example
 from tests.support.configs import LIMIT
 from tests.support.hub import TOKEN, local_hub
-from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer
+from tests.support.models import (
+    BOS,
+    reference_logprobs,
+    tiny_checkpoint,
+    tiny_encoder,
+    tiny_tokenizer,
+)
 
 PLAIN = ",override_chat_template=false"
 TASKS = Path(__file__).parent / "tasks" / "lighteval_tasks.py"
@@ -313,3 +319,8 @@ def test_mistakes_are_named():
     asked[2].choices = ["cat", "." * (LIMIT + 1)]
     with pytest.raises(logitpack.InputError, match=r"task pets\|0, document 2: the continuation"):
         model.loglikelihood(asked)
+
+
+def test_an_encoder_is_refused():
+    with pytest.raises(logitpack.InputError, match="is an encoder"):
+        create(tiny_encoder("bert", "ForMaskedLM"))

@@ -15,7 +15,7 @@ import transformers
 import logitpack
 from logitpack import InputError
 from logitpack.integrations.transformers import AutoModelForCausalLM
-from tests.support.models import tiny_checkpoint, tiny_model, tiny_tokenizer
+from tests.support.models import tiny_checkpoint, tiny_encoder, tiny_model, tiny_tokenizer
 
 trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
 ours = pytest.importorskip("logitpack.integrations.trl")
@@ -352,6 +352,7 @@ def test_a_wrong_reference_is_refused(make, monkeypatch):
         (model, "the policy itself"),
         (3, "not int"),
         (tiny_checkpoint("t5"), "has an encoder"),
+        (tiny_encoder("bert", "ForMaskedLM"), "has an encoder"),
     ]:
         with pytest.raises(InputError, match=message):
             make(ours, model=model, ref_model=reference)

@@ -50,6 +50,7 @@ def tiny_models():
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": tiny_encoder(
             "distilbert", head
         ),
+        "distilbert/distilroberta-base": tiny_encoder("roberta", "ForMaskedLM"),
         "Qwen/Qwen3-Reranker-0.6B": llama,
         "HuggingFaceTB/SmolLM2-135M": llama,
         "HuggingFaceTB/SmolLM2-135M-Instruct": llama,

@@ -30,6 +30,7 @@ from logitpack.integrations.transformers_arguments import (
     num_layers,
     padded,
     refuse,
+    refuse_encoder,
     seeded,
 )
 from logitpack.loading import load
@@ -126,6 +127,7 @@ class Caller:
         with seeded(seed):  # With `pretrained: false`, the seed draws the weights.
             self.runtime = load(path, **options)
         try:
+            refuse_encoder(self.runtime)
             actual = "seq2seq" if self.runtime.is_encoder_decoder else "causal"
             if actual != model_type:
                 raise InputError(f"{path} is a {actual} model; set model_type to {actual}")

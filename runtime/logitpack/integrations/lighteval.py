@@ -33,11 +33,11 @@ from logitpack.integrations.transformers_arguments import (
     checkpoint_settings,
     decoder_length,
     generate_options,
+    load_decoder,
     seeded,
     transformers_config,
     unsupported_settings,
 )
-from logitpack.loading import load_from_hub
 
 T = TypeVar("T")
 _LOADING = LOAD_KEYWORDS - {"add_bos", "pretrained"}
@@ -80,7 +80,7 @@ class LogitpackModel(LightevalModel):  # type: ignore[misc]
         # lighteval reads a named tokenizer at the model's revision.
         loading = self._chosen(_LOADING - {"token"})
         loading["tokenizer_revision"] = options.get("revision")
-        self.model = load_from_hub(name, Hub(options.get("token")), **loading)
+        self.model = load_decoder(name, Hub(options.get("token")), **loading)
         if self.tokenizer is None:
             raise InputError(f"{name} has no tokenizer; add ,tokenizer=NAME to its name")
         self.tokenizer.truncation_side = "left"

@@ -4,7 +4,7 @@ These are the keywords of `from_pretrained`, the settings of `generate`, and pad
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from logitpack.arguments import flag, integer
 from logitpack.checkpoints.location import Hub
 from logitpack.errors import InputError
 from logitpack.families import text_settings
+from logitpack.loading import load_from_hub
 from logitpack.model import Model
 from logitpack.options import LOAD_OPTIONS, SAMPLING_OPTIONS, Name
 
@@ -152,6 +153,38 @@ def split_hub(
     if hub.cache_dir is not None and not is_cached(hub.cache_dir) and is_cached(None):
         hub = replace(hub, cache_dir=None)
     return hub, {key: value for key, value in options.items() if key not in HUB_KEYWORDS}
+
+
+def needs_decoder(name: Any) -> InputError:
+    return InputError(
+        f"{name} is an encoder, so it cannot generate text or predict what follows a prompt; use a "
+        "decoder here, and for a masked model's scores use logitpack.load, `logitpack score`, or "
+        "an lm-eval task that does not generate"
+    )
+
+
+def refuse_encoder(model: Model) -> None:
+    """For an adapter that takes a model's outputs as predictions of the next token."""
+    if model.is_encoder:
+        raise needs_decoder(model.info["name"])
+
+
+def describes_encoder(config: Any) -> bool:
+    """For a config of transformers, even that of a model which logitpack does not load."""
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        kinds = ("is_decoder", "is_encoder_decoder", "causal")
+        return not any(getattr(config, kind, False) for kind in kinds)
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    return is_bidirectional or getattr(config, "is_causal", True) is False
+
+
+def load_decoder(name: Any, hub: Hub, **options: Any) -> Model:
+    """`load_from_hub`, for a model that has a decoder. Any other leaves the device free."""
+    with ExitStack() as on_failure:
+        model = on_failure.enter_context(load_from_hub(name, hub, **options))
+        refuse_encoder(model)
+        on_failure.pop_all()
+    return model
 
 
 def transformers_config(contents: Mapping[str, Any]) -> Any:

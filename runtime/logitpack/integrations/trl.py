@@ -53,7 +53,7 @@ class _Reference:
         with ExitStack() as stack:
             is_users = isinstance(self._given, Model)
             model = self._given if is_users else stack.enter_context(self._load())
-            if model.is_encoder_decoder:
+            if model.is_encoder or model.is_encoder_decoder:
                 raise InputError("the reference model has an encoder; use a decoder-only model")
             self._model = model
             stack.callback(setattr, self, "_model", None)

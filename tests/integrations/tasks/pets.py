@@ -12,6 +12,14 @@ STORIES = [
     {"text": "the cat sat"},
     {"text": "the dog ran in the rain, and then dogs bark at the world. " * 12},
 ]
+MINIMAL_PAIRS = [
+    {"sentence_good": "The dogs bark at Zoë.", "sentence_bad": "The dogs barks at Zoë."},
+    {"sentence_good": "A cat was seen.", "sentence_bad": "A cat was arrived."},
+]
+
+
+def minimal_pairs(**_):
+    return {"test": datasets.Dataset.from_list(MINIMAL_PAIRS)}
 
 
 def questions(**_):

@@ -1,7 +1,8 @@
 """logitpack as a back end of lm-evaluation-harness. Importing this adds `--model logitpack`.
 
 Published numbers depend on how the harness's `hf` back end turns text into tokens, so this follows
-it, quirks included, and hands the model ids.
+it, quirks included, and hands the model ids. `hf` has no rules for a masked model, so that is
+handed the text, which shows where words end.
 """
 
 import math
@@ -25,10 +26,10 @@ from tqdm import tqdm
 
 from logitpack.api.lengths import room_beside
 from logitpack.arguments import each_request, flag
-from logitpack.integrations.lm_eval.arguments import hf_max_length, open_model
+from logitpack.integrations.lm_eval.arguments import hf_max_length, kind_of, open_model
 from logitpack.integrations.lm_eval.caching import KeyedLM, template_name
 from logitpack.integrations.lm_eval.generation import GenerationRequest, HfTokenizer, Ids, prepare
-from logitpack.integrations.transformers_arguments import checkpoint_settings
+from logitpack.integrations.transformers_arguments import checkpoint_settings, refuse_encoder
 from logitpack.model import Model
 from logitpack.options import SCORE_SETTINGS
 from logitpack.results import Generation, Score
@@ -43,6 +44,8 @@ _WARNINGS = {
     "their text is lost, as in hf; put a space at the join",
     "rescued": "would stop hf, which finds no tokens in one of their halves; they were split as "
     "logitpack's `score` splits text",
+    "windowed": "are longer than max_length={max_length}, so the masked model scored each token "
+    "in a window around it",
 }
 
 _Arguments = dict[str, Any]
@@ -67,6 +70,8 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
     - With `peft`, the tokenizer is that of `pretrained` unless you name one, and the embeddings
       are resized to fit it. With `adapter`, the adapter's own tokenizer is preferred.
     - A GPTQ checkpoint needs neither `autogptq` nor `gptqmodel`.
+    - A masked model gives pseudo-log-likelihoods, as `Model.score` does. After an empty context,
+      the white space that starts a continuation is dropped, since it is the task's delimiter.
 
     In lm-eval's cache, answers are stored under a digest of the weights, adapter, config,
     tokenizer, back end, `dtype`, `quantization`, `max_length` and the arguments that change the
@@ -106,11 +111,20 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
 
     def _use(self, model: Model) -> None:
         self.model, self.tokenizer = model, model.tokenizer
-        self.backend = "seq2seq" if model.is_encoder_decoder else "causal"
+        self.backend = kind_of(model)
         self._is_length_given = bool(model.info["max_length_given"])
         self._hf_length: int = self._given_length or hf_max_length(model)
         self.max_length = min(model.max_length, self._hf_length)
-        self._hf_tokenizer = HfTokenizer(model, self._add_bos, self._given_prefix)
+        prefix = self._given_prefix
+        if model.is_encoder:
+            if prefix is not None or self._add_bos is not None:
+                raise InputError(
+                    "a masked model's text gets its tokenizer's own special tokens; leave out "
+                    "add_bos_token and prefix_token_id"
+                )
+            # No limit of `hf`'s applies. No score uses the prefix, but lm-eval may ask for one.
+            self.max_length, prefix = model.max_length, self.tokenizer.cls_token_id
+        self._hf_tokenizer = HfTokenizer(model, self._add_bos, prefix)
 
     def _sync_model(self) -> None:
         if self._live is not None:
@@ -206,6 +220,8 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
         self._begin_call()
         lost_text: list[Instance] = []
         with _naming_documents(requests):
+            if self.model.is_encoder:
+                return self._score_masked([each.args for each in requests], disable_tqdm)
             items = each_request(encode, requests)
             self._warn("lost_text", len(lost_text), len(items))
             return self._score(items, disable_tqdm)
@@ -214,17 +230,12 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
         self, requests: Sequence[tuple[Any, Ids, Ids]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         self._begin_call()
+        refuse_encoder(self.model)
         return self._score(requests, disable_tqdm)
 
     def _score(
         self, requests: Sequence[tuple[Any, Ids, Ids]], disable_tqdm: bool
     ) -> list[tuple[float, bool]]:
-        def answer(index: int, score: Score) -> None:
-            answers[index] = score.logprob, score.is_greedy
-            if (key := requests[index][0]) is not None:
-                self.cache_hook.add_partial("loglikelihood", key, answers[index])
-            bar.update()
-
         def fit(request: tuple[Any, Ids, Ids]) -> _Pair:
             key, context, targets = request
             if key is not None and not (context and targets):
@@ -247,10 +258,29 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
         )
         self._warn("rescued", rescued, len(pairs))
         self._warn("truncated", cut, len(pairs))
-        answers = [(0.0, False)] * len(pairs)
+        scores = self._score_and_store([key for key, _, _ in requests], pairs, disable_tqdm)
+        return [(score.logprob, score.is_greedy) for score in scores]
+
+    def _score_masked(
+        self, texts: Sequence[tuple[str, str]], disable_tqdm: bool
+    ) -> list[tuple[float, bool]]:
+        """With no context there is nothing to delimit, and a space would change the first token."""
+        pairs = [(context, rest if context else rest.lstrip()) for context, rest in texts]
+        scores = self._score_and_store(texts, pairs, disable_tqdm)
+        self._counts["truncated"] += sum(score.truncated for score in scores)  # `score` has warned.
+        return [(score.logprob, score.is_greedy) for score in scores]
+
+    def _score_and_store(
+        self, keys: Sequence[Any], pairs: Sequence[_Pair], disable_tqdm: bool
+    ) -> list[Score]:
+        def store(index: int, score: Score) -> None:
+            if keys[index] is not None:
+                answer = score.logprob, score.is_greedy
+                self.cache_hook.add_partial("loglikelihood", keys[index], answer)
+            bar.update()
+
         with _progress("loglikelihood", len(pairs), disable_tqdm) as bar:
-            self.model.score(pairs, on_result=answer)
-        return answers
+            return self.model.score(pairs, on_result=store)
 
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
@@ -270,6 +300,8 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
 
         self._begin_call()
         with _naming_documents(requests):
+            if self.model.is_encoder:
+                return self._rolling_masked([each.args[0] for each in requests], disable_tqdm)
             documents = each_request(windows, requests)
         sizes = list(map(len, documents))
         owners = [index for index, size in enumerate(sizes) for _ in range(size)]
@@ -280,6 +312,16 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
         ):
             self.model.score(chain.from_iterable(documents), on_result=answer)
         return list(map(math.fsum, found))
+
+    def _rolling_masked(self, texts: Sequence[str], disable_tqdm: bool) -> list[float]:
+        def store(index: int, score: Score) -> None:
+            self.cache_hook.add_partial("loglikelihood_rolling", (texts[index],), score.logprob)
+            bar.update()
+
+        with _progress("loglikelihood_rolling", len(texts), disable_tqdm) as bar:
+            scores = self.model.score_documents(texts, on_result=store)
+        self._warn("windowed", sum(score.truncated for score in scores), len(scores))
+        return [score.logprob for score in scores]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         def translate(request: Instance) -> GenerationRequest:
@@ -307,6 +349,7 @@ class LogitpackLM(KeyedLM, TemplateLM):  # type: ignore[misc]
         if not requests:
             return []
         self._begin_call(requests)
+        refuse_encoder(self.model)
         defaults = checkpoint_settings(self.model)
         texts = [""] * len(requests)
         shortened: list[int] = []

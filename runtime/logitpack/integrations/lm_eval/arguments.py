@@ -64,12 +64,19 @@ def open_model(
         model, live = pretrained, None
     else:
         model, live = _load(pretrained, add_bos, options, is_peft=arguments.get("peft") is not None)
-    actual = "seq2seq" if model.is_encoder_decoder else "causal"
+    actual = kind_of(model)
     if kind not in ("default", actual):
         raise InputError(f"backend={kind}, but this model is {actual}; leave that out")
     if model.tokenizer is None:
         raise InputError("lm-eval needs a tokenizer, and this model has none; add tokenizer=NAME")
     return model, live
+
+
+def kind_of(model: logitpack.Model) -> str:
+    """`hf`'s name for it, though `hf` has none for a masked model."""
+    if model.is_encoder:
+        return "masked"
+    return "seq2seq" if model.is_encoder_decoder else "causal"
 
 
 def hf_max_length(model: logitpack.Model) -> int:

@@ -24,6 +24,7 @@ from logitpack.integrations.lm_eval.caching import (
     template_name,
     tensor_digest,
 )
+from logitpack.integrations.transformers_arguments import describes_encoder
 
 _log = logging.getLogger("logitpack")
 # A run may resume with other values of these. The weights stand for those that name files.
@@ -84,6 +85,10 @@ class FallbackLM(KeyedHFLM):
     def _create_model(self, *arguments: Any, **options: Any) -> None:
         if any("Classification" in name for name in self.config.architectures or ()):
             raise InputError(f"this model is a classifier, which cannot score text; {_ANYWAY}")
+        if describes_encoder(self.config):
+            raise InputError(
+                f"this model is an encoder, which hf would mistake for a decoder; {_ANYWAY}"
+            )
         if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
             options.setdefault("attn_implementation", "eager")  # The default leaves out the cap.
         loader: Any = self.AUTO_MODEL_CLASS  # type: ignore[has-type]

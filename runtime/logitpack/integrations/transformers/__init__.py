@@ -24,14 +24,15 @@ from logitpack.integrations.transformers_arguments import (
     id_batch,
     integers,
     lacking,
+    load_decoder,
     load_keywords,
     num_layers,
     refuse,
+    refuse_encoder,
     split_hub,
     transformers_config,
     unpadded,
 )
-from logitpack.loading import load_from_hub
 from logitpack.model import Model
 from logitpack.options import Name
 
@@ -71,12 +72,14 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
 
     `AutoModelForCausalLM` and `AutoModelForSeq2SeqLM` are other names for this class. Make one with
     `from_pretrained`, or wrap `runtime`, a model from `logitpack.load`. Outputs are float32, on the
-    device of the inputs. There are no gradients and no `parameters()`.
+    device of the inputs. There are no gradients and no `parameters()`. An encoder, such as BERT, is
+    refused.
     """
 
     def __init__(self, runtime: Model, generation_config: GenerationConfig | None = None) -> None:
         if not isinstance(runtime, Model):
             raise InputError(f"expected what logitpack.load returns, not {type(runtime).__name__}")
+        refuse_encoder(runtime)
         config = transformers_config(runtime.config)
         config._attn_implementation, config.name_or_path = "eager", runtime.info["name"]
         super().__init__(config)
@@ -111,7 +114,7 @@ class LogitpackModel(PreTrainedModel, GenerationMixin):
         _, torch_device = choose(options.get("backend", "auto"), options.get("device"))
         if torch_device is not None:  # A chip is used whatever `device_map` says.
             options.setdefault("device", device)
-        model = cls(load_from_hub(name, hub, **options))
+        model = cls(load_decoder(name, hub, **options))
         if pad_id is not None:
             model.config.pad_token_id = model.generation_config.pad_token_id = pad_id
         return model

@@ -18,9 +18,11 @@ from logitpack.checkpoints.saved import SavedModel
 from logitpack.errors import Error, InputError
 from logitpack.families import describe
 from logitpack.integrations.transformers_arguments import (
+    describes_encoder,
     id_batch,
     integers,
     lacking,
+    needs_decoder,
     padded,
     refuse,
     split_hub,
@@ -133,6 +135,8 @@ class NeuronModelBase(torch.nn.Module):
             raise InputError(f"neuron_config must be the NeuronConfig of {__package__}")
         self._hub, options = split_hub(name, options)
         self.config = read_config(name, options, self._hub)
+        if describes_encoder(self.config):
+            raise needs_decoder(name)
         if self.neuron_config.quant:
             options.setdefault("quantization", "int8")
         self._name, self._options = name, load_options(self.config, **options)
