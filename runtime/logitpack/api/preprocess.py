@@ -72,9 +72,7 @@ def with_settings(fingerprint: str, frontend: Frontend) -> str:
     saved = frontend.pooling
     if frontend.is_encoder:
         saved = saved or default_pooling(frontend)
-    elif not saved or not saved.is_cross_encoder or frontend.has_lm_head:
-        return fingerprint
-    elif not (saved.default_prompt or saved.as_chat or saved.do_lower_case or saved.modules):
+    elif not saved or not saved.is_cross_encoder or frontend.has_lm_head or not (saved.default_prompt or saved.as_chat or saved.do_lower_case or saved.modules):
         return fingerprint
     # Defaults are left out, so that a new field changes no fingerprint.
     plain, names = Pooling(), [field.name for field in fields(saved)]
