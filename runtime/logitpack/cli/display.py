@@ -2,10 +2,12 @@
 
 import logging
 import math
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import typer
@@ -150,8 +152,10 @@ def counted(number: int, noun: str) -> str:
 def labelled_totals(figures: dict[str, float | None]) -> list[tuple[str, str, str]]:
     """Each figure's label, value and definition, for a person to read."""
     optional = ("num_documents", "num_continuations", "num_skipped")
+    prefix = "pseudo-" if figures.get("is_pseudo") else ""
+    named = partial(re.compile("perplexity|log-likelihood").sub, prefix + r"\g<0>")
     return [
-        (label, _spell(figures[name]), definition)
+        (named(label), _spell(figures[name]), named(definition))
         for name, (label, definition) in _TOTALS.items()
         if figures[name] or name not in optional
     ]
@@ -207,7 +211,7 @@ def print_scores(batch: list[tuple["Scored", "Fields"]], model: "Model") -> None
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("context", overflow="fold")
     table.add_column("scored text", overflow="fold")
-    for name in ("logprob", "tokens", "perplexity"):
+    for name in ("logprob", "tokens", "pseudo-perplexity" if model.is_encoder else "perplexity"):
         table.add_column(name, justify="right", no_wrap=True)
     table.add_column("notes", no_wrap=True)
     for scored, result in batch:

@@ -17,6 +17,7 @@ from logitpack.cli import display
 from logitpack.cli.file_flags import (
     CHAT_FLAGS,
     CHOICE_FLAGS,
+    PAIR_FLAGS,
     Files,
     file_flags,
     input_flag,
@@ -42,6 +43,8 @@ _HELP = {
     "entropy": "Add the entropy at each position, in nats. It implies --tokens.",
     "eos": "Score an EOS after each continuation of text. By default only pairs of replies get "
     "one.",
+    "truncate": "Cut the end off a row that is too long to embed or classify, as "
+    "sentence-transformers does, and mark it as truncated. By default such a row is refused.",
     "shaded": "Write a page of the first 100,000 tokens, each shaded by its surprisal. It cannot "
     "be combined with --resume or --ray.",
     "worst": "Write a page of the 100 tokens with the highest KL. It does not work with --ray.",
@@ -76,6 +79,7 @@ _NOTES = {
 
 _Models = list[tuple[str, LoadKeywords]]
 _BosPerWindow = Annotated[bool, typer.Option("--bos-per-window", help=_HELP["bos"])]
+_Truncate = Annotated[bool, typer.Option("--truncate", help=_HELP["truncate"])]
 _AsJson = Annotated[bool, output_flag(_HELP["json"], "--json")]
 
 app = typer.Typer()
@@ -84,7 +88,7 @@ logger = logging.getLogger("logitpack")
 
 @app.command()
 @load_flags()
-@file_flags(*CHAT_FLAGS, *CHOICE_FLAGS)
+@file_flags(*CHAT_FLAGS, *CHOICE_FLAGS, *PAIR_FLAGS)
 def score(
     *,
     name: ModelArgument,
@@ -96,8 +100,9 @@ def score(
     entropy: Annotated[bool, output_flag(_HELP["entropy"], "--entropy")] = False,
     add_eos: Annotated[bool | None, typer.Option(help=_HELP["eos"])] = None,
     bos_per_window: _BosPerWindow = False,
+    truncate: _Truncate = False,
 ) -> None:
-    """Score each row of a corpus: a continuation, choices, a pair of replies, a chat or a text."""
+    """Score each row: a continuation, choices, two replies, a chat, a text or a pair of texts."""
     from logitpack.jobs.tasks import Choosing, Scoring
 
     task = Scoring(
@@ -107,9 +112,11 @@ def score(
         entropy=entropy,
         bos_per_window=bos_per_window,
         add_eos=add_eos,
+        join=files.corpus.columns.join,
+        truncate=truncate,
     )
     if labels := files.corpus.columns.labels:
-        task = Choosing(**vars(task), labels=labels, join=files.corpus.columns.join)
+        task = Choosing(**vars(task), labels=labels)
     if table and (files.output not in (None, "-") or task.is_per_token):
         raise InputError("--table prints a line per text; leave out -o and the per-token flags")
     with _checked_job(files, task, stdout_format=None if table else "jsonl") as job:
@@ -143,6 +150,8 @@ def perplexity(
     if not totals.tokens:
         raise InputError(f"{job.name} has no text to score{job.first_fault}")
     figures = totals.figures(window=summary.infos[0]["max_length"])
+    if _is_masked(summary.infos[0]):
+        figures["is_pseudo"] = True
     lines = display.labelled_totals(figures)
     if as_json:
         print(json.dumps(figures))
@@ -211,6 +220,7 @@ def embed(
     pooling: Annotated[str, output_flag(_HELP["pooling"], metavar="NAME")] = "auto",
     normalize: Annotated[bool, output_flag(_HELP["normalize"], "--normalize")] = False,
     prompt_name: Annotated[str | None, output_flag(_HELP["prompt"], metavar="NAME")] = None,
+    truncate: _Truncate = False,
 ) -> None:
     """Give each row of a corpus a vector."""
     from logitpack.jobs.tasks import Embedding
@@ -220,6 +230,7 @@ def embed(
         pooling=one_of("--pooling", pooling, ["auto", "last", "mean"]),
         normalize=normalize,
         prompt_name=prompt_name,
+        truncate=truncate,
         images=files.corpus.columns.images,
     )
     with _checked_job(files, task, stdout_format="jsonl") as job:
@@ -397,6 +408,8 @@ def _run(
 
 
 def _report(job: "Job", summary: "Summary", seconds: float) -> None:
+    from logitpack.jobs.tasks import Scoring, Surprisals
+
     counts, info = summary.counts, summary.infos[0]
     if not job.num_rows:
         logger.warning("warning: %s has no rows", job.name)
@@ -408,6 +421,13 @@ def _report(job: "Job", summary: "Summary", seconds: float) -> None:
             f"warning: {display.counted(counts['truncated'], 'request')} lost the start of the "
             f"context, to fit {info['max_length']:,} tokens (--max-length)"
         )
+    if counts["cut"]:
+        logger.info(f"--truncate cut {display.counted(counts['cut'], 'request')} to fit")
+    if _is_masked(info) and isinstance(job.task, Scoring | Surprisals):
+        logger.info(
+            "this is a masked model, so each token was scored with the text on both sides in view: "
+            "the figures are pseudo-log-likelihoods, which a causal model's do not compare with"
+        )
     if job.num_skipped:
         logger.warning(
             f"warning: skipped {display.counted(job.num_skipped, 'row')}{job.first_fault}"
@@ -415,6 +435,10 @@ def _report(job: "Job", summary: "Summary", seconds: float) -> None:
     display.summarise(
         info["backend"], counts["requests"], counts["asked"], counts["computed"], seconds
     )
+
+
+def _is_masked(info: dict[str, Any]) -> bool:
+    return "score" in info["tasks"] and "generate" not in info["tasks"]
 
 
 def _check_page(files: Files, job: "Job", path: Path) -> None:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 CHAT_FLAGS = ("chat_template_kwargs", "messages_column")
 CHOICE_FLAGS = ("chosen_column", "rejected_column", "labels")
-_OPTIONAL_FLAGS = (*CHAT_FLAGS, *CHOICE_FLAGS, "region_columns", "image_column")
+PAIR_FLAGS = ("query_column", "document_column")
+_OPTIONAL_FLAGS = (*CHAT_FLAGS, *CHOICE_FLAGS, *PAIR_FLAGS, "region_columns", "image_column")
 _CONTEXT_FLAGS = ("context_column", "continuation_column", "choices_column", "join")
 # The help of each flag stands alone, since the manual sends its readers here for the details.
 _HELP = {
@@ -32,6 +33,10 @@ _HELP = {
     "messages": "The column of chats. By default 'messages', or ShareGPT's 'conversations'.",
     "chosen": "The column of preferred replies. By default 'chosen'.",
     "rejected": "The column of the other replies. By default 'rejected'.",
+    "query": "For a cross-encoder: the column of each pair's first text. By default 'query' or "
+    "'question', or else 'text', 'sentence1' or 'premise' beside its usual partner.",
+    "document": "The column of each pair's second text, or of lists of them. By default 'document' "
+    "or 'passage', or their plurals. Repeat the flag if each document has a column.",
     "labels": "Two or more choices for every row, such as yes,no. Write --labels=-1,1 if the "
     "first starts with a minus. By default they follow the first of 'context', 'prompt', "
     "'messages', 'text' and 'conversations' that a row has.",
@@ -102,7 +107,7 @@ def file_flags(
     It names the `_OPTIONAL_FLAGS` that it takes, and any `defaults` of its own. With
     `documents_only`, rows have no context.
     """
-    left_out = {"documents_only", *_OPTIONAL_FLAGS} - set(optional)
+    left_out = {"documents_only", "has_pairs", *_OPTIONAL_FLAGS} - set(optional)
     if documents_only:
         left_out.update(_CONTEXT_FLAGS)
     parameters = inspect.signature(_files).parameters.values()
@@ -111,7 +116,9 @@ def file_flags(
         for each in parameters
         if each.name not in left_out
     ]
-    return flag_group("files", flags, functools.partial(_files, documents_only=documents_only))
+    has_pairs = set(PAIR_FLAGS) <= set(optional)
+    build = functools.partial(_files, documents_only=documents_only, has_pairs=has_pairs)
+    return flag_group("files", flags, build)
 
 
 def _files(
@@ -124,6 +131,8 @@ def _files(
     messages_column: Annotated[list[str] | None, _input("messages")] = None,
     chosen_column: Annotated[list[str] | None, _input("chosen")] = None,
     rejected_column: Annotated[list[str] | None, _input("rejected")] = None,
+    query_column: Annotated[list[str] | None, _input("query")] = None,
+    document_column: Annotated[list[str] | None, _input("document")] = None,
     labels: Annotated[str | None, _input("labels", "A,B,...")] = None,
     join: Annotated[str | None, _input("join", "TEXT")] = None,
     chat_template_kwargs: Annotated[str | None, _input("template", "JSON")] = None,
@@ -148,8 +157,10 @@ def _files(
     ray: Annotated[bool, typer.Option("--ray", help=_HELP["ray"])] = False,
     workers: Annotated[int | None, typer.Option(help=_HELP["workers"], metavar="N", min=1)] = None,
     documents_only: bool,
+    has_pairs: bool,
 ) -> Files:
     from logitpack.jobs.corpus import Corpus
+    from logitpack.jobs.pairs import PairColumns
     from logitpack.jobs.read import Dialect
     from logitpack.jobs.rows import Columns
 
@@ -173,6 +184,9 @@ def _files(
         join=join,
         template_kwargs=chat_template_kwargs,
     )
+    if has_pairs:
+        query, documents = _only("--query-column", query_column), tuple(document_column or ())
+        columns = PairColumns(**vars(columns), query=query, documents=documents)
     delimiter = "\t" if delimiter == r"\t" else delimiter
     dialect = Dialect(format, lines, encoding or "utf-8", delimiter, quotes, sheet)
     corpus = Corpus(inputs, columns, dialect, split, subset)

@@ -60,6 +60,8 @@ _HELP = {
     "llm.example.com or *.example.com. With this flag, Host is always checked. Repeatable.",
     "served": "The model's name in replies and in /v1/models. By default it is the checkpoint's.",
     "temper": "Give prompt_logprobs at the request's temperature, as TRL expects of a teacher.",
+    "truncate": "Cut the end off an input that is too long to embed, rerank or classify, as "
+    "sentence-transformers does. By default it is refused, unless it has truncate_prompt_tokens.",
     "decision": "A Jinja template that replaces the prompt of /v1/decisions.",
     "logprobs": "The most alternatives that a request may ask for at each token.",
     "body": "The largest body of a request, in MiB. A larger one gets status 413.",
@@ -197,12 +199,13 @@ def serve(
     decision_template: Annotated[
         Path | None, typer.Option(metavar="FILE", help=_HELP["decision"])
     ] = None,
+    truncate: Annotated[bool, typer.Option("--truncate", help=_HELP["truncate"])] = False,
     max_body_mib: Annotated[int, _limit(_HELP["body"])] = Limits.body_mib,
     max_prompts: Annotated[int, _limit(_HELP["prompts"])] = Limits.prompts,
     max_queue: Annotated[int, _limit(_HELP["queue"])] = Limits.queue,
     max_logprobs: Annotated[int, _limit(_HELP["logprobs"])] = Limits.logprobs,
 ) -> None:
-    """Serve a model to clients of OpenAI, vLLM and Manifest."""
+    """Serve a model to clients of OpenAI, vLLM, Cohere and Manifest."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise InputError("the key is empty or has white space at an end; give another --api-key")
     for each in allowed_host or ():
@@ -217,7 +220,7 @@ def serve(
 
     limits = Limits(max_body_mib, max_prompts, max_queue, max_logprobs)
     template = _read_decision_template(decision_template) if decision_template else None
-    settings = Settings(served_model_name, temper_prompt_logprobs, template)
+    settings = Settings(served_model_name, temper_prompt_logprobs, template, truncate)
     load = partial(logitpack.load, name, **load_options)
     run_server(load, host, port, limits, settings, api_key, allowed_host or ())
 

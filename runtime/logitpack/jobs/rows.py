@@ -72,6 +72,8 @@ class Example:
     targets: tuple[Content, ...] = ()
     places: tuple[int, ...] = ()  # With a column per choice, these index the targets' columns.
     glued: str | None = None  # This is the text around a join that may run two words together.
+    is_pair: bool = False  # The context and each target are two texts, which are never joined.
+    for_encoder: "Example | None" = None  # An encoder that classifies reads the row so instead.
 
     @property
     def complaint(self) -> str:
@@ -204,7 +206,7 @@ class Columns:
             example = self._with_join(self._with_chat_columns(example, row, layout))
         except InputError as error:
             return Example(row.place, row.fields, error.reason)
-        return example if example.size <= MAX_ROW_SIZE else Example(row.place, {}, TOO_LARGE)
+        return within_limit(example)
 
     def _with_chat_columns(self, example: Example, row: Row, layout: str) -> Example:
         """The row's `system`, `tools` and `chat_template_kwargs` go with its chat."""
@@ -297,6 +299,10 @@ class Columns:
         return Example(row.place, fields, None, "choices", context, targets, places)
 
 
+def within_limit(example: Example) -> Example:
+    return example if example.size <= MAX_ROW_SIZE else Example(example.place, {}, TOO_LARGE)
+
+
 def _cell(row: Row, name: str, often_chat: bool = False) -> Content:
     """Text may spell a chat in a table, and in a column that often holds chats."""
     value = row.fields[name]
@@ -334,10 +340,10 @@ def _interpret_preference(row: Row, names: tuple[str, ...]) -> Example:
 def _find(columns: Columns, header: tuple[str, ...]) -> Layouts:
     if not (kinds := columns.match(header)):
         raise InputError(columns.lacking(header))
-    return {kind: tuple(_spelling(name, header) for name in kinds[kind]) for kind in kinds}
+    return {kind: tuple(spelling(name, header) for name in kinds[kind]) for kind in kinds}
 
 
-def _spelling(name: str, header: tuple[str, ...]) -> str:
+def spelling(name: str, header: tuple[str, ...]) -> str:
     matches = [own for own in header if plain_name(own) == plain_name(name)]
     if len(matches) > 1 and name not in header:
         raise InputError(f"{matches[0]!r} and {matches[1]!r} could both be {name!r}; rename one")

@@ -223,7 +223,8 @@ class _Batch:
 
 
 class Summary(NamedTuple):
-    # It counts "requests", those "truncated", "earlier" rows, and tokens "asked" and "computed".
+    # It counts "requests", those "truncated" at the start or "cut" at the end, "earlier" rows, and
+    # tokens "asked" and "computed".
     counts: Counter[str]
     infos: list[dict[str, Any]]  # There is one for each model.
     tokenizer: Any = None
@@ -350,7 +351,8 @@ class Runner:
             shard.first_fault = faults[0]
         scores = [score for each in batch.scored for score in each.scores]
         truncated = sum(getattr(score, "truncated", False) for score in scores)
-        self._counts.update(requests=len(scores), truncated=truncated)
+        cut = sum(getattr(score, "is_cut", False) for score in scores)
+        self._counts.update(requests=len(scores), truncated=truncated, cut=cut)
         new = (self.task.result(each, self.model) for each in batch.scored)
         if show and batch.scored:
             shown = list(zip(batch.scored, new, strict=True))

@@ -21,3 +21,4 @@ class Settings:
     model_name: str | None = None  # By default it is the checkpoint's.
     tempers_prompt_logprobs: bool = False
     decision_template: str | None = None  # The Jinja source of the prompt of /v1/decisions.
+    truncates: bool = False  # Inputs to embed, rerank or classify are cut to fit, unasked.

@@ -29,7 +29,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logitpack.errors import Error, InputError
 from logitpack.model import Model
-from logitpack.serving import Limits, Settings, decisions, manifest, openai
+from logitpack.serving import Limits, Settings, decisions, manifest, openai, pooling
 from logitpack.serving.replies import HTTPError, event
 from logitpack.serving.requests import AppState
 
@@ -164,6 +164,7 @@ def create_app(model: Model, limits: Limits, settings: Settings, access: Access)
     app.state.shared = AppState(model, limits, settings)
     metrics = _Metrics(app.state.shared)
     app.include_router(openai.router)
+    app.include_router(pooling.router)
     app.include_router(decisions.router)
     app.include_router(manifest.router)
 

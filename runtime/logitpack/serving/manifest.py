@@ -70,6 +70,7 @@ async def params(handle: Handle) -> dict[str, Any]:
 @router.post("/completions")
 async def completions(handle: Handle) -> Response:
     body = await handle.read(GenerateRequest)
+    handle.refuse_encoder()
     limit = handle.model.max_length
     if body.max_tokens >= limit:
         raise HTTPError(
@@ -107,6 +108,7 @@ async def completions(handle: Handle) -> Response:
 @router.post("/score_sequence")
 async def score_sequence(handle: Handle) -> Response:
     body = await handle.read(ScoreRequest)
+    handle.refuse_encoder()
     handle.require_decoder_only("score_sequence")
     handle.admit(len(body.prompt))
     room = handle.model.max_length + 1

@@ -8,7 +8,6 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from logitpack.api.lengths import room_beside
-from logitpack.model import Model
 from logitpack.serving.completions import ChatCompletion, TextCompletion
 from logitpack.serving.replies import HTTPError, json_response
 from logitpack.serving.requests import Handle
@@ -20,7 +19,6 @@ from logitpack.serving.schemas import (
     TokenizeRequest,
 )
 from logitpack.text import template
-from logitpack.text.chat import Chat
 from logitpack.text.inputs import checked_ids
 from logitpack.text.offsets import Chunker
 from logitpack.threads import sized_work
@@ -55,6 +53,7 @@ async def models(handle: Handle) -> dict[str, Any]:
 @router.post("/v1/completions")
 async def completions(handle: Handle) -> Response:
     body = await handle.read(CompletionRequest)
+    handle.refuse_encoder()
     handle.admit(len(body.prompt) * body.n)
     options = body.encoding(room_beside(handle.model, body.max_tokens), "left")
     prompts, given = await handle.encode(body.prompt, **options), body.prompt
@@ -69,6 +68,7 @@ async def completions(handle: Handle) -> Response:
 @router.post("/v1/chat/completions")
 async def chat_completions(handle: Handle) -> Response:
     body = await handle.read(ChatCompletionRequest)
+    handle.refuse_encoder()
     handle.admit(body.n)
     chat = await handle.parse(partial(body.chat, body.messages, handle.model))
     options = body.encoding(room_beside(handle.model, body.max_tokens or 1), "left")
@@ -84,13 +84,9 @@ async def embeddings(handle: Handle) -> Response:
     if body.dimensions not in (None, width := model.embedding_settings()["width"]):
         raise HTTPError(400, f"dimensions: this model gives {width}; leave it out", "dimensions")
     handle.admit(len(body.input or body.messages))
-    field = "input" if body.input else "messages"
-    inputs = body.input or await handle.parse(partial(_embedded_chats, body, model))
-    options = body.encoding(model.max_length, "right")
-    lengths = list(map(len, await handle.encode(inputs, "embed", field=field, **options)))
-    for index, length in enumerate(lengths):
-        if length > model.max_length:
-            raise handle.too_long(index, length, field)
+    inputs = body.input or await handle.parse(partial(body.chats, model))
+    options = body.pooling_options(handle)
+    tokens = await handle.count_tokens(inputs, "embed", body.field, **options)
     vectors = await model.embed_async(inputs, normalize=True, **options)
 
     def entry(index: int) -> dict[str, Any]:
@@ -103,7 +99,7 @@ async def embeddings(handle: Handle) -> Response:
         "object": "list",
         "data": map(entry, range(len(vectors))),
         "model": handle.state.model_name,
-        "usage": {"prompt_tokens": sum(lengths), "total_tokens": sum(lengths)},
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
     return await json_response(vectors.size, reply)
 
@@ -148,14 +144,3 @@ async def detokenize(handle: Handle) -> dict[str, Any]:
         return tokenizer.decode(ids.tolist())
 
     return {"prompt": await sized_work(handle.size, decode)}
-
-
-def _embedded_chats(body: EmbeddingRequest, model: Model) -> list[Chat | str]:
-    """MTEB sends each text as a user's message. With no template, that can mean only the text."""
-    chats = [body.chat(messages, model) for messages in body.messages]
-    if getattr(model.tokenizer, "chat_template", None) or body.template_option:
-        return list(chats)
-    return [
-        chat.messages[0]["content"] if [m["role"] for m in chat.messages] == ["user"] else chat
-        for chat in chats
-    ]

@@ -64,8 +64,8 @@ class TokenText:
     def __init__(self, model: Model) -> None:
         self.tokenizer = None
         if model.tokenizer is not None:
-            add_bos = model.info["add_bos"]
-            self.tokenizer = Tokenizer(model.tokenizer, add_bos, model.is_encoder_decoder)
+            for_encoder = model.is_encoder or model.is_encoder_decoder
+            self.tokenizer = Tokenizer(model.tokenizer, model.info["add_bos"], for_encoder)
         self._names = np.array([self.name(token) for token in range(model.vocab_size)], object)
         # Each token's text within a longer one. One that is bytes has None, since that depends.
         self._texts = np.array(list(map(self._text, range(model.vocab_size))), object)

@@ -257,7 +257,7 @@ class RequestHandle:
     async def encode(
         self,
         prompts: Sequence[Any],
-        task: Literal["generate", "embed"] = "generate",
+        task: Literal["generate", "embed", "classify"] = "generate",
         truncate_to: int | None = None,
         field: str = "prompt",
         **options: Any,
@@ -265,7 +265,7 @@ class RequestHandle:
         """As `Model.encode`. A prompt far over the limit is refused or cut without being read."""
 
         def checked(index: int, prompt: Any) -> Any:
-            if isinstance(prompt, str | Chat):
+            if isinstance(prompt, str | Chat | tuple):  # A pair is a tuple, which JSON lacks.
                 return prompt
             if isinstance(prompt, list):
                 if truncate_to is None and len(prompt) > self.model.max_length + 1:
@@ -281,11 +281,24 @@ class RequestHandle:
             inputs = [checked(index, prompt) for index, prompt in enumerate(prompts)]
             return self.model.encode(inputs, task, truncate_to=truncate_to, **options)
 
-        # Tokenising cannot be stopped, so a client that leaves keeps its places until it is done.
+        return await self.tokenize(encode)
+
+    async def count_tokens(
+        self, inputs: Sequence[Any], task: Literal["embed", "classify"], field: str, **options: Any
+    ) -> int:
+        """The tokens that the model will read. An input that is too long is refused."""
+        lengths = list(map(len, await self.encode(inputs, task, field=field, **options)))
+        for index, length in enumerate(lengths):
+            if length > self.model.max_length:
+                raise self.too_long(index, length, field)
+        return sum(lengths)
+
+    async def tokenize(self, work: Callable[[], T]) -> T:
+        """Tokenising cannot be stopped, so a client that leaves keeps its places until the end."""
         with anyio.CancelScope(shield=True):
-            encoded = await sized_work(self.size, encode)
+            result = await sized_work(self.size, work)
         await anyio.lowlevel.checkpoint_if_cancelled()
-        return encoded
+        return result
 
     async def stream(self, body: SamplingRequest, prompts: list[Ids], **options: Any) -> Stream:
         """`Model.stream_batch`, with the body's sampling options beside `options`."""
@@ -298,6 +311,16 @@ class RequestHandle:
         if self.model.is_encoder_decoder:
             message = f"{feature} needs a model without an encoder; this one generates only"
             raise HTTPError(400, message)
+
+    def refuse_encoder(self) -> None:
+        """For a route that predicts the next token."""
+        if self.model.is_encoder:
+            routes = "/classify or /v1/rerank" if self.model.labels else "/v1/embeddings"
+            raise HTTPError(
+                400,
+                "this model is an encoder, which reads a text whole and predicts no next token; "
+                f"use {routes}, or serve a causal language model",
+            )
 
     def too_long(self, index: int, length: int, field: str) -> HTTPError:
         limit = self.model.max_length

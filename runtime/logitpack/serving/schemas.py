@@ -11,6 +11,7 @@ from logitpack.serving.replies import HTTPError
 from logitpack.serving.requests import (
     Prompts,
     RequestBody,
+    RequestHandle,
     SamplingRequest,
     check_size,
     checked_token_ids,
@@ -84,6 +85,12 @@ class PromptOptions(OpenAIRequest):
             options["truncate_to"] = max(room, 1) if count == -1 else count
             options["truncation_side"] = self.truncation_side or side
         return options
+
+    def pooling_options(self, handle: RequestHandle) -> dict[str, Any]:
+        """`encoding` for the routes that embed, rerank and classify, which keep a text's start."""
+        if handle.state.settings.truncates and self.truncate_prompt_tokens is None:
+            self.truncate_prompt_tokens = -1
+        return self.encoding(handle.model.max_length, "right")
 
 
 class ChatOptions(PromptOptions):
@@ -242,11 +249,11 @@ class ChatCompletionRequest(GenerationRequest, ChatOptions):
         return self
 
 
-class EmbeddingRequest(ChatOptions):
+class PoolingRequest(ChatOptions):
+    """What the routes that embed and classify take."""
+
     input: Prompts = Field([])
     messages: list[Any] = Field([])  # It is one chat, or a list of chats.
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -254,6 +261,25 @@ class EmbeddingRequest(ChatOptions):
         if self.messages and not isinstance(self.messages[0], list):
             self.messages = [self.messages]
         return self
+
+    @property
+    def field(self) -> str:
+        return "input" if self.input else "messages"
+
+    def chats(self, model: Model) -> list[Chat | str]:
+        """MTEB sends each text as a user's message. With no template, that means only the text."""
+        chats = [self.chat(messages, model) for messages in self.messages]
+        if getattr(model.tokenizer, "chat_template", None) or self.template_option:
+            return list(chats)
+        return [
+            chat.messages[0]["content"] if [m["role"] for m in chat.messages] == ["user"] else chat
+            for chat in chats
+        ]
+
+
+class EmbeddingRequest(PoolingRequest):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
 
 
 class TokenizeRequest(ChatOptions):

@@ -87,11 +87,17 @@ def content_in(value: Any, name: str) -> Content:
     return value
 
 
-def choices_in(value: Any, name: str) -> tuple[Content, ...]:
+def spells_texts(value: Any) -> bool:
+    """Whether it is text that spells a list of texts, as JSON or Python does."""
+    texts = _parsed(value) if isinstance(value, str) and value.lstrip()[:1] == "[" else None
+    return isinstance(texts, list) and bool(texts) and all(isinstance(t, str) for t in texts)
+
+
+def choices_in(value: Any, name: str, example: str = '[" yes", " no"]') -> tuple[Content, ...]:
     choices = _parsed(value) if isinstance(value, str) else value
     if not isinstance(choices, list) or not choices:
         raise InputError(
-            f'{name!r} must hold a list such as [" yes", " no"], not {shorten(repr(value))}'
+            f"{name!r} must hold a list such as {example}, not {shorten(repr(value))}"
         )
     return tuple(content_in(choice, f"{name}[{index}]") for index, choice in enumerate(choices))
 

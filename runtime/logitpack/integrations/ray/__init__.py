@@ -18,6 +18,7 @@ from logitpack.backends.hardware import BACKENDS, CHIPS, INF2, Hardware
 from logitpack.errors import Error, InputError, import_extra
 from logitpack.jobs import BATCH_ROWS
 from logitpack.jobs.arrow import to_fields
+from logitpack.jobs.pairs import PairColumns
 from logitpack.jobs.rows import Columns, Example, Row
 from logitpack.jobs.tasks import Scoring
 from logitpack.options import LOAD_OPTIONS
@@ -44,6 +45,8 @@ def score_dataset(
     continuation_column: str | None = None,
     choices_column: str | Sequence[str] = (),
     text_column: str | None = None,
+    query_column: str | None = None,
+    document_column: str | Sequence[str] = (),
     join: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
     output_key: str = "score",
@@ -52,6 +55,7 @@ def score_dataset(
     entropy: bool = False,
     bos_per_window: bool = False,
     add_eos: bool | None = None,
+    truncate: bool = False,
     skip_invalid: bool = False,
     batch_rows: int = BATCH_ROWS,
     **load_options: Any,
@@ -67,7 +71,8 @@ def score_dataset(
     - `workers` is the number of actors. By default it is as many as fit, with one CPU left free.
     - `resources` is what each actor reserves, such as `{"CPU": 8}`. It overrides the defaults by
       name, and those are one CPU and the NeuronCores or the GPU that the model needs.
-    - The other named options are those of `logitpack score`. `choices_column` may be a list.
+    - The other named options are those of `logitpack score`. `choices_column` and `document_column`
+      may be lists.
     - `load_options` go to `logitpack.load` in each actor. `dp_degree` above 1 and
       `pretrained=False` are refused.
     """
@@ -78,12 +83,13 @@ def score_dataset(
     for name, value in (("workers", workers), ("batch_rows", batch_rows)):
         if value is not None and (not isinstance(value, int) or value < 1):
             raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
-    choices = (choices_column,) if isinstance(choices_column, str) else tuple(choices_column)
-    columns = Columns(
+    columns = PairColumns(
         context=context_column,
         continuation=continuation_column,
-        choices=choices,
+        choices=_names(choices_column),
         text=text_column,
+        query=query_column,
+        documents=_names(document_column),
         join=join,
         template_kwargs=json.dumps(chat_template_kwargs or {}),
     )
@@ -96,6 +102,8 @@ def score_dataset(
         entropy=entropy,
         bos_per_window=bos_per_window,
         add_eos=add_eos,
+        join=join,
+        truncate=truncate,
     )
     if not (names := dataset.columns()):
         return dataset
@@ -126,6 +134,10 @@ def score_dataset(
         **actor_options(ray_data, workers, needs),
     )
     return scored.materialize() if takes_every_cpu else scored
+
+
+def _names(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _with_lists(value: Any) -> Any:

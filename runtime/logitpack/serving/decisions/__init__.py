@@ -36,6 +36,7 @@ class _Prompts(NamedTuple):
 @router.post("/v1/decisions")
 async def decisions(handle: Handle) -> Response:
     body = await handle.read(DecisionRequest)
+    handle.refuse_encoder()
     model = handle.model
     text, options = await handle.parse(
         lambda: (body.text(), [question.options() for question in body.questions])
