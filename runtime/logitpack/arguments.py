@@ -1,6 +1,7 @@
 """Checks on the options that callers pass. Each returns the value in its plain form."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -48,6 +49,11 @@ def listed(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
         raise InputError(f"{name} must be a list, not {type(values).__name__}; put one in [ ]")
     return list(values)
+
+
+def with_way_to_cut(reason: str, way: str) -> str:
+    """`embed` and `classify` name Python's keywords for cutting an input. `way` replaces them."""
+    return re.sub(r'pass truncate_to=\d+, truncation_side="\w+"', way, reason)
 
 
 def each_request(check: Callable[[Any], T], requests: Iterable[Any]) -> list[T]:

@@ -425,6 +425,7 @@ class Model:
         inputs: Iterable[Input | Sequence[str]],
         task: Literal["generate", "embed", "classify"] = "generate",
         *,
+        prompt_name: str | None = None,
         truncate_to: int | None = None,
         truncation_side: Literal["left", "right"] | None = None,
         add_special_tokens: bool | None = None,
@@ -434,6 +435,7 @@ class Model:
         A pair's ids lack its token types, so a model that reads those refuses them in `classify`.
 
         Args:
+            prompt_name: As for `embed` and `classify`.
             truncate_to: Keep the last so many, or for CLIP the first. An encoder, and any model for
                 `classify`, cuts as with the tokenizer's `truncation_side`. Without it, a text that
                 is far over `max_length` is refused, so that it is never tokenised whole.
@@ -442,7 +444,7 @@ class Model:
             add_special_tokens: By default text gets them, and a chat has only its template's.
         """
         encoding = Encoding(truncate_to, truncation_side, add_special_tokens)
-        return encode(self._frontend, inputs, task, encoding)
+        return encode(self._frontend, inputs, task, prompt_name, encoding)
 
     @keywords_of(SamplingParams)
     def generate(

@@ -17,7 +17,7 @@ from tests.jobs.support import run, save
 from tests.jobs.test_folders import command, files_in, interrupt, make_shards
 from tests.manual import pages
 from tests.support.models import tiny_checkpoint
-from tests.support.pooled import classifier, reference_classes
+from tests.support.pooled import LONG, classifier, reference_classes, reranker
 from tests.support.shapes import LLAMA_2_13B, config_folder
 
 # Token ids spare each actor the import of transformers. The manual's example covers text.
@@ -143,6 +143,29 @@ def test_a_reward_model_gives_the_columns_of_the_score_command(ray, tmp_path):
         for side in ("chosen", "rejected"):
             [expected] = reference_classes(reference, folder, row["prompt"] + row[side])
             assert score[side]["reward"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_cross_encoder_gives_the_same_on_files_and_on_a_dataset(ray, tmp_path):
+    rows = [{"id": n, "q": f"the cat {n}", "found": ["a dog", LONG]} for n in range(3)]
+    (tmp_path / "in").mkdir()
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in/a.parquet")
+    flags = "--query-column", "q", "--document-column", "found", "--truncate"
+    for name, more in (("local", ()), ("spread", ("--ray", "--workers", 1))):
+        outcome = run("score", reranker(), tmp_path / "in", "-o", tmp_path / name, *flags, *more)
+        assert outcome.error is None
+        assert "cut 3 requests" in outcome.notes
+    options = {"query_column": "q", "document_column": "found", "truncate": True}
+    score_dataset(ray.data.from_items(rows), reranker(), **options).write_parquet(tmp_path / "set")
+
+    def results(name):
+        column = pq.read_table(tmp_path / name).sort_by("id")["score"]
+        choices = [each for score in column.to_pylist() for each in score["choices"]]
+        return column.type, [(each["relevance_score"], each["truncated"]) for each in choices]
+
+    kind, expected = results("local")
+    for name in ("spread", "set"):
+        assert results(name) == (kind, [(pytest.approx(s, abs=1e-5), cut) for s, cut in expected])
 
 
 @pytest.mark.slow

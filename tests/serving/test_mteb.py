@@ -1,5 +1,6 @@
 """Real MTEB, which .ci/clients installs, against the same model in sentence-transformers."""
 
+import json
 import random
 from functools import partial
 
@@ -14,8 +15,8 @@ import datasets
 import mteb
 import sentence_transformers
 import transformers
-from mteb.abstasks import AbsTaskSTS
-from mteb.models import OpenAIAPIEncodeWrapper
+from mteb.abstasks import AbsTaskRetrieval, AbsTaskSTS
+from mteb.models import OpenAIAPIEncodeWrapper, OpenAIAPIRerankWrapper
 
 pytestmark = pytest.mark.hub
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,6 +50,32 @@ class Overlap(AbsTaskSTS):
         self.data_loaded = True
 
 
+class Find(AbsTaskRetrieval):
+    """Each query is the start of one of its candidates, of which some have over 512 tokens."""
+
+    metadata = mteb.TaskMetadata(
+        name="Find",
+        description="Lists of words, and their starts.",
+        type="Reranking",
+        main_score="map_at_1000",
+        dataset={"path": "local", "revision": "1"},
+        eval_langs=["eng-Latn"],
+    )
+
+    def load_data(self, **options):
+        rng = random.Random(0)
+        texts = {f"d{n}": rng.choices(WORDS, k=k) for n, k in enumerate([5, 9, 30, 600] * 2)}
+        queries = [{"id": f"q{n}", "text": " ".join(texts[f"d{n}"][:3])} for n in range(4)]
+        corpus = [{"id": name, "text": " ".join(words)} for name, words in texts.items()]
+        split = {
+            "queries": datasets.Dataset.from_list(queries),
+            "corpus": datasets.Dataset.from_list(corpus),
+            "relevant_docs": {f"q{n}": {f"d{n}": 1} for n in range(4)},
+            "top_ranked": {f"q{n}": list(texts) for n in range(4)},
+        }
+        self.dataset, self.data_loaded = {"default": {"test": split}}, True
+
+
 def scores(model):
     (result,) = mteb.evaluate(model, Overlap(), cache=None, show_progress_bar=False).task_results
     return {name: result.scores["test"][0][name] for name in ("cosine_pearson", "cosine_spearman")}
@@ -74,6 +101,31 @@ def test_the_scores_are_those_of_the_model_in_process(tmp_path, mode, has_templa
             found = scores(OpenAIAPIEncodeWrapper(f"{server.url}/v1", "local/embedder", **options))
             print(f"{mode}, {options}: {found}, and {expected} in process")
             assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_encoder_s_scores_are_those_of_the_model_in_process():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    reference = sentence_transformers.SentenceTransformer(name)
+    reference.max_seq_length = LIMIT
+    expected = scores(reference)
+    with serve_command(name, "--max-length", LIMIT, "--dp-degree", 1) as (server, _):
+        for options in ({}, {"use_chat_template": False}):
+            found = scores(OpenAIAPIEncodeWrapper(f"{server.url}/v1", name, **options))
+            assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_reranker_s_scores_are_those_of_the_model_in_process(tmp_path):
+    def predictions(model, folder):
+        mteb.evaluate(model, Find(), cache=None, show_progress_bar=False, prediction_folder=folder)
+        found = json.loads((folder / "Find_predictions.json").read_text())["default"]["test"]
+        return {(query, name): score for query in found for name, score in found[query].items()}
+
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    expected = predictions(sentence_transformers.CrossEncoder(name), tmp_path / "local")
+    with serve_command(name, "--truncate", "--dp-degree", 1) as (server, _):
+        found = predictions(OpenAIAPIRerankWrapper(f"{server.url}/v1", name), tmp_path / "served")
+    assert len(found) == 32
+    assert found == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_manual_s_example_works(monkeypatch, tmp_path):

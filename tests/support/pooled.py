@@ -2,12 +2,14 @@
 
 import functools
 import json
+import shutil
 import tempfile
+from pathlib import Path
 
 import torch
 import transformers
 
-from tests.support.models import tiny_model, tiny_tokenizer
+from tests.support.models import tiny_encoder, tiny_model, tiny_tokenizer
 
 TEXTS = ["the cat sat on the mat", "a dog", "the cat sat down"]
 CHAT = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "sat"}]
@@ -63,6 +65,17 @@ def headless(family="llama", chats=False):
     tokenizer = tiny_tokenizer("eos")
     tokenizer.chat_template = tokenizer.chat_template if chats else None
     return saved(tiny_model(family).base_model, tokenizer)
+
+
+def reranker():
+    return tiny_encoder("bert", "ForSequenceClassification", num_labels=1)
+
+
+@functools.cache
+def retriever():
+    """An encoder's folder with a limit of 40 tokens, and prompts for queries and documents."""
+    folder = shutil.copytree(tiny_encoder("bert"), saved(), dirs_exist_ok=True)
+    return add_modules(Path(folder), prompts={"query": "dogs? ", "document": "then: "})
 
 
 def add_modules(folder, mode="mean_tokens", after=(), **settings):

@@ -205,7 +205,7 @@ def print_scores(batch: list[tuple["Scored", "Fields"]], model: "Model") -> None
     from rich.table import Table
     from rich.text import Text
 
-    if model.labels:
+    if model.labels and any("logprob" not in each for _, each in batch if "error" not in each):
         raise InputError("--table shows log-probabilities, which a classifier lacks; omit it")
     console = Console() if Console().is_terminal else Console(width=_PIPED_WIDTH)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -27,6 +27,7 @@ from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
 from logitpack.errors import InputError
 
 if TYPE_CHECKING:
+    from logitpack.jobs.pairs import PairColumns
     from logitpack.jobs.rows import Columns, Fields
     from logitpack.jobs.run import Job, Show, Summary
     from logitpack.jobs.tasks import Scored, Task
@@ -53,7 +54,8 @@ _HELP = {
     "consecutive. By default each file is one text.",
     "bow": "Count the probability that a word ends as part of that word, as in minicons. By "
     "default it is part of the next word, whose first token holds the space.",
-    "pooling": "How tokens make a vector: last, mean, or auto (the checkpoint's, or else last).",
+    "pooling": "How tokens make a vector: cls, last, mean or auto. auto is the checkpoint's own, "
+    "or else mean for an encoder and last for a decoder.",
     "normalize": "Scale each vector to length 1. By default the checkpoint decides.",
     "prompt": "Put one of the checkpoint's prompts, such as query or document, before each text. "
     "Without it, the checkpoint's default prompt is used, if it has one.",
@@ -113,6 +115,7 @@ def score(
         bos_per_window=bos_per_window,
         add_eos=add_eos,
         join=files.corpus.columns.join,
+        reranks=cast("PairColumns", files.corpus.columns).names_pair,
         truncate=truncate,
     )
     if labels := files.corpus.columns.labels:
@@ -227,7 +230,7 @@ def embed(
 
     task = Embedding(
         **files.task_options,
-        pooling=one_of("--pooling", pooling, ["auto", "last", "mean"]),
+        pooling=one_of("--pooling", pooling, ["auto", "cls", "last", "mean"]),
         normalize=normalize,
         prompt_name=prompt_name,
         truncate=truncate,

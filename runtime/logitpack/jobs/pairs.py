@@ -31,31 +31,33 @@ class PairColumns(Columns):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self._names_pair and (super().are_named or self.labels or self.join is not None):
+        if self.names_pair and (super().are_named or self.labels or self.join is not None):
             raise InputError(
                 "--query-column and --document-column name the two texts of a pair; leave out the "
                 "other column flags, --labels and --join"
             )
 
     @property
-    def _names_pair(self) -> bool:
+    def names_pair(self) -> bool:
         return self.query is not None or bool(self.documents)
 
     @property
     def are_named(self) -> bool:
-        return self._names_pair or super().are_named
+        return self.names_pair or super().are_named
 
     def match(self, header: Iterable[str]) -> Layouts:
         names = tuple(header)
-        kinds = {} if self._names_pair else super().match(names)
-        return kinds or {"pair": each for each in _pairs_in(self, names)[:1]}
+        kinds = {} if self.names_pair else super().match(names)
+        if not kinds and (pairs := _pairs_in(self, names)):
+            return {"pair": pairs[0]}
+        return kinds
 
     def has_context(self, header: Iterable[str]) -> bool:
         names = tuple(header)
         return super().has_context(names) or "pair" in self.match(names)
 
     def lacking(self, header: Iterable[str]) -> str:
-        if not self._names_pair:
+        if not self.names_pair:
             return super().lacking(header)
         wanted = (self.query or "query", *(self.documents or ["document"]))
         found = shorten(", ".join(map(repr, header)), 200) or "none"
@@ -68,7 +70,7 @@ class PairColumns(Columns):
         header = tuple(row.fields)
         if row.fault is not None or not (pairs := _pairs_in(self, header)):
             return super().parse(row)
-        if self._names_pair or not super().match(header):
+        if self.names_pair or not super().match(header):
             return self._pair(row, pairs)
         example = super().parse(row)
         if example.kind != "text" or example.fault is not None:
@@ -103,7 +105,7 @@ def _pairs_in(columns: PairColumns, header: tuple[str, ...]) -> list[tuple[str, 
     """The columns of each pair that `header` allows, with the query's first."""
     found = set(map(plain_name, header))
     candidates: list[tuple[str, ...]] = []
-    if columns._names_pair:
+    if columns.names_pair:
         queries = _QUERIES if columns.query is None else [columns.query]
         documents = [columns.documents] if columns.documents else [(n,) for n in _DOCUMENTS]
         candidates = [(query, *each) for query in queries for each in documents]

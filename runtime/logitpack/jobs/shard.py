@@ -147,7 +147,7 @@ class Shard:
                     raise self.with_remedy(error) from None
                 self._rows += 1
                 if example.fault is None:
-                    self._kinds.add(example.kind)
+                    self._kinds.add("pair" if example.is_pair else example.kind)
                 # Resume records store this digest, so what goes into it must never change.
                 self._digest.update(repr((example.fields, example.fault)).encode())
                 yield example

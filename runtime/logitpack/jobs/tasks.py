@@ -6,15 +6,17 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
 import logitpack
-from logitpack.arguments import each_request, numbered
+from logitpack.arguments import each_request, numbered, with_way_to_cut
+from logitpack.arrays import Floats
 from logitpack.errors import Error, InputError
 from logitpack.jobs import BATCH_ROWS
 from logitpack.jobs.rows import WORD_REMEDY, Columns, Example, Fields, Word, with_texts
@@ -34,6 +36,10 @@ _VALUES = ("token_kl", "base_logprobs", "other_logprobs")
 _WORD_LISTS = {"words": pa.string(), "surprisals": pa.float64(), "num_tokens": pa.int32()}
 _WORD_COLUMNS = ("position", "word", "surprisal", "num_tokens")
 _LONGEST_REPEATED = 200  # A longer cell is not repeated on the line of each word of its row.
+_PAIR_REMEDY = (
+    "a classifier, such as a cross-encoder; with a language model, score one text after the other "
+    "with --context-column and --continuation-column"
+)
 
 Advance = Callable[[float], None]  # It is given the fraction of a row that was just scored.
 OnResult = Callable[[int, Any], object]  # It is the `on_result` of `Model.score`.
@@ -92,6 +98,10 @@ class Task(ABC):
         """A message that refuses the whole job on account of this row."""
         return None
 
+    def for_row(self, example: Example, model: Model) -> Example:
+        """What the row asks of this model. It may gain a fault."""
+        return example
+
     def output_size(self, example: Example) -> int:
         """About how many numbers the row's results hold, beyond a few for each character."""
         return 0
@@ -148,6 +158,7 @@ class Task(ABC):
         self, model: Model, batch: list[Example], advance: Advance = lambda _: None
     ) -> list[Scored]:
         """A row that the model refuses stops the job, or with `skip_invalid` gets a fault."""
+        batch = [self.for_row(example, model) for example in batch]
         results = [Scored(example) for example in batch]
         for example in batch:
             self.check(example)
@@ -171,7 +182,8 @@ class Task(ABC):
                 if error.request is None:
                     raise
                 culprit = owners[error.request]
-                results[culprit] = Scored(replace(batch[culprit], fault=error.reason))
+                fault = with_way_to_cut(error.reason, "pass --truncate")
+                results[culprit] = Scored(replace(batch[culprit], fault=fault))
                 self.check(results[culprit].example)
                 # A call reports one fault. Halving keeps many faults from costing a call each
                 # over the whole batch.
@@ -220,6 +232,11 @@ def _with_eos(target: Any, tokenizer: Any) -> Any:
     return target.removesuffix(eos) + str(eos)
 
 
+def _is_classifier(model: Model) -> bool:
+    """A language model that was saved as a reranker has a label too, and still scores text."""
+    return bool(model.labels) and "score" not in model.info["tasks"]
+
+
 def perplexity(logprob: float, units: int | None) -> float | None:
     """None where there is nothing to divide by, or the value is beyond a float."""
     try:
@@ -263,21 +280,41 @@ class Scoring(Task):
     entropy: bool = False
     bos_per_window: bool = False
     add_eos: bool | None = None
+    join: str | None = None
+    reranks: bool = False  # Flags name the columns of a pair.
+    truncate: bool = False
 
     @property
     def is_per_token(self) -> bool:
         return self.tokens or self.entropy or self.top_logprobs > 0
 
     def for_model(self, model: Model, *others: Model) -> Task:
-        if not model.labels:
+        if self.reranks and not model.labels:
+            raise InputError(f"--query-column and --document-column need {_PAIR_REMEDY}")
+        if not (self.reranks or _is_classifier(model)):
+            self._refuse_truncation()
             return self
         if self.is_per_token or self.bos_per_window:
             raise InputError(
                 "this model is a classifier, which has no scores for tokens; "
                 "leave out --bos-per-window and the per-token flags"
             )
-        shared = {name: getattr(self, name) for name in ("key", "skip_invalid", "batch_rows")}
-        return _Classifying(**shared, add_eos=self.add_eos)
+        names = ("key", "skip_invalid", "batch_rows", "add_eos", "truncate")
+        shared = {name: getattr(self, name) for name in names}
+        return _Classifying(**shared, is_encoder=model.is_encoder, joins=self.join is not None)
+
+    def _refuse_truncation(self) -> None:
+        if self.truncate:
+            raise InputError(
+                "--truncate is for a classifier, and this model is not one; leave it out, and see "
+                "--max-length for how a long row is scored"
+            )
+
+    def for_row(self, example: Example, model: Model) -> Example:
+        if not example.is_pair:
+            return example
+        needs = "--query-column and --document-column here" if model.labels else _PAIR_REMEDY
+        return Example(example.place, example.fields, f"the row is a pair, which needs {needs}")
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -375,7 +412,7 @@ class Perplexity(Scoring):
     has_totals = True
 
     def for_model(self, model: Model, *others: Model) -> Task:
-        if model.labels:
+        if _is_classifier(model):
             raise InputError(
                 f"{model.info['name']} is a classifier, which gives tokens no probabilities and so "
                 "has no perplexity; logitpack score gives its logits or rewards"
@@ -406,13 +443,13 @@ class Choosing(Scoring):
     """A row's targets are the labels, and the result of each is the row's one `Choice`."""
 
     labels: tuple[str, ...]
-    join: str | None = None
 
     def for_model(self, model: Model, *others: Model) -> Task:
-        if model.labels:
+        if _is_classifier(model):
             raise InputError(
                 "this model is a classifier, with labels of its own; leave out --labels"
             )
+        self._refuse_truncation()
         return self
 
     def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
@@ -455,47 +492,132 @@ class Choosing(Scoring):
         }
 
 
+class _Pooled(NamedTuple):
+    values: Floats  # It is a vector, or a number for each label.
+    is_cut: bool
+
+
 @dataclass(frozen=True, kw_only=True)
-class _Classifying(Task):
-    """What `Scoring` becomes if the model is a classifier or a reward model."""
+class _Pooling(Task):
+    """A job in which the model reads each input whole, so that a long one is refused or cut."""
+
+    truncate: bool = False
+
+    def _pooled(
+        self,
+        model: Model,
+        task: Literal["embed", "classify"],
+        inputs: list[Any],
+        prompt_name: str | None = None,
+        **options: Any,
+    ) -> list[_Pooled]:
+        """`options` are those of the method that `task` names."""
+        method = partial(getattr(model, task), inputs, prompt_name=prompt_name, **options)
+        if not self.truncate:
+            return [_Pooled(values, False) for values in method()]
+        side = getattr(model.tokenizer, "truncation_side", "right")
+        cut: dict[str, Any] = {"truncate_to": model.max_length, "truncation_side": side}
+        encode = partial(model.encode, task=task, prompt_name=prompt_name)
+        lengths = list(map(len, encode(inputs, **cut)))
+        longest = max(lengths, default=0)
+
+        def is_cut(item: Any, length: int) -> bool:
+            try:
+                return length == longest and len(encode([item])[0]) > length
+            except InputError:  # It is so long that it is not tokenised whole.
+                return True
+
+        marks = list(map(is_cut, inputs, lengths))
+        return list(map(_Pooled, method(**cut), marks))
+
+    def _mark(self, pooled: _Pooled) -> Fields:
+        return {"truncated": pooled.is_cut} if self.truncate else {}
+
+    @property
+    def _mark_type(self) -> dict[str, pa.DataType]:
+        return {"truncated": pa.bool_()} if self.truncate else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Classifying(_Pooling):
+    """What `Scoring` becomes if the model is a classifier, a reranker or a reward model."""
 
     add_eos: bool | None = None
+    is_encoder: bool = False
+    joins: bool = False  # `--join` was given, so even an encoder reads two texts as one.
 
     def settings(self) -> dict[str, Any]:
-        return {"job": "classify"} | _eos_settings(self.add_eos)
+        return {"job": "classify", "truncate": self.truncate} | _eos_settings(self.add_eos)
+
+    def for_row(self, example: Example, model: Model) -> Example:
+        """An encoder is trained on two texts as a pair, with a separator and token types."""
+        fault = None
+        if self.is_encoder:
+            if example.for_encoder:
+                example = replace(example.for_encoder, place=example.place)
+            are_texts = all(isinstance(each, str) for each in (example.context, *example.targets))
+            if example.context and are_texts and not self.joins:
+                example = replace(example, is_pair=True)
+        if example.is_pair and example.kind == "preference":
+            fault = (
+                "an encoder may have been trained on a prompt and its reply as one text, or as a "
+                "pair; pass --join '' for one text, as in TRL, or for pairs pass --query-column, "
+                "and --document-column for each reply"
+            )
+        elif example.is_pair and self.add_eos:
+            fault = "a pair gets the tokenizer's own separators; leave out --add-eos"
+        return Example(example.place, example.fields, fault) if fault else example
+
+    def check_join(self, example: Example, model: Model) -> None:
+        if not self.is_encoder:
+            super().check_join(example, model)
 
     def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
-        items = []
+        items, are_pairs = [], []
         for example in examples:
             # The template ends a reply that follows a chat.
             add_eos = False if isinstance(example.context, Chat) else self.add_eos
             items += _pairs_of(example, model, add_eos)
-        logits = model.classify(each_request(_joined, items))
-        for index, row in enumerate(logits):
-            on_result(index, row)
-        return list(logits)
+            are_pairs += [example.is_pair] * len(example.targets)
+        results: dict[int, _Pooled] = {}
+        for is_pair in sorted(set(are_pairs)):
+            places = [place for place, each in enumerate(are_pairs) if each == is_pair]
+            with numbered(places):
+                own = [items[place] for place in places]
+                inputs = own if is_pair else each_request(_joined, own)
+                activation = is_pair and len(model.labels or ()) == 1
+                found = self._pooled(model, "classify", inputs, activation=activation)
+            results.update(zip(places, found, strict=True))
+        for place, result in results.items():
+            on_result(place, result)
+        return [results[place] for place in range(len(items))]
 
     def describe(self, scored: Scored, model: Model) -> Fields:
         labels, example = model.labels or [], scored.example
-        is_reward = len(labels) == 1
-        each = [
-            {"reward": row.item()} if is_reward else {"label": labels[row.argmax()], "logits": row}
-            for row in scored.scores
-        ]
+        has_one, name = len(labels) == 1, "relevance_score" if example.is_pair else "reward"
+
+        def fields(pooled: _Pooled) -> Fields:
+            row = pooled.values
+            own = {name: row.item()} if has_one else {"label": labels[row.argmax()], "logits": row}
+            return own | self._mark(pooled)
+
+        each = list(map(fields, scored.scores))
         if example.kind == "preference":
-            margin = {"margin": each[0]["reward"] - each[1]["reward"]} if is_reward else {}
+            margin = {"margin": each[0][name] - each[1][name]} if has_one else {}
             return {"chosen": each[0], "rejected": each[1]} | margin
         if example.kind != "choices":
             return each[0]
-        if not is_reward:
+        if not has_one:
             return {"choices": _by_column(example, each)}
         places = example.places or range(len(each))
-        best = max(range(len(each)), key=lambda index: each[index]["reward"])
+        best = max(range(len(each)), key=lambda index: each[index][name])
         return {"best": places[best], "choices": _by_column(example, each)}
 
     def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
         one = {"reward": pa.float64(), "label": pa.string(), "logits": pa.list_(pa.float32())}
-        return _with_parts(one, kinds, "best")
+        if self.is_encoder or "pair" in kinds:
+            one = {"relevance_score": pa.float64()} | one
+        return _with_parts(one | self._mark_type, kinds, "best")
 
 
 def _joined(item: Any) -> Any:
@@ -513,7 +635,7 @@ def _joined(item: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embedding(Task):
+class Embedding(_Pooling):
     pooling: str = "auto"
     normalize: bool = False
     prompt_name: str | None = None
@@ -529,6 +651,8 @@ class Embedding(Task):
     def for_model(self, model: Model, *others: Model) -> Task:
         if self.images and "embed_images" not in model.info["tasks"]:
             raise InputError("this model embeds only text; --image-column needs CLIP")
+        if self.images and self.truncate:
+            raise InputError("an image is never cut; leave out --truncate or --image-column")
         resolved = model.embedding_settings(
             self.pooling, self.normalize, prompt_name=self.prompt_name
         )
@@ -543,22 +667,25 @@ class Embedding(Task):
             "pooling": self.pooling,
             "normalize": self.normalize,
             "embedding": self.resolved,
+            "truncate": self.truncate,
         }
 
     def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
         inputs: list[Any] = [example.targets[0] for example in examples]
         if self.images:
             inputs = list(map(Path, inputs))
-        vectors = model.embed(inputs, self.pooling, self.normalize, prompt_name=self.prompt_name)
-        for index, vector in enumerate(vectors):
-            on_result(index, vector)
-        return list(vectors)
+        results = self._pooled(
+            model, "embed", inputs, self.prompt_name, pooling=self.pooling, normalize=self.normalize
+        )
+        for index, result in enumerate(results):
+            on_result(index, result)
+        return results
 
     def describe(self, scored: Scored, model: Model) -> Fields:
-        return {"vector": scored.scores[0]}
+        return {"vector": scored.scores[0].values} | self._mark(scored.scores[0])
 
     def arrow_fields(self, kinds: Collection[str]) -> dict[str, pa.DataType]:
-        return {"vector": pa.list_(pa.float32())}
+        return {"vector": pa.list_(pa.float32())} | self._mark_type
 
 
 @dataclass(frozen=True, kw_only=True)

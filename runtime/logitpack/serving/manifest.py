@@ -148,6 +148,9 @@ async def embed(handle: Handle) -> Response:
     if body.modality == "image":
         inputs = await sized_work(handle.size, lambda: each_request(_image_bytes, body.prompt))
         truncated = [False] * len(inputs)
+    elif model.is_encoder:  # It refuses a long text, whose start matters most.
+        await handle.encode(body.prompt, "embed")
+        truncated = [False] * len(inputs)
     else:
         prompts = await handle.encode(body.prompt, "embed", truncate_to=model.max_length + 1)
         truncated = _truncated(prompts, model.max_length, handle.state.info)

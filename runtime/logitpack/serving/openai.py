@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 
 from logitpack.api.lengths import room_beside
 from logitpack.serving.completions import ChatCompletion, TextCompletion
-from logitpack.serving.replies import HTTPError, json_response
+from logitpack.serving.replies import HTTPError, json_response, naming_inputs
 from logitpack.serving.requests import Handle
 from logitpack.serving.schemas import (
     ChatCompletionRequest,
@@ -86,8 +86,9 @@ async def embeddings(handle: Handle) -> Response:
     handle.admit(len(body.input or body.messages))
     inputs = body.input or await handle.parse(partial(body.chats, model))
     options = body.pooling_options(handle)
-    tokens = await handle.count_tokens(inputs, "embed", body.field, **options)
-    vectors = await model.embed_async(inputs, normalize=True, **options)
+    with naming_inputs("prompt", body.field):
+        tokens = await handle.count_tokens(inputs, "embed", field=body.field, **options)
+        vectors = await model.embed_async(inputs, normalize=True, **options)
 
     def entry(index: int) -> dict[str, Any]:
         vector = vectors[index].astype("<f4")

@@ -2,8 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Self
 
@@ -12,8 +11,7 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from logitpack.arrays import Floats
-from logitpack.errors import InputError
-from logitpack.serving.replies import HTTPError, json_response
+from logitpack.serving.replies import HTTPError, json_response, naming_inputs
 from logitpack.serving.requests import Handle, RequestHandle
 from logitpack.serving.schemas import PoolingRequest, PromptOptions
 from logitpack.text.offsets import Chunker, token_spans
@@ -100,17 +98,19 @@ async def score(handle: Handle) -> Response:
 @router.post("/classify")
 async def classify(handle: Handle) -> Response:
     body = await handle.read(ClassifyRequest)
-    if not (labels := handle.model.labels):
+    model = handle.model
+    if not (labels := model.labels):
         raise HTTPError(
             400,
             "this model is not a classifier; serve a ...ForSequenceClassification, or ask a "
             "language model through /v1/decisions",
         )
     handle.admit(len(body.input or body.messages))
-    inputs = body.input or await handle.parse(partial(body.chats, handle.model))
+    inputs = body.input or await handle.parse(partial(body.chats, model))
     options = body.pooling_options(handle)
-    tokens = await handle.count_tokens(inputs, "classify", body.field, **options)
-    values = await handle.model.classify_async(inputs, activation=body.use_activation, **options)
+    with naming_inputs("prompt", body.field):
+        tokens = await handle.count_tokens(inputs, "classify", field=body.field, **options)
+        values = await model.classify_async(inputs, activation=body.use_activation, **options)
     data = (
         {"index": n, "label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(row)}
         for n, row in enumerate(values)
@@ -142,8 +142,8 @@ async def _pair_scores(
         found, document_tokens = await _vectors(handle, documents, "document", options)
         return (asked * found).sum(1), query_tokens + document_tokens
     pairs = list(zip(queries * (len(documents) // len(queries)), documents, strict=True))
-    with _named("the query with document"):
-        tokens = await handle.count_tokens(pairs, "classify", "documents", **options)
+    with naming_inputs("the pair of the query and document", "documents"):
+        tokens = await handle.count_tokens(pairs, "classify", **options)
         values = await model.classify_async(pairs, activation=body.use_activation, **options)
     return values[:, 0], tokens
 
@@ -157,7 +157,7 @@ def _check_model(handle: RequestHandle) -> None:
             f"this classifier has {len(labels)} labels, so it gives a pair no one score; serve a "
             "cross-encoder with one label, or an embedding model",
         )
-    if "generate" in info["tasks"] and not info["pooling_from"]:
+    if not labels and "generate" in info["tasks"] and not info["pooling_from"]:
         raise HTTPError(
             400,
             "this is a language model, which gives a pair no score; serve a cross-encoder or an "
@@ -171,8 +171,8 @@ async def _vectors(
     """Unit vectors, with the checkpoint's prompt for queries or for documents, and their tokens."""
     has_prompts = handle.state.info["pooling_from"] == "sentence-transformers"
     options = options | {"prompt_name": role if has_prompts else None}
-    with _named(role):
-        tokens = await handle.count_tokens(texts, "embed", None, **options)
+    with naming_inputs(role):
+        tokens = await handle.count_tokens(texts, "embed", **options)
         return await handle.model.embed_async(texts, normalize=True, **options), tokens
 
 
@@ -188,14 +188,3 @@ async def _starts(handle: RequestHandle, texts: list[str], count: int) -> list[s
         return text if len(spans) <= count else text[: min(spans[count - 1, 1], spans[count, 0])]
 
     return await handle.tokenize(lambda: list(map(start, texts)))
-
-
-@contextmanager
-def _named(role: str) -> Iterator[None]:
-    """An error about one input names it as the request does."""
-    try:
-        yield
-    except InputError as error:
-        if error.request is None:
-            raise
-        raise HTTPError(400, f"{role} {error.request}: {error.reason}") from None

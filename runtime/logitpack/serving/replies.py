@@ -6,6 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
+from logitpack.arguments import with_way_to_cut
 from logitpack.arrays import Floats, Ids
 from logitpack.errors import InputError
 from logitpack.model import Model
@@ -38,6 +40,18 @@ class HTTPError(Exception):
 
 def max_length_advice(needed: int) -> str:
     return f"serve with --max-length {needed}, if the model has that many positions"
+
+
+@contextmanager
+def naming_inputs(name: str, field: str | None = None) -> Iterator[None]:
+    """Gives an error of `embed` or `classify` the request's names for an input and for its cut."""
+    try:
+        yield
+    except InputError as error:
+        way = "set truncate_prompt_tokens to -1 (or serve with --truncate)"
+        reason = with_way_to_cut(error.reason, way).replace("truncate_to", "truncate_prompt_tokens")
+        place = "" if error.request is None else f"{name} {error.request}: "
+        raise HTTPError(400, place + reason, field) from None
 
 
 def check_reply_size(numbers: int, field: str = "max_tokens") -> None:

@@ -284,14 +284,9 @@ class RequestHandle:
         return await self.tokenize(encode)
 
     async def count_tokens(
-        self, inputs: Sequence[Any], task: Literal["embed", "classify"], field: str, **options: Any
+        self, inputs: Sequence[Any], task: Literal["embed", "classify"], **options: Any
     ) -> int:
-        """The tokens that the model will read. An input that is too long is refused."""
-        lengths = list(map(len, await self.encode(inputs, task, field=field, **options)))
-        for index, length in enumerate(lengths):
-            if length > self.model.max_length:
-                raise self.too_long(index, length, field)
-        return sum(lengths)
+        return sum(map(len, await self.encode(inputs, task, **options)))
 
     async def tokenize(self, work: Callable[[], T]) -> T:
         """Tokenising cannot be stopped, so a client that leaves keeps its places until the end."""

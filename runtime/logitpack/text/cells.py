@@ -96,9 +96,7 @@ def spells_texts(value: Any) -> bool:
 def choices_in(value: Any, name: str, example: str = '[" yes", " no"]') -> tuple[Content, ...]:
     choices = _parsed(value) if isinstance(value, str) else value
     if not isinstance(choices, list) or not choices:
-        raise InputError(
-            f"{name!r} must hold a list such as {example}, not {shorten(repr(value))}"
-        )
+        raise InputError(f"{name!r} must hold a list such as {example}, not {shorten(repr(value))}")
     return tuple(content_in(choice, f"{name}[{index}]") for index, choice in enumerate(choices))
 
 

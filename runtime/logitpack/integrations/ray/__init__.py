@@ -103,6 +103,7 @@ def score_dataset(
         bos_per_window=bos_per_window,
         add_eos=add_eos,
         join=join,
+        reranks=columns.names_pair,
         truncate=truncate,
     )
     if not (names := dataset.columns()):
