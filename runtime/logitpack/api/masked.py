@@ -7,6 +7,7 @@ the pseudo-log-likelihood of Kauf and Ivanova (2023), which minicons calls `with
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surp
         lambda each: reader.text(each.ids, reader.word_starts(*each.offsets)), tokens
     )
     # A `Surprisal` cannot say that it was truncated, so only a chosen `max_length` may cut it.
-    each_request(lambda text: text.truncated and frontend.check_cut(may_be_cut=True), texts)
+    each_request(lambda text: frontend.check_cut(True) if text.truncated else None, texts)
     scores = _Scoring(reader, texts, LogprobOptions(), None).pending().wait()
     return [
         by_region(sentence, own.regions[reader.is_scored(own.ids)], found.token_logprobs)
@@ -118,7 +119,7 @@ class _Reader:
         self._opening = np.array(tokenizer.opening, np.int32)
         self._closing = np.array(tokenizer.own_closing, np.int32)
         named = tokenizer.hf.cls_token_id, tokenizer.hf.sep_token_id, tokenizer.hf.pad_token_id
-        self._unscored = [*self._opening, *self._closing, *(i for i in named if i is not None)]
+        self._unscored = np.array([*self._opening, *self._closing, *set(named) - {None}])
         self._specials = len(self._opening) + len(self._closing)
         self._room = frontend.max_length - self._specials
         if self._room < 1:
@@ -190,18 +191,18 @@ class _Reader:
         )
 
     def is_scored(self, tokens: Ids) -> NDArray[np.bool_]:
-        return np.isin(tokens, self._unscored, invert=True)
+        return np.asarray((tokens[:, None] != self._unscored).all(axis=1))
 
     def word_starts(self, *parts: Offsets | None) -> Ids | None:
         """The tokens that start a word, in a text that was tokenised in parts. Ids have none."""
-        starts = []
+        starts: list[bool] = []
         for part in parts:
             if not isinstance(part, LazyOffsets):
                 return None
             self.check_knows_words()
             words = self._tokenizer.word_ids(part.before + part.text)
-            starts.append(np.diff(words[len(words) - part.count :], prepend=-1) != 0)
-        return np.flatnonzero(np.concatenate(starts)).astype(np.int32)
+            starts += (a != b for a, b in pairwise([-1, *words[len(words) - part.count :]]))
+        return np.flatnonzero(starts).astype(np.int32)
 
     def check_knows_words(self) -> None:
         if not getattr(self._tokenizer.hf, "is_fast", False):

@@ -117,6 +117,8 @@ class Tokenizer:
     def word_ids(self, text: str) -> list[int]:
         """The word of each token of `encode(text)`. Only a fast tokenizer knows them."""
         self._reset()
+        if self.core:
+            return list(self.core.encode(text, add_special_tokens=False).word_ids)
         return list(self.hf(text, add_special_tokens=False, verbose=False).word_ids())
 
     def add_special_tokens(self, ids: list[int]) -> list[int]:
