@@ -112,9 +112,13 @@ class Model:
         `name` and `revision` are the base model's. `adapter` is the adapter that is applied now:
         its name, `"<in memory>"` or `None`. `start_token_id` is the token that a document is scored
         after. `tasks` lists what the model can do, out of `"score"`, `"generate"`, `"classify"`,
-        `"embed"` and `"embed_images"`.
+        `"embed"` and `"embed_images"`. A folder with a `CrossEncoder`'s modules also has
+        `cross_encoder`, a digest of their settings.
         """
-        return copy.deepcopy({**self._info, "adapter": self._client.origin.applied_adapter})
+        info = {**self._info, "adapter": self._client.origin.applied_adapter}
+        if (saved := self._frontend.pooling) and saved.is_cross_encoder:
+            info["cross_encoder"] = saved.digest()
+        return copy.deepcopy(info)
 
     @overload
     def logits(self, inputs: Batch, **options: Any) -> Tensor: ...
@@ -338,7 +342,7 @@ class Model:
         Args:
             activation: Apply the checkpoint's activation. Its `problem_type` decides: none for
                 regression, and a sigmoid for several labels at once. Next comes the one that it
-                names as a `CrossEncoder`. The default is a sigmoid for one label, or else a softmax.
+                names as a `CrossEncoder`. Otherwise one label gets a sigmoid, and more a softmax.
             prompt_name: One of a `CrossEncoder`'s prompts, in place of its default. It goes before
                 a pair's first text, or is a system message if pairs go through a chat template.
             **encoding: The keywords of `encode`. With `truncate_to`, long inputs are cut as the
@@ -544,7 +548,8 @@ class Model:
         """Swap in new weights without compiling. An update that is refused changes nothing.
 
         Running calls and open streams first finish with the old weights. The tokenizer, the
-        generation config and the embedding settings stay as they were loaded.
+        generation config and the embedding settings stay as they were loaded, so a
+        sentence-transformers folder with other dense layers is refused.
 
         Args:
             state_dict: Some or all of the weights under transformers' names, or a LoRA adapter's
@@ -556,7 +561,7 @@ class Model:
         """
         if self._frontend.family.image_tower:
             raise InputError("a model of two towers cannot swap weights; load the new checkpoint")
-        weights.update(self._client, self.tokenizer, state_dict, revision, lora_config)
+        weights.update(self._frontend, state_dict, revision, lora_config)
 
     def disable_adapter(self) -> AbstractContextManager[None]:
         """Use the base model's weights inside a `with` block, for every thread.

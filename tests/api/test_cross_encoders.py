@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import logitpack
+from logitpack.jobs.tasks import Scoring
 from tests.api.test_embedding_settings import update_json
 from tests.api.test_pooling import assert_close
 from tests.manual.pages import example
@@ -122,6 +123,10 @@ def test_what_a_cross_encoder_needs_and_logitpack_lacks_is_refused(tmp_path):
     refused = pytest.raises(logitpack.InputError, match="processing_kwargs")
     with logitpack.load(tmp_path) as model, refused:
         model.classify(PAIRS)
+    (tmp_path / "config_sentence_transformers.json").write_text("{")
+    refused = pytest.raises(logitpack.InputError, match="not valid JSON")
+    with logitpack.load(tmp_path) as model, refused:
+        model.classify(PAIRS)
 
 
 def test_a_cross_encoder_whose_head_is_its_modules(tmp_path):
@@ -177,10 +182,16 @@ def test_a_language_model_that_is_saved_as_a_cross_encoder(template, false_id, t
         assert_close(found, predicted(reference, pairs, batch_size=1, **NO_ACTIVATION))
         assert_close(model.classify(PAIRS, activation=True), predicted(reference, PAIRS))
         assert np.isfinite(model.score([("the", " cat")])[0].logprob)
+        fingerprint, job = model.fingerprint(), Scoring(reranks=True).for_model(model).settings()
         if template:
             model.tokenizer.chat_template = "{{ messages[0].content }}{{ messages[1].content }}"
             with pytest.raises(logitpack.InputError, match="the template drops one"):
                 model.classify(PAIRS)
+    # Jobs that score text with it can resume, but those that rerank with another prompt cannot.
+    update_json(tmp_path / "config_sentence_transformers.json", prompts={"ask": "a dog? "})
+    with logitpack.load(tmp_path) as model:
+        assert Scoring(reranks=True).for_model(model).settings() != job
+        assert model.fingerprint() == fingerprint
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import tokenizers
+import transformers
 
 from logitpack import InputError
 from logitpack.text.inputs import Inputs
@@ -34,8 +35,9 @@ def assert_same(inputs, pairs, length=None, side="right", **options):
     hf.truncation_side = side
     expected = hf(pairs, truncation=length is not None, max_length=length, **options)
     assert [each.ids.tolist() for each in found] == expected["input_ids"]
-    types = [None if each is None else each.tolist() for _, each in found]
-    assert types == expected.get("token_type_ids", [None] * len(pairs))
+    types = [(0 * ids if each is None else each).tolist() for ids, each in found]
+    zeros = [[0] * len(ids) for ids in expected["input_ids"]]
+    assert types == expected.get("token_type_ids", zeros)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +57,13 @@ def test_the_longer_of_two_long_texts_keeps_the_odd_token(side):
     # The text with fewer characters has more tokens.
     texts = [LETTERS * 320, "the cat sat on the mat " * 300, "a dog"]
     assert_same(inputs_of(encoder_tokenizer(True)), list(product(texts, texts)), 300, side)
+
+
+def test_a_python_tokenizer_lets_the_first_text_keep_the_odd_token():
+    hf, texts = transformers.CanineTokenizer(), [LETTERS[:size] for size in range(1, 12)]
+    inputs = replace(inputs_of(hf), vocab=len(hf))
+    for length, side in product([10, 11], ["left", "right"]):
+        assert_same(inputs, list(product(texts, texts)), length, side)
 
 
 def test_a_huge_text_is_not_tokenised_whole(monkeypatch):

@@ -37,7 +37,7 @@ class Classifier:
         saved = saved_pooling(frontend, to_classify=True)
         if saved and (reason := saved.refusal or saved.unsupported):
             raise InputError(
-                f"this CrossEncoder cannot be computed: {reason}; use sentence-transformers"
+                f"this checkpoint's logits cannot be computed: {reason}; use sentence-transformers"
             )
         frontend.require("classify")
         self._frontend, self._config = frontend, frontend.client.origin.config

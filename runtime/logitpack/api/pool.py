@@ -35,8 +35,8 @@ class Pooler:
         for module in pooling.modules:
             if module.inputs not in (None, width):
                 raise InputError(
-                    f"this checkpoint's {type(module).__name__} module reads {module.inputs} numbers, "
-                    f'but is given {width}; leave pooling as "auto", or mend the folder'
+                    f"this checkpoint's {type(module).__name__} module reads {module.inputs} "
+                    f'numbers, but is given {width}; leave pooling as "auto", or mend the folder'
                 )
             width = module.outputs or width
         self.width = min(width, pooling.truncate_dim or width)

@@ -1,9 +1,8 @@
 """Turns the inputs of `embed` and `classify` into tokens, as sentence-transformers does."""
 
 import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from logitpack.api import Frontend
@@ -46,7 +45,7 @@ class Encoding:
 def saved_pooling(frontend: Frontend, to_classify: bool) -> Pooling | None:
     """A folder's settings are for `classify` if it is a CrossEncoder, and otherwise for `embed`."""
     saved = frontend.pooling
-    return saved if saved and saved.is_cross_encoder == to_classify else None
+    return saved if saved and saved.is_cross_encoder in (to_classify, None) else None
 
 
 def default_pooling(frontend: Frontend) -> Pooling:
@@ -72,15 +71,9 @@ def with_settings(fingerprint: str, frontend: Frontend) -> str:
     saved = frontend.pooling
     if frontend.is_encoder:
         saved = saved or default_pooling(frontend)
-    elif not saved or not saved.is_cross_encoder or frontend.has_lm_head or not (saved.default_prompt or saved.as_chat or saved.do_lower_case or saved.modules):
+    elif saved is None or not saved.changes_logits or frontend.has_lm_head:
         return fingerprint
-    # Defaults are left out, so that a new field changes no fingerprint.
-    plain, names = Pooling(), [field.name for field in fields(saved)]
-    changed = {
-        key: getattr(saved, key) for key in names if getattr(saved, key) != getattr(plain, key)
-    }
-    settings = json.dumps(changed, sort_keys=True, default=lambda module: module.digest)
-    return hashlib.sha256((fingerprint + settings).encode()).hexdigest()[: len(fingerprint)]
+    return hashlib.sha256((fingerprint + saved.digest()).encode()).hexdigest()[: len(fingerprint)]
 
 
 class Preprocessor:
@@ -96,7 +89,8 @@ class Preprocessor:
         tokenizer = frontend.inputs.tokenizer
         if tokenizer and pooling.do_lower_case:
             tokenizer = tokenizer.lowercased
-        self._side: Side = getattr(tokenizer and tokenizer.hf, "truncation_side", "right")
+        keeps_end = tokenizer and getattr(tokenizer.hf, "truncation_side", None) == "left"
+        self._side: Side = "left" if keeps_end else "right"
         self._is_like_library = frontend.is_encoder or (is_saved and not pooling.from_gguf)
         self._inputs = replace(
             frontend.inputs,

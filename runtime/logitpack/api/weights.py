@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from logitpack.api import Frontend
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.lora import checked_config, required, split_adapter
 from logitpack.checkpoints.memory import snapshot
 from logitpack.checkpoints.origin import IN_MEMORY, Digest, Origin
+from logitpack.checkpoints.pooling import Pooling, read_folder
 from logitpack.checkpoints.saved import (
     SavedAdapter,
     SavedModel,
@@ -30,19 +32,17 @@ from logitpack.options import Name
 Change = Callable[[ModelWeights], ModelWeights]
 
 
-def update(
-    client: EngineClient, tokenizer: Any, source: Any, revision: str | None, lora_config: Any
-) -> None:
+def update(frontend: Frontend, source: Any, revision: str | None, lora_config: Any) -> None:
     """`source` is a state dict, a folder or a hub id."""
     if isinstance(source, str | os.PathLike):
         if lora_config is not None:
             raise InputError("a saved adapter has its own config; leave out lora_config=")
-        change = _from_files(client, tokenizer, source, revision)
+        change = _from_files(frontend, source, revision)
     elif revision is not None:
         raise InputError("revision= goes with a hub id, not a state dict; leave it out")
     else:
         change = _from_memory(source, lora_config)
-    client.update_weights(lambda old: change(_outside_block(old)))
+    frontend.client.update_weights(lambda old: change(_outside_block(old)))
 
 
 def remove_adapter(client: EngineClient) -> None:
@@ -107,7 +107,8 @@ def _from_memory(state_dict: Any, lora_config: Any) -> Change:
     return change
 
 
-def _from_files(client: EngineClient, tokenizer: Any, name: Name, revision: str | None) -> Change:
+def _from_files(frontend: Frontend, name: Name, revision: str | None) -> Change:
+    client, tokenizer = frontend.client, frontend.inputs.tokenizer and frontend.inputs.tokenizer.hf
     origin = client.origin
 
     def read(location: Location) -> SavedAdapter:
@@ -128,6 +129,7 @@ def _from_files(client: EngineClient, tokenizer: Any, name: Name, revision: str 
     if not is_gguf(name):
         location = Location(name, revision, None, origin.hub)
         location.find("config.json")  # It comes first, so that a failure to fetch names it.
+        _check_same_modules(frontend.pooling, location, origin.config)
         if is_only_adapter(location):
             return _adapter_alone(read(location))
         revision = location.revision
@@ -183,6 +185,20 @@ def _check_same_model(ours: Family, theirs: Family, location: Location) -> None:
         raise InputError(
             f"the config.json of {location.name} describes another model (its "
             f"{', '.join(differing)} differ), so new weights are not enough; use logitpack.load"
+        )
+
+
+def _check_same_modules(ours: Pooling | None, location: Location, config: dict[str, Any]) -> None:
+    """A folder's dense layers were trained with its weights, but an update does not swap them."""
+
+    def digests(pooling: Pooling | None) -> list[str]:
+        return [each.digest for each in pooling.modules if each.outputs] if pooling else []
+
+    theirs = read_folder(location, config)
+    if theirs and digests(theirs) != digests(ours):
+        raise InputError(
+            f"{location.name} has other dense layers after its pooling than the loaded model, and "
+            "an update cannot swap those; use logitpack.load"
         )
 
 

@@ -1,5 +1,6 @@
 """How a checkpoint turns a text into one vector, by sentence-transformers' files or by GGUF's."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,7 @@ _FILE_NAMES = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
 # These settings would change the hidden states.
 _LACKING = ("config_args", "config_kwargs", "processing_kwargs")
 _HARMLESS_TOKENIZER_OPTIONS = {"model_max_length", "padding_side", "trust_remote_code"}
+_FAULTS = (Error, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
 # What the Transformer module passes on, for each of its tasks.
 _OUTPUTS = {
     "feature-extraction": "last_hidden_state",
@@ -53,7 +55,8 @@ class Pooling:
     do_lower_case: bool = False
     max_tokens: int | None = None
     from_gguf: bool = False
-    is_cross_encoder: bool = False  # These settings are then for `classify`, and not for `embed`.
+    # The settings are then for `classify`, and not for `embed`. It is None if no file could tell.
+    is_cross_encoder: bool | None = False
     activation: str | None = (
         None  # The name of a class, which a CrossEncoder applies to its logits.
     )
@@ -70,27 +73,52 @@ class Pooling:
             count = self.modules[-1].outputs or 0
         return tuple(f"LABEL_{index}" for index in range(count))
 
+    @property
+    def changes_logits(self) -> bool:
+        """Whether `classify` gives other logits by default than it would without these settings."""
+        steps = (self.default_prompt, self.as_chat, self.do_lower_case, self.modules)
+        return bool(self.is_cross_encoder and any(steps))
+
+    def digest(self) -> str:
+        """Defaults are left out, so that a new field changes no digest."""
+        plain = vars(Pooling())
+        changed = {key: value for key, value in vars(self).items() if value != plain[key]}
+        text = json.dumps(changed, sort_keys=True, default=lambda module: module.digest)
+        return hashlib.sha256(text.encode()).hexdigest()
+
 
 def read_pooling(saved: SavedModel, adapters: Sequence[Location] = ()) -> Pooling | None:
     """None for a plain model. A fault stops only `embed` or `classify`, so it is not raised here.
 
     The settings of the last of `adapters` that has any replace the model's.
     """
-    is_cross_encoder = False
+    for location in reversed(adapters if saved.gguf else [saved.location, *adapters]):
+        if pooling := read_folder(location, saved.config):
+            return pooling
     try:
-        locations = adapters if saved.gguf else [saved.location, *adapters]
-        for location in reversed(locations):
-            if path := location.find("modules.json"):
-                settings = location.read_json("config_sentence_transformers.json")
-                is_cross_encoder = settings.get("model_type") == "CrossEncoder"
-                modules = json.loads(path.read_bytes())
-                return _read_modules(location, saved.config, modules, settings, is_cross_encoder)
         return _read_gguf(saved.gguf) if saved.gguf else None
-    except Error as error:
-        refusal = error.reason
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        refusal = f"its settings for embedding are damaged ({error!r:.100})"
-    return Pooling(is_cross_encoder=is_cross_encoder, refusal=refusal)
+    except _FAULTS as error:
+        return _refusal(error, is_cross_encoder=False)
+
+
+def read_folder(location: Location, config: Mapping[str, Any]) -> Pooling | None:
+    """sentence-transformers' settings, if it has any. `config` is the model's config.json."""
+    is_cross_encoder = None
+    try:
+        if not (path := location.find("modules.json")):
+            return None
+        settings = location.read_json("config_sentence_transformers.json")
+        is_cross_encoder = settings.get("model_type") == "CrossEncoder"
+        modules = json.loads(path.read_bytes())
+        return _read_modules(location, config, modules, settings, is_cross_encoder)
+    except _FAULTS as error:
+        return _refusal(error, is_cross_encoder)
+
+
+def _refusal(error: Exception, is_cross_encoder: bool | None) -> Pooling:
+    damaged = f"its settings for pooling are damaged ({error!r:.100})"
+    reason = error.reason if isinstance(error, Error) else damaged
+    return Pooling(is_cross_encoder=is_cross_encoder, refusal=reason)
 
 
 def _read_gguf(contents: Contents) -> Pooling | None:

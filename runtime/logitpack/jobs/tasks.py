@@ -301,6 +301,8 @@ class Scoring(Task):
             )
         names = ("key", "skip_invalid", "batch_rows", "add_eos", "truncate")
         shared = {name: getattr(self, name) for name in names}
+        if self.reranks:
+            shared["cross_encoder"] = model.info.get("cross_encoder")
         return _Classifying(**shared, is_encoder=model.is_encoder, joins=self.join is not None)
 
     def _refuse_truncation(self) -> None:
@@ -545,9 +547,11 @@ class _Classifying(_Pooling):
     add_eos: bool | None = None
     is_encoder: bool = False
     joins: bool = False  # `--join` was given, so even an encoder reads two texts as one.
+    cross_encoder: str | None = None  # A language model's fingerprint lacks these settings.
 
     def settings(self) -> dict[str, Any]:
-        return {"job": "classify", "truncate": self.truncate} | _eos_settings(self.add_eos)
+        own = {"job": "classify", "truncate": self.truncate, "cross_encoder": self.cross_encoder}
+        return own | _eos_settings(self.add_eos)
 
     def for_row(self, example: Example, model: Model) -> Example:
         """An encoder is trained on two texts as a pair, with a separator and token types."""

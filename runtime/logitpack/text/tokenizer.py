@@ -83,7 +83,7 @@ class Tokenizer:
         if not getattr(self.hf, "is_fast", False):
             raise InputError("do_lower_case needs a fast tokenizer; load the model with one")
         own = self.hf.backend_tokenizer.normalizer
-        steps: list[Any] = list(own) if isinstance(own, normalizers.Sequence) else [own]
+        steps = list(own) if type(own).__name__ == "Sequence" else [own]
         if any(isinstance(step, normalizers.Lowercase) for step in steps):
             return self
         hf = copy.deepcopy(self.hf)
