@@ -71,26 +71,9 @@ def with_settings(fingerprint: str, frontend: Frontend) -> str:
     saved = frontend.pooling
     if frontend.is_encoder:
         saved = saved or default_pooling(frontend)
-<<<<<<< HEAD
     elif saved is None or not saved.changes_logits or frontend.has_lm_head:
         return fingerprint
     return hashlib.sha256((fingerprint + saved.digest()).encode()).hexdigest()[: len(fingerprint)]
-=======
-    elif (
-        not saved
-        or not saved.is_cross_encoder
-        or frontend.has_lm_head
-        or not (saved.default_prompt or saved.as_chat or saved.do_lower_case or saved.modules)
-    ):
-        return fingerprint
-    # Defaults are left out, so that a new field changes no fingerprint.
-    plain, names = Pooling(), [field.name for field in fields(saved)]
-    changed = {
-        key: getattr(saved, key) for key in names if getattr(saved, key) != getattr(plain, key)
-    }
-    settings = json.dumps(changed, sort_keys=True, default=lambda module: module.digest)
-    return hashlib.sha256((fingerprint + settings).encode()).hexdigest()[: len(fingerprint)]
->>>>>>> a4b7ff022cba4b440f2952c46101d0a897c6895e
 
 
 class Preprocessor:
