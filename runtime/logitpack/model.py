@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, NamedTuple, Self, overload
 
 import numpy as np
 from torch import Tensor
@@ -22,6 +22,7 @@ from logitpack.api import (
     embed,
     generate,
     logits,
+    masked,
     score,
     surprisal,
     weights,
@@ -51,6 +52,16 @@ from logitpack.threads import size_of, sized_work
 Batch = Tensor | np.ndarray
 
 
+class _Scorer(NamedTuple):
+    pairs: Callable[[Frontend, Any, LogprobOptions, score.OnScore], masked.PendingScores]
+    documents: Callable[..., list[Score]]
+    surprisal: Callable[[Frontend, Any, bool], list[Surprisal]]
+
+
+_LEFT_TO_RIGHT = _Scorer(score.score, score.score_documents, surprisal.surprisal)
+_MASKED = _Scorer(masked.score, masked.score_documents, masked.surprisal)
+
+
 class Model:
     """A loaded model, as `load` and `from_transformers` return it.
 
@@ -67,6 +78,7 @@ class Model:
 
     def __init__(self, frontend: Frontend, info: Mapping[str, Any]) -> None:
         self._frontend, self._client, self._info = frontend, frontend.client, info
+        self._scorer = _MASKED if frontend.is_encoder else _LEFT_TO_RIGHT
         self.tokenizer: Any = frontend.inputs.tokenizer and frontend.inputs.tokenizer.hf
         """The transformers tokenizer, or `None` if the checkpoint has none."""
         self.backend: str = info["backend"]
@@ -112,9 +124,13 @@ class Model:
         `name` and `revision` are the base model's. `adapter` is the adapter that is applied now:
         its name, `"<in memory>"` or `None`. `start_token_id` is the token that a document is scored
         after. `tasks` lists what the model can do, out of `"score"`, `"generate"`, `"classify"`,
-        `"embed"` and `"embed_images"`.
+        `"embed"` and `"embed_images"`. A folder with a `CrossEncoder`'s modules also has
+        `cross_encoder`, a digest of their settings.
         """
-        return copy.deepcopy({**self._info, "adapter": self._client.origin.applied_adapter})
+        info = {**self._info, "adapter": self._client.origin.applied_adapter}
+        if (saved := self._frontend.pooling) and saved.is_cross_encoder:
+            info["cross_encoder"] = saved.digest()
+        return copy.deepcopy(info)
 
     @overload
     def logits(self, inputs: Batch, **options: Any) -> Tensor: ...
@@ -129,6 +145,8 @@ class Model:
         decoder_input_ids: Batch | Iterable[Sequence[int]] | None = None,
     ) -> Tensor | list[Tensor]:
         """The logits at every position, in float32 on the CPU. Row i predicts token i + 1.
+
+        In a masked model, row i predicts token i itself. Nothing is masked for you.
 
         A tensor [batch, length] gives [batch, length, vocabulary]. A list of inputs gives a list of
         [length, vocabulary].
@@ -188,11 +206,15 @@ class Model:
 
         An empty context stands for one token: the tokenizer's BOS, or else the config's, or else an
         EOS, if possible one that does not end a chat's turn.
+
+        A masked model reads the pair as one text, and scores the continuation's tokens as in
+        `score_documents`. An empty context is then no context, and the pair and its special tokens
+        must fit in `max_length`.
         """
         options = LogprobOptions.checked(
             self.vocab_size, top_logprobs, entropy, temperature=temperature
         )
-        return score.score(self._frontend, pairs, options, on_result).wait()
+        return self._scorer.pairs(self._frontend, pairs, options, on_result).wait()
 
     async def score_async(
         self,
@@ -206,7 +228,7 @@ class Model:
         options = LogprobOptions.checked(
             self.vocab_size, top_logprobs, entropy, temperature=temperature
         )
-        start = partial(score.score, self._frontend, pairs, options, None)
+        start = partial(self._scorer.pairs, self._frontend, pairs, options, None)
         return await (await sized_work(size_of(pairs), start)).wait_async()
 
     async def score_prompts_async(
@@ -250,15 +272,26 @@ class Model:
         tokens. A long chat is cut into windows that overlap by half. Those start with a BOS if the
         tokenizer adds one.
 
+        A masked model gives the pseudo-log-likelihood, as minicons' `within_word_l2r`: each token
+        is predicted with itself and the rest of its word masked. This differs as follows:
+
+        - In a long text, each token is scored in a window around it, and `truncated` is set.
+        - Ids do not show where words end, so each token of them is masked alone.
+        - Text and ids both get the special tokens, unless they start or end with them already.
+          CLS, SEP and padding tokens are read but never scored, even where the text spells them.
+        - Chats are refused. So is text with a Python tokenizer, which does not know words, and any
+          input if the tokenizer has no mask token.
+
         Args:
             bos_per_window: Put a BOS in place of each window's first token of context. Some models
-                predict badly without one.
+                predict badly without one. A masked model's windows have their special tokens in
+                any case.
         """
         options = LogprobOptions.checked(
             self.vocab_size, top_logprobs, entropy, temperature=temperature
         )
         flag("bos_per_window", bos_per_window)
-        return score.score_documents(
+        return self._scorer.documents(
             self._frontend, texts, options, on_result, bos_per_window=bos_per_window
         )
 
@@ -313,12 +346,15 @@ class Model:
         Chinese, Japanese, Thai or Lao. Straight double quotes open and close in turn. If a token
         would span two regions, each region of that sentence is tokenised by itself.
 
+        A masked model scores the tokens as in `score_documents`.
+
         Args:
             bow_correction: Most tokenizers mark where a word begins, and so charge the end of each
-                word to the next one. This moves that cost back, as minicons' option does.
+                word to the next one. This moves that cost back, as minicons' option does. A masked
+                model refuses it.
         """
         flag("bow_correction", bow_correction)
-        return surprisal.surprisal(self._frontend, sentences, bow_correction)
+        return self._scorer.surprisal(self._frontend, sentences, bow_correction)
 
     def classify(
         self,
@@ -338,7 +374,7 @@ class Model:
         Args:
             activation: Apply the checkpoint's activation. Its `problem_type` decides: none for
                 regression, and a sigmoid for several labels at once. Next comes the one that it
-                names as a `CrossEncoder`. The default is a sigmoid for one label, or else a softmax.
+                names as a `CrossEncoder`. Otherwise one label gets a sigmoid, and more a softmax.
             prompt_name: One of a `CrossEncoder`'s prompts, in place of its default. It goes before
                 a pair's first text, or is a system message if pairs go through a chat template.
             **encoding: The keywords of `encode`. With `truncate_to`, long inputs are cut as the
@@ -425,6 +461,7 @@ class Model:
         inputs: Iterable[Input | Sequence[str]],
         task: Literal["generate", "embed", "classify"] = "generate",
         *,
+        prompt_name: str | None = None,
         truncate_to: int | None = None,
         truncation_side: Literal["left", "right"] | None = None,
         add_special_tokens: bool | None = None,
@@ -434,6 +471,7 @@ class Model:
         A pair's ids lack its token types, so a model that reads those refuses them in `classify`.
 
         Args:
+            prompt_name: As for `embed` and `classify`.
             truncate_to: Keep the last so many, or for CLIP the first. An encoder, and any model for
                 `classify`, cuts as with the tokenizer's `truncation_side`. Without it, a text that
                 is far over `max_length` is refused, so that it is never tokenised whole.
@@ -442,7 +480,7 @@ class Model:
             add_special_tokens: By default text gets them, and a chat has only its template's.
         """
         encoding = Encoding(truncate_to, truncation_side, add_special_tokens)
-        return encode(self._frontend, inputs, task, encoding)
+        return encode(self._frontend, inputs, task, prompt_name, encoding)
 
     @keywords_of(SamplingParams)
     def generate(
@@ -542,7 +580,8 @@ class Model:
         """Swap in new weights without compiling. An update that is refused changes nothing.
 
         Running calls and open streams first finish with the old weights. The tokenizer, the
-        generation config and the embedding settings stay as they were loaded.
+        generation config and the embedding settings stay as they were loaded, so a
+        sentence-transformers folder with other dense layers is refused.
 
         Args:
             state_dict: Some or all of the weights under transformers' names, or a LoRA adapter's
@@ -554,7 +593,7 @@ class Model:
         """
         if self._frontend.family.image_tower:
             raise InputError("a model of two towers cannot swap weights; load the new checkpoint")
-        weights.update(self._client, self.tokenizer, state_dict, revision, lora_config)
+        weights.update(self._frontend, state_dict, revision, lora_config)
 
     def disable_adapter(self) -> AbstractContextManager[None]:
         """Use the base model's weights inside a `with` block, for every thread.

@@ -83,7 +83,7 @@ class Tokenizer:
         if not getattr(self.hf, "is_fast", False):
             raise InputError("do_lower_case needs a fast tokenizer; load the model with one")
         own = self.hf.backend_tokenizer.normalizer
-        steps: list[Any] = list(own) if isinstance(own, normalizers.Sequence) else [own]
+        steps = list(own) if type(own).__name__ == "Sequence" else [own]
         if any(isinstance(step, normalizers.Lowercase) for step in steps):
             return self
         hf = copy.deepcopy(self.hf)
@@ -113,6 +113,13 @@ class Tokenizer:
         self._reset()
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         return list(self.hf(text, **options)["offset_mapping"])
+
+    def word_ids(self, text: str) -> list[int]:
+        """The word of each token of `encode(text)`. Only a fast tokenizer knows them."""
+        self._reset()
+        if self.core:
+            return list(self.core.encode(text, add_special_tokens=False).word_ids)
+        return list(self.hf(text, add_special_tokens=False, verbose=False).word_ids())
 
     def add_special_tokens(self, ids: list[int]) -> list[int]:
         opening, closing = self.missing_special_tokens(ids)
