@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -32,25 +33,25 @@ def measure(
 ) -> dict[str, Any]:
     """`peers` gives the packages of those that have their own. The result is fit for JSON."""
     with ExitStack() as cleanup:
-
-        def start(remote: Remote) -> Remote:
-            _log.info("%s: loading %s", task, remote.name)
-            cleanup.callback(remote.stop)
-            remote.start()
-            return remote
-
         remotes, absent = {}, {}
         for name, packages in peers.items():
+            remotes[name] = Remote(name, partial(PEERS[name], task, model), threads, packages)
+            cleanup.callback(remotes[name].stop)
+        _log.info("%s: loading", task)
+        with ThreadPoolExecutor() as pool:  # Imports and exports take long, and use one core each.
+            loads = {name: pool.submit(remote.start) for name, remote in remotes.items()}
+        for name, load in loads.items():
             try:
-                build = partial(PEERS[name], task, model)
-                remotes[name] = start(Remote(name, build, threads, packages))
+                load.result()
             except Absent as reason:
                 absent[name] = str(reason)
+                del remotes[name]
         if not remotes:
             raise InputError(f"no peer can run: {'; '.join(absent.values())}")
         infos = {name: own.call(SentenceTransformers.info) for name, own in remotes.items()}
         max_length = next(iter(infos.values()))["max_length"]
-        ours = start(Remote("logitpack", partial(Ours, task, model, max_length), threads))
+        ours = Remote("logitpack", partial(Ours, task, model, max_length), threads)
+        cleanup.callback(ours.stop)
 
         entries, sweeps = {"logitpack": Entry(ours)}, {}
         expected = entries["logitpack"].run(inputs).values  # It is also the warm-up.
