@@ -200,8 +200,9 @@ def test_a_bad_request_gets_its_reason(pairs, path, body, said):
     assert said in refusal(pairs, path, **body)
 
 
-def test_a_model_of_another_kind_is_refused(server, vectors):
-    assert "is a language model" in refusal(server, "/rerank", **RERANK)
+def test_a_model_of_another_kind_is_refused(folder, vectors):
+    with served(folder) as client:
+        assert "is a language model" in refusal(client, "/rerank", **RERANK)
     assert "is not a classifier" in refusal(vectors, "/classify", input="a")
 
 
