@@ -61,6 +61,9 @@ def test_a_query_may_have_several_documents(score, cross_encoder):
         assert relevance(row["score"]["choices"]) == near(expected)
         assert row["score"]["best"] == expected.argmax()
 
+    as_numpy_prints = as_csv([{"q": QUERY, "d": np.array(DOCUMENTS)}])
+    assert "'d' must hold a list" in score(as_numpy_prints, *NAMED, name="rows.csv").error
+
     table = as_csv([{"q": QUERY, "d": "", "e": DOCUMENTS[1], "f": DOCUMENTS[2]}])
     flags = *NAMED, "--document-column", "e", "--document-column", "f"
     [row] = score(table, *flags, name="rows.csv").rows

@@ -23,7 +23,7 @@ REFUSALS = {
     "perplexity": ("is a classifier", NO_HEAD, None, NO_HEAD),
     "compare": (NO_HEAD, NO_HEAD, None, NO_HEAD),
     "generate": (NO_HEAD, NO_HEAD, None, NO_HEAD),
-    "embed": (None, None, "without an encoder", None),
+    "embed": (None, None, "encoder-decoder", None),
 }
 
 

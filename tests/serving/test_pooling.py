@@ -126,6 +126,12 @@ def test_the_query_and_the_documents_have_limits_of_their_own(pairs, cross_encod
     assert {each["document"]["text"] for each in reply["results"]} == set(documents)
 
 
+def test_a_long_query_is_not_repeated_without_bound(pairs):
+    body = {"query": LONG * 1000, "documents": ["a"] * 100, "truncate_prompt_tokens": -1}
+    assert pairs.ask("/rerank", body)[0] == 413
+    assert pairs.ask("/rerank", body | {"max_tokens_per_query": 5})[0] == 200
+
+
 def test_an_embedding_model_gives_the_cosine_with_its_prompts(vectors):
     reference = library.SentenceTransformer(str(retriever()))
     documents = [*DOCUMENTS, LONG]

@@ -1,12 +1,13 @@
 """Rows that hold a pair of texts, such as a query and a document, for a cross-encoder."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from logitpack.errors import InputError
 from logitpack.jobs.rows import Columns, Example, Layouts, Row, spelling, within_limit
-from logitpack.text.cells import EMPTY, choices_in, content_in, plain_name, shorten, spells_texts
+from logitpack.text.cells import EMPTY, choices_in, content_in, plain_name, shorten
 
 _QUERIES = ("query", "question")
 _LISTS = ("documents", "passages")
@@ -17,6 +18,8 @@ _USUAL = (
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
 )
+# A table has only text, so such a cell is a list of documents, or a damaged one.
+_LIKE_A_LIST = re.compile(r"""\s*\[\s*["'].*["'][\s,]*\]\s*""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,7 @@ def _interpret(row: Row, query: str, *names: str) -> Example:
         texts = tuple(_text(fields[names[place]], names[place]) for place in places)
         return replace(pair, targets=texts, places=places)
     cell = fields[name]
-    is_spelled = row.is_table and spells_texts(cell)
+    is_spelled = row.is_table and isinstance(cell, str) and _LIKE_A_LIST.fullmatch(cell)
     if isinstance(cell, list) or is_spelled or plain_name(name) in _LISTS:
         listed = enumerate(choices_in(cell, name, '["one text", "another"]'))
         return replace(pair, targets=tuple(_text(each, f"{name}[{n}]") for n, each in listed))

@@ -135,13 +135,15 @@ async def _pair_scores(
     model, options = handle.model, body.pooling_options(handle)
     _check_model(handle)
     handle.admit(len(documents))
-    queries = await _starts(handle, queries, body.max_tokens_per_query)
-    documents = await _starts(handle, documents, body.max_tokens_per_doc)
+    queries = await _starts(handle, body, queries, body.max_tokens_per_query)
+    documents = await _starts(handle, body, documents, body.max_tokens_per_doc)
     if not model.labels:
         asked, query_tokens = await _vectors(handle, queries, "query", options)
         found, document_tokens = await _vectors(handle, documents, "document", options)
         return (asked * found).sum(1), query_tokens + document_tokens
-    pairs = list(zip(queries * (len(documents) // len(queries)), documents, strict=True))
+    if len(queries) == 1:
+        queries = _repeated(handle, queries[0], len(documents))
+    pairs = list(zip(queries, documents, strict=True))
     with naming_inputs("the pair of the query and document", "documents"):
         tokens = await handle.count_tokens(pairs, "classify", **options)
         values = await model.classify_async(pairs, activation=body.use_activation, **options)
@@ -165,6 +167,17 @@ def _check_model(handle: RequestHandle) -> None:
         )
 
 
+def _repeated(handle: RequestHandle, query: str, count: int) -> list[str]:
+    """A checkpoint's prompt or template makes a copy of the query for each pair."""
+    if (size := len(query) * count) > handle.state.limits.body_mib << 20:
+        raise HTTPError(
+            413,
+            f"{count} pairs each repeat the query, which makes {size:,} characters; shorten it, "
+            f"set max_tokens_per_query, or serve with --max-body-mib {-(-size // 2**20)}",
+        )
+    return [query] * count
+
+
 async def _vectors(
     handle: RequestHandle, texts: Sequence[str], role: str, options: dict[str, Any]
 ) -> tuple[Floats, int]:
@@ -176,9 +189,13 @@ async def _vectors(
         return await handle.model.embed_async(texts, normalize=True, **options), tokens
 
 
-async def _starts(handle: RequestHandle, texts: list[str], count: int) -> list[str]:
+async def _starts(
+    handle: RequestHandle, body: PairOptions, texts: list[str], count: int
+) -> list[str]:
     """Each text up to the end of its first `count` tokens. A count of 0 keeps all."""
-    if not count:
+    # A text that is over so high a limit is refused anyway, or loses more of its end.
+    is_moot = count > handle.model.max_length and body.truncation_side != "left"
+    if not count or is_moot:
         return texts
     tokenizer = handle.text.required_tokenizer()
 

@@ -87,12 +87,6 @@ def content_in(value: Any, name: str) -> Content:
     return value
 
 
-def spells_texts(value: Any) -> bool:
-    """Whether it is text that spells a list of texts, as JSON or Python does."""
-    texts = _parsed(value) if isinstance(value, str) and value.lstrip()[:1] == "[" else None
-    return isinstance(texts, list) and bool(texts) and all(isinstance(t, str) for t in texts)
-
-
 def choices_in(value: Any, name: str, example: str = '[" yes", " no"]') -> tuple[Content, ...]:
     choices = _parsed(value) if isinstance(value, str) else value
     if not isinstance(choices, list) or not choices:
