@@ -179,6 +179,7 @@ def test_a_masked_models_figures_are_labelled(tmp_path):
     folder, rows = tiny_encoder("roberta", "ForMaskedLM"), tmp_path / "rows.jsonl"
     save(rows, [{"text": "the cat sat"}])
     assert "token pseudo-perplexity" in run("perplexity", folder, rows).out
-    assert json.loads(run("perplexity", folder, rows, "--json").out)["is_pseudo"] is True
+    totals = json.loads(run("perplexity", folder, rows, "--json").out)
+    assert (totals["is_pseudo"], totals["stride"]) == (True, 1)
     assert "pseudo-perplexity" in run("score", folder, rows, "--table").out
     assert "pseudo-log-likelihoods" in run("surprisal", folder, rows).notes

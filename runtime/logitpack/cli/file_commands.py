@@ -154,7 +154,7 @@ def perplexity(
         raise InputError(f"{job.name} has no text to score{job.first_fault}")
     figures = totals.figures(window=summary.infos[0]["max_length"])
     if _is_masked(summary.infos[0]):
-        figures["is_pseudo"] = True
+        figures |= {"is_pseudo": True, "stride": 1}  # Each token has a window of its own.
     lines = display.labelled_totals(figures)
     if as_json:
         print(json.dumps(figures))
