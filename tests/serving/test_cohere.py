@@ -6,8 +6,7 @@ from tests.manual.pages import example
 from tests.serving.support import serve_command
 
 cohere = pytest.importorskip("cohere")
-
-import sentence_transformers
+sentence_transformers = pytest.importorskip("sentence_transformers")
 
 pytestmark = pytest.mark.hub
 NAME = "cross-encoder/ms-marco-MiniLM-L6-v2"
