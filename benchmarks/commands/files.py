@@ -34,7 +34,7 @@ def files(
     from logitpack.jobs.read import Dialect
     from logitpack.jobs.rows import Columns
     from logitpack.jobs.run import Job, Runner
-    from logitpack.jobs.tasks import Scoring
+    from logitpack.jobs.tasks.scoring import Scoring
 
     corpus = Corpus(inputs, Columns(), Dialect())
     rows = [row for source in corpus.sources() for row in source.examples()]

@@ -416,7 +416,7 @@ class Model:
         the prompt and the template. Any other encoder has the tokenizer's limit.
 
         Args:
-            pooling: `"cls"` takes the first token's state, `"last"` the last token's, and `"mean"`
+            pooling: `"cls"` takes an encoder's first state, `"last"` the last one, and `"mean"`
                 averages all tokens. `"auto"` is the checkpoint's own pooling, or else `"mean"` for
                 an encoder and `"last"` for a decoder. The checkpoint's prompt, template, length
                 limit, dense layers and normalisation apply in every case.

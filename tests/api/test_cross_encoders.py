@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import logitpack
-from logitpack.jobs.tasks import Scoring
+from logitpack.jobs.tasks.scoring import Scoring
 from tests.api.test_embedding_settings import update_json
 from tests.api.test_pooling import assert_close
 from tests.manual.pages import example
@@ -65,12 +65,29 @@ def test_texts_and_pairs_in_one_call_match_transformers(name):
     reference = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     inputs = [*PAIRS[:3], *filter(None, AWKWARD), *PAIRS[-2:], LONG, LONG_PAIRS[2]]
     with logitpack.load(folder) as model:
+        model.tokenizer.chat_template = None
         options = {"truncation": True, "max_length": 30, "return_tensors": "pt"}
         encoded = [model.tokenizer([each], **options) for each in inputs]
         found = asyncio.run(model.classify_async(inputs, truncate_to=30))
         assert_close(found, [reference(**each).logits[0] for each in encoded])
         ids = model.encode(inputs, "classify", truncate_to=30)
         assert [each.tolist() for each in ids] == [e["input_ids"][0].tolist() for e in encoded]
+
+
+def test_a_pair_goes_through_a_template_even_where_no_modules_were_saved():
+    _, folder = classifier(labels=("relevance",))
+    reference, pairs = library.CrossEncoder(str(folder), max_length=48), [*PAIRS[:4], LONG_PAIRS[0]]
+    with logitpack.load(folder) as model:
+        found = model.classify(pairs, activation=True, truncate_to=48)
+        assert_close(found, predicted(reference, pairs))
+        model.tokenizer.chat_template = "{{ messages[0].content }}"
+        with pytest.raises(logitpack.InputError, match="the template drops one"):
+            model.classify(pairs)
+
+
+def test_a_decoders_first_token_is_not_pooled():
+    with pytest.raises(logitpack.InputError, match="sees none of the text"):
+        logitpack.load(classifier()[1]).embed(["a"], pooling="cls")
 
 
 def test_a_pairs_ids_are_refused_only_if_they_lose_its_token_types(tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 import logitpack
 from logitpack.jobs.resume import Record, upgraded_embedding
-from logitpack.jobs.tasks import Embedding
+from logitpack.jobs.tasks.pooling import Embedding
 from tests.api.test_pooling import assert_close, run
 from tests.serving.support import serve_thread
 from tests.support.configs import EOS

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import transformers
 
 from tests.jobs.support import as_csv, run, save
 from tests.support.models import tiny_checkpoint, tiny_encoder, tiny_model, tiny_tokenizer
@@ -94,8 +93,7 @@ def test_a_decoder_reads_a_row_with_text_as_that_text_unless_flags_name_a_pair(s
     assert row["score"] == {"reward": near(reference_classes(reference, folder, QUERY)[0])}
     flags = "--query-column", "text", "--document-column", "text_pair", "-o", output
     assert score(rows, *flags, model=folder).error is None
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(QUERY, " sat")["input_ids"]
-    expected = 1 / (1 + np.exp(-reference_classes(reference, folder, ids)))
+    expected = library.CrossEncoder(str(folder)).predict([(QUERY, " sat")])
     assert relevance(pq.read_table(output)["score"].to_pylist()) == near(expected)
 
 

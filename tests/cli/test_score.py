@@ -4,7 +4,7 @@ import math
 import pytest
 
 from logitpack.jobs.rows import Columns, Row
-from logitpack.jobs.tasks import Scoring
+from logitpack.jobs.tasks.scoring import Scoring
 from logitpack.text.tokenizer import Tokenizer
 from tests.jobs.support import PAIRS, as_csv, as_jsonl, many_rows, run, save
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer

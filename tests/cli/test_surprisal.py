@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logitpack.jobs.tasks import WordSurprisals
+from logitpack.jobs.tasks.surprisal import WordSurprisals
 from tests.api.test_surprisal import minicons_words
 from tests.jobs.support import as_csv, as_jsonl, run, save
 from tests.support.models import BOS, reference_logprobs, tiny_checkpoint, tiny_tokenizer

@@ -102,11 +102,16 @@ def _chosen(frontend: Frontend, own: Pooling, mode: Any, normalize: Any) -> Pool
     if one_of("pooling", mode, ["auto", "cls", "last", "mean"]) != "auto":
         if frontend.family.pooled_position:
             raise InputError('this model pools in its own way; leave pooling as "auto"')
+        if mode == "cls" and not frontend.is_encoder:
+            raise InputError(
+                "a decoder's first token sees none of the text, so its state would say nothing; "
+                'set pooling to "last" or "mean"'
+            )
         own = replace(own, modes=(mode,))
     elif own.unsupported:
         raise InputError(
             f"this checkpoint's own pooling cannot be followed: {own.unsupported}; "
-            'for other vectors, made without that step, set pooling to "cls", "last" or "mean"'
+            'for other vectors, made without that step, choose a pooling, such as "mean"'
         )
     return replace(own, normalize=flag("normalize", normalize) or own.normalize)
 

@@ -52,9 +52,12 @@ def default_pooling(frontend: Frontend) -> Pooling:
     """An encoder with no settings gets those that sentence-transformers would give it."""
     if not frontend.is_encoder:
         return Pooling()
+    return Pooling(("mean",), as_chat=_has_template(frontend), max_tokens=tokenizer_limit(frontend))
+
+
+def _has_template(frontend: Frontend) -> bool:
     tokenizer = frontend.inputs.tokenizer
-    as_chat = bool(getattr(tokenizer and tokenizer.hf, "chat_template", None))
-    return Pooling(("mean",), as_chat=as_chat, max_tokens=tokenizer_limit(frontend))
+    return bool(getattr(tokenizer and tokenizer.hf, "chat_template", None))
 
 
 def tokenizer_limit(frontend: Frontend) -> int | None:
@@ -105,18 +108,15 @@ class Preprocessor:
         length, side = encoding.truncate_to, encoding.truncation_side or self._side
         if length is not None:
             length = min(length, self._pooling.max_tokens or length)
-        if pairs and self._pooling.as_chat and any(map(is_text_pair, items)):
-            self._check_pair_roles()
-            items = [_pair_as_chat(*item) if is_text_pair(item) else item for item in items]
         paired = [index for index, item in enumerate(items) if pairs and is_text_pair(item)]
         single = sorted(set(range(len(items))).difference(paired))
         with numbered(single):
-            sequences = self._sequences([items[index] for index in single], length, side)
+            given = [items[index] for index in single]
+            sequences = self._sequences(given, length, side, self._pooling.as_chat)
         found = dict(zip(single, map(Tokens, sequences), strict=True))
         if paired:
-            texts = [(self.prompt + items[index][0], items[index][1]) for index in paired]
             with numbered(paired):
-                encoded = encode_text_pairs(self._inputs, texts, length, side)
+                encoded = self._pairs([items[index] for index in paired], length, side)
             found.update(zip(paired, encoded, strict=True))
         return [found[index] for index in range(len(items))]
 
@@ -161,12 +161,23 @@ class Preprocessor:
             f"to cut it{how}"
         )
 
-    def _sequences(self, items: list[Any], length: int | None, side: Side) -> list[Ids]:
+    def _pairs(self, pairs: list[Any], length: int | None, side: Side) -> list[Tokens]:
+        """Where no settings were saved, a CrossEncoder uses any template that the tokenizer has."""
+        if self._pooling.as_chat or (not self._is_saved and _has_template(self._frontend)):
+            self._check_pair_roles()
+            chats = [_pair_as_chat(*pair) for pair in pairs]
+            return list(map(Tokens, self._sequences(chats, length, side, as_chat=True)))
+        texts = [(self.prompt + first, second) for first, second in pairs]
+        return encode_text_pairs(self._inputs, texts, length, side)
+
+    def _sequences(
+        self, items: list[Any], length: int | None, side: Side, as_chat: bool
+    ) -> list[Ids]:
         items = each_request(self._prompted, items)
         if length is None:
             return self._inputs.finished_texts(items, self._add_eos)
         sequences = self._inputs.truncated(items, length, side, prompt=False, add_eos=self._add_eos)
-        if self._pooling.as_chat and side == "right":
+        if as_chat and side == "right":
             for item, ids in zip(items, sequences, strict=True):
                 if len(ids) == length and is_chat(item):  # The pooling reads the template's end.
                     end = self._template_end(parse_chat(item))[-length:]
@@ -202,7 +213,7 @@ class Preprocessor:
             raise InputError(
                 'this checkpoint gives a pair to its chat template as the roles "query" and '
                 '"document", but the template drops one; set tokenizer.chat_template to one that '
-                "shows both"
+                "shows both, or write the pair as one text"
             )
 
     def _template_end(self, chat: Chat) -> Ids:

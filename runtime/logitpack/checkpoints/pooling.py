@@ -57,9 +57,7 @@ class Pooling:
     from_gguf: bool = False
     # The settings are then for `classify`, and not for `embed`. It is None if no file could tell.
     is_cross_encoder: bool | None = False
-    activation: str | None = (
-        None  # The name of a class, which a CrossEncoder applies to its logits.
-    )
+    activation: str | None = None  # A CrossEncoder applies the class of this name to its logits.
     # A language model that reranks scores with the first token's logit, less any second token's.
     score_tokens: tuple[int, ...] = ()
     unsupported: str | None = None  # A step after the hidden states that logitpack lacks.

@@ -105,7 +105,7 @@ def score(
     truncate: _Truncate = False,
 ) -> None:
     """Score each row: a continuation, choices, two replies, a chat, a text or a pair of texts."""
-    from logitpack.jobs.tasks import Choosing, Scoring
+    from logitpack.jobs.tasks.scoring import Choosing, Scoring
 
     task = Scoring(
         **files.task_options,
@@ -140,7 +140,7 @@ def perplexity(
 ) -> None:
     """Measure the token, word and byte perplexity of all the text in a corpus."""
     from logitpack.cli.pages import PerplexityPage
-    from logitpack.jobs.tasks import Perplexity
+    from logitpack.jobs.tasks.scoring import Perplexity
     from logitpack.jobs.totals import Totals
 
     if html and files.resume:
@@ -178,7 +178,7 @@ def surprisal(
     bow_correction: Annotated[bool, typer.Option("--bow-correction", help=_HELP["bow"])] = False,
 ) -> None:
     """Measure the surprisal of each word, or of each of your own regions, as a tidy CSV table."""
-    from logitpack.jobs.tasks import Surprisals, WordSurprisals
+    from logitpack.jobs.tasks.surprisal import Surprisals, WordSurprisals
 
     columns = _surprisal_columns(files.corpus.columns, word_column, group_columns)
     files = replace(files, corpus=replace(files.corpus, columns=columns))
@@ -226,7 +226,7 @@ def embed(
     truncate: _Truncate = False,
 ) -> None:
     """Give each row of a corpus a vector."""
-    from logitpack.jobs.tasks import Embedding
+    from logitpack.jobs.tasks.pooling import Embedding
 
     task = Embedding(
         **files.task_options,
@@ -266,7 +266,7 @@ def compare(
 ) -> None:
     """Measure the KL divergence, top-1 agreement and change in perplexity between two models."""
     from logitpack.cli.pages import comparison_page
-    from logitpack.jobs.tasks import Comparing
+    from logitpack.jobs.tasks.compare import Comparing
     from logitpack.jobs.totals import Differences
     from logitpack.jobs.write import to_json
 
@@ -411,7 +411,8 @@ def _run(
 
 
 def _report(job: "Job", summary: "Summary", seconds: float) -> None:
-    from logitpack.jobs.tasks import Scoring, Surprisals
+    from logitpack.jobs.tasks.scoring import Scoring
+    from logitpack.jobs.tasks.surprisal import Surprisals
 
     counts, info = summary.counts, summary.infos[0]
     if not job.num_rows:

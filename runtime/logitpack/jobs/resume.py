@@ -52,7 +52,7 @@ from logitpack.jobs.corpus import RECORDS, records_of, save_dataset_info
 from logitpack.jobs.read import unpack
 from logitpack.jobs.rows import Example, Fields, Row
 from logitpack.jobs.shard import Position, Shard
-from logitpack.jobs.tasks import Embedding
+from logitpack.jobs.tasks.pooling import Embedding
 from logitpack.jobs.write import check_target, compressing, create, encode_row, replacing
 from logitpack.text.chat import Chat
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from logitpack.jobs.rows import Fields
-from logitpack.jobs.tasks import CONTEXT_TOKENS, perplexity
+from logitpack.jobs.tasks import perplexity
+from logitpack.jobs.tasks.compare import CONTEXT_TOKENS
 
 _WORST_TOKENS = 100
 _LISTED_FLIPS = 1000

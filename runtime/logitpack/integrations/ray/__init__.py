@@ -20,7 +20,7 @@ from logitpack.jobs import BATCH_ROWS
 from logitpack.jobs.arrow import to_fields
 from logitpack.jobs.pairs import PairColumns
 from logitpack.jobs.rows import Columns, Example, Row
-from logitpack.jobs.tasks import Scoring
+from logitpack.jobs.tasks.scoring import Scoring
 from logitpack.options import LOAD_OPTIONS
 
 __all__ = ["score_dataset"]
