@@ -96,7 +96,8 @@ def padding(
                 f"{tokens:,}",
                 f"{packed.tokens_padded / slots:.1%}",
                 *(f"{each.useful_share:.1%}" for each in (packed, padded)),
-                f"{tokens / packed.slow_seconds.total:,.0f} to {tokens / packed.seconds.total:,.0f}",
+                f"{tokens / packed.slow_seconds.total:,.0f} to "
+                f"{tokens / packed.seconds.total:,.0f}",
             ]
         )
     reports.publish("padding", {"passages": len(passages), "jobs": found}, json)

@@ -266,8 +266,8 @@ class _Loader:
             sizing.size_as_tuned, self.family.architecture, chosen, on_cpu, hardware
         )
         main = growth.with_longer(self._size(self.family.tied), self._device, options)
-        tower = _tower_config(self.family.image_tower, main) if self.family.image_tower else None
-        self.engine_config = replace(main, image_tower=tower)
+        tower = self.family.image_tower
+        self.engine_config = with_image_tower(main, tower.architecture) if tower else main
 
     def checkpoint(self, make: Callable[[Transformer], Checkpoint]) -> Checkpoint:
         """`make` gives the checkpoint for a model's layers.
@@ -411,9 +411,9 @@ class _Loader:
         return client, count
 
 
-def _tower_config(family: Family, main: EngineConfig) -> EngineConfig:
+def with_image_tower(main: EngineConfig, architecture: Architecture) -> EngineConfig:
     """All images have the same length, so each is a segment and no slot is empty."""
-    length = family.architecture.max_positions
+    length = architecture.max_positions
     layout = replace(
         main.layout,
         max_length=length,
@@ -424,7 +424,8 @@ def _tower_config(family: Family, main: EngineConfig) -> EngineConfig:
         layers_per_graph=main.layout.layers_per_graph or MOST_LAYERS,
         bidirectional=True,
     )
-    return EngineConfig(main.backend, family.architecture, layout, 0, "image tower", chip=main.chip)
+    tower = EngineConfig(main.backend, architecture, layout, 0, "image tower", chip=main.chip)
+    return replace(main, image_tower=tower)
 
 
 def _own_limit(architecture: Architecture, config: Mapping[str, Any]) -> float:

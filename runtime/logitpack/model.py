@@ -599,6 +599,8 @@ class Model:
         read([[0]], decoder_input_ids=decoder_input_ids)
         if self._frontend.has_lm_head or self.is_encoder:
             self._client.prepare(decode, everything=True)
+        if tower := self._frontend.image_tower:
+            tower.client.prepare(decode=False, everything=True)
 
     def fingerprint(self) -> str:
         """A digest of the config, weights, adapter, tokenizer and chat template.

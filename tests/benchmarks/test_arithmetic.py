@@ -3,11 +3,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.arithmetic import Tree, cache_bytes, necessary_flops, pruned_flops
+from benchmarks.arithmetic import Tree, cache_bytes, encoder_flops, necessary_flops, pruned_flops
 from benchmarks.contenders.peers import steps
 from benchmarks.workloads.window import Window
 from logitpack.families import describe
-from tests.support.models import tiny_model
+from tests.support.models import reference_encoder, tiny_encoder, tiny_model
 
 
 def test_the_tree_counts_each_prefix_once():
@@ -37,6 +37,21 @@ def test_the_count_is_what_transformers_multiplies_when_nothing_is_masked(family
     counted = counter.get_total_flops() - sum(sum(each.values()) for each in angles) - unwanted
     architecture = describe(model.config.to_dict()).architecture
     assert necessary_flops(architecture, Tree.of([Window(ids, first_wanted)])) == counted
+
+
+@pytest.mark.parametrize("family", ["distilbert", "modernbert"])
+def test_an_encoders_count_is_what_transformers_multiplies_less_what_it_masks(family):
+    model, lengths, counted = reference_encoder(tiny_encoder(family)), [1, 3, 40], 0
+    architecture = describe(model.config.to_dict()).architecture
+    for length in lengths:
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            outputs = model(torch.arange(5, 5 + length)[None], output_attentions=True)
+        counts = counter.get_flop_counts()
+        angles = sum(sum(counts[name].values()) for name in counts if name.endswith("rotary_emb"))
+        masked = sum(int((each == 0).sum()) for each in outputs.attentions)
+        counted += counter.get_total_flops() - angles - 4 * architecture.head_dim * masked
+    assert bool(masked) == (family == "modernbert")
+    assert encoder_flops(architecture, lengths) == counted
 
 
 def test_the_last_layer_gives_unwanted_tokens_only_keys_and_values():

@@ -1,3 +1,4 @@
+import json
 import time
 
 import numpy as np
@@ -6,13 +7,14 @@ import pytest
 from benchmarks import check_cost
 from benchmarks.arithmetic import Tree
 from benchmarks.parts import first_score, startup
-from benchmarks.parts.estimate import engine_config_of, estimate_of, requests_of
+from benchmarks.parts.estimate import engine_config_of, estimate_of, packed_and_padded, requests_of
 from benchmarks.parts.scheduler import sequences_of
 from benchmarks.workloads.generated import SHAPES
 from benchmarks.workloads.window import Window
 from logitpack import Error
 from logitpack.tools.estimate import Estimator
-from tests.support.models import tiny_checkpoint
+from tests.support.models import tiny_checkpoint, tiny_encoder
+from tests.support.shapes import MINILM_L6
 
 
 def test_a_full_pack_wastes_only_its_masked_attention():
@@ -37,6 +39,34 @@ def test_the_default_buckets_are_nine_tenths_useful_on_llama_3_8b():
         assert 0.9 <= estimate.useful_share < 1
     rows = [Window(ids, 204) for ids in np.arange(410, dtype=np.int32).reshape(2, 205)]
     assert estimate_of(estimator, "two rows", rows).forwards == 1
+
+
+def test_passages_are_nine_tenths_useful_on_minilm(tmp_path):
+    """The narrower the model, the more of its work is attention, and so the lower its share."""
+    (tmp_path / "config.json").write_text(json.dumps(MINILM_L6))
+    random = np.random.default_rng(0)
+    lengths = random.gamma(2, 65, 600).astype(int).clip(3, 512)  # WikiText's average about 130.
+    inputs = [random.integers(1, 30000, length, np.int32) for length in lengths]
+    estimator = Estimator(engine_config_of(tmp_path, layers_per_graph=1))
+    packed, padded = packed_and_padded(estimator, inputs, mean=True, replicas=2)
+    assert packed.tokens_distinct == lengths.sum()
+    assert 0.9 <= packed.useful_share < 1
+    assert (padded.tokens_distinct, padded.tokens_padded) == (600 * 512, 0)
+    assert padded.useful_share < lengths.mean() / 512
+
+
+@pytest.mark.slow
+def test_the_padding_of_passages_is_counted_for_each_job(bench, tmp_path):
+    (tmp_path / "passages.txt").write_text("# pets\nthe cat sat on the mat\nthe dog ran\n")
+    model = tiny_encoder("bert", "ForSequenceClassification", max_position_embeddings=512)
+    report, text = bench(
+        "padding", tmp_path / "passages.txt", "--embedder", model, "--reranker", model
+    )
+    embed, rerank = (job["packed"] for job in report["jobs"])
+    assert embed["tokens_asked"] < rerank["tokens_asked"] < 512
+    assert "mean.512.launch0" in embed["runs"].keys() - rerank["runs"].keys()
+    assert [job["padded"]["tokens_distinct"] for job in report["jobs"]] == [1024, 1024]
+    assert text.startswith("ESTIMATE, not measured: 2 passages")
 
 
 def test_the_estimate_says_that_it_is_one(bench):

@@ -146,19 +146,19 @@ def test_it_stops_at_the_first_layer_that_fails():
 
 def test_half_precision_passes_and_a_small_host_skips_the_comparison(monkeypatch):
     arguments = [tiny_checkpoint("t5"), "--backend=torch", "--dtype=bfloat16", "--buckets=16"]
-    monkeypatch.setattr("logitpack.tools.selftest.buckets._HALF_MEAN", 0)  # Then it asks the CPU.
+    monkeypatch.setattr("logitpack.tools.selftest.reference._HALF_MEAN", 0)  # Then it asks the CPU.
     status, report = selftest(*arguments)
     assert (status, verdicts(report)["bucket 16:96"]) == (0, "ok")
     assert report["times"][0]["plan_ms"] is None
 
-    monkeypatch.setattr("logitpack.tools.selftest.buckets.free_memory", lambda: 1)
+    monkeypatch.setattr("logitpack.tools.selftest.reference.free_memory", lambda: 1)
     status, report = selftest(*arguments)
     assert (status, verdicts(report)["bucket 16:96"]) == (0, "skipped")
 
 
 @pytest.mark.slow
 def test_a_small_host_still_compares_the_binaries(monkeypatch):
-    monkeypatch.setattr("logitpack.tools.selftest.buckets.free_memory", lambda: 1)
+    monkeypatch.setattr("logitpack.tools.selftest.reference.free_memory", lambda: 1)
     arguments = [tiny_checkpoint("llama"), "--backend=xla", *SMALL[:3], "--buckets=16"]
     status, report = selftest(*arguments)
     assert (status, report["checks"]["bucket 16:48"]["detail"]) == (

@@ -33,6 +33,19 @@ GEMMA_3_12B = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
+MINILM_L6 = {
+    "model_type": "bert",
+    "architectures": ["BertModel"],
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 6,
+}
+ROBERTA_BASE = {
+    "model_type": "roberta",
+    "architectures": ["RobertaModel"],
+    "max_position_embeddings": 514,
+    "type_vocab_size": 1,
+}
 
 
 def config_folder(folder, **changes):

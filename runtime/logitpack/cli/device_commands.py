@@ -16,10 +16,11 @@ import typer
 from logitpack.backends.hardware import CHIPS
 from logitpack.cli.display import print_table, readable_size
 from logitpack.cli.options import LoadKeywords, ModelArgument, load_flags
-from logitpack.errors import Error
+from logitpack.errors import Error, InputError
 from logitpack_compiler.errors import CompileError
 
 if TYPE_CHECKING:
+    from logitpack.backends.config import EngineConfig
     from logitpack_compiler.cache import CompileCache
     from logitpack_compiler.graph import Graph, Program
     from logitpack_compiler.store import Store
@@ -54,7 +55,8 @@ _NOTES = {
     "tune": "It tries twice and half the pack size, and 8 and 2 layers to a graph. On a chip it "
     "also tries --optlevel=2, and flags that overlap the sums across cores with other work. "
     "Settings that you give are not varied. Scoring is timed on about 4,096 random tokens, and "
-    "generation on 4 and 32 sequences.",
+    "generation on 4 and 32 sequences. An encoder is timed on about 32,000 tokens, in inputs of "
+    "mixed lengths.",
 }
 
 _Target = StrEnum("_Target", [*CHIPS, "xla"])  # type: ignore[misc]
@@ -125,7 +127,8 @@ def _print_sizes(report: dict[str, Any]) -> None:
 
 def _print_estimate(estimate: dict[str, Any], quantization: str | None) -> None:
     prefill = estimate["prefill"]
-    times = {f"Prefill of {prefill['tokens']:,} tokens": prefill}
+    work = "Prefill" if estimate["decode"] else "One input"
+    times = {f"{work} of {prefill['tokens']:,} tokens": prefill}
     times |= {f"Decode step, batch of {each['sequences']}": each for each in estimate["decode"]}
     typer.echo("\nESTIMATE, not measured\n")
     rows = [
@@ -140,19 +143,15 @@ def _print_estimate(estimate: dict[str, Any], quantization: str | None) -> None:
         rows.append([f"Tokens {kind} a second", *(f"{rate:,.0f}" for rate in reversed(rates))])
         if dollars:
             rows.append([f"Dollars a million {kind}", *(f"{cost:.3g}" for cost in dollars[kind])])
+    if images := estimate.get("images_per_second_range"):
+        rows.append(["Images a second", *(f"{rate:,.0f}" for rate in reversed(images))])
     typer.echo()
     print_table(["All copies"], ["fast end", "slow end"], rows)
 
-    measured = {
-        work: "{} ms (our range: {} to {})".format(each["measured_ms"], *each["range_ms"])
-        for work, each in estimate["reference"].items()
-    }
     notes = [
         "At the fast end, a core's engines all work at once, at AWS's peak rates. At the slow end "
         "they take turns, at the slowest rates that users report. Budget with the slow end.",
-        "With Llama-3.1-8B on an inf2.xlarge, AWS's NxD Inference was measured to prefill 1,024 "
-        f"tokens in {measured['prefill']}, and to take a decode step of one sequence in "
-        f"{measured['decode_one']} and of 32 in {measured['decode']}.",
+        _reference_note(estimate),
     ]
     if quantization == "int8":
         notes.append(
@@ -161,6 +160,26 @@ def _print_estimate(estimate: dict[str, Any], quantization: str | None) -> None:
         )
     for note in notes:
         typer.echo(f"\n{textwrap.fill(note, 88)}")
+
+
+def _reference_note(estimate: dict[str, Any]) -> str:
+    if encoded := estimate["reference"].get("encoded"):
+        slow, fast = encoded["tokens_per_second_range"]
+        return (
+            f"These rates are for a long job whose inputs have {estimate['input_tokens']} tokens. "
+            "With RoBERTa-base on an inf2.xlarge and inputs of 128 tokens, AWS measured "
+            f"{encoded['measured_tokens_per_second']:,} tokens a second with its own software "
+            f"(our range: {slow:,} to {fast:,})."
+        )
+    measured = {
+        work: "{} ms (our range: {} to {})".format(each["measured_ms"], *each["range_ms"])
+        for work, each in estimate["reference"].items()
+    }
+    return (
+        "With Llama-3.1-8B on an inf2.xlarge, AWS's NxD Inference was measured to prefill 1,024 "
+        f"tokens in {measured['prefill']}, and to take a decode step of one sequence in "
+        f"{measured['decode_one']} and of 32 in {measured['decode']}."
+    )
 
 
 @app.command("compile", epilog=_NOTES["compile"])
@@ -173,32 +192,49 @@ def compile_model(
     emit_hlo: Annotated[Path | None, typer.Option(metavar="DIR", help=_HELP["hlo"])] = None,
 ) -> None:
     """Compile a model's graphs ahead of time. Needs only its config.json."""
-    from logitpack.backends.choice import check_target, compiler_for
-    from logitpack.backends.compiled.binaries import Binaries, all_graphs
+    from logitpack.backends.choice import check_target
     from logitpack.backends.devices.neuron import hardware_to_compile_for
     from logitpack.backends.sizing import degree_note
     from logitpack.loading import plan
     from logitpack.options import LoadOptions
-    from logitpack_compiler.cache import CompileCache
-    from logitpack_compiler.lowering import lower
 
     chip = CHIPS.get(target)
     if chip:
         check_target(chip)
     backend, hardware = ("neuron", hardware_to_compile_for(chip)) if chip else ("xla", None)
-    engine_config = plan(model, backend=backend, hardware=hardware, **load_options)
-    label = replace(engine_config, name=model).label
-    graphs = all_graphs(engine_config, generate)
-    typer.echo(f"{label} for {target}\n")
+    engine_config = replace(
+        plan(model, backend=backend, hardware=hardware, **load_options), name=model
+    )
+    if generate and engine_config.layout.bidirectional:
+        raise InputError("this model is an encoder, so it cannot generate; leave out --generate")
+    typer.echo(f"{engine_config.label} for {target}\n")
     if note := degree_note(engine_config, LoadOptions(**load_options)):
         typer.echo(f"{textwrap.fill(note, 88, break_on_hyphens=False)}\n")
-    _print_plan(graphs, engine_config.memory_per_core())
+    cache_dir = load_options.get("cache_dir")
+    _compile(engine_config, generate, cache_dir, emit_hlo)
+    if tower := engine_config.image_tower:
+        typer.echo(f"\n{tower.label} for {target}\n")
+        _compile(tower, False, cache_dir, emit_hlo and emit_hlo / "image_tower")
 
+
+def _compile(
+    engine_config: "EngineConfig", generate: bool, cache_dir: Path | None, emit_hlo: Path | None
+) -> None:
+    from logitpack.backends.choice import compiler_for
+    from logitpack.backends.compiled.binaries import Binaries, all_graphs
+    from logitpack_compiler.cache import CompileCache
+    from logitpack_compiler.lowering import lower
+
+    graphs = all_graphs(engine_config, generate)
+    _print_plan(graphs, engine_config.memory_per_core())
     try:
         if emit_hlo and engine_config.capabilities.on_neuron_cores:
             _emit(map(lower, graphs), emit_hlo)
             return
-        compiler, cache_dir = compiler_for(backend, chip), load_options.get("cache_dir")
+        compiler, label = (
+            compiler_for(engine_config.backend, engine_config.chip),
+            engine_config.label,
+        )
         cache = CompileCache(compiler, cache_dir, engine_config.identity, label, must_store=True)
         programs = Binaries(engine_config, cache).prepare(graphs)
     except CompileError as error:

@@ -64,6 +64,8 @@ class EncoderEngine:
         self._shared, self._queues = InputQueue([]), deque[InputQueue]()
         self._shared_is_due = True
         self._started: _Started | None = None
+        # `selftest` sets this, so that every pack runs in this bucket or else fails.
+        self.only_bucket: Bucket | None = None
 
     @property
     def stats(self) -> Stats:
@@ -145,7 +147,7 @@ class EncoderEngine:
         try:
             (self._async.start_forward if self._async else self._backend.forward)(batch)
         except Error as error:
-            if pack.bucket not in self._extra_buckets:
+            if self.only_bucket or pack.bucket not in self._extra_buckets:
                 raise
             _log.warning(
                 "going on without the optional bucket %d:%d, since %s", *pack.bucket, error
@@ -171,6 +173,8 @@ class EncoderEngine:
 
     def _buckets_for(self, queue: InputQueue) -> list[Bucket]:
         """Those that the next pack may have. A short job takes the one that it must compile."""
+        if self.only_bucket:
+            return [self.only_bucket]
         buckets, longest = self._layout.buckets, queue.longest
         if not self._backend.static_shapes:  # Its attention skips other requests in any case.
             size = next(each.tokens for each in buckets if each.tokens >= longest)

@@ -27,9 +27,11 @@ from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.compiled.probe import Probe
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.hardware import GIB
+from logitpack.backends.interface import Bucket
 from logitpack.engine.encoder import EncoderEngine
 from logitpack.engine.engine import LocalEngine
 from logitpack.engine.request import LAST_STATE, MEAN_STATE, OutputSpec, Request
+from logitpack.layers.architecture import Architecture
 from logitpack.options import SamplingParams
 from logitpack.results import Stats
 from logitpack_compiler import costs
@@ -116,6 +118,13 @@ def pooled_request(ids: Sequence[int] | Ids, mean: bool) -> Request:
     return Request(prompt, NO_IDS, LAST_STATE, position=0)
 
 
+def image_request(architecture: Architecture, seed: int) -> Request:
+    """An image tower's request, with random states in place of an image's patches."""
+    tokens, random = architecture.max_positions, np.random.default_rng(seed)
+    states = random.standard_normal((tokens, architecture.width), np.float32)
+    return replace(pooled_request(range(tokens), mean=False), input_embeds=states)
+
+
 class Estimator:
     """Runs the real engine and back end over a `CountingDevice`."""
 
@@ -142,9 +151,9 @@ class Estimator:
             return replace(request, prompt=ids[:1], encoder_ids=ids)
         return request
 
-    def steps(self, requests: Sequence[Request]) -> Iterator[Step]:
-        """The steps that a new engine takes to finish `requests`."""
-        engine = self._engine()
+    def steps(self, requests: Sequence[Request], bucket: Bucket | None = None) -> Iterator[Step]:
+        """A new engine's steps to finish `requests`. An encoder may be held to one `bucket`."""
+        engine = self._engine(bucket)
         engine.submit([replace(request, id=(0, n)) for n, request in enumerate(requests)])
         while engine.has_requests:
             self._device.runs = Counter()
@@ -161,12 +170,14 @@ class Estimator:
     def seconds(self, launches: Mapping[str, int]) -> TimeRange:
         return TimeRange(self._seconds_at(_FAST, launches), self._seconds_at(_SLOW, launches))
 
-    def _engine(self) -> LocalEngine | EncoderEngine:
+    def _engine(self, bucket: Bucket | None) -> LocalEngine | EncoderEngine:
         config = self.config
         if not config.layout.bidirectional:
             return LocalEngine(self._backend, config.layout, config.prefix_cache)
         # On this back end no pack starts early, so a step's launches are those of its own pack.
-        return EncoderEngine(self._backend, replace(config, backend="xla"))
+        engine = EncoderEngine(self._backend, replace(config, backend="xla"))
+        engine.only_bucket = bucket
+        return engine
 
     def _seconds_at(self, rates: _Rates, launches: Mapping[str, int]) -> Seconds:
         sums = asdict(Seconds())

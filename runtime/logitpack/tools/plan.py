@@ -12,10 +12,11 @@
   use, without any settings from `tune`.
 - `largest_max_length` and `largest_safe_max_length`: the most that loads at this `tp_degree`, and
   the most that loads with no warning, within the model's positions.
-- `core_bytes`: a core's memory, by use.
+- `core_bytes`: a core's memory, by use. CLIP's has an `image tower`, for all that the tower holds.
 - `warning`: the warning about memory that `load` would give, or null.
 - `host_bytes`: the host's memory `to_run` and `to_compile`, and what is `available`.
-- `binaries`: the names of those built `at_load`, and of `all`.
+- `binaries`: the names of those built `at_load`, and of `all`. An image tower's names start with
+  `image_tower.`.
 - `estimate`: the keys below. A range is a list of two numbers, the smaller first.
     - `prefill`: one replica's time for a prompt of `tokens`, which is 1,024 if `max_length` allows.
       It has a `seconds_range`, and the fast end's `seconds` and the `slow_seconds`, each split into
@@ -28,6 +29,16 @@
     - `tokens_per_second` and `dollars_per_million_tokens`: the same, at the fast end alone.
     - `reference`: NxD Inference's `measured_ms` for `prefill`, `decode` (32 sequences) and
       `decode_one`, beside our `range_ms` for that model, whose fast end is `estimated_ms`.
+    - `images_per_second_range`: for all replicas, if the model has an image tower.
+
+An encoder's `estimate` differs in these keys:
+
+- `prefill` is for embedding one input of `tokens`, which is 512 if `max_length` allows.
+- `decode` is empty.
+- The rates and the dollars have the one kind `encoded`: a long job of embedding inputs that have
+  `input_tokens` each, which is 128 if `max_length` allows.
+- `reference` has only `encoded`: AWS's `measured_tokens_per_second` for RoBERTa-base on an
+  inf2.xlarge, beside our `tokens_per_second_range` for it.
 """
 
 import math
@@ -42,14 +53,22 @@ from logitpack.backends import sizing
 from logitpack.backends.compiled.graphs import Graphs
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.hardware import CHIPS, GIB, INF2, Chip
+from logitpack.backends.interface import BULK_TOKENS
 from logitpack.backends.sizing import setting
 from logitpack.options import Degree, LoadOptions, SamplingParams
-from logitpack.tools.estimate import Estimator, TimeRange, launches_of
+from logitpack.tools.estimate import (
+    Estimator,
+    TimeRange,
+    image_request,
+    launches_of,
+    pooled_request,
+)
 from logitpack_compiler.graph import Graph
 
 _VERSION = 1
 _PROMPT_TOKENS = 1024
 _DECODE_CONTEXT = 256
+_LONG_INPUT, _USUAL_INPUT = 512, 128  # for an encoder
 _COMPILER_BYTES = 13 * 10**9  # Users have seen this much for several layers of an 8B model.
 # The GitHub project alpharomercoma/torchneuronx measured these times for Llama-3.1-8B in bfloat16
 # on an inf2.xlarge. A test computes our estimates again.
@@ -57,6 +76,11 @@ _REFERENCE = {
     "prefill": {"measured_ms": 399, "estimated_ms": 89, "range_ms": [89, 599]},
     "decode": {"measured_ms": 71, "estimated_ms": 34, "range_ms": [34, 124]},
     "decode_one": {"measured_ms": 63, "estimated_ms": 31, "range_ms": [31, 67]},
+}
+# AWS's table of inf2's throughput has 2,920 inputs of 128 tokens a second for RoBERTa-base on an
+# inf2.xlarge: data parallel, in batches of 8, with matrix products in bfloat16, on Neuron 2.25.
+_ENCODER_REFERENCE = {
+    "encoded": {"measured_tokens_per_second": 374_000, "tokens_per_second_range": [53_000, 460_000]}
 }
 
 _Report = dict[str, Any]
@@ -115,7 +139,10 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
     layout = config.layout
     if given.dp_degree == "auto":
         replicas = cores // layout.tp_degree
-    largest = lengths[layout.tp_degree]
+    largest, warning = lengths[layout.tp_degree], sizing.memory_warning(config)
+    if read.image_tower:
+        config = loading.with_image_tower(config, read.image_tower.architecture)
+    estimate = _estimate_encoder if layout.bidirectional else _estimate
     return report | {
         "dtype": dtype_name(layout.dtype),
         "quantization": layout.quantization,
@@ -124,16 +151,24 @@ def make_plan(name: str, instance: str | None, price: float | None, **options: A
         "max_length": layout.max_length,
         "largest_max_length": largest,
         "largest_safe_max_length": fitter.longest(layout.tp_degree, largest, safely=True),
-        "core_bytes": config.memory_per_core(),
-        "warning": sizing.memory_warning(config),
+        "core_bytes": _core_bytes(config),
+        "warning": warning,
         "host_bytes": {
             "to_run": _host_bytes(config, replicas),
             "to_compile": _COMPILER_BYTES,
             "available": chip.instances[instance].host_bytes,
         },
         "binaries": _binaries(config),
-        "estimate": _estimate(config, replicas, price),
+        "estimate": estimate(config, replicas, price),
     }
+
+
+def _core_bytes(config: EngineConfig) -> dict[str, int]:
+    """A core's memory by use, with that of an image tower, which shares the cores."""
+    uses = config.memory_per_core()
+    if config.image_tower:
+        uses["image tower"] = sum(config.image_tower.memory_per_core().values())
+    return uses
 
 
 def _chip_of(instance: str | None, tp_degree: Degree) -> Chip:
@@ -162,10 +197,14 @@ def _binaries(config: EngineConfig) -> dict[str, list[str]]:
             names.setdefault(graphs.binary_key(graph), graph.name)
         return list(names.values())
 
-    return {
+    found = {
         "at_load": distinct(graphs.first_needed(decode=False)),
         "all": distinct(graphs.all(decode=True)),
     }
+    if config.image_tower:
+        for key, names in _binaries(config.image_tower).items():
+            found[key] += [f"image_tower.{name}" for name in names]
+    return found
 
 
 def _estimate(config: EngineConfig, replicas: int, price: float | None) -> _Report:
@@ -195,6 +234,43 @@ def _estimate(config: EngineConfig, replicas: int, price: float | None) -> _Repo
         "scored": _rates(replicas * count * tokens, scoring),
         "generated": _rates(replicas * fullest.outputs, decoding),
     }
+    estimate = {
+        "prefill": {"tokens": tokens} | _times(prefill),
+        "decode": decode,
+        **_throughput(rates, price),
+        "reference": _REFERENCE,
+    }
+    if config.image_tower:
+        estimate["images_per_second_range"] = _image_rates(config.image_tower, replicas)
+    return estimate
+
+
+def _estimate_encoder(config: EngineConfig, replicas: int, price: float | None) -> _Report:
+    estimator = Estimator(config)
+
+    def seconds(count: int, length: int) -> TimeRange:
+        requests = [pooled_request([n] * length, mean=True) for n in range(count)]
+        return estimator.seconds(launches_of(estimator.steps(requests)))
+
+    longest, length = (min(each, config.layout.max_length) for each in (_LONG_INPUT, _USUAL_INPUT))
+    count = math.ceil(BULK_TOKENS / length)
+    rates = {"encoded": _rates(replicas * count * length, seconds(count, length))}
+    return {
+        "prefill": {"tokens": longest} | _times(seconds(1, longest)),
+        "decode": [],
+        "input_tokens": length,
+        **_throughput(rates, price),
+        "reference": _ENCODER_REFERENCE,
+    }
+
+
+def _image_rates(tower: EngineConfig, replicas: int) -> list[float]:
+    estimator, (bucket,) = Estimator(tower), tower.layout.buckets
+    images = [image_request(tower.architecture, n) for n in range(bucket.tokens // bucket.segment)]
+    return _rates(replicas * len(images), estimator.seconds(launches_of(estimator.steps(images))))
+
+
+def _throughput(rates: dict[str, list[float]], price: float | None) -> _Report:
     dollars = least_dollars = None
     if price:
         dollars = {
@@ -203,13 +279,10 @@ def _estimate(config: EngineConfig, replicas: int, price: float | None) -> _Repo
         }
         least_dollars = {kind: min(ends) for kind, ends in dollars.items()}
     return {
-        "prefill": {"tokens": tokens} | _times(prefill),
-        "decode": decode,
         "tokens_per_second": {kind: max(ends) for kind, ends in rates.items()},
         "tokens_per_second_range": rates,
         "dollars_per_million_tokens": least_dollars,
         "dollars_per_million_tokens_range": dollars,
-        "reference": _REFERENCE,
     }
 
 

@@ -9,8 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from logitpack.backends import tuning
+from logitpack.backends.buckets import ENCODER_PACK
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.hardware import AN_INSTANCE
+from logitpack.backends.interface import BULK_TOKENS
 from logitpack.backends.key_blocks import all_attention_shapes, may_use_single_softmax
 from logitpack.backends.tuning import Tuning
 from logitpack.errors import Error, InputError
@@ -20,11 +22,13 @@ from logitpack_compiler.errors import CompileError
 from logitpack_compiler.neuronx_cc import is_set_by_user
 from logitpack_compiler.store import Store
 
-_Workload = Literal["scoring", "decoding", "long scoring"]
+_Workload = Literal["scoring", "decoding", "long scoring", "encoding"]
 
 _LEAST_GAIN = 1.03  # A smaller gain may be noise, and is not worth other binaries.
 _REPEATS = 3
 _SCORED_TOKENS, _SEQUENCE_LENGTH, _NEW_TOKENS = 4096, 1024, 16
+# An encoder's job is long enough for the extra buckets, whose size is the one that is tuned.
+_ENCODED_TOKENS, _LONGEST_INPUT = 2 * BULK_TOKENS, 384
 # It overlaps the sums across cores with other work.
 _OVERLAP = "--tensorizer-options=--enable-ccop-compute-overlap --cc-pipeline-tiling-factor={}"
 
@@ -66,6 +70,8 @@ def tune(name: str, options: dict[str, Any], seconds: float, generate: bool) -> 
             f"the {config.backend} back end compiles nothing, so it has nothing to tune; "
             f"run this on {AN_INSTANCE}, or pass --backend xla"
         )
+    if generate and config.layout.bidirectional:
+        raise InputError("this model is an encoder, so it cannot generate; leave out --generate")
     try:
         Store(cache_dir, strict=True).check_writable()
     except CompileError as error:
@@ -115,17 +121,20 @@ def _candidates(
     config: EngineConfig, options: dict[str, Any], generate: bool
 ) -> Iterator[_Candidate]:
     """The likeliest gains come first. A setting that the user gave is left alone."""
-    yield _Candidate("defaults", "scoring", Tuning())
+    is_encoder = config.layout.bidirectional
+    workload: _Workload = "encoding" if is_encoder else "scoring"
+    pack = ENCODER_PACK if is_encoder else config.layout.widest
+    yield _Candidate("defaults", workload, Tuning())
     if options.get("buckets") is None:
-        for size in (2 * config.layout.widest, config.layout.widest // 2):
-            yield _Candidate(f"packs of {size} tokens", "scoring", Tuning(pack_size=size))
+        for size in (2 * pack, pack // 2):
+            yield _Candidate(f"packs of {size} tokens", workload, Tuning(pack_size=size))
     if options.get("layers_per_graph") is None:
         for count in (8, 2):
             if count < len(config.architecture.layers):
                 change = Tuning(layers_per_graph=count)
-                yield _Candidate(f"{count} layers to a graph", "scoring", change)
+                yield _Candidate(f"{count} layers to a graph", workload, change)
     for flag in _flags(config, tiles=2):
-        yield _Candidate(flag, "scoring", Tuning(prefill_flags=(flag,)))
+        yield _Candidate(flag, workload, Tuning(prefill_flags=(flag,)))
     if generate and (flags := _flags(config, tiles=1)):
         yield _Candidate("defaults", "decoding", Tuning())
         for flag in flags:
@@ -144,7 +153,7 @@ def _flags(config: EngineConfig, tiles: int) -> list[str]:
 
 def _measure(name: str, options: dict[str, Any], workload: _Workload) -> float:
     """Tokens a second. The first run compiles and checks the binaries, so it is not timed."""
-    run: Callable[[Model], int] = _decode if workload == "decoding" else _score
+    run: Callable[[Model], int] = {"decoding": _decode, "encoding": _encode}.get(workload, _score)
     if workload == "long scoring":
         # One sequence passes through every bucket, and is too short to make the model grow.
         length = plan(name, **options).layout.max_length
@@ -166,8 +175,22 @@ def _score(model: Model) -> int:
 
 
 def _score_sequences(model: Model, count: int, length: int) -> int:
-    model.score([(ids[:1], ids[1:]) for ids in _random_ids(model, count, length)])
+    sequences = _random_ids(model, count, length)
+    if "score" in model.info["tasks"]:
+        model.score([(ids[:1], ids[1:]) for ids in sequences])
+    else:
+        model.hidden_states(sequences, positions="last")
     return count * length
+
+
+def _encode(model: Model) -> int:
+    """There are inputs of every length up to the longest, so that they take several buckets."""
+    longest = min(_LONGEST_INPUT, model.max_length)
+    count = 2 * _ENCODED_TOKENS // longest
+    sequences = _random_ids(model, count, longest)
+    inputs = [ids[: 1 + n * longest // count] for n, ids in enumerate(sequences)]
+    model.hidden_states(inputs, positions="last")
+    return sum(map(len, inputs))
 
 
 def _decode(model: Model) -> int:

@@ -20,15 +20,16 @@ from torch import Tensor, nn
 from logitpack.arguments import one_of
 from logitpack.arrays import dtype_name
 from logitpack.backends.choice import check_target, compiler_for, open_device
-from logitpack.backends.compiled.binaries import BinaryInfo
+from logitpack.backends.compiled.binaries import CHECK_BINARIES, BinaryInfo
 from logitpack.backends.config import EngineConfig
 from logitpack.backends.devices import Device
-from logitpack.backends.devices.neuron_host import host_chip
+from logitpack.backends.devices.neuron_host import host_chip, variables
 from logitpack.backends.hardware import BACKENDS
 from logitpack.errors import Error
 from logitpack.layers.sharding import all_reduce
-from logitpack.loading import plan
-from logitpack.tools.selftest import buckets
+from logitpack.loading import load, plan
+from logitpack.tools.selftest import buckets, encoders
+from logitpack.tools.selftest.reference import Reference
 from logitpack.tools.selftest.report import Outcome, Survey, attempt, failed
 from logitpack_compiler.cache import CompileCache
 from logitpack_compiler.errors import CompileError, CompilerFailed
@@ -78,7 +79,25 @@ def run(
             yield outcome
             if outcome.verdict == "FAILED":  # A model would take minutes to fail the same way.
                 return
-        yield from buckets.check(name, options, config)
+        yield from _check_model(name, options, config)
+
+
+def _check_model(name: str, options: dict[str, Any], config: EngineConfig) -> Iterator[Outcome]:
+    options = {**options, "dp_degree": 1}
+    try:
+        with variables({CHECK_BINARIES: "again"}):
+            model = load(name, **options)
+    except Exception as error:
+        yield failed("load", error)
+        return
+    with model, closing(Reference(name, options, config)) as reference:
+        yield Outcome("load", "ok", str(model.info["device"]))
+        if model.is_encoder:
+            yield from encoders.check(model, config, reference)
+        else:
+            yield from buckets.check(model, config, reference)
+        if config.image_tower:
+            yield from encoders.check_image_tower(model, config.image_tower, reference)
 
 
 def _check_chip(system: Survey) -> Outcome:

@@ -1,12 +1,10 @@
-"""Compares each of a model's buckets and heads with the CPU, and times the buckets.
+"""Compares each of a decoder's buckets and heads with the CPU, and times the buckets.
 
 Each is checked by itself, because a compiler can get one graph wrong and the rest right.
 """
 
-import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,36 +13,23 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 
 from logitpack.arrays import NO_IDS
-from logitpack.backends.compiled.binaries import CHECK_BINARIES
 from logitpack.backends.compiled.graphs import TOP_KS
 from logitpack.backends.config import EngineConfig
-from logitpack.backends.devices.neuron_host import variables
 from logitpack.backends.interface import Batch, Bucket, Layout
-from logitpack.engine.request import OutputSpec, Request
+from logitpack.engine.call import Call
+from logitpack.engine.request import LAST_STATE, OutputSpec, Request
 from logitpack.engine.scheduler import Scheduler
-from logitpack.errors import Error
-from logitpack.loading import load
 from logitpack.model import Model
-from logitpack.options import SCORE_SETTINGS, SamplingParams
-from logitpack.tools.estimate import Estimator, TimeRange
-from logitpack.tools.selftest.report import Outcome, Skip, Timing, attempt, failed
-from logitpack_compiler.memory import free_memory
+from logitpack.options import SamplingParams
+from logitpack.tools.estimate import Estimator
+from logitpack.tools.selftest.reference import Reference, Values
+from logitpack.tools.selftest.report import RUNS, Outcome, Skip, Timing, attempt, timing
 
 SMALL_LAYOUT = {"max_length": 512, "buckets": [(128, 256), 256]}
 _NEW_TOKENS = 4
 _PROMPTS = 4  # Each check of a head uses this many.
-# The limits are in nats. In float32, CPUs differ by 3e-3 on checkpoints with large logits.
-_FLOAT32_WORST = 1e-2
-# In 16 bits, the mean error may be this, or a multiple of the CPU's own error in that type.
-_HALF_MEAN = 0.05
-_TIMES_THE_CPU = 2
-# A binary's first launches are also compared with the CPU, so they are slow and are not timed.
-_WARM_RUNS, _TIMED_RUNS = 3, 3
-
-_Logprobs = NDArray[np.floating]
 
 
 def save_small_model(folder: Path) -> None:
@@ -64,43 +49,40 @@ def save_small_model(folder: Path) -> None:
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def check(name: str, options: dict[str, Any], config: EngineConfig) -> Iterator[Outcome]:
-    options = {**options, "dp_degree": 1}
-    try:
-        with variables({CHECK_BINARIES: "again"}):
-            model = load(name, **options)
-    except Exception as error:
-        yield failed("load", error)
+def check(model: Model, config: EngineConfig, reference: Reference) -> Iterator[Outcome]:
+    layout, timer = config.layout, Timer(model, config)
+    ids = np.random.default_rng(0).integers(model.vocab_size, size=layout.max_length).tolist()
+    for bucket in layout.buckets:
+        label = f"{bucket.tokens}:{bucket.cache_rows}"
+        if not (span := positions_in(bucket, layout)):
+            reason = "a lone sequence always runs in other buckets"
+            yield Outcome(f"bucket {label}", "skipped", reason)
+            continue
+        # The scored tokens follow a prompt of one token, or an encoder's input of their length.
+        source = ids[::-1][: span.stop] if model.is_encoder_decoder else ids[-1:]
+        test = partial(_check_span, model, source, ids, span, reference)
+        outcome = attempt(f"bucket {label}", test)
+        yield outcome
+        if outcome.verdict != "FAILED":
+            yield attempt(f"time of {label}", partial(timer.prefill, label, source, ids, span))
+    if not _scores(model):
         return
-    with model, closing(_Reference(name, options, config)) as reference:
-        yield Outcome("load", "ok", str(model.info["device"]))
-        layout = config.layout
-        timer = Timer(model, config)
-        ids = np.random.default_rng(0).integers(model.vocab_size, size=layout.max_length).tolist()
-        for bucket in layout.buckets:
-            label = f"{bucket.tokens}:{bucket.cache_rows}"
-            if not (span := positions_in(bucket, layout)):
-                reason = "a lone sequence always runs in other buckets"
-                yield Outcome(f"bucket {label}", "skipped", reason)
-                continue
-            # The scored tokens follow a prompt of one token, or an encoder's input of their length.
-            source = ids[::-1][: span.stop] if model.is_encoder_decoder else ids[-1:]
-            test = partial(_check_span, model, source, ids, span, reference)
-            outcome = attempt(f"bucket {label}", test)
-            yield outcome
-            if outcome.verdict != "FAILED":
-                yield attempt(f"time of {label}", partial(timer.prefill, label, source, ids, span))
-        for sequences in sorted({step.tokens for step in layout.decode_buckets}):
-            label = f"decoding {sequences}"
-            outcome = attempt(label, partial(_check_generation, model, sequences, reference))
-            yield outcome
-            if outcome.verdict != "FAILED":
-                yield attempt(f"time of {label}", partial(timer.decode, label, sequences))
-        for top_k in TOP_KS[1:]:
-            yield attempt(f"top_logprobs {top_k}", partial(_check_top, model, top_k, reference))
-        sampled = {"temperature": 1.0, "top_k": 50, "seed": 0}
-        yield attempt("sampling", partial(_check_generation, model, _PROMPTS, reference, **sampled))
-        yield attempt("whole logits", partial(_check_logits, model, reference))
+    for sequences in sorted({step.tokens for step in layout.decode_buckets}):
+        label = f"decoding {sequences}"
+        outcome = attempt(label, partial(_check_generation, model, sequences, reference))
+        yield outcome
+        if outcome.verdict != "FAILED":
+            yield attempt(f"time of {label}", partial(timer.decode, label, sequences))
+    for top_k in TOP_KS[1:]:
+        yield attempt(f"top_logprobs {top_k}", partial(_check_top, model, top_k, reference))
+    sampled = {"temperature": 1.0, "top_k": 50, "seed": 0}
+    yield attempt("sampling", partial(_check_generation, model, _PROMPTS, reference, **sampled))
+    yield attempt("whole logits", partial(_check_logits, model, reference))
+
+
+def _scores(model: Model) -> bool:
+    """A classifier and CLIP do not, so their hidden states are checked instead."""
+    return "score" in model.info["tasks"]
 
 
 def positions_in(bucket: Bucket, layout: Layout) -> range | None:
@@ -131,56 +113,6 @@ def _packs(length: int, layout: Layout) -> Iterator[Batch]:
         yield step.batches[0]
 
 
-class _Reference:
-    """The same checkpoint on the CPU, with the torch back end. It is loaded when first needed."""
-
-    def __init__(self, name: str, options: dict[str, Any], config: EngineConfig) -> None:
-        self._name = name
-        self._layout = config.layout
-        shared = ("revision", "adapter", "gguf_file", *SCORE_SETTINGS)
-        self._options = {key: options[key] for key in shared if key in options}
-        weights = sum(weight.numel() for weight in config.model().parameters())
-        self._weight_count = weights * self._layout.tp_degree
-        self._binaries_are_checked = config.capabilities.compiles
-        self._models: dict[torch.dtype, Model] = {}
-
-    def compare(self, logprobs: _Logprobs, ask: Callable[[Model], _Logprobs]) -> str:
-        """`logprobs` are the device's, and `ask` gets what they should be from the CPU's model."""
-        needed = self._weight_count * torch.float32.itemsize
-        if not self._models and free_memory() < 1.2 * needed:
-            if self._binaries_are_checked:
-                return "its binaries agree with the CPU, compared a layer at a time"
-            raise Skip(f"it ran, but a comparison needs {needed / 2**30:.0f} GiB on the host")
-        expected = ask(self._model(torch.float32))
-        differences = np.abs(logprobs - expected)
-        mean, worst = differences.mean(), differences.max()
-        found = (
-            f"{logprobs.size:,} values, off the CPU by {mean:.1e} (mean) and {worst:.1e} (worst)"
-        )
-        if self._layout.dtype == torch.float32:
-            measure, difference, limit = "worst", worst, _FLOAT32_WORST
-        else:
-            measure, difference, limit = "mean", mean, _HALF_MEAN
-            if mean > limit:
-                rounded = ask(self._model(self._layout.dtype))
-                limit = max(limit, _TIMES_THE_CPU * float(np.abs(rounded - expected).mean()))
-        if not difference <= limit:  # A NaN fails too.
-            raise Error(f"{found}; the {measure} may be {limit:.1e}")
-        return found
-
-    def close(self) -> None:
-        for model in self._models.values():
-            model.close()
-
-    def _model(self, dtype: torch.dtype) -> Model:
-        if dtype not in self._models:
-            if self._models and free_memory() < 1.2 * self._weight_count * dtype.itemsize:
-                raise Skip(f"it ran, but the host cannot also hold the model in {dtype}")
-            options = self._options | {"dtype": dtype, "max_length": self._layout.max_length}
-            self._models[dtype] = load(self._name, backend="torch", device="cpu", **options)
-        return self._models[dtype]
-
-
 class Timer:
     """Measures a bucket, and gives the range that `logitpack plan` would for the same work."""
 
@@ -197,25 +129,32 @@ class Timer:
 
     def prefill(self, label: str, source: list[int], ids: list[int], span: range) -> Timing:
         """The time of the pack that scores `ids[span.start : span.stop]` after `source`."""
-        # The shorter pair is answered when the pack before it ends.
-        pairs = [(source, ids[:end]) for end in (span.start, span.stop) if end]
+        # The shorter sequence is answered when the pack before it ends.
+        sequences = [ids[:end] for end in (span.start, span.stop) if end]
+        model, states = self._model, list(map(_last_state, sequences))
 
         def last_pack() -> float:
-            self._model.reset_prefix_cache()
+            model.reset_prefix_cache()
             times = [time.perf_counter()]
-            self._model.score(pairs, on_result=lambda *_: times.append(time.perf_counter()))
+            if _scores(model):
+                pairs = [(source, each) for each in sequences]
+                model.score(pairs, on_result=lambda *_: times.append(time.perf_counter()))
+            else:
+                with Call(model._frontend.client, states) as call:
+                    times += [time.perf_counter() for _ in call]
             return times[-1] - times[-2]
 
-        seconds = [last_pack() for _ in range(_WARM_RUNS + _TIMED_RUNS)]
+        seconds = [last_pack() for _ in range(RUNS)]
         if not (estimator := self._estimator):
-            return _timing(label, seconds)
-        *_, last = estimator.steps([estimator.request(source, ids[: span.stop])])
-        return _timing(label, seconds, estimator.seconds(last.launches))
+            return timing(label, seconds)
+        request = estimator.request(source, sequences[-1]) if _scores(model) else states[-1]
+        *_, last = estimator.steps([request])
+        return timing(label, seconds, estimator.seconds(last.launches))
 
     def decode(self, label: str, sequences: int) -> Timing:
         """The time of a step in which `sequences` each get a token."""
         # Prefill gives the first token, and may take turns with the first steps.
-        count = 4 + _WARM_RUNS + _TIMED_RUNS
+        count = 4 + RUNS
         if count >= self._config.layout.max_length:
             raise Skip(f"it needs a max_length above {count}")
         prompts = [[n % self._model.vocab_size] for n in range(sequences)]
@@ -223,30 +162,33 @@ class Timer:
             times = [time.perf_counter() for chunk in chunks if chunk.index == 0]
         seconds = np.diff(times).tolist()
         if not (estimator := self._estimator):
-            return _timing(label, seconds)
+            return timing(label, seconds)
         sampling = SamplingParams(max_new_tokens=count)
         steps = list(estimator.steps([estimator.request(p, sampling=sampling) for p in prompts]))
         fullest = max(reversed(steps), key=lambda step: step.outputs)
-        return _timing(label, seconds, estimator.seconds(fullest.launches))
+        return timing(label, seconds, estimator.seconds(fullest.launches))
 
 
-def _timing(label: str, seconds: list[float], planned: TimeRange | None = None) -> Timing:
-    runs_ms = [round(1000 * each, 3) for each in seconds[-_TIMED_RUNS:]]
-    plan_ms = [round(1000 * total, 3) for total in planned.totals] if planned else None
-    return Timing(label, statistics.median(runs_ms), runs_ms, plan_ms)
+def _last_state(ids: list[int]) -> Request:
+    return Request(np.array(ids, np.int32), NO_IDS, LAST_STATE)
 
 
 def _check_span(
-    model: Model, source: list[int], ids: list[int], span: range, reference: _Reference
+    model: Model, source: list[int], ids: list[int], span: range, reference: Reference
 ) -> str:
-    def score(each: Model) -> _Logprobs:
+    def score(each: Model) -> Values:
         return each.score([(source, ids[: span.stop])])[0].token_logprobs[span.start :]
 
+    def states(each: Model) -> Values:
+        return each.hidden_states([ids[: span.stop]])[0][span.start :].numpy()
+
     model.reset_prefix_cache()  # A hit would move the span to another bucket.
+    if not _scores(model):
+        return reference.compare(states(model), states, relative=True)
     return reference.compare(score(model), score)
 
 
-def _check_generation(model: Model, sequences: int, reference: _Reference, **sampling: Any) -> str:
+def _check_generation(model: Model, sequences: int, reference: Reference, **sampling: Any) -> str:
     prompts = _prompts(model, sequences)
     outs = model.generate(prompts, max_new_tokens=len(prompts[0]), eos_token_ids=[], **sampling)
     pairs = [(out.context_ids.tolist(), out.token_ids.tolist()) for out in outs]
@@ -256,7 +198,7 @@ def _check_generation(model: Model, sequences: int, reference: _Reference, **sam
     )
 
 
-def _check_top(model: Model, top_k: int, reference: _Reference) -> str:
+def _check_top(model: Model, top_k: int, reference: Reference) -> str:
     """Each value must be the CPU's for the id beside it, and also the CPU's for its rank."""
     prompts = _prompts(model, _PROMPTS)
     top_k = min(top_k, model.vocab_size)
@@ -264,7 +206,7 @@ def _check_top(model: Model, top_k: int, reference: _Reference) -> str:
     ids = np.concatenate([np.asarray(score.top_ids) for score in scores])
     logprobs = np.concatenate([np.asarray(score.top_logprobs) for score in scores])
 
-    def by_id_and_rank(cpu: Model) -> _Logprobs:
+    def by_id_and_rank(cpu: Model) -> Values:
         outs = cpu.generate(prompts, max_new_tokens=1, return_logits=True)
         logits = np.concatenate([np.asarray(out.logits) for out in outs])
         whole = torch.from_numpy(logits).log_softmax(1).numpy()
@@ -273,11 +215,11 @@ def _check_top(model: Model, top_k: int, reference: _Reference) -> str:
     return reference.compare(logprobs, by_id_and_rank)
 
 
-def _check_logits(model: Model, reference: _Reference) -> str:
+def _check_logits(model: Model, reference: Reference) -> str:
     prompts = torch.tensor(_prompts(model, _PROMPTS))
     decoder_ids = prompts if model.is_encoder_decoder else None
 
-    def logprobs(each: Model) -> _Logprobs:
+    def logprobs(each: Model) -> Values:
         return each.logits(prompts, decoder_input_ids=decoder_ids).log_softmax(-1).numpy()
 
     return reference.compare(logprobs(model), logprobs)

@@ -15,7 +15,7 @@ user's names become `<path>` or `<private>`. It has these keys:
   error or traceback.
 - `times`: for each `bucket`, the `runs_ms` of three warm runs, their median `measured_ms`, and
   `plan_ms`, which is the fast and the slow end of the estimate for NeuronCores, or null if no graph
-  is compiled.
+  is compiled. For an encoder, `bucket` may also name a head, which is timed with its forward.
 - `warnings`: the text of each.
 - `failed_compiles`: each `error`, with the last 40 lines of the compiler's log as `log_tail`.
 - `binaries`: each one's `graph`, `build`, `sha256` and `bytes`, and the compiler's `figures`:
@@ -30,6 +30,7 @@ import os
 import platform
 import re
 import socket
+import statistics
 import sysconfig
 import tempfile
 import threading
@@ -50,6 +51,7 @@ from logitpack.backends.devices.neuron_host import allowed_cores, libnrt_warning
 from logitpack.backends.hardware import BACKENDS
 from logitpack.checkpoints.saved import ADAPTER_CONFIG
 from logitpack.errors import Error, InputError
+from logitpack.tools.estimate import TimeRange
 from logitpack_compiler.errors import CompileError
 from logitpack_compiler.neuronx_cc import NeuronxCc, known_faults
 
@@ -57,6 +59,8 @@ _FORMAT, _VERSION = "logitpack selftest report", 1
 _DEFAULT_NAME = "logitpack-selftest.json"
 _LARGEST_BYTES = 2**26  # A larger file is no report, and is not read to find that out.
 _LOG_LINES, _LOG_COLUMNS = 40, 400
+# A binary's first launches are also compared with the CPU, so they are slow and are not timed.
+RUNS, _TIMED_RUNS = 6, 3
 # The values of all other options are left out, so that a new option is private by default.
 _PUBLIC_OPTIONS = (
     *("backend", "device", "dtype", "quantization", "tp_degree", "max_length"),
@@ -115,6 +119,12 @@ class Timing(NamedTuple):
             return measured
         fast, slow = self.plan_ms
         return f"{measured}; for NeuronCores, plan estimates {fast:,.1f} to {slow:,.1f} ms"
+
+
+def timing(label: str, seconds: list[float], planned: TimeRange | None = None) -> Timing:
+    runs_ms = [round(1000 * each, 3) for each in seconds[-_TIMED_RUNS:]]
+    plan_ms = [round(1000 * total, 3) for total in planned.totals] if planned else None
+    return Timing(label, statistics.median(runs_ms), runs_ms, plan_ms)
 
 
 class Outcome(NamedTuple):
