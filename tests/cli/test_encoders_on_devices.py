@@ -134,7 +134,7 @@ def test_warm_up_prepares_the_image_tower():
 
 @pytest.mark.parametrize("command", [["compile", "--target=xla"], ["tune", "--backend=xla"]])
 def test_an_encoder_has_no_generation_to_prepare(command):
-    with pytest.raises(logitpack.InputError, match="encoder.*leave out --generate"):
+    with pytest.raises(logitpack.InputError, match=r"encoder.*leave out --generate"):
         run(*command, bert("ForMaskedLM"), "--generate")
 
 
