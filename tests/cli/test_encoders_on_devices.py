@@ -169,7 +169,8 @@ def test_selftest_runs_each_bucket_and_names_a_wrong_head(monkeypatch):
     forwards = []
 
     def forward(backend, batch, right=CompiledBackend.forward):
-        forwards.append(tuple(batch.bucket))
+        if "XLA" in backend.description:  # The estimates run forwards too.
+            forwards.append(tuple(batch.bucket))
         right(backend, batch)
 
     def means(backend, firsts, lasts, right=CompiledBackend.mean_states):
@@ -182,8 +183,8 @@ def test_selftest_runs_each_bucket_and_names_a_wrong_head(monkeypatch):
     checks = [*FIRST, *timed("bucket 512:512", "bucket 256:128", "mean.512")]
     assert verdicts(report) == dict.fromkeys(checks, "ok") | {"mean.256": "FAILED"}
     assert status == 1
-    # Each of the six runs of a timing is one forward.
-    assert forwards[-14:] == [(256, 128)] * 6 + [(512, 512)] * 7 + [(256, 128)]
+    # A check is one forward, and so is each of the six runs of a timing.
+    assert forwards == [(512, 512)] * 7 + [(256, 128)] * 7 + [(512, 512)] * 7 + [(256, 128)]
     assert all(0 < each["plan_ms"][0] < each["plan_ms"][1] for each in report["times"])
 
 
