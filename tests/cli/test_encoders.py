@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import transformers
 
 from tests.jobs.support import as_csv, run, save
 from tests.support.models import tiny_checkpoint, tiny_encoder, tiny_model, tiny_tokenizer
@@ -60,6 +61,9 @@ def test_a_query_may_have_several_documents(score, cross_encoder):
         assert relevance(row["score"]["choices"]) == near(expected)
         assert row["score"]["best"] == expected.argmax()
 
+    as_numpy_prints = as_csv([{"q": QUERY, "d": np.array(DOCUMENTS)}])
+    assert "'d' must hold a list" in score(as_numpy_prints, *NAMED, name="rows.csv").error
+
     table = as_csv([{"q": QUERY, "d": "", "e": DOCUMENTS[1], "f": DOCUMENTS[2]}])
     flags = *NAMED, "--document-column", "e", "--document-column", "f"
     [row] = score(table, *flags, name="rows.csv").rows
@@ -90,7 +94,8 @@ def test_a_decoder_reads_a_row_with_text_as_that_text_unless_flags_name_a_pair(s
     assert row["score"] == {"reward": near(reference_classes(reference, folder, QUERY)[0])}
     flags = "--query-column", "text", "--document-column", "text_pair", "-o", output
     assert score(rows, *flags, model=folder).error is None
-    expected = library.CrossEncoder(folder).predict([(QUERY, " sat")])
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(QUERY, " sat")["input_ids"]
+    expected = 1 / (1 + np.exp(-reference_classes(reference, folder, ids)))
     assert relevance(pq.read_table(output)["score"].to_pylist()) == near(expected)
 
 
@@ -174,6 +179,7 @@ def test_a_masked_models_figures_are_labelled(tmp_path):
     folder, rows = tiny_encoder("roberta", "ForMaskedLM"), tmp_path / "rows.jsonl"
     save(rows, [{"text": "the cat sat"}])
     assert "token pseudo-perplexity" in run("perplexity", folder, rows).out
-    assert json.loads(run("perplexity", folder, rows, "--json").out)["is_pseudo"] is True
+    totals = json.loads(run("perplexity", folder, rows, "--json").out)
+    assert (totals["is_pseudo"], totals["stride"]) == (True, 1)
     assert "pseudo-perplexity" in run("score", folder, rows, "--table").out
     assert "pseudo-log-likelihoods" in run("surprisal", folder, rows).notes
