@@ -416,7 +416,7 @@ class Model:
         the prompt and the template. Any other encoder has the tokenizer's limit.
 
         Args:
-            pooling: `"cls"` takes the first token's state, `"last"` the last token's, and `"mean"`
+            pooling: `"cls"` takes an encoder's first state, `"last"` the last one, and `"mean"`
                 averages all tokens. `"auto"` is the checkpoint's own pooling, or else `"mean"` for
                 an encoder and `"last"` for a decoder. The checkpoint's prompt, template, length
                 limit, dense layers and normalisation apply in every case.
@@ -638,6 +638,8 @@ class Model:
         read([[0]], decoder_input_ids=decoder_input_ids)
         if self._frontend.has_lm_head or self.is_encoder:
             self._client.prepare(decode, everything=True)
+        if tower := self._frontend.image_tower:
+            tower.client.prepare(decode=False, everything=True)
 
     def fingerprint(self) -> str:
         """A digest of the config, weights, adapter, tokenizer and chat template.

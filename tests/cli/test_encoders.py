@@ -60,6 +60,9 @@ def test_a_query_may_have_several_documents(score, cross_encoder):
         assert relevance(row["score"]["choices"]) == near(expected)
         assert row["score"]["best"] == expected.argmax()
 
+    as_numpy_prints = as_csv([{"q": QUERY, "d": np.array(DOCUMENTS)}])
+    assert "'d' must hold a list" in score(as_numpy_prints, *NAMED, name="rows.csv").error
+
     table = as_csv([{"q": QUERY, "d": "", "e": DOCUMENTS[1], "f": DOCUMENTS[2]}])
     flags = *NAMED, "--document-column", "e", "--document-column", "f"
     [row] = score(table, *flags, name="rows.csv").rows
@@ -90,7 +93,7 @@ def test_a_decoder_reads_a_row_with_text_as_that_text_unless_flags_name_a_pair(s
     assert row["score"] == {"reward": near(reference_classes(reference, folder, QUERY)[0])}
     flags = "--query-column", "text", "--document-column", "text_pair", "-o", output
     assert score(rows, *flags, model=folder).error is None
-    expected = library.CrossEncoder(folder).predict([(QUERY, " sat")])
+    expected = library.CrossEncoder(str(folder)).predict([(QUERY, " sat")])
     assert relevance(pq.read_table(output)["score"].to_pylist()) == near(expected)
 
 
@@ -174,6 +177,7 @@ def test_a_masked_models_figures_are_labelled(tmp_path):
     folder, rows = tiny_encoder("roberta", "ForMaskedLM"), tmp_path / "rows.jsonl"
     save(rows, [{"text": "the cat sat"}])
     assert "token pseudo-perplexity" in run("perplexity", folder, rows).out
-    assert json.loads(run("perplexity", folder, rows, "--json").out)["is_pseudo"] is True
+    totals = json.loads(run("perplexity", folder, rows, "--json").out)
+    assert (totals["is_pseudo"], totals["stride"]) == (True, 1)
     assert "pseudo-perplexity" in run("score", folder, rows, "--table").out
     assert "pseudo-log-likelihoods" in run("surprisal", folder, rows).notes
