@@ -189,10 +189,11 @@ enum { MOST_VECTORS = 4 };
 INLINE void polynomials(const float *terms, const int degree, Floats *x, const int count) {
     Floats sums[MOST_VECTORS];
     UNROLLED (int v = 0; v < count; v++) sums[v] = all(terms[0]);
+    /* The empty statement of assembly makes the compiler interleave the vectors. */
     UNROLLED (int i = 1; i <= degree; i++)
         UNROLLED (int v = 0; v < count; v++) {
             sums[v] = sums[v] * x[v] + terms[i];
-            if (LANES == 8) __asm__ volatile("" : "+x"(sums[v])); /* This keeps them in turn. */
+            if (LANES == 8) __asm__ volatile("" : "+x"(sums[v]));
         }
     UNROLLED (int v = 0; v < count; v++) x[v] = sums[v];
 }
@@ -228,7 +229,7 @@ INLINE void gelu(Floats *x, const int count) {
         x[v] = at_least(x[v], all(0)) - (Floats)((Ints)(size[v] * tail[v]) & (size[v] != 8));
 }
 
-/* Any but GELU. */
+/* GELU is not among these, since `gelu` takes several vectors at once. */
 INLINE Floats activate(Activation activation, Clamp clamp, Floats x) {
     switch (activation) {
     case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));

@@ -141,6 +141,7 @@ class Model:
         inputs: Batch | Iterable[Input],
         *,
         attention_mask: Batch | None = None,
+        token_type_ids: Batch | Iterable[Sequence[int]] | None = None,
         positions: Literal["all", "last"] = "all",
         decoder_input_ids: Batch | Iterable[Sequence[int]] | None = None,
     ) -> Tensor | list[Tensor]:
@@ -154,10 +155,13 @@ class Model:
         Args:
             attention_mask: It marks a tensor's padding, on either side. Padded positions get zeros,
                 and the others get what they would without padding.
+            token_type_ids: A BERT needs these with the ids of a pair of texts.
             positions: `"last"` gives only each sequence's last position, without the length axis.
             decoder_input_ids: T5 needs these. The rows are then the decoder's.
         """
-        asked = logits.ForwardArguments(inputs, attention_mask, positions, decoder_input_ids)
+        asked = logits.ForwardArguments(
+            inputs, attention_mask, token_type_ids, positions, decoder_input_ids
+        )
         return logits.logits(self._frontend, asked)
 
     @overload
@@ -169,6 +173,7 @@ class Model:
         inputs: Batch | Iterable[Input],
         *,
         attention_mask: Batch | None = None,
+        token_type_ids: Batch | Iterable[Sequence[int]] | None = None,
         positions: Literal["all", "last"] = "all",
         layers: Sequence[int] | None = None,
         decoder_input_ids: Batch | Iterable[Sequence[int]] | None = None,
@@ -180,7 +185,9 @@ class Model:
                 the embedding and -1 is the last. A compiled back end builds one more graph when
                 this is first used.
         """
-        asked = logits.ForwardArguments(inputs, attention_mask, positions, decoder_input_ids)
+        asked = logits.ForwardArguments(
+            inputs, attention_mask, token_type_ids, positions, decoder_input_ids
+        )
         return logits.hidden_states(self._frontend, asked, layers)
 
     def score(
@@ -581,7 +588,8 @@ class Model:
 
         Running calls and open streams first finish with the old weights. The tokenizer, the
         generation config and the embedding settings stay as they were loaded, so a
-        sentence-transformers folder with other dense layers is refused.
+        sentence-transformers folder with another pooling, other prompts or other dense layers
+        is refused.
 
         Args:
             state_dict: Some or all of the weights under transformers' names, or a LoRA adapter's

@@ -93,7 +93,7 @@ def test_a_decoders_first_token_is_not_pooled():
 def test_a_pairs_ids_are_refused_only_if_they_lose_its_token_types(tmp_path):
     with logitpack.load(tiny_encoder("bert", HEAD)) as model:
         assert_close(model.classify(model.encode(TEXTS, "classify")), model.classify(TEXTS))
-        with pytest.raises(logitpack.InputError, match=r"request 1: .*give the two texts"):
+        with pytest.raises(logitpack.InputError, match=r"request 1: .*the two texts"):
             model.classify(model.encode(["a", ("a", "b")], "classify"))
     # This tokenizer passes no types, though the model has a table of them.
     folder = copied(tiny_encoder("bert", HEAD), tmp_path)
@@ -227,3 +227,16 @@ def test_the_manuals_recipe_for_qwen3_reranker_gives_the_model_cards_scores(monk
         logits = reference(torch.tensor([ids])).logits[0, -1]
         expected.append(logits[tokenizer.convert_tokens_to_ids(["no", "yes"])].softmax(0)[1])
     assert_close(names["scores"], expected)
+
+
+def test_one_bare_pair_is_not_taken_for_two_texts():
+    with logitpack.load(tiny_encoder("bert", HEAD, num_labels=1)) as model:
+        assert model.classify(["a dog", "the cat"]).shape == (2, 1)
+        with pytest.raises(logitpack.InputError, match=r"write \[\(query, document\)\]"):
+            model.classify(("a dog", "the cat"))
+
+
+def test_a_cross_encoder_in_memory_must_be_saved_first():
+    reference = library.CrossEncoder(str(tiny_encoder("bert", HEAD, num_labels=1)))
+    with pytest.raises(logitpack.InputError, match="save it to a folder"):
+        logitpack.from_transformers(reference)

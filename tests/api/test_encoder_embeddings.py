@@ -139,14 +139,17 @@ def test_a_dense_modules_weights_identify_the_model(tmp_path):
     assert first[1] != other[1]
 
 
-def test_an_update_cannot_leave_the_old_dense_layers_on_new_weights(tmp_path):
+def test_an_update_cannot_leave_the_old_settings_on_new_weights(tmp_path):
     dense, other = modules.Dense(48, 8), tiny_encoder("bert", seed=1)
     saved_folder(tmp_path / "first", modules.Pooling(48), dense)
     saved_folder(tmp_path / "retrained", modules.Pooling(48), modules.Dense(48, 8), base=other)
     reference = saved_folder(tmp_path / "frozen", modules.Pooling(48), dense, base=other)
+    saved_folder(tmp_path / "cls", modules.Pooling(48, "cls"), dense)
+    saved_folder(tmp_path / "asked", modules.Pooling(48), dense, prompts={"query": "ask:"})
     with logitpack.load(tmp_path / "first") as model:
-        with pytest.raises(logitpack.InputError, match="other dense layers"):
-            model.update_weights(tmp_path / "retrained")
+        for name, what in [("retrained", "dense layers"), ("cls", "pooling"), ("asked", "prompts")]:
+            with pytest.raises(logitpack.InputError, match=f"has other {what}"):
+                model.update_weights(tmp_path / name)
         model.update_weights(tmp_path / "frozen")
         assert_close(model.embed(AWKWARD), reference.encode(AWKWARD))
 

@@ -132,6 +132,8 @@ def test_rounded_weights_are_the_same_on_every_back_end(quantization):
     [
         ("bert", {"is_decoder": True}),
         ("bert", {"position_embedding_type": "relative_key"}),
+        ("roberta", {"position_embedding_type": "relative_key"}),
+        ("modernbert", {"is_causal": True}),
         ("bert", {"auto_map": {"AutoModel": "theirs.JinaBertModel"}}),
         ("roberta", {"pad_token_id": None}),
         ("roberta", {"max_position_embeddings": 2}),
@@ -142,3 +144,9 @@ def test_rounded_weights_are_the_same_on_every_back_end(quantization):
 def test_a_setting_that_is_not_computed_is_refused(name, setting, tmp_path):
     with pytest.raises(logitpack.InputError, match=next(iter(setting))):
         logitpack.load(edited(tiny_encoder(name), tmp_path, **setting))
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert"])
+def test_a_config_may_say_that_an_encoder_is_not_causal(name, tmp_path):
+    with logitpack.load(edited(tiny_encoder(name), tmp_path, is_causal=False)) as model:
+        assert model.is_encoder

@@ -106,6 +106,15 @@ def test_aborted_inputs_are_not_computed():
     assert (engine.has_requests, engine.stats.tokens_computed) == (False, 80)
 
 
+def test_an_abort_does_not_sort_other_calls_again():
+    engine = engine_of()
+    for call in (1, 2):
+        engine.submit(requests_of(random_inputs([40] * 100), call))
+    first, _ = engine._queues
+    engine.abort((2, n) for n in range(100))
+    assert list(engine._queues) == [first]
+
+
 @pytest.mark.parametrize("backend", ["torch", "xla"])
 def test_a_nan_fails_only_its_own_request(backend):
     source = copy.deepcopy(reference_encoder(tiny_encoder("bert")))

@@ -25,10 +25,6 @@ _NO_LM_HEAD = (
     "this checkpoint has no language-model head, so it cannot score or generate text; "
     "for a classifier use Model.classify or `logitpack score`, and otherwise embed"
 )
-_IS_ENCODER = (
-    "this model is an encoder, so it cannot generate text or predict what follows a prompt; use "
-    "a decoder for that, and this model to embed, to classify, or with a masked head to score"
-)
 # What a model says when it is asked for a task that it lacks.
 _REFUSALS: dict[Task, str] = {
     "score": _NO_LM_HEAD,
@@ -37,6 +33,15 @@ _REFUSALS: dict[Task, str] = {
     "with a language model, score each label as a continuation",
     "embed": "embed does not take an encoder-decoder; use hidden_states",
     "embed_images": "it is an image, which only CLIP embeds, when `load` loads it",
+}
+_ENCODER_REFUSALS: dict[Task, str] = _REFUSALS | {
+    "score": "this encoder has no language-model head that logitpack reads, as its config.json "
+    "names no ...ForMaskedLM; for a classifier use Model.classify or `logitpack score`, and otherwise embed",
+    "generate": "this model is an encoder, so it cannot generate text or predict what follows a "
+    "prompt; use a decoder for that, and this model to embed, to classify, or with a masked head "
+    "to score",
+    "classify": "classify needs a checkpoint that was saved as a ...ForSequenceClassification; "
+    "for a head that labels each token, apply it to what hidden_states gives",
 }
 
 
@@ -92,10 +97,8 @@ class Frontend:
         return [task for task in is_able if is_able[task]]
 
     def require(self, task: Task, request: int | None = None) -> None:
-        if task == "generate" and self.is_encoder:
-            raise InputError(_IS_ENCODER, request)
         if task not in self.tasks:
-            raise InputError(_REFUSALS[task], request)
+            raise InputError((_ENCODER_REFUSALS if self.is_encoder else _REFUSALS)[task], request)
 
     def request(
         self,

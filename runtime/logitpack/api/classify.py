@@ -18,9 +18,7 @@ from logitpack.checkpoints.pooling import Pooling
 from logitpack.engine.call import Pending
 from logitpack.engine.request import OutputSpec, Request, TokenOutputs
 from logitpack.errors import InputError
-from logitpack.text.chat import is_chat
 from logitpack.text.inputs import checked_ids
-from logitpack.text.pairs import Preference
 from logitpack.text.text_pairs import Tokens, is_text_pair
 
 _LOGITS = OutputSpec(logits=True)
@@ -49,9 +47,10 @@ class Classifier:
         if self._score_tokens:
             frontend.require("score")
             checked_ids(self._score_tokens, frontend.architecture.vocab, "its LogitScore module")
+        self.may_rerank = len(frontend.labels) == 1 and (frontend.is_encoder or bool(saved))
         uses_head = not pooling.labels
         if uses_head:
-            pooling = replace(pooling, modes=(frontend.family.pooling,))
+            pooling = replace(pooling, modes=(frontend.family.classifier.pooling,))
         self.pooler = Pooler(frontend, pooling, uses_head, self._text.skipped)
         self._skips_padding = uses_head and pooling.modes == ("last",)
         self._padding = _padding_id(self._config) if self._skips_padding else None
@@ -60,9 +59,9 @@ class Classifier:
         """`encoding` must have been applied to the front end. `request` applies `max_length`."""
         return self._text.tokens(items, encoding, pairs=True)
 
-    def request(self, item: Any, tokens: Tokens) -> Request:
+    def request(self, tokens: Tokens) -> Request:
         self._text.check(tokens)
-        tokens = self._with_checked_types(item, tokens)
+        tokens = self._with_checked_types(tokens)
         if self._score_tokens:
             return Request(tokens.ids, NO_IDS, _LOGITS, salt=self._frontend.salt)
         if not self._skips_padding:
@@ -99,23 +98,15 @@ class Classifier:
                 ) from None
         return torch.sigmoid if len(self._frontend.labels) == 1 else partial(torch.softmax, dim=-1)
 
-    def _with_checked_types(self, item: Any, tokens: Tokens) -> Tokens:
-        count, tokenizer = self._frontend.architecture.token_types, self._frontend.inputs.tokenizer
+    def _with_checked_types(self, tokens: Tokens) -> Tokens:
+        count, types = self._frontend.architecture.token_types, tokens.token_type_ids
         if not count:
             return Tokens(tokens.ids)
-        if tokens.token_type_ids is not None:
-            if (largest := tokens.token_type_ids.max(initial=0)) >= count:
-                raise InputError(
-                    f"the tokenizer gives a pair the token type {largest}, but this model's types "
-                    f"are 0 to {count - 1}; use the model's own tokenizer"
-                )
-        elif tokenizer and count > 1 and _is_ids(item):
-            template = tokenizer.pair_template
-            if template.types is not None and template.matches(tokens.ids):
-                raise InputError(
-                    "its ids are those of a pair of texts, but ids do not hold the token types "
-                    "that this model reads; give the two texts, as (first, second)"
-                )
+        if types is not None and (largest := types.max(initial=0)) >= count:
+            raise InputError(
+                f"the tokenizer gives a pair the token type {largest}, but this model's types "
+                f"are 0 to {count - 1}; use the model's own tokenizer"
+            )
         return tokens
 
 
@@ -125,8 +116,12 @@ def classify(
     frontend = encoding.applied_to(frontend)
     classifier, items = Classifier(frontend, prompt_name), listed("inputs", inputs)
     activate = classifier.activation() if flag("activation", activation) else None
-    given = zip(items, classifier.tokens(items, encoding), strict=True)
-    requests = each_request(lambda each: classifier.request(*each), given)
+    if classifier.may_rerank and isinstance(inputs, tuple) and is_text_pair(inputs):
+        raise InputError(
+            "inputs is a tuple of two texts, which could be one pair or two inputs; "
+            "write [(query, document)] for a pair, or [first, second] for two inputs"
+        )
+    requests = each_request(classifier.request, classifier.tokens(items, encoding))
 
     def rows_of(requests: list[Request], outputs: list[TokenOutputs]) -> Floats:
         logits = classifier.logits(requests, outputs)
@@ -135,10 +130,6 @@ def classify(
     rows = np.empty((len(items), len(frontend.labels)), np.float32)
     batches = classifier.pooler.batches(requests)
     return pending_rows(frontend.client, rows, range(len(items)), batches, rows_of)
-
-
-def _is_ids(item: Any) -> bool:
-    return not (isinstance(item, str | Preference) or is_chat(item) or is_text_pair(item))
 
 
 def _padding_id(config: dict[str, Any]) -> Any:

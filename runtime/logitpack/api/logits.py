@@ -1,6 +1,6 @@
 """`logits` and `hidden_states`, and a way through long texts' logits that never holds them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitpack.api import Frontend
+from logitpack.api import Frontend, encoder_ids
 from logitpack.arguments import each_request, integer, listed, one_of
 from logitpack.arrays import NO_IDS, Ids
 from logitpack.engine.call import Call
@@ -28,6 +28,7 @@ class _Sequences:
     ids: list[Ids]  # They have no padding, so a row that is all padding is empty.
     offsets: list[int]  # Each starts at this place in its row.
     length: int | None  # The rows have this length, if they came as one tensor.
+    texts: Container[int] = ()  # These inputs were not given as ids.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ForwardArguments:
 
     inputs: Any
     attention_mask: Any
+    token_type_ids: Any
     positions: Any
     decoder_input_ids: Any
 
@@ -88,6 +90,7 @@ def _read(
                 f"there are {len(given.ids)} inputs but {len(fed.ids)} decoder_input_ids"
             )
 
+    types = _token_types(frontend, asked.token_type_ids, given)
     present = [index for index, ids in enumerate(given.ids) if len(ids)]
     requests = [
         Request(
@@ -96,6 +99,7 @@ def _read(
             spec,
             prompt_outputs=1 if last else len(fed.ids[i]),
             encoder_ids=None if fed is given else given.ids[i],
+            token_type_ids=types[i],
             salt=frontend.salt,
         )
         for i in present
@@ -145,7 +149,8 @@ def _sequences(
             ids = frontend.inputs.prompts(items, truncate=False, allow_empty=True)
         else:
             ids = each_request(frontend.inputs.ids, items)
-        return _Sequences(each_request(fitting, ids), [0] * len(ids), None)
+        texts = {index for index, item in enumerate(items) if not encoder_ids.is_ids(item)}
+        return _Sequences(each_request(fitting, ids), [0] * len(ids), None, texts)
 
     if given.ndim != 2:
         raise InputError(f"{name} must have shape [batch, length], not {list(given.shape)}")
@@ -157,6 +162,31 @@ def _sequences(
         frontend.inputs.ids, (row[span] for row, span in zip(given, spans, strict=True))
     )
     return _Sequences(each_request(fitting, ids), [span.start for span in spans], given.shape[1])
+
+
+def _token_types(frontend: Frontend, given: Any, sequences: _Sequences) -> Sequence[Ids | None]:
+    count = max(frontend.architecture.token_types, 1)
+
+    def check_needs_none(index: int) -> None:
+        if index not in sequences.texts:
+            encoder_ids.check_not_a_pair(frontend, sequences.ids[index], "pass token_type_ids")
+
+    def checked(index: int) -> Ids:
+        row, start, length = rows[index], sequences.offsets[index], len(sequences.ids[index])
+        types = np.array(row.tolist() if isinstance(row, Tensor) else row, object)
+        if types.shape != (sequences.length or length,):
+            raise InputError("its token_type_ids must have one entry for each of its ids")
+        if not np.isin(types, range(count)).all():
+            raise InputError(f"its token_type_ids must be 0 to {count - 1}, this model's types")
+        return types[start : start + length].astype(np.int32)
+
+    indices = range(len(sequences.ids))
+    if given is None:
+        each_request(check_needs_none, indices)
+        return [None] * len(indices)
+    if len(rows := listed("token_type_ids", given)) != len(indices):
+        raise InputError(f"there are {len(indices)} inputs but {len(rows)} token_type_ids")
+    return each_request(checked, indices)
 
 
 def _unpadded_spans(given: Any, shape: tuple[int, ...]) -> list[slice]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from logitpack.api import Frontend, LogprobOptions, check_callback
+from logitpack.api import Frontend, LogprobOptions, check_callback, encoder_ids
 from logitpack.api.pieces import PendingPieces, Piece
 from logitpack.api.score import OnScore, as_score, no_outputs, warn_of_glued_words
 from logitpack.api.surprisal import by_region, region_tokens
@@ -58,7 +58,7 @@ def score_documents(
     """`bos_per_window` changes nothing, since every window has the special tokens."""
     check_callback(on_result)
     reader = _Reader(frontend)
-    documents = reader.inputs.documents(each_request(_not_a_chat, listed("texts", given)))
+    documents = reader.inputs.documents(each_request(reader.plain_text, listed("texts", given)))
     texts = each_request(
         lambda each: reader.text(each.ids, reader.word_starts(each.offsets), each.offsets),
         documents,
@@ -135,7 +135,13 @@ class _Reader:
         if isinstance(item, tuple | list) and len(item) == 2:
             if isinstance(item[0], WholePrompt):  # The continuation is a label of `choose`.
                 self.frontend.require("generate")
-            return _not_a_chat(item[0]), _not_a_chat(item[1])
+            return self.plain_text(item[0]), self.plain_text(item[1])
+        return item
+
+    def plain_text(self, item: Any) -> Any:
+        if is_chat(item):
+            raise InputError("a masked model does not score chats; give it their text")
+        encoder_ids.check_item(self.frontend, item)
         return item
 
     def pair(self, pair: Pair) -> _Text:
@@ -257,7 +263,7 @@ class _Scoring:
         return PendingPieces(self._reader.frontend.client, self._pieces(), self._results)
 
     def _pieces(self) -> Iterator[Piece]:
-        """A rest that is too small to run as bulk work joins the piece before it."""
+        """The last piece has at least `BULK_TOKENS`, so that all may use the same buckets."""
         requests, places = list[Request](), list[tuple[int, int]]()
         size, left = 0, self._tokens
         for index in self._alike:
@@ -298,12 +304,6 @@ class _Scoring:
 
     def _results(self) -> list[Score]:
         return [self._scores[index] for index in range(len(self._texts))]
-
-
-def _not_a_chat(item: Any) -> Any:
-    if is_chat(item):
-        raise InputError("a masked model does not score chats; give it their text")
-    return item
 
 
 def _spans_at(offsets: Offsets, indices: Ids) -> Spans:

@@ -67,7 +67,7 @@ class Pooler:
         return batches
 
     def vectors(self, requests: list[Request], outputs: list[TokenOutputs]) -> Floats:
-        """[requests, width]. Its own arithmetic is in torch, whose threads are the forward's."""
+        """[requests, width]. Products are in torch, as NumPy's threads would compete with its."""
         states = [each.hidden_states[:, 0] for each in outputs]  # Each is [positions, width].
         counts = np.array([[each.prompt_outputs] for each in requests], np.float32)
         vectors = np.hstack([self._pooled(mode, states, counts) for mode in self._pooling.modes])

@@ -3,9 +3,10 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from logitpack.api import Frontend
+from logitpack.api import Frontend, encoder_ids
 from logitpack.arguments import each_request, flag, integer, numbered, one_of
 from logitpack.arrays import Ids
 from logitpack.checkpoints.pooling import Pooling
@@ -108,6 +109,7 @@ class Preprocessor:
         length, side = encoding.truncate_to, encoding.truncation_side or self._side
         if length is not None:
             length = min(length, self._pooling.max_tokens or length)
+        each_request(partial(encoder_ids.check_item, self._frontend), items)
         paired = [index for index, item in enumerate(items) if pairs and is_text_pair(item)]
         single = sorted(set(range(len(items))).difference(paired))
         with numbered(single):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from logitpack.api import Frontend
+from logitpack.api.preprocess import default_pooling
 from logitpack.checkpoints.checkpoint import Checkpoint
 from logitpack.checkpoints.location import Location
 from logitpack.checkpoints.lora import checked_config, required, split_adapter
@@ -129,7 +130,7 @@ def _from_files(frontend: Frontend, name: Name, revision: str | None) -> Change:
     if not is_gguf(name):
         location = Location(name, revision, None, origin.hub)
         location.find("config.json")  # It comes first, so that a failure to fetch names it.
-        _check_same_modules(frontend.pooling, location, origin.config)
+        _check_same_pooling(frontend, location, origin.config)
         if is_only_adapter(location):
             return _adapter_alone(read(location))
         revision = location.revision
@@ -188,18 +189,27 @@ def _check_same_model(ours: Family, theirs: Family, location: Location) -> None:
         )
 
 
-def _check_same_modules(ours: Pooling | None, location: Location, config: dict[str, Any]) -> None:
-    """A folder's dense layers were trained with its weights, but an update does not swap them."""
+def _check_same_pooling(frontend: Frontend, location: Location, config: dict[str, Any]) -> None:
+    """A folder's weights were trained for its own settings, but an update does not swap those."""
 
-    def digests(pooling: Pooling | None) -> list[str]:
-        return [each.digest for each in pooling.modules if each.outputs] if pooling else []
+    def steps(each: Pooling) -> dict[str, Any]:
+        prompts = {name: text for name, text in each.prompts.items() if text}
+        return {
+            "dense layers": [module.digest for module in each.modules],
+            "pooling settings": (each.modes, each.normalize, each.truncate_dim, each.score_tokens),
+            "prompts": (prompts, each.default_prompt, each.include_prompt or not prompts),
+        }
 
-    theirs = read_folder(location, config)
-    if theirs and digests(theirs) != digests(ours):
-        raise InputError(
-            f"{location.name} has other dense layers after its pooling than the loaded model, and "
-            "an update cannot swap those; use logitpack.load"
-        )
+    if not (theirs := read_folder(location, config)):
+        return
+    plain = Pooling(modes=()) if theirs.is_cross_encoder else default_pooling(frontend)
+    ours = steps(frontend.pooling or plain)
+    for name, step in steps(theirs).items():
+        if step != ours[name]:
+            raise InputError(
+                f"{location.name} has other {name} than the loaded model, and an update cannot "
+                "swap those; use logitpack.load"
+            )
 
 
 def _outside_block(weights: ModelWeights) -> ModelWeights:

@@ -19,6 +19,11 @@ def inner_model(model: Any) -> Any:
         children = dict(model.named_children())
         if name := next((each for each in WRAPPED_NAMES if each in children), None):
             model = children[name]
+        elif isinstance(model, torch.nn.Sequential):  # So are sentence-transformers' models.
+            raise InputError(
+                f"a {type(model).__name__} is a chain of modules, not one transformers model; "
+                "save it to a folder, and give that to load"
+            )
         elif hasattr(model, "config"):
             return model
         else:

@@ -175,7 +175,7 @@ def with_trained_padding(
     """
     if adapter is None or tokenizer is None or not adapter.lora.is_for_classifying:
         return config
-    if describe(config).pooling != "last":
+    if describe(config).classifier.pooling != "last":
         return config
     text = special_token(adapter.location.read_json("tokenizer_config.json"), "pad_token")
     padding = tokenizer.get_vocab().get(text) if isinstance(text, str) else None

@@ -88,10 +88,18 @@ class EncoderEngine:
             self._arrivals += requests
 
     def abort(self, request_ids: Iterable[RequestId]) -> None:
-        self._unfinished.difference_update(request_ids)
+        aborted = self._unfinished.intersection(request_ids)
+        self._unfinished -= aborted
+        calls = {call for call, _ in aborted}
+
+        def without_aborted(queue: InputQueue) -> InputQueue:
+            if calls.isdisjoint(queue.calls):
+                return queue
+            return InputQueue(_kept(queue.inputs, self._unfinished), queue.is_bulk)
+
         self._arrivals = [each for each in self._arrivals if each.id in self._unfinished]
-        self._shared = self._without_aborted(self._shared)
-        self._queues = deque(filter(None, map(self._without_aborted, self._queues)))
+        self._shared = without_aborted(self._shared)
+        self._queues = deque(filter(None, map(without_aborted, self._queues)))
         if not self._unfinished:
             self._started = None
 
@@ -238,9 +246,6 @@ class EncoderEngine:
     def _queue_again(self, inputs: Iterable[Alike]) -> None:
         if queue := InputQueue(_kept(inputs, self._unfinished)):
             self._queues.append(queue)
-
-    def _without_aborted(self, queue: InputQueue) -> InputQueue:
-        return InputQueue(_kept(queue.inputs, self._unfinished), queue.is_bulk)
 
 
 def _kept(inputs: Iterable[Alike], wanted: set[RequestId]) -> list[Alike]:

@@ -44,6 +44,7 @@ class InputQueue:
         self._by_length: dict[int, deque[Alike]] = defaultdict(deque)  # The longest is first.
         for alike in sorted(inputs, key=lambda alike: -len(alike[0].prompt)):
             self._by_length[len(alike[0].prompt)].append(alike)
+        self.calls = {request.id[0] for alike in self.inputs for request in alike}
 
     def __bool__(self) -> bool:
         return bool(self._by_length)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from logitpack.families import encoder
 from logitpack.families.config import Config
-from logitpack.families.family import Classifier, Family, Projection, each_block, register
+from logitpack.families.family import ClassifierHead, Family, Projection, each_block, register
 
 BLOCK = {
     "attention.query": "attention.self.query",
@@ -30,6 +30,7 @@ _DISTILBERT_BLOCK = {
 
 @register("bert")
 def describe_bert(config: Config) -> Family:
+    config.choice("position_embedding_type", {"absolute": None}, "absolute")
     base = encoder.architecture(config)
     base = replace(base, token_types=config.size("type_vocab_size", default=2))
     transform = "cls.predictions.transform"
@@ -40,7 +41,7 @@ def describe_bert(config: Config) -> Family:
         "head": "cls.predictions.decoder",
     }
     pooler = Projection("pooler.dense", base.width, True, "tanh")
-    classifier = Classifier("cls", "classifier", True, (pooler,))
+    classifier = ClassifierHead("cls", "classifier", True, (pooler,))
     return encoder.family(config, base, "bert", sources, classifier)
 
 
@@ -60,5 +61,5 @@ def describe_distilbert(config: Config) -> Family:
         "head": "vocab_projector",
     }
     first = Projection("pre_classifier", base.width, True, "relu")
-    classifier = Classifier("cls", "classifier", True, (first,))
+    classifier = ClassifierHead("cls", "classifier", True, (first,))
     return encoder.family(config, base, "distilbert", sources, classifier)

@@ -1,7 +1,7 @@
 """What BERT and the encoders after it have in common."""
 
 from logitpack.families.config import MAX_LEARNED_POSITIONS, Config
-from logitpack.families.family import Classifier, Family, Sources
+from logitpack.families.family import ClassifierHead, Family, Sources
 from logitpack.layers.architecture import Architecture, Layer
 
 _EMBEDDING = {
@@ -16,10 +16,9 @@ _OTHER_HEADS = ("pooler", "pre_classifier", "classifier", "qa_outputs", "seq_rel
 
 def architecture(config: Config, activation_key: str = "hidden_act") -> Architecture:
     """BERT's, with the head of a masked language model."""
-    if config.flag("is_decoder", False):
-        config.refuse("is_decoder", "logitpack runs this family only as an encoder")
-    if config.get("model_type") != "modernbert":  # Its configs have any value here, to no effect.
-        config.choice("position_embedding_type", {"absolute": None}, "absolute")
+    for key in ("is_decoder", "is_causal"):
+        if config.flag(key, False):
+            config.refuse(key, "logitpack runs this family only as an encoder")
     width = config.size("hidden_size", default=768)
     heads = config.size("num_attention_heads", default=12)
     head_dim, activation = config.head_dim(width, heads), config.activation(activation_key, "gelu")
@@ -48,7 +47,7 @@ def architecture(config: Config, activation_key: str = "hidden_act") -> Architec
 
 
 def family(
-    config: Config, base: Architecture, prefix: str, sources: Sources, classifier: Classifier
+    config: Config, base: Architecture, prefix: str, sources: Sources, classifier: ClassifierHead
 ) -> Family:
     """`sources` name the blocks and the head, and may replace BERT's names for the embedding."""
     head = str(sources["head"])

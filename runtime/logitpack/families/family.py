@@ -42,7 +42,7 @@ class Projection(NamedTuple):
     norm: str | None = None  # The module of a LayerNorm, which follows the activation.
 
 
-class Classifier(NamedTuple):
+class ClassifierHead(NamedTuple):
     """The head that a family has if it was saved as a ...ForSequenceClassification."""
 
     pooling: Pooled = "last"
@@ -93,7 +93,7 @@ class Family:
     decoder_start: int | None = None  # The decoder's first token, if there is an encoder.
     may_lack_head: bool = False  # It was saved as a base model, such as `LlamaModel`.
     projections: tuple[Projection, ...] = ()  # They take the place of the language-model head.
-    classifier: Classifier = field(default_factory=Classifier)
+    classifier: ClassifierHead = field(default_factory=ClassifierHead)
     labels: tuple[str, ...] = ()  # A classifier's name for each output of the last projection.
     # The shapes of other tensors that the host computes with, by name.
     on_host: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -102,11 +102,6 @@ class Family:
     truncation_side: Literal["left", "right"] = "left"  # Where a text that is cut loses tokens.
     patch_embedding: PatchEmbedding | None = None  # A model that has one reads images, not text.
     image_tower: "Family | None" = None  # A second model, which embeds images in the same space.
-
-    @property
-    def pooling(self) -> Pooled:
-        """Which hidden states of an input a classifier's head reads."""
-        return self.classifier.pooling
 
     def source(self, module: str) -> Source:
         return _as_source(self.sources[module])

@@ -6,7 +6,7 @@ import torch
 
 from logitpack.families import encoder, family, llama
 from logitpack.families.config import Config, by_layer_type, read_rotary
-from logitpack.families.family import Classifier, Family, Pooled, Projection, fused
+from logitpack.families.family import ClassifierHead, Family, Pooled, Projection, fused
 from logitpack.layers.architecture import Architecture, Bias, Layer
 
 _ENDS = {
@@ -59,7 +59,7 @@ def describe_modernbert(config: Config) -> Family:
         "head.dense", base.width, flags["head_transform"], base.head_transform, "head.norm"
     )
     pooling = config.choice("classifier_pooling", _POOLINGS, "cls")
-    classifier = Classifier(pooling, "classifier", True, (first,))
+    classifier = ClassifierHead(pooling, "classifier", True, (first,))
     return encoder.family(config, base, "model", sources, classifier)
 
 

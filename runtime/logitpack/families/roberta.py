@@ -4,7 +4,14 @@ from dataclasses import replace
 
 from logitpack.families import bert, encoder
 from logitpack.families.config import Config
-from logitpack.families.family import Classifier, Family, Projection, Sources, each_block, register
+from logitpack.families.family import (
+    ClassifierHead,
+    Family,
+    Projection,
+    Sources,
+    each_block,
+    register,
+)
 from logitpack.layers.architecture import Architecture, RelativeBias
 
 _HEAD = {
@@ -29,6 +36,7 @@ def describe_roberta(config: Config) -> Family:
         config.assume(vocab_size=50265)
     if type(padding_id := config.get("pad_token_id", 1)) is not int or padding_id < 0:
         config.refuse("pad_token_id", "it must be a token id, since positions count from it")
+    config.choice("position_embedding_type", {"absolute": None}, "absolute")
     types = config.size("type_vocab_size", default=2)
     base = replace(_architecture(config, padding_id), token_types=types)
     blocks = each_block(len(base.layers), "encoder.layer.{}", bert.BLOCK)
@@ -57,5 +65,5 @@ def _architecture(config: Config, padding_id: int) -> Architecture:
 
 def _family(config: Config, base: Architecture, prefix: str, sources: Sources) -> Family:
     first = Projection("classifier.dense", base.width, True, "tanh")
-    classifier = Classifier("cls", "classifier.out_proj", True, (first,))
+    classifier = ClassifierHead("cls", "classifier.out_proj", True, (first,))
     return encoder.family(config, base, prefix, {**sources, **_HEAD}, classifier)

@@ -171,7 +171,7 @@ class Probes:
         rows, columns = self._graphs.reads(tokens).shape
         rounds = 1 if tokens >= _FEW_ROWS else 3
         targets = _edges_first(width, rounds * rows * (columns - 1), random)
-        if not weight:  # They then count the slots of a mean, and are of every magnitude.
+        if not weight:  # A target is then the length of a mean, so short ones are tried too.
             targets >>= random.integers(tokens.bit_length(), size=len(targets), dtype=np.int32)
         for some in targets.reshape(rounds, rows, -1):
             self._write_batch(next(batches))
