@@ -72,7 +72,7 @@ def test_a_query_may_have_several_documents(score, cross_encoder):
 
 def test_one_text_gives_a_logit_and_join_makes_one_text(score, cross_encoder):
     batch = cross_encoder.tokenizer("the cat sat", return_tensors="pt")
-    expected = {"reward": near(cross_encoder.model(**batch).logits.item())}
+    expected = {"reward": near(cross_encoder.model(**batch).logits.item()), "truncated": False}
     rows = [{"text": "the cat sat"}, {"context": "the cat", "continuation": "sat"}]
     rows.append({"prompt": "the cat", "chosen": "sat", "rejected": "ran"})
     text, joined, replies = (row["score"] for row in score(rows, "--join", " ").rows)
@@ -116,6 +116,12 @@ def test_a_language_model_that_is_saved_as_a_reranker_does_both(score, tmp_path)
     ("row", "flags", "said"),
     [
         ({"query": "a", "text": "b"}, [], "or --query-column query and --document-column text"),
+        ({"text": "a", "hypothesis": "b"}, [], "may be a text or a pair"),
+        (
+            {"question": "a", "answer": "b"},
+            [],
+            "for a reranker --query-column and --document-column",
+        ),
         (PAIR | {"text": "b"}, [], "may be a text or a pair"),
         (PAIR | {"passage": "b"}, [], "say which with --query-column"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, [], "pass --join '' for one text"),
@@ -131,6 +137,27 @@ def test_a_language_model_that_is_saved_as_a_reranker_does_both(score, tmp_path)
 )
 def test_a_row_that_is_in_doubt_is_refused(score, row, flags, said):
     assert said in score([row], *flags).error
+
+
+def test_an_empty_context_is_still_the_first_text_of_a_pair(score, cross_encoder):
+    rows = [{"context": "", "continuation": "a dog"}, {"context": "", "choices": ["a dog", "a"]}]
+    one, several = (row["score"] for row in score(rows).rows)
+    expected = cross_encoder.predict([("", "a dog")] * 2)
+    assert relevance([one, several["choices"][0]]) == near(expected)
+
+
+@pytest.mark.parametrize("flags", [[], ["--labels", "a,b"]])
+def test_a_job_cannot_gain_an_empty_join_that_changes_its_scores(flags, tmp_path):
+    model = tiny_checkpoint("llama", "bos") if flags else reranker()
+    rows = save(tmp_path / "rows.jsonl", [{"context": "the cat", "continuation": " sat"}])
+    command = "score", model, rows, "-o", tmp_path / "out.jsonl", "--resume", *flags
+    assert run(*command).error is None
+    assert "cannot resume: join" in run(*command, "--join", "").error
+
+
+def test_a_masked_model_takes_no_eos(score):
+    model, row = tiny_encoder("roberta", "ForMaskedLM"), {"context": "a", "continuation": " dog"}
+    assert "leave out --add-eos" in score([row], "--add-eos", model=model).error
 
 
 def test_a_language_model_takes_no_pair_and_cuts_no_end(score):
@@ -162,12 +189,11 @@ def test_a_folder_of_long_rows_is_embedded_and_resumed(tmp_path):
     (tmp_path / "in").mkdir()
     command = "embed", retriever(), tmp_path / "in", "-o", tmp_path / "out", "--resume"
     command += "--prompt-name", "document"
-    pq.write_table(pa.table({"text": texts[:8]}), tmp_path / "in/0.parquet")
+    pq.write_table(pa.table({"text": texts[:2]}), tmp_path / "in/0.parquet")
+    assert run(*command).error is None
+    pq.write_table(pa.table({"text": texts[2:]}), tmp_path / "in/1.parquet")
     assert "pass --truncate to cut it" in run(*command).error
-    assert run(*command, "--truncate").error is None
-    pq.write_table(pa.table({"text": texts[8:]}), tmp_path / "in/1.parquet")
-    assert "truncate was True in the earlier run" in run(*command).error
-    assert "8 rows were done by an earlier run" in run(*command, "--truncate").notes
+    assert "2 rows were done by an earlier run" in run(*command, "--truncate").notes
     results = pq.read_table(tmp_path / "out")["embedding"].to_pylist()
     assert [each["vector"] for each in results] == near(reference.encode_document(texts))
     assert [each["truncated"] for each in results] == [length > 40 for length in lengths]

@@ -1,5 +1,6 @@
 """Encoders on the server, against sentence-transformers and transformers."""
 
+import shutil
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,6 +10,7 @@ import transformers
 
 import logitpack
 from logitpack.serving import Settings
+from tests.api.test_embedding_settings import update_json
 from tests.serving.support import serve_stepwise, serve_thread, until
 from tests.support.configs import LIMIT
 from tests.support.models import reference_encoder, tiny_encoder
@@ -197,13 +199,23 @@ def test_classify_gives_a_reward_model_a_chat():
         ("/rerank", RERANK | {"rank_fields": ["title"]}, "rank_fields: this server has no such"),
         ("/rerank", RERANK | {"truncate_prompt_tokens": 2}, "truncate_prompt_tokens is 2, but"),
         ("/score", {"queries": ["a", "b"], "documents": "c"}, "one query for all documents"),
-        ("/score", {"queries": "a", "text_1": "b", "documents": "c"}, "text_1: "),
+        ("/score", {"queries": "a", "text_1": "b", "documents": "c"}, "text_1: it is another name"),
         ("/classify", {}, "give either input or messages"),
         ("/classify", {"input": [["a", "b"]]}, "prompt 0 must be a string"),
     ],
 )
 def test_a_bad_request_gets_its_reason(pairs, path, body, said):
     assert said in refusal(pairs, path, **body)
+
+
+def test_a_long_text_is_cut_on_the_tokenizers_side(tmp_path):
+    folder, text = shutil.copytree(retriever(), tmp_path / "left"), LONG + " a dog ran"
+    update_json(folder / "tokenizer_config.json", truncation_side="left")
+    expected = library.SentenceTransformer(str(folder)).encode(text)
+    with served(folder, truncates=True) as client:
+        reply = reply_to(client, "/v1/embeddings", input=text)
+        assert "send it to /v1/embeddings" in refusal(client, "/embed", prompt=text)
+    assert reply["data"][0]["embedding"] == near(expected)
 
 
 def test_a_model_of_another_kind_is_refused(folder, vectors):

@@ -36,10 +36,11 @@ _REFUSALS: dict[Task, str] = {
 }
 _ENCODER_REFUSALS: dict[Task, str] = _REFUSALS | {
     "score": "this encoder has no language-model head that logitpack reads, as its config.json "
-    "names no ...ForMaskedLM; for a classifier use Model.classify or `logitpack score`, and otherwise embed",
+    "names no ...ForMaskedLM; for a classifier use Model.classify, and otherwise Model.embed or "
+    "`logitpack embed`",
     "generate": "this model is an encoder, so it cannot generate text or predict what follows a "
-    "prompt; use a decoder for that, and this model to embed, to classify, or with a masked head "
-    "to score",
+    "prompt, as labels and compare need too; use a decoder for that, and this model to embed, to "
+    "classify, or with a masked head to score texts or choices",
     "classify": "classify needs a checkpoint that was saved as a ...ForSequenceClassification; "
     "for a head that labels each token, apply it to what hidden_states gives",
 }

@@ -70,7 +70,8 @@ def surprisal(frontend: Frontend, given: Any, bow_correction: bool) -> list[Surp
     reader = _Reader(frontend)
     if bow_correction:
         raise InputError(
-            "bow_correction is for decoders; a masked model sees where a word ends, so leave it out"
+            "bow_correction (--bow-correction) is for decoders; a masked model sees where a word "
+            "ends, so leave it out"
         )
     reader.check_knows_words()
     sentences, tokens = region_tokens(reader.inputs, given)

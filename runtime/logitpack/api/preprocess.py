@@ -13,7 +13,7 @@ from logitpack.checkpoints.pooling import Pooling
 from logitpack.errors import InputError
 from logitpack.text import template
 from logitpack.text.chat import Chat, is_chat, parse_chat
-from logitpack.text.inputs import Side, required
+from logitpack.text.inputs import Side, required, truncation_side_of
 from logitpack.text.offsets import common_prefix
 from logitpack.text.text_pairs import Tokens, encode_text_pairs, is_text_pair
 
@@ -93,8 +93,7 @@ class Preprocessor:
         tokenizer = frontend.inputs.tokenizer
         if tokenizer and pooling.do_lower_case:
             tokenizer = tokenizer.lowercased
-        keeps_end = tokenizer and getattr(tokenizer.hf, "truncation_side", None) == "left"
-        self._side: Side = "left" if keeps_end else "right"
+        self._side = truncation_side_of(tokenizer and tokenizer.hf)
         self._is_like_library = frontend.is_encoder or (is_saved and not pooling.from_gguf)
         self._inputs = replace(
             frontend.inputs,
@@ -154,7 +153,7 @@ class Preprocessor:
         most = min(most, self._pooling.max_tokens or most)
         if longest < most:
             return (
-                "shorten it, or load the model with a larger max_length, or pass "
+                "shorten it, or load the model with a larger max_length (--max-length), or pass "
                 f'truncate_to={longest}, truncation_side="{self._side}" to cut it'
             )
         how = " as sentence-transformers does" if self._is_like_library else ""

@@ -17,6 +17,7 @@ _USUAL = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
+    ("text", "hypothesis"),
 )
 # A table has only text, so such a cell is a list of documents, or a damaged one.
 _LIKE_A_LIST = re.compile(r"""\s*\[\s*["'].*["'][\s,]*\]\s*""", re.DOTALL)
@@ -61,7 +62,10 @@ class PairColumns(Columns):
 
     def lacking(self, header: Iterable[str]) -> str:
         if not self.names_pair:
-            return super().lacking(header)
+            usual = super().lacking(header)
+            if self.labels or self.documents_only:
+                return usual
+            return f"{usual}, or for a reranker --query-column and --document-column"
         wanted = (self.query or "query", *(self.documents or ["document"]))
         found = shorten(", ".join(map(repr, header)), 200) or "none"
         return (
@@ -134,7 +138,10 @@ def _interpret(row: Row, query: str, *names: str) -> Example:
     cell = fields[name]
     is_spelled = row.is_table and isinstance(cell, str) and _LIKE_A_LIST.fullmatch(cell)
     if isinstance(cell, list) or is_spelled or plain_name(name) in _LISTS:
-        listed = enumerate(choices_in(cell, name, '["one text", "another"]'))
+        like = '["one text", "another"]'
+        if plain_name(name) not in _LISTS:
+            like += " (for one text that only looks like a list, use JSON Lines or Parquet)"
+        listed = enumerate(choices_in(cell, name, like))
         return replace(pair, targets=tuple(_text(each, f"{name}[{n}]") for n, each in listed))
     return replace(pair, kind="continuation", targets=(_text(cell, name),))
 

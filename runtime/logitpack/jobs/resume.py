@@ -122,7 +122,9 @@ class Record:
     ) -> None:
         """A setting that a record lacks was off, so a new one must default to a false value."""
         for name, now in json.loads(json.dumps(settings)).items():  # JSON has no tuples.
-            if (before := self.settings.get(name)) != now and (before or now):
+            before = self.settings.get(name)
+            # Labels get a space by default, so for them an empty join is not the same as none.
+            if before != now and (before or now or (name == "join" and settings.get("labels"))):
                 change = "the model or tokenizer files are not those of the earlier run"
                 if settings.get(name.replace("fingerprint", "quantization")) == "int4":
                     change += ", or that run's release rounded int4 differently"

@@ -72,6 +72,7 @@ class Example:
     targets: tuple[Content, ...] = ()
     places: tuple[int, ...] = ()  # With a column per choice, these index the targets' columns.
     glued: str | None = None  # This is the text around a join that may run two words together.
+    has_context_column: bool = False  # It is set for a continuation or choices, even if empty.
     is_pair: bool = False  # The context and each target are two texts, which are never joined.
     for_encoder: "Example | None" = None  # An encoder that classifies reads the row so instead.
 
@@ -281,12 +282,14 @@ class Columns:
         if is_chat and isinstance(content, Chat) and isinstance(target, Chat) and len(target) > 1:
             unscored = replace(content, messages=[m | {"weight": 0} for m in content.messages])
             return Example(place, fields, kind="messages", targets=(unscored + target,))
-        return Example(place, fields, kind="continuation", context=content, targets=(target,))
+        return Example(
+            place, fields, None, "continuation", content, (target,), has_context_column=True
+        )
 
     def _interpret_choices(self, row: Row, names: tuple[str, ...]) -> Example:
         fields = row.fields
         context: Content = ""
-        if len(names) > max(len(self.choices), 1):
+        if has_context := len(names) > max(len(self.choices), 1):
             context, names = _cell(row, names[0]), names[1:]
         places: tuple[int, ...] = ()
         if len(names) == 1:
@@ -296,7 +299,8 @@ class Columns:
             targets = tuple(_cell(row, names[i]) for i in places)
         if not targets or not all(targets):
             raise InputError("a choice is empty" if targets else "every choice is empty")
-        return Example(row.place, fields, None, "choices", context, targets, places)
+        example = Example(row.place, fields, None, "choices", context, targets, places)
+        return replace(example, has_context_column=has_context)
 
 
 def within_limit(example: Example) -> Example:

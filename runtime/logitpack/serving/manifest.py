@@ -15,7 +15,7 @@ from logitpack.arguments import each_request, numbered
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.options import SCORE_SETTINGS
-from logitpack.serving.replies import (
+from logitpack.serving.replies import (, naming_inputs
     Envelope,
     HTTPError,
     check_reply_size,
@@ -27,6 +27,7 @@ from logitpack.serving.requests import Handle, Prompts, RequestBody, SamplingReq
 from logitpack.threads import sized_work
 
 router = APIRouter()
+_WAY_TO_CUT = "send it to /v1/embeddings with truncate_prompt_tokens"
 _log = logging.getLogger(__name__)
 
 
@@ -149,14 +150,16 @@ async def embed(handle: Handle) -> Response:
         inputs = await sized_work(handle.size, lambda: each_request(_image_bytes, body.prompt))
         truncated = [False] * len(inputs)
     elif model.is_encoder:  # It refuses a long text, whose start matters most.
-        await handle.encode(body.prompt, "embed")
+        with naming_inputs("prompt", "prompt", _WAY_TO_CUT):
+            await handle.encode(body.prompt, "embed")
         truncated = [False] * len(inputs)
     else:
         prompts = await handle.encode(body.prompt, "embed", truncate_to=model.max_length + 1)
         truncated = _truncated(prompts, model.max_length, handle.state.info)
         for index in np.flatnonzero(truncated).tolist():
             (inputs[index],) = model.encode([prompts[index]], "embed", truncate_to=model.max_length)
-    vectors = await model.embed_async(inputs)
+    with naming_inputs("prompt", "prompt", _WAY_TO_CUT):
+        vectors = await model.embed_async(inputs)
     choices = (
         {"array": vector.tolist(), "logprob": None, "truncated": is_truncated}
         for vector, is_truncated in zip(vectors, truncated, strict=True)

@@ -51,13 +51,21 @@ class ScoreRequest(PairOptions):
     queries: _Texts = Field(validation_alias=AliasChoices("queries", "text_1"))
     documents: _Texts = Field(validation_alias=AliasChoices("documents", "text_2"))
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_name_for_each(cls, given: Any) -> Any:
+        for name, other in (("queries", "text_1"), ("documents", "text_2")):
+            if isinstance(given, dict) and {name, other} <= given.keys():
+                raise HTTPError(400, f"{other}: it is another name for {name}; give one", other)
+        return given
+
     @model_validator(mode="after")
     def _pair_up(self) -> Self:
         if len(self.queries) not in (1, len(self.documents)):
             raise HTTPError(
                 400,
-                f"queries: there are {len(self.queries)}, and {len(self.documents)} documents; "
-                "give one query for all documents, or one for each",
+                f"there are {len(self.queries)} queries (text_1) and {len(self.documents)} "
+                "documents (text_2); give one query for all documents, or one for each",
                 "queries",
             )
         return self

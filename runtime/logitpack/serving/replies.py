@@ -43,12 +43,15 @@ def max_length_advice(needed: int) -> str:
 
 
 @contextmanager
-def naming_inputs(name: str, field: str | None = None) -> Iterator[None]:
+def naming_inputs(
+    name: str,
+    field: str | None = None,
+    way: str = "set truncate_prompt_tokens to -1 (or serve with --truncate)",
+) -> Iterator[None]:
     """Gives an error of `embed` or `classify` the request's names for an input and for its cut."""
     try:
         yield
     except InputError as error:
-        way = "set truncate_prompt_tokens to -1 (or serve with --truncate)"
         reason = with_way_to_cut(error.reason, way).replace("truncate_to", "truncate_prompt_tokens")
         place = "" if error.request is None else f"{name} {error.request}: "
         raise HTTPError(400, place + reason, field) from None

@@ -320,6 +320,8 @@ class RequestHandle:
     def too_long(self, index: int, length: int, field: str) -> HTTPError:
         limit = self.model.max_length
         hint = f" (in lm-eval, set max_length={limit})" if field == "prompt" else ""
+        if field == "input":
+            hint = ", or set truncate_prompt_tokens"
         return HTTPError(
             400,
             f"prompt {index} has {length} tokens, too many for the model's max_length of {limit}; "

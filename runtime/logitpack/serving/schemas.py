@@ -17,6 +17,7 @@ from logitpack.serving.requests import (
     checked_token_ids,
 )
 from logitpack.text.chat import Chat, parse_chat
+from logitpack.text.inputs import truncation_side_of
 
 _MAX_DETOKENIZED = 2**18  # Decoding holds the GIL, so it gets at most this many tokens.
 # No value of these changes an answer.
@@ -87,10 +88,13 @@ class PromptOptions(OpenAIRequest):
         return options
 
     def pooling_options(self, handle: RequestHandle) -> dict[str, Any]:
-        """`encoding` for the routes that embed, rerank and classify, which keep a text's start."""
-        if handle.state.settings.truncates and self.truncate_prompt_tokens is None:
+        """`encoding` for the routes that embed, rerank and classify. It fills in their defaults."""
+        model, truncates = handle.model, handle.state.settings.truncates
+        if truncates and self.truncate_prompt_tokens is None:
             self.truncate_prompt_tokens = -1
-        return self.encoding(handle.model.max_length, "right")
+        if truncates or model.is_encoder:
+            self.truncation_side = self.truncation_side or truncation_side_of(model.tokenizer)
+        return self.encoding(model.max_length, "right")
 
 
 class ChatOptions(PromptOptions):

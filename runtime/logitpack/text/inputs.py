@@ -588,6 +588,11 @@ def checked_ids(given: Any, vocab: int, name: str) -> Ids:
     return array.astype(np.int32)
 
 
+def truncation_side_of(hf: Any) -> Side:
+    """The side on which transformers' tokenizer, and so sentence-transformers, cuts a text."""
+    return "left" if getattr(hf, "truncation_side", None) == "left" else "right"
+
+
 def required(tokenizer: Tokenizer | None) -> Tokenizer:
     if tokenizer is None:
         raise InputError("this model has no tokenizer; pass ids, or load it with tokenizer=")

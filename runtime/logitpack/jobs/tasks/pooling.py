@@ -24,6 +24,7 @@ from logitpack.jobs.tasks import (
     with_parts,
 )
 from logitpack.text.chat import Chat
+from logitpack.text.inputs import truncation_side_of
 from logitpack.text.pairs import Preference
 
 if TYPE_CHECKING:
@@ -41,6 +42,11 @@ class _Pooling(Task):
     """A job in which the model reads each input whole, so that a long one is refused or cut."""
 
     truncate: bool = False
+    is_encoder: bool = False
+
+    def _cut_settings(self) -> dict[str, bool]:
+        """An encoder's rows always say whether they were cut, so its job may gain the flag."""
+        return {"truncate": self.truncate and not self.is_encoder}
 
     def _pooled(
         self,
@@ -54,7 +60,7 @@ class _Pooling(Task):
         method = partial(getattr(model, task), inputs, prompt_name=prompt_name, **options)
         if not self.truncate:
             return [_Pooled(values, False) for values in method()]
-        side = getattr(model.tokenizer, "truncation_side", "right")
+        side = truncation_side_of(model.tokenizer)
         cut: dict[str, Any] = {"truncate_to": model.max_length, "truncation_side": side}
         encode = partial(model.encode, task=task, prompt_name=prompt_name)
         lengths = list(map(len, encode(inputs, **cut)))
@@ -70,11 +76,11 @@ class _Pooling(Task):
         return list(map(_Pooled, method(**cut), marks))
 
     def _mark(self, pooled: _Pooled) -> Fields:
-        return {"truncated": pooled.is_cut} if self.truncate else {}
+        return {"truncated": pooled.is_cut} if self._mark_type else {}
 
     @property
     def _mark_type(self) -> dict[str, pa.DataType]:
-        return {"truncated": pa.bool_()} if self.truncate else {}
+        return {"truncated": pa.bool_()} if self.truncate or self.is_encoder else {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,13 +88,13 @@ class Classifying(_Pooling):
     """What `Scoring` becomes if the model is a classifier, a reranker or a reward model."""
 
     add_eos: bool | None = None
-    is_encoder: bool = False
     joins: bool = False  # `--join` was given, so even an encoder reads two texts as one.
     cross_encoder: str | None = None  # A language model's fingerprint lacks these settings.
 
     def settings(self) -> dict[str, Any]:
-        own = {"job": "classify", "truncate": self.truncate, "cross_encoder": self.cross_encoder}
-        return own | eos_settings(self.add_eos)
+        joins = self.is_encoder and self.joins
+        own = {"job": "classify", "cross_encoder": self.cross_encoder, "joins": joins}
+        return own | self._cut_settings() | eos_settings(self.add_eos)
 
     def for_row(self, example: Example, model: Model) -> Example:
         """An encoder is trained on two texts as a pair, with a separator and token types."""
@@ -97,7 +103,8 @@ class Classifying(_Pooling):
             if example.for_encoder:
                 example = replace(example.for_encoder, place=example.place)
             are_texts = all(isinstance(each, str) for each in (example.context, *example.targets))
-            if example.context and are_texts and not self.joins:
+            has_context = example.context or example.has_context_column
+            if has_context and are_texts and not self.joins:
                 example = replace(example, is_pair=True)
         if example.is_pair and example.kind == "preference":
             fault = (
@@ -198,7 +205,7 @@ class Embedding(_Pooling):
             self.pooling, self.normalize, prompt_name=self.prompt_name
         )
         del resolved["width"]  # Records do not hold it, since the fingerprint covers it.
-        return replace(self, resolved=resolved)
+        return replace(self, resolved=resolved, is_encoder=model.is_encoder)
 
     def settings(self) -> dict[str, Any]:
         """The fingerprint does not cover sentence-transformers' files, so "embedding" does."""
@@ -208,8 +215,7 @@ class Embedding(_Pooling):
             "pooling": self.pooling,
             "normalize": self.normalize,
             "embedding": self.resolved,
-            "truncate": self.truncate,
-        }
+        } | self._cut_settings()
 
     def call(self, model: Model, examples: list[Example], on_result: OnResult) -> list[Any]:
         inputs: list[Any] = [example.targets[0] for example in examples]

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _MAX_ROW_NUMBERS = 1_000_000_000
 _PAIR_REMEDY = (
     "a classifier, such as a cross-encoder; with a language model, score one text after the other "
-    "with --context-column and --continuation-column"
+    "with --context-column and --continuation-column, and with an embedder use logitpack embed"
 )
 
 
@@ -65,6 +65,8 @@ class Scoring(Task):
             raise InputError(f"--query-column and --document-column need {_PAIR_REMEDY}")
         if not (self.reranks or _is_classifier(model)):
             self._refuse_truncation()
+            if self.add_eos and model.is_encoder:
+                raise InputError("a masked model scores no EOS; leave out --add-eos")
             return self
         if self.is_per_token or self.bos_per_window:
             raise InputError(
