@@ -680,6 +680,11 @@ class Model:
         return f"Model({', '.join(f'{key}={self._info[key]!r}' for key in shown)})"
 
 
+def frontend_of(model: Model) -> Frontend:
+    """For `selftest`, which gives the engine requests that no method of a model would make."""
+    return model._frontend
+
+
 def compare(
     base: Model, other: Model, inputs: Iterable[Input | tuple[Input, Input]]
 ) -> list[Comparison]:

@@ -47,6 +47,7 @@ def test_the_usual_columns_are_read_as_a_pair(score, cross_encoder):
     ]
     rows = [{second: DOCUMENTS[0], first: QUERY} for first, second in names]
     expected = {"relevance_score": near(cross_encoder.predict((QUERY, DOCUMENTS[0])))}
+    expected["truncated"] = False
     assert [row["score"] for row in score(rows).rows] == [expected] * len(names)
 
 
@@ -83,7 +84,8 @@ def test_a_pair_gets_a_label_from_a_classifier_of_several(score):
     folder = tiny_encoder("roberta", "ForSequenceClassification", num_labels=3)
     expected = library.CrossEncoder(str(folder)).predict((QUERY, DOCUMENTS[0]))
     [row] = score([{"premise": QUERY, "hypothesis": DOCUMENTS[0]}], model=folder).rows
-    assert row["score"] == {"label": f"LABEL_{expected.argmax()}", "logits": near(expected)}
+    label = f"LABEL_{expected.argmax()}"
+    assert row["score"] == {"label": label, "logits": near(expected), "truncated": False}
 
 
 def test_a_decoder_reads_a_row_with_text_as_that_text_unless_flags_name_a_pair(score, tmp_path):

@@ -15,12 +15,13 @@ from logitpack.arguments import each_request, numbered
 from logitpack.arrays import Ids
 from logitpack.errors import InputError
 from logitpack.options import SCORE_SETTINGS
-from logitpack.serving.replies import (, naming_inputs
+from logitpack.serving.replies import (
     Envelope,
     HTTPError,
     check_reply_size,
     json_logprobs,
     max_length_advice,
+    naming_inputs,
     public_name,
 )
 from logitpack.serving.requests import Handle, Prompts, RequestBody, SamplingRequest

@@ -21,7 +21,7 @@ from logitpack.backends.interface import Batch, Bucket, Layout
 from logitpack.engine.call import Call
 from logitpack.engine.request import LAST_STATE, OutputSpec, Request
 from logitpack.engine.scheduler import Scheduler
-from logitpack.model import Model
+from logitpack.model import Model, frontend_of
 from logitpack.options import SamplingParams
 from logitpack.tools.estimate import Estimator
 from logitpack.tools.selftest.reference import Reference, Values
@@ -140,7 +140,7 @@ class Timer:
                 pairs = [(source, each) for each in sequences]
                 model.score(pairs, on_result=lambda *_: times.append(time.perf_counter()))
             else:
-                with Call(model._frontend.client, states) as call:
+                with Call(frontend_of(model).client, states) as call:
                     times += [time.perf_counter() for _ in call]
             return times[-1] - times[-2]
 

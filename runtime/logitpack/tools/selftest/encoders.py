@@ -20,7 +20,7 @@ from logitpack.backends.interface import Bucket
 from logitpack.engine.call import Call
 from logitpack.engine.encoder import EncoderEngine
 from logitpack.engine.request import LAST_STATE, OutputSpec, Request, TokenOutputs
-from logitpack.model import Model
+from logitpack.model import Model, frontend_of
 from logitpack.tools.estimate import Estimator, image_request, launches_of, pooled_request
 from logitpack.tools.selftest.reference import Reference, Values
 from logitpack.tools.selftest.report import RUNS, Outcome, Timing, attempt, timing
@@ -98,8 +98,9 @@ def _scored(ids: Ids, spec: OutputSpec) -> Request:
 
 
 def _image_tower(model: Model) -> Frontend:
-    assert model._frontend.image_tower
-    return model._frontend.image_tower
+    tower = frontend_of(model).image_tower
+    assert tower
+    return tower
 
 
 def _outputs(frontend: Frontend, requests: Sequence[Request]) -> TokenOutputs:
@@ -120,7 +121,7 @@ class _Checker:
         model: Model,
         config: EngineConfig,
         reference: Reference,
-        part: Callable[[Model], Frontend] = lambda model: model._frontend,
+        part: Callable[[Model], Frontend] = frontend_of,
     ) -> None:
         self._frontend, self._reference, self._part = part(model), reference, part
         self._estimator = Estimator(config) if config.capabilities.compiles else None
