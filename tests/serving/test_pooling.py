@@ -211,7 +211,7 @@ def test_a_bad_request_gets_its_reason(pairs, path, body, said):
 def test_a_long_text_is_cut_on_the_tokenizers_side(tmp_path):
     folder, text = shutil.copytree(retriever(), tmp_path / "left"), LONG + " a dog ran"
     update_json(folder / "tokenizer_config.json", truncation_side="left")
-    expected = library.SentenceTransformer(str(folder)).encode(text)
+    expected = library.SentenceTransformer(str(folder)).encode(text, normalize_embeddings=True)
     with served(folder, truncates=True) as client:
         reply = reply_to(client, "/v1/embeddings", input=text)
         assert "send it to /v1/embeddings" in refusal(client, "/embed", prompt=text)
