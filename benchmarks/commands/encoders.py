@@ -36,7 +36,7 @@ def encoders(
     ] = "torch,onnx,openvino",
     onnx_env: Environment = None,
     openvino_env: Environment = None,
-    limit: Annotated[int, typer.Option(min=1, help="Passages, drawn at random.")] = 128,
+    limit: Annotated[int, typer.Option(min=1, help="Passages, drawn at random.")] = 256,
     batch_sizes: Annotated[str, typer.Option(help="Those that a peer tries.")] = "1,2,4,8,16,32,64",
     repeats: options.Repeats = 3,
     threads: Threads = None,
