@@ -179,3 +179,13 @@ def openai_client(server):
     import openai
 
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def assert_aborted(model, client, steps, path):
+    """The one request to `path`, whose client has left, ends within a forward."""
+    client.await_queue(0)
+    before = model.stats.forwards
+    steps.release()
+    until(lambda: not model._client.engine.has_requests)
+    assert model.stats.forwards - before <= 1
+    assert client.metric(f'requests_total{{route="{path}",status="499"}}') == 1

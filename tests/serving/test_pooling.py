@@ -11,7 +11,7 @@ import transformers
 import logitpack
 from logitpack.serving import Settings
 from tests.api.test_embedding_settings import update_json
-from tests.serving.support import serve_stepwise, serve_thread, until
+from tests.serving.support import assert_aborted, serve_stepwise, serve_thread
 from tests.support.configs import LIMIT
 from tests.support.models import reference_encoder, tiny_encoder
 from tests.support.pooled import CHAT, LONG, classifier, reference_classes, reranker, retriever
@@ -249,9 +249,4 @@ def test_documents_hold_places_in_the_queue_until_their_client_leaves():
         assert client.ask("/rerank", RERANK)[0] == 429
         assert client.ask("/score", {"queries": "a", "documents": ["b"] * 201})[0] == 413
         leaver.close()
-        client.await_queue(0)
-        before = model.stats.forwards
-        steps.release()
-        until(lambda: not model._client.engine.has_requests)
-        assert model.stats.forwards - before <= 1
-        assert client.metric('requests_total{route="/rerank",status="499"}') == 1
+        assert_aborted(model, client, steps, "/rerank")

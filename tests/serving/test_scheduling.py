@@ -11,6 +11,7 @@ from tests.serving.support import (
     ENDLESS,
     SCORING,
     answer,
+    assert_aborted,
     next_event,
     serve_held,
     serve_stepwise,
@@ -145,12 +146,7 @@ def test_a_client_that_leaves_aborts_even_a_lone_generation(model, path, prompt,
             with connection.getresponse() as response:
                 assert [next_event(response)["choices"][0]["index"] for _ in range(2)] == [0, 0]
         connection.close()
-        client.await_queue(0)
-        before = model.stats.forwards
-        steps.release()
-        until(lambda: not model._client.engine.has_requests)
-        assert model.stats.forwards - before <= 1
-        assert client.metric(f'requests_total{{route="{path}",status="499"}}') == 1
+        assert_aborted(model, client, steps, path)
 
 
 @pytest.mark.parametrize("options", [SCORING, {"max_tokens": 2, "temperature": 0}])

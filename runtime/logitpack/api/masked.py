@@ -27,7 +27,7 @@ from logitpack.results import Score, Surprisal
 from logitpack.text.chat import is_chat
 from logitpack.text.inputs import Pair
 from logitpack.text.offsets import LazyOffsets, Offsets, Spans
-from logitpack.text.pairs import Preference, WholePrompt
+from logitpack.text.pairs import Preference
 
 PendingScores = Pending[list[Score]] | PendingPieces[list[Score]]
 # Copies are submitted in pieces of about this many tokens. Only a piece's last pack is not full.
@@ -134,8 +134,6 @@ class _Reader:
         if isinstance(item, Preference):
             item = item.prompt, item.reply
         if isinstance(item, tuple | list) and len(item) == 2:
-            if isinstance(item[0], WholePrompt):  # The continuation is a label of `choose`.
-                self.frontend.require("generate")
             return self.plain_text(item[0]), self.plain_text(item[1])
         return item
 

@@ -27,8 +27,8 @@ class Pooler:
         """`projects` applies the family's own layers. The first `skipped` tokens are not pooled."""
         self._frontend, self._pooling = frontend, pooling
         self._projects, self._skipped = projects, skipped
-        self._is_encoder = frontend.is_encoder
-        self._device_averages = self._is_encoder and set(pooling.modes) <= {"mean", "mean_sqrt_len"}
+        only_means = set(pooling.modes) <= {"mean", "mean_sqrt_len"}
+        self._device_averages = frontend.is_encoder and only_means
         width = frontend.architecture.output_width * len(pooling.modes)
         if projects:
             width = frontend.family.projections[-1].outputs
@@ -50,7 +50,7 @@ class Pooler:
             spec = MEAN_STATE if self._device_averages else LAST_STATE
             wanted = len(ids) - self._skipped
             return Request(ids, NO_IDS, spec, wanted, token_type_ids=types, salt=salt)
-        if self._is_encoder:
+        if self._frontend.is_encoder:
             return Request(
                 ids, NO_IDS, LAST_STATE, token_type_ids=types, position=position, salt=salt
             )
@@ -67,7 +67,7 @@ class Pooler:
         return batches
 
     def vectors(self, requests: list[Request], outputs: list[TokenOutputs]) -> Floats:
-        """[requests, width]. Products are in torch, as NumPy's threads would compete with its."""
+        """[requests, width]. It multiplies in torch, so that no second pool of threads runs."""
         states = [each.hidden_states[:, 0] for each in outputs]  # Each is [positions, width].
         counts = np.array([[each.prompt_outputs] for each in requests], np.float32)
         vectors = np.hstack([self._pooled(mode, states, counts) for mode in self._pooling.modes])

@@ -143,10 +143,8 @@ class Checkpoint:
                 assert adapter
                 classifier_head(family, adapter)  # This refuses an adapter without one.
                 # The first of its layers may be the base model's, as BERT's pooler is.
-                given, needed = (
-                    {**given, **adapter.frozen, **adapter.replacements},
-                    projections.shapes(family),
-                )
+                given = {**given, **adapter.frozen, **adapter.replacements}
+                needed = projections.shapes(family)
                 named = {_rename(family, name): stored for name, stored in given.items()}
                 tensors |= {name: named[name] for name in needed.keys() & named.keys()}
                 adapter_only.add(family.classifier.weight)

@@ -231,10 +231,8 @@ def _compile(
         if emit_hlo and engine_config.capabilities.on_neuron_cores:
             _emit(map(lower, graphs), emit_hlo)
             return
-        compiler, label = (
-            compiler_for(engine_config.backend, engine_config.chip),
-            engine_config.label,
-        )
+        compiler = compiler_for(engine_config.backend, engine_config.chip)
+        label = engine_config.label
         cache = CompileCache(compiler, cache_dir, engine_config.identity, label, must_store=True)
         programs = Binaries(engine_config, cache).prepare(graphs)
     except CompileError as error:

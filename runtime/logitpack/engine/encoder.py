@@ -47,13 +47,10 @@ _Planned = tuple[Pack, dict[OutputSpec, _Reads]]
 class EncoderEngine:
     """Where the back end can, it starts the next pack before it returns this one's outputs."""
 
-    def __init__(self, backend: Backend, config: EngineConfig) -> None:
-        self._backend, self._architecture, self._layout = (
-            backend,
-            config.architecture,
-            config.layout,
-        )
-        overlaps = config.capabilities.overlaps
+    def __init__(self, backend: Backend, config: EngineConfig, may_overlap: bool = True) -> None:
+        self._backend = backend
+        self._architecture, self._layout = config.architecture, config.layout
+        overlaps = may_overlap and config.capabilities.overlaps
         self._async = backend if overlaps and isinstance(backend, AsyncBackend) else None
         self._work = cache(partial(work_of, architecture=config.architecture))
         self._extra_buckets, self._has_every_graph = list(config.layout.extra_buckets), False

@@ -77,7 +77,6 @@ def _with_saved_head(config: Config, family: Family) -> Family:
     classes = config.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     if family.architecture.bidirectional:
-        family = replace(family, truncation_side="right")
         may_be_masked = not name or name.endswith(("ForMaskedLM", "ForPreTraining"))
         if not (may_be_masked and family.architecture.head_transform):
             family = _without_masked_head(family)

@@ -299,8 +299,16 @@ class Columns:
             targets = tuple(_cell(row, names[i]) for i in places)
         if not targets or not all(targets):
             raise InputError("a choice is empty" if targets else "every choice is empty")
-        example = Example(row.place, fields, None, "choices", context, targets, places)
-        return replace(example, has_context_column=has_context)
+        return Example(
+            row.place,
+            fields,
+            None,
+            "choices",
+            context,
+            targets,
+            places,
+            has_context_column=has_context,
+        )
 
 
 def within_limit(example: Example) -> Example:

@@ -1,7 +1,5 @@
 """vLLM's routes that rerank, score pairs of texts and classify. Cohere's client uses the first."""
 
-import time
-import uuid
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Self
@@ -11,7 +9,7 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from logitpack.arrays import Floats
-from logitpack.serving.replies import HTTPError, json_response, naming_inputs
+from logitpack.serving.replies import HTTPError, json_response, naming_inputs, reply_head
 from logitpack.serving.requests import Handle, RequestHandle
 from logitpack.serving.schemas import PoolingRequest, PromptOptions
 from logitpack.text.offsets import Chunker, token_spans
@@ -127,13 +125,8 @@ async def classify(handle: Handle) -> Response:
 
 
 def _envelope(handle: RequestHandle, name: str, tokens: int) -> dict[str, Any]:
-    return {
-        "id": f"{name}-{uuid.uuid4()}",
-        "object": "list",
-        "created": int(time.time()),
-        "model": handle.state.model_name,
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return reply_head("list", handle.state.model_name, f"{name}-") | {"usage": usage}
 
 
 async def _pair_scores(

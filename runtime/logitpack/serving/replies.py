@@ -199,12 +199,16 @@ async def json_response(size: int, reply: Any) -> Response:
     return Response(await sized_work(size, lambda: to_json(reply)), media_type="application/json")
 
 
+def reply_head(kind: str, model: str, id_prefix: str) -> dict[str, Any]:
+    identity = f"{id_prefix}{uuid.uuid4()}"
+    return {"id": identity, "object": kind, "created": int(time.time()), "model": model}
+
+
 class Envelope:
     """The fields around the choices, which all events of a stream repeat."""
 
     def __init__(self, kind: str, model: str, id_prefix: str = "") -> None:
-        head = {"id": f"{id_prefix}{uuid.uuid4()}", "object": kind, "created": int(time.time())}
-        self._head = head | {"model": model}
+        self._head = reply_head(kind, model, id_prefix)
 
     def encode(self, choices: Iterable[dict[str, Any]], **fields: Any) -> bytes:
         # They are encoded one by one: as Python objects, all would take ten times the memory.

@@ -31,7 +31,6 @@ from logitpack.backends.interface import Bucket
 from logitpack.engine.encoder import EncoderEngine
 from logitpack.engine.engine import LocalEngine
 from logitpack.engine.request import LAST_STATE, MEAN_STATE, OutputSpec, Request
-from logitpack.layers.architecture import Architecture
 from logitpack.options import SamplingParams
 from logitpack.results import Stats
 from logitpack_compiler import costs
@@ -118,11 +117,16 @@ def pooled_request(ids: Sequence[int] | Ids, mean: bool) -> Request:
     return Request(prompt, NO_IDS, LAST_STATE, position=0)
 
 
-def image_request(architecture: Architecture, seed: int) -> Request:
-    """An image tower's request, with random states in place of an image's patches."""
-    tokens, random = architecture.max_positions, np.random.default_rng(seed)
-    states = random.standard_normal((tokens, architecture.width), np.float32)
-    return replace(pooled_request(range(tokens), mean=False), input_embeds=states)
+def image_requests(tower: EngineConfig) -> list[Request]:
+    """They fill an image tower's pack, with random states in place of each image's patches."""
+    (bucket,) = tower.layout.buckets
+
+    def request(seed: int) -> Request:
+        shape = bucket.segment, tower.architecture.width
+        states = np.random.default_rng(seed).standard_normal(shape, np.float32)
+        return replace(pooled_request(range(bucket.segment), mean=False), input_embeds=states)
+
+    return list(map(request, range(bucket.tokens // bucket.segment)))
 
 
 class Estimator:
@@ -174,8 +178,8 @@ class Estimator:
         config = self.config
         if not config.layout.bidirectional:
             return LocalEngine(self._backend, config.layout, config.prefix_cache)
-        # On this back end no pack starts early, so a step's launches are those of its own pack.
-        engine = EncoderEngine(self._backend, replace(config, backend="xla"))
+        # If no pack starts early, a step's launches are those of its own pack.
+        engine = EncoderEngine(self._backend, config, may_overlap=False)
         engine.only_bucket = bucket
         return engine
 

@@ -59,7 +59,7 @@ from logitpack.options import Degree, LoadOptions, SamplingParams
 from logitpack.tools.estimate import (
     Estimator,
     TimeRange,
-    image_request,
+    image_requests,
     launches_of,
     pooled_request,
 )
@@ -265,8 +265,7 @@ def _estimate_encoder(config: EngineConfig, replicas: int, price: float | None) 
 
 
 def _image_rates(tower: EngineConfig, replicas: int) -> list[float]:
-    estimator, (bucket,) = Estimator(tower), tower.layout.buckets
-    images = [image_request(tower.architecture, n) for n in range(bucket.tokens // bucket.segment)]
+    estimator, images = Estimator(tower), image_requests(tower)
     return _rates(replicas * len(images), estimator.seconds(launches_of(estimator.steps(images))))
 
 

@@ -99,18 +99,22 @@ class Router:
         return routes
 
 
+def _digest(array: np.ndarray) -> np.ndarray:
+    """One id that stands for the whole array."""
+    return np.array([zlib.crc32(array.tobytes()) >> 1], np.int32)
+
+
 def _whole_input(request: Request) -> Request:
     """An encoder shares whole inputs only, so a digest takes the place of the first id."""
     given = request.prompt if request.input_embeds is None else request.input_embeds
-    digest = np.array([zlib.crc32(given.tobytes()) >> 1], np.int32)
-    return replace(request, prompt=np.concatenate([digest, request.prompt[1:]]))
+    return replace(request, prompt=np.concatenate([_digest(given), request.prompt[1:]]))
 
 
 def _with_encoder_input(request: Request) -> Request:
     if request.encoder_ids is None:
         return request
     # Requests with different inputs to the encoder must differ from the first id.
-    digest = np.array([zlib.crc32(request.encoder_ids.tobytes()) >> 1], np.int32)
+    digest = _digest(request.encoder_ids)
     return replace(request, prompt=np.concatenate([digest, request.encoder_ids, request.prompt]))
 
 

@@ -75,12 +75,16 @@ class _Pooling(Task):
         marks = list(map(is_cut, inputs, lengths))
         return list(map(_Pooled, method(**cut), marks))
 
+    @property
+    def _marks_cuts(self) -> bool:
+        return self.truncate or self.is_encoder
+
     def _mark(self, pooled: _Pooled) -> Fields:
-        return {"truncated": pooled.is_cut} if self._mark_type else {}
+        return {"truncated": pooled.is_cut} if self._marks_cuts else {}
 
     @property
     def _mark_type(self) -> dict[str, pa.DataType]:
-        return {"truncated": pa.bool_()} if self.truncate or self.is_encoder else {}
+        return {"truncated": pa.bool_()} if self._marks_cuts else {}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from logitpack.engine.call import Call
 from logitpack.engine.encoder import EncoderEngine
 from logitpack.engine.request import LAST_STATE, OutputSpec, Request, TokenOutputs
 from logitpack.model import Model, frontend_of
-from logitpack.tools.estimate import Estimator, image_request, launches_of, pooled_request
+from logitpack.tools.estimate import Estimator, image_requests, launches_of, pooled_request
 from logitpack.tools.selftest.reference import Reference, Values
 from logitpack.tools.selftest.report import RUNS, Outcome, Timing, attempt, timing
 
@@ -59,7 +59,7 @@ def check(model: Model, config: EngineConfig, reference: Reference) -> Iterator[
 
 def check_image_tower(model: Model, tower: EngineConfig, reference: Reference) -> Iterator[Outcome]:
     checker, (bucket,) = _Checker(model, tower, reference, _image_tower), tower.layout.buckets
-    images = [image_request(tower.architecture, n) for n in range(bucket.tokens // bucket.segment)]
+    images = image_requests(tower)
     whole = [replace(each, position=None, prompt_outputs=bucket.segment) for each in images]
     outcome = attempt("images", partial(checker.states, bucket, whole))
     yield outcome
